@@ -1,0 +1,1 @@
+"""Builders and readers for the tests. They never import wheelslim, so that they can judge it."""
