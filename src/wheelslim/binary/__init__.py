@@ -1,0 +1,1 @@
+"""Host libraries, ELF and PE: where things lie in them, and edits of their layout."""

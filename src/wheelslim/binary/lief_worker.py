@@ -1,0 +1,81 @@
+"""Models libraries with LIEF: a path a line in, a JSON model a line out.
+
+This runs as a process of its own. LIEF is slow to import, holds a whole library in memory, and
+is native code that a malformed file can crash. It imports nothing from wheelslim.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import lief
+
+
+def _name(section: Any) -> str:
+    name = section.name
+    return name if isinstance(name, str) else name.decode("latin-1")
+
+
+def _model_elf(path: Path) -> dict[str, Any] | None:
+    config = lief.ELF.ParserConfig()
+    config.parse_symtab_symbols = config.parse_symbol_versions = False
+    config.parse_notes = config.parse_overlay = config.parse_dyn_symbols = False
+    binary = lief.ELF.parse(path, config)
+    if binary is None:
+        return None
+    sections = [(_name(s), s.virtual_address, s.offset, s.size) for s in binary.sections]
+    has_device_code = any("fatbin" in name.lower() for name, *_ in sections)
+    return {
+        "sections": sections,
+        "segments": [(s.virtual_address, s.file_offset, s.physical_size) for s in binary.segments],
+        "relocations": [
+            (r.address, r.addend if r.is_rela else None, "RELATIVE" in str(r.type))
+            for r in (binary.dynamic_relocations if has_device_code else ())
+        ],
+    }
+
+
+def _model_pe(path: Path) -> dict[str, Any] | None:
+    config = lief.PE.ParserConfig()
+    config.parse_exports = config.parse_imports = config.parse_rsrc = False
+    config.parse_signature = config.parse_exceptions = False
+    binary = lief.PE.parse(path, config)
+    if binary is None:
+        return None
+    return {
+        "sections": [
+            (_name(s), s.virtual_address, s.virtual_size, s.pointerto_raw_data, s.sizeof_raw_data)
+            for s in binary.sections
+        ],
+        "relocations": [
+            block.virtual_address + entry.position
+            for block in binary.relocations
+            for entry in block.entries
+            if entry.type == lief.PE.RelocationEntry.BASE_TYPES.DIR64
+        ],
+        "directories": [(d.rva, d.size) for d in binary.data_directories],
+        "image_base": binary.optional_header.imagebase,
+        "file_alignment": binary.optional_header.file_alignment,
+    }
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    lief.logging.disable()
+    # Whatever native code prints must not land among the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    print("ready", file=answers, flush=True)
+    for line in sys.stdin:
+        kind, path = json.loads(line)
+        model = (_model_elf if kind == "elf" else _model_pe)(Path(path))
+        print(json.dumps(model), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

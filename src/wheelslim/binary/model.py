@@ -1,0 +1,117 @@
+"""What ELF and PE libraries have in common."""
+
+from __future__ import annotations
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.spans import Piece, Span
+
+Strip = Literal["none", "debug", "all"]
+
+_WRAPPER = struct.Struct("<IIQQ")
+_WRAPPER_MAGICS = (0x466243B1, 0x48495046)  # CUDA, HIP
+
+
+class Region(NamedTuple):
+    """A section, by its place in the file."""
+
+    name: str
+    offset: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+class Wrapper(NamedTuple):
+    """The record through which the host hands a container to the runtime."""
+
+    slot: int  # the address of its pointer
+    version: int
+    target: int | None  # the file offset that it points at, if it can be followed
+
+
+@dataclass
+class Edit:
+    """Changes to a library, by offsets in the original file."""
+
+    strip: Strip = "none"
+    patches: list[tuple[int, Piece]] = field(default_factory=list)
+    moves: dict[int, int] = field(default_factory=dict)  # of containers that wrappers point at
+    used: dict[Region, int] = field(default_factory=dict)  # bytes of a section still in use
+
+
+class Outcome(NamedTuple):
+    stripped: tuple[Region, ...] = ()
+    zeroed: int = 0  # freed bytes that could not be cut out
+    notes: tuple[str, ...] = ()
+
+
+class Host(ABC):
+    """A file that may hold device code."""
+
+    data: Span
+    is_arm: bool | None = None
+    obstacle: str = ""  # why it must stay as it is
+    signed: bool = False
+    links_elsewhere: bool = False  # its relocatable code is device-linked by another library
+    build_id: str = ""
+    loaded_span: int = 0
+    device_regions: Sequence[Region] = ()
+    wrappers: Sequence[Wrapper] = ()
+    pinned: frozenset[int] = frozenset()  # offsets that something besides a wrapper points at
+
+    def strippable(self, strip: Strip) -> list[Region]:
+        return []
+
+    @abstractmethod
+    def write(self, edit: Edit, path: Path) -> Outcome:
+        """Write the edited file to `path`."""
+
+
+def find_wrappers(section: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each wrapper's pointer position, version and stored pointer, skipping any padding."""
+    position = 0
+    while position + _WRAPPER.size <= len(section):
+        magic, version, pointer, _ = _WRAPPER.unpack_from(section, position)
+        if magic in _WRAPPER_MAGICS:
+            yield position + 8, version, pointer
+            position += _WRAPPER.size
+        elif magic:
+            raise MalformedError("its wrapper section holds something that is no wrapper")
+        else:
+            position += 8
+
+
+class Patched:
+    """A file seen through patches that do not overlap."""
+
+    def __init__(self, data: Span, patches: Sequence[tuple[int, Piece]]) -> None:
+        self.data = data
+        self.patches = sorted(patches, key=lambda patch: patch[0])
+
+    def between(self, start: int, end: int) -> Iterator[Piece]:
+        for offset, piece in self.patches:
+            low, high = max(offset, start), min(offset + len(piece), end)
+            if low < high:
+                yield self.data.part(start, low - start)
+                span = piece if isinstance(piece, Span) else Span.of_bytes(piece)
+                yield span.part(low - offset, high - low)
+                start = high
+        yield self.data.part(start, end - start)
+
+
+def moved_wrappers(
+    wrappers: Sequence[Wrapper], moves: Mapping[int, int]
+) -> Iterator[tuple[Wrapper, int]]:
+    """The wrappers whose container moved, each with the distance."""
+    for wrapper in wrappers:
+        if wrapper.target is not None and wrapper.target in moves:
+            yield wrapper, moves[wrapper.target] - wrapper.target

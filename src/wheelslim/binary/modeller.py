@@ -1,0 +1,87 @@
+"""Starts, asks and outlives the process in which LIEF runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from wheelslim.errors import MachineError, MalformedError
+
+_WORKER = Path(__file__).with_name("lief_worker.py")
+# Take the parent's import path, without the worker's own folder.
+_START = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[2]); "
+_START += "runpy.run_path(sys.argv[1], run_name='__main__')"
+_KILLED_FROM_OUTSIDE = (-9, -15)
+_PATIENCE_SECONDS = 300
+
+
+class Modeller:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._ready = False
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def start(self) -> subprocess.Popen[str]:
+        """Start the worker. Calling this early lets LIEF load while a wheel unpacks."""
+        if self._closed:
+            raise MachineError("the run was stopped")
+        if self._process is None:
+            self._ready = False
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-c", _START, str(_WORKER), json.dumps(_import_path())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+            )
+        return self._process
+
+    def model(self, kind: str, path: Path) -> dict[str, Any]:
+        with self._lock:
+            process = self.start()
+            assert process.stdin and process.stdout
+            self._ready = self._ready or process.stdout.readline() == "ready\n"
+            watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)
+            watchdog.daemon = True
+            watchdog.start()
+            try:
+                with contextlib.suppress(OSError):
+                    print(json.dumps([kind, os.fspath(path)]), file=process.stdin, flush=True)
+                answer = process.stdout.readline()
+            finally:
+                watchdog.cancel()
+            if not answer.endswith("\n"):
+                status = process.wait()
+                self._stop()
+                if not self._ready or status in _KILLED_FROM_OUTSIDE:
+                    raise MachineError(f"the worker that runs LIEF died (status {status})")
+                raise MalformedError("LIEF crashed on it")
+        model: dict[str, Any] | None = json.loads(answer)
+        if model is None:
+            raise MalformedError("LIEF cannot read it")
+        return model
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.wait()
+            for pipe in (process.stdin, process.stdout):
+                with contextlib.suppress(OSError):
+                    assert pipe
+                    pipe.close()
+
+
+def _import_path() -> list[str]:
+    return [os.fspath(entry) for entry in sys.path if entry]

@@ -1,0 +1,1 @@
+"""Device code: targets, GPUs, fatbins, cubins and HIP bundles. Bytes in, bytes out."""

@@ -1,0 +1,185 @@
+"""Clang's offload bundles, which hold the code of ROCm wheels: plain, or CCOB 1 to 3."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import zstandard
+
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import codecs
+from wheelslim.gpu.model import HOST_ENTRY, Container, Encoded, Encoding, Slice
+from wheelslim.gpu.targets import AMD, amd_target
+from wheelslim.gpu.zipped import estimate_zipped
+from wheelslim.spans import Piece, Span, align_up, stream, total_size
+
+MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+COMPRESSED_MAGIC = b"CCOB"
+
+_HEADER = struct.Struct("<24sQ")
+_ENTRY = struct.Struct("<QQQ")
+_PREFIX = struct.Struct("<4sHH")
+# After the prefix: the total size (from version 2), the plain size, and 8 bytes of MD5.
+_SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
+_ZSTD = 1
+_PAGE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle(Container):
+    vendor = AMD
+    alignment = _PAGE
+
+    version: int = 0  # of the compressed form; 0 for a plain bundle
+
+    def _plain(self) -> Span:
+        return Span.of_bytes(_decompress(self.span)[1]) if self.version else self.span
+
+    def _payloads(self, slices: Iterable[Slice]) -> Iterator[Span]:
+        plain = self._plain()
+        base = 0 if self.version else self.span.offset
+        return (plain.part(s.payload.offset - base, len(s.payload)) for s in slices)
+
+    def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
+        return (payload.read() for payload in self._payloads(slices))
+
+    def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
+        return [tuple(kept)]
+
+    def working_memory(self, batch: Sequence[Slice]) -> int:
+        sizes = [slice_.content_size for slice_ in self.slices]
+        return 4 * sum(sizes) if self.version else 2 * max(sizes, default=0)
+
+    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
+        codec: codecs.Codec = "zstd" if self.version else "raw"
+        unchanged = Encoded((self.span,), codec)
+        whole = len(batch) == len(self.slices)
+        if whole and (not self.version or not encoding or encoding.only_changed):
+            return unchanged
+        pieces = self._lay_out(batch)
+        if not self.version:
+            return Encoded(tuple(pieces), codec)
+        plain = b"".join(stream(pieces))
+        # The strongest level is the last resort when fewer entries still do not fit.
+        for level in (encoding.zstd_level if encoding else 9, 19):
+            packed = _compress(plain, self.version, level)
+            if len(packed) < len(self.span):
+                return Encoded((packed,), codec)
+            if whole:
+                return unchanged
+        raise MalformedError("a bundle does not fit its place once edited", offset=self.span.offset)
+
+    def _lay_out(self, kept: Sequence[Slice]) -> list[Piece]:
+        table = [_HEADER.pack(MAGIC, len(kept))]
+        body: list[Piece] = []
+        position = _HEADER.size + sum(_ENTRY.size + len(slice_.header) for slice_ in kept)
+        base = 0 if self.version else self.span.offset
+        offsets = [slice_.payload.offset - base for slice_ in self.slices]
+        alignment = min([_PAGE] + [offset & -offset for offset in offsets if offset])
+        for slice_, payload in zip(kept, self._payloads(kept), strict=True):
+            start = align_up(position, alignment)
+            table.append(_ENTRY.pack(start, len(payload), len(slice_.header)) + slice_.header)
+            body += [bytes(start - position), payload]
+            position = start + len(payload)
+        return [*table, *body]
+
+    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
+        pieces = list(encoded[0].pieces)
+        if total_size(pieces) > len(self.span):
+            raise MalformedError("a bundle's entries overlap", offset=self.span.offset)
+        return pieces
+
+    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> int:
+        return slice_.size if self.version else estimate_zipped(Span.of_bytes(content))
+
+    def identity(self, slice_: Slice) -> bytes:
+        return bytes([self.version]) + slice_.header
+
+
+def parse(data: Span) -> Bundle:
+    """Read the bundle that `data` starts with."""
+    if data.peek(0, 4) != COMPRESSED_MAGIC:
+        size, slices = _parse_plain(data)
+        return Bundle(data.part(0, size), slices)
+    size, plain = _decompress(data)
+    _, slices = _parse_plain(Span.of_bytes(plain))
+    # Entries share one compressed stream. Each is charged its share, and keeps only its place.
+    shares = tuple(
+        replace(
+            slice_,
+            codec="zstd" if slice_.content_size else "raw",
+            size=slice_.content_size * size // max(len(plain), sum(s.size for s in slices)),
+            payload=Span.of_zeros(len(plain)).part(slice_.payload.offset, len(slice_.payload)),
+        )
+        for slice_ in slices
+    )
+    return Bundle(data.part(0, size), shares, version=data.unpack(_PREFIX)[1])
+
+
+def _parse_plain(data: Span) -> tuple[int, tuple[Slice, ...]]:
+    magic, count = data.unpack(_HEADER)
+    if magic != MAGIC or count > 4096:
+        raise MalformedError("no HIP bundle of a known form starts here", offset=data.offset)
+    slices, position, end = [], _HEADER.size, 0
+    for _ in range(count):
+        offset, size, id_size = data.unpack(_ENTRY, position)
+        entry_id = data.read(position + _ENTRY.size, id_size)
+        position += _ENTRY.size + id_size
+        end = max(end, offset + size)
+        slices.append(_entry(entry_id, data.part(offset, size)))
+    return max(end, position), tuple(slices)
+
+
+def _entry(entry_id: bytes, payload: Span) -> Slice:
+    text = entry_id.decode("ascii", "replace")
+    kind, _, target_id = text.partition("-amdgcn-amd-amdhsa-")
+    target = amd_target(target_id.lstrip("-")) if kind in ("hip", "hipv4") else None
+    opaque = "" if target else HOST_ENTRY if text.startswith("host-") else f"entry {text[:80]}"
+    return Slice(target, opaque, "raw", len(payload), len(payload), entry_id, payload)
+
+
+def _digest(plain: bytes) -> bytes:
+    return hashlib.md5(plain, usedforsecurity=False).digest()[:8]
+
+
+def _compress(plain: bytes, version: int, level: int) -> bytes:
+    frame = codecs.encode_zstd(plain, level, whole_window=True)
+    total = [_PREFIX.size + _SIZES[version].size + len(frame)] if version > 1 else []
+    sizes = _SIZES[version].pack(*total, len(plain), _digest(plain))
+    return _PREFIX.pack(COMPRESSED_MAGIC, version, _ZSTD) + sizes + frame
+
+
+def _decompress(data: Span) -> tuple[int, bytes]:
+    """The compressed bundle's own size, and the plain bundle inside it."""
+    _, version, method = data.unpack(_PREFIX)
+    if version not in _SIZES or method != _ZSTD:
+        raise MalformedError(
+            f"compressed bundles of version {version}, method {method} are not understood",
+            offset=data.offset,
+        )
+    *total, plain_size, digest = data.unpack(_SIZES[version], _PREFIX.size)
+    start = _PREFIX.size + _SIZES[version].size
+    size = total[0] if total else start + _frame_size(data.part(start))
+    plain = codecs.decode("zstd", data.read(start, size - start), plain_size)
+    if _digest(plain) != digest:
+        raise MalformedError("a compressed bundle does not match its hash", offset=data.offset)
+    return size, plain
+
+
+def _frame_size(data: Span) -> int:
+    """Walk a zstd frame's blocks, since version 1 does not record where it ends."""
+    head = data.peek(0, 18)
+    try:
+        checksum = zstandard.get_frame_parameters(head).has_checksum
+        position = zstandard.frame_header_size(head)
+    except zstandard.ZstdError as error:
+        raise MalformedError("a compressed bundle is not zstd", offset=data.offset) from error
+    while True:
+        block = int.from_bytes(data.read(position, 3), "little")
+        is_run = block >> 1 & 3 == 1
+        position += 3 + (1 if is_run else block >> 3)
+        if block & 1:
+            return position + 4 * checksum

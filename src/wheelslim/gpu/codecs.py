@@ -1,0 +1,71 @@
+"""The encodings of slices. No claimed size is trusted with an allocation."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import lz4.block
+import zstandard
+
+from wheelslim.errors import MalformedError
+from wheelslim.limits import MAX_SLICE_BYTES
+
+Codec = Literal["raw", "lz4", "zstd"]
+
+DRIVER_WINDOW_LOG = 23  # 8 MiB, the largest window that NVIDIA's own tools write
+_LZ4_MAX_RATIO = 255
+_ZSTD_STEP = 32 * 2**20
+
+
+def check_claim(size: int) -> None:
+    if size > MAX_SLICE_BYTES:
+        raise MalformedError(
+            f"a slice claims {size:,} bytes, over the limit of {MAX_SLICE_BYTES:,}"
+        )
+
+
+def decode(codec: Codec, data: bytes, size: int) -> bytes:
+    if codec == "raw":
+        return data
+    check_claim(size)
+    try:
+        content = _decode_lz4(data, size) if codec == "lz4" else _decode_zstd(data, size)
+    except (lz4.block.LZ4BlockError, zstandard.ZstdError) as error:
+        raise MalformedError(f"a slice's {codec} data does not decompress") from error
+    if len(content) != size:
+        raise MalformedError(f"a slice's {codec} data does not hold the {size:,} bytes it claims")
+    return content
+
+
+def _decode_lz4(data: bytes, size: int) -> bytes:
+    if size > len(data) * _LZ4_MAX_RATIO:
+        return b""
+    return bytes(lz4.block.decompress(data, uncompressed_size=size))
+
+
+def _decode_zstd(data: bytes, size: int) -> bytes:
+    reader = zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(data)
+    parts: list[bytes] = []
+    wanted = size + 1  # one more, to notice a frame that holds too much
+    while wanted and (part := reader.read(min(wanted, _ZSTD_STEP))):
+        parts.append(part)
+        wanted -= len(part)
+    return b"".join(parts)
+
+
+def encode_lz4(content: bytes, level: int) -> bytes:
+    """Level 0 is the fast encoder, and the others are LZ4-HC."""
+    mode = "high_compression" if level else "default"
+    return bytes(lz4.block.compress(content, mode=mode, compression=level, store_size=False))
+
+
+def encode_zstd(content: bytes, level: int, whole_window: bool = False) -> bytes:
+    """`whole_window` lets matches span the input, as in the HIP bundles that clang writes."""
+    needed = max(10, (len(content) - 1).bit_length())
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        level,
+        source_size=len(content),
+        window_log=min(needed, 27 if whole_window else DRIVER_WINDOW_LOG),
+        enable_ldm=whole_window,
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters).compress(content)

@@ -1,0 +1,229 @@
+"""NVIDIA's fatbin container."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import codecs, cubin, drivers, recode
+from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.model import LTO_IR, Container, Encoded, Encoding, Slice
+from wheelslim.gpu.targets import CAPABILITIES, NVIDIA, Target
+from wheelslim.gpu.zipped import zipped_size
+from wheelslim.spans import Piece, Span, align_up, stream, total_size
+
+MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
+_HEADER = struct.Struct("<8sQ")
+_SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
+
+_PTX, _CUBIN, _LTO = 1, 2, 8
+_CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
+_CODEC_MASK = 0xA000
+_OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
+# 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
+_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | _CODEC_MASK | _SUFFIX_A | _SUFFIX_F
+
+_INERT_PROBE_LIMIT = 16 * 2**10
+_TOOLKIT_PROBE_LIMIT = 32 * 2**20
+_SMALL_FATBIN = 512 * 2**10
+
+
+class _Fields(NamedTuple):
+    kind: int
+    format: int
+    header_size: int
+    stored_size: int
+    compressed_size: int
+    options_offset: int
+    minor: int
+    major: int
+    architecture: int
+    name_offset: int
+    name_size: int
+    flags: int
+    key: int
+    content_size: int
+
+
+def _fields(header: bytes) -> _Fields:
+    return _Fields._make(_SLICE.unpack_from(header))
+
+
+def _header(original: bytes, codec: Codec, stored: int, content: int) -> bytes:
+    fields = _fields(original)
+    fields = fields._replace(
+        stored_size=align_up(stored, 8),
+        compressed_size=0 if codec == "raw" else stored,
+        content_size=0 if codec == "raw" else content,
+        flags=fields.flags & ~_CODEC_MASK | _CODEC_FLAGS[codec],
+    )
+    return _SLICE.pack(*fields) + original[_SLICE.size :]
+
+
+@dataclass(frozen=True, eq=False)
+class Fatbin(Container):
+    vendor = NVIDIA
+    alignment = 8
+
+    def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
+        return map(_content, slices)
+
+    def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
+        return [(slice_,) for slice_ in kept]
+
+    def working_memory(self, batch: Sequence[Slice]) -> int:
+        return sum(2 * slice_.content_size + slice_.size for slice_ in batch)
+
+    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
+        (slice_,) = batch
+        unchanged = _as_it_is(slice_)
+        if slice_.opaque:
+            return Encoded(unchanged, slice_.codec)
+        if encoding is None:
+            _content(slice_)
+            return Encoded(unchanged, slice_.codec)
+        stripped = recode.strip(slice_, _content(slice_), encoding)
+        choice = recode.choose(slice_, stripped, encoding, self.uses_zstd)
+        if choice.payload is None:
+            return Encoded(
+                unchanged, slice_.codec, debug_kept=stripped.debug, zstd_saving=choice.zstd_saving
+            )
+        header = _header(slice_.header, choice.codec, len(choice.payload), len(stripped.content))
+        return Encoded(
+            (header, choice.payload, bytes(-len(choice.payload) % 8)),
+            choice.codec,
+            debug_removed=stripped.debug if stripped.changed else 0,
+            debug_share=stripped.debug / slice_.content_size if stripped.changed else 0,
+            debug_kept=0 if stripped.changed else stripped.debug,
+            zstd_saving=choice.zstd_saving,
+        )
+
+    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
+        body = [piece for each in encoded for piece in each.pieces]
+        # Small raw slices deflate against their siblings, which judging each alone misses.
+        spared = [
+            piece
+            for slice_, each in zip(kept, encoded, strict=True)
+            for piece in (
+                _as_it_is(slice_)
+                if slice_.codec == "raw" and not each.debug_removed
+                else each.pieces
+            )
+        ]
+        if total_size(body) < total_size(spared) <= _SMALL_FATBIN:
+            body = min(spared, body, key=lambda pieces: zipped_size(b"".join(stream(pieces))))
+        return [_HEADER.pack(MAGIC, total_size(body)), *body]
+
+    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> int:
+        content = recode.strip(slice_, content, encoding).content
+        return recode.estimate(content, encoding, self.uses_zstd or encoding.zstd_everywhere)
+
+    def identity(self, slice_: Slice) -> bytes:
+        return _header(slice_.header, "raw", 0, 0)
+
+    def driver(self, slice_: Slice) -> int:
+        fields = _fields(slice_.header)
+        return max(
+            drivers.for_toolkit(self.toolkit),
+            drivers.ZSTD_DRIVER if self.uses_zstd else 0,
+            drivers.for_ptx((fields.major, fields.minor)) if fields.kind == _PTX else 0,
+        )
+
+
+def _as_it_is(slice_: Slice) -> tuple[Piece, ...]:
+    payload = slice_.payload
+    return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)
+
+
+def _content(slice_: Slice) -> bytes:
+    if slice_.opaque:
+        return slice_.payload.read()
+    try:
+        return codecs.decode(slice_.codec, slice_.payload.read(), slice_.content_size)
+    except MalformedError as error:
+        error.message += f" ({slice_.label})"
+        error.offset = slice_.payload.offset
+        raise
+
+
+def parse(data: Span) -> Fatbin:
+    """Read the fatbin that `data` starts with."""
+    magic, size = data.unpack(_HEADER)
+    if magic != MAGIC:
+        raise MalformedError("no fatbin of a known version starts here", offset=data.offset)
+    span = data.part(0, _HEADER.size + size)
+    slices, position = [], _HEADER.size
+    while position < len(span):
+        slices.append(_parse_slice(span.part(position)))
+        position += slices[-1].size
+    return _probed(Fatbin(span, tuple(slices), _toolkit_from_headers(slices)))
+
+
+def _parse_slice(data: Span) -> Slice:
+    header = data.peek(0, 512)
+    if len(header) < _SLICE.size or (fields := _fields(header)).header_size < _SLICE.size:
+        raise MalformedError("a slice's header is too short", offset=data.offset)
+    stored = data.part(fields.header_size, fields.stored_size)
+    header = header[: fields.header_size] if fields.header_size <= 512 else b""
+    header = header or data.read(0, fields.header_size)
+    size = fields.header_size + fields.stored_size
+    flags = fields.flags
+    codec: Codec = "zstd" if flags & 0x8000 else "lz4" if flags & 0x2000 else "raw"
+    target = None
+    if fields.kind in (_PTX, _CUBIN) and fields.architecture:
+        suffix = "a" if flags & _SUFFIX_A else "f" if flags & _SUFFIX_F else ""
+        target = Target(NVIDIA, fields.architecture, fields.kind == _PTX, suffix)
+    if (opaque := _why_opaque(fields)) or codec == "raw":
+        return Slice(target, opaque, codec, size, len(stored), header, stored)
+    if not 0 < fields.compressed_size <= fields.stored_size:
+        raise MalformedError("a slice's compressed size does not fit it", offset=data.offset)
+    codecs.check_claim(fields.content_size)
+    payload = stored.part(0, fields.compressed_size)
+    return Slice(target, "", codec, size, fields.content_size, header, payload)
+
+
+def _why_opaque(fields: _Fields) -> str:
+    if fields.kind not in (_PTX, _CUBIN):
+        return LTO_IR if fields.kind == _LTO else f"unknown kind {fields.kind:#x}"
+    if fields.flags & _OBFUSCATED or fields.key:
+        return "obfuscated"
+    both = _SUFFIX_A | _SUFFIX_F
+    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (_CODEC_MASK, both)):
+        return f"unknown flags {fields.flags:#x}"
+    if fields.architecture not in CAPABILITIES:
+        return f"unknown architecture {fields.architecture}"
+    return "unaligned size" if (fields.header_size | fields.stored_size) % 8 else ""
+
+
+def _toolkit_from_headers(slices: Sequence[Slice]) -> int:
+    versions = [0]
+    for fields in (_fields(slice_.header) for slice_ in slices if not slice_.opaque):
+        if fields.kind == _PTX:
+            versions.append(drivers.toolkit_of_ptx((fields.major, fields.minor)))
+        elif (fields.major, fields.minor) >= (1, 8) and fields.architecture < 100:
+            versions.append(13)
+    return max(versions)
+
+
+def _probed(fatbin: Fatbin) -> Fatbin:
+    """Open small cubins for what the slices' headers do not say."""
+    cubins = [s for s in fatbin.slices if s.target and not s.target.virtual and not s.opaque]
+    if not cubins:
+        return fatbin
+    toolkit = fatbin.toolkit
+    smallest = min(cubins, key=lambda slice_: slice_.content_size)
+    if not toolkit and smallest.content_size <= _TOOLKIT_PROBE_LIMIT:
+        tables = cubin.read_tables(_content(smallest))
+        toolkit = cubin.toolkit(tables) if tables else 0
+    inert = all(s.content_size <= _INERT_PROBE_LIMIT for s in cubins) and all(
+        (tables := cubin.read_tables(_content(s))) and cubin.is_inert(tables) for s in cubins
+    )
+    return replace(fatbin, toolkit=toolkit, inert=inert)
+
+
+def is_plausible(fatbin: Fatbin) -> bool:
+    """The stricter test for a fatbin that no section name or wrapper vouches for."""
+    return all(_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)

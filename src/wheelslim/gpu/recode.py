@@ -1,0 +1,107 @@
+"""Choose the encoding of a fatbin slice that is smallest in the zipped wheel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from wheelslim.gpu import cubin
+from wheelslim.gpu.codecs import Codec, encode_lz4, encode_zstd
+from wheelslim.gpu.model import Encoding, Slice
+from wheelslim.gpu.targets import NVIDIA
+from wheelslim.gpu.zipped import estimate_zipped, extrapolate, samples, zipped_size
+from wheelslim.spans import Span, align_up
+
+_ZSTD_SAMPLE = 2**20
+
+
+class Stripped(NamedTuple):
+    content: bytes
+    debug: int = 0  # bytes of debug sections that the cubin came with
+    changed: bool = False
+
+
+class Choice(NamedTuple):
+    codec: Codec
+    payload: bytes | None  # None keeps the original
+    zstd_saving: int = 0
+
+
+def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
+    target = slice_.target
+    if not encoding.strip_debug or not target or target.virtual:
+        return Stripped(content)
+    if not (tables := cubin.read_tables(content)):
+        return Stripped(content)
+    debug = sum(row.size for row in cubin.debug_sections(tables).values())
+    if not debug or target.number >= cubin.FIRST_UNTESTED:
+        return Stripped(content, debug)
+    stripped = cubin.strip_debug(content, tables)
+    return Stripped(stripped, debug, stripped is not content)
+
+
+def choose(slice_: Slice, stripped: Stripped, encoding: Encoding, zstd_is_free: bool) -> Choice:
+    """A slice never grows: it has to fit where it lay, and the installed file counts too."""
+    content = stripped.content
+    if not content or (encoding.only_changed and not stripped.changed):
+        return Choice(slice_.codec, None)
+    zstd = zstd_is_free or encoding.zstd_everywhere
+    codec: Codec = "zstd" if zstd else "lz4"
+    payload = (
+        encode_zstd(content, encoding.zstd_level)
+        if zstd
+        else encode_lz4(content, encoding.lz4_level)
+    )
+    saving = 0 if zstd or encoding.only_changed else _zstd_saving(content, len(payload), encoding)
+    if slice_.codec == "raw" and not _zips_smaller(payload, content):
+        return Choice("raw", content if stripped.changed else None, saving)
+    room = slice_.size - len(slice_.header)
+    needed = align_up(len(payload), 8)
+    if needed > room or (needed == room and not stripped.changed):
+        return Choice(slice_.codec, None, saving)
+    changes_codec = slice_.codec == "lz4" and zstd and not stripped.changed
+    if changes_codec and not _zips_smaller(payload, slice_.payload.read()):
+        return Choice(slice_.codec, None)
+    return Choice(codec, payload, saving)
+
+
+def _zips_smaller(new: bytes, old: bytes) -> bool:
+    return len(new) < len(old) and (
+        estimate_zipped(Span.of_bytes(new)) < estimate_zipped(Span.of_bytes(old))
+    )
+
+
+def _zstd_saving(content: bytes, lz4_size: int, encoding: Encoding) -> int:
+    (sample,) = samples(Span.of_bytes(content), len(content), max(2**14, len(content) // 16))
+    with_lz4 = encode_lz4(sample, encoding.lz4_level)
+    difference = zipped_size(with_lz4) - len(encode_zstd(sample, encoding.zstd_level))
+    return max(0, lz4_size * difference // len(with_lz4))
+
+
+def estimate(content: bytes, encoding: Encoding, zstd: bool) -> int:
+    """Run the codec's fastest level over everything, and the real level over a sample."""
+
+    def cheap(data: bytes) -> int:
+        return len(encode_zstd(data, 1) if zstd else encode_lz4(data, 0))
+
+    def dear(data: bytes) -> int:
+        if zstd:
+            return len(encode_zstd(data, encoding.zstd_level))
+        return zipped_size(encode_lz4(data, encoding.lz4_level))
+
+    if len(content) < 2**16:
+        return dear(content)
+    # zstd finds matches far apart, so it needs long samples. LZ4 sees only 64 KiB.
+    size = min(max(len(content) // 6, 2**16), 4 * _ZSTD_SAMPLE if zstd else 2**17)
+    return extrapolate(cheap(content), samples(Span.of_bytes(content), 6, size), cheap, dear)
+
+
+def debug_share(slice_: Slice, content: bytes) -> float:
+    """About how much of a slice, as it is stored, is debug sections."""
+    if slice_.opaque or not slice_.target or slice_.target.vendor != NVIDIA:
+        return 0.0
+    tables = None if slice_.target.virtual else cubin.read_tables(content)
+    rows = cubin.debug_sections(tables).values() if tables else ()
+    if not rows:
+        return 0.0
+    debug = sum(len(encode_lz4(content[row.offset : row.end], 0)) for row in rows)
+    return min(1.0, debug / len(encode_lz4(content, 0)))

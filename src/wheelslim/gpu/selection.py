@@ -1,0 +1,61 @@
+"""Which slice a GPU loads. Coverage, dead-slice removal, --arch and splitting all use this."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from wheelslim.gpu.targets import AMD, INTEGRATED, Gpu, Target
+
+Shape = tuple[Target | None, ...]
+Rank = tuple[int, ...]
+
+
+@lru_cache(maxsize=2**16)
+def choose(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
+    """The positions of the slices that `gpu` may load. Several when the choice is unsure."""
+    chosen = {*_best(shape, gpu, apart=False), *_best(shape, gpu, apart=True)}
+    return tuple(sorted(chosen))
+
+
+@lru_cache(maxsize=2**16)
+def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
+    """As `choose`, but without the slices that only a hopeful reading of Jetsons would load."""
+    return tuple(_best(shape, gpu, apart=True))
+
+
+def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
+    """The PTX that serves `gpu`. Without a suffix it serves every newer GPU too."""
+    allowed = ("", suffix)
+    return choose(tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape), gpu)
+
+
+def _best(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
+    ranks = {
+        position: rank
+        for position, target in enumerate(shape)
+        if target and target.vendor == gpu.vendor
+        if (rank := _amd_rank(target, gpu) if gpu.vendor == AMD else _rank(target, gpu, apart))
+    }
+    best = max(ranks.values(), default=None)
+    return [position for position, rank in ranks.items() if rank == best]
+
+
+def _rank(target: Target, gpu: Gpu, apart: bool) -> Rank | None:
+    """`apart` is the reading under which Jetson chips share no cubins with their major."""
+    if target.number > gpu.number or (target.suffix == "a" and target.number != gpu.number):
+        return None
+    if not target.virtual or target.suffix == "f":
+        if target.number // 10 != gpu.family:
+            return None
+        if apart and target.number != gpu.number and INTEGRATED & {target.number, gpu.number}:
+            return None
+    # 90a beats 90. The order of 100, 100f and 100a is unknown, so they tie.
+    return (not target.virtual, target.number, target.suffix == "a" and target.number < 100)
+
+
+def _amd_rank(target: Target, gpu: Gpu) -> Rank | None:
+    opposite = {feature[:-1] + ("-" if feature[-1] == "+" else "+") for feature in gpu.features}
+    if gpu.number not in target.processors or opposite & set(target.features):
+        return None
+    # Code for one mode shadows nothing while the GPU's own mode is unknown.
+    return (not target.suffix,) if set(target.features) <= set(gpu.features) else (True,)

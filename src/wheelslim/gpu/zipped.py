@@ -1,0 +1,55 @@
+"""What bytes cost once the wheel's deflate has run over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import deflate
+
+from wheelslim.spans import Span, total_size
+
+_SAMPLE = 256 * 2**10
+
+
+def zipped_size(data: bytes) -> int:
+    return len(deflate.deflate_compress(data, 6))
+
+
+def samples(data: Span, share: int, size: int = _SAMPLE) -> list[bytes]:
+    """Evenly spread pieces that make up about one part in `share`, or all of a short input."""
+    if len(data) <= size:
+        return [data.read()]
+    count = max(1, len(data) // (size * share))
+    stride = len(data) // count
+    return [data.read(index * stride + (stride - size) // 2, size) for index in range(count)]
+
+
+def extrapolate(
+    whole: int, parts: Iterable[bytes], cheap: Callable[[bytes], int], dear: Callable[[bytes], int]
+) -> int:
+    """Scale a cheap measure of the whole by how a dear one compares with it on samples."""
+    pairs = [(cheap(part), dear(part)) for part in parts]
+    return whole * sum(pair[1] for pair in pairs) // max(1, sum(pair[0] for pair in pairs))
+
+
+def estimate_zipped(data: Span) -> int:
+    def quick(chunk: bytes) -> int:
+        return len(deflate.deflate_compress(chunk, 1))
+
+    if len(data) <= 4 * _SAMPLE:
+        return zipped_size(data.read()) if len(data) else 0
+    survey = samples(data, 4, _SAMPLE // 4)
+    whole = sum(map(quick, survey)) * len(data) // sum(map(len, survey))
+    return extrapolate(whole, survey[::4], quick, zipped_size)
+
+
+def roughly_zipped(spans: Sequence[Span]) -> int:
+    """A quicker and coarser estimate for many spans together, from 48 samples."""
+    total = total_size(spans)
+    stride = max(total // 48, _SAMPLE // 4)
+    picked, position = [], 0
+    for span in spans:
+        picked += [span.peek(at, _SAMPLE // 4) for at in range(position, len(span), stride)]
+        position = (position - len(span)) % stride
+    sample = b"".join(picked)
+    return total * zipped_size(sample) // len(sample) if sample else 0

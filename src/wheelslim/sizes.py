@@ -1,0 +1,41 @@
+"""Sizes as people write and read them."""
+
+from __future__ import annotations
+
+import re
+from fractions import Fraction
+
+from wheelslim.errors import InputError
+
+MIB = 2**20
+PYPI_LIMIT = 100 * MIB
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmg])i?b?|b|bytes?)?")
+_UNITS = {None: 1, "k": 2**10, "m": MIB, "g": 2**30}
+
+
+def parse_size(size: str | int) -> int:
+    """Read `320MiB`, `1.5 GiB`, a byte count or `pypi`. As on PyPI, MB means MiB."""
+    text = str(size).strip().lower()
+    if text == "pypi":
+        return PYPI_LIMIT
+    match = _SIZE.fullmatch(text)
+    if not match or (count := int(Fraction(match[1]) * _UNITS[match[2]])) < 1:
+        raise InputError(
+            f"{size!r} is not a size", hint="Write 320MiB, 1.5 GiB, a number of bytes, or pypi."
+        )
+    return count
+
+
+def human(size: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
+        if abs(size) >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def exact(size: int) -> str:
+    return f"{human(size)} ({size:,} bytes)"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

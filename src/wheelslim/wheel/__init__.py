@@ -1,0 +1,1 @@
+"""The wheel as a file: zip, RECORD, names, variants and the rules of PyPI."""
