@@ -1,0 +1,1 @@
+"""The one pass: inventory, plan, rewrite, pack, verify, publish."""

@@ -1,0 +1,156 @@
+"""What a GPU loads from a library, and how well that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from wheelslim.core.library import Library, Placed
+from wheelslim.gpu.model import HOST_ENTRY, LTO_IR, Slice
+from wheelslim.gpu.selection import Shape, choose, choose_ptx, surely_fits
+from wheelslim.gpu.targets import Gpu
+
+Kept = Mapping[Placed, tuple[Slice, ...]]
+
+
+class Level(IntEnum):
+    MISSING = 0
+    JIT = 1
+    NATIVE = 2
+
+
+class Service(NamedTuple):
+    """How one fatbin, or one device link, serves a GPU."""
+
+    level: Level
+    number: int = 0  # of the oldest target that is loaded
+    sure: bool = False  # also if Jetsons share no cubins with their major
+    slices: tuple[tuple[Placed, Slice], ...] = ()
+
+
+class Harm(IntEnum):
+    NONE = 0
+    OLDER = 1
+    JIT = 2
+    LOST = 3
+
+
+def harm(before: Service, after: Service) -> Harm:
+    if before.level and (not after.level or (before.sure and not after.sure)):
+        return Harm.LOST
+    if after.level < before.level:
+        return Harm.JIT
+    return Harm.OLDER if after.level == before.level and after.number < before.number else Harm.NONE
+
+
+class DeviceCode:
+    """A library's containers, each with the slices that it keeps."""
+
+    def __init__(self, library: Library, kept: Kept | None = None) -> None:
+        self.library = library
+        self.kept: Kept = kept or {each: each.container.slices for each in library.placed}
+        # An opaque slice may serve a GPU, but is never trusted to shadow another.
+        self._trusted: dict[Placed, Shape] = {
+            each: tuple(None if s.opaque else s.target for s in slices)
+            for each, slices in self.kept.items()
+        }
+        self._shapes: dict[Placed, Shape] = {
+            each: tuple(s.target for s in slices) for each, slices in self.kept.items()
+        }
+        self._links = [each for each in self.kept if each.role == "linked"]
+        self._objects = [each for each in self.kept if each.role == "object"]
+        self._services: dict[Gpu, dict[Placed, Service]] = {}
+
+    def loads(self, gpu: Gpu) -> set[Slice]:
+        """Every slice that `gpu` may load."""
+        skip_objects = self._links_are_final(gpu)
+        return {
+            self.kept[each][position]
+            for each, shape in self._trusted.items()
+            if not (skip_objects and each.role == "object")
+            for position in choose(shape, gpu)
+        }
+
+    def ptx_for(self, gpu: Gpu, suffix: str) -> set[Slice]:
+        return {
+            self.kept[each][position]
+            for each, shape in self._trusted.items()
+            for position in choose_ptx(shape, gpu, suffix)
+        }
+
+    def _links_are_final(self, gpu: Gpu) -> bool:
+        """Relocatable code is a fallback, and which link an object belongs to is unknown."""
+        host = self.library.host
+        if not self._links or (host and host.links_elsewhere):
+            return False
+        return all(
+            any(not _is_ptx(self.kept[link][p]) for p in surely_fits(self._trusted[link], gpu))
+            for link in self._links
+        )
+
+    def services(self, gpu: Gpu) -> dict[Placed, Service]:
+        """The service of each container that counts for `gpu`. A link speaks for its objects."""
+        if gpu not in self._services:
+            self._services[gpu] = {
+                each: service
+                for each in self.kept
+                if each.container.vendor == gpu.vendor
+                and not (each.role == "object" and self._links)
+                and (service := self._judge(each, gpu)) is not None
+            }
+        return self._services[gpu]
+
+    def _judge(self, each: Placed, gpu: Gpu) -> Service | None:
+        service = self._own_service(each, gpu)
+        relinks = each.role == "linked" and self._objects
+        if relinks and not (service.level and service.sure):
+            service = max(service, self._relinked(gpu), key=lambda s: (s.sure, s.level))
+        slices = self.kept[each]
+        unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
+        only_lto = bool(slices) and all(s.opaque == LTO_IR for s in slices)
+        if each.container.inert and not relinks:
+            return None
+        return None if not service.level and (unsure or only_lto) else service
+
+    def _own_service(self, each: Placed, gpu: Gpu) -> Service:
+        sure = surely_fits(self._shapes[each], gpu)
+        chosen = [self.kept[each][p] for p in choose(self._shapes[each], gpu)]
+        if not chosen:
+            return Service(Level.MISSING)
+        best = max(chosen, key=lambda s: (not _is_ptx(s), s.target.number if s.target else 0))
+        level = Level.JIT if _is_ptx(best) else Level.NATIVE
+        return Service(level, best.target.number if best.target else 0, bool(sure), ((each, best),))
+
+    def _relinked(self, gpu: Gpu) -> Service:
+        services = [self._own_service(each, gpu) for each in self._objects]
+        if not all(service.level for service in services):
+            return Service(Level.MISSING)
+        return Service(
+            min(service.level for service in services),
+            min(service.number for service in services),
+            all(service.sure for service in services),
+            tuple(pair for service in services for pair in service.slices),
+        )
+
+
+def _is_ptx(slice_: Slice) -> bool:
+    return bool(slice_.target and slice_.target.virtual)
+
+
+def services_of(codes: Iterable[DeviceCode], gpu: Gpu) -> list[Service]:
+    return [service for code in codes for service in code.services(gpu).values()]
+
+
+def is_served(codes: Sequence[DeviceCode], gpu: Gpu) -> bool:
+    """Whether any of the code runs on `gpu`, or is too opaque to tell."""
+    services = services_of(codes, gpu)
+    has_vendor = any(each.container.vendor == gpu.vendor for code in codes for each in code.kept)
+    return any(service.level for service in services) if services else has_vendor
+
+
+def worst_harm(before: DeviceCode, after: DeviceCode, gpu: Gpu) -> Harm:
+    """Compare two selections from the same library."""
+    now = after.services(gpu)
+    pairs = ((old, now[each]) for each, old in before.services(gpu).items() if each in now)
+    return max((harm(old, new) for old, new in pairs), default=Harm.NONE)

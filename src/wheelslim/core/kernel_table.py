@@ -1,0 +1,105 @@
+"""Kernels by size, by template, and by how often they are repeated."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from wheelslim.core.inventory import Inventory
+from wheelslim.core.survey import Survey
+from wheelslim.gpu.kernels import demangle, template_of
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    mangled: str
+    template: str
+    size: int  # of its code for all targets, before compression
+    zipped: int  # its share of the slices that hold it
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    instantiations: int
+    size: int
+    zipped: int
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    name: str
+    member: str
+    copies: int
+    wasted: int  # bytes of code, before compression, in all copies but one
+    wasted_zipped: int
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    kernels: tuple[Kernel, ...]
+    templates: tuple[Template, ...]
+    duplicates: tuple[Duplicate, ...]
+
+
+def kernel_table(inventory: Inventory, survey: Survey) -> KernelTable:
+    sizes, zipped = Counter[str](), Counter[str]()
+    targets = defaultdict(set)
+    duplicates = []
+    for library in inventory.libraries:
+        # Static kernels are mangled differently in each object, so compare demangled names.
+        # An object and the link made from it are not copies of each other.
+        copies = defaultdict(list)
+        for each in library.placed:
+            for slice_ in each.container.slices:
+                cost = survey.slices[slice_]
+                code = sum(cost.kernels.values())
+                for name, size in cost.kernels.items():
+                    share = int(cost.zipped * (1 - cost.debug_share)) * size // code
+                    sizes[name] += size
+                    zipped[name] += share
+                    targets[name].add(slice_.target)
+                    copies[demangle(name), each.role == "object", slice_.target].append(
+                        (size, share)
+                    )
+        wasted = defaultdict(list)
+        for (name, _, _), found in copies.items():
+            if len(found) > 1:
+                wasted[name].append(sorted(found)[:-1])
+        duplicates += [
+            Duplicate(
+                name,
+                library.name,
+                1 + max(map(len, groups)),
+                sum(size for group in groups for size, _ in group),
+                sum(share for group in groups for _, share in group),
+            )
+            for name, groups in wasted.items()
+        ]
+    kernels = [
+        Kernel(
+            demangle(name),
+            name,
+            template_of(name),
+            size,
+            zipped[name],
+            tuple(map(str, sorted(filter(None, targets[name])))),
+        )
+        for name, size in sizes.most_common()
+    ]
+    families = defaultdict(list)
+    for kernel in kernels:
+        families[kernel.template].append(kernel)
+    templates = [
+        Template(
+            name, len({k.name for k in own}), sum(k.size for k in own), sum(k.zipped for k in own)
+        )
+        for name, own in families.items()
+    ]
+    return KernelTable(
+        tuple(kernels),
+        tuple(sorted(templates, key=lambda template: -template.size)),
+        tuple(sorted(duplicates, key=lambda duplicate: -duplicate.wasted)),
+    )

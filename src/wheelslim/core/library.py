@@ -1,0 +1,88 @@
+"""A library in a wheel, and where its containers of device code lie."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from wheelslim.binary.bare import BARE
+from wheelslim.binary.detect import RELOCATABLE_SECTIONS, open_host
+from wheelslim.binary.model import Host, Region
+from wheelslim.binary.modeller import Modeller
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import scan
+from wheelslim.gpu.model import Container
+from wheelslim.gpu.targets import NVIDIA
+from wheelslim.spans import Span, gaps
+
+Role = Literal["plain", "linked", "object"]
+_LINKED_WRAPPER = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A container in its library."""
+
+    container: Container
+    region: Region | None = None
+    role: Role = "plain"
+    movable: bool = False
+    stray: bool = False  # outside the usual sections, so edited only on request
+
+    @property
+    def offset(self) -> int:
+        return self.container.span.offset
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    names: tuple[str, ...]  # several when the wheel holds identical copies
+    data: Span
+    host: Host | None = None
+    placed: tuple[Placed, ...] = ()
+    malformed: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def read_library(names: tuple[str, ...], path: Path, modeller: Modeller) -> Library | None:
+    """None if the file only starts like a library."""
+    data = Span.of_file(path)
+    try:
+        host = open_host(path, modeller)
+        return Library(names, data, host, _place(host)) if host else None
+    except MalformedError as error:
+        return Library(names, data, malformed=str(error))
+
+
+def _place(host: Host) -> tuple[Placed, ...]:
+    versions = {wrapper.target: wrapper.version for wrapper in host.wrappers}
+    pinned = sorted(host.pinned)
+    # A wrapper that cannot be followed might point at any of the containers.
+    followed = None not in versions
+    placed = []
+    for region in host.device_regions:
+        for container in scan.walk(host.data.part(region.offset, region.size)):
+            start = container.span.offset
+            index = bisect_left(pinned, start)
+            is_pinned = index < len(pinned) and pinned[index] < start + len(container.span)
+            role: Role = "plain"
+            if region.name in RELOCATABLE_SECTIONS:
+                role = "object"
+            elif versions.get(start) == _LINKED_WRAPPER and container.vendor == NVIDIA:
+                role = "linked"
+            movable = followed and start in versions and not is_pinned
+            placed.append(Placed(container, region, role, movable, stray=region.name == BARE))
+    taken = [(region.offset, region.end) for region in host.device_regions]
+    taken += [(region.offset, region.end) for region in host.strippable("all")]
+    for start, end in gaps(taken, 0, len(host.data)):
+        found = scan.search(host.data.part(start, end - start))
+        placed += [Placed(container, stray=True) for container in found]
+    if lost := versions.keys() - {None} - {each.offset for each in placed}:
+        offset = min(target for target in lost if target is not None)
+        raise MalformedError("a wrapper points at no fatbin or bundle", offset=offset)
+    return tuple(sorted(placed, key=lambda each: each.offset))

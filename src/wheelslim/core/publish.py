@@ -1,0 +1,83 @@
+"""Give verified files their names: all of them, or none."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from wheelslim.errors import InputError
+
+
+class Staging:
+    """Files under temporary names, each in the folder of its destination."""
+
+    def __init__(self) -> None:
+        self.files: dict[Path, Path] = {}
+
+    def add(self, destination: Path, chunks: Iterable[bytes]) -> Path:
+        folder = destination.parent
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        temporary = self.files[destination] = _temporary_name(destination)
+        try:
+            with temporary.open("xb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            error.filename = str(folder)
+            raise
+        if destination.is_file():
+            shutil.copymode(destination, temporary)
+        return temporary
+
+    def commit(self) -> None:
+        backups: dict[Path, Path | None] = {}
+        try:
+            for destination, temporary in self.files.items():
+                # One rename is atomic by itself. Several need a way back.
+                if len(self.files) > 1:
+                    backups[destination] = _back_up(destination)
+                temporary.replace(destination)
+        except BaseException:
+            for destination, backup in backups.items():
+                with suppress(OSError):
+                    backup.replace(destination) if backup else destination.unlink()
+            raise
+        finally:
+            for backup in filter(None, backups.values()):
+                backup.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        for temporary in self.files.values():
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def _temporary_name(destination: Path) -> Path:
+    return destination.with_name(f".wheelslim-{secrets.token_hex(8)}.partial")
+
+
+def _back_up(destination: Path) -> Path | None:
+    if not destination.is_file():
+        return None
+    backup = _temporary_name(destination)
+    try:
+        os.link(destination, backup)
+    except OSError:
+        shutil.copy2(destination, backup)
+    return backup
+
+
+@contextmanager
+def staging() -> Iterator[Staging]:
+    staged = Staging()
+    try:
+        yield staged
+    finally:
+        staged.discard()

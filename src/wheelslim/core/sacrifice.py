@@ -1,0 +1,93 @@
+"""Search for the targets whose loss saves the most while harming the fewest GPUs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+from wheelslim.core import guards
+from wheelslim.core.coverage import Harm
+from wheelslim.core.inventory import Inventory
+from wheelslim.core.library import Placed
+from wheelslim.core.options import Options
+from wheelslim.core.plan import make_plan
+from wheelslim.core.survey import SliceCost, Survey
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import AMD, Target
+
+_LARGEST_GROUP = 5
+_FRONTIER_SIZE = 60
+
+
+class Candidate(NamedTuple):
+    harm: tuple[int, int, int]  # GPUs that are lost, that move to JIT, that load older code
+    size: int  # predicted
+    targets: frozenset[Target]
+
+
+def candidates(inventory: Inventory, survey: Survey, options: Options) -> list[Candidate]:
+    """Sets of targets to give up, from the least harm to the most. Each saves more."""
+    inventory, survey = _condensed(inventory, survey)
+
+    def judge(targets: frozenset[Target]) -> Candidate | None:
+        plan = make_plan(inventory, replace(options, given_up=targets))
+        if not any(s.target for code in plan.after for kept in code.kept.values() for s in kept):
+            return None
+        harms = list(guards.harms(plan).values())
+        counts = harms.count(Harm.LOST), harms.count(Harm.JIT), harms.count(Harm.OLDER)
+        return Candidate(counts, survey.predict(plan), targets)
+
+    frontier = [each for each in [judge(frozenset())] if each]
+    for group in _groups(inventory):
+        tried = (judge(each.targets | more) for each in frontier for more in _subsets(group))
+        frontier = _undominated([*frontier, *filter(None, tried)])
+    return frontier
+
+
+def _groups(inventory: Inventory) -> Iterator[Sequence[Target]]:
+    """Targets that stand in for one another. PTX is first, since the others lean on it."""
+    placed = (each for library in inventory.libraries for each in library.placed)
+    found = {s.target for each in placed for s in each.container.slices if not s.opaque}
+    groups = defaultdict(list)
+    for target in sorted(filter(None, found)):
+        family = target.number if target.vendor == AMD else target.number // 10
+        groups[0 if target.virtual else family].append(target)
+    for _, group in sorted(groups.items()):
+        for start in range(0, len(group), _LARGEST_GROUP):
+            yield group[start : start + _LARGEST_GROUP]
+
+
+def _subsets(group: Sequence[Target]) -> Iterator[frozenset[Target]]:
+    for size in range(1, len(group) + 1):
+        yield from map(frozenset, combinations(group, size))
+
+
+def _undominated(found: list[Candidate]) -> list[Candidate]:
+    frontier: list[Candidate] = []
+    for each in sorted(found, key=lambda c: (c.harm, c.size, len(c.targets), sorted(c.targets))):
+        if not frontier or each.size < frontier[-1].size:
+            frontier.append(each)
+    step = -(-len(frontier) // _FRONTIER_SIZE) or 1
+    return frontier[:-1:step] + frontier[-1:]
+
+
+def _condensed(inventory: Inventory, survey: Survey) -> tuple[Inventory, Survey]:
+    """Let one container stand for all that hold the same targets, at their summed cost."""
+    costs: dict[Slice, SliceCost] = defaultdict(lambda: SliceCost(0))
+    libraries, hosts = [], {}
+    for library in inventory.libraries:
+        first: dict[object, Placed] = {}
+        for each in library.placed:
+            container = each.container
+            shape = tuple((s.target, s.opaque) for s in container.slices)
+            deputy = first.setdefault((each.role, each.stray, container.inert, shape), each)
+            for own, other in zip(container.slices, deputy.container.slices, strict=True):
+                costs[other].zipped += survey.slices[own].zipped
+                costs[other].repaired += survey.slices[own].repaired
+        if first or (library.host and library.host.strippable("all")):
+            libraries.append(replace(library, placed=tuple(first.values())))
+            hosts[libraries[-1]] = survey.hosts[library]
+    return replace(inventory, libraries=tuple(libraries)), Survey(costs, hosts, {})

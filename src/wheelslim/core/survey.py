@@ -1,0 +1,143 @@
+"""Open every slice once, and measure what it costs now and would cost after repair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from wheelslim.core.inventory import Inventory
+from wheelslim.core.library import Library, Placed
+from wheelslim.core.plan import Plan
+from wheelslim.core.savings import apportion
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import recode
+from wheelslim.gpu.kernels import kernels_in
+from wheelslim.gpu.model import Encoding, Slice
+from wheelslim.gpu.zipped import estimate_zipped, roughly_zipped
+from wheelslim.spans import Span, gaps
+from wheelslim.workers import Workers
+
+
+@dataclass
+class SliceCost:
+    zipped: int
+    repaired: int = 0  # zipped, once it is stripped and re-encoded
+    debug_share: float = 0.0
+    kernels: dict[str, int] = field(default_factory=dict)
+
+
+class HostCost(NamedTuple):
+    installed: dict[str, int]  # by kind: host_code, host_debug, symbols
+    zipped: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    slices: dict[Slice, SliceCost]
+    hosts: dict[Library, HostCost]
+    faults: dict[Library, str]
+
+    def zipped(self, library: Library) -> int:
+        own = (self.slices[s].zipped for each in library.placed for s in each.container.slices)
+        return sum(own) + sum(self.hosts[library].zipped.values())
+
+    def predict(self, plan: Plan) -> int:
+        """About how large the wheel would be."""
+        size = plan.inventory.size if plan.inventory.archive else 0
+        for each in plan.libraries:
+            host = self.hosts[each.library].zipped
+            now = after = self.zipped(each.library)
+            if not each.frozen:
+                after = sum(
+                    self.slices[s].repaired for kept in each.after.kept.values() for s in kept
+                )
+                after += host["host_code"]
+                after += host["host_debug"] if each.options.strip == "none" else 0
+                after += host["symbols"] if each.options.strip != "all" else 0
+            size += (after - now) * len(each.names) if plan.inventory.archive else after
+        return size
+
+
+def survey(
+    inventory: Inventory, workers: Workers, encoding: Encoding | None, kernels: bool = False
+) -> Survey:
+    """Without an `encoding`, what repair would leave is not estimated."""
+    jobs = [
+        (library, each, batch)
+        for library in inventory.libraries
+        for each in library.placed
+        for batch in each.container.batches(each.container.slices)
+    ]
+    results = workers.map(
+        "measure",
+        lambda job: _measure(job[1], job[2], encoding, kernels),
+        jobs,
+        lambda job: job[1].container.working_memory(job[2]),
+    )
+    slices = {}
+    faults: dict[Library, str] = {}
+    for (library, _, _), (costs, fault) in zip(jobs, results, strict=True):
+        slices.update(costs)
+        if fault:
+            faults.setdefault(library, fault)
+    libraries = inventory.libraries
+    hosts = workers.map("measure", _measure_host, libraries, lambda library: len(library.data) // 4)
+    result = Survey(slices, dict(zip(libraries, hosts, strict=True)), faults)
+    if inventory.archive:
+        for library in libraries:
+            _scale(result, library, len(inventory.archive.members[library.name].data))
+    return result
+
+
+def _measure(
+    placed: Placed, batch: Sequence[Slice], encoding: Encoding | None, kernels: bool
+) -> tuple[dict[Slice, SliceCost], str]:
+    costs = {}
+    for slice_ in batch:
+        zipped = slice_.size if slice_.codec == "zstd" else estimate_zipped(slice_.payload)
+        costs[slice_] = SliceCost(zipped, zipped)
+    try:
+        for slice_, content in zip(batch, placed.container.contents(batch), strict=True):
+            cost = costs[slice_]
+            cost.debug_share = recode.debug_share(slice_, content)
+            if kernels:
+                cost.kernels = kernels_in(slice_, content)
+            if encoding and not placed.stray and not slice_.opaque:
+                cost.repaired = min(
+                    cost.zipped, placed.container.estimate(slice_, content, encoding)
+                )
+    except MalformedError as error:
+        return costs, str(error)
+    return costs, ""
+
+
+def _measure_host(library: Library) -> HostCost:
+    host, data = library.host, library.data
+    debug = host.strippable("debug") if host else []
+    symbols = [region for region in (host.strippable("all") if host else []) if region not in debug]
+    taken = [(region.offset, region.end) for region in (*debug, *symbols)]
+    taken += [(each.offset, each.offset + len(each.container.span)) for each in library.placed]
+    parts: dict[str, list[Span]] = {
+        "host_debug": [data.part(region.offset, region.size) for region in debug],
+        "symbols": [data.part(region.offset, region.size) for region in symbols],
+        "host_code": [data.part(start, end - start) for start, end in gaps(taken, 0, len(data))],
+    }
+    installed = {kind: sum(map(len, spans)) for kind, spans in parts.items()}
+    # The containers' own headers and padding count as host code.
+    device = sum(s.size for each in library.placed for s in each.container.slices)
+    installed["host_code"] = len(data) - device - installed["host_debug"] - installed["symbols"]
+    return HostCost(installed, {kind: roughly_zipped(spans) for kind, spans in parts.items()})
+
+
+def _scale(result: Survey, library: Library, actual: int) -> None:
+    """Make a library's estimates add up to its real size in the zip."""
+    host = result.hosts[library].zipped
+    own = [s for each in library.placed for s in each.container.slices]
+    weights: dict[Slice | str, float] = {**{kind: size + 1e-9 for kind, size in host.items()}}
+    weights.update((s, result.slices[s].zipped) for s in own)
+    for key, share in apportion(actual, weights).items():
+        if isinstance(key, str):
+            host[key] = share
+        else:
+            result.slices[key].zipped = share

@@ -1,0 +1,1 @@
+"""Re-read a finished wheel with readers that the writer does not use, and prove it."""

@@ -1,0 +1,57 @@
+"""What one run holds while it works: scratch space, workers and LIEF's process."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wheelslim.binary.modeller import Modeller
+from wheelslim.spans import OpenFile
+from wheelslim.workers import Progress, Workers
+
+
+@dataclass
+class Workspace:
+    folder: Path
+    spool: OpenFile  # encoded slices and compressed members, kept out of memory
+    workers: Workers
+    modeller: Modeller
+    inputs: ExitStack = field(default_factory=ExitStack)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def new_path(self) -> Path:
+        """Scratch files are numbered, so no name from a wheel reaches the file system."""
+        return self.folder / str(next(self._numbers))
+
+
+@contextmanager
+def open_workspace(
+    jobs: int | None = None, progress: Progress | None = None
+) -> Iterator[Workspace]:
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="wheelslim-"))
+        stack.callback(_remove, folder)
+        spool = OpenFile((folder / "spool").open("w+b"))
+        stack.callback(_discard, spool)
+        modeller = Modeller()
+        stack.callback(modeller.close)
+        workspace = Workspace(folder, spool, Workers(jobs, progress), modeller)
+        stack.enter_context(workspace.inputs)
+        yield workspace
+
+
+def _discard(spool: OpenFile) -> None:
+    # On a full disk closing fails again, which must not hide the first error.
+    with suppress(OSError):
+        spool.file.close()
+
+
+def _remove(folder: Path) -> None:
+    # After Ctrl-C a worker may still add a file while the folder is emptied.
+    for _ in range(3):
+        shutil.rmtree(folder, ignore_errors=True)
