@@ -1,0 +1,3 @@
+from wheelslim.cli import run
+
+run()

@@ -1,0 +1,109 @@
+"""[tool.wheelslim], and how it combines with flags."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wheelslim.core.options import OPTION_KEYS, Options, boolean, check_key, matches, parse_options
+from wheelslim.errors import InputError, concerning
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SWITCHES = ("json", "quiet", "verbose", "markdown")
+_OUTPUT_KEYS = (*SWITCHES, "html")
+_PATH_KEYS = ("wheel_dir", "debug_dir", "against", "html")
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any] = field(default_factory=dict)
+    by_wheel: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+
+    def options(self, flags: Mapping[str, Any], wheel: Path | None = None) -> Options:
+        """Flags win over overrides, and overrides over the rest of the file."""
+        values = dict(self.values)
+        for pattern, override in self.by_wheel:
+            if wheel and matches(wheel.name, pattern):
+                values |= override
+        values["overrides"] = [
+            {key: value for key, value in table.items() if key not in flags}
+            for table in values.get("overrides", [])
+        ]
+        return parse_options({k: v for k, v in {**values, **flags}.items() if k in OPTION_KEYS})
+
+
+def load_config(given: str | None) -> Config:
+    path = Path(given or "pyproject.toml")
+    if not path.is_file():
+        if given is None:
+            return Config()
+        raise InputError("no such configuration file", wheel=given)
+    with concerning(path):
+        document = _read(path)
+        tool = document.get("tool")
+        table = tool.get("wheelslim") if isinstance(tool, dict) else None
+        if table is None:
+            # A file of its own may leave the table's name out.
+            is_project = path.name == "pyproject.toml" or {"project", "tool"} & document.keys()
+            table = {} if is_project else document
+        return _checked(_normalised(table, path.parent))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"it is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"it is not valid TOML: {error}") from error
+
+
+def _normalised(table: Any, folder: Path) -> dict[str, Any]:
+    """Keys may use - or _, and paths start at the file's folder."""
+    if not isinstance(table, dict):
+        raise InputError(f"expected a table of options, not {table!r}")
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise InputError("an option is set twice, once with - and once with _")
+    for key in _PATH_KEYS:
+        if isinstance(values.get(key), str):
+            values[key] = str(folder / values[key])
+    if "overrides" in values:
+        if not isinstance(values["overrides"], list):
+            raise InputError("overrides is a list of tables: write [[tool.wheelslim.overrides]]")
+        values["overrides"] = [_normalised(each, folder) for each in values["overrides"]]
+    return values
+
+
+def _checked(values: dict[str, Any]) -> Config:
+    for key in values:
+        check_key(key, (*OPTION_KEYS, *_OUTPUT_KEYS))
+    for key in values.keys() & SWITCHES:
+        boolean(values[key])
+    if not isinstance(values.get("html", ""), str):
+        raise InputError("html: expected a path")
+    by_wheel, by_member = [], []
+    for table in values.pop("overrides", []):
+        if ("wheels" in table) == ("members" in table):
+            raise InputError("each override needs a glob under either wheels or members")
+        if "members" in table:
+            by_member.append(table)
+        elif isinstance(pattern := table.pop("wheels"), str):
+            parse_options(table)
+            by_wheel.append((pattern, table))
+        else:
+            raise InputError(f"wheels: expected a glob, not {pattern!r}")
+    config = Config({**values, "overrides": by_member}, by_wheel)
+    config.options({})
+    return config

@@ -1,0 +1,154 @@
+"""Turn arguments into runs, and runs into output and an exit status."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from wheelslim.cli import markdown
+from wheelslim.cli.arguments import parse_arguments
+from wheelslim.cli.commands import run_command
+from wheelslim.cli.config import load_config
+from wheelslim.cli.terminal import emit, progress_for
+from wheelslim.cli.text_repair import error_lines
+from wheelslim.core.options import Options
+from wheelslim.core.report import SCHEMA_VERSION
+from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
+
+_WRITERS = ("repair", "split")
+
+
+class _Run:
+    """Gathers the reports and errors of one invocation."""
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.settings: Mapping[str, Any] = {"json": "--json" in argv}
+        self.reports: list[dict[str, Any]] = []
+        self.errors: list[dict[str, Any]] = []
+        self.status = 0
+
+    def execute(self, argv: Sequence[str]) -> None:
+        self.settings = flags = parse_arguments(argv)
+        config = load_config(flags.get("config"))
+        self.settings = {**config.values, **flags}
+        config.options(flags)  # a bad flag is reported once, not for each wheel
+        names: set[str] = set()
+        for path in _expand(flags.get("wheels") or [flags["new"]]):
+            try:
+                options = config.options(flags, path)
+                if flags["command"] in _WRITERS and not options.in_place and path.name in names:
+                    raise InputError("another input has the same file name", wheel=str(path))
+                names.add(path.name)
+                self._one(path, options)
+            except WheelslimError as error:
+                self.fail(error)
+
+    def _one(self, path: Path, options: Options) -> None:
+        settings, command = self.settings, self.settings["command"]
+        quiet = settings.get("quiet", False)
+        talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
+        try:
+            with progress_for(str(path), talkative) as progress:
+                result = run_command(path, options, settings, progress)
+        except (WheelslimError, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("WHEELSLIM_TRACEBACK"):
+                raise
+            hint = "This is a bug in wheelslim. WHEELSLIM_TRACEBACK=1 shows where."
+            raise MachineError(f"unexpected {error!r}", wheel=str(path), hint=hint) from error
+        self.reports.append(result.report.to_dict())
+        self.status = max(self.status, result.status)
+        warnings = [f"wheelslim: warning: {path.name}: {text}" for text in result.warnings]
+        emit(warnings, sys.stderr)
+        if not settings.get("json") and (not quiet or result.status):
+            emit(result.lines)
+        if settings.get("markdown") and command == "diff":
+            _add_to_job_summary("\n".join(result.lines) + "\n\n")
+        else:
+            _add_to_job_summary(markdown.summary(command, str(path), [*result.lines, *warnings]))
+
+    def fail(self, error: WheelslimError) -> None:
+        lines = list(error_lines(error))
+        emit(lines, sys.stderr)
+        _add_to_job_summary(markdown.summary("failed", error.wheel or "usage", lines))
+        remedies = error.remedies if isinstance(error, SizeError) else ()
+        fields = ("exit_code", "wheel", "member", "offset", "message", "hint")
+        record = {key: getattr(error, key) for key in fields}
+        self.errors.append({**record, "remedies": [asdict(remedy) for remedy in remedies]})
+        self.status = max(self.status, error.exit_code)
+
+    def finish(self) -> int:
+        if self.settings.get("json"):
+            document = {
+                "schema_version": SCHEMA_VERSION,
+                "command": self.settings.get("command"),
+                "reports": self.reports,
+                "errors": self.errors,
+            }
+            print(json.dumps(document, indent=2), flush=True)
+        return self.status
+
+
+def _expand(patterns: Sequence[str]) -> Iterator[Path]:
+    """Expand what the shell did not. A pattern without a match is reported as a missing file."""
+    seen = set()
+    for pattern in patterns:
+        found = [] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        for path in map(Path, found or [pattern]):
+            if path.absolute() not in seen:
+                seen.add(path.absolute())
+                yield path
+
+
+def _add_to_job_summary(text: str) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        # Inside cibuildwheel's container the variable may name a file that is not there.
+        with suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    current = _Run(argv)
+    try:
+        current.execute(argv)
+    except WheelslimError as error:
+        current.fail(error)
+    return current.finish()
+
+
+class _Stopped(BaseException):
+    pass
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)  # let the clean-up finish
+    raise _Stopped(number)
+
+
+def run() -> NoReturn:
+    """The console script."""
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, _stop)
+    try:
+        sys.exit(main())
+    except _Stopped as stopped:
+        emit(["wheelslim: stopped"], sys.stderr)
+        os._exit(128 + stopped.args[0])  # without waiting for a worker that is inside a codec
+    except BrokenPipeError:
+        os._exit(141)
+    except OSError as error:
+        with suppress(OSError):
+            emit([f"wheelslim: error: {error.strerror or error}"], sys.stderr)
+        os._exit(MachineError.exit_code)

@@ -1,0 +1,57 @@
+"""Reports as Markdown, for pull requests and job summaries."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from wheelslim.cli.layout import gpu_runs, shortened
+from wheelslim.cli.terminal import printable
+from wheelslim.cli.text_repair import sizes
+from wheelslim.cli.text_show import change_cells, changed_standings, diff_sections
+from wheelslim.operations.diff import DiffReport
+
+_ROWS = 15
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    """A name as a code span, in which nothing is a link, a mention or markup."""
+    text = printable(shortened(text, 160)).replace("|", "\\|")
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield ""
+    for row in (heading, ["---"] * len(heading), *rows):
+        yield f"| {' | '.join(row)} |"
+
+
+def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
+    yield f"### {_code(Path(report.old).name)} to {_code(Path(report.new).name)}"
+    yield ""
+    yield f"- Size: {sizes(report.size_before, report.size_after)}"
+    yield f"- Installed: {sizes(report.installed_before, report.installed_after)}"
+    if report.gpus:
+        rows = gpu_runs(report.gpus, changed_standings, merge=False)
+        yield from _table(("GPU", "names", "before", "after"), rows)
+    else:
+        yield "- No GPU's standing changed."
+    for heading, changes in diff_sections(report):
+        shown = changes if verbose else changes[:_ROWS]
+        yield from _table(
+            heading, ((_code(name), *rest) for name, *rest in map(change_cells, shown))
+        )
+        if len(shown) < len(changes):
+            yield from ("", f"And {len(changes) - len(shown):,} more.")
+
+
+def summary(command: str, wheel: str, lines: Iterable[str]) -> str:
+    """A text report, fenced, for the job summary of GitHub Actions."""
+    text = "\n".join(map(printable, lines))
+    fence = _fence(text, 3)
+    return f"### wheelslim {command}: {_code(Path(wheel).name)}\n\n{fence}text\n{text}\n{fence}\n\n"

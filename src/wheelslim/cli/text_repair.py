@@ -1,0 +1,161 @@
+"""The reports of repair, split and check, as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from wheelslim.cli.layout import PARTS, against_limit, gpu_runs, status, table, wrapped
+from wheelslim.cli.terminal import printable
+from wheelslim.core.report import RepairReport
+from wheelslim.core.standing import GpuChange
+from wheelslim.errors import SizeError, WheelslimError
+from wheelslim.operations.check import CheckReport
+from wheelslim.operations.split import SplitReport
+from wheelslim.sizes import MIB, PYPI_LIMIT, counted, exact, human
+
+_SHOWN = 5
+
+
+def sizes(before: int, after: int) -> str:
+    return f"{human(before)} -> {human(after)} ({(after - before) / max(before, 1):+.0%})"
+
+
+def room(report: RepairReport) -> str:
+    limit = "PyPI's limit" if report.limit == PYPI_LIMIT else "the limit"
+    return f"{against_limit(report.size_after, report.limit, limit)} of {exact(report.limit)}"
+
+
+def proof(report: RepairReport) -> str:
+    verified = report.verified
+    text = f"RECORD and {counted(verified.members, 'member')}"
+    if verified.libraries:
+        text += f"; host code of {counted(verified.libraries, 'library', 'libraries')} unchanged"
+    if verified.slices:
+        text += (
+            f"; {counted(verified.slices, 'kept slice')} in {counted(verified.fatbins, 'fatbin')}"
+            f" with the same content; all {verified.compressed_slices:,} that were compressed"
+            " are there and decompress"
+        )
+    return text
+
+
+def standings(change: GpuChange) -> tuple[str, str]:
+    after = status(change.after)
+    if change.after.targets and change.after.targets != change.before.targets:
+        after += f" ({change.after.targets[0]})"
+    return status(change.before), after
+
+
+def _drivers(report: RepairReport) -> str:
+    needs = [(each.driver_before, each.driver_after) for each in report.libraries]
+    before, after = (sorted({pair[side] or 0 for pair in needs} - {0}) for side in (0, 1))
+    spelt = [
+        f"{own[0]} to {own[-1]} by library" if own[1:] else "".join(map(str, own)) or "any"
+        for own in (before, after)
+    ]
+    return f"{spelt[0]}, as before" if before == after else " -> ".join(spelt)
+
+
+def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    yield f"{'Would write' if report.dry_run else 'Wrote'} {report.output}"
+    if not report.changed:
+        yield "  nothing to slim: passed through"
+    yield f"  size       {sizes(report.size_before, report.size_after)}"
+    yield f"  installed  {sizes(report.installed_before, report.installed_after)}"
+    yield f"  room       {room(report)}"
+    if report.driver_before or report.driver_after:
+        yield f"  driver     {_drivers(report)}"
+    if report.given_up:
+        yield f"  given up   {', '.join(report.given_up)}, to meet the limit"
+    if report.zstd_saving > max(MIB, report.size_after // 20):
+        yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
+    if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size]:
+        yield "Saved by (estimated shares)"
+        yield from table(steps, "<>")
+    if report.gpus:
+        yield "GPUs"
+        rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
+        yield from table(rows, "<<<<", flexible=1)
+    if verbose and report.libraries:
+        yield "Libraries"
+        yield from table(
+            [(each.member, sizes(each.size_before, each.size_after)) for each in report.libraries],
+            "<<",
+            flexible=0,
+        )
+    notes = [f"{name} is left alone: {reason}" for name, reason in report.left_alone.items()]
+    for each in report.libraries:
+        if each.duplicates:
+            notes.append(f"{each.member} has identical duplicates: {', '.join(each.duplicates)}")
+    notes += [f"{each.member}: {note}" for each in report.libraries for note in each.notes]
+    if notes:
+        yield "Notes"
+        for note in notes if verbose else notes[:_SHOWN]:
+            yield from wrapped(note)
+        if len(notes) > _SHOWN and not verbose:
+            yield f"  and {len(notes) - _SHOWN} more, which -v shows"
+    yield from wrapped(f"Verified: {proof(report)}", "")
+
+
+def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
+    first = report.variants[0].report
+    names = {change.gpu: change.names.split(", ")[0] for change in first.gpus}
+
+    def named(ids: tuple[str, ...]) -> str:
+        return ", ".join(f"{names[gpu]} ({gpu})" if names.get(gpu) else gpu for gpu in ids)
+
+    verb = "Would split" if report.dry_run else "Split"
+    yield f"{verb} {report.wheel} ({human(first.size_before)})"
+    for variant in report.variants:
+        own = variant.report
+        if verbose:
+            yield from repair_lines(own, verbose)
+            continue
+        yield f"{variant.label or 'fallback'}: {human(own.size_after)}  {own.output}"
+        for text in dict.fromkeys(
+            status(change.after) for change in own.gpus if change.after.targets
+        ):
+            ids = tuple(change.gpu for change in own.gpus if status(change.after) == text)
+            if meant := tuple(gpu for gpu in ids if gpu in variant.gpus):
+                yield from wrapped(f"{text}: {named(meant)}")
+        if also := tuple(c.gpu for c in own.gpus if c.after.targets and c.gpu not in variant.gpus):
+            yield from wrapped(f"also runs on: {', '.join(also)}")
+    if report.index:
+        yield f"index: {report.index}"
+    left_out = f"In no variant's list: {named(report.left_out)}"
+    yield from wrapped(left_out if report.left_out else "Every GPU has a variant.", "")
+    compressed = sum(variant.report.verified.compressed_slices for variant in report.variants)
+    yield f"Verified each wheel; all {compressed:,} kept compressed slices have their content."
+    yield from wrapped(report.note, "", "")
+
+
+def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
+    verdict = "ok" if report.ok else counted(len(report.findings), "finding")
+    yield f"{Path(report.wheel).name}: {verdict}"
+    for finding in report.findings:
+        member = f"{finding.member}: " if finding.member else ""
+        yield f"  [{finding.check}] {member}{finding.message}"
+    if report.ok:
+        limit = f", within {exact(report.limit)}" if report.limit else ""
+        yield f"  {exact(report.size)}{limit}"
+        yield (
+            f"  {counted(report.members, 'member')}, "
+            f"{counted(report.libraries, 'library', 'libraries')}, "
+            f"{counted(report.compressed_slices, 'compressed slice')}"
+        )
+
+
+def error_lines(error: WheelslimError) -> Iterator[str]:
+    # Only the message's own line breaks count; one in a name is escaped.
+    place = printable(str(error).removesuffix(error.message))
+    yield from f"wheelslim: error: {place}{error.message}".split("\n")
+    if isinstance(error, SizeError) and error.remedies:
+        yield "These options fit:"
+        for remedy in error.remedies:
+            yield f"  {human(remedy.size):>10}  {shlex.join(remedy.flags)}"
+            for cost in remedy.costs:
+                yield from wrapped(cost, " " * 14)
+    if error.hint:
+        yield f"hint: {error.hint}"

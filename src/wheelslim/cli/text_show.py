@@ -1,0 +1,194 @@
+"""The reports of show and diff, as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from wheelslim.cli.layout import (
+    PARTS,
+    WIDTH,
+    against_limit,
+    gpu_runs,
+    shortened,
+    signed,
+    status,
+    table,
+    wrapped,
+)
+from wheelslim.cli.text_repair import sizes
+from wheelslim.core.gaps import Gap
+from wheelslim.core.kernel_table import KernelTable
+from wheelslim.core.standing import GpuChange, Standing
+from wheelslim.operations.diff import Change, DiffReport
+from wheelslim.operations.show import GpuStanding, ShowReport
+from wheelslim.sizes import MIB, counted, human
+
+CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
+_PART_ROWS, _LIST_ROWS = 16, 10
+
+
+def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
+    yield shortened(Path(report.wheel).name, WIDTH)
+    limit = against_limit(report.size, report.limit, "PyPI's limit")
+    yield f"  {human(report.size)} zipped, {human(report.installed)} installed; {limit}"
+    if report.kernels:
+        yield from _kernel_lines(report.kernels, None if verbose else _LIST_ROWS)
+        return
+    yield from _byte_lines(report, verbose)
+    if not report.gpus:
+        yield "No GPU code"
+    else:
+        yield "Who can run it"
+        yield from table(list(gpu_runs(report.gpus, _standing, not verbose)), "<<<<", flexible=1)
+        for gap in report.gaps if verbose else report.gaps[:2]:
+            yield from wrapped(gap_text(gap, report))
+            kernels = [name for fatbin in gap.fatbins for name in fatbin.kernels]
+            if verbose:
+                for fatbin in gap.fatbins:
+                    yield f"    {fatbin.member} at {fatbin.offset:#x}"
+                    yield from (f"      {shortened(name, WIDTH - 6)}" for name in fatbin.kernels)
+            elif kernels:
+                yield shortened(
+                    f"    {counted(len(kernels), 'kernel')}, such as {min(kernels, key=len)}", WIDTH
+                )
+        if len(report.gaps) > 2 and not verbose:
+            yield f"  and {counted(len(report.gaps) - 2, 'more such group')}, which -v shows"
+        uses = (f"{u.slices:,} {CODECS[u.codec]} ({human(u.stored)})" for u in report.compression)
+        yield f"Slices: {', '.join(uses)}"
+    if report.suggestions:
+        yield "What to do next (estimated; each saving after the first comes on top of it)"
+        for each in report.suggestions if verbose else report.suggestions[:4]:
+            command = each.command.removesuffix(f" {shlex.quote(report.wheel)}")
+            yield f"  {command}  saves {human(each.saving)}"
+            costs = " | ".join(each.costs) or f"loses nothing, and leaves {human(each.size)}"
+            yield from wrapped(costs, "    ") if verbose else [shortened(f"    {costs}", WIDTH)]
+
+
+def _standing(row: GpuStanding) -> tuple[str, str]:
+    return status(row.standing), f"driver {row.standing.driver}" if row.standing.driver else ""
+
+
+def _byte_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
+    parts = sorted(report.parts, key=lambda part: -part.zipped)
+    rows = [(p.target or PARTS[p.kind], p.zipped, p.installed, p.estimated) for p in parts]
+    if len(rows) > _PART_ROWS and not verbose:
+        rows, rest = rows[: _PART_ROWS - 1], rows[_PART_ROWS - 1 :]
+        rows.append((f"{len(rest)} more", sum(r[1] for r in rest), sum(r[2] for r in rest), True))
+    unit, scale = ("MiB", MIB) if report.size >= 4 * MIB else ("KiB", 1024)
+    cells = [
+        (name, f"{'~' * estimated}{zipped / scale:.1f}", f"{installed / scale:.1f}")
+        for name, zipped, installed, estimated in rows
+    ]
+    half, head = (len(cells) + 1) // 2, ("", "zipped", "installed")
+    pairs = zip_longest([head, *cells[:half]], [head, *cells[half:]], fillvalue=("", "", ""))
+    yield f"Where the bytes are, in {unit} (~ marks an estimate)"
+    yield from table([(*left, *right) for left, right in pairs], "<>><>>")
+    members = (
+        report.members
+        if verbose
+        else [m for m in report.members[:3] if m.zipped * 20 > report.size]
+    )
+    if len(report.members) > 1 and members:
+        yield from table(
+            [(m.member, human(m.zipped), human(m.installed)) for m in members], "<>>", 0
+        )
+
+
+def gap_text(gap: Gap, report: ShowReport) -> str:
+    objects = sum(fatbin.objects for fatbin in gap.fatbins)
+    what = counted(len(gap.fatbins), "fatbin")
+    what += f" linked from {counted(objects, 'object')}" if objects else ""
+    one = len(gap.fatbins) == 1
+    majors = {gpu.partition(".")[0] for gpu in gap.runs_on}
+    if not gap.runs_on:
+        return f"{what} {'holds' if one else 'hold'} no code for any GPU"
+    if len(majors) == 1 and not majors & {gpu.partition(".")[0] for gpu in gap.missing_on}:
+        where = f"{majors.pop()}.x" if "." in gap.runs_on[0] else gap.runs_on[0]
+        return f"{what} ({', '.join(gap.targets)}) {'runs' if one else 'run'} only on {where}"
+    rows = [row for row in report.gpus if row.gpu in gap.missing_on]
+    names = ", ".join(row.names.split(", ")[0] or row.gpu for row in rows)
+    text = f"{what} {'does' if one else 'do'} not run on {names}"
+    if len(rows) == 1 and rows[0].standing.missing == len(gap.fatbins):
+        others = rows[0].standing.native + rows[0].standing.jit
+        text += f", which can run only the other {counted(others, 'fatbin')}"
+    return text
+
+
+def _kernel_lines(kernels: KernelTable, most: int | None) -> Iterator[str]:
+    if not kernels.kernels:
+        yield "No kernels"
+        return
+    yield f"Largest of {counted(len(kernels.templates), 'template')} (code for all targets)"
+    rows = [
+        (human(t.size), f"~{human(t.zipped)}", str(t.instantiations), t.name)
+        for t in kernels.templates[:most]
+    ]
+    yield from table([("code", "zipped", "count", "template"), *rows], ">>><", 3 if most else None)
+    yield f"Largest of {counted(len(kernels.kernels), 'kernel')}"
+    largest = [(human(k.size), f"~{human(k.zipped)}", k.name) for k in kernels.kernels[:most]]
+    yield from table([("code", "zipped", "kernel"), *largest], ">><", 2 if most else None)
+    if kernels.duplicates:
+        wasted = human(sum(each.wasted for each in kernels.duplicates))
+        repeated = counted(len(kernels.duplicates), "kernel")
+        yield f"{repeated} duplicated across objects, wasting {wasted}"
+        rows = [
+            (human(d.wasted), f"~{human(d.wasted_zipped)}", str(d.copies), d.name)
+            for d in kernels.duplicates[:most]
+        ]
+        yield from table(
+            [("wasted", "zipped", "copies", "kernel"), *rows], ">>><", 3 if most else None
+        )
+
+
+def diff_sections(report: DiffReport) -> Iterator[tuple[tuple[str, ...], Sequence[Change]]]:
+    """The headings and changes that the text and the Markdown share."""
+    for heading, changes in (
+        (("member", "zipped", "installed", "files"), report.members),
+        (("target", "~zipped", "installed", "slices"), report.targets),
+        (("kernel template", "~zipped", "code", "count"), report.templates),
+    ):
+        if changes:
+            yield heading, changes
+
+
+def change_cells(change: Change) -> tuple[str, ...]:
+    same = change.count_before == change.count_after
+    return (
+        change.name,
+        signed(change.zipped_after - change.zipped_before),
+        signed(change.size_after - change.size_before),
+        str(change.count_after) if same else f"{change.count_before} -> {change.count_after}",
+    )
+
+
+def changed_standings(change: GpuChange) -> tuple[str, str]:
+    def detail(own: Standing, other: Standing) -> str:
+        text = status(own)
+        if own.targets and other.targets:
+            if new := [target for target in own.targets if target not in other.targets]:
+                text += f", {new[0]}"
+            if own.driver != other.driver:
+                text += f", driver {own.driver or 'unknown'}"
+        return text
+
+    return detail(change.before, change.after), detail(change.after, change.before)
+
+
+def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
+    yield f"size       {sizes(report.size_before, report.size_after)}"
+    yield f"installed  {sizes(report.installed_before, report.installed_after)}"
+    for heading, changes in diff_sections(report):
+        shown = changes if verbose else changes[:_LIST_ROWS]
+        yield ""
+        yield from table([heading, *map(change_cells, shown)], "<>>>", None if verbose else 0)
+        if len(shown) < len(changes):
+            yield f"  and {len(changes) - len(shown):,} more, which -v shows"
+    yield ""
+    if report.gpus:
+        rows = [("GPU", "", "before", "after"), *gpu_runs(report.gpus, changed_standings, False)]
+        yield from table(rows, "<<<<", flexible=1)
+    else:
+        yield "No GPU's standing changed."

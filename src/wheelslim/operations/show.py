@@ -1,0 +1,210 @@
+"""Explain a wheel: where its bytes are, who can run it, and what to do next."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wheelslim.core import guards
+from wheelslim.core.breakdown import CodecUse, MemberSize, Part, codec_use, member_sizes, parts_of
+from wheelslim.core.coverage import DeviceCode, Harm
+from wheelslim.core.gaps import Gap, find_gaps
+from wheelslim.core.inventory import Inventory, read_wheel_or_library
+from wheelslim.core.kernel_table import KernelTable, kernel_table
+from wheelslim.core.library import Library
+from wheelslim.core.options import Options
+from wheelslim.core.plan import make_plan
+from wheelslim.core.report import Report
+from wheelslim.core.standing import Standing, driver_needed, listed_gpus, standing
+from wheelslim.core.survey import Survey, survey
+from wheelslim.core.workspace import open_workspace
+from wheelslim.errors import concerning
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.operations.budget import CONCESSIONS
+from wheelslim.sizes import PYPI_LIMIT, human
+from wheelslim.workers import Progress, Workers
+
+LINK_LIMIT = 2**31
+_LINK_WARNING_SHARE = 0.75
+_WORTH_SUGGESTING = 0.01
+
+
+@dataclass(frozen=True)
+class GpuStanding:
+    gpu: str
+    names: str
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class TargetCost:
+    target: str
+    slices: int
+    zipped: int
+    installed: int
+    saving: int | None  # of --drop-arch, beyond what a plain repair saves
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    command: str
+    saving: int
+    size: int
+    costs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LibraryFacts:
+    member: str
+    duplicates: tuple[str, ...]
+    fatbins: int
+    driver: int | None
+    loaded_span: int
+    fatbin_bytes: int
+
+
+@dataclass(frozen=True)
+class ShowReport(Report):
+    wheel: str
+    size: int
+    installed: int
+    limit: int
+    parts: tuple[Part, ...]
+    members: tuple[MemberSize, ...]
+    targets: tuple[TargetCost, ...]
+    libraries: tuple[LibraryFacts, ...]
+    gpus: tuple[GpuStanding, ...]
+    gaps: tuple[Gap, ...]
+    compression: tuple[CodecUse, ...]
+    suggestions: tuple[Suggestion, ...]
+    kernels: KernelTable | None
+    warnings: tuple[str, ...]
+
+
+def show(
+    path: Path, options: Options, progress: Progress | None = None, predict: bool = True
+) -> ShowReport:
+    """`predict` estimates what repair would save, which takes most of the time."""
+    with concerning(path), open_workspace(options.jobs, progress) as workspace:
+        inventory = read_wheel_or_library(path, workspace)
+        defaults = Options()
+        encoding = defaults.encoding if predict else None
+        measured = survey(inventory, workspace.workers, encoding, options.kernels)
+        codes = [DeviceCode(library) for library in inventory.libraries]
+        gpus = listed_gpus(inventory.gpus, codes)
+        parts = parts_of(inventory, measured)
+        size = sum(part.zipped for part in parts)
+        advisor = _Advisor(inventory, measured, size) if predict else None
+        return ShowReport(
+            wheel=str(path),
+            size=size,
+            installed=inventory.installed_size,
+            limit=PYPI_LIMIT,
+            parts=tuple(parts),
+            members=tuple(member_sizes(inventory, measured)),
+            targets=tuple(
+                replace(cost, saving=advisor.drop(target).saving if advisor else None)
+                for target, cost in target_costs(inventory, measured).items()
+            ),
+            libraries=tuple(map(_facts, codes)),
+            gpus=tuple(GpuStanding(gpu.id, gpu.names, standing(codes, gpu)) for gpu in gpus),
+            gaps=tuple(find_gaps(codes, gpus)),
+            compression=tuple(codec_use(inventory)),
+            suggestions=advisor.suggest(workspace.workers) if advisor and inventory.archive else (),
+            kernels=kernel_table(inventory, measured) if options.kernels else None,
+            warnings=tuple(_warnings(codes, measured)),
+        )
+
+
+def target_costs(inventory: Inventory, measured: Survey) -> dict[Target, TargetCost]:
+    found: dict[Target, list[Slice]] = defaultdict(list)
+    for library in inventory.libraries:
+        for slice_ in (s for each in library.placed for s in each.container.slices):
+            if slice_.target:
+                found[slice_.target] += [slice_] * len(library.names)
+    return {
+        target: TargetCost(
+            str(target),
+            len(slices),
+            sum(measured.slices[s].zipped for s in slices),
+            sum(s.size for s in slices),
+            None,
+        )
+        for target, slices in sorted(found.items())
+    }
+
+
+class _Advisor:
+    def __init__(self, inventory: Inventory, measured: Survey, size: int) -> None:
+        self.inventory, self.measured, self.size = inventory, measured, size
+        self.repaired = measured.predict(make_plan(inventory, Options()))
+        self._drops: dict[Target, Suggestion] = {}
+
+    def _suggestion(self, flags: Sequence[str], size: int, costs: Sequence[str]) -> Suggestion:
+        command = shlex.join(["wheelslim", "repair", *flags, str(self.inventory.path)])
+        return Suggestion(
+            command, (self.repaired if flags else self.size) - size, size, tuple(costs)
+        )
+
+    def drop(self, target: Target) -> Suggestion:
+        if target not in self._drops:
+            plan = make_plan(self.inventory, Options(given_up=frozenset({target})))
+            harms = guards.harms(plan)
+            flags = [
+                "--drop-arch",
+                str(target),
+                *["--allow-gpu-loss"] * (Harm.LOST in harms.values()),
+            ]
+            costs = guards.describe_harms(harms)
+            self._drops[target] = self._suggestion(flags, self.measured.predict(plan), costs)
+        return self._drops[target]
+
+    def suggest(self, workers: Workers) -> tuple[Suggestion, ...]:
+        further = list(self._drops.values())
+        for flags, cost, apply in CONCESSIONS:
+            options, measured = apply(Options()), self.measured
+            if options.encoding != Options().encoding:
+                placed = (each for library in self.inventory.libraries for each in library.placed)
+                if all(
+                    each.container.uses_zstd or each.container.vendor != NVIDIA for each in placed
+                ):
+                    continue
+                measured = survey(self.inventory, workers, options.encoding)
+            size = measured.predict(make_plan(self.inventory, options))
+            further.append(self._suggestion(flags, size, [cost]))
+        found = [self._suggestion((), self.repaired, ()), *sorted(further, key=lambda s: -s.saving)]
+        return tuple(each for each in found if each.saving > self.size * _WORTH_SUGGESTING)
+
+
+def _fatbin_bytes(library: Library) -> int:
+    return sum(len(each.container.span) for each in library.placed)
+
+
+def _facts(code: DeviceCode) -> LibraryFacts:
+    library = code.library
+    span = library.host.loaded_span if library.host else 0
+    driver = driver_needed([code])
+    return LibraryFacts(
+        library.name, library.names[1:], len(library.placed), driver, span, _fatbin_bytes(library)
+    )
+
+
+def _warnings(codes: Sequence[DeviceCode], measured: Survey) -> Iterator[str]:
+    for code in codes:
+        library = code.library
+        if fault := library.malformed or measured.faults.get(library):
+            yield f"{library.name} is malformed: {fault}"
+        yield from (f"{library.name}: {note}" for note in guards.opaque_notes(code))
+        span = library.host.loaded_span if library.host else 0
+        if span >= LINK_LIMIT * _LINK_WARNING_SHARE:
+            yield (
+                f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
+                "which 32-bit relocations stop it from linking; "
+                f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
+                "Slimming does not help the linker. These do: -Xfatbin -compress-all, "
+                "--compress-mode=size, fewer -gencode targets, no -lineinfo, -mcmodel=large."
+            )

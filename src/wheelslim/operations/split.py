@@ -1,0 +1,178 @@
+"""Make one wheel for each group of GPUs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wheelslim.core.coverage import DeviceCode, is_served
+from wheelslim.core.inventory import Inventory
+from wheelslim.core.options import Options
+from wheelslim.core.pack import Packer
+from wheelslim.core.report import RepairReport, Report
+from wheelslim.errors import InputError
+from wheelslim.gpu.archlist import Entry
+from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.operations.budget import fit
+from wheelslim.operations.job import deliver, open_job, refuse_overwrite
+from wheelslim.wheel import identity, variants
+from wheelslim.wheel.identity import Identity
+from wheelslim.workers import Progress
+
+Groups = dict[str, tuple[Entry, ...]]
+
+_NAMING_NOTES = {
+    "local": "PyPI refuses local versions. Installers take the highest label, not the right one, "
+    "so give each label its own index, or have users pin it exactly.",
+    "name": "These projects own the same files, so only one of them can be installed at a time.",
+    "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "
+    "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that.",
+}
+_LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|files)\(\s*"
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str | None  # None for the fallback of --naming variant
+    gpus: tuple[str, ...]
+    report: RepairReport
+
+
+@dataclass(frozen=True)
+class SplitReport(Report):
+    wheel: str
+    naming: str
+    dry_run: bool
+    variants: tuple[Variant, ...]
+    index: str | None
+    left_out: tuple[str, ...]
+    note: str
+    warnings: tuple[str, ...]
+
+
+def split(wheel: Path, options: Options, progress: Progress | None = None) -> SplitReport:
+    with open_job(wheel, options, progress) as packer:
+        whole = packer.plan(options)
+        inventory = packer.inventory
+        served = [gpu for gpu in inventory.gpus if is_served(whole.after, gpu)]
+        groups = dict(options.variants) or _default_groups(whole.after, served)
+        if options.naming == "variant" and any(
+            entry.gpu.vendor == AMD for entries in groups.values() for entry in entries
+        ):
+            raise InputError(
+                "--naming variant cannot name AMD GPUs: uv is not known to select by them",
+                hint="Use --naming local or --naming name.",
+            )
+        members = {label: _members(entries, served) for label, entries in groups.items()}
+        capabilities = {
+            label: [gpu.number for gpu in gpus if not gpu.is_future]
+            for label, gpus in members.items()
+        }
+        names = {
+            label: _identity(inventory, options, label, capabilities[label]) for label in groups
+        }
+        if len({each.file_name for each in names.values()}) < len(names):
+            raise InputError("two labels give the same file name")
+        jobs: dict[str | None, tuple[Options, Identity]] = {
+            label: (_narrowed(options, groups[label], members[label]), names[label])
+            for label in groups
+        }
+        extras = {}
+        if options.naming == "variant":
+            # The limit is for the variants. The fallback has to serve every GPU.
+            jobs[None] = replace(options, max_size=None), Identity(inventory.path.name)
+            index = options.wheel_dir / variants.index_name(inventory.path.name)
+            variants.merged_index(index, capabilities)  # a conflict is found before the work
+            extras[index] = lambda: variants.merged_index(index, capabilities)
+        for _, name in jobs.values():
+            refuse_overwrite(wheel, options.wheel_dir / name.file_name, "Choose another -w folder.")
+        warnings = tuple(_own_name_lookups(packer)) if options.naming == "name" else ()
+        outputs = [
+            (options.wheel_dir / name.file_name, fit(packer, own, name))
+            for own, name in jobs.values()
+        ]
+        reports = deliver(wheel, packer, outputs, extras)
+    meant = {gpu for gpus in members.values() for gpu in gpus}
+    vendors = {gpu.vendor for gpu in meant}
+    return SplitReport(
+        wheel=str(wheel),
+        naming=options.naming,
+        dry_run=options.dry_run,
+        variants=tuple(
+            Variant(label, _ids(members[label] if label else served), report)
+            for label, report in zip(jobs, reports, strict=True)
+        ),
+        index=next(map(str, extras), None),
+        left_out=_ids([gpu for gpu in served if gpu.vendor in vendors and gpu not in meant]),
+        note=_NAMING_NOTES[options.naming],
+        warnings=warnings,
+    )
+
+
+def _ids(gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    return tuple(gpu.id for gpu in gpus if gpu.is_listed)
+
+
+def _default_groups(codes: Sequence[DeviceCode], served: Sequence[Gpu]) -> Groups:
+    """One group for each major with cubins. A GPU that runs by JIT joins the nearest older one."""
+    targets = {
+        s.target for code in codes for kept in code.kept.values() for s in kept if not s.opaque
+    }
+    real = sorted(target for target in targets if target and not target.virtual)
+    vendor = NVIDIA if any(target.vendor == NVIDIA for target in real) else AMD
+    gpus = [gpu for gpu in served if gpu.vendor == vendor]
+    present = {gpu.family for gpu in gpus if not gpu.is_future}
+    lowest: dict[int, Target] = {}
+    for target in real:
+        if target.vendor == vendor and (family := Gpu(vendor, target.number).family) in present:
+            lowest.setdefault(family, target)
+    if not lowest:
+        raise InputError(
+            "it holds no cubins or AMD code objects to split by",
+            hint="Name the groups with --variant LABEL=LIST." if targets else None,
+        )
+    groups: Groups = {}
+    for gpu in gpus:
+        number = lowest[max((f for f in lowest if f <= gpu.family), default=min(lowest))].number
+        label = f"gfx{number:x}" if vendor == AMD else f"sm{number}"
+        groups[label] = (*groups.get(label, ()), Entry(gpu.id, gpu))
+    return groups
+
+
+def _members(entries: Sequence[Entry], served: Sequence[Gpu]) -> list[Gpu]:
+    listed = {gpu for entry in entries for gpu in entry.gpus}
+    numbers = {gpu[:2] for gpu in listed if not gpu.features}
+    return sorted(
+        {entry.gpu for entry in entries} | {g for g in served if g in listed or g[:2] in numbers}
+    )
+
+
+def _narrowed(options: Options, entries: tuple[Entry, ...], gpus: Sequence[Gpu]) -> Options:
+    """A variant's list replaces --arch for its vendor, and --require counts for its own GPUs."""
+    vendors = {entry.gpu.vendor for entry in entries}
+    others = tuple(entry for entry in options.arch if entry.gpu.vendor not in vendors)
+    required = (e for e in options.require if e.gpu in gpus or e.gpu.vendor not in vendors)
+    return replace(options, arch=entries + others, require=tuple(required))
+
+
+def _identity(
+    inventory: Inventory, options: Options, label: str, capabilities: list[int]
+) -> Identity:
+    if options.naming == "variant":
+        return variants.as_variant(inventory.wheel, label, capabilities)
+    rename = identity.with_local_version if options.naming == "local" else identity.with_name_suffix
+    return rename(inventory.wheel, label)
+
+
+def _own_name_lookups(packer: Packer) -> Iterator[str]:
+    archive = packer.inventory.wheel
+    name = identity.metadata_field(archive, "Name")
+    spelt = b"[-_.]+".join(re.escape(part.encode()) for part in re.split(r"[-_.]+", name))
+    by_name = re.compile(_LOOKUP + rb"(?:\w+=)?(?:['\"]%b['\"]|__name__|__package__)" % spelt, re.I)
+    for member in archive.members.values():
+        if member.name.endswith(".py") and member.size < 2**24:
+            source = archive.read(member.name)
+            if re.search(rb"importlib|pkg_resources", source) and by_name.search(source):
+                yield f"{member.name} looks up {name} by name, which fails once it is renamed"
