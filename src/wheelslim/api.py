@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def _slim_options(given: Mapping[str, Any], **own: Any) -> Options:
     for key in given:
-        check_key(key, [*SlimOptions.__annotations__, *own])
+        check_key(key, [*SlimOptions.__annotations__, *own], joiner="_")
     return parse_options({**given, **own})
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wheelslim.core.options import OPTION_KEYS, Options, boolean, check_key, matches, parse_options
+from wheelslim.core.options import OPTION_KEYS, Options, check_key, matches, parse_options
 from wheelslim.errors import InputError, concerning
 
 if sys.version_info >= (3, 11):
@@ -19,6 +19,7 @@ else:
 
 SWITCHES = ("json", "quiet", "verbose", "markdown")
 _OUTPUT_KEYS = (*SWITCHES, "html")
+_OPPOSITES = {"quiet": "verbose", "verbose": "quiet", "json": "markdown", "markdown": "json"}
 _PATH_KEYS = ("wheel_dir", "debug_dir", "against", "html")
 
 
@@ -27,12 +28,19 @@ class Config:
     values: dict[str, Any] = field(default_factory=dict)
     by_wheel: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
+    def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """A flag also wins over its opposite in the file."""
+        beaten = {other for key, other in _OPPOSITES.items() if flags.get(key)}
+        return {**{k: v for k, v in self.values.items() if k not in beaten}, **flags}
+
     def options(self, flags: Mapping[str, Any], wheel: Path | None = None) -> Options:
         """Flags win over overrides, and overrides over the rest of the file."""
         values = dict(self.values)
         for pattern, override in self.by_wheel:
             if wheel and matches(wheel.name, pattern):
                 values |= override
+        if not {**values, **flags}.get("auditwheel"):
+            values.pop("auditwheel_args", None)  # they are for the runs that use auditwheel
         values["overrides"] = [
             {key: value for key, value in table.items() if key not in flags}
             for table in values.get("overrides", [])
@@ -53,6 +61,8 @@ def load_config(given: str | None) -> Config:
         if table is None:
             # A file of its own may leave the table's name out.
             is_project = path.name == "pyproject.toml" or {"project", "tool"} & document.keys()
+            if is_project and given:
+                raise InputError("it has no [tool.wheelslim] table")
             table = {} if is_project else document
         return _checked(_normalised(table, path.parent))
 
@@ -90,7 +100,8 @@ def _checked(values: dict[str, Any]) -> Config:
     for key in values:
         check_key(key, (*OPTION_KEYS, *_OUTPUT_KEYS))
     for key in values.keys() & SWITCHES:
-        boolean(values[key])
+        if not isinstance(values[key], bool):
+            raise InputError(f"{key}: expected true or false, not {values[key]!r}")
     if not isinstance(values.get("html", ""), str):
         raise InputError("html: expected a path")
     by_wheel, by_member = [], []
@@ -105,5 +116,5 @@ def _checked(values: dict[str, Any]) -> Config:
         else:
             raise InputError(f"wheels: expected a glob, not {pattern!r}")
     config = Config({**values, "overrides": by_member}, by_wheel)
-    config.options({})
+    parse_options({key: value for key, value in config.values.items() if key in OPTION_KEYS})
     return config

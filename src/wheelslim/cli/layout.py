@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Protocol, TypeVar
 
+from wheelslim.cli.terminal import printable
 from wheelslim.core.standing import Standing
 from wheelslim.sizes import human
 
@@ -37,22 +38,42 @@ class HasGpu(Protocol):
 Row = TypeVar("Row", bound=HasGpu)
 
 
-def table(rows: Sequence[Sequence[str]], align: str, flexible: int | None = None) -> list[str]:
+def table(
+    rows: Sequence[Sequence[str]],
+    align: str,
+    flexible: int | None = None,
+    fit: Callable[[str, int], str] | None = None,
+) -> list[str]:
     """`align` has < or > for each column. The `flexible` column is shortened to fit."""
+    fit = fit or shortened
+    rows = [[printable(text) for text in row] for row in rows]  # escapes take room too
     widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
     if flexible is not None:
         excess = sum(widths) + 2 * len(widths) - WIDTH
         widths[flexible] = max(12, widths[flexible] - max(0, excess))
     cells = (zip(row, align, widths, strict=True) for row in rows)
     return [
-        "".join(f"  {shortened(text, width):{side}{width}}" for text, side, width in row).rstrip()
+        "".join(f"  {fit(text, width):{side}{width}}" for text, side, width in row).rstrip()
         for row in cells
     ]
+
+
+def gpu_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return table(rows, "<<<<", 1, lambda names, width: clipped(names.split(", "), ", ", width))
 
 
 def shortened(text: str, width: int) -> str:
     tail = (width - 3) // 3
     return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
+
+
+def clipped(items: Sequence[str], separator: str, width: int) -> str:
+    """Shorten a list by whole items, so that no GPU's name is cut in two."""
+    for count in range(len(items), 0, -1):
+        text = separator.join([*items[:count], *["..."] * (count < len(items))])
+        if len(text) <= width:
+            return text
+    return shortened(separator.join(items), width)
 
 
 def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:

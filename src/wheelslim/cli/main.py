@@ -39,13 +39,14 @@ class _Run:
     def execute(self, argv: Sequence[str]) -> None:
         self.settings = flags = parse_arguments(argv)
         config = load_config(flags.get("config"))
-        self.settings = {**config.values, **flags}
+        self.settings = config.settings(flags)
         config.options(flags)  # a bad flag is reported once, not for each wheel
         names: set[str] = set()
         for path in _expand(flags.get("wheels") or [flags["new"]]):
             try:
                 options = config.options(flags, path)
-                if flags["command"] in _WRITERS and not options.in_place and path.name in names:
+                in_place = options.in_place and flags["command"] == "repair"
+                if flags["command"] in _WRITERS and not in_place and path.name in names:
                     raise InputError("another input has the same file name", wheel=str(path))
                 names.add(path.name)
                 self._one(path, options)

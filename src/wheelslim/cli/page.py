@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
@@ -16,19 +17,26 @@ from wheelslim.sizes import human
 _WIDTH, _HEIGHT = 100.0, 42.0
 _ROWS = 25
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_KEY = (
+    '<p class="key"><span class="cubin">GPU machine code</span> <span class="ptx">PTX</span> '
+    '<span class="unreachable">debug info and unreachable code</span> '
+    '<span class="host_code">everything else</span></p>'
+)
 _STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;max-width:64rem;margin:2rem auto;padding:0 1rem;
 color:#1c2128;background:#fff}
 h1{font-size:1.25rem;overflow-wrap:anywhere}h2{font-size:1.05rem;margin-top:2rem}
 table{border-collapse:collapse;width:100%}
 th,td{text-align:left;padding:.25rem .6rem;border-bottom:1px solid #d8dee4;vertical-align:top}
-td{overflow-wrap:break-word;max-width:36rem}
+td{overflow-wrap:break-word;max-width:36rem}td.size{white-space:nowrap}
+.key span{padding:.1rem .5rem;margin-right:.4rem;font-size:13px;white-space:nowrap}
 .map{position:relative;aspect-ratio:100/42;margin-bottom:1rem}
 .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;overflow:hidden;
 font-size:13px;background:#d8dee4}
 .map span{display:block;padding:.15rem .35rem;white-space:nowrap}
-.map .cubin{background:#a5cdf5}.map .ptx{background:#a8e0c5}
-.map .unreachable,.map .device_debug,.map .host_debug{background:#f7cd9c}
+:is(.map,.key) .cubin{background:#a5cdf5}:is(.map,.key) .ptx{background:#a8e0c5}
+:is(.map,.key) :is(.unreachable,.device_debug,.host_debug){background:#f7cd9c}
+.key .host_code{background:#d8dee4}
 .native{background:#e2f5e8}.jit{background:#e4effb}.partial{background:#fdf3d4}
 .cannot-run{background:#fde4e4}
 """
@@ -98,7 +106,13 @@ def _treemap(report: ShowReport) -> str:
         tiles.append(
             f'<div class="{part.kind}" style="{place}" title="{name}: {size}">{label}</div>'
         )
-    return f'<div class="map" id="treemap">{"".join(tiles)}</div>'
+    return f'<div class="map" id="treemap">{"".join(tiles)}</div>{_KEY}'
+
+
+def _cell(value: object) -> str:
+    text = _text(value)
+    is_size = len(text) < 14 and text.endswith((" B", "iB"))
+    return f'<td class="size">{text}</td>' if is_size else f"<td>{text}</td>"
 
 
 def _table(
@@ -109,7 +123,7 @@ def _table(
 ) -> str:
     body = "".join(
         (f'<tr class="{classes[number]}">' if classes else "<tr>")
-        + "".join(f"<td>{_text(cell)}</td>" for cell in row)
+        + "".join(map(_cell, row))
         + "</tr>"
         for number, row in enumerate(rows)
     )
@@ -128,6 +142,7 @@ def render_page(report: ShowReport) -> str:
         (p.target or PARTS[p.kind], "~" * p.estimated + human(p.zipped), human(p.installed))
         for p in sorted(report.parts, key=lambda part: -part.zipped)
     )
+    path = f" {shlex.quote(report.wheel)}"
     templates = report.kernels.templates[:_ROWS] if report.kernels else ()
     sections = [
         f"<h1>{name}</h1>",
@@ -143,10 +158,15 @@ def render_page(report: ShowReport) -> str:
         ),
         *(f"<p>{_text(gap_text(gap, report))}.</p>" for gap in report.gaps),
         _table(
-            "What to do next (estimated)",
+            "What to do next (estimated; each saving after the first comes on top of it)",
             ("command", "saves", "leaves", "cost"),
             (
-                (s.command, human(s.saving), human(s.size), ". ".join(s.costs) or "none")
+                (
+                    s.command.removesuffix(path),
+                    human(s.saving),
+                    human(s.size),
+                    ". ".join(s.costs) or "none",
+                )
                 for s in report.suggestions
             ),
         ),

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheelslim.cli.layout import PARTS, against_limit, gpu_runs, status, table, wrapped
+from wheelslim.cli.layout import PARTS, against_limit, gpu_runs, gpu_table, status, table, wrapped
 from wheelslim.cli.terminal import printable
 from wheelslim.core.report import RepairReport
 from wheelslim.core.standing import GpuChange
@@ -35,8 +35,13 @@ def proof(report: RepairReport) -> str:
     if verified.slices:
         text += (
             f"; {counted(verified.slices, 'kept slice')} in {counted(verified.fatbins, 'fatbin')}"
-            f" with the same content; all {verified.compressed_slices:,} that were compressed"
-            " are there and decompress"
+            " with the same content"
+        )
+        compressed = verified.compressed_slices
+        text += (
+            f"; {compressed:,} of {compressed:,} that were compressed are there and decompress"
+            if compressed
+            else "; none of them was compressed"
         )
     return text
 
@@ -68,7 +73,8 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     if report.driver_before or report.driver_after:
         yield f"  driver     {_drivers(report)}"
     if report.given_up:
-        yield f"  given up   {', '.join(report.given_up)}, to meet the limit"
+        given_up = f"given up   {', '.join(report.given_up)}, to meet the limit"
+        yield from wrapped(given_up, hanging=" " * 11)
     if report.zstd_saving > max(MIB, report.size_after // 20):
         yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
     if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size]:
@@ -77,7 +83,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     if report.gpus:
         yield "GPUs"
         rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
-        yield from table(rows, "<<<<", flexible=1)
+        yield from gpu_table(rows)
     if verbose and report.libraries:
         yield "Libraries"
         yield from table(
@@ -93,7 +99,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     if notes:
         yield "Notes"
         for note in notes if verbose else notes[:_SHOWN]:
-            yield from wrapped(note)
+            yield from wrapped(printable(note))
         if len(notes) > _SHOWN and not verbose:
             yield f"  and {len(notes) - _SHOWN} more, which -v shows"
     yield from wrapped(f"Verified: {proof(report)}", "")
@@ -136,7 +142,7 @@ def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
     yield f"{Path(report.wheel).name}: {verdict}"
     for finding in report.findings:
         member = f"{finding.member}: " if finding.member else ""
-        yield f"  [{finding.check}] {member}{finding.message}"
+        yield from wrapped(printable(f"[{finding.check}] {member}{finding.message}"))
     if report.ok:
         limit = f", within {exact(report.limit)}" if report.limit else ""
         yield f"  {exact(report.size)}{limit}"

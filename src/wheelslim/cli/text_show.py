@@ -11,7 +11,9 @@ from wheelslim.cli.layout import (
     PARTS,
     WIDTH,
     against_limit,
+    clipped,
     gpu_runs,
+    gpu_table,
     shortened,
     signed,
     status,
@@ -42,7 +44,7 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         yield "No GPU code"
     else:
         yield "Who can run it"
-        yield from table(list(gpu_runs(report.gpus, _standing, not verbose)), "<<<<", flexible=1)
+        yield from gpu_table(list(gpu_runs(report.gpus, _standing, not verbose)))
         for gap in report.gaps if verbose else report.gaps[:2]:
             yield from wrapped(gap_text(gap, report))
             kernels = [name for fatbin in gap.fatbins for name in fatbin.kernels]
@@ -64,7 +66,8 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             command = each.command.removesuffix(f" {shlex.quote(report.wheel)}")
             yield f"  {command}  saves {human(each.saving)}"
             costs = " | ".join(each.costs) or f"loses nothing, and leaves {human(each.size)}"
-            yield from wrapped(costs, "    ") if verbose else [shortened(f"    {costs}", WIDTH)]
+            brief = f"    {clipped(costs.split('; '), '; ', WIDTH - 4)}"
+            yield from wrapped(costs, "    ") if verbose else [brief]
 
 
 def _standing(row: GpuStanding) -> tuple[str, str]:
@@ -189,6 +192,6 @@ def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
     yield ""
     if report.gpus:
         rows = [("GPU", "", "before", "after"), *gpu_runs(report.gpus, changed_standings, False)]
-        yield from table(rows, "<<<<", flexible=1)
+        yield from gpu_table(rows)
     else:
         yield "No GPU's standing changed."

@@ -144,12 +144,12 @@ def _parse(values: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
     return parsed
 
 
-def check_key(key: str, known: Iterable[str]) -> None:
+def check_key(key: str, known: Iterable[str], joiner: str = "-") -> None:
     if key not in known:
-        spelt = [name.replace("_", "-") for name in known]
-        close = difflib.get_close_matches(key.replace("_", "-"), spelt, n=1)
+        spelt = [name.replace("_", joiner) for name in known]
+        close = difflib.get_close_matches(key.replace("_", joiner), spelt, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(spelt)}."
-        raise InputError(f"unknown option {key.replace('_', '-')!r}", hint=hint)
+        raise InputError(f"unknown option {key.replace('_', joiner)!r}", hint=hint)
 
 
 def _expect(value: Any, kinds: type | tuple[type, ...], wanted: str) -> Any:

@@ -13,7 +13,7 @@ from wheelslim.core.library import Library, Placed
 from wheelslim.core.options import Options
 from wheelslim.core.plan import reachable
 from wheelslim.core.report import Report
-from wheelslim.core.standing import listed_gpus, standing
+from wheelslim.core.standing import Standing, listed_gpus, standing
 from wheelslim.core.verify.content import fingerprint
 from wheelslim.core.verify.image import read_image
 from wheelslim.core.workspace import open_workspace
@@ -147,11 +147,8 @@ def _served_worse(before: _Opened, after: _Opened) -> Iterator[Finding]:
         old, new = _ranks(before.codes, gpu), _ranks(after.codes, gpu)
         if len(new) < len(old) or any(now < then for then, now in zip(old, new, strict=False)):
             was, now = standing(before.codes, gpu), standing(after.codes, gpu)
-            then_text, now_text = (
-                f"{s.status} ({', '.join(s.targets) or 'nothing'}; {s.missing} missing)"
-                for s in (was, now)
-            )
-            yield Finding("gpu", None, f"{gpu} is served worse: {then_text} became {now_text}")
+            message = f"{gpu} is served worse: it loaded {_loads(was)}, and now loads {_loads(now)}"
+            yield Finding("gpu", None, message)
             continue
         for member, old_codes, new_codes in pairs:
             had, needs = (standing(codes, gpu).driver or 0 for codes in (old_codes, new_codes))
@@ -163,6 +160,15 @@ def _served_worse(before: _Opened, after: _Opened) -> Iterator[Finding]:
     for member, message in raised.items():
         if member or len(raised) == 1:
             yield Finding("driver", member, message)
+
+
+def _loads(found: Standing) -> str:
+    if not found.targets:
+        return "nothing"
+    served = found.native + found.jit
+    return f"{', '.join(found.targets)} in {counted(served, 'fatbin')}" + (
+        f" ({found.jit:,} by JIT)" if found.jit else ""
+    )
 
 
 def _ranks(codes: Sequence[DeviceCode], gpu: Gpu) -> list[tuple[Level, int]]:

@@ -30,7 +30,7 @@ _NAMING_NOTES = {
     "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "
     "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that.",
 }
-_LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|files)\(\s*"
+_LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|metadata\.files)\(\s*"
 
 
 @dataclass(frozen=True)

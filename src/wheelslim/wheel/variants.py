@@ -10,6 +10,7 @@ from typing import Any
 from wheelslim.errors import InputError
 from wheelslim.wheel.archive import Archive
 from wheelslim.wheel.identity import Identity
+from wheelslim.wheel.names import without_variant_label
 
 _HEADER: dict[str, Any] = {
     "$schema": "https://variants-schema.wheelnext.dev/peps/850/v0.2.0.json",
@@ -32,6 +33,8 @@ def _dump(document: Mapping[str, Any]) -> bytes:
 
 
 def as_variant(archive: Archive, label: str, capabilities: Sequence[int]) -> Identity:
+    if without_variant_label(archive.path.name) != archive.path.name:
+        raise InputError("it is a variant already", hint="Split the wheel that it was made from.")
     document = _HEADER | {"variants": {label: _properties(capabilities)}}
     return Identity(
         f"{archive.path.name.removesuffix('.whl')}-{label}.whl",
