@@ -1,0 +1,56 @@
+import platform
+import sys
+from pathlib import Path
+
+import pytest
+from support.elf import make_library
+from support.samples import fatbin, has_debug_info, kept
+from support.wheels import assert_record_valid, fixture, make_wheel, members
+
+import wheelslim
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
+)
+
+
+def needing_an_absent_library():
+    library = fixture("patched.so").replace(b"libm.so.6\0", b"libQ.so.6\0")
+    return make_wheel(Path("dist"), {"demo/lib.so": library})
+
+
+def test_one_wheel_is_left_with_nothing_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    wheel = make_wheel(Path("dist"), {"demo/lib.so": fixture("debug.so")})
+    report = wheelslim.repair(wheel, auditwheel=True, arch="A100", in_place=True)
+    (output,) = Path("dist").iterdir()
+    assert output == Path(report.output)
+    assert "manylinux" in output.name
+    assert_record_valid(output)
+    assert kept(output, "demo/lib.so") == "sm_80 | sm_80"
+    assert not has_debug_info(members(output)["demo/lib.so"])
+
+
+def test_its_failure_is_ours_with_its_message():
+    with pytest.raises(wheelslim.InputError, match=r"(?s)auditwheel failed.*libQ\.so\.6") as caught:
+        wheelslim.repair(needing_an_absent_library(), auditwheel=True)
+    assert "Traceback" not in str(caught.value)
+    assert not Path("wheelhouse").exists()
+
+
+def test_its_options_and_variables_apply(monkeypatch):
+    monkeypatch.setenv("AUDITWHEEL_PLAT", "manylinux_2_39_x86_64")
+    report = wheelslim.repair(
+        needing_an_absent_library(),
+        auditwheel=True,
+        auditwheel_args="--exclude libQ.so.6 --only-plat",
+    )
+    assert Path(report.output).name == "demo-1.0-py3-none-manylinux_2_39_x86_64.whl"
+
+
+def test_other_systems_are_pointed_to_delvewheel(monkeypatch):
+    wheel = make_wheel(Path("dist"), {"demo/lib.so": make_library([fatbin()])})
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(wheelslim.InputError, match="needs Linux") as caught:
+        wheelslim.repair(wheel, auditwheel=True)
+    assert "delvewheel" in caught.value.hint

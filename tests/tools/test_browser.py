@@ -1,0 +1,56 @@
+"""The page of `show --html`, as a real browser lays it out."""
+
+import html
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support.programs import run, tool
+from support.wheels import fixture, make_wheel
+
+import wheelslim
+from wheelslim.cli import main
+
+pytestmark = pytest.mark.tools
+
+NAME = "demo/<img src=x onerror=\"document.title='ran'\">.so"
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"""
+# The page allows no script, so one that frames it takes the measurements.
+FRAME = """<!doctype html><body><script>
+function measure(page) {
+  const all = selector => [...page.querySelectorAll(selector)];
+  const area = node => (box => box.width * box.height)(node.getBoundingClientRect());
+  document.querySelector("pre").textContent = JSON.stringify({
+    title: page.title,
+    images: page.images.length,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    tiles: all("#treemap div").map(tile => area(tile) / area(tile.parentNode)),
+    rows: all("tr").map(row => [...row.cells].map(cell => cell.innerText)),
+  });
+}
+</script><pre></pre>
+<iframe src="page.html" width="1000" onload="measure(this.contentDocument)"></iframe>"""
+
+
+def test_the_page_in_chromium(tmp_path):
+    browser = tool("chromium", "chromium-browser", "google-chrome")
+    wheel = make_wheel(Path("dist"), {NAME: fixture("debug.so"), "demo/b.so": fixture("rdc.so")})
+    assert main(["show", str(wheel), "--html", "page.html"]) == 0
+    Path("frame.html").write_text(FRAME)
+    flags = [*FLAGS.split(), f"--user-data-dir={tmp_path / 'profile'}"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("--no-sandbox")  # Chromium does not start as root without it
+    dom = run(browser, *flags, (tmp_path / "frame.html").as_uri())
+    seen = json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom)[1]))
+
+    assert (seen["title"], seen["images"], seen["overflow"]) == (wheel.name, 0, 0)
+    rows = {row[0]: row[1:] for row in seen["rows"]}
+    assert NAME in rows
+    assert rows["9.0"][:3] == ["H100, H200, GH200", "native", "sm_90"]
+    assert rows["7.5"][1] == "partial, 2 of 3"
+    report = wheelslim.show(wheel)
+    shares = sorted((p.zipped / report.size for p in report.parts if p.zipped), reverse=True)
+    assert seen["tiles"] == pytest.approx(shares, abs=0.002)
