@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,7 +33,9 @@ def open_job(wheel: Path, options: Options, progress: Progress | None) -> Iterat
 
 
 def refuse_overwrite(wheel: Path, output: Path, hint: str) -> None:
-    if output.exists() and wheel.exists() and output.samefile(wheel):
+    # Resolved, since "missing/.." leads nowhere until its folders have been made.
+    real = Path(os.path.realpath(output))
+    if real.exists() and wheel.exists() and real.samefile(wheel):
         raise InputError(f"the output {output} would overwrite the input", hint=hint)
 
 
