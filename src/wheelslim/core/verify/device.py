@@ -129,10 +129,19 @@ def verify_gpus(plan: LibraryPlan, gpus: Sequence[Gpu]) -> None:
     options = plan.options
     required = [gpu for entry in options.require if entry.real for gpu in entry.gpus]
     promised = {*required, *([] if options.given_up else kept_gpus(plan, gpus))}
+
+    def dropped(slices: set[Slice]) -> bool:
+        return any(e.names(s.target) for e in options.drop_arch for s in slices if s.target)
+
+    for entry in (*options.require, *(() if options.given_up else options.arch)):
+        before, after = (
+            code.ptx_for(entry.gpu, entry.suffix) for code in (plan.before, plan.after)
+        )
+        if entry.virtual and after != before and not dropped(before):
+            raise VerificationError(f"{entry.text} would not load the PTX that it loaded before")
     for gpu in promised:
         loaded = plan.before.loads(gpu)
-        dropped = any(e.names(s.target) for e in options.drop_arch for s in loaded if s.target)
-        if dropped or plan.after is plan.before:
+        if dropped(loaded) or plan.after is plan.before:
             continue
         worse = worst_harm(plan.before, plan.after, gpu) != Harm.NONE
         if worse or plan.after.loads(gpu) != loaded:
