@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import shutil
 import tempfile
@@ -11,8 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wheelslim.binary.modeller import Modeller
+from wheelslim.errors import MachineError
 from wheelslim.spans import OpenFile
 from wheelslim.workers import Progress, Workers
+
+_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
 @dataclass
@@ -42,7 +46,16 @@ def open_workspace(
         stack.callback(modeller.close)
         workspace = Workspace(folder, spool, Workers(jobs, progress), modeller)
         stack.enter_context(workspace.inputs)
-        yield workspace
+        try:
+            yield workspace
+        except OSError as error:
+            # A failed write names no file. Writes to the output add their folder themselves.
+            if error.errno in _FULL and (not error.filename or str(folder) in str(error.filename)):
+                raise MachineError(
+                    f"{error.strerror}: {folder.parent}",
+                    hint="Set TMPDIR to a folder with more room.",
+                ) from error
+            raise
 
 
 def _discard(spool: OpenFile) -> None:
