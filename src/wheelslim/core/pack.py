@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from wheelslim.core import guards
 from wheelslim.core.encoder import Encoder
 from wheelslim.core.inventory import Inventory
+from wheelslim.core.library import Library
 from wheelslim.core.options import LEVELS, Options
 from wheelslim.core.plan import LibraryPlan, Plan, make_plan
 from wheelslim.core.rewrite import Content, Rewritten, rewrite
 from wheelslim.core.workspace import Workspace
+from wheelslim.errors import MalformedError
 from wheelslim.spans import Piece, Span, total_size, write_file
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Member
@@ -60,17 +62,20 @@ class Packer:
             malformed = self.encoder.prepare(plan.libraries)
             if not malformed:
                 return plan
-            libraries = (
-                replace(each, malformed=malformed[each]) if each in malformed else each
-                for each in self.inventory.libraries
-            )
-            self.inventory = replace(self.inventory, libraries=tuple(libraries))
+            self._mark(malformed)
+
+    def _mark(self, malformed: Mapping[Library, str]) -> None:
+        libraries = (
+            replace(each, malformed=malformed[each]) if each in malformed else each
+            for each in self.inventory.libraries
+        )
+        self.inventory = replace(self.inventory, libraries=tuple(libraries))
 
     def pack(self, options: Options, identity: Identity | None = None) -> Packed:
         archive = self.inventory.wheel
         identity = identity or Identity(archive.path.name)
         level = LEVELS[options.effort].deflate
-        plan, rewritten = self._rewrite_libraries(self.plan(options), level)
+        plan, rewritten = self._rewrite_libraries(options, level)
         contents = {name: new.content for each, new in rewritten.items() for name in each.names}
         contents |= {
             name: Content.of(Span.of_bytes(data)) for name, data in identity.contents.items()
@@ -91,38 +96,67 @@ class Packer:
         return self._no_bomb(packed, contents, level)
 
     def _rewrite_libraries(
-        self, plan: Plan, level: int
+        self, options: Options, level: int
     ) -> tuple[Plan, dict[LibraryPlan, Rewritten]]:
+        while True:
+            plan, inventory = self.plan(options), self.inventory
+            rewritten = self._rewrite(plan.libraries, level)
+            if self.inventory is inventory:  # or else a library turned out to be malformed
+                break
+        libraries = []
+        for each in plan.libraries:
+            if each in rewritten and self._grows(each, rewritten[each], level):
+                full = rewritten.pop(each)
+                # Re-encoded slices can zip worse, which need not cost the other savings.
+                lighter = replace(each, options=replace(each.options, effort="fast"))
+                self.encoder.prepare([lighter])
+                light = self._rewrite([lighter], level).get(lighter)
+                if light and not self._grows(lighter, light, level):
+                    each = lighter
+                    rewritten[each] = light
+                elif each.options.selects:
+                    rewritten[each] = full
+                else:
+                    each = each.freeze("it is already compressed better than its edit would be")
+            libraries.append(each)
+        return replace(plan, libraries=tuple(libraries)), rewritten
+
+    def _rewrite(self, plans: Sequence[LibraryPlan], level: int) -> dict[LibraryPlan, Rewritten]:
         def key(each: LibraryPlan) -> Hashable:
             own = each.options
             return each.library, each.frozen, own.strip, own.encoding, *each.after.kept.values()
 
-        todo = {key(each): each for each in plan.libraries if key(each) not in self._rewritten}
+        malformed = {}
+
+        def attempt(each: LibraryPlan) -> Rewritten | None:
+            try:
+                return rewrite(each, self.encoder, self.workspace.new_path())
+            except MalformedError as error:
+                malformed[each.library] = str(error)
+                return None
+
+        todo = {key(each): each for each in plans if key(each) not in self._rewritten}
         results = self.workspace.workers.map(
             "rewrite",
-            lambda each: rewrite(each, self.encoder, self.workspace.new_path()),
+            attempt,
             list(todo.values()),
             lambda each: len(each.library.data) // 64,
         )
+        if malformed:
+            self._mark(malformed)
         self._rewritten |= zip(todo, results, strict=True)
-        rewritten = {each: new for each in plan.libraries if (new := self._rewritten[key(each)])}
+        rewritten = {each: new for each in plans if (new := self._rewritten[key(each)])}
         self._deflate([new.content for new in rewritten.values()], level)
+        return rewritten
 
-        def grows(each: LibraryPlan) -> bool:
-            old = min(len(self.inventory.wheel.members[name].data) for name in each.names)
-            return len(self._deflated[rewritten[each].content.digest, level]) > old
-
-        libraries = []
-        for each in plan.libraries:
-            if each in rewritten and grows(each):
-                content, strongest = rewritten[each].content, LEVELS["max"].deflate
-                self._deflate([content], strongest)
-                self._deflated[content.digest, level] = self._deflated[content.digest, strongest]
-                if grows(each) and not each.options.selects:
-                    del rewritten[each]
-                    each = each.freeze("it is already compressed better than its edit would be")
-            libraries.append(each)
-        return replace(plan, libraries=tuple(libraries)), rewritten
+    def _grows(self, each: LibraryPlan, new: Rewritten, level: int) -> bool:
+        """Whether it zips larger than the original, at the strongest level too."""
+        old = min(len(self.inventory.wheel.members[name].data) for name in each.names)
+        digest, strongest = new.content.digest, LEVELS["max"].deflate
+        if len(self._deflated[digest, level]) > old:
+            self._deflate([new.content], strongest)
+            self._deflated[digest, level] = self._deflated[digest, strongest]
+        return len(self._deflated[digest, level]) > old
 
     def _deflate(self, contents: list[Content], level: int) -> None:
         todo = {
