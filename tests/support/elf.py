@@ -11,7 +11,8 @@ _R, _RW, _RX = 2, 3, 6  # section flags
 _SEGMENT_FLAGS = {_R: 4, _RW: 6, _RX: 5}
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_GNU_STACK = 1, 2, 4, 0x6474E551
 _R_X86_64_RELATIVE = 8
-_WRAPPER_MAGIC = 0x466243B1
+_WRAPPER_MAGIC, _HIP_MAGIC = 0x466243B1, 0x48495046
+_HIP_NAMES = {".nv_fatbin": ".hip_fatbin", ".nvFatBinSegment": ".hipFatBinSegment"}
 _NAMES = b"\0fixture_answer\0fixture_wrapper\0fixture_static_helper\0"
 
 
@@ -36,14 +37,16 @@ def make_library(
     debug_size: int = 0,
     unwrapped: Collection[int] = (),
     note: bool = True,
+    hip: bool = False,
 ) -> bytes:
     """A library that glibc loads, exporting `fixture_answer` and `fixture_wrapper`.
 
     .nv_fatbin holds `fatbins`, then `linked` (behind version 2 wrappers), and __nv_relfatbin holds
     `objects`. The wrappers come in that order too. `unwrapped` lists the indices into `fatbins`
-    that get none. `debug_size` is the size of an incompressible .debug_info.
+    that get none. `debug_size` is the size of an incompressible .debug_info. With `hip`,
+    `fatbins` are HIP bundles, and the sections and wrappers are HIP's.
     """
-    ordinary, ordinary_starts = _join([*fatbins, *linked])
+    ordinary, ordinary_starts = _join([*fatbins, *linked], 4096 if hip else 8)
     relocatable, relocatable_starts = _join(objects)
     wrappers = [
         (".nv_fatbin", start, 1 if index < len(fatbins) else 2)
@@ -76,16 +79,18 @@ def make_library(
         _Section(".shstrtab", _STRTAB, 0, b"\0"),
     ]
     sections = {section.name: section for section in listed if section.data}
-    sections[".shstrtab"].data += b"".join(name.encode() + b"\0" for name in sections)
+    for section in sections.values():
+        section.name = _HIP_NAMES.get(section.name, section.name) if hip else section.name
+        sections[".shstrtab"].data += section.name.encode() + b"\0"
     segments = _lay_out(sections, align)
-    _fill_wrappers(sections, wrappers)
+    _fill_wrappers(sections, wrappers, _HIP_MAGIC if hip else _WRAPPER_MAGIC)
     _fill_code(sections, len(wrappers))
     _fill_dynamic(sections)
     return _serialise(sections, segments)
 
 
-def _join(fatbins: Sequence[bytes]) -> tuple[bytes, list[int]]:
-    padded = [fatbin + bytes(-len(fatbin) % 8) for fatbin in fatbins]
+def _join(fatbins: Sequence[bytes], alignment: int = 8) -> tuple[bytes, list[int]]:
+    padded = [fatbin + bytes(-len(fatbin) % alignment) for fatbin in fatbins]
     return b"".join(padded), list(accumulate(map(len, padded), initial=0))[:-1]
 
 
@@ -103,7 +108,7 @@ def _lay_out(sections: dict[str, _Section], align: int) -> list[bytes]:
             position += -position % align
         start = position if segments else 0
         for section in group:
-            section.offset = position + -position % 8
+            section.offset = position + -position % (4096 if section.name == ".hip_fatbin" else 8)
             position = section.offset + len(section.data)
         if flags:
             segments.append(header(_PT_LOAD, _SEGMENT_FLAGS[flags], start, position - start, align))
@@ -114,7 +119,9 @@ def _lay_out(sections: dict[str, _Section], align: int) -> list[bytes]:
     return [*segments, header(_PT_GNU_STACK, 6, 0, 0, 16)]
 
 
-def _fill_wrappers(sections: dict[str, _Section], wrappers: list[tuple[str, int, int]]) -> None:
+def _fill_wrappers(
+    sections: dict[str, _Section], wrappers: list[tuple[str, int, int]], magic: int
+) -> None:
     if not wrappers:
         return
     table, relocations = bytearray(), bytearray()
@@ -122,7 +129,7 @@ def _fill_wrappers(sections: dict[str, _Section], wrappers: list[tuple[str, int,
         address = sections[".nvFatBinSegment"].offset + len(table)
         # A link's second pointer leads to its list of objects, which is empty until start-up.
         pointers = (sections[home].offset + start, sections[".data"].offset if version == 2 else 0)
-        table += struct.pack("<IIQQ", _WRAPPER_MAGIC, version, *pointers)
+        table += struct.pack("<IIQQ", magic, version, *pointers)
         for place, pointer in zip((address + 8, address + 16), pointers, strict=True):
             if pointer:
                 relocations += struct.pack("<3Q", place, _R_X86_64_RELATIVE, pointer)

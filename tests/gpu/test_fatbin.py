@@ -1,0 +1,80 @@
+"""Parsing and writing fatbins."""
+
+import struct
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.fatbins import make_fatbin, make_slice, slices
+from support.synthetic import fatbin_of, patched
+
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import fatbin, scan
+from wheelslim.gpu.model import Encoding
+from wheelslim.limits import MAX_SLICE_BYTES
+from wheelslim.spans import Span, stream
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+any_slice = st.builds(
+    make_slice,
+    st.sampled_from(["sm_52", "sm_80", "sm_90a", "sm_100f", "sm_990", "compute_75", "lto_90"]),
+    st.builds(bytes.__mul__, st.binary(min_size=1, max_size=40), st.integers(1, 200)),
+    st.sampled_from(["raw", "lz4", "zstd"]),
+    flags=st.sampled_from([0, 0, 0, 0x2, 0x10000, 0x40000000]),
+)
+any_fatbin = st.lists(any_slice, max_size=5).map(make_fatbin)
+
+
+def rewritten(data, encoding=None):
+    parsed = fatbin.parse(Span.of_bytes(data))
+    encoded = [parsed.encode(batch, encoding) for batch in parsed.batches(parsed.slices)]
+    return b"".join(stream(parsed.assemble(parsed.slices, encoded)))
+
+
+@seeded
+@given(any_fatbin)
+def test_parse_and_write_round_trip(data):
+    assert rewritten(data) == data
+
+
+@seeded
+@given(any_fatbin, st.booleans())
+def test_recoding_keeps_contents_and_never_grows(data, zstd):
+    result = rewritten(data, Encoding(8, 10, zstd_everywhere=zstd, strip_debug=True))
+    (before,), (after,) = slices(data), slices(result)
+    assert [(s.target, s.content) for s in after] == [(s.target, s.content) for s in before]
+    assert len(result) <= len(data)
+    if not zstd and all(s.codec != "zstd" for s in before):
+        assert all(s.codec != "zstd" for s in after)
+
+
+@seeded
+@given(any_fatbin, st.data())
+def test_a_damaged_fatbin_is_refused_or_survives_unchanged(data, draw):
+    offset = draw.draw(st.integers(0, min(len(data), 96) - 1))
+    data = patched(data, offset, draw.draw(st.binary(min_size=1, max_size=1)))
+    try:
+        result = rewritten(data)
+    except MalformedError:
+        return
+    assert data.startswith(result)
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+@pytest.mark.parametrize("claim", [1, 10**9, MAX_SLICE_BYTES + 1, 2**63])
+def test_a_claimed_size_is_not_trusted_with_an_allocation(codec, claim):
+    piece = patched(make_slice("compute_80", b"x" * 999, codec), 56, struct.pack("<Q", claim))
+    tracemalloc.start()
+    try:
+        with pytest.raises(MalformedError, match="limit" if claim > MAX_SLICE_BYTES else "slice"):
+            rewritten(make_fatbin([piece]))
+        assert tracemalloc.get_traced_memory()[1] < 64 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_search_takes_only_what_validates():
+    good = fatbin_of("sm_80")
+    data = b"abc" + good[:16] + b"x" * 100 + good + b"def" + good[:-1]
+    assert [each.span.read() for each in scan.search(Span.of_bytes(data))] == [good]
