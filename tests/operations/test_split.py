@@ -145,6 +145,20 @@ def test_the_index_is_merged_and_a_conflict_refused():
     assert INDEX.read_text() == before
 
 
+def test_x86_and_arm_wheels_share_one_index():
+    for tag in (TAG, "py3-none-linux_aarch64"):
+        assert wheelslim.split(sample_wheel(tag=tag), naming="variant").warnings == ()
+    assert len(written()) == 2 * 4 + 1
+    assert json.loads(INDEX.read_text())["variants"].keys() == {"sm75", "sm80", "sm90"}
+
+
+def test_a_gpu_that_uv_would_give_a_variant_it_cannot_run_is_warned_of():
+    wheel = sample_wheel(names="sm_120a compute_120")
+    report = wheelslim.split(wheel, naming="variant", variants={"sm120": "12.0"})
+    (warning,) = report.warnings
+    assert warning.startswith("uv gives sm120 to GB10 (12.1)")
+
+
 @pytest.mark.parametrize("text", ["{", "[]", '{"variants": 1}'])
 def test_a_broken_index_is_not_overwritten(text):
     INDEX.parent.mkdir()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from wheelslim.core.pack import Packer
 from wheelslim.core.report import RepairReport, Report
 from wheelslim.errors import InputError
 from wheelslim.gpu.archlist import Entry
-from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpu.targets import AMD, CAPABILITIES, INTEGRATED, NVIDIA, Gpu, Target
 from wheelslim.operations.budget import fit
 from wheelslim.operations.job import deliver, open_job, refuse_overwrite
 from wheelslim.wheel import identity, variants
@@ -67,7 +67,7 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
             )
         members = {label: _members(entries, served) for label, entries in groups.items()}
         capabilities = {
-            label: [gpu.number for gpu in gpus if not gpu.is_future]
+            label: _capabilities(gpus, chosen=bool(options.variants))
             for label, gpus in members.items()
         }
         names = {
@@ -94,6 +94,8 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
             for own, name in jobs.values()
         ]
         reports = deliver(wheel, packer, outputs, extras)
+    if options.naming == "variant":
+        warnings += tuple(_misdirected(capabilities, reports))
     meant = {gpu for gpus in members.values() for gpu in gpus}
     vendors = {gpu.vendor for gpu in meant}
     return SplitReport(
@@ -147,6 +149,27 @@ def _members(entries: Sequence[Entry], served: Sequence[Gpu]) -> list[Gpu]:
     return sorted(
         {entry.gpu for entry in entries} | {g for g in served if g in listed or g[:2] in numbers}
     )
+
+
+def _capabilities(gpus: Sequence[Gpu], chosen: bool) -> list[int]:
+    """One index serves all platforms, so a default label has to mean the same on Arm."""
+    numbers = [gpu.number for gpu in gpus if not gpu.is_future]
+    return numbers if chosen else [n for n in numbers if n not in INTEGRATED] or numbers
+
+
+def _misdirected(
+    capabilities: Mapping[str, Sequence[int]], reports: Sequence[RepairReport]
+) -> Iterator[str]:
+    """A GPU that no variant lists gets the nearest older one of its major, not the fallback."""
+    listed = {number for own in capabilities.values() for number in own}
+    for (label, own), report in zip(capabilities.items(), reports, strict=False):
+        changes = {change.gpu: change for change in report.gpus}
+        for number in CAPABILITIES:
+            gpu = Gpu(NVIDIA, number)
+            nearest = max((n for n in listed if gpu.family * 10 <= n <= number), default=None)
+            change = changes.get(gpu.id)
+            if nearest in own and change and change.after.missing > change.before.missing:
+                yield f"uv gives {label} to {gpu}, which lacks code in it: add it to a variant"
 
 
 def _narrowed(options: Options, entries: tuple[Entry, ...], gpus: Sequence[Gpu]) -> Options:
