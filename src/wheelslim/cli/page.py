@@ -28,7 +28,7 @@ color:#1c2128;background:#fff}
 h1{font-size:1.25rem;overflow-wrap:anywhere}h2{font-size:1.05rem;margin-top:2rem}
 table{border-collapse:collapse;width:100%}
 th,td{text-align:left;padding:.25rem .6rem;border-bottom:1px solid #d8dee4;vertical-align:top}
-td{overflow-wrap:break-word;max-width:36rem}td.size{white-space:nowrap}
+td{overflow-wrap:break-word;max-width:36rem}td.whole{white-space:nowrap}
 .key span{padding:.1rem .5rem;margin-right:.4rem;font-size:13px;white-space:nowrap}
 .map{position:relative;aspect-ratio:100/42;margin-bottom:1rem}
 .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;overflow:hidden;
@@ -111,8 +111,9 @@ def _treemap(report: ShowReport) -> str:
 
 def _cell(value: object) -> str:
     text = _text(value)
-    is_size = len(text) < 14 and text.endswith((" B", "iB"))
-    return f'<td class="size">{text}</td>' if is_size else f"<td>{text}</td>"
+    # A size or a command reads badly when it is broken across lines.
+    whole = len(text) < 64 and (text.endswith((" B", "iB")) or text.startswith("wheelslim "))
+    return f'<td class="whole">{text}</td>' if whole else f"<td>{text}</td>"
 
 
 def _table(
