@@ -26,6 +26,9 @@ def code_objects(library):
         Path("bundle").write_bytes(bundle)
         bundles.append(entries := {})
         for name in run(*bundler, "--input=bundle", "--list").split():
+            if name.startswith("host-"):
+                entries[name] = b""  # it holds no code, and version 19 cannot ask for it by name
+                continue
             run(*bundler, "--input=bundle", "--unbundle", f"--targets={name}", "--output=object")
             entries[name] = Path("object").read_bytes()
     return bundles

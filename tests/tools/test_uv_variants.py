@@ -1,4 +1,4 @@
-"""uv picks a variant by GPU. It may fetch NVIDIA's provider from the package index."""
+"""uv picks a variant by GPU. NVIDIA's provider is built into it, so this needs no index."""
 
 import sys
 from pathlib import Path
@@ -27,8 +27,7 @@ FAT = "sm_80 sm_86 sm_90 compute_90"
 )
 def test_uv_installs_the_variant_for_the_gpu(gpu, preview, expected):
     variants = {"sm80": "A100", "sm86": "A10", "sm90": "H100"}
-    # A name that no index has, so that only these files can satisfy it.
-    wheel = sample_wheel(names=FAT, name="wheelslim-variant-test", tag="py3-none-any")
+    wheel = sample_wheel(names=FAT, tag="py3-none-any")
     wheelslim.split(wheel, naming="variant", variants=variants)
     run(
         *[tool("uv"), "pip", "install", "--python", sys.executable, "--target", "site"],
@@ -39,7 +38,7 @@ def test_uv_installs_the_variant_for_the_gpu(gpu, preview, expected):
             "--no-index",
             "--find-links",
             "wheelhouse",
-            "wheelslim-variant-test",
+            "demo",
         ],
         NV_VARIANT_PROVIDER_FORCE_SM_ARCH=gpu,
         NV_VARIANT_PROVIDER_FORCE_CUDA_DRIVER_VERSION="12.8",
