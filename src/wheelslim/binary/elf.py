@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,8 @@ class Elf(Host):
         for segment in self.loads:
             if (segment.offset - segment.address) % max(segment.alignment, 1):
                 raise MalformedError("a segment's offset and address disagree in alignment")
+        if any(b.address < a.address + a.memory_size for a, b in pairwise(self.loads)):
+            raise MalformedError("its segments overlap or are out of order")
         ends = [end for _, end in tables.header_ranges]
         ends += [segment.end for segment in tables.segments if segment.file_size]
         ends += [row.end for row in tables.sections if row.type not in (SHT_NULL, SHT_NOBITS)]

@@ -64,13 +64,21 @@ def write_elf(
         for segment in split.segments if row.flags & elf_sections.SHF_ALLOC else ():
             inside = 0 <= row.address - segment.address <= segment.memory_size
             if segment.type == PT_LOAD and inside and not has_bytes(row):
-                return row._replace(offset=row.offset - segment.offset + moved(segment.offset))
+                return row._replace(offset=row.address - segment.address + moved(segment.offset))
         return row._replace(offset=moved(row.offset))
 
+    table = tables.pack_sections(map(moved_section, rows))
+    old_start, old_end = tables.header_ranges[2]
+    # patchelf may leave the table inside a segment, where its old place cannot be cut out.
+    in_place = align_up(cursor, 8) + len(table) > len(tables.data) and any(
+        block.start <= old_start and old_end <= block.end for block in blocks
+    )
+    if in_place:
+        patches.append((old_start, table.ljust(old_end - old_start, b"\0")))
     header = tables.header._replace(
         phoff=moved(tables.header.phoff),
         phnum=len(split.segments),
-        shoff=align_up(cursor, 8),
+        shoff=moved(old_start) if in_place else align_up(cursor, 8),
         shnum=len(rows),
         shstrndx=names_index,
     )
@@ -85,7 +93,8 @@ def write_elf(
         pieces.append(Span.of_zeros(block.start - shift - cursor))
         pieces += source.between(block.start, block.end)
         cursor = block.end - shift
-    pieces += [bytes(header.shoff - cursor), tables.pack_sections(map(moved_section, rows))]
+    if not in_place:
+        pieces += [bytes(header.shoff - cursor), table]
     write_file(path, stream(pieces))
     return split.uncut, split.notes
 

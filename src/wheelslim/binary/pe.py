@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,6 +75,14 @@ class Pe(Host):
             raise MalformedError("its PE headers are incomplete")
         for section in self.sections:
             data.part(section.offset, section.size)
+        if any(b.address < a.address + a.memory_size for a, b in pairwise(self.sections)):
+            raise MalformedError("its sections overlap or are out of order")
+        stored = sorted((s.offset, s.offset + s.size) for s in self.sections if s.size)
+        places = [(0, self.table + count * _SECTION_ROW), *stored]
+        if not self.file_alignment or any(
+            start < end or start % self.file_alignment for (_, end), (start, _) in pairwise(places)
+        ):
+            raise MalformedError("its sections overlap or are misaligned in the file")
         self.is_arm = machine == _ARM64
         self.loaded_span = max(s.address + s.memory_size for s in self.sections)
         self.signed = self.directories[_CERTIFICATES][1] > 0

@@ -129,7 +129,10 @@ def _library(
             zeroed = human(rewritten.outcome.zeroed)
             notes.append(f"{zeroed} of freed space could not be cut out safely, and is zeroed")
     if strays := sum(each.stray for each in plan.library.placed):
-        notes.append(f"{counted(strays, 'fatbin')} outside the usual sections: only dropped from")
+        notes.append(
+            f"{counted(strays, 'fatbin')} outside the usual sections: "
+            "edited only for --arch and --drop-arch"
+        )
     jobs = (job for each in plan.after.kept for job in jobs_for(plan, each) if not plan.frozen)
     if debug := sum(encoder[job].debug_kept for job in jobs):
         notes.append(f"{human(debug)} of device debug info is kept (untested from sm_100 up)")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from wheelslim.elf_tables import SHT_NOBITS, SHT_NULL, Section, Tables
 from wheelslim.errors import MalformedError
@@ -14,6 +14,7 @@ from wheelslim.spans import Span, gaps
 BYTELESS_TYPES = frozenset({SHT_NULL, SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015})
 FIRST_UNTESTED = 100  # from sm_100 up, sections share bytes in ways that are not understood
 
+_SHT_STRTAB = 3
 _DEBUG = re.compile(rb"(?:\.nv\.merc)?(?:\.rela?)?\.(?:nv_)?debug_(?!frame$)")
 _RELEASE = re.compile(rb"release (\d{1,2})\.\d")
 _CONTENT = (b".text", b".nv.global", b".nv.constant")
@@ -51,6 +52,20 @@ def is_inert(tables: Tables) -> bool:
     return not any(row.size and name.startswith(_CONTENT) for name, row in rows)
 
 
+def _is_orderly(tables: Tables, ranges: list[tuple[int, int]]) -> bool:
+    """Whether alignments are powers of two, and no section or table lies across another."""
+    filled = sorted((start, end) for start, end in ranges if start < end)
+    names = tables.sections[tables.names_index]
+    return (
+        all(row.alignment & (row.alignment - 1) == 0 for row in tables.sections)
+        and all(end <= start for (_, end), (start, _) in pairwise(filled))
+        and names.type == _SHT_STRTAB
+        and not is_debug_section(tables.names[tables.names_index])
+        and tables.sections[0].type == SHT_NULL
+        and not tables.names[0]
+    )
+
+
 def strip_debug(content: bytes, tables: Tables) -> bytes:
     """Empty the debug sections and cut their bytes out. Section indices stay as they are."""
     debug = debug_sections(tables)
@@ -60,6 +75,8 @@ def strip_debug(content: bytes, tables: Tables) -> bytes:
         if index not in debug and row.type not in BYTELESS_TYPES
     ]
     taken = [(row.offset, row.end) for row in others] + tables.header_ranges
+    if not debug or not _is_orderly(tables, taken):
+        return content
     taken += [(segment.offset, segment.end) for segment in tables.segments]
     free = list(gaps(taken, 0, len(content)))
     starts = [start for start, _ in free]
@@ -69,7 +86,7 @@ def strip_debug(content: bytes, tables: Tables) -> bytes:
         if owner < 0 or row.end > free[owner][1]:
             return content  # it shares bytes with something that stays
         owners.add(owner)
-    if not debug or max(end for _, end in taken) > len(content):
+    if max(end for _, end in taken) > len(content):
         return content
 
     unit = max(8, *(row.alignment for row in tables.sections))

@@ -51,7 +51,7 @@ def choose(slice_: Slice, stripped: Stripped, encoding: Encoding, zstd_is_free: 
         if zstd
         else encode_lz4(content, encoding.lz4_level)
     )
-    saving = 0 if zstd or encoding.only_changed else _zstd_saving(content, len(payload), encoding)
+    saving = 0 if zstd or encoding.only_changed else _zstd_saving(content, payload, encoding)
     if slice_.codec == "raw" and not _zips_smaller(payload, content):
         return Choice("raw", content if stripped.changed else None, saving)
     room = slice_.size - len(slice_.header)
@@ -70,18 +70,17 @@ def _zips_smaller(new: bytes, old: bytes) -> bool:
     )
 
 
-def _zstd_saving(content: bytes, lz4_size: int, encoding: Encoding) -> int:
-    (sample,) = samples(Span.of_bytes(content), len(content), max(2**14, len(content) // 16))
-    with_lz4 = encode_lz4(sample, encoding.lz4_level)
-    difference = zipped_size(with_lz4) - len(encode_zstd(sample, encoding.zstd_level))
-    return max(0, lz4_size * difference // len(with_lz4))
+def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
+    sample = samples(Span.of_bytes(lz4), 16, 2**15)
+    with_lz4 = len(lz4) * sum(map(zipped_size, sample)) // sum(map(len, sample))
+    return max(0, with_lz4 - estimate(content, encoding, zstd=True, share=24))
 
 
-def estimate(content: bytes, encoding: Encoding, zstd: bool) -> int:
-    """Run the codec's fastest level over everything, and the real level over a sample."""
+def estimate(content: bytes, encoding: Encoding, zstd: bool, share: int = 6) -> int:
+    """Run the codec's quick level over everything, and the real one over a sample."""
 
     def cheap(data: bytes) -> int:
-        return len(encode_zstd(data, 1) if zstd else encode_lz4(data, 0))
+        return len(encode_zstd(data, 2) if zstd else encode_lz4(data, 0))
 
     def dear(data: bytes) -> int:
         if zstd:
@@ -91,8 +90,8 @@ def estimate(content: bytes, encoding: Encoding, zstd: bool) -> int:
     if len(content) < 2**16:
         return dear(content)
     # zstd finds matches far apart, so it needs long samples. LZ4 sees only 64 KiB.
-    size = min(max(len(content) // 6, 2**16), 4 * _ZSTD_SAMPLE if zstd else 2**17)
-    return extrapolate(cheap(content), samples(Span.of_bytes(content), 6, size), cheap, dear)
+    size = min(max(len(content) // share, 2**16), 4 * _ZSTD_SAMPLE if zstd else 2**17)
+    return extrapolate(cheap(content), samples(Span.of_bytes(content), share, size), cheap, dear)
 
 
 def debug_share(slice_: Slice, content: bytes) -> float:

@@ -119,7 +119,10 @@ def gpus_for(targets: Iterable[Target], vendors: Iterable[str], arm_host: bool) 
     vendors = set(vendors)
     if NVIDIA in vendors:
         present = [number for number in CAPABILITIES if arm_host or number not in INTEGRATED]
-        found += [Gpu(NVIDIA, number) for number in sorted((*present, *_FUTURE))]
+        # A major that only Jetsons belong to has no future on other hosts either.
+        majors = {number // 10 for number in (*present, NEXT_MAJOR)}
+        future = [number for number in _FUTURE if number // 10 in majors]
+        found += [Gpu(NVIDIA, number) for number in sorted((*present, *future))]
     if AMD in vendors:
         amd = [target for target in targets if target.vendor == AMD]
         plain = {Gpu(AMD, processor_number(name)) for name in PROCESSORS}

@@ -90,7 +90,8 @@ def _read_elf(data: Span, path: Path) -> Image:
     image = Image(data, [])
     image.facts["header"] = [header[key] for key in ("e_type", "e_machine", "e_entry", "e_flags")]
     table = header["e_phoff"], header["e_phoff"] + len(segments) * header["e_phentsize"]
-    image.headers = [(0, header["e_ehsize"]), table]
+    section_table = header["e_shoff"], header["e_shoff"] + len(rows) * header["e_shentsize"]
+    image.headers = [(0, header["e_ehsize"]), table, section_table]
     for s in segments:
         if s["p_type"] == "PT_LOAD":
             keys = ("p_vaddr", "p_offset", "p_filesz", "p_memsz", "p_flags", "p_align")
