@@ -1,0 +1,83 @@
+"""What the fuzzer drives. A target may refuse its input with our errors, and in no other way."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from wheelslim.binary.elf import Elf
+from wheelslim.binary.model import Edit
+from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.pe import Pe, is_pe64
+from wheelslim.core.options import Options, parse_options
+from wheelslim.core.verify.content import fingerprint
+from wheelslim.errors import InputError
+from wheelslim.gpu import cubin, kernels, scan
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.spans import OpenFile, Span, stream
+from wheelslim.wheel import pypi, record
+from wheelslim.wheel.archive import Archive
+
+ENCODING = Options(effort="fast").encoding
+_MODELLER = Modeller()
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+def container(data: bytes) -> None:
+    """Fatbins and HIP bundles: whatever parses can lose a slice and parse again."""
+    list(scan.search(Span.of_bytes(data)))
+    found = scan.parse(Span.of_bytes(data))
+    kept = found.slices[:-1]
+    encoded = [found.encode(batch, ENCODING) for batch in found.batches(kept)]
+    written = b"".join(stream(found.assemble(kept, encoded)))
+    assert len(written) <= len(found.span)
+    again = scan.parse(Span.of_bytes(written))
+    assert [again.identity(s) for s in again.slices] == [found.identity(s) for s in kept]
+
+
+def device_elf(data: bytes) -> None:
+    """Cubins: stripping keeps the fingerprint that the verifier takes with another parser."""
+    slice_ = Slice(Target(NVIDIA, 90), "", "raw", 0, 0, b"", Span.of_zeros(0))
+    for name in kernels.kernels_in(slice_, data):
+        kernels.template_of(name)
+    before = fingerprint(data)
+    if tables := cubin.read_tables(data):
+        cubin.toolkit(tables)
+        cubin.is_inert(tables)
+        assert fingerprint(cubin.strip_debug(data, tables)) == before
+
+
+def host(data: bytes) -> None:
+    """ELF and PE libraries, through LIEF's process and our writers."""
+    path = Path(_SCRATCH.name, "input")
+    path.write_bytes(data)
+    library = (Pe if is_pe64(Span.of_bytes(data)) else Elf)(path, _MODELLER)
+    if not library.obstacle:
+        used = {region: region.size // 16 * 8 for region in library.device_regions}
+        library.write(Edit("all", used=used), path.with_name("output"))
+
+
+def archive(data: bytes) -> None:
+    """Zip records, PyPI's rules and RECORD."""
+    pypi.zip_violations(Span.of_bytes(data))
+    path = Path(_SCRATCH.name, "demo-1.0-py3-none-any.whl")
+    path.write_bytes(data)
+    with path.open("rb") as file:
+        wheel = Archive(path, OpenFile(file), len(data))
+        record.audit(wheel, {name: wheel.digest(name, "sha256") for name in wheel.members})
+
+
+def options(data: bytes) -> None:
+    """Lists of GPUs, sizes and driver versions."""
+    for key in ("arch", "max_size", "min_driver", "auditwheel_args"):
+        with suppress(InputError):
+            for entry in parse_options({key: data.decode(errors="replace")}).arch:
+                assert all(str(gpu) for gpu in entry.gpus)
+
+
+TARGETS = {each.__name__: each for each in (container, device_elf, host, archive, options)}
+
+
+def attempt(target: str, data: bytes) -> None:
+    with suppress(InputError):
+        TARGETS[target](data)
