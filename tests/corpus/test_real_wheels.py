@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pefile
 import pytest
 from corpus import WHEELS, fetch
 from support.fatbins import slices
@@ -35,7 +36,18 @@ def extract(wheel, pattern, folder):
 
 
 def listed_by_cuobjdump(library):
-    text = run(tool("cuobjdump"), "-all", "-lelf", "-lptx", library)
+    if library.suffix == ".dll":  # cuobjdump for Linux reads no DLL, so give it the section
+        with pefile.PE(library, fast_load=True) as binary:
+            (data,) = (s.get_data() for s in binary.sections if s.Name == b".nv_fatb")
+        text, position, piece = "", 0, library.with_suffix(".fatbin")
+        while data[position : position + 4].strip(b"\0"):
+            size = 16 + int.from_bytes(data[position + 8 : position + 16], "little")
+            piece.write_bytes(data[position : position + size])
+            text += run(tool("cuobjdump"), "-lelf", "-lptx", piece)
+            position += size
+            position += 8 * (not data[position : position + 8].strip(b"\0"))  # aligned to 16
+    else:
+        text = run(tool("cuobjdump"), "-all", "-lelf", "-lptx", library)
     return collections.Counter(re.findall(r"(sm_\d+[af]?\.(?:cubin|ptx))$", text, re.M))
 
 
@@ -55,7 +67,8 @@ def test_cuobjdump_lists_only_the_chosen_cubins(tmp_path, name):
     report = wheelslim.repair(fetch(name), wheel_dir=tmp_path, arch="H100")
     (old,) = extract(fetch(name), r"\.so\.|\.dll", tmp_path / "old")
     (new,) = extract(report.output, r"\.so\.|\.dll", tmp_path / "new")
-    assert listed_by_cuobjdump(new) == {"sm_90.cubin": listed_by_cuobjdump(old)["sm_90.cubin"]}
+    assert listed_by_cuobjdump(old)["sm_90.cubin"] == 11
+    assert listed_by_cuobjdump(new) == {"sm_90.cubin": 11}
 
 
 def test_windows_wheel_for_one_gpu_is_under_three_tenths(tmp_path):
@@ -92,7 +105,9 @@ def test_bundler_extracts_the_same_gfx942_code(tmp_path, name):
         data = section.read_bytes()
         starts = [at for at in range(0, len(data), 4096) if data[at : at + 4] in (b"CCOB", b"__CL")]
         for start in starts:
-            piece.write_bytes(data[start:])
+            # The bundler wants a compressed bundle without the padding that follows it.
+            size = int.from_bytes(data[start + 8 : start + 16], "little")
+            piece.write_bytes(data[start : start + size if data[start] == ord("C") else None])
             common = bundler, "--type=o", f"--input={piece}"
             targets = run(*common, "--list").split()
             wanted = next(target for target in targets if target.endswith("gfx942"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -29,7 +30,8 @@ from wheelslim.operations.show import GpuStanding, ShowReport
 from wheelslim.sizes import MIB, counted, human
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
-_PART_ROWS, _LIST_ROWS = 16, 10
+_QUALIFIER = re.compile(r"^void |(?:\w+|\(anonymous namespace\))::")
+_PART_ROWS, _LIST_ROWS, _NAME_WIDTH = 16, 10, 46
 
 
 def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
@@ -116,11 +118,18 @@ def gap_text(gap: Gap, report: ShowReport) -> str:
     text = f"{what} {'does' if one else 'do'} not run on {names}"
     if len(rows) == 1 and rows[0].standing.missing == len(gap.fatbins):
         others = rows[0].standing.native + rows[0].standing.jit
-        text += f", which can run only the other {counted(others, 'fatbin')}"
+        text += f", which can run nothing but the other {counted(others, 'fatbin')}"
     return text
 
 
 def _kernel_lines(kernels: KernelTable, most: int | None) -> Iterator[str]:
+    def brief(name: str) -> str:
+        """A long name loses its namespaces, and then its end."""
+        if not most or len(name) <= _NAME_WIDTH:
+            return name
+        bare = _QUALIFIER.sub("", name)
+        return bare if len(bare) <= _NAME_WIDTH else f"{bare[: _NAME_WIDTH - 3]}..."
+
     if not kernels.kernels:
         yield "No kernels"
         return
@@ -131,14 +140,16 @@ def _kernel_lines(kernels: KernelTable, most: int | None) -> Iterator[str]:
     ]
     yield from table([("code", "zipped", "count", "template"), *rows], ">>><", 3 if most else None)
     yield f"Largest of {counted(len(kernels.kernels), 'kernel')}"
-    largest = [(human(k.size), f"~{human(k.zipped)}", k.name) for k in kernels.kernels[:most]]
+    largest = [
+        (human(k.size), f"~{human(k.zipped)}", brief(k.name)) for k in kernels.kernels[:most]
+    ]
     yield from table([("code", "zipped", "kernel"), *largest], ">><", 2 if most else None)
     if kernels.duplicates:
         wasted = human(sum(each.wasted for each in kernels.duplicates))
         repeated = counted(len(kernels.duplicates), "kernel")
         yield f"{repeated} duplicated across objects, wasting {wasted}"
         rows = [
-            (human(d.wasted), f"~{human(d.wasted_zipped)}", str(d.copies), d.name)
+            (human(d.wasted), f"~{human(d.wasted_zipped)}", str(d.copies), brief(d.name))
             for d in kernels.duplicates[:most]
         ]
         yield from table(

@@ -92,14 +92,22 @@ class DeviceCode:
     def services(self, gpu: Gpu) -> dict[Placed, Service]:
         """The service of each container that counts for `gpu`. A link speaks for its objects."""
         if gpu not in self._services:
-            self._services[gpu] = {
-                each: service
-                for each in self.kept
-                if each.container.vendor == gpu.vendor
-                and not (each.role == "object" and self._links)
-                and (service := self._judge(each, gpu)) is not None
-            }
+            self._services[gpu] = self._judge_all(gpu, inert=False)
         return self._services[gpu]
+
+    def inert_services(self, gpu: Gpu) -> dict[Placed, Service]:
+        """The same for containers without kernels. Reports count them, but they decide nothing."""
+        return self._judge_all(gpu, inert=True)
+
+    def _judge_all(self, gpu: Gpu, inert: bool) -> dict[Placed, Service]:
+        return {
+            each: service
+            for each in self.kept
+            if each.container.vendor == gpu.vendor
+            and not (each.role == "object" and self._links)
+            and inert == (each.container.inert and not (each.role == "linked" and self._objects))
+            and (service := self._judge(each, gpu)) is not None
+        }
 
     def _judge(self, each: Placed, gpu: Gpu) -> Service | None:
         service = self._own_service(each, gpu)
@@ -109,8 +117,6 @@ class DeviceCode:
         slices = self.kept[each]
         unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
         only_lto = bool(slices) and all(s.opaque == LTO_IR for s in slices)
-        if each.container.inert and not relinks:
-            return None
         return None if not service.level and (unsure or only_lto) else service
 
     def _own_service(self, each: Placed, gpu: Gpu) -> Service:

@@ -35,14 +35,17 @@ def find_gaps(codes: Sequence[DeviceCode], gpus: Sequence[Gpu]) -> list[Gap]:
     served = [gpu for gpu in gpus if is_served(codes, gpu)]
     groups = defaultdict(list)
     for code in codes:
+        services = {gpu: code.services(gpu) | code.inert_services(gpu) for gpu in served}
         for each in code.kept:
-            judged = {gpu: code.services(gpu)[each] for gpu in served if each in code.services(gpu)}
+            judged = {gpu: own[each] for gpu, own in services.items() if each in own}
             missing = tuple(gpu.id for gpu, service in judged.items() if not service.level)
             if missing:
                 runs = tuple(gpu.id for gpu, service in judged.items() if service.level)
                 groups[runs, missing].append((code, each))
     gaps = []
     for (runs, missing), found in groups.items():
+        if not any(each in code.services(gpu) for code, each in found for gpu in served):
+            continue  # none of them holds a kernel
         targets = {
             s.target
             for code, each in found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -85,4 +86,12 @@ def _place(host: Host) -> tuple[Placed, ...]:
     if lost := versions.keys() - {None} - {each.offset for each in placed}:
         offset = min(target for target in lost if target is not None)
         raise MalformedError("a wrapper points at no fatbin or bundle", offset=offset)
-    return tuple(sorted(placed, key=lambda each: each.offset))
+    return tuple(sorted(_with_link_toolkits(placed), key=lambda each: each.offset))
+
+
+def _with_link_toolkits(placed: list[Placed]) -> Iterator[Placed]:
+    """A linked cubin may be too large to probe, but its linker is no older than its objects."""
+    oldest = min((each.container.toolkit for each in placed if each.role == "object"), default=0)
+    for each in placed:
+        unknown = each.role == "linked" and not each.container.toolkit
+        yield replace(each, container=replace(each.container, toolkit=oldest)) if unknown else each

@@ -87,6 +87,7 @@ def _condensed(inventory: Inventory, survey: Survey) -> tuple[Inventory, Survey]
             for own, other in zip(container.slices, deputy.container.slices, strict=True):
                 costs[other].zipped += survey.slices[own].zipped
                 costs[other].repaired += survey.slices[own].repaired
+                costs[other].with_zstd += survey.slices[own].with_zstd
         if first or (library.host and library.host.strippable("all")):
             libraries.append(replace(library, placed=tuple(first.values())))
             hosts[libraries[-1]] = survey.hosts[library]

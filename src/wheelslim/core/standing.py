@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from wheelslim.core.coverage import DeviceCode, Level, is_served, services_of
+from wheelslim.core.coverage import DeviceCode, Level, Service, is_served, services_of
 from wheelslim.gpu.targets import Gpu
 
 Status = Literal["native", "jit", "partial", "cannot-run", "unknown"]
@@ -39,17 +39,21 @@ class GpuChange:
         return old != new and not self.before.status == self.after.status == "cannot-run"
 
 
+def _counts(services: Sequence[Service]) -> list[int]:
+    levels = [service.level for service in services]
+    return [levels.count(level) for level in (Level.NATIVE, Level.JIT, Level.MISSING)]
+
+
 def standing(codes: Sequence[DeviceCode], gpu: Gpu) -> Standing:
     services = services_of(codes, gpu)
-    native, jit, missing = (
-        sum(service.level == level for service in services)
-        for level in (Level.NATIVE, Level.JIT, Level.MISSING)
-    )
+    native, jit, missing = _counts(services)
     status: Status = "jit" if jit else "native"
     if not native and not jit:
         status = "unknown" if is_served(codes, gpu) else "cannot-run"
     elif missing:
         status = "partial"
+        inert = [service for code in codes for service in code.inert_services(gpu).values()]
+        native, jit, missing = _counts([*services, *inert])
     loaded = [pair for service in services for pair in service.slices]
     targets = tuple(map(str, sorted({slice_.target for _, slice_ in loaded if slice_.target})))
     driver = max((each.container.driver(slice_) for each, slice_ in loaded), default=0)

@@ -23,6 +23,7 @@ from wheelslim.workers import Workers
 class SliceCost:
     zipped: int
     repaired: int = 0  # zipped, once it is stripped and re-encoded
+    with_zstd: int = 0  # the same, if zstd is allowed everywhere
     debug_share: float = 0.0
     kernels: dict[str, int] = field(default_factory=dict)
 
@@ -49,9 +50,9 @@ class Survey:
             host = self.hosts[each.library].zipped
             now = after = self.zipped(each.library)
             if not each.frozen:
-                after = sum(
-                    self.slices[s].repaired for kept in each.after.kept.values() for s in kept
-                )
+                costs = (self.slices[s] for kept in each.after.kept.values() for s in kept)
+                zstd = each.options.allows_zstd
+                after = sum(cost.with_zstd if zstd else cost.repaired for cost in costs)
                 after += host["host_code"]
                 after += host["host_debug"] if each.options.strip == "none" else 0
                 after += host["symbols"] if each.options.strip != "all" else 0
@@ -96,7 +97,7 @@ def _measure(
     costs = {}
     for slice_ in batch:
         zipped = slice_.size if slice_.codec == "zstd" else estimate_zipped(slice_.payload)
-        costs[slice_] = SliceCost(zipped, zipped)
+        costs[slice_] = SliceCost(zipped, zipped, zipped)
     try:
         for slice_, content in zip(batch, placed.container.contents(batch), strict=True):
             cost = costs[slice_]
@@ -104,9 +105,8 @@ def _measure(
             if kernels:
                 cost.kernels = kernels_in(slice_, content)
             if encoding and not placed.stray and not slice_.opaque:
-                cost.repaired = min(
-                    cost.zipped, placed.container.estimate(slice_, content, encoding)
-                )
+                estimates = placed.container.estimate(slice_, content, encoding)
+                cost.repaired, cost.with_zstd = (min(cost.zipped, each) for each in estimates)
     except MalformedError as error:
         return costs, str(error)
     return costs, ""

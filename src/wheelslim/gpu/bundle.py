@@ -92,8 +92,9 @@ class Bundle(Container):
             raise MalformedError("a bundle's entries overlap", offset=self.span.offset)
         return pieces
 
-    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> int:
-        return slice_.size if self.version else estimate_zipped(Span.of_bytes(content))
+    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
+        size = slice_.size if self.version else estimate_zipped(Span.of_bytes(content))
+        return size, size
 
     def identity(self, slice_: Slice) -> bytes:
         return bytes([self.version]) + slice_.header

@@ -117,9 +117,12 @@ class Fatbin(Container):
             body = min(spared, body, key=lambda pieces: zipped_size(b"".join(stream(pieces))))
         return [_HEADER.pack(MAGIC, total_size(body)), *body]
 
-    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> int:
+    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
         content = recode.strip(slice_, content, encoding).content
-        return recode.estimate(content, encoding, self.uses_zstd or encoding.zstd_everywhere)
+        with_zstd = recode.estimate(content, encoding, zstd=True, share=6 if self.uses_zstd else 16)
+        if self.uses_zstd:
+            return with_zstd, with_zstd
+        return recode.estimate(content, encoding, zstd=False, share=16), with_zstd
 
     def identity(self, slice_: Slice) -> bytes:
         return _header(slice_.header, "raw", 0, 0)

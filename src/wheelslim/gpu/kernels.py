@@ -18,6 +18,8 @@ from wheelslim.gpu.targets import AMD
 _FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
 _PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
 _BRACKET = re.compile(r"[<>()]|[^<>()]+")
+# CUB and Thrust spell the version and targets of each build into an inline namespace.
+_ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V_\d\w*|(?:CUB|THRUST)_\d\w*_NS)::")
 _LONGEST_NAME = 2**16
 
 
@@ -77,4 +79,4 @@ def template_of(name: str) -> str:
             depth = max(0, depth - 1)
         elif not depth:
             outside.append(token)
-    return "".join(outside).removeprefix("void ").strip() or name
+    return _ABI_NAMESPACE.sub("", "".join(outside)).removeprefix("void ").strip() or name

@@ -94,8 +94,8 @@ class Container(ABC):
         """The new container, from its encoded batches."""
 
     @abstractmethod
-    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> int:
-        """About how many zipped bytes the slice would take, at a fraction of encoding's cost."""
+    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
+        """About how many zipped bytes the slice would take: by default, and with zstd allowed."""
 
     @abstractmethod
     def identity(self, slice_: Slice) -> bytes:

@@ -11,7 +11,7 @@ from wheelslim.gpu.targets import NVIDIA
 from wheelslim.gpu.zipped import estimate_zipped, extrapolate, samples, zipped_size
 from wheelslim.spans import Span, align_up
 
-_ZSTD_SAMPLE = 2**20
+_SMALLEST_SAMPLE, _ZSTD_SAMPLE = 2**16, 2**20
 
 
 class Stripped(NamedTuple):
@@ -76,7 +76,7 @@ def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
     return max(0, with_lz4 - estimate(content, encoding, zstd=True, share=24))
 
 
-def estimate(content: bytes, encoding: Encoding, zstd: bool, share: int = 6) -> int:
+def estimate(content: bytes, encoding: Encoding, zstd: bool, share: int) -> int:
     """Run the codec's quick level over everything, and the real one over a sample."""
 
     def cheap(data: bytes) -> int:
@@ -87,10 +87,10 @@ def estimate(content: bytes, encoding: Encoding, zstd: bool, share: int = 6) -> 
             return len(encode_zstd(data, encoding.zstd_level))
         return zipped_size(encode_lz4(data, encoding.lz4_level))
 
-    if len(content) < 2**16:
+    if len(content) < _SMALLEST_SAMPLE:
         return dear(content)
     # zstd finds matches far apart, so it needs long samples. LZ4 sees only 64 KiB.
-    size = min(max(len(content) // share, 2**16), 4 * _ZSTD_SAMPLE if zstd else 2**17)
+    size = min(max(len(content) // share, _SMALLEST_SAMPLE), 4 * _ZSTD_SAMPLE if zstd else 2**17)
     return extrapolate(cheap(content), samples(Span.of_bytes(content), share, size), cheap, dear)
 
 

@@ -13,7 +13,6 @@ from wheelslim.core.sacrifice import candidates
 from wheelslim.core.survey import Survey, survey
 from wheelslim.errors import Remedy, SizeError
 from wheelslim.gpu.drivers import ZSTD_DRIVER
-from wheelslim.gpu.model import Encoding
 from wheelslim.sizes import exact
 from wheelslim.wheel.identity import Identity
 
@@ -54,7 +53,7 @@ def fit(packer: Packer, options: Options, identity: Identity | None = None) -> P
 class _Budget:
     def __init__(self, packer: Packer, limit: int, identity: Identity | None) -> None:
         self.packer, self.limit, self.identity = packer, limit, identity
-        self._surveys: dict[Encoding, Survey] = {}
+        self._survey: Survey | None = None
 
     def fit(self, options: Options) -> Packed:
         lossless = self._at_rising_effort(options)
@@ -90,9 +89,7 @@ class _Budget:
         """Real wheels that fit, from the least harm to the most."""
         baseline = self.packer.pack(options, self.identity)
         inventory, workers = self.packer.inventory, self.packer.workspace.workers
-        if options.encoding not in self._surveys:
-            self._surveys[options.encoding] = survey(inventory, workers, options.encoding)
-        measured = self._surveys[options.encoding]
+        measured = self._survey = self._survey or survey(inventory, workers, options.encoding)
         scale = baseline.size / measured.predict(baseline.plan)
         reach = _floor(baseline) / baseline.size if rise and options.effort != "max" else 1
         found = [each for each in candidates(inventory, measured, options) if each.targets]

@@ -23,10 +23,10 @@ from wheelslim.core.survey import Survey, survey
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import concerning
 from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.gpu.targets import Target
 from wheelslim.operations.budget import CONCESSIONS
 from wheelslim.sizes import PYPI_LIMIT, human
-from wheelslim.workers import Progress, Workers
+from wheelslim.workers import Progress
 
 LINK_LIMIT = 2**31
 _LINK_WARNING_SHARE = 0.75
@@ -114,7 +114,7 @@ def show(
             gpus=tuple(GpuStanding(gpu.id, gpu.names, standing(codes, gpu)) for gpu in gpus),
             gaps=tuple(find_gaps(codes, gpus)),
             compression=tuple(codec_use(inventory)),
-            suggestions=advisor.suggest(workspace.workers) if advisor and inventory.archive else (),
+            suggestions=advisor.suggest() if advisor and inventory.archive else (),
             kernels=kernel_table(inventory, measured) if options.kernels else None,
             warnings=tuple(_warnings(codes, measured)),
         )
@@ -163,18 +163,10 @@ class _Advisor:
             self._drops[target] = self._suggestion(flags, self.measured.predict(plan), costs)
         return self._drops[target]
 
-    def suggest(self, workers: Workers) -> tuple[Suggestion, ...]:
+    def suggest(self) -> tuple[Suggestion, ...]:
         further = list(self._drops.values())
         for flags, cost, apply in CONCESSIONS:
-            options, measured = apply(Options()), self.measured
-            if options.encoding != Options().encoding:
-                placed = (each for library in self.inventory.libraries for each in library.placed)
-                if all(
-                    each.container.uses_zstd or each.container.vendor != NVIDIA for each in placed
-                ):
-                    continue
-                measured = survey(self.inventory, workers, options.encoding)
-            size = measured.predict(make_plan(self.inventory, options))
+            size = self.measured.predict(make_plan(self.inventory, apply(Options())))
             further.append(self._suggestion(flags, size, [cost]))
         found = [self._suggestion((), self.repaired, ()), *sorted(further, key=lambda s: -s.saving)]
         return tuple(each for each in found if each.saving > self.size * _WORTH_SUGGESTING)
