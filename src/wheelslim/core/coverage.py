@@ -24,9 +24,14 @@ class Service(NamedTuple):
     """How one fatbin, or one device link, serves a GPU."""
 
     level: Level
-    number: int = 0  # of the oldest target that is loaded
+    number: float = 0  # of the target that is loaded; for a relink, the mean
     sure: bool = False  # also if Jetsons share no cubins with their major
     slices: tuple[tuple[Placed, Slice], ...] = ()
+
+    @property
+    def native_share(self) -> float:
+        """A relink may mix cubins with PTX."""
+        return sum(not _is_ptx(s) for _, s in self.slices) / max(len(self.slices), 1)
 
 
 class Harm(IntEnum):
@@ -39,7 +44,7 @@ class Harm(IntEnum):
 def harm(before: Service, after: Service) -> Harm:
     if before.level and (not after.level or (before.sure and not after.sure)):
         return Harm.LOST
-    if after.level < before.level:
+    if after.native_share < before.native_share:
         return Harm.JIT
     return Harm.OLDER if after.level == before.level and after.number < before.number else Harm.NONE
 
@@ -134,7 +139,7 @@ class DeviceCode:
             return Service(Level.MISSING)
         return Service(
             min(service.level for service in services),
-            min(service.number for service in services),
+            sum(service.number for service in services) / len(services),
             all(service.sure for service in services),
             tuple(pair for service in services for pair in service.slices),
         )

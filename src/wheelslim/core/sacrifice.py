@@ -40,24 +40,36 @@ def candidates(inventory: Inventory, survey: Survey, options: Options) -> list[C
         counts = harms.count(Harm.LOST), harms.count(Harm.JIT), harms.count(Harm.OLDER)
         return Candidate(counts, survey.predict(plan), targets)
 
-    frontier = [each for each in [judge(frozenset())] if each]
-    for group in _groups(inventory):
-        tried = (judge(each.targets | more) for each in frontier for more in _subsets(group))
-        frontier = _undominated([*frontier, *filter(None, tried)])
-    return frontier
+    targets = _targets(inventory)
+    ptx = [target for target in targets if target.virtual]
+    groups = _groups([*ptx[_LARGEST_GROUP:], *(t for t in targets if not t.virtual)])
+    found = []
+    # Every family falls back on the PTX. Once that is fixed, families do not affect one another.
+    for dropped in (frozenset[Target](), *_subsets(ptx[:_LARGEST_GROUP])):
+        frontier = list(filter(None, [judge(dropped)]))
+        for group in groups:
+            tried = (judge(each.targets | more) for each in frontier for more in _subsets(group))
+            frontier = _undominated([*frontier, *filter(None, tried)])
+        found += frontier
+    return _undominated(found)
 
 
-def _groups(inventory: Inventory) -> Iterator[Sequence[Target]]:
-    """Targets that stand in for one another. PTX is first, since the others lean on it."""
+def _targets(inventory: Inventory) -> list[Target]:
     placed = (each for library in inventory.libraries for each in library.placed)
     found = {s.target for each in placed for s in each.container.slices if not s.opaque}
-    groups = defaultdict(list)
-    for target in sorted(filter(None, found)):
-        family = target.number if target.vendor == AMD else target.number // 10
-        groups[0 if target.virtual else family].append(target)
-    for _, group in sorted(groups.items()):
-        for start in range(0, len(group), _LARGEST_GROUP):
-            yield group[start : start + _LARGEST_GROUP]
+    return sorted(filter(None, found))
+
+
+def _groups(targets: Sequence[Target]) -> list[Sequence[Target]]:
+    """Targets that stand in for one another."""
+    families = defaultdict(list)
+    for target in targets:
+        families[target.number if target.vendor == AMD else target.number // 10].append(target)
+    return [
+        family[start : start + _LARGEST_GROUP]
+        for family in families.values()
+        for start in range(0, len(family), _LARGEST_GROUP)
+    ]
 
 
 def _subsets(group: Sequence[Target]) -> Iterator[frozenset[Target]]:

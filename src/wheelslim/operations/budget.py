@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from wheelslim.core import guards
+from wheelslim.core.coverage import Harm
 from wheelslim.core.options import EFFORTS, Options
 from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.sacrifice import candidates
@@ -131,7 +132,8 @@ def _drop_flags(packed: Packed) -> tuple[str, ...]:
     if options.require:
         return ()  # the same search runs again
     targets = [*(entry.text for entry in options.drop_arch), *map(str, sorted(options.given_up))]
-    return "--drop-arch", ",".join(targets), "--allow-gpu-loss"
+    loses = Harm.LOST in guards.harms(packed.plan).values()
+    return "--drop-arch", ",".join(targets), *["--allow-gpu-loss"] * loses
 
 
 def _floor(packed: Packed) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelslim.core.coverage import DeviceCode, Level, services_of
+from wheelslim.core.coverage import DeviceCode, services_of
 from wheelslim.core.inventory import Inventory, read_wheel_or_library
 from wheelslim.core.library import Library, Placed
 from wheelslim.core.options import Options
@@ -171,9 +171,9 @@ def _loads(found: Standing) -> str:
     )
 
 
-def _ranks(codes: Sequence[DeviceCode], gpu: Gpu) -> list[tuple[Level, int]]:
+def _ranks(codes: Sequence[DeviceCode], gpu: Gpu) -> list[tuple[float, float]]:
     services = services_of(codes, gpu)
-    return sorted(((s.level, s.number) for s in services if s.level), reverse=True)
+    return sorted(((s.native_share, s.number) for s in services if s.level), reverse=True)
 
 
 def _lost_slices(before: _Opened, after: _Opened) -> Iterator[Finding]:
