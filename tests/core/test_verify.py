@@ -14,7 +14,7 @@ from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
 from wheelslim.cli.main import main
-from wheelslim.core import pack, plan
+from wheelslim.core import builder, pack, plan
 from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.options import Options
 from wheelslim.core.rewrite import Content
@@ -124,12 +124,12 @@ def damage_library(monkeypatch):
     """The damage comes before hashing, so RECORD agrees with it."""
 
     def plant(damage):
-        def rewrite(each, encoder, path, real=pack.rewrite):
+        def rewrite(each, encoder, path, real=builder.rewrite):
             result = real(each, encoder, path)
             data = write_file(path, [damage(path.read_bytes())])
             return replace(result, content=Content.of(data))
 
-        monkeypatch.setattr(pack, "rewrite", rewrite)
+        monkeypatch.setattr(builder, "rewrite", rewrite)
 
     return plant
 

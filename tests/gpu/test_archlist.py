@@ -56,3 +56,11 @@ def test_a_near_miss_gets_a_suggestion():
 
 def test_a_family_stands_for_its_later_members():
     assert [gpu.id for gpu in parse_list("100f")[0].gpus] == ["10.0", "10.1", "10.3", "10.7"]
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [("RTX 20 80 90", [75, 80, 90]), ("RTX 2050", [86]), ("Ampere;Hopper", [80, 86, 90])],
+)
+def test_names_do_not_swallow_their_neighbours(text, numbers):
+    assert [entry.gpu.number for entry in parse_list(text)] == numbers

@@ -1,5 +1,7 @@
 """Stripping debug sections inside cubins."""
 
+import struct
+
 import pytest
 from support.fatbins import slices
 from support.images import read_elf, sections
@@ -62,3 +64,12 @@ def test_a_cubin_with_extended_section_numbering():
     for number in (0, 65_277, 65_278, 65_299):
         section = binary.get_section(number + 2)
         assert (section.name, section.data()) == kernels[number]
+
+
+def test_a_cubin_with_an_odd_alignment_is_not_stripped():
+    """The fuzzer's finding: cutting by one alignment broke another that did not divide it."""
+    sections = [(".debug_line", bytes(4000)), (".text.kernel", b"code" * 4)]
+    content = bytearray(make_cubin(sections))
+    assert len(cubin.strip_debug(bytes(content), cubin.read_tables(bytes(content)))) < 1000
+    struct.pack_into("<Q", content, len(content) - 16, 1878)
+    assert cubin.strip_debug(bytes(content), cubin.read_tables(bytes(content))) == content

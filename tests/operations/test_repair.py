@@ -11,7 +11,7 @@ from support.loader import registered_targets
 from support.wheels import DEMO_WHEEL, fixture, members
 
 import wheelslim
-from wheelslim.core import pack
+from wheelslim.core import builder
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -81,8 +81,8 @@ def test_a_wheel_with_nothing_to_slim_is_passed_through(slim):
 
 
 def test_identical_copies_are_processed_once(slim, monkeypatch):
-    calls, real = [], pack.rewrite
-    monkeypatch.setattr(pack, "rewrite", lambda *given: calls.append(given) or real(*given))
+    calls, real = [], builder.rewrite
+    monkeypatch.setattr(builder, "rewrite", lambda *given: calls.append(given) or real(*given))
     names = ("libx.so", "libx.so.1", "libx.so.1.0")
     result = slim(dict.fromkeys(names, fixture("debug.so")))
     assert len(calls) == len({result.after[name] for name in names}) == 1

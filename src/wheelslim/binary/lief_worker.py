@@ -73,7 +73,13 @@ def main() -> None:
     print("ready", file=answers, flush=True)
     for line in sys.stdin:
         kind, path = json.loads(line)
-        model = (_model_elf if kind == "elf" else _model_pe)(Path(path))
+        model: object
+        try:
+            model = (_model_elf if kind == "elf" else _model_pe)(Path(path))
+        except MemoryError:
+            model = "out of memory"
+        except Exception:
+            model = None
         print(json.dumps(model), file=answers, flush=True)
 
 

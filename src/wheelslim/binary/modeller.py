@@ -17,7 +17,7 @@ _WORKER = Path(__file__).with_name("lief_worker.py")
 # Take the parent's import path, without the worker's own folder.
 _START = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[2]); "
 _START += "runpy.run_path(sys.argv[1], run_name='__main__')"
-_KILLED_FROM_OUTSIDE = (-9, -15)
+_KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
 _PATIENCE_SECONDS = 300
 
 
@@ -61,9 +61,13 @@ class Modeller:
                 status = process.wait()
                 self._stop()
                 if not self._ready or status in _KILLED_FROM_OUTSIDE:
-                    raise MachineError(f"the worker that runs LIEF died (status {status})")
+                    hint = None if self._ready else "See what `python -c 'import lief'` says."
+                    message = f"the worker that runs LIEF died (status {status})"
+                    raise MachineError(message, hint=hint)
                 raise MalformedError("LIEF crashed on it")
-        model: dict[str, Any] | None = json.loads(answer)
+        model: dict[str, Any] | str | None = json.loads(answer)
+        if isinstance(model, str):
+            raise MemoryError
         if model is None:
             raise MalformedError("LIEF cannot read it")
         return model

@@ -15,7 +15,7 @@ A LIST names GPUs or targets, in any letter case, separated by commas,
 semicolons or spaces: A100, 8.6, sm_90a, compute_90, 80-real, 90-virtual,
 8.0+PTX, gfx942, MI300X. A bare 90 means sm_90 and compute_90, as in CMake."""
 _EXIT_CODES = """\
-Exit status: 0 success; 1 a GPU or size requirement is not met; 2 bad usage or
+Exit status: 0 success; 1 a requirement or a check is not met; 2 bad usage or
 bad input; 3 verification or the machine failed."""
 _SIZE = "320MiB, 1.5GiB, bytes, or pypi for 100 MiB; MB means MiB"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ _PATH_KEYS = ("wheel_dir", "debug_dir", "against", "html")
 class Config:
     values: dict[str, Any] = field(default_factory=dict)
     by_wheel: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    path: Path | None = None
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         """A flag also wins over its opposite in the file."""
@@ -64,7 +65,7 @@ def load_config(given: str | None) -> Config:
             if is_project and given:
                 raise InputError("it has no [tool.wheelslim] table")
             table = {} if is_project else document
-        return _checked(_normalised(table, path.parent))
+        return replace(_checked(_normalised(table, path.parent)), path=path if table else None)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -104,6 +105,8 @@ def _checked(values: dict[str, Any]) -> Config:
             raise InputError(f"{key}: expected true or false, not {values[key]!r}")
     if not isinstance(values.get("html", ""), str):
         raise InputError("html: expected a path")
+    if values.get("in_place") is True and "wheel_dir" in values:
+        raise InputError("in-place and wheel-dir cannot be used together")
     by_wheel, by_member = [], []
     for table in values.pop("overrides", []):
         if ("wheels" in table) == ("members" in table):

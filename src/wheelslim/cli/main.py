@@ -41,6 +41,8 @@ class _Run:
         config = load_config(flags.get("config"))
         self.settings = config.settings(flags)
         config.options(flags)  # a bad flag is reported once, not for each wheel
+        if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
+            emit([f"wheelslim: options from {config.path}"], sys.stderr)
         names: set[str] = set()
         for path in _expand(flags.get("wheels") or [flags["new"]]):
             try:

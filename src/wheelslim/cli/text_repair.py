@@ -60,7 +60,10 @@ def _drivers(report: RepairReport) -> str:
         f"{own[0]} to {own[-1]} by library" if own[1:] else "".join(map(str, own)) or "any"
         for own in (before, after)
     ]
-    return f"{spelt[0]}, as before" if before == after else " -> ".join(spelt)
+    if before != after:
+        return " -> ".join(spelt)
+    raised = any((gpu.after.driver or 0) > (gpu.before.driver or 0) > 0 for gpu in report.gpus)
+    return f"{spelt[0]}, but newer for some GPUs" if raised else f"{spelt[0]}, as before"
 
 
 def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
@@ -77,7 +80,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield from wrapped(given_up, hanging=" " * 11)
     if report.zstd_saving > max(MIB, report.size_after // 20):
         yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
-    if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size]:
+    if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]:
         yield "Saved by (estimated shares)"
         yield from table(steps, "<>")
     if report.gpus:
@@ -130,10 +133,10 @@ def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
             yield from wrapped(f"also runs on: {', '.join(also)}")
     if report.index:
         yield f"index: {report.index}"
-    left_out = f"In no variant's list: {named(report.left_out)}"
+    left_out = f"Left out, with no variant that runs: {named(report.left_out)}"
     yield from wrapped(left_out if report.left_out else "Every GPU has a variant.", "")
     compressed = sum(variant.report.verified.compressed_slices for variant in report.variants)
-    yield f"Verified each wheel; all {compressed:,} kept compressed slices have their content."
+    yield f"Verified each wheel, with {counted(compressed, 'kept compressed slice')} in all."
     yield from wrapped(report.note, "", "")
 
 

@@ -22,8 +22,8 @@ from wheelslim.cli.layout import (
     wrapped,
 )
 from wheelslim.cli.text_repair import sizes
-from wheelslim.core.gaps import Gap
 from wheelslim.core.kernel_table import KernelTable
+from wheelslim.core.missing_code import Gap
 from wheelslim.core.standing import GpuChange, Standing
 from wheelslim.operations.diff import Change, DiffReport
 from wheelslim.operations.show import GpuStanding, ShowReport

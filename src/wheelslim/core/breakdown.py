@@ -10,6 +10,7 @@ from wheelslim.core.inventory import Inventory
 from wheelslim.core.plan import reachable
 from wheelslim.core.savings import apportion
 from wheelslim.core.survey import Survey
+from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Target
 
 
@@ -35,6 +36,15 @@ class CodecUse:
     slices: int
     stored: int
     content: int
+
+
+@dataclass(frozen=True)
+class TargetCost:
+    target: str
+    slices: int
+    zipped: int
+    installed: int
+    saving: int | None  # of --drop-arch, beyond what a plain repair saves
 
 
 def member_sizes(inventory: Inventory, survey: Survey) -> list[MemberSize]:
@@ -117,3 +127,21 @@ def codec_use(inventory: Inventory) -> list[CodecUse]:
         for codec in ("raw", "lz4", "zstd")
         for own in [[s for s in slices if s.codec == codec]]
     ]
+
+
+def target_costs(inventory: Inventory, measured: Survey) -> dict[Target, TargetCost]:
+    found: dict[Target, list[Slice]] = defaultdict(list)
+    for library in inventory.libraries:
+        for slice_ in (s for each in library.placed for s in each.container.slices):
+            if slice_.target:
+                found[slice_.target] += [slice_] * len(library.names)
+    return {
+        target: TargetCost(
+            str(target),
+            len(slices),
+            sum(measured.slices[s].zipped for s in slices),
+            sum(s.size for s in slices),
+            None,
+        )
+        for target, slices in sorted(found.items())
+    }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from wheelslim.core.library import Library, Placed
 from wheelslim.gpu.model import HOST_ENTRY, LTO_IR, Slice
 from wheelslim.gpu.selection import Shape, choose, choose_ptx, surely_fits
-from wheelslim.gpu.targets import Gpu
+from wheelslim.gpu.targets import Gpu, Target
 
 Kept = Mapping[Placed, tuple[Slice, ...]]
 
@@ -165,3 +165,12 @@ def worst_harm(before: DeviceCode, after: DeviceCode, gpu: Gpu) -> Harm:
     now = after.services(gpu)
     pairs = ((old, now[each]) for each, old in before.services(gpu).items() if each in now)
     return max((harm(old, new) for old, new in pairs), default=Harm.NONE)
+
+
+def targets_in(codes: Iterable[DeviceCode]) -> list[Target]:
+    found = {s.target for code in codes for slices in code.kept.values() for s in slices}
+    return sorted(target for target in found if target)
+
+
+def spell_targets(targets: Iterable[Target]) -> str:
+    return ", ".join(map(str, targets)) or "no device code"

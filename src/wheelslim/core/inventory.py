@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.binary.detect import may_be_binary, why_left_alone
-from wheelslim.core.library import Library, read_library
+from wheelslim.core.library import Library, Placed, read_library
 from wheelslim.core.workspace import Workspace
 from wheelslim.errors import InputError
+from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Gpu, gpus_for
 from wheelslim.spans import write_file
 from wheelslim.wheel import record
@@ -38,6 +39,15 @@ class Inventory:
     @property
     def installed_size(self) -> int:
         return sum(m.size for m in self.archive.members.values()) if self.archive else self.size
+
+    def batches(self) -> list[tuple[Library, Placed, tuple[Slice, ...]]]:
+        """Every slice, in the groups that are decoded together."""
+        return [
+            (library, each, batch)
+            for library in self.libraries
+            for each in library.placed
+            for batch in each.container.batches(each.container.slices)
+        ]
 
     @cached_property
     def record_audit(self) -> record.Audit:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from wheelslim.core import guards
-from wheelslim.core.encoder import Encoder
+from wheelslim.core.builder import Builder
+from wheelslim.core.deflater import STRONGEST, Deflater
 from wheelslim.core.inventory import Inventory
-from wheelslim.core.library import Library
 from wheelslim.core.options import LEVELS, Options
-from wheelslim.core.plan import LibraryPlan, Plan, make_plan
-from wheelslim.core.rewrite import Content, Rewritten, rewrite
+from wheelslim.core.plan import LibraryPlan, Plan
+from wheelslim.core.rewrite import Content, Rewritten
 from wheelslim.core.workspace import Workspace
-from wheelslim.errors import MalformedError
 from wheelslim.spans import Piece, Span, total_size, write_file
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Member
@@ -47,35 +45,20 @@ class Packer:
     """Builds wheels from one inventory. Nothing is encoded, rewritten or deflated twice."""
 
     def __init__(self, inventory: Inventory, workspace: Workspace) -> None:
-        self.inventory = inventory
         self.workspace = workspace
-        self.encoder = Encoder(workspace)
-        self._rewritten: dict[Hashable, Rewritten | None] = {}
-        self._deflated: dict[tuple[bytes, int], Span] = {}
+        self._deflater = Deflater(workspace)
+        self.builder = Builder(inventory, workspace, self._deflater)
         self._date_time = source_date()
 
-    def plan(self, options: Options) -> Plan:
-        """A plan that meets the options, with its slices encoded."""
-        while True:
-            plan = make_plan(self.inventory, options)
-            guards.enforce(plan)
-            malformed = self.encoder.prepare(plan.libraries)
-            if not malformed:
-                return plan
-            self._mark(malformed)
-
-    def _mark(self, malformed: Mapping[Library, str]) -> None:
-        libraries = (
-            replace(each, malformed=malformed[each]) if each in malformed else each
-            for each in self.inventory.libraries
-        )
-        self.inventory = replace(self.inventory, libraries=tuple(libraries))
+    @property
+    def inventory(self) -> Inventory:
+        return self.builder.inventory
 
     def pack(self, options: Options, identity: Identity | None = None) -> Packed:
         archive = self.inventory.wheel
         identity = identity or Identity(archive.path.name)
         level = LEVELS[options.effort].deflate
-        plan, rewritten = self._rewrite_libraries(options, level)
+        plan, rewritten = self.builder.build(options, level)
         contents = {name: new.content for each, new in rewritten.items() for name in each.names}
         contents |= {
             name: Content.of(Span.of_bytes(data)) for name, data in identity.contents.items()
@@ -83,7 +66,7 @@ class Packer:
         members = self._members(contents, options, level)
         audit = self.inventory.record_audit
         unchanged = members == archive.members and not (audit.problems or audit.untidy)
-        if unchanged and not pypi.zip_violations(archive.data):
+        if unchanged and archive.names_are_flagged and not pypi.zip_violations(archive.data):
             return Packed(plan, identity, {}, members, (archive.data,), passed_through=True)
 
         if contents or audit.problems or audit.untidy:
@@ -95,80 +78,8 @@ class Packer:
         packed = Packed(plan, identity, rewritten, members, pieces, passed_through=False)
         return self._no_bomb(packed, contents, level)
 
-    def _rewrite_libraries(
-        self, options: Options, level: int
-    ) -> tuple[Plan, dict[LibraryPlan, Rewritten]]:
-        while True:
-            plan, inventory = self.plan(options), self.inventory
-            rewritten = self._rewrite(plan.libraries, level)
-            if self.inventory is inventory:  # or else a library turned out to be malformed
-                break
-        libraries = []
-        for each in plan.libraries:
-            if each in rewritten and self._grows(each, rewritten[each], level):
-                full = rewritten.pop(each)
-                # Re-encoded slices can zip worse, which need not cost the other savings.
-                lighter = replace(each, options=replace(each.options, effort="fast"))
-                self.encoder.prepare([lighter])
-                light = self._rewrite([lighter], level).get(lighter)
-                if light and not self._grows(lighter, light, level):
-                    each = lighter
-                    rewritten[each] = light
-                elif each.options.selects:
-                    rewritten[each] = full
-                else:
-                    each = each.freeze("it is already compressed better than its edit would be")
-            libraries.append(each)
-        return replace(plan, libraries=tuple(libraries)), rewritten
-
-    def _rewrite(self, plans: Sequence[LibraryPlan], level: int) -> dict[LibraryPlan, Rewritten]:
-        def key(each: LibraryPlan) -> Hashable:
-            own = each.options
-            return each.library, each.frozen, own.strip, own.encoding, *each.after.kept.values()
-
-        malformed = {}
-
-        def attempt(each: LibraryPlan) -> Rewritten | None:
-            try:
-                return rewrite(each, self.encoder, self.workspace.new_path())
-            except MalformedError as error:
-                malformed[each.library] = str(error)
-                return None
-
-        todo = {key(each): each for each in plans if key(each) not in self._rewritten}
-        results = self.workspace.workers.map(
-            "rewrite",
-            attempt,
-            list(todo.values()),
-            lambda each: len(each.library.data) // 64,
-        )
-        if malformed:
-            self._mark(malformed)
-        self._rewritten |= zip(todo, results, strict=True)
-        rewritten = {each: new for each in plans if (new := self._rewritten[key(each)])}
-        self._deflate([new.content for new in rewritten.values()], level)
-        return rewritten
-
-    def _grows(self, each: LibraryPlan, new: Rewritten, level: int) -> bool:
-        """Whether it zips larger than the original, at the strongest level too."""
-        old = min(len(self.inventory.wheel.members[name].data) for name in each.names)
-        digest, strongest = new.content.digest, LEVELS["max"].deflate
-        if len(self._deflated[digest, level]) > old:
-            self._deflate([new.content], strongest)
-            self._deflated[digest, level] = self._deflated[digest, strongest]
-        return len(self._deflated[digest, level]) > old
-
-    def _deflate(self, contents: list[Content], level: int) -> None:
-        todo = {
-            (c.digest, level): c.data for c in contents if (c.digest, level) not in self._deflated
-        }
-        spans = deflate_all(
-            list(todo.values()), level, self.workspace.workers, self.workspace.spool
-        )
-        self._deflated |= zip(todo, spans, strict=True)
-
     def _with_content(self, member: Member, content: Content, level: int) -> Member:
-        data = self._deflated[content.digest, level]
+        data = self._deflater.deflated(content, level)
         stored = len(content.data) <= len(data)
         return replace(
             member,
@@ -196,7 +107,7 @@ class Packer:
                 or (options.effort == "max" and member.size and not options.excludes(name))
             )
         }
-        self._deflate([*contents.values(), *again.values()], level)
+        self._deflater.prepare([*contents.values(), *again.values()], level)
         members = dict(archive.members)
         for name, content in again.items():
             old = members[name]
@@ -223,8 +134,7 @@ class Packer:
             if not member.is_directory
         ]
         content = Content.of(Span.of_bytes(record.write_record(identity.path(name), rows)))
-        self._deflate([content], LEVELS["max"].deflate)
-        members[name] = self._with_content(self._new_member(name), content, LEVELS["max"].deflate)
+        members[name] = self._with_content(self._new_member(name), content, STRONGEST)
 
     def _no_bomb(self, packed: Packed, contents: Mapping[str, Content], level: int) -> Packed:
         """Zeros that could not be cut out deflate too well for PyPI, so leave some undeflated."""

@@ -132,3 +132,10 @@ def _with_inert_remnants(original: DeviceCode, code: DeviceCode) -> DeviceCode:
         if each.container.inert and each.role == "plain" and not slices
     }
     return DeviceCode(code.library, {**code.kept, **remnants}) if remnants else code
+
+
+def kept_gpus(each: LibraryPlan, gpus: Iterable[Gpu]) -> list[Gpu]:
+    """The GPUs that --arch does not give up."""
+    named = {entry.gpu.vendor for entry in each.options.arch}
+    chosen = [gpu for entry in each.options.arch if entry.real for gpu in entry.gpus]
+    return [*chosen, *(gpu for gpu in gpus if gpu.vendor not in named)]

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from wheelslim.core import guards
+from wheelslim.core import cautions
 from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.pack import Packed
@@ -89,6 +89,7 @@ def make_report(
         for job in jobs_for(each, placed)
     )
     frozen = {name: each.frozen for each in plan.libraries if each.frozen for name in each.names}
+    gpus = changes(inventory.gpus, plan.before, after)
     return RepairReport(
         wheel=str(wheel),
         output=str(output),
@@ -106,14 +107,14 @@ def make_report(
         driver_before=driver_needed(plan.before),
         driver_after=driver_needed(after),
         given_up=tuple(map(str, sorted(options.given_up))),
-        gpus=changes(inventory.gpus, plan.before, after),
+        gpus=gpus,
         libraries=tuple(
             _library(each, code, packed, encoder)
             for each, code in zip(plan.libraries, after, strict=True)
         ),
         left_alone=inventory.left_alone | frozen,
         verified=proof,
-        warnings=(*_wheel_warnings(packed), *guards.warnings(plan)),
+        warnings=(*_wheel_warnings(packed), *cautions.warnings(plan), *_raised_drivers(gpus)),
     )
 
 
@@ -122,7 +123,7 @@ def _library(
 ) -> LibraryReport:
     name = plan.names[0]
     old, new = packed.plan.inventory.wheel.members[name], packed.members[name]
-    notes = list(guards.opaque_notes(plan.before))
+    notes = list(cautions.opaque_notes(plan.before))
     if rewritten := packed.rewritten.get(plan):
         notes += rewritten.outcome.notes
         if rewritten.outcome.zeroed >= MIB // 16:
@@ -150,6 +151,14 @@ def _library(
         driver_after=driver_needed([after]),
         notes=tuple(notes),
     )
+
+
+def _raised_drivers(gpus: Sequence[GpuChange]) -> Iterator[str]:
+    """PTX needs the driver of its own toolkit release, which a cubin does not."""
+    for each in gpus:
+        had, needs = each.before.driver or 0, each.after.driver or 0
+        if had and needs > had and each.after.targets != each.before.targets:
+            yield f"{each.names} ({each.gpu}) now needs driver {needs}, where {had} was enough"
 
 
 def _wheel_warnings(packed: Packed) -> Iterator[str]:

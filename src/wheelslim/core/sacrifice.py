@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from wheelslim.core import guards
 from wheelslim.core.coverage import Harm
+from wheelslim.core.harms import harms
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.library import Placed
 from wheelslim.core.options import Options
@@ -36,8 +36,8 @@ def candidates(inventory: Inventory, survey: Survey, options: Options) -> list[C
         plan = make_plan(inventory, replace(options, given_up=targets))
         if not any(s.target for code in plan.after for kept in code.kept.values() for s in kept):
             return None
-        harms = list(guards.harms(plan).values())
-        counts = harms.count(Harm.LOST), harms.count(Harm.JIT), harms.count(Harm.OLDER)
+        worse = list(harms(plan).values())
+        counts = worse.count(Harm.LOST), worse.count(Harm.JIT), worse.count(Harm.OLDER)
         return Candidate(counts, survey.predict(plan), targets)
 
     targets = _targets(inventory)

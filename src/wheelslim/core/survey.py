@@ -64,12 +64,7 @@ def survey(
     inventory: Inventory, workers: Workers, encoding: Encoding | None, kernels: bool = False
 ) -> Survey:
     """Without an `encoding`, what repair would leave is not estimated."""
-    jobs = [
-        (library, each, batch)
-        for library in inventory.libraries
-        for each in library.placed
-        for batch in each.container.batches(each.container.slices)
-    ]
+    jobs = inventory.batches()
     results = workers.map(
         "measure",
         lambda job: _measure(job[1], job[2], encoding, kernels),

@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from wheelslim.errors import InputError
 from wheelslim.gpu.targets import (
@@ -27,7 +28,12 @@ _NUMBER = re.compile(
 _RTX_CARD = re.compile(r"((?:rtx[2-5]|gtx1)0)[5-9]0(?:ti|super)?")
 _ALIASES = {
     "a10g": 86, "a16": 86, "a2": 86, "a800": 80, "h20": 90, "h800": 90, "l20": 89, "b100": 100,
-    "orin": 87, "thor": 110, "xavier": 72, "rtxpro6000": 120,
+    "orin": 87, "thor": 110, "xavier": 72, "rtxpro6000": 120, "rtx2050": 86,
+}  # fmt: skip
+# As PyTorch reads them in TORCH_CUDA_ARCH_LIST.
+_GENERATIONS = {
+    "maxwell": "5.0 5.2+PTX", "pascal": "6.0 6.1+PTX", "volta": "7.0+PTX", "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX",
 }  # fmt: skip
 _LONGEST_NAME = 5  # words
 
@@ -83,6 +89,7 @@ def parse_list(value: str | Iterable[str | int | float]) -> tuple[Entry, ...]:
     for group in re.split(r"[,;]", text):
         words = group.split()
         while words:
+            words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
             count, entry = _first_entry(words)
             entries.append(entry)
             del words[:count]
@@ -96,7 +103,8 @@ def _first_entry(words: list[str]) -> tuple[int, Entry]:
     for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
         text = " ".join(words[:count])
         card = _RTX_CARD.fullmatch(key := _squeeze(text))
-        if gpu := _NAMED.get(card[1] if card else key):
+        joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
+        if not joins_numbers and (gpu := _NAMED.get(key) or _NAMED.get(card[1] if card else "")):
             return count, Entry(text, gpu, exact=gpu.vendor == AMD)
     word = words[0]
     if entry := _numbered(word):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ _OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
 # 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
 _KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | _CODEC_MASK | _SUFFIX_A | _SUFFIX_F
 
+_PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
 _INERT_PROBE_LIMIT = 16 * 2**10
 _TOOLKIT_PROBE_LIMIT = 32 * 2**20
 _SMALL_FATBIN = 512 * 2**10
@@ -221,10 +223,16 @@ def _probed(fatbin: Fatbin) -> Fatbin:
     if not toolkit and smallest.content_size <= _TOOLKIT_PROBE_LIMIT:
         tables = cubin.read_tables(_content(smallest))
         toolkit = cubin.toolkit(tables) if tables else 0
-    inert = all(s.content_size <= _INERT_PROBE_LIMIT for s in cubins) and all(
-        (tables := cubin.read_tables(_content(s))) and cubin.is_inert(tables) for s in cubins
-    )
-    return replace(fatbin, toolkit=toolkit, inert=inert)
+    small = all(not s.opaque and s.content_size <= _INERT_PROBE_LIMIT for s in fatbin.slices)
+    return replace(fatbin, toolkit=toolkit, inert=small and all(map(_is_inert, fatbin.slices)))
+
+
+def _is_inert(slice_: Slice) -> bool:
+    content = _content(slice_)
+    if slice_.target and slice_.target.virtual:
+        return not _PTX_DEFINITION.search(content)
+    tables = cubin.read_tables(content)
+    return tables is not None and cubin.is_inert(tables)
 
 
 def is_plausible(fatbin: Fatbin) -> bool:

@@ -9,6 +9,8 @@ from wheelslim.gpu import bundle, fatbin
 from wheelslim.gpu.model import Container
 from wheelslim.spans import Span
 
+_SMALLEST_SLICE = 256
+
 
 def parse(data: Span) -> Container:
     is_bundle = data.peek(0, 24).startswith((bundle.MAGIC, bundle.COMPRESSED_MAGIC))
@@ -24,6 +26,12 @@ def walk(section: Span) -> Iterator[Container]:
         position = section.skip_zeros(position + len(container.span))
 
 
+def has_traces(data: Span) -> bool:
+    """Whether a file that cannot be read might hold device code, or might have before a cut."""
+    signs = (fatbin.MAGIC[:4], bundle.MAGIC, bundle.COMPRESSED_MAGIC, b"nv_fatb", b"FatBinary")
+    return any(next(data.find_all(sign), None) is not None for sign in signs)
+
+
 def search(data: Span) -> Iterator[Container]:
     """Find fatbins among other bytes. Only what validates strictly counts."""
     end = 0
@@ -36,6 +44,6 @@ def search(data: Span) -> Iterator[Container]:
             continue
         end = position + len(found.span)
         # A bare header is a fatbin emptied in place only if zeros follow it.
-        emptied = data.peek(end, 64) == bytes(64)
+        emptied = data.peek(end, _SMALLEST_SLICE) == bytes(_SMALLEST_SLICE)
         if fatbin.is_plausible(found) and (found.slices or emptied):
             yield found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 NVIDIA, AMD = "nvidia", "amd"
@@ -19,6 +19,7 @@ CAPABILITIES = {
 }  # fmt: skip
 # Chips that exist only beside an Arm host, and may not share cubins with their major.
 INTEGRATED = frozenset({32, 53, 62, 72, 87, 88, 101, 110})
+_UNPLACED = 88  # nvcc knows it, but no product is known: it counts wherever it is built for
 NEWEST = max(CAPABILITIES)
 NEXT_MAJOR = (NEWEST // 10 + 1) * 10
 # Stand-ins for GPUs not made yet: a later minor of each recent major, and a later major.
@@ -65,7 +66,7 @@ class Gpu(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Reports show one stand-in for future GPUs. The others only keep slices alive."""
-        return self.vendor == AMD or self.number not in _FUTURE[:-1]
+        return self.vendor == AMD or self.number not in (_UNPLACED, *_FUTURE[:-1])
 
     @property
     def names(self) -> str:
@@ -113,12 +114,15 @@ def amd_target(target_id: str) -> Target | None:
     return None
 
 
-def gpus_for(targets: Iterable[Target], vendors: Iterable[str], arm_host: bool) -> tuple[Gpu, ...]:
+def gpus_for(
+    targets: Collection[Target], vendors: Iterable[str], arm_host: bool
+) -> tuple[Gpu, ...]:
     """Every GPU, present or future, that could be asked to run code with these targets."""
     found: list[Gpu] = []
     vendors = set(vendors)
     if NVIDIA in vendors:
-        present = [number for number in CAPABILITIES if arm_host or number not in INTEGRATED]
+        present = [n for n in CAPABILITIES if n not in INTEGRATED or (arm_host and n != _UNPLACED)]
+        present += {target.number for target in targets if target.number == _UNPLACED}
         # A major that only Jetsons belong to has no future on other hosts either.
         majors = {number // 10 for number in (*present, NEXT_MAJOR)}
         future = [number for number in _FUTURE if number // 10 in majors]

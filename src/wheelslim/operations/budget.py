@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from wheelslim.core import guards
+from wheelslim.core.concessions import CONCESSIONS
 from wheelslim.core.coverage import Harm
+from wheelslim.core.harms import describe_harms, harms
 from wheelslim.core.options import EFFORTS, Options
 from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.sacrifice import candidates
 from wheelslim.core.survey import Survey, survey
 from wheelslim.errors import Remedy, SizeError
-from wheelslim.gpu.drivers import ZSTD_DRIVER
 from wheelslim.sizes import exact
 from wheelslim.wheel.identity import Identity
 
@@ -21,28 +20,6 @@ from wheelslim.wheel.identity import Identity
 _FLOOR_WITH_ZSTD, _FLOOR_WITHOUT = 0.65, 0.85
 # A prediction this far over the limit is still worth a real build.
 _PREDICTION_SLACK = 1.04
-
-
-class Concession(NamedTuple):
-    """A way to save space that costs no GPU."""
-
-    flags: tuple[str, ...]
-    cost: str
-    apply: Callable[[Options], Options]
-
-
-CONCESSIONS = (
-    Concession(
-        ("--min-driver", str(ZSTD_DRIVER)),
-        f"needs driver {ZSTD_DRIVER} or newer",
-        lambda options: replace(options, min_driver=(ZSTD_DRIVER,)),
-    ),
-    Concession(
-        ("--strip", "all"),
-        "backtraces lose the names of static functions",
-        lambda options: replace(options, strip="all"),
-    ),
-)
 
 
 def fit(packer: Packer, options: Options, identity: Identity | None = None) -> Packed:
@@ -65,9 +42,11 @@ class _Budget:
         if options.require and (packed := next(self._sacrifices(options, rise=True), None)):
             return packed
         name = f"{self.identity.file_name}: " if self.identity else ""
+        tried = lossless.plan.options.effort == "max"
         error = SizeError(
             f"{name}the lossless steps leave {exact(lossless.size)}, "
             f"over the limit of {exact(self.limit)}"
+            + ("" if tried else ", and --effort max cannot close that gap")
         )
         error.remedies = tuple(self._remedies(options))
         if not error.remedies:
@@ -122,8 +101,8 @@ class _Budget:
                 yield Remedy(flags, packed.size, costs)
             elif (flags or not options.require) and "--strip" not in flags:
                 for reduced in self._sacrifices(changed, rise=False):
-                    harms = guards.describe_harms(guards.harms(reduced.plan))
-                    yield Remedy((*flags, *_drop_flags(reduced)), reduced.size, (*costs, *harms))
+                    worse = describe_harms(harms(reduced.plan))
+                    yield Remedy((*flags, *_drop_flags(reduced)), reduced.size, (*costs, *worse))
                     break
 
 
@@ -132,7 +111,7 @@ def _drop_flags(packed: Packed) -> tuple[str, ...]:
     if options.require:
         return ()  # the same search runs again
     targets = [*(entry.text for entry in options.drop_arch), *map(str, sorted(options.given_up))]
-    loses = Harm.LOST in guards.harms(packed.plan).values()
+    loses = Harm.LOST in harms(packed.plan).values()
     return "--drop-arch", ",".join(targets), *["--allow-gpu-loss"] * loses
 
 

@@ -15,7 +15,7 @@ from wheelslim.core.plan import reachable
 from wheelslim.core.report import Report
 from wheelslim.core.standing import Standing, listed_gpus, standing
 from wheelslim.core.verify.content import fingerprint
-from wheelslim.core.verify.image import read_image
+from wheelslim.core.verify.reader import read_image
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import MalformedError, VerificationError, concerning
 from wheelslim.gpu.drivers import ZSTD_DRIVER
@@ -53,12 +53,7 @@ class _Opened:
         self.codes = [DeviceCode(library) for library in inventory.libraries]
         self.findings: list[Finding] = []
         self.prints: dict[Slice, bytes] = {}
-        jobs = [
-            (library, each, batch)
-            for library in inventory.libraries
-            for each in library.placed
-            for batch in each.container.batches(each.container.slices)
-        ]
+        jobs = inventory.batches()
 
         def decode(job: tuple[Library, Placed, tuple[Slice, ...]]) -> Finding | None:
             library, each, batch = job

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelslim.core.breakdown import member_sizes
+from wheelslim.core.breakdown import member_sizes, target_costs
 from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.inventory import Inventory, read_wheel_or_library
 from wheelslim.core.kernel_table import kernel_table
@@ -16,7 +16,6 @@ from wheelslim.core.standing import GpuChange, changes
 from wheelslim.core.survey import survey
 from wheelslim.core.workspace import Workspace, open_workspace
 from wheelslim.errors import concerning
-from wheelslim.operations.show import target_costs
 from wheelslim.workers import Progress
 
 # Zipped size, size before zipping, and a count: of files, slices or instantiations.

@@ -56,7 +56,7 @@ def deliver(
             else:
                 path = staged.add(output, stream(packed.pieces))
             proof, after = verifier.verify(path, packed)
-            report = make_report(wheel, output, packed, packer.encoder, proof, after)
+            report = make_report(wheel, output, packed, packer.builder.encoder, proof, after)
             warnings = () if dry_run else _save_debug_info(packed, packer, staged)
             reports.append(replace(report, warnings=(*report.warnings, *warnings)))
         if not dry_run:
@@ -81,7 +81,9 @@ def _save_debug_info(packed: Packed, packer: Packer, staged: Staging) -> list[st
                 f"{plan.names[0]} has no build id, so gdb will not find its debug info by itself: "
                 f"load {folder / name} with symbol-file, or link with -Wl,--build-id"
             )
-        if folder / name not in staged.files:
+        # Symbols alone must not replace the debug info that an earlier run saved.
+        outdone = not host.strippable("debug") and (folder / name).exists()
+        if folder / name not in staged.files and not outdone:
             write_debug_file(host, scratch := packer.workspace.new_path())
             staged.add(folder / name, Span.of_file(scratch).chunks())
     return warnings

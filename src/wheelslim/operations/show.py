@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wheelslim.core import guards
-from wheelslim.core.breakdown import CodecUse, MemberSize, Part, codec_use, member_sizes, parts_of
+from wheelslim.core import cautions
+from wheelslim.core.breakdown import (
+    CodecUse,
+    MemberSize,
+    Part,
+    TargetCost,
+    codec_use,
+    member_sizes,
+    parts_of,
+    target_costs,
+)
+from wheelslim.core.concessions import CONCESSIONS
 from wheelslim.core.coverage import DeviceCode, Harm
-from wheelslim.core.gaps import Gap, find_gaps
+from wheelslim.core.harms import describe_harms, harms
 from wheelslim.core.inventory import Inventory, read_wheel_or_library
 from wheelslim.core.kernel_table import KernelTable, kernel_table
 from wheelslim.core.library import Library
+from wheelslim.core.missing_code import Gap, find_gaps
 from wheelslim.core.options import Options
 from wheelslim.core.plan import make_plan
 from wheelslim.core.report import Report
@@ -22,9 +32,7 @@ from wheelslim.core.standing import Standing, driver_needed, listed_gpus, standi
 from wheelslim.core.survey import Survey, survey
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import concerning
-from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Target
-from wheelslim.operations.budget import CONCESSIONS
 from wheelslim.sizes import PYPI_LIMIT, human
 from wheelslim.workers import Progress
 
@@ -38,15 +46,6 @@ class GpuStanding:
     gpu: str
     names: str
     standing: Standing
-
-
-@dataclass(frozen=True)
-class TargetCost:
-    target: str
-    slices: int
-    zipped: int
-    installed: int
-    saving: int | None  # of --drop-arch, beyond what a plain repair saves
 
 
 @dataclass(frozen=True)
@@ -120,24 +119,6 @@ def show(
         )
 
 
-def target_costs(inventory: Inventory, measured: Survey) -> dict[Target, TargetCost]:
-    found: dict[Target, list[Slice]] = defaultdict(list)
-    for library in inventory.libraries:
-        for slice_ in (s for each in library.placed for s in each.container.slices):
-            if slice_.target:
-                found[slice_.target] += [slice_] * len(library.names)
-    return {
-        target: TargetCost(
-            str(target),
-            len(slices),
-            sum(measured.slices[s].zipped for s in slices),
-            sum(s.size for s in slices),
-            None,
-        )
-        for target, slices in sorted(found.items())
-    }
-
-
 class _Advisor:
     def __init__(self, inventory: Inventory, measured: Survey, size: int) -> None:
         self.inventory, self.measured, self.size = inventory, measured, size
@@ -153,13 +134,13 @@ class _Advisor:
     def drop(self, target: Target) -> Suggestion:
         if target not in self._drops:
             plan = make_plan(self.inventory, Options(given_up=frozenset({target})))
-            harms = guards.harms(plan)
+            worse = harms(plan)
             flags = [
                 "--drop-arch",
                 str(target),
-                *["--allow-gpu-loss"] * (Harm.LOST in harms.values()),
+                *["--allow-gpu-loss"] * (Harm.LOST in worse.values()),
             ]
-            costs = guards.describe_harms(harms)
+            costs = describe_harms(worse)
             self._drops[target] = self._suggestion(flags, self.measured.predict(plan), costs)
         return self._drops[target]
 
@@ -190,7 +171,7 @@ def _warnings(codes: Sequence[DeviceCode], measured: Survey) -> Iterator[str]:
         library = code.library
         if fault := library.malformed or measured.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
-        yield from (f"{library.name}: {note}" for note in guards.opaque_notes(code))
+        yield from (f"{library.name}: {note}" for note in cautions.opaque_notes(code))
         span = library.host.loaded_span if library.host else 0
         if span >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wheelslim.core.coverage import DeviceCode, is_served
+from wheelslim.core.coverage import DeviceCode, Harm, is_served, targets_in
+from wheelslim.core.harms import harms
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.options import Options
 from wheelslim.core.pack import Packer
 from wheelslim.core.report import RepairReport, Report
-from wheelslim.errors import InputError
+from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.targets import AMD, CAPABILITIES, INTEGRATED, NVIDIA, Gpu, Target
 from wheelslim.operations.budget import fit
@@ -54,10 +55,10 @@ class SplitReport(Report):
 
 def split(wheel: Path, options: Options, progress: Progress | None = None) -> SplitReport:
     with open_job(wheel, options, progress) as packer:
-        whole = packer.plan(options)
+        whole = packer.builder.plan(options)
         inventory = packer.inventory
         served = [gpu for gpu in inventory.gpus if is_served(whole.after, gpu)]
-        groups = dict(options.variants) or _default_groups(whole.after, served)
+        groups = dict(options.variants) or _default_groups(whole.after, served, options.arch)
         if options.naming == "variant" and any(
             entry.gpu.vendor == AMD for entries in groups.values() for entry in entries
         ):
@@ -66,6 +67,7 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
                 hint="Use --naming local or --naming name.",
             )
         members = {label: _members(entries, served) for label, entries in groups.items()}
+        _check_required(options.require, [gpu for gpus in members.values() for gpu in gpus])
         capabilities = {
             label: _capabilities(gpus, chosen=bool(options.variants))
             for label, gpus in members.items()
@@ -96,8 +98,14 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
         reports = deliver(wheel, packer, outputs, extras)
     if options.naming == "variant":
         warnings += tuple(_misdirected(capabilities, reports))
-    meant = {gpu for gpus in members.values() for gpu in gpus}
-    vendors = {gpu.vendor for gpu in meant}
+    harmed = [harms(packed.plan) for _, packed in outputs[: len(groups)]]
+    left_out = [
+        gpu
+        for gpu in inventory.gpus
+        if is_served(whole.before, gpu)
+        and not any(gpu in gpus for gpus in members.values())
+        and all(each.get(gpu) == Harm.LOST for each in harmed)
+    ]
     return SplitReport(
         wheel=str(wheel),
         naming=options.naming,
@@ -107,7 +115,7 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
             for label, report in zip(jobs, reports, strict=True)
         ),
         index=next(map(str, extras), None),
-        left_out=_ids([gpu for gpu in served if gpu.vendor in vendors and gpu not in meant]),
+        left_out=_ids(left_out),
         note=_NAMING_NOTES[options.naming],
         warnings=warnings,
     )
@@ -117,12 +125,12 @@ def _ids(gpus: Sequence[Gpu]) -> tuple[str, ...]:
     return tuple(gpu.id for gpu in gpus if gpu.is_listed)
 
 
-def _default_groups(codes: Sequence[DeviceCode], served: Sequence[Gpu]) -> Groups:
+def _default_groups(
+    codes: Sequence[DeviceCode], served: Sequence[Gpu], arch: Sequence[Entry]
+) -> Groups:
     """One group for each major with cubins. A GPU that runs by JIT joins the nearest older one."""
-    targets = {
-        s.target for code in codes for kept in code.kept.values() for s in kept if not s.opaque
-    }
-    real = sorted(target for target in targets if target and not target.virtual)
+    targets = targets_in(codes)
+    real = [target for target in targets if not target.virtual]
     vendor = NVIDIA if any(target.vendor == NVIDIA for target in real) else AMD
     gpus = [gpu for gpu in served if gpu.vendor == vendor]
     present = {gpu.family for gpu in gpus if not gpu.is_future}
@@ -136,11 +144,19 @@ def _default_groups(codes: Sequence[DeviceCode], served: Sequence[Gpu]) -> Group
             hint="Name the groups with --variant LABEL=LIST." if targets else None,
         )
     groups: Groups = {}
-    for gpu in gpus:
-        number = lowest[max((f for f in lowest if f <= gpu.family), default=min(lowest))].number
+    listed = [entry for entry in arch if entry.gpu.vendor == vendor]
+    for entry in listed or [Entry(gpu.id, gpu) for gpu in gpus]:
+        older = (family for family in lowest if family <= entry.gpu.family)
+        number = lowest[max(older, default=min(lowest))].number
         label = f"gfx{number:x}" if vendor == AMD else f"sm{number}"
-        groups[label] = (*groups.get(label, ()), Entry(gpu.id, gpu))
+        groups[label] = (*groups.get(label, ()), entry)
     return groups
+
+
+def _check_required(required: Sequence[Entry], grouped: Sequence[Gpu]) -> None:
+    for entry in required:
+        if entry.gpu not in grouped and entry.gpu.vendor in {gpu.vendor for gpu in grouped}:
+            raise RequirementError(f"{entry.gpu} is required, but no variant lists it")
 
 
 def _members(entries: Sequence[Entry], served: Sequence[Gpu]) -> list[Gpu]:
@@ -173,11 +189,15 @@ def _misdirected(
 
 
 def _narrowed(options: Options, entries: tuple[Entry, ...], gpus: Sequence[Gpu]) -> Options:
-    """A variant's list replaces --arch for its vendor, and --require counts for its own GPUs."""
+    """A variant's list replaces any arch option, and --require counts for its own GPUs."""
     vendors = {entry.gpu.vendor for entry in entries}
     others = tuple(entry for entry in options.arch if entry.gpu.vendor not in vendors)
     required = (e for e in options.require if e.gpu in gpus or e.gpu.vendor not in vendors)
-    return replace(options, arch=entries + others, require=tuple(required))
+    overrides = tuple(
+        each._replace(values=tuple(pair for pair in each.values if pair[0] != "arch"))
+        for each in options.overrides
+    )
+    return replace(options, arch=entries + others, require=tuple(required), overrides=overrides)
 
 
 def _identity(

@@ -78,6 +78,7 @@ class Archive:
                 if name in self.members:
                     raise InputError("the name occurs twice")
                 self.members[name], self._rows[name] = self._member(name, row), row
+        self.names_are_flagged = all(row.orig_filename == name for name, row in self._rows.items())
         self._check_no_overlap()
         self.dist_info = self._find_dist_info()
         self.record_name = f"{self.dist_info}/RECORD"
@@ -123,6 +124,8 @@ class Archive:
         if len(matching) != 1:
             found = ", ".join(folders) or "none"
             raise InputError(f"not a wheel: it needs one .dist-info of {project}; found {found}")
+        if matching[0].removesuffix(".dist-info").count("-") != 1:
+            raise InputError("a hyphen in its name or version must be _", member=matching[0])
         for required in (f"{matching[0]}/WHEEL", f"{matching[0]}/METADATA"):
             if required not in self.members:
                 raise InputError("not a wheel: this member is missing", member=required)

@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from wheelslim.core.coverage import DeviceCode, Harm, worst_harm
-from wheelslim.core.guards import kept_gpus
 from wheelslim.core.library import Placed
-from wheelslim.core.plan import LibraryPlan
+from wheelslim.core.plan import LibraryPlan, kept_gpus
 from wheelslim.core.verify.content import fingerprint
 from wheelslim.core.verify.image import Image
 from wheelslim.errors import MalformedError, VerificationError
@@ -125,7 +124,7 @@ def compare_contents(comparison: Comparison) -> None:
 
 
 def verify_gpus(plan: LibraryPlan, gpus: Sequence[Gpu]) -> None:
-    """Check the plan's promise on the slices that were just found in the output."""
+    """`pair_slices` shows that the output holds the planned slices. This checks the plan."""
     options = plan.options
     required = [gpu for entry in options.require if entry.real for gpu in entry.gpus]
     promised = {*required, *([] if options.given_up else kept_gpus(plan, gpus))}

@@ -12,7 +12,7 @@ from wheelslim.core.plan import LibraryPlan
 from wheelslim.core.verify import device
 from wheelslim.core.verify.archive import verify_archive
 from wheelslim.core.verify.host import verify_host
-from wheelslim.core.verify.image import read_image
+from wheelslim.core.verify.reader import read_image
 from wheelslim.core.workspace import Workspace
 from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.gpu.model import Container

@@ -1,0 +1,25 @@
+"""The second reading of a library, which never uses LIEF."""
+
+from __future__ import annotations
+
+import pefile
+from elftools.common.exceptions import ELFError
+
+from wheelslim.core.verify.elf_image import read_elf
+from wheelslim.core.verify.image import Image, Mapping
+from wheelslim.core.verify.pe_image import read_pe
+from wheelslim.errors import MalformedError, VerificationError
+from wheelslim.spans import NamedFile, Span
+
+
+def read_image(data: Span) -> Image:
+    assert isinstance(data.source, NamedFile)
+    head = data.peek(0, 4)
+    try:
+        if head == b"\x7fELF":
+            return read_elf(data, data.source.path)
+        if head[:2] == b"MZ":
+            return read_pe(data, data.source.path)
+    except (ELFError, pefile.PEFormatError, MalformedError, ArithmeticError, ValueError) as error:
+        raise VerificationError(f"its headers cannot be read: {error}") from error
+    return Image(data, [Mapping(0, 0, len(data), len(data), 0)], device_ranges=[(0, len(data))])
