@@ -10,11 +10,14 @@ from pathlib import Path
 import pefile
 import pytest
 from corpus import WHEELS, fetch
+from elftools.elf.elffile import ELFFile
 from support.fatbins import slices
 from support.programs import run, tool
 from support.wheels import assert_record_valid
 
 import wheelslim
+from wheelslim.core.options import Options, parse_options
+from wheelslim.operations.job import open_job
 
 pytestmark = pytest.mark.corpus
 large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELSLIM_LARGE is unset")
@@ -135,18 +138,21 @@ def test_dropping_75_from_xgboost_is_refused(tmp_path):
 @large
 @pytest.mark.parametrize("name", ["openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm"])
 def test_predicted_savings_are_within_a_tenth(name):
-    plain = wheelslim.repair(fetch(name), dry_run=True).size_after
-    for target in wheelslim.show(fetch(name)).targets:
-        options = {"drop_arch": target.target, "allow_gpu_loss": True, "dry_run": True}
-        real = plain - wheelslim.repair(fetch(name), **options).size_after
-        if real > MIB:
-            assert target.saving == pytest.approx(real, rel=0.1), target.target
+    ratios = {}
+    # One packer builds every real wheel, so that each slice is encoded once.
+    with open_job(fetch(name), Options(), None) as packer:
+        plain = packer.pack(Options()).size
+        for each in wheelslim.show(fetch(name)).targets:
+            options = parse_options({"drop_arch": each.target, "allow_gpu_loss": True})
+            if (real := plain - packer.pack(options).size) > MIB:
+                ratios[each.target] = round(each.saving / real, 3)
+    print(name, ratios)
+    assert ratios
+    assert all(0.9 <= ratio <= 1.1 for ratio in ratios.values()), ratios
 
 
 @large
 def test_nvlink_links_stripped_objects_to_the_same_code(tmp_path):
-    from elftools.elf.elffile import ELFFile
-
     def linked_code(wheel, folder):
         (library,) = extract(wheel, r"_core.*\.so$", folder)
         objects = []

@@ -31,7 +31,8 @@ def warnings(plan: Plan) -> Iterator[str]:
             yield f"{entry.gpu} is required, but never ran {counted(missing, 'fatbin')}"
     for entry in options.drop_arch:
         if not any(map(entry.names, targets)):
-            yield f"--drop-arch {entry.text} matches nothing; the wheel holds {spell_targets(targets)}"
+            held = spell_targets(targets)
+            yield f"--drop-arch {entry.text} matches nothing; the wheel holds {held}"
         elif stayed := [target for target in targets_in(plan.after) if entry.names(target)]:
             yield f"--drop-arch {entry.text}: some {spell_targets(stayed)} had to be kept"
     if options.min_driver and not options.allows_zstd:
