@@ -1,5 +1,6 @@
 import importlib.util
 import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -25,8 +26,9 @@ def launch(workload):
     return lambda library: workload("fixture", runtime, library)
 
 
-def slimmed(folder, name, **options):
-    wheel = make_wheel(folder, {"demo/lib.so": fixture(f"{name}.so")})
+def slimmed(folder, library, **options):
+    content = library.read_bytes() if isinstance(library, Path) else fixture(f"{library}.so")
+    wheel = make_wheel(folder, {"demo/lib.so": content})
     report = wheelslim.repair(wheel, wheel_dir=folder / "out", **options)
     with zipfile.ZipFile(report.output) as archive:
         return Path(archive.extract("demo/lib.so", folder / "site"))
@@ -65,6 +67,32 @@ def test_driver_relinks_a_stripped_cubin_with_ptx(tmp_path, launch):
 
 def test_objects_stand_in_for_a_dropped_linked_cubin(tmp_path, launch):
     assert launch(slimmed(tmp_path, "rdc", drop_arch="sm_90")) == launch(FIXTURES / "rdc.so")
+
+
+def test_relink_fails_when_one_object_has_no_fit(tmp_path, launch):
+    library = slimmed(tmp_path, "rdc_relink", drop_arch="compute_80", allow_gpu_loss=True)
+    (status,) = (row.standing.status for row in wheelslim.show(library).gpus if row.gpu == "9.0")
+    assert status == "cannot-run"
+    assert launch(library)["error"] != 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("best", "other", "mark"),
+    [
+        ("compute_80,code=sm_90", "compute_90,code=compute_90", 8000),
+        ("compute_90a,code=sm_90a", "compute_90,code=sm_90", 9001),
+        ("compute_80,code=compute_80", "compute_75,code=compute_75", 8000),
+    ],
+)
+def test_the_slice_that_is_kept_is_the_one_that_loads(tmp_path, launch, best, other, mark, order):
+    library, source = tmp_path / "lib.so", Path(__file__).parent / "workloads/which_slice.cu"
+    flags = [f"-gencode=arch={each}" for each in (best, other)[::order]]
+    command = ["nvcc", "-shared", "-Xcompiler=-fPIC", "-cudart=none", "-nodlink", *flags]
+    subprocess.run([*command, "-o", library, source], check=True)
+    kept = slimmed(tmp_path, library, arch="H100")
+    assert [len(fatbin) for fatbin in slices(kept.read_bytes())] == [1]
+    assert launch(library) == launch(kept) == {"error": 0, "checksum": mark}
 
 
 def test_control_slimmed_to_sm_80_fails(tmp_path, launch):
