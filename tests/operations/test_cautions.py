@@ -24,6 +24,13 @@ def test_a_gpu_that_now_needs_a_newer_driver_is_named(slim):
     assert "H100, H200, GH200 (9.0) now needs driver 555, where 525 was enough" in report.warnings
 
 
+def test_a_gpu_that_was_not_asked_for_gets_no_driver_warning(slim):
+    report = slim({LIBRARY: fixture("cuda12.so")}, arch="B200").report
+    (hopper,) = (change for change in report.gpus if change.gpu == "9.0")
+    assert hopper.after.driver > hopper.before.driver
+    assert report.warnings == ()
+
+
 def test_a_virtual_entry_that_costs_its_gpu_a_fatbin_warns(slim):
     members = library(fatbin_of("sm_80", "sm_90", "compute_90"), fatbin_of("sm_80", "sm_90"))
     warning = slim(members, arch="80-real;90-virtual").report.warnings[0]

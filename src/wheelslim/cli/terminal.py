@@ -20,6 +20,7 @@ _STAGES = {
     "rewrite": "rewriting libraries",
     "pack": "packing",
     "verify": "verifying",
+    "report": "adding up savings",
     "publish": "publishing",
 }
 

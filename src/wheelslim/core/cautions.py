@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from wheelslim.core.coverage import (
-    DeviceCode,
-    spell_targets,
-    targets_in,
-)
+from wheelslim.core.coverage import DeviceCode, spell_targets, targets_in
 from wheelslim.core.harms import describe_harms, harms
 from wheelslim.core.options import matches
 from wheelslim.core.plan import Plan
-from wheelslim.core.standing import standing
+from wheelslim.core.standing import GpuChange, standing
+from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.gpu.targets import Gpu
 from wheelslim.sizes import counted
@@ -53,6 +50,17 @@ def warnings(plan: Plan) -> Iterator[str]:
 
 def _newly_missing(plan: Plan, gpu: Gpu) -> int:
     return max(0, standing(plan.after, gpu).missing - standing(plan.before, gpu).missing)
+
+
+def raised_drivers(gpus: Sequence[GpuChange], arch: Sequence[Entry]) -> Iterator[str]:
+    """PTX needs the driver of its own toolkit release, which a cubin does not."""
+    wanted = {gpu.id for entry in arch for gpu in entry.gpus}
+    wants_all = not arch or any(entry.virtual for entry in arch)
+    for each in gpus:
+        had, needs = each.before.driver or 0, each.after.driver or 0
+        raised = had and needs > had and each.after.targets != each.before.targets
+        if raised and (wants_all or each.gpu in wanted):
+            yield f"{each.names} ({each.gpu}) now needs driver {needs}, where {had} was enough"
 
 
 def opaque_notes(library_code: DeviceCode) -> Iterator[str]:

@@ -13,7 +13,6 @@ from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.pack import Packed
 from wheelslim.core.plan import LibraryPlan
-from wheelslim.core.savings import attribute
 from wheelslim.core.standing import GpuChange, changes, driver_needed
 from wheelslim.core.verify.verifier import Verification
 from wheelslim.sizes import MIB, PYPI_LIMIT, counted, human
@@ -78,6 +77,7 @@ def make_report(
     encoder: Encoder,
     proof: Verification,
     after: Sequence[DeviceCode],
+    savings: dict[str, int],
 ) -> RepairReport:
     plan, inventory, options = packed.plan, packed.plan.inventory, packed.plan.options
     limit = options.max_size or PYPI_LIMIT
@@ -102,7 +102,7 @@ def make_report(
         installed_after=packed.installed_size,
         limit=limit,
         room=limit - packed.size,
-        savings=attribute(packed, encoder),
+        savings=savings,
         zstd_saving=zstd_saving,
         driver_before=driver_needed(plan.before),
         driver_after=driver_needed(after),
@@ -114,7 +114,11 @@ def make_report(
         ),
         left_alone=inventory.left_alone | frozen,
         verified=proof,
-        warnings=(*_wheel_warnings(packed), *cautions.warnings(plan), *_raised_drivers(gpus)),
+        warnings=(
+            *_wheel_warnings(packed),
+            *cautions.warnings(plan),
+            *cautions.raised_drivers(gpus, options.arch),
+        ),
     )
 
 
@@ -151,14 +155,6 @@ def _library(
         driver_after=driver_needed([after]),
         notes=tuple(notes),
     )
-
-
-def _raised_drivers(gpus: Sequence[GpuChange]) -> Iterator[str]:
-    """PTX needs the driver of its own toolkit release, which a cubin does not."""
-    for each in gpus:
-        had, needs = each.before.driver or 0, each.after.driver or 0
-        if had and needs > had and each.after.targets != each.before.targets:
-            yield f"{each.names} ({each.gpu}) now needs driver {needs}, where {had} was enough"
 
 
 def _wheel_warnings(packed: Packed) -> Iterator[str]:

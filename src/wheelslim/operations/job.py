@@ -15,6 +15,7 @@ from wheelslim.core.options import Options
 from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.publish import Staging, staging
 from wheelslim.core.report import RepairReport, make_report
+from wheelslim.core.savings import Attribution
 from wheelslim.core.verify.verifier import Verifier
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import InputError, concerning
@@ -47,6 +48,8 @@ def deliver(
 ) -> list[RepairReport]:
     """Write and verify each wheel under a temporary name, then name them all."""
     workspace, verifier = packer.workspace, Verifier(packer.workspace)
+    encoder = packer.builder.encoder
+    attribution = Attribution(encoder, workspace.workers)
     dry_run = outputs[0][1].plan.options.dry_run
     reports = []
     with staging() as staged:
@@ -56,7 +59,8 @@ def deliver(
             else:
                 path = staged.add(output, stream(packed.pieces))
             proof, after = verifier.verify(path, packed)
-            report = make_report(wheel, output, packed, packer.builder.encoder, proof, after)
+            savings = attribution.savings(packed)
+            report = make_report(wheel, output, packed, encoder, proof, after, savings)
             warnings = () if dry_run else _save_debug_info(packed, packer, staged)
             reports.append(replace(report, warnings=(*report.warnings, *warnings)))
         if not dry_run:
