@@ -29,13 +29,24 @@ def filler(seed: int, size: int) -> bytes:
 
 
 def large_library(scale: int) -> Members:
-    block = filler(0, 8 * MIB)
-    targets = ("sm_80", "sm_86", "sm_90")
-    fatbins = [
-        make_fatbin([make_slice(target, b"%8d" % number + block) for target in targets])
-        for number in range(9 * scale)
-    ]
-    yield "demo/large.so", [make_library(fatbins)]
+    """Code cannot reach across 2 GiB, so the linker has to put the fatbins last."""
+    block, assembly = filler(0, 8 * MIB), ['.section .note.GNU-stack,""']
+    targets = ("sm_80", "sm_90", "compute_80", "compute_90")  # compute_80 is unreachable
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for number in range(9 * scale):
+            content = b"%8d" % number + block
+            slices = [make_slice(target, content) for target in targets]
+            (folder / str(number)).write_bytes(make_fatbin(slices))
+            assembly += ['.section .nv_fatbin,"a"', f'fatbin{number}: .incbin "{number}"']
+            assembly += ['.section .nvFatBinSegment,"aw"', ".balign 8", ".long 0x466243B1, 1"]
+            assembly += [f".quad fatbin{number}, 0"]
+        (folder / "large.s").write_text("\n".join([*assembly, ""]))
+        script = "SECTIONS { .nv_fatbin ALIGN(4096) + 4096 : { *(.nv_fatbin) } } INSERT AFTER .bss"
+        (folder / "last.ld").write_text(script)
+        command = ["gcc", "-shared", "-Wl,-T,last.ld", "-o", "large.so", "large.s"]
+        subprocess.run(command, cwd=folder, check=True)
+        yield "demo/large.so", [(folder / "large.so").read_bytes()]
 
 
 def large_member(scale: int) -> Members:
@@ -108,11 +119,16 @@ def write_wheel(folder: Path, members: Members) -> Path:
 def repair(wheel: Path, folder: Path, install: bool) -> list[object]:
     seconds, peak = measure("wheelslim", "repair", "-w", folder / "out", wheel)
     output = folder / "out" / wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        largest = max(row.file_size for row in archive.infolist())
     if install:
         command = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-cache", "--no-index"]
         subprocess.run([*command, "--target", folder / "site", output], check=True)
+        for library in folder.glob("site/demo/*.so"):
+            load = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
+            subprocess.run([sys.executable, "-c", load, library], check=True)
     sizes = f"{wheel.stat().st_size / MIB:.1f} to {output.stat().st_size / MIB:.1f}"
-    return [sizes, round(seconds, 1), peak // MIB]
+    return [sizes, largest // MIB, peak // MIB, round(seconds, 1)]
 
 
 def main() -> None:
@@ -126,9 +142,10 @@ def main() -> None:
                 folder = Path(scratch)
                 wheel = write_wheel(folder, CASES[name](scale)) if scale else fetch(name)
                 results.append(repair(wheel, folder, install=scale == 10))
-        rows.append([name, *results[-1], results[0][1] if name in CASES else ""])
+        rows.append([name, *results[-1], results[0][-1] if name in CASES else ""])
         print(rows[-1], file=sys.stderr)
-    print_table(["case", "wheel, MiB", "seconds", "peak memory, MiB", "seconds at a tenth"], rows)
+    sizes = ["wheel, MiB", "largest member, MiB", "peak memory, MiB"]
+    print_table(["case", *sizes, "seconds", "seconds at a tenth"], rows)
 
 
 if __name__ == "__main__":
