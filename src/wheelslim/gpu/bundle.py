@@ -13,7 +13,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.gpu import codecs
 from wheelslim.gpu.model import HOST_ENTRY, Container, Encoded, Encoding, Slice
 from wheelslim.gpu.targets import AMD, amd_target
-from wheelslim.gpu.zipped import estimate_zipped
+from wheelslim.gpu.zipped import estimate_by_samples
 from wheelslim.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -93,7 +93,7 @@ class Bundle(Container):
         return pieces
 
     def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
-        size = slice_.size if self.version else estimate_zipped(Span.of_bytes(content))
+        size = slice_.size if self.version else estimate_by_samples(content)
         return size, size
 
     def identity(self, slice_: Slice) -> bytes:

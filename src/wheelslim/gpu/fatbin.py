@@ -121,10 +121,10 @@ class Fatbin(Container):
 
     def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
         content = recode.strip(slice_, content, encoding).content
-        with_zstd = recode.estimate(content, encoding, zstd=True, share=6 if self.uses_zstd else 16)
+        with_zstd = recode.estimate_zstd(content, encoding, share=6 if self.uses_zstd else 16)
         if self.uses_zstd:
             return with_zstd, with_zstd
-        return recode.estimate(content, encoding, zstd=False, share=16), with_zstd
+        return recode.estimate_lz4(content, encoding), with_zstd
 
     def identity(self, slice_: Slice) -> bytes:
         return _header(slice_.header, "raw", 0, 0)

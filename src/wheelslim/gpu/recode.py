@@ -8,10 +8,16 @@ from wheelslim.gpu import cubin
 from wheelslim.gpu.codecs import Codec, encode_lz4, encode_zstd
 from wheelslim.gpu.model import Encoding, Slice
 from wheelslim.gpu.targets import NVIDIA
-from wheelslim.gpu.zipped import estimate_zipped, extrapolate, samples, zipped_size
+from wheelslim.gpu.zipped import (
+    estimate_by_samples,
+    estimate_zipped,
+    extrapolate,
+    samples,
+    zipped_size,
+)
 from wheelslim.spans import Span, align_up
 
-_SMALLEST_SAMPLE, _ZSTD_SAMPLE = 2**16, 2**20
+_SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**16, 2**22
 
 
 class Stripped(NamedTuple):
@@ -73,24 +79,30 @@ def _zips_smaller(new: bytes, old: bytes) -> bool:
 def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
     sample = samples(Span.of_bytes(lz4), 16, 2**15)
     with_lz4 = len(lz4) * sum(map(zipped_size, sample)) // sum(map(len, sample))
-    return max(0, with_lz4 - estimate(content, encoding, zstd=True, share=24))
+    return max(0, with_lz4 - estimate_zstd(content, encoding, share=24))
 
 
-def estimate(content: bytes, encoding: Encoding, zstd: bool, share: int) -> int:
-    """Run the codec's quick level over everything, and the real one over a sample."""
+def estimate_lz4(content: bytes, encoding: Encoding) -> int:
+    return estimate_by_samples(
+        content,
+        cheap=lambda data: len(encode_lz4(data, 0)),
+        dear=lambda data: zipped_size(encode_lz4(data, encoding.lz4_level)),
+    )
+
+
+def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
+    """Run a quick level over everything, and the real one over one part in `share`."""
 
     def cheap(data: bytes) -> int:
-        return len(encode_zstd(data, 2) if zstd else encode_lz4(data, 0))
+        return len(encode_zstd(data, 2))
 
     def dear(data: bytes) -> int:
-        if zstd:
-            return len(encode_zstd(data, encoding.zstd_level))
-        return zipped_size(encode_lz4(data, encoding.lz4_level))
+        return len(encode_zstd(data, encoding.zstd_level))
 
     if len(content) < _SMALLEST_SAMPLE:
         return dear(content)
-    # zstd finds matches far apart, so it needs long samples. LZ4 sees only 64 KiB.
-    size = min(max(len(content) // share, _SMALLEST_SAMPLE), 4 * _ZSTD_SAMPLE if zstd else 2**17)
+    # zstd finds matches far apart, so it needs long samples.
+    size = min(max(len(content) // share, _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
     return extrapolate(cheap(content), samples(Span.of_bytes(content), share, size), cheap, dear)
 
 

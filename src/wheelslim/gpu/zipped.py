@@ -15,6 +15,10 @@ def zipped_size(data: bytes) -> int:
     return len(deflate.deflate_compress(data, 6))
 
 
+def _quickly_zipped(data: bytes) -> int:
+    return len(deflate.deflate_compress(data, 1))
+
+
 def samples(data: Span, share: int, size: int = _SAMPLE) -> list[bytes]:
     """Evenly spread pieces that make up about one part in `share`, or all of a short input."""
     if len(data) <= size:
@@ -32,19 +36,30 @@ def extrapolate(
     return whole * sum(pair[1] for pair in pairs) // max(1, sum(pair[0] for pair in pairs))
 
 
-def estimate_zipped(data: Span) -> int:
-    def quick(chunk: bytes) -> int:
-        return len(deflate.deflate_compress(chunk, 1))
+def estimate_by_samples(
+    data: bytes,
+    cheap: Callable[[bytes], int] = _quickly_zipped,
+    dear: Callable[[bytes], int] = zipped_size,
+) -> int:
+    """A close estimate of `dear`, for codecs that look back no more than 64 KiB."""
+    # With fewer or shorter samples, a cubin's mix of code and tables puts it off by 10%.
+    share = min(16, len(data) // (3 * _SAMPLE))
+    if share < 2:
+        return dear(data)
+    return extrapolate(cheap(data), samples(Span.of_bytes(data), share), cheap, dear)
 
+
+def estimate_zipped(data: Span) -> int:
+    """Quicker and coarser, since it reads only a quarter."""
     if len(data) <= 4 * _SAMPLE:
         return zipped_size(data.read()) if len(data) else 0
     survey = samples(data, 4, _SAMPLE // 4)
-    whole = sum(map(quick, survey)) * len(data) // sum(map(len, survey))
-    return extrapolate(whole, survey[::4], quick, zipped_size)
+    whole = sum(map(_quickly_zipped, survey)) * len(data) // sum(map(len, survey))
+    return extrapolate(whole, survey[::4], _quickly_zipped, zipped_size)
 
 
 def roughly_zipped(spans: Sequence[Span]) -> int:
-    """A quicker and coarser estimate for many spans together, from 48 samples."""
+    """The coarsest estimate, for many spans together, from 48 samples."""
     total = total_size(spans)
     stride = max(total // 48, _SAMPLE // 4)
     picked, position = [], 0
