@@ -1,12 +1,14 @@
 import io
+import random
 import shlex
 import struct
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
 from support.elf import make_library
-from support.fatbins import slices
+from support.fatbins import make_fatbin, make_slice, slices
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel, members
 
@@ -135,3 +137,21 @@ def test_a_library_near_2_gib_gets_a_warning(share, warns):
 def test_a_wheel_without_libraries():
     report = wheelslim.show(make_wheel(Path("dist"), {"demo.py": b""}))
     assert (report.gpus, report.targets, report.suggestions) == ((), (), ())
+
+
+def test_savings_are_predicted_from_a_sample_of_many_slices(tmp_path):
+    def text(seed, size):
+        numbers = random.Random(seed).choices(range(40), k=size)
+        return b"".join(b"add.s32 %%r%d, %%r%d;\n" % pair for pair in pairwise(numbers))
+
+    targets = ("sm_80", "sm_90")
+    fatbins = [
+        make_fatbin([make_slice(t, text(t + str(n), 500 + 20 * n), "lz4") for t in targets])
+        for n in range(120)
+    ]
+    wheel = make_wheel(tmp_path, {"demo/lib.so": make_library(fatbins)})
+    plain = wheelslim.repair(wheel, dry_run=True).size_after
+    real = plain - wheelslim.repair(wheel, dry_run=True, arch="sm_80").size_after
+    (cost,) = (each for each in wheelslim.show(wheel).targets if each.target == "sm_90")
+    assert cost.saving == pytest.approx(real, rel=0.1)
+    assert cost.zipped != pytest.approx(real, rel=0.1)  # so re-encoding had to be foreseen

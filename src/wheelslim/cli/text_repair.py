@@ -89,11 +89,11 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield from gpu_table(rows)
     if verbose and report.libraries:
         yield "Libraries"
-        yield from table(
-            [(each.member, sizes(each.size_before, each.size_after)) for each in report.libraries],
-            "<<",
-            flexible=0,
-        )
+        libraries = [
+            (each.member, sizes(each.size_before, each.size_after) if each.changed else "unchanged")
+            for each in report.libraries
+        ]
+        yield from table(libraries, "<<", flexible=0)
     notes = [f"{name} is left alone: {reason}" for name, reason in report.left_alone.items()]
     for each in report.libraries:
         if each.duplicates:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.library import Library, Placed
 from wheelslim.core.plan import Plan
+from wheelslim.core.sampling import stand_ins
 from wheelslim.core.savings import apportion
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import recode
 from wheelslim.gpu.kernels import kernels_in
 from wheelslim.gpu.model import Encoding, Slice
-from wheelslim.gpu.zipped import estimate_zipped, roughly_zipped
+from wheelslim.gpu.zipped import estimate_zipped, roughly_zipped, zipped_lz4
 from wheelslim.spans import Span, gaps
 from wheelslim.workers import Workers
 
@@ -26,6 +28,15 @@ class SliceCost:
     with_zstd: int = 0  # the same, if zstd is allowed everywhere
     debug_share: float = 0.0
     kernels: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def stripped(self) -> float:
+        return max(1.0, self.zipped * (1 - self.debug_share))
+
+    def follow(self, others: Sequence[SliceCost]) -> None:
+        """Assume that it shrinks as `others` do."""
+        self.repaired = int(self.stripped * fmean(o.repaired / o.stripped for o in others))
+        self.with_zstd = int(self.stripped * fmean(o.with_zstd / o.stripped for o in others))
 
 
 class HostCost(NamedTuple):
@@ -65,9 +76,10 @@ def survey(
 ) -> Survey:
     """Without an `encoding`, what repair would leave is not estimated."""
     jobs = inventory.batches()
+    spared = stand_ins(inventory.libraries) if encoding else {}
     results = workers.map(
         "measure",
-        lambda job: _measure(job[1], job[2], encoding, kernels),
+        lambda job: _measure(job[1], job[2], encoding, spared, kernels),
         jobs,
         lambda job: job[1].container.working_memory(job[2]),
     )
@@ -77,6 +89,8 @@ def survey(
         slices.update(costs)
         if fault:
             faults.setdefault(library, fault)
+    for slice_, others in spared.items():
+        slices[slice_].follow([slices[other] for other in others])
     libraries = inventory.libraries
     hosts = workers.map("measure", _measure_host, libraries, lambda library: len(library.data) // 4)
     result = Survey(slices, dict(zip(libraries, hosts, strict=True)), faults)
@@ -87,11 +101,15 @@ def survey(
 
 
 def _measure(
-    placed: Placed, batch: Sequence[Slice], encoding: Encoding | None, kernels: bool
+    placed: Placed,
+    batch: Sequence[Slice],
+    encoding: Encoding | None,
+    spared: Collection[Slice],
+    kernels: bool,
 ) -> tuple[dict[Slice, SliceCost], str]:
     costs = {}
     for slice_ in batch:
-        zipped = slice_.size if slice_.codec == "zstd" else estimate_zipped(slice_.payload)
+        zipped = _zipped(slice_)
         costs[slice_] = SliceCost(zipped, zipped, zipped)
     try:
         for slice_, content in zip(batch, placed.container.contents(batch), strict=True):
@@ -99,12 +117,18 @@ def _measure(
             cost.debug_share = recode.debug_share(slice_, content)
             if kernels:
                 cost.kernels = kernels_in(slice_, content)
-            if encoding and not placed.stray and not slice_.opaque:
+            if encoding and not (placed.stray or slice_.opaque or slice_ in spared):
                 estimates = placed.container.estimate(slice_, content, encoding)
                 cost.repaired, cost.with_zstd = (min(cost.zipped, each) for each in estimates)
     except MalformedError as error:
         return costs, str(error)
     return costs, ""
+
+
+def _zipped(slice_: Slice) -> int:
+    if slice_.codec == "zstd":
+        return slice_.size
+    return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
 
 
 def _measure_host(library: Library) -> HostCost:

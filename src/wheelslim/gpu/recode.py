@@ -13,6 +13,7 @@ from wheelslim.gpu.zipped import (
     estimate_zipped,
     extrapolate,
     samples,
+    zipped_lz4,
     zipped_size,
 )
 from wheelslim.spans import Span, align_up
@@ -77,9 +78,7 @@ def _zips_smaller(new: bytes, old: bytes) -> bool:
 
 
 def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
-    sample = samples(Span.of_bytes(lz4), 16, 2**15)
-    with_lz4 = len(lz4) * sum(map(zipped_size, sample)) // sum(map(len, sample))
-    return max(0, with_lz4 - estimate_zstd(content, encoding, share=24))
+    return max(0, zipped_lz4(Span.of_bytes(lz4)) - estimate_zstd(content, encoding, share=24))
 
 
 def estimate_lz4(content: bytes, encoding: Encoding) -> int:

@@ -58,6 +58,12 @@ def estimate_zipped(data: Span) -> int:
     return extrapolate(whole, survey[::4], _quickly_zipped, zipped_size)
 
 
+def zipped_lz4(block: Span) -> int:
+    """LZ4 leaves little that repeats, so short samples tell."""
+    sample = samples(block, 16, 2**15)
+    return len(block) * sum(map(zipped_size, sample)) // max(1, sum(map(len, sample)))
+
+
 def roughly_zipped(spans: Sequence[Span]) -> int:
     """The coarsest estimate, for many spans together, from 48 samples."""
     total = total_size(spans)
