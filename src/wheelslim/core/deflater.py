@@ -30,7 +30,8 @@ class Deflater:
         return self._done[content.digest, level]
 
     def fits(self, content: Content, level: int, size: int) -> bool:
-        """Whether it zips to `size` or less. If not at `level`, the strongest stands in for it."""
-        if len(self.deflated(content, level)) > size:
-            self._done[content.digest, level] = self.deflated(content, STRONGEST)
+        """Whether it zips to `size` or less. If not at `level`, a stronger one stands in for it."""
+        for stronger in sorted(levels.deflate for levels in LEVELS.values()):
+            if stronger > level and len(self.deflated(content, level)) > size:
+                self._done[content.digest, level] = self.deflated(content, stronger)
         return len(self.deflated(content, level)) <= size

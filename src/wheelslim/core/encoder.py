@@ -19,6 +19,10 @@ class Job(NamedTuple):
     batch: tuple[Slice, ...]
     encoding: Encoding | None
 
+    def memory(self) -> int:
+        level = self.encoding.zstd_level if self.encoding else 0
+        return self.placed.container.working_memory(self.batch, level)
+
 
 def jobs_for(plan: LibraryPlan, placed: Placed) -> Iterator[Job]:
     encoding = None if placed.stray else plan.options.encoding
@@ -44,12 +48,7 @@ class Encoder:
             for job in jobs_for(plan, placed)
             if job not in self._done
         }
-        results = self._workspace.workers.map(
-            "encode",
-            self._encode,
-            list(owners),
-            lambda j: j.placed.container.working_memory(j.batch),
-        )
+        results = self._workspace.workers.map("encode", self._encode, list(owners), Job.memory)
         malformed: dict[Library, str] = {}
         for (job, library), result in zip(owners.items(), results, strict=True):
             if isinstance(result, Encoded):

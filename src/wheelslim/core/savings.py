@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from wheelslim.core.encoder import Encoder, jobs_for
@@ -43,7 +43,7 @@ class Attribution:
 
     def __init__(self, encoder: Encoder, workers: Workers) -> None:
         self._encoder, self._workers = encoder, workers
-        self._zipped = cache(roughly_zipped)
+        self._zipped = cache(partial(roughly_zipped, share=4))
 
     def savings(self, packed: Packed) -> dict[str, int]:
         inventory, plans = packed.plan.inventory, list(packed.rewritten)

@@ -49,9 +49,13 @@ class Bundle(Container):
     def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
         return [tuple(kept)]
 
-    def working_memory(self, batch: Sequence[Slice]) -> int:
+    def working_memory(self, batch: Sequence[Slice], zstd_level: int = 0) -> int:
         sizes = [slice_.content_size for slice_ in self.slices]
-        return 4 * sum(sizes) if self.version else 2 * max(sizes, default=0)
+        if not self.version:
+            return 2 * max(sizes, default=0)
+        kept = sum(slice_.content_size for slice_ in batch)
+        tables = codecs.zstd_memory(kept, zstd_level, whole_window=True) if zstd_level else 0
+        return 4 * sum(sizes) + tables
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
         codec: codecs.Codec = "zstd" if self.version else "raw"

@@ -13,6 +13,7 @@ from wheelslim.limits import MAX_SLICE_BYTES
 Codec = Literal["raw", "lz4", "zstd"]
 
 DRIVER_WINDOW_LOG = 23  # 8 MiB, the largest window that NVIDIA's own tools write
+_WHOLE_WINDOW_LOG = 27
 _LZ4_MAX_RATIO = 255
 _ZSTD_STEP = 32 * 2**20
 
@@ -61,11 +62,22 @@ def encode_lz4(content: bytes, level: int) -> bytes:
 
 def encode_zstd(content: bytes, level: int, whole_window: bool = False) -> bytes:
     """`whole_window` lets matches span the input, as in the HIP bundles that clang writes."""
-    needed = max(10, (len(content) - 1).bit_length())
     parameters = zstandard.ZstdCompressionParameters.from_level(
         level,
         source_size=len(content),
-        window_log=min(needed, 27 if whole_window else DRIVER_WINDOW_LOG),
+        window_log=_window_log(len(content), whole_window),
         enable_ldm=whole_window,
     )
     return zstandard.ZstdCompressor(compression_params=parameters).compress(content)
+
+
+def zstd_memory(size: int, level: int, whole_window: bool = False) -> int:
+    """The encoder's own tables, which at the strongest levels far outweigh its input."""
+    window = 2 ** _window_log(size, whole_window)
+    parameters = zstandard.ZstdCompressionParameters.from_level(level, source_size=window)
+    return parameters.estimated_compression_context_size()
+
+
+def _window_log(size: int, whole_window: bool) -> int:
+    needed = max(10, (size - 1).bit_length())
+    return min(needed, _WHOLE_WINDOW_LOG if whole_window else DRIVER_WINDOW_LOG)

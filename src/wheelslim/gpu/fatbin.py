@@ -76,8 +76,10 @@ class Fatbin(Container):
     def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
         return [(slice_,) for slice_ in kept]
 
-    def working_memory(self, batch: Sequence[Slice]) -> int:
-        return sum(2 * slice_.content_size + slice_.size for slice_ in batch)
+    def working_memory(self, batch: Sequence[Slice], zstd_level: int = 0) -> int:
+        content = sum(slice_.content_size for slice_ in batch)
+        tables = codecs.zstd_memory(content, zstd_level) if zstd_level else 0
+        return 2 * content + sum(slice_.size for slice_ in batch) + tables
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
         (slice_,) = batch

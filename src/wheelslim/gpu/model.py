@@ -82,8 +82,8 @@ class Container(ABC):
         """Split the kept slices into groups that are encoded independently."""
 
     @abstractmethod
-    def working_memory(self, batch: Sequence[Slice]) -> int:
-        """About how many bytes it takes to decode and encode a batch."""
+    def working_memory(self, batch: Sequence[Slice], zstd_level: int = 0) -> int:
+        """About how many bytes it takes to decode a batch, and to encode it at that level."""
 
     @abstractmethod
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:

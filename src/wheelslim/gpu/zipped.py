@@ -64,10 +64,10 @@ def zipped_lz4(block: Span) -> int:
     return len(block) * sum(map(zipped_size, sample)) // max(1, sum(map(len, sample)))
 
 
-def roughly_zipped(spans: Sequence[Span]) -> int:
-    """The coarsest estimate, for many spans together, from 48 samples."""
+def roughly_zipped(spans: Sequence[Span], share: int = 1) -> int:
+    """The coarsest estimate, for many spans: up to 48 samples, and one part in `share`."""
     total = total_size(spans)
-    stride = max(total // 48, _SAMPLE // 4)
+    stride = max(total // 48, share * _SAMPLE // 4)
     picked, position = [], 0
     for span in spans:
         picked += [span.peek(at, _SAMPLE // 4) for at in range(position, len(span), stride)]
