@@ -30,6 +30,8 @@ def write_chart(path: Path, sizes: dict[str, dict[str, float]]) -> None:
             parts.append(
                 f'<rect x="{LEFT}" y="{y}" width="{width:.1f}" height="11" fill="{colour}"/>'
             )
-            place = f'x="{LEFT + width + 4:.0f}" y="{y + 10}"'
-            parts.append(f'<text {place} font-size="11">{size:.1f}</text>')
+            x = round(LEFT + width + 4)
+            # A white ground keeps the limit's line out of the number.
+            parts.append(f'<rect x="{x}" y="{y}" width="34" height="11" fill="#fff"/>')
+            parts.append(f'<text x="{x}" y="{y + 10}" font-size="11">{size:.1f}</text>')
     path.write_text("\n".join([*parts, "</svg>\n"]))
