@@ -16,6 +16,7 @@ from wheelslim.core.options import (
     parse_options,
 )
 from wheelslim.core.report import RepairReport
+from wheelslim.errors import InputError
 from wheelslim.operations import check as checking
 from wheelslim.operations import diff as diffing
 from wheelslim.operations import repair as repairing
@@ -36,6 +37,8 @@ def repair(
     wheel: StrPath, *, in_place: bool = False, **options: Unpack[SlimOptions]
 ) -> RepairReport:
     """Slim one wheel, verify it, and write it to `wheel_dir` or over the input."""
+    if in_place and options.get("wheel_dir") is not None:
+        raise InputError("in_place and wheel_dir cannot be used together")
     return repairing.repair(Path(wheel), _slim_options(options, in_place=in_place))
 
 

@@ -19,11 +19,12 @@ def parse_size(size: str | int) -> int:
     if text == "pypi":
         return PYPI_LIMIT
     match = _SIZE.fullmatch(text)
-    if not match or (count := int(Fraction(match[1]) * _UNITS[match[2]])) < 1:
+    count = Fraction(match[1]) * _UNITS[match[2]] if match else 0
+    if not match or count < 1 or (count % 1 and not match[2]):
         raise InputError(
             f"{size!r} is not a size", hint="Write 320MiB, 1.5 GiB, a number of bytes, or pypi."
         )
-    return count
+    return int(count)
 
 
 def human(size: int) -> str:

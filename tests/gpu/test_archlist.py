@@ -33,6 +33,10 @@ def read(value):
         (["8.0", 90, 8.6], ["8.0", "9.0 both", "8.6"]),
         ("gfx942;GFX90A:xnack-", ["gfx942", "gfx90a:xnack-"]),
         ("MI300X", ["gfx942"]),
+        ("Blackwell", ["10.0", "10.3", "12.0", "12.1 both"]),
+        ("RTX PRO Blackwell", ["12.0"]),
+        ("Tesla T4, NVIDIA A100-SXM4-80GB, NVIDIA H100 80GB HBM3", ["7.5", "8.0", "9.0"]),
+        ("NVIDIA GeForce RTX 4090; AMD Instinct MI300X", ["8.9", "gfx942"]),
     ],
 )
 def test_spelling(text, expected):
@@ -41,7 +45,21 @@ def test_spelling(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["", " ; ", "sm_", "8", "sm_81", "80b", "sm_80-real", "8.0+", "gfx", "gfx90a:", "native"],
+    [
+        "",
+        " ; ",
+        "sm_",
+        "8",
+        "sm_81",
+        "80b",
+        "sm_80-real",
+        "8.0+",
+        "gfx",
+        "gfx90a:",
+        "native",
+        "nvidia",
+        "80GB",
+    ],
 )
 def test_nonsense_is_refused(text):
     with pytest.raises(InputError):

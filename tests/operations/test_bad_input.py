@@ -103,7 +103,7 @@ def test_a_file_name_that_does_not_fit(wheel, refusal, name):
 
 def test_a_missing_file_and_a_folder(tmp_path, refusal):
     assert "no such file" in refusal(tmp_path / "demo-1.0-py3-none-any.whl")
-    assert "not a file" in refusal(tmp_path)
+    assert "it is a folder" in refusal(tmp_path)
 
 
 def test_one_bad_wheel_does_not_stop_the_others(wheel, tmp_path):

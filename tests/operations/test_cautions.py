@@ -105,3 +105,22 @@ def test_split_fails_when_no_variant_lists_a_required_gpu():
     wheel = make_wheel(Path("dist"), {"demo/kernels.fatbin": fatbin()})
     with pytest.raises(wheelslim.RequirementError, match="no variant lists it"):
         wheelslim.split(wheel, variants={"a": "A100"}, require="H100")
+
+
+def test_a_min_driver_below_what_the_code_needs_warns(slim):
+    (warning,) = slim({LIBRARY: fixture("plain.so")}, min_driver=550).report.warnings
+    assert "built for driver 580" in warning
+
+
+def test_an_override_that_matches_nothing_warns(slim):
+    overrides = [{"members": "*.typo", "strip": "none"}]
+    (warning,) = slim(library(fatbin_of("sm_90")), overrides=overrides).report.warnings
+    assert warning == "the override for *.typo matches no member"
+
+
+def test_two_destinations_are_refused():
+    wheel = sample_wheel()
+    original = wheel.read_bytes()
+    with pytest.raises(wheelslim.InputError, match="cannot be used together"):
+        wheelslim.repair(wheel, arch="A100", in_place=True, wheel_dir="elsewhere")
+    assert wheel.read_bytes() == original

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals 
 STAGES = ["read", "scan", "encode", "rewrite", "pack", "verify", "publish"]
 # The real command, which waits for a line on stdin when it first reaches a stage.
 DRIVER = """
-import resource, sys
+import resource, select, sys
 from wheelslim import cli, workers
 
 stage, file_limit = sys.argv.pop(1), int(sys.argv.pop(1))
@@ -41,7 +41,9 @@ def hold(reached, done, total):
     if reached == stage:
         stage = None
         print("held", flush=True)
-        sys.stdin.readline()
+        # A signal that lands just before an endless read would never be handled.
+        while not select.select([sys.stdin], [], [], 0.05)[0]:
+            pass
 
 start = workers.Workers.__init__
 workers.Workers.__init__ = lambda self, jobs, progress: start(self, jobs, hold)

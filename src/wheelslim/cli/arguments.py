@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib.metadata
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,8 +13,14 @@ from wheelslim.errors import InputError
 
 _LISTS = """\
 A LIST names GPUs or targets, in any letter case, separated by commas,
-semicolons or spaces: A100, 8.6, sm_90a, compute_90, 80-real, 90-virtual,
-8.0+PTX, gfx942, MI300X. A bare 90 means sm_90 and compute_90, as in CMake."""
+semicolons or (in quotes) spaces: A100, Hopper, 8.6, sm_90a, compute_90,
+80-real, 90-virtual, 8.0+PTX, gfx942, MI300X. A bare 90 means sm_90 and
+compute_90, as in CMake."""
+_EXAMPLES = """\
+examples:
+  wheelslim show dist/demo-1.0-*.whl
+  wheelslim repair dist/*.whl --max-size pypi
+  wheelslim check wheelhouse/*.whl --require A100,H100"""
 _EXIT_CODES = """\
 Exit status: 0 success; 1 a requirement or a check is not met; 2 bad usage or
 bad input; 3 verification or the machine failed."""
@@ -30,17 +37,37 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        raise InputError(message, hint=f"See {self.prog} --help.")
+        hint = f"See {self.prog} --help."
+        if message.startswith("argument --strip"):  # auditwheel's --strip takes no value
+            hint = f"Debug info is stripped by default. {hint}"
+        raise InputError(message, hint=hint)
+
+
+class _CommandParser(_Parser):
+    """Refuses unknown words itself, since only it knows the command's flags."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if not unknown:
+            return parsed, unknown
+        hint, word = f"See {self.prog} --help.", unknown[0].partition("=")[0]
+        if not word.startswith("-"):
+            hint = f"Keep the wheels together, and join a LIST with commas. {hint}"
+        elif close := difflib.get_close_matches(word, self._option_string_actions, 1, 0.75):
+            hint = f"Did you mean {close[0]}? {hint}"
+        raise InputError(f"unrecognized arguments: {' '.join(unknown)}", hint=hint)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="wheelslim",
         description="Make finished CUDA and ROCm wheels smaller, and prove what was kept.",
-        epilog=_EXIT_CODES,
+        epilog=f"{_EXAMPLES}\n\n{_EXIT_CODES}",
     )
     _add_version(parser)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", required=True, parser_class=_CommandParser
+    )
 
     def command(name: str, summary: str, lists: bool = True) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -140,7 +167,7 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
 
     group = parser.add_argument_group("size")
     group.add_argument("--min-driver", metavar="VERSION", help="550 or more allows zstd everywhere")
-    group.add_argument("--effort", choices=EFFORTS, help="how hard to compress")
+    group.add_argument("--effort", choices=EFFORTS, help="how hard to compress; max is slow")
     group.add_argument("--max-size", metavar="SIZE", help=f"meet this limit or fail: {_SIZE}")
     _add_list(group, "--require", "GPUs that keep their code; --max-size may give up the others")
 

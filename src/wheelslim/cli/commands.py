@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from wheelslim.cli.markdown import diff_markdown
 from wheelslim.cli.page import render_page
-from wheelslim.cli.text_repair import check_lines, repair_lines, split_lines
+from wheelslim.cli.text_repair import check_lines, repair_lines, split_lines, split_warnings
 from wheelslim.cli.text_show import diff_lines, show_lines
 from wheelslim.core.options import Options
 from wheelslim.core.publish import staging
@@ -39,9 +39,7 @@ def run_command(
         return Result(repaired, list(repair_lines(repaired, verbose)), repaired.warnings)
     if command == "split":
         parts = split(path, options, progress)
-        warnings = [warning for each in parts.variants for warning in each.report.warnings]
-        unique = tuple(dict.fromkeys([*parts.warnings, *warnings]))
-        return Result(parts, list(split_lines(parts, verbose)), unique)
+        return Result(parts, list(split_lines(parts, verbose)), split_warnings(parts))
     if command == "check":
         checked = check(path, options, progress)
         return Result(checked, list(check_lines(checked, verbose)), status=int(not checked.ok))

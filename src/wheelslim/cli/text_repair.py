@@ -49,7 +49,8 @@ def proof(report: RepairReport) -> str:
 def standings(change: GpuChange) -> tuple[str, str]:
     after = status(change.after)
     if change.after.targets and change.after.targets != change.before.targets:
-        after += f" ({change.after.targets[0]})"
+        target = change.after.targets[0]
+        after = f"{after[:-1]}, {target})" if after.endswith(")") else f"{after} ({target})"
     return status(change.before), after
 
 
@@ -129,15 +130,27 @@ def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
             ids = tuple(change.gpu for change in own.gpus if status(change.after) == text)
             if meant := tuple(gpu for gpu in ids if gpu in variant.gpus):
                 yield from wrapped(f"{text}: {named(meant)}")
-        if also := tuple(c.gpu for c in own.gpus if c.after.targets and c.gpu not in variant.gpus):
+        whole = (c.gpu for c in own.gpus if c.after.targets and c.after.missing <= c.before.missing)
+        if also := [gpu for gpu in whole if gpu not in variant.gpus]:
             yield from wrapped(f"also runs on: {', '.join(also)}")
     if report.index:
         yield f"index: {report.index}"
     left_out = f"Left out, with no variant that runs: {named(report.left_out)}"
     yield from wrapped(left_out if report.left_out else "Every GPU has a variant.", "")
-    compressed = sum(variant.report.verified.compressed_slices for variant in report.variants)
-    yield f"Verified each wheel, with {counted(compressed, 'kept compressed slice')} in all."
+    proofs = [variant.report.verified for variant in report.variants]
+    slices, compressed = sum(p.slices for p in proofs), sum(p.compressed_slices for p in proofs)
+    yield f"Verified each wheel: {counted(slices, 'kept slice')} in all, {compressed:,} compressed."
     yield from wrapped(report.note, "", "")
+
+
+def split_warnings(report: SplitReport) -> tuple[str, ...]:
+    """A warning names its variant, unless it holds for all."""
+    found = list(report.warnings)
+    for variant in report.variants:
+        for text in variant.report.warnings:
+            shared = all(text in other.report.warnings for other in report.variants)
+            found.append(text if shared else f"{variant.label or 'fallback'}: {text}")
+    return tuple(dict.fromkeys(found))
 
 
 def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:

@@ -26,7 +26,7 @@ from wheelslim.core.kernel_table import KernelTable
 from wheelslim.core.missing_code import Gap
 from wheelslim.core.standing import GpuChange, Standing
 from wheelslim.operations.diff import Change, DiffReport
-from wheelslim.operations.show import GpuStanding, ShowReport
+from wheelslim.operations.show import GpuStanding, ShowReport, Suggestion
 from wheelslim.sizes import MIB, counted, human
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
@@ -64,12 +64,20 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         yield f"Slices: {', '.join(uses)}"
     if report.suggestions:
         yield "What to do next (estimated; each saving after the first comes on top of it)"
-        for each in report.suggestions if verbose else report.suggestions[:4]:
+        for each in report.suggestions if verbose else _best(report.suggestions):
             command = each.command.removesuffix(f" {shlex.quote(report.wheel)}")
             yield f"  {command}  saves {human(each.saving)}"
-            costs = " | ".join(each.costs) or f"loses nothing, and leaves {human(each.size)}"
+            harmless = f"keeps every GPU and driver, and leaves {human(each.size)}"
+            costs = " | ".join(each.costs) or harmless
             brief = f"    {clipped(costs.split('; '), '; ', WIDTH - 4)}"
             yield from wrapped(costs, "    ") if verbose else [brief]
+
+
+def _best(suggestions: Sequence[Suggestion]) -> list[Suggestion]:
+    """The largest savings, and among them one at least that loses no GPU."""
+    first, *further = suggestions
+    safe = [each for each in further if "--allow-gpu-loss" not in each.command][:1]
+    return [first, *further[:2], *(safe if safe and safe[0] not in further[:2] else further[2:3])]
 
 
 def _standing(row: GpuStanding) -> tuple[str, str]:
@@ -148,13 +156,15 @@ def _kernel_lines(kernels: KernelTable, most: int | None) -> Iterator[str]:
         wasted = human(sum(each.wasted for each in kernels.duplicates))
         repeated = counted(len(kernels.duplicates), "kernel")
         yield f"{repeated} duplicated across objects, wasting {wasted}"
-        rows = [
-            (human(d.wasted), f"~{human(d.wasted_zipped)}", str(d.copies), brief(d.name))
-            for d in kernels.duplicates[:most]
-        ]
-        yield from table(
-            [("wasted", "zipped", "copies", "kernel"), *rows], ">>><", 3 if most else None
-        )
+        shown = kernels.duplicates[:most]
+        for member in dict.fromkeys(each.member for each in shown):
+            rows = [
+                (human(d.wasted), f"~{human(d.wasted_zipped)}", str(d.copies), brief(d.name))
+                for d in shown
+                if d.member == member
+            ]
+            head = ("wasted", "zipped", "copies", f"kernel in {member}")
+            yield from table([head, *rows], ">>><", 3 if most else None)
 
 
 def diff_sections(report: DiffReport) -> Iterator[tuple[tuple[str, ...], Sequence[Change]]]:

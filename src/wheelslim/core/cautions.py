@@ -9,7 +9,7 @@ from wheelslim.core.coverage import DeviceCode, spell_targets, targets_in
 from wheelslim.core.harms import describe_harms, harms
 from wheelslim.core.options import matches
 from wheelslim.core.plan import Plan
-from wheelslim.core.standing import GpuChange, standing
+from wheelslim.core.standing import GpuChange, driver_needed, standing
 from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.gpu.targets import Gpu
@@ -33,10 +33,14 @@ def warnings(plan: Plan) -> Iterator[str]:
         elif stayed := [target for target in targets_in(plan.after) if entry.names(target)]:
             yield f"--drop-arch {entry.text}: some {spell_targets(stayed)} had to be kept"
     if options.min_driver and not options.allows_zstd:
-        yield "--min-driver changes nothing below 550.54.14, and never lowers what code needs"
-    for pattern in options.exclude:
+        yield "--min-driver changes nothing below 550.54.14"
+    if options.min_driver and (needed := driver_needed(plan.after) or 0) > options.min_driver[0]:
+        yield f"its code was built for driver {needed} or newer, which --min-driver cannot lower"
+    globs = [("--exclude", pattern) for pattern in options.exclude]
+    globs += [("the override for", each.members) for each in options.overrides]
+    for source, pattern in globs:
         if not any(matches(name, pattern) for name in plan.inventory.digests):
-            yield f"--exclude {pattern} matches no member"
+            yield f"{source} {pattern} matches no member"
     if options.drop_arch or options.given_up:
         yield from describe_harms(harms(plan))
     for each in plan.libraries:

@@ -189,7 +189,10 @@ def _entries(value: Any) -> tuple[Entry, ...]:
 
 def _driver(value: Any) -> tuple[int, ...]:
     if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){0,2}", str(value)):
-        raise InputError(f"expected a driver version such as 550, not {value!r}")
+        raise InputError(
+            f"expected a driver version such as 550, not {value!r}",
+            hint="This is not the CUDA version: CUDA 12.4 came with driver 550.",
+        )
     return tuple(map(int, str(value).split(".")))
 
 

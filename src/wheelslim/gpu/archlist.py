@@ -34,7 +34,14 @@ _ALIASES = {
 _GENERATIONS = {
     "maxwell": "5.0 5.2+PTX", "pascal": "6.0 6.1+PTX", "volta": "7.0+PTX", "turing": "7.5+PTX",
     "ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX",
 }  # fmt: skip
+# What nvidia-smi and shops put around a name, as in "NVIDIA A100-SXM4-80GB".
+_TRIMMINGS = re.compile(
+    r"\b(?:nvidia|tesla|geforce|amd|instinct|radeon)\s+(?=[a-z])"
+    r"|[\s-](?:\d+gb|hbm\d?e?|pcie|sxm\d?|nvl)\b",
+    re.IGNORECASE,
+)
 _LONGEST_NAME = 5  # words
 
 
@@ -42,15 +49,16 @@ def _squeeze(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-_NAMED = {
-    _squeeze(name): gpu
+_BY_NAME = {
+    name: gpu
     for gpu in (
         *(Gpu(NVIDIA, number) for number in CAPABILITIES),
         *(Gpu(AMD, processor_number(processor)) for processor in PROCESSORS),
     )
     for name in gpu.names.split(", ")
     if name
-} | {alias: Gpu(NVIDIA, number) for alias, number in _ALIASES.items()}
+} | {alias.upper(): Gpu(NVIDIA, number) for alias, number in _ALIASES.items()}
+_NAMED = {_squeeze(name): gpu for name, gpu in _BY_NAME.items()}
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ def parse_list(value: str | Iterable[str | int | float]) -> tuple[Entry, ...]:
     text = value if isinstance(value, str) else ",".join(map(str, value))
     entries: list[Entry] = []
     for group in re.split(r"[,;]", text):
-        words = group.split()
+        words = _TRIMMINGS.sub("", group).split()
         while words:
             words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
             count, entry = _first_entry(words)
@@ -112,8 +120,9 @@ def _first_entry(words: list[str]) -> tuple[int, Entry]:
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
         return 1, Entry(word, gpu, suffix=target.suffix, exact=True)
-    close = difflib.get_close_matches(_squeeze(word), _NAMED, n=1)
-    guess = f"Did you mean {close[0].upper()}? " if close else ""
+    known = {_squeeze(name): name for name in (*_BY_NAME, *map(str.title, _GENERATIONS))}
+    close = difflib.get_close_matches(_squeeze(word), known, n=1)
+    guess = f"Did you mean {known[close[0]]}? " if close else ""
     raise InputError(
         f"{word!r} is not a known GPU or architecture",
         hint=f"{guess}Examples: A100, 8.6, sm_90a, compute_90, 80-real, 8.0+PTX, gfx942.",

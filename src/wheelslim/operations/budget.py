@@ -49,13 +49,22 @@ class _Budget:
             + ("" if tried else ", and --effort max cannot close that gap")
         )
         error.remedies = tuple(self._remedies(options))
-        if not error.remedies:
-            error.hint = (
-                "No option makes it fit. Try wheelslim split, or wheelslim show to see why."
-            )
-        elif not options.require:
-            error.hint = "--require LIST names the GPUs to keep, and lets wheelslim choose."
+        error.hint = self._hint(options, bool(error.remedies))
         raise error
+
+    def _hint(self, options: Options, has_remedies: bool) -> str | None:
+        if self.limit < 1024:
+            return f"A size without a unit is in bytes. Did you mean {self.limit}MiB?"
+        if self.identity:
+            return (
+                "--variant LABEL=LIST sets smaller groups. --require LIST names the GPUs "
+                "of a group to keep, and lets wheelslim give up the others."
+            )
+        if not has_remedies:
+            return "No option makes it fit. Try wheelslim split, or wheelslim show to see why."
+        if not options.require:
+            return "--require LIST names the GPUs to keep, and lets wheelslim choose."
+        return None
 
     def _at_rising_effort(self, options: Options) -> Packed:
         packed = self.packer.pack(options, self.identity)
@@ -92,6 +101,8 @@ class _Budget:
             if self.packer.pack(change(options), self.identity).size < current * 0.995:
                 ways += [((*f, *flags), (*c, cost), change(o)) for f, c, o in ways]
         fitting: list[set[str]] = []
+        # --drop-arch would regroup a split's GPUs, and reach into its other variants.
+        may_drop = not (options.require or self.identity)
         for flags, costs, changed in ways:
             if any(enough <= set(flags) for enough in fitting):
                 continue
@@ -99,7 +110,7 @@ class _Budget:
             if packed.size <= self.limit:
                 fitting.append(set(flags))
                 yield Remedy(flags, packed.size, costs)
-            elif (flags or not options.require) and "--strip" not in flags:
+            elif (may_drop or (flags and options.require)) and "--strip" not in flags:
                 for reduced in self._sacrifices(changed, rise=False):
                     worse = describe_harms(harms(reduced.plan))
                     yield Remedy((*flags, *_drop_flags(reduced)), reduced.size, (*costs, *worse))

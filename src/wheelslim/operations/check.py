@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelslim.core.coverage import DeviceCode, services_of
+from wheelslim.core.coverage import DeviceCode, services_of, spell_targets, targets_in
 from wheelslim.core.inventory import Inventory, read_wheel_or_library
 from wheelslim.core.library import Library, Placed
 from wheelslim.core.options import Options
@@ -122,7 +122,8 @@ def _required(codes: Sequence[DeviceCode], options: Options) -> Iterator[Finding
     for gpu in dict.fromkeys(entry.gpu for entry in options.require):
         found = standing(codes, gpu)
         if found.status == "cannot-run":
-            yield Finding("gpu", None, f"{gpu} cannot run it")
+            held = spell_targets(targets_in(codes))
+            yield Finding("gpu", None, f"{gpu} cannot run it: it holds {held}")
         elif found.status == "unknown":
             yield Finding("gpu", None, f"{gpu} may not run it: its device code is not understood")
         elif found.status == "partial" and not options.allow_partial:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wheelslim.core.coverage import DeviceCode, Harm, is_served, targets_in
-from wheelslim.core.harms import harms
+from wheelslim.core.coverage import DeviceCode, is_served, targets_in
+from wheelslim.core.harms import lost_gpus
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.options import Options
-from wheelslim.core.pack import Packer
+from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.report import RepairReport, Report
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpu.archlist import Entry
@@ -68,57 +68,55 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
             )
         members = {label: _members(entries, served) for label, entries in groups.items()}
         _check_required(options.require, [gpu for gpus in members.values() for gpu in gpus])
-        capabilities = {
-            label: _capabilities(gpus, chosen=bool(options.variants))
-            for label, gpus in members.items()
-        }
-        names = {
-            label: _identity(inventory, options, label, capabilities[label]) for label in groups
-        }
-        if len({each.file_name for each in names.values()}) < len(names):
+        names = [_identity(inventory, options, *each).file_name for each in members.items()]
+        if len(set(names)) < len(names):
             raise InputError("two labels give the same file name")
-        jobs: dict[str | None, tuple[Options, Identity]] = {
-            label: (_narrowed(options, groups[label], members[label]), names[label])
-            for label in groups
-        }
+        names += [inventory.path.name] * (options.naming == "variant")
+        for name in names:
+            refuse_overwrite(wheel, options.wheel_dir / name, "Choose another -w folder.")
+        warnings = tuple(_own_name_lookups(packer)) if options.naming == "name" else ()
+        built: dict[str | None, Packed] = {}
+        for label, entries in groups.items():
+            own = _narrowed(options, entries, members[label])
+            built[label], members[label] = _build(packer, own, label, members[label])
+        left_out = set.intersection(*(lost_gpus(packed.plan) for packed in built.values()))
+        capabilities = {label: _capabilities(gpus, options) for label, gpus in members.items()}
         extras = {}
         if options.naming == "variant":
-            # The limit is for the variants. The fallback has to serve every GPU.
-            jobs[None] = replace(options, max_size=None), Identity(inventory.path.name)
             index = options.wheel_dir / variants.index_name(inventory.path.name)
-            variants.merged_index(index, capabilities)  # a conflict is found before the work
+            variants.merged_index(index, capabilities)  # a dry run finds a conflict too
             extras[index] = lambda: variants.merged_index(index, capabilities)
-        for _, name in jobs.values():
-            refuse_overwrite(wheel, options.wheel_dir / name.file_name, "Choose another -w folder.")
-        warnings = tuple(_own_name_lookups(packer)) if options.naming == "name" else ()
-        outputs = [
-            (options.wheel_dir / name.file_name, fit(packer, own, name))
-            for own, name in jobs.values()
-        ]
+            # The limit is for the variants. The fallback has to serve every GPU.
+            built[None] = packer.pack(replace(options, max_size=None))
+        outputs = [(options.wheel_dir / each.identity.file_name, each) for each in built.values()]
         reports = deliver(wheel, packer, outputs, extras)
     if options.naming == "variant":
         warnings += tuple(_misdirected(capabilities, reports))
-    harmed = [harms(packed.plan) for _, packed in outputs[: len(groups)]]
-    left_out = [
-        gpu
-        for gpu in inventory.gpus
-        if is_served(whole.before, gpu)
-        and not any(gpu in gpus for gpus in members.values())
-        and all(each.get(gpu) == Harm.LOST for each in harmed)
-    ]
     return SplitReport(
         wheel=str(wheel),
         naming=options.naming,
         dry_run=options.dry_run,
         variants=tuple(
             Variant(label, _ids(members[label] if label else served), report)
-            for label, report in zip(jobs, reports, strict=True)
+            for label, report in zip(built, reports, strict=True)
         ),
         index=next(map(str, extras), None),
-        left_out=_ids(left_out),
+        left_out=_ids([gpu for gpu in inventory.gpus if gpu in left_out]),
         note=_NAMING_NOTES[options.naming],
         warnings=warnings,
     )
+
+
+def _build(
+    packer: Packer, options: Options, label: str, gpus: list[Gpu]
+) -> tuple[Packed, list[Gpu]]:
+    """A variant, and the GPUs that it is for. It must not claim one that the size limit cost."""
+    packed = fit(packer, options, _identity(packer.inventory, options, label, gpus))
+    lost = lost_gpus(packed.plan)
+    left = [gpu for gpu in gpus if gpu not in lost]
+    if left == gpus or not _capabilities(left, options):
+        return packed, gpus
+    return fit(packer, packed.plan.options, _identity(packer.inventory, options, label, left)), left
 
 
 def _ids(gpus: Sequence[Gpu]) -> tuple[str, ...]:
@@ -167,10 +165,10 @@ def _members(entries: Sequence[Entry], served: Sequence[Gpu]) -> list[Gpu]:
     )
 
 
-def _capabilities(gpus: Sequence[Gpu], chosen: bool) -> list[int]:
+def _capabilities(gpus: Sequence[Gpu], options: Options) -> list[int]:
     """One index serves all platforms, so a default label has to mean the same on Arm."""
     numbers = [gpu.number for gpu in gpus if not gpu.is_future]
-    return numbers if chosen else [n for n in numbers if n not in INTEGRATED] or numbers
+    return numbers if options.variants else [n for n in numbers if n not in INTEGRATED] or numbers
 
 
 def _misdirected(
@@ -200,11 +198,9 @@ def _narrowed(options: Options, entries: tuple[Entry, ...], gpus: Sequence[Gpu])
     return replace(options, arch=entries + others, require=tuple(required), overrides=overrides)
 
 
-def _identity(
-    inventory: Inventory, options: Options, label: str, capabilities: list[int]
-) -> Identity:
+def _identity(inventory: Inventory, options: Options, label: str, gpus: Sequence[Gpu]) -> Identity:
     if options.naming == "variant":
-        return variants.as_variant(inventory.wheel, label, capabilities)
+        return variants.as_variant(inventory.wheel, label, _capabilities(gpus, options))
     rename = identity.with_local_version if options.naming == "local" else identity.with_name_suffix
     return rename(inventory.wheel, label)
 

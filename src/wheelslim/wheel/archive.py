@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import lzma
 import re
 import stat
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,7 +25,7 @@ from wheelslim.wheel.zip_format import END, END64, END64_LOCATOR, LOCAL, UTF8_FL
 
 _UNSAFE_NAME = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|[\x00-\x1f\x7f]|^$")
 _ZIP_FAULTS = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, struct.error)
-_STREAM_FAULTS: tuple[Any, ...] = (zlib_ng.error, zlib.error, lzma.LZMAError, *_ZIP_FAULTS)
+_STREAM_FAULTS: tuple[Any, ...] = (zlib_ng.error, *_ZIP_FAULTS)
 _SMALLEST_DIRECTORY_ROW = 46
 
 
@@ -61,6 +59,8 @@ class Archive:
     def __init__(self, path: Path, file: OpenFile, size: int) -> None:
         self.path = path
         self.data = Span(file, 0, size)
+        if path.suffix != ".whl":
+            raise InputError("not a wheel: its name does not end in .whl")
         _check_claimed_count(self.data)
         try:
             self._zip = zipfile.ZipFile(file.file)
@@ -164,7 +164,9 @@ class Archive:
             try:
                 with zipfile.ZipFile(self.path) as own, own.open(self._rows[member.name]) as file:
                     yield from iter(lambda: file.read(4096), b"")
-            except (OSError, RuntimeError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # each method that zipfile learns has errors of its own
                 raise zipfile.BadZipFile(error) from error
 
     def read(self, name: str) -> bytes:
@@ -188,6 +190,8 @@ def open_archive(path: Path) -> Iterator[Archive]:
 
 @contextmanager
 def open_input(path: Path) -> Iterator[tuple[OpenFile, int]]:
+    if path.is_dir():
+        raise InputError("it is a folder", hint=f"Name the wheels in it: {path / '*.whl'}")
     if not path.is_file():
         raise InputError("it is not a file" if path.exists() else "no such file")
     try:
