@@ -139,7 +139,8 @@ def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
     yield from wrapped(left_out if report.left_out else "Every GPU has a variant.", "")
     proofs = [variant.report.verified for variant in report.variants]
     slices, compressed = sum(p.slices for p in proofs), sum(p.compressed_slices for p in proofs)
-    yield f"Verified each wheel: {counted(slices, 'kept slice')} in all, {compressed:,} compressed."
+    kept = counted(slices, "kept slice")
+    yield f"Verified each wheel: {kept} in all, of which {compressed:,} came compressed."
     yield from wrapped(report.note, "", "")
 
 
