@@ -75,9 +75,11 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
 
 def _best(suggestions: Sequence[Suggestion]) -> list[Suggestion]:
     """The largest savings, and among them one at least that loses no GPU."""
-    first, *further = suggestions
-    safe = [each for each in further if "--allow-gpu-loss" not in each.command][:1]
-    return [first, *further[:2], *(safe if safe and safe[0] not in further[:2] else further[2:3])]
+    shown = list(suggestions[:4])
+    safe = next((each for each in suggestions[1:] if "--allow-gpu-loss" not in each.command), None)
+    if safe and safe not in shown:
+        shown[-1] = safe
+    return shown
 
 
 def _standing(row: GpuStanding) -> tuple[str, str]:

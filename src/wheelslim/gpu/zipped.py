@@ -54,14 +54,13 @@ def estimate_zipped(data: Span) -> int:
     if len(data) <= 4 * _SAMPLE:
         return zipped_size(data.read()) if len(data) else 0
     survey = samples(data, 4, _SAMPLE // 4)
-    whole = sum(map(_quickly_zipped, survey)) * len(data) // sum(map(len, survey))
+    whole = extrapolate(len(data), survey, len, _quickly_zipped)
     return extrapolate(whole, survey[::4], _quickly_zipped, zipped_size)
 
 
 def zipped_lz4(block: Span) -> int:
     """LZ4 leaves little that repeats, so short samples tell."""
-    sample = samples(block, 16, 2**15)
-    return len(block) * sum(map(zipped_size, sample)) // max(1, sum(map(len, sample)))
+    return extrapolate(len(block), samples(block, 16, 2**15), len, zipped_size)
 
 
 def roughly_zipped(spans: Sequence[Span], share: int = 1) -> int:

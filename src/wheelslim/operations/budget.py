@@ -101,16 +101,17 @@ class _Budget:
             if self.packer.pack(change(options), self.identity).size < current * 0.995:
                 ways += [((*f, *flags), (*c, cost), change(o)) for f, c, o in ways]
         fitting: list[set[str]] = []
-        # --drop-arch would regroup a split's GPUs, and reach into its other variants.
-        may_drop = not (options.require or self.identity)
         for flags, costs, changed in ways:
             if any(enough <= set(flags) for enough in fitting):
                 continue
+            # With --require, the plain search has failed already. Without it the remedy is
+            # --drop-arch, which would regroup a split's GPUs and reach into its other variants.
+            may_give_up = bool(flags) if options.require else not self.identity
             packed = self.packer.pack(changed, self.identity)
             if packed.size <= self.limit:
                 fitting.append(set(flags))
                 yield Remedy(flags, packed.size, costs)
-            elif (may_drop or (flags and options.require)) and "--strip" not in flags:
+            elif may_give_up and "--strip" not in flags:
                 for reduced in self._sacrifices(changed, rise=False):
                     worse = describe_harms(harms(reduced.plan))
                     yield Remedy((*flags, *_drop_flags(reduced)), reduced.size, (*costs, *worse))
