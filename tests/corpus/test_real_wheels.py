@@ -23,8 +23,9 @@ pytestmark = pytest.mark.corpus
 large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELSLIM_LARGE is unset")
 
 MIB = 2**20
-LARGE = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm")
-BENCHMARK_ONLY = ("torch", "cublas")
+LARGE = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm", "catboost", "faiss")
+LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm")
+BENCHMARK_ONLY = ("torch", "cublas", "cublas12", "flashinfer-cubin", "cupy12-py311", "spconv-py311")
 NAMES = [
     pytest.param(name, marks=[large] * (name in LARGE))
     for name in WHEELS
