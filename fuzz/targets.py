@@ -9,12 +9,12 @@ from wheelslim.binary.model import Edit
 from wheelslim.binary.modeller import Modeller
 from wheelslim.binary.pe import Pe, is_pe64
 from wheelslim.core.options import Options, parse_options
-from wheelslim.core.verify.content import fingerprint
 from wheelslim.errors import InputError
 from wheelslim.gpu import cubin, kernels, scan
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Target
-from wheelslim.spans import OpenFile, Span, stream
+from wheelslim.support.spans import OpenFile, Span, stream
+from wheelslim.verify.content import fingerprint
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Archive
 

@@ -9,7 +9,7 @@ from support.synthetic import code, patched
 from support.wheels import fixture
 
 from wheelslim.binary.pe import checksum
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 DLL = fixture("windows.dll")
 HEADER = pefile.PE(data=DLL).OPTIONAL_HEADER

@@ -9,8 +9,8 @@ from support.programs import run, tool
 from support.samples import fatbin, kept, sample_wheel
 from support.wheels import DEMO_WHEEL, make_wheel
 
-from wheelslim.core.verify.verifier import Verifier
 from wheelslim.errors import VerificationError
+from wheelslim.verify.verifier import Verifier
 
 COMMANDS = ["repair", "split", "show", "diff", "check"]
 

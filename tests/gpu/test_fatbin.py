@@ -12,8 +12,8 @@ from support.synthetic import fatbin_of, patched
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import fatbin, scan
 from wheelslim.gpu.model import Encoding
-from wheelslim.limits import MAX_SLICE_BYTES
-from wheelslim.spans import Span, stream
+from wheelslim.support.limits import MAX_SLICE_BYTES
+from wheelslim.support.spans import Span, stream
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 any_slice = st.builds(

@@ -6,7 +6,7 @@ from support.synthetic import bundle_of, fatbin_of
 from wheelslim.gpu import scan
 from wheelslim.gpu.archlist import parse_list
 from wheelslim.gpu.selection import choose
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from support.synthetic import code, fatbin_of, flipped, patched
 from support.wheels import assert_record_valid, fixture, make_wheel, members
 
 import wheelslim
-from wheelslim import InputError, limits
+from wheelslim import InputError
 from wheelslim.cli.main import main
+from wheelslim.support import limits
 
 pytestmark = [
     pytest.mark.usefixtures("shared_lief"),

@@ -21,7 +21,7 @@ from wheelslim.cli.main import main
 from wheelslim.core.options import Options
 from wheelslim.core.publish import staging
 from wheelslim.operations.repair import repair
-from wheelslim.spans import OpenFile
+from wheelslim.support.spans import OpenFile
 from wheelslim.wheel import compress
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -30,7 +30,8 @@ STAGES = ["read", "scan", "encode", "rewrite", "pack", "verify", "publish"]
 # The real command, which waits for a line on stdin when it first reaches a stage.
 DRIVER = """
 import resource, select, sys
-from wheelslim import cli, workers
+from wheelslim import cli
+from wheelslim.support import workers
 
 stage, file_limit = sys.argv.pop(1), int(sys.argv.pop(1))
 if file_limit:

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from support.synthetic import flipped, patched
 
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 from wheelslim.wheel.pypi import bomb_shortfall, zip_violations
 
 MIB = 2**20

@@ -10,7 +10,7 @@ from itertools import accumulate
 import pytest
 from support.synthetic import fatbin_of
 
-from wheelslim.spans import Span, stream
+from wheelslim.support.spans import Span, stream
 from wheelslim.wheel import zip_writer
 from wheelslim.wheel.archive import Member
 from wheelslim.wheel.pypi import zip_violations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from wheelslim.binary.model import Edit, Host, Outcome, Patched, Region
-from wheelslim.spans import Span, stream, write_file
+from wheelslim.support.spans import Span, stream, write_file
 
 BARE = "(file)"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from wheelslim.binary.elf import Elf
 from wheelslim.binary.elf_sections import SHF_ALLOC, has_bytes
 from wheelslim.binary.elf_segments import PT_NOTE
-from wheelslim.elf_tables import SHT_NOBITS
-from wheelslim.spans import Piece, align_up, stream, write_file
+from wheelslim.support.elf_tables import SHT_NOBITS
+from wheelslim.support.spans import Piece, align_up, stream, write_file
 
 _SHT_NOTE = 7
 

@@ -9,7 +9,7 @@ from wheelslim.binary import elf, pe
 from wheelslim.binary.bare import Bare
 from wheelslim.binary.model import Host
 from wheelslim.binary.modeller import Modeller
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 RELOCATABLE_SECTIONS = (elf.RELOCATABLE_SECTION, pe.RELOCATABLE_SECTION)
 _FATBIN = b"\x50\xed\x55\xba"

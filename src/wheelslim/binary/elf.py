@@ -21,9 +21,16 @@ from wheelslim.binary.model import (
     moved_wrappers,
 )
 from wheelslim.binary.modeller import Modeller
-from wheelslim.elf_tables import SHT_DYNSYM, SHT_NOBITS, SHT_NULL, SHT_RELA, Tables, string_at
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Piece, Span
+from wheelslim.support.elf_tables import (
+    SHT_DYNSYM,
+    SHT_NOBITS,
+    SHT_NULL,
+    SHT_RELA,
+    Tables,
+    string_at,
+)
+from wheelslim.support.spans import Piece, Span
 
 RELOCATABLE_SECTION = "__nv_relfatbin"
 DEVICE_SECTIONS = (".nv_fatbin", RELOCATABLE_SECTION, ".hip_fatbin")

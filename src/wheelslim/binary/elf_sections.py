@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from wheelslim.binary.model import Strip
-from wheelslim.elf_tables import (
+from wheelslim.errors import MalformedError
+from wheelslim.support.elf_tables import (
     SHN_ABS,
     SHN_LORESERVE,
     SHT_DYNSYM,
@@ -17,7 +18,6 @@ from wheelslim.elf_tables import (
     Section,
     Tables,
 )
-from wheelslim.errors import MalformedError
 
 SHF_ALLOC, _SHF_INFO_LINK = 0x2, 0x40
 _SHT_GROUP, _SHT_SYMTAB_SHNDX = 17, 18

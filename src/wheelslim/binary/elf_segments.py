@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from wheelslim.binary.elf_sections import has_bytes
-from wheelslim.elf_tables import Segment, Tables
+from wheelslim.support.elf_tables import Segment, Tables
 
 PT_NULL, PT_LOAD, PT_INTERP, PT_NOTE, PT_PHDR, PT_GNU_PROPERTY = 0, 1, 3, 4, 6, 0x6474E553
 PAGE = 4096

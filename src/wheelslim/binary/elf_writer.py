@@ -11,8 +11,8 @@ from wheelslim.binary import elf_sections
 from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.binary.elf_segments import FILLERS, PAGE, PT_LOAD, is_program, split_around
 from wheelslim.binary.model import Patched, Strip
-from wheelslim.elf_tables import Section, Segment, Tables
-from wheelslim.spans import Piece, Span, align_up, gaps, stream, write_file
+from wheelslim.support.elf_tables import Section, Segment, Tables
+from wheelslim.support.spans import Piece, Span, align_up, gaps, stream, write_file
 
 
 class _Block(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Piece, Span
+from wheelslim.support.spans import Piece, Span
 
 Strip = Literal["none", "debug", "all"]
 

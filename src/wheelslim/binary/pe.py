@@ -19,7 +19,7 @@ from wheelslim.binary.model import (
 )
 from wheelslim.binary.modeller import Modeller
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Piece, Span, align_up, gaps, stream, write_file
+from wheelslim.support.spans import Piece, Span, align_up, gaps, stream, write_file
 
 RELOCATABLE_SECTION = "__nv_rel"
 DEVICE_SECTIONS = (".nv_fatb", RELOCATABLE_SECTION, ".hip_fat")

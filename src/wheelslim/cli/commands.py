@@ -20,7 +20,7 @@ from wheelslim.operations.job import refuse_overwrite
 from wheelslim.operations.repair import repair
 from wheelslim.operations.show import show
 from wheelslim.operations.split import split
-from wheelslim.workers import Progress
+from wheelslim.support.workers import Progress
 
 
 class Result(NamedTuple):

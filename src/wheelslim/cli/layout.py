@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from wheelslim.cli.terminal import printable
 from wheelslim.core.standing import Standing
-from wheelslim.sizes import human
+from wheelslim.support.sizes import human
 
 WIDTH = 80
 STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}

@@ -12,7 +12,7 @@ from wheelslim.cli.layout import PARTS, against_limit, shortened, status
 from wheelslim.cli.terminal import printable
 from wheelslim.cli.text_show import CODECS, gap_text
 from wheelslim.operations.show import ShowReport
-from wheelslim.sizes import human
+from wheelslim.support.sizes import human
 
 _WIDTH, _HEIGHT = 100.0, 42.0
 _ROWS = 25

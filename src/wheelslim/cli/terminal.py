@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from wheelslim.workers import Progress
+from wheelslim.support.workers import Progress
 
 _STAGES = {
     "auditwheel": "running auditwheel",

@@ -13,7 +13,7 @@ from wheelslim.core.standing import GpuChange
 from wheelslim.errors import SizeError, WheelslimError
 from wheelslim.operations.check import CheckReport
 from wheelslim.operations.split import SplitReport
-from wheelslim.sizes import MIB, PYPI_LIMIT, counted, exact, human
+from wheelslim.support.sizes import MIB, PYPI_LIMIT, counted, exact, human
 
 _SHOWN = 5
 

@@ -27,7 +27,7 @@ from wheelslim.core.missing_code import Gap
 from wheelslim.core.standing import GpuChange, Standing
 from wheelslim.operations.diff import Change, DiffReport
 from wheelslim.operations.show import GpuStanding, ShowReport, Suggestion
-from wheelslim.sizes import MIB, counted, human
+from wheelslim.support.sizes import MIB, counted, human
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
 _QUALIFIER = re.compile(r"^void |(?:\w+|\(anonymous namespace\))::")

@@ -13,7 +13,7 @@ from wheelslim.core.standing import GpuChange, driver_needed, standing
 from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.gpu.targets import Gpu
-from wheelslim.sizes import counted
+from wheelslim.support.sizes import counted
 
 
 def warnings(plan: Plan) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from wheelslim.core.options import LEVELS
 from wheelslim.core.rewrite import Content
 from wheelslim.core.workspace import Workspace
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 from wheelslim.wheel.compress import deflate_all
 
 STRONGEST = LEVELS["max"].deflate

@@ -11,7 +11,7 @@ from wheelslim.core.plan import LibraryPlan
 from wheelslim.core.workspace import Workspace
 from wheelslim.errors import MalformedError
 from wheelslim.gpu.model import Encoded, Encoding, Slice
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 
 class Job(NamedTuple):

@@ -16,7 +16,7 @@ from wheelslim.core.workspace import Workspace
 from wheelslim.errors import InputError
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Gpu, gpus_for
-from wheelslim.spans import write_file
+from wheelslim.support.spans import write_file
 from wheelslim.wheel import record
 from wheelslim.wheel.archive import Archive, Member, open_archive, open_input
 from wheelslim.wheel.names import platform_is_arm

@@ -16,7 +16,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.gpu import scan
 from wheelslim.gpu.model import Container
 from wheelslim.gpu.targets import NVIDIA
-from wheelslim.spans import Span, gaps
+from wheelslim.support.spans import Span, gaps
 
 Role = Literal["plain", "linked", "object"]
 _LINKED_WRAPPER = 2

@@ -18,7 +18,7 @@ from wheelslim.gpu.archlist import Entry, parse_list
 from wheelslim.gpu.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 from wheelslim.gpu.model import Encoding
 from wheelslim.gpu.targets import Target
-from wheelslim.sizes import parse_size
+from wheelslim.support.sizes import parse_size
 
 Effort = Literal["fast", "default", "max"]
 Naming = Literal["local", "name", "variant"]

@@ -13,7 +13,7 @@ from wheelslim.core.options import LEVELS, Options
 from wheelslim.core.plan import LibraryPlan, Plan
 from wheelslim.core.rewrite import Content, Rewritten
 from wheelslim.core.workspace import Workspace
-from wheelslim.spans import Piece, Span, total_size, write_file
+from wheelslim.support.spans import Piece, Span, total_size, write_file
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Member
 from wheelslim.wheel.compress import deflate_all

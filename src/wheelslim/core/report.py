@@ -14,8 +14,8 @@ from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.pack import Packed
 from wheelslim.core.plan import LibraryPlan
 from wheelslim.core.standing import GpuChange, changes, driver_needed
-from wheelslim.core.verify.verifier import Verification
-from wheelslim.sizes import MIB, PYPI_LIMIT, counted, human
+from wheelslim.support.sizes import MIB, PYPI_LIMIT, counted, human
+from wheelslim.verify.verifier import Verification
 from wheelslim.wheel import pypi, record
 
 SCHEMA_VERSION = 1

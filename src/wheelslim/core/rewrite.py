@@ -13,7 +13,7 @@ from wheelslim.binary.model import Edit, Outcome, Region
 from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.library import Placed
 from wheelslim.core.plan import LibraryPlan
-from wheelslim.spans import Piece, Span, align_up, total_size
+from wheelslim.support.spans import Piece, Span, align_up, total_size
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from wheelslim.core.pack import Packed
 from wheelslim.core.plan import LibraryPlan, reachable
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.zipped import roughly_zipped
-from wheelslim.sizes import MIB
-from wheelslim.spans import total_size
-from wheelslim.workers import Workers
+from wheelslim.support.sizes import MIB
+from wheelslim.support.spans import total_size
+from wheelslim.support.workers import Workers
 
 STEPS = (
     "host_debug",

@@ -17,8 +17,8 @@ from wheelslim.gpu import recode
 from wheelslim.gpu.kernels import kernels_in
 from wheelslim.gpu.model import Encoding, Slice
 from wheelslim.gpu.zipped import estimate_zipped, roughly_zipped, zipped_lz4
-from wheelslim.spans import Span, gaps
-from wheelslim.workers import Workers
+from wheelslim.support.spans import Span, gaps
+from wheelslim.support.workers import Workers
 
 
 @dataclass

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from wheelslim.binary.modeller import Modeller
 from wheelslim.errors import MachineError
-from wheelslim.spans import OpenFile
-from wheelslim.workers import Progress, Workers
+from wheelslim.support.spans import OpenFile
+from wheelslim.support.workers import Progress, Workers
 
 _FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 

@@ -14,7 +14,7 @@ from wheelslim.gpu import codecs
 from wheelslim.gpu.model import HOST_ENTRY, Container, Encoded, Encoding, Slice
 from wheelslim.gpu.targets import AMD, amd_target
 from wheelslim.gpu.zipped import estimate_by_samples
-from wheelslim.spans import Piece, Span, align_up, stream, total_size
+from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED_MAGIC = b"CCOB"

@@ -8,7 +8,7 @@ import lz4.block
 import zstandard
 
 from wheelslim.errors import MalformedError
-from wheelslim.limits import MAX_SLICE_BYTES
+from wheelslim.support.limits import MAX_SLICE_BYTES
 
 Codec = Literal["raw", "lz4", "zstd"]
 

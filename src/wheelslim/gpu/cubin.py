@@ -6,9 +6,9 @@ import re
 from bisect import bisect_right
 from itertools import accumulate, pairwise
 
-from wheelslim.elf_tables import SHT_NOBITS, SHT_NULL, Section, Tables
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Span, gaps
+from wheelslim.support.elf_tables import SHT_NOBITS, SHT_NULL, Section, Tables
+from wheelslim.support.spans import Span, gaps
 
 # Relocatable cubins give global, local and shared memory types of their own. None has bytes.
 BYTELESS_TYPES = frozenset({SHT_NULL, SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015})

@@ -14,7 +14,7 @@ from wheelslim.gpu.codecs import Codec
 from wheelslim.gpu.model import LTO_IR, Container, Encoded, Encoding, Slice
 from wheelslim.gpu.targets import CAPABILITIES, NVIDIA, Target
 from wheelslim.gpu.zipped import zipped_size
-from wheelslim.spans import Piece, Span, align_up, stream, total_size
+from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
 _HEADER = struct.Struct("<8sQ")

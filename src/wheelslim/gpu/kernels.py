@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import pydemumble
 
-from wheelslim.elf_tables import SHT_SYMTAB, Tables, string_at
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import cubin
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import AMD
+from wheelslim.support.elf_tables import SHT_SYMTAB, Tables, string_at
 
 _FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
 _PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")

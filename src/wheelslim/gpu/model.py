@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from wheelslim.gpu.codecs import Codec
 from wheelslim.gpu.targets import Target
-from wheelslim.spans import Piece, Span
+from wheelslim.support.spans import Piece, Span
 
 # Opaque slices that are known not to hold code which a GPU loads by itself.
 HOST_ENTRY, LTO_IR = "the host entry", "LTO-IR"

@@ -16,7 +16,7 @@ from wheelslim.gpu.zipped import (
     zipped_lz4,
     zipped_size,
 )
-from wheelslim.spans import Span, align_up
+from wheelslim.support.spans import Span, align_up
 
 _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**16, 2**22
 

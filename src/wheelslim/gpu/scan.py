@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import bundle, fatbin
 from wheelslim.gpu.model import Container
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 _SMALLEST_SLICE = 256
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import deflate
 
-from wheelslim.spans import Span, total_size
+from wheelslim.support.spans import Span, total_size
 
 _SAMPLE = 256 * 2**10
 

@@ -13,7 +13,7 @@ from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.sacrifice import candidates
 from wheelslim.core.survey import Survey, survey
 from wheelslim.errors import Remedy, SizeError
-from wheelslim.sizes import exact
+from wheelslim.support.sizes import exact
 from wheelslim.wheel.identity import Identity
 
 # The least that --effort max could leave of a library. Set well below anything measured.

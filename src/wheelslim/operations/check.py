@@ -14,16 +14,16 @@ from wheelslim.core.options import Options
 from wheelslim.core.plan import reachable
 from wheelslim.core.report import Report
 from wheelslim.core.standing import Standing, listed_gpus, standing
-from wheelslim.core.verify.content import fingerprint
-from wheelslim.core.verify.reader import read_image
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import MalformedError, VerificationError, concerning
 from wheelslim.gpu.drivers import ZSTD_DRIVER
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Gpu
-from wheelslim.sizes import counted, exact
+from wheelslim.support.sizes import counted, exact
+from wheelslim.support.workers import Progress, Workers
+from wheelslim.verify.content import fingerprint
+from wheelslim.verify.reader import read_image
 from wheelslim.wheel import pypi
-from wheelslim.workers import Progress, Workers
 
 
 @dataclass(frozen=True)

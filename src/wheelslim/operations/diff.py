@@ -16,7 +16,7 @@ from wheelslim.core.standing import GpuChange, changes
 from wheelslim.core.survey import survey
 from wheelslim.core.workspace import Workspace, open_workspace
 from wheelslim.errors import concerning
-from wheelslim.workers import Progress
+from wheelslim.support.workers import Progress
 
 # Zipped size, size before zipping, and a count: of files, slices or instantiations.
 Measures = Mapping[str, tuple[int, int, int]]

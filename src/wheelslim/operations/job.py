@@ -16,12 +16,12 @@ from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.publish import Staging, staging
 from wheelslim.core.report import RepairReport, make_report
 from wheelslim.core.savings import Attribution
-from wheelslim.core.verify.verifier import Verifier
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import InputError, concerning
 from wheelslim.operations.auditwheel import run_auditwheel
-from wheelslim.spans import Span, stream, write_file
-from wheelslim.workers import Progress
+from wheelslim.support.spans import Span, stream, write_file
+from wheelslim.support.workers import Progress
+from wheelslim.verify.verifier import Verifier
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from wheelslim.core.report import RepairReport
 from wheelslim.errors import concerning
 from wheelslim.operations.budget import fit
 from wheelslim.operations.job import deliver, open_job, refuse_overwrite
-from wheelslim.workers import Progress
+from wheelslim.support.workers import Progress
 
 _HINT = "Pass --in-place to overwrite it, or choose another folder with -w."
 

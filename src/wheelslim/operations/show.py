@@ -33,8 +33,8 @@ from wheelslim.core.survey import Survey, survey
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import concerning
 from wheelslim.gpu.targets import Target
-from wheelslim.sizes import PYPI_LIMIT, human
-from wheelslim.workers import Progress
+from wheelslim.support.sizes import PYPI_LIMIT, human
+from wheelslim.support.workers import Progress
 
 LINK_LIMIT = 2**31
 _LINK_WARNING_SHARE = 0.75

@@ -18,9 +18,9 @@ from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.targets import AMD, CAPABILITIES, INTEGRATED, NVIDIA, Gpu, Target
 from wheelslim.operations.budget import fit
 from wheelslim.operations.job import deliver, open_job, refuse_overwrite
+from wheelslim.support.workers import Progress
 from wheelslim.wheel import identity, variants
 from wheelslim.wheel.identity import Identity
-from wheelslim.workers import Progress
 
 Groups = dict[str, tuple[Entry, ...]]
 

@@ -17,9 +17,9 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion
 from zlib_ng import zlib_ng
 
-from wheelslim import limits
 from wheelslim.errors import InputError, in_member
-from wheelslim.spans import CHUNK, OpenFile, Span
+from wheelslim.support import limits
+from wheelslim.support.spans import CHUNK, OpenFile, Span
 from wheelslim.wheel.names import without_variant_label
 from wheelslim.wheel.zip_format import END, END64, END64_LOCATOR, LOCAL, UTF8_FLAG
 

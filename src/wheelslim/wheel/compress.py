@@ -8,8 +8,8 @@ from typing import NamedTuple
 import deflate
 from zlib_ng import zlib_ng
 
-from wheelslim.spans import OpenFile, Span, stream
-from wheelslim.workers import Workers
+from wheelslim.support.spans import OpenFile, Span, stream
+from wheelslim.support.workers import Workers
 
 # libdeflate is smaller and faster but cannot stream, so larger members go to zlib-ng in pieces.
 WHOLE_LIMIT = 192 * 2**20

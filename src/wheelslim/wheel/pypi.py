@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 from wheelslim.wheel.zip_format import (
     CENTRAL,
     DESCRIPTOR_FLAG,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from wheelslim.errors import InputError
-from wheelslim.spans import Piece
+from wheelslim.support.spans import Piece
 from wheelslim.wheel.archive import Member
 from wheelslim.wheel.zip_format import (
     CENTRAL,

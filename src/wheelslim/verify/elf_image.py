@@ -10,8 +10,8 @@ from elftools.elf.elffile import ELFFile
 
 from wheelslim.binary import elf
 from wheelslim.binary.model import find_wrappers
-from wheelslim.core.verify.image import Image, Mapping, SectionView
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
+from wheelslim.verify.image import Image, Mapping, SectionView
 
 _PAGE = 4096
 

@@ -9,14 +9,14 @@ from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.library import Placed
 from wheelslim.core.pack import Packed
 from wheelslim.core.plan import LibraryPlan
-from wheelslim.core.verify import device
-from wheelslim.core.verify.archive import verify_archive
-from wheelslim.core.verify.host import verify_host
-from wheelslim.core.verify.reader import read_image
 from wheelslim.core.workspace import Workspace
 from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.gpu.model import Container
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
+from wheelslim.verify import device
+from wheelslim.verify.archive import verify_archive
+from wheelslim.verify.host import verify_host
+from wheelslim.verify.reader import read_image
 
 
 @dataclass(frozen=True)

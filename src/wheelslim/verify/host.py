@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from wheelslim.binary import elf, pe
 from wheelslim.binary.elf_sections import is_debug_name
 from wheelslim.binary.model import Strip
-from wheelslim.core.verify.image import Image, SectionView
 from wheelslim.errors import VerificationError
-from wheelslim.spans import gaps
+from wheelslim.support.spans import gaps
+from wheelslim.verify.image import Image, SectionView
 
 _DEVICE_SECTIONS = (*elf.DEVICE_SECTIONS, *pe.DEVICE_SECTIONS)
 

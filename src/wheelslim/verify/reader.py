@@ -5,11 +5,11 @@ from __future__ import annotations
 import pefile
 from elftools.common.exceptions import ELFError
 
-from wheelslim.core.verify.elf_image import read_elf
-from wheelslim.core.verify.image import Image, Mapping
-from wheelslim.core.verify.pe_image import read_pe
 from wheelslim.errors import MalformedError, VerificationError
-from wheelslim.spans import NamedFile, Span
+from wheelslim.support.spans import NamedFile, Span
+from wheelslim.verify.elf_image import read_elf
+from wheelslim.verify.image import Image, Mapping
+from wheelslim.verify.pe_image import read_pe
 
 
 def read_image(data: Span) -> Image:

@@ -9,8 +9,8 @@ import pefile
 
 from wheelslim.binary import pe
 from wheelslim.binary.model import find_wrappers
-from wheelslim.core.verify.image import Image, Mapping, SectionView
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
+from wheelslim.verify.image import Image, Mapping, SectionView
 
 
 def read_pe(data: Span, path: Path) -> Image:

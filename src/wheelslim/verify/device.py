@@ -10,15 +10,15 @@ from typing import NamedTuple
 from wheelslim.core.coverage import DeviceCode, Harm, worst_harm
 from wheelslim.core.library import Placed
 from wheelslim.core.plan import LibraryPlan, kept_gpus
-from wheelslim.core.verify.content import fingerprint
-from wheelslim.core.verify.image import Image
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.gpu import scan
 from wheelslim.gpu.cubin import FIRST_UNTESTED
 from wheelslim.gpu.drivers import ZSTD_DRIVER
 from wheelslim.gpu.model import Container, Slice
 from wheelslim.gpu.targets import Gpu
-from wheelslim.spans import Span, gaps
+from wheelslim.support.spans import Span, gaps
+from wheelslim.verify.content import fingerprint
+from wheelslim.verify.image import Image
 
 
 class Comparison(NamedTuple):

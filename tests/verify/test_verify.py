@@ -19,7 +19,7 @@ from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.options import Options
 from wheelslim.core.rewrite import Content
 from wheelslim.gpu import cubin
-from wheelslim.spans import Span, write_file
+from wheelslim.support.spans import Span, write_file
 from wheelslim.wheel import record
 
 LIBRARY = make_library(

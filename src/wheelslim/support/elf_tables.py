@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 MAGIC = b"\x7fELF"
 SHT_NULL, SHT_SYMTAB, SHT_RELA, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 0, 2, 4, 8, 9, 11

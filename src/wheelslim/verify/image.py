@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wheelslim.spans import Span
+from wheelslim.support.spans import Span
 
 
 class Mapping(NamedTuple):

@@ -18,7 +18,7 @@ from wheel.wheelfile import WheelError, WheelFile
 from wheelslim.core.pack import Packed
 from wheelslim.core.workspace import Workspace
 from wheelslim.errors import VerificationError
-from wheelslim.spans import CHUNK, OpenFile, Span
+from wheelslim.support.spans import CHUNK, OpenFile, Span
 from wheelslim.wheel import pypi, record
 
 _READ_FAULTS = (WheelError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, csv.Error)

@@ -1,0 +1,1 @@
+"""Basics that know nothing of wheels or GPUs: file views, workers, sizes and limits."""
