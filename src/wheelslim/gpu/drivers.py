@@ -13,19 +13,37 @@ _BY_PTX_VERSION = {
     (7, 7): 515, (7, 8): 520,
     (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555, (8, 6): 565,
     (8, 7): 570, (8, 8): 575,
-    (9, 0): 580, (9, 1): 590,
+    (9, 0): 580, (9, 1): 590, (9, 2): 595, (9, 3): 610, (9, 4): 615,
+    (9, 5): 616,  # a lower bound: the branch of CUDA 13.5 is unknown, but comes after 615
+}  # fmt: skip
+# The driver of the first toolkit that knew each capability. Xavier and older Jetsons have
+# drivers that are numbered apart, and 8.8 has no known product.
+_BY_GPU = {
+    70: 384, 72: 0, 75: 410, 80: 450, 86: 455, 87: 470, 89: 520, 90: 520,
+    100: 570, 101: 570, 103: 575, 107: 615, 110: 580, 120: 570, 121: 575,
 }  # fmt: skip
 
 
+def for_gpu(number: int) -> int:
+    """The first driver of a capability, such as 86, or 0 if it is older than any that matters.
+
+    A GPU that is not made yet counts as the newest known one at or below its number.
+    """
+    return _BY_GPU.get(max((known for known in _BY_GPU if known <= number), default=0), 0)
+
+
 def for_toolkit(major: int) -> int:
+    """The first driver that loads the cubins of this major version of CUDA."""
     return max((driver for since, driver in _BY_TOOLKIT.items() if since <= major), default=0)
 
 
 def for_ptx(version: tuple[int, int]) -> int:
+    """The first driver that compiles this PTX version. Past the table, it is a lower bound."""
     return max((driver for since, driver in _BY_PTX_VERSION.items() if since <= version), default=0)
 
 
 def toolkit_of_ptx(version: tuple[int, int]) -> int:
+    """The major version of CUDA that writes this PTX version, or 0 if it is older than 9."""
     if version >= (7, 0):
         return version[0] + 4
     return 10 if version >= (6, 3) else 9 if version >= (6, 0) else 0
