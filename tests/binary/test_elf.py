@@ -8,7 +8,7 @@ from support.fatbins import SIGNATURE, targets
 from support.images import host_image, loads, needs_loader, read_elf, sections, wrapped
 from support.loader import registered_targets
 from support.synthetic import code, fatbin_of
-from support.wheels import fixture
+from support.wheels import fixture, make_wheel
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -71,18 +71,21 @@ def test_an_unwrapped_fatbin_keeps_its_address(slim):
     assert address_of_second(after) == address_of_second(library)
 
 
-def test_a_foreign_library_keeps_its_alignment(slim):
+def test_a_foreign_library_keeps_its_alignment(slim, tmp_path):
     before = fixture("aarch64.so")
-    after = slim({"a.so": before}, arch="8.7").after["a.so"]
+    wheel = make_wheel(tmp_path, {"a.so": before}, tag="py3-none-linux_aarch64")
+    after = slim(wheel, arch="8.7").after["a.so"]
     assert len(after) < len(before)
     assert {segment.p_align for segment in loads(after)} == {65536}
 
 
 @pytest.mark.parametrize("name", ["host.so", "host_zdebug.so", "host32.so", "patched.so"])
-def test_stripping_shrinks_the_file(slim, name):
+def test_stripping_shrinks_the_file(slim, tmp_path, name):
     before = fixture(name)
     debug = sum(len(data) for key, data in sections(before).items() if "debug" in key)
-    assert len(slim({name: before}).after[name]) <= len(before) - debug // 2 < len(before)
+    tag = "py3-none-linux_i686" if name == "host32.so" else "py3-none-linux_x86_64"
+    after = slim(make_wheel(tmp_path, {name: before}, tag=tag)).after[name]
+    assert len(after) <= len(before) - debug // 2 < len(before)
 
 
 @pytest.mark.parametrize(

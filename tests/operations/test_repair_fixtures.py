@@ -8,7 +8,7 @@ from support.fatbins import make_fatbin, slices, targets
 from support.images import host_image, needs_loader, sections, symbols
 from support.loader import registered_targets
 from support.oracle import FUTURE, PRESENT, loaded
-from support.wheels import FIXTURES, fixture
+from support.wheels import FIXTURES, fixture, make_wheel
 
 ALL = sorted(path.name for path in FIXTURES.iterdir())
 ELF = [name for name in ALL if fixture(name).startswith(b"\x7fELF")]
@@ -16,6 +16,8 @@ CUDA = [name for name in ALL if targets(fixture(name))]
 RELOCATABLE = ["rdc.so", "rdc_relink.so", "rdc_ptx.so", "lto.so"]
 UNLOADABLE = ["aarch64.so", "musl.so", "host32.so", "libcudart_stub.so"]
 LOADABLE = [name for name in ELF if name.endswith(".so") and name not in UNLOADABLE]
+PLATFORMS = {"aarch64.so": "linux_aarch64", "host32.so": "linux_i686"}
+NATIVE = "linux_x86_64"
 MODES = {
     "default": {},
     "all": {"strip": "all"},
@@ -25,8 +27,16 @@ MODES = {
 
 
 @pytest.fixture(scope="module")
-def results(slim):
-    return functools.cache(lambda mode: slim({n: fixture(n) for n in ALL}, **MODES[mode]))
+def results(slim, tmp_path_factory):
+    """The repaired wheel that holds a fixture. Each platform has a wheel of its own."""
+
+    @functools.cache
+    def repaired(mode, platform):
+        files = {name: fixture(name) for name in ALL if PLATFORMS.get(name, NATIVE) == platform}
+        wheel = make_wheel(tmp_path_factory.mktemp("fixtures"), files, tag=f"py3-none-{platform}")
+        return slim(wheel, **MODES[mode])
+
+    return lambda mode, name="": repaired(mode, PLATFORMS.get(name, NATIVE))
 
 
 @functools.cache
@@ -36,8 +46,7 @@ def original_image(name):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_installed_file_grows(results, mode):
-    result = results(mode)
-    assert [name for name in ALL if len(result.after[name]) > len(result.before[name])] == []
+    assert [n for n in ALL if len(results(mode, n).after[n]) > len(fixture(n))] == []
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -51,10 +60,11 @@ def test_the_wheel_shrinks_and_the_savings_add_up(results, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_second_run_gives_the_same_bytes(slim, results, mode):
-    first = results(mode)
+@pytest.mark.parametrize("member", ["plain.so", *PLATFORMS])
+def test_a_second_run_gives_the_same_bytes(slim, results, mode, member):
+    first = results(mode, member)
     second = slim(first.output, **MODES[mode])
-    assert [name for name in ALL if second.after[name] != first.after[name]] == []
+    assert [name for name in first.after if second.after[name] != first.after[name]] == []
     assert second.output.read_bytes() == first.output.read_bytes()
     assert not second.report.changed
 
@@ -62,7 +72,7 @@ def test_a_second_run_gives_the_same_bytes(slim, results, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ELF)
 def test_host_code_stays_and_the_right_sections_go(results, mode, name):
-    after = results(mode).after[name]
+    after = results(mode, name).after[name]
     expected = original_image(name)
     if (mode, name) == ("arch", "padded.so"):  # its .rodata holds a fatbin
         address, flags, content = expected[".rodata"]
@@ -80,7 +90,9 @@ def test_host_code_stays_and_the_right_sections_go(results, mode, name):
 
 @pytest.mark.parametrize("name", ["debug.so", "patched.so", "lld.so", "host.so", "host32.so"])
 def test_static_functions_keep_their_symbols(results, name):
-    assert any("fixture_static_helper" in each for each in symbols(results("default").after[name]))
+    assert any(
+        "fixture_static_helper" in each for each in symbols(results("default", name).after[name])
+    )
 
 
 @pytest.mark.parametrize("name", sorted(set(CUDA) - {*RELOCATABLE, "aarch64.so"}))
@@ -93,14 +105,16 @@ def test_every_gpu_loads_the_same_code_by_default(results, name):
             for position in loaded([s.target for s in fatbin], gpu)
         ]
 
-    assert choices(results("none").after[name]) == choices(fixture(name))
-    assert targets(results("default").after[name]) == targets(results("none").after[name])
+    assert choices(results("none", name).after[name]) == choices(fixture(name))
+    assert targets(results("default", name).after[name]) == targets(
+        results("none", name).after[name]
+    )
 
 
 @pytest.mark.parametrize("name", sorted(set(CUDA) - set(RELOCATABLE)))
 def test_arch_keeps_exactly_what_the_gpu_loads(results, name):
     wanted = [[held[position] for position in loaded(held, 90)] for held in targets(fixture(name))]
-    assert targets(results("arch").after[name]) == wanted
+    assert targets(results("arch", name).after[name]) == wanted
 
 
 @needs_loader
