@@ -26,6 +26,11 @@ MODES = {
 }
 
 
+def options(mode, platform):
+    """--arch is refused for a wheel that has no device code, as the 32-bit one has not."""
+    return {} if (mode, platform) == ("arch", "linux_i686") else MODES[mode]
+
+
 @pytest.fixture(scope="module")
 def results(slim, tmp_path_factory):
     """The repaired wheel that holds a fixture. Each platform has a wheel of its own."""
@@ -34,7 +39,7 @@ def results(slim, tmp_path_factory):
     def repaired(mode, platform):
         files = {name: fixture(name) for name in ALL if PLATFORMS.get(name, NATIVE) == platform}
         wheel = make_wheel(tmp_path_factory.mktemp("fixtures"), files, tag=f"py3-none-{platform}")
-        return slim(wheel, **MODES[mode])
+        return slim(wheel, **options(mode, platform))
 
     return lambda mode, name="": repaired(mode, PLATFORMS.get(name, NATIVE))
 
@@ -63,7 +68,7 @@ def test_the_wheel_shrinks_and_the_savings_add_up(results, mode):
 @pytest.mark.parametrize("member", ["plain.so", *PLATFORMS])
 def test_a_second_run_gives_the_same_bytes(slim, results, mode, member):
     first = results(mode, member)
-    second = slim(first.output, **MODES[mode])
+    second = slim(first.output, **options(mode, PLATFORMS.get(member)))
     assert [name for name in first.after if second.after[name] != first.after[name]] == []
     assert second.output.read_bytes() == first.output.read_bytes()
     assert not second.report.changed
