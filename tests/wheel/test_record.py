@@ -3,10 +3,15 @@
 import base64
 import hashlib
 import re
+import tracemalloc
 
 import pytest
 from support.synthetic import fatbin_of
-from support.wheels import make_wheel
+from support.wheels import make_wheel, members
+
+import wheelslim
+from wheelslim.wheel import record
+from wheelslim.wheel.archive import Archive, open_archive
 
 RECORD = "demo-1.0.dist-info/RECORD"
 TEXT = {"demo/a.py": b"a = 1\n"}
@@ -33,8 +38,19 @@ def hashed(algorithm):
         with_row(f"demo/a.py,{hashed('sha256')}=,6\n"),
         with_row(f"demo/a.py, {hashed('sha256')} , 6\n"),
         with_row(f"demo/a.py,{hashed('sha512')},6\n"),
+        lambda text: text.replace("/", "\\"),
     ],
-    ids=["crlf", "blank lines", "bom", "unended", "no own row", "padded", "spaced", "sha512"],
+    ids=[
+        "crlf",
+        "blank lines",
+        "bom",
+        "unended",
+        "no own row",
+        "padded",
+        "spaced",
+        "sha512",
+        "backslashes",
+    ],
 )
 def test_an_untidy_record_is_read_as_the_clean_one(slim, tmp_path, edit):
     wheel = make_wheel(tmp_path, SLIMMABLE, record=edit)
@@ -81,3 +97,44 @@ def test_a_signature_is_dropped_only_if_something_changed(slim, tmp_path, suffix
     result = slim(wheel, arch="8.0")
     assert name not in result.after
     assert any(f"{name} was dropped" in text for text in result.report.warnings)
+
+
+def audited(wheel):
+    digests = {name: hashlib.sha256(data).digest() for name, data in members(wheel).items()}
+    with open_archive(wheel) as archive:
+        tracemalloc.start()
+        try:
+            return record.audit(archive, digests), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+def test_backslashes_pass_the_check(tmp_path):
+    assert wheelslim.check(make_wheel(tmp_path, TEXT, record=lambda t: t.replace("/", "\\"))).ok
+
+
+@pytest.mark.parametrize(
+    ("unit", "problem"),
+    [
+        ("\n", ""),
+        (" \r\n", ""),
+        ("x", "longer"),
+        (",", "longer"),
+        ("gone,,\n", "more rows"),
+        ('"\n",', "more rows"),
+    ],
+)
+def test_a_vast_record_is_never_held_whole(tmp_path, unit, problem):
+    size = 32 * 2**20
+    wheel = make_wheel(tmp_path, TEXT, record=lambda text: text + unit * (size // len(unit)))
+    audit, peak = audited(wheel)
+    assert list(audit.problems) == [RECORD] * bool(problem)
+    assert problem in audit.problems.get(RECORD, "")
+    assert peak < size
+
+
+def test_lines_may_end_anywhere_in_a_chunk(tmp_path, monkeypatch):
+    wheel = make_wheel(tmp_path, {"é.py": b""}, record=lambda text: text.replace("\n", "\r\n"))
+    content = members(wheel)[RECORD]
+    monkeypatch.setattr(Archive, "chunks", lambda *_: (bytes([byte]) for byte in content))
+    assert audited(wheel)[0] == ({}, False)

@@ -24,6 +24,7 @@ from wheelslim.support.workers import Progress, Workers
 from wheelslim.verify.content import fingerprint
 from wheelslim.verify.reader import read_image
 from wheelslim.wheel import pypi
+from wheelslim.wheel.naming import naming_faults
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ def _archive_findings(inventory: Inventory) -> Iterator[Finding]:
         return
     for name, problem in inventory.record_audit.problems.items():
         yield Finding("record", name, f"in RECORD, it {problem}")
+    yield from (Finding("zip", *fault) for fault in naming_faults(inventory.archive))
     for member, rule in pypi.zip_violations(inventory.archive.data):
         yield Finding("zip", member, f"PyPI refuses it: {rule}")
     if pypi.bomb_shortfall(inventory.size, inventory.installed_size):

@@ -80,8 +80,13 @@ class Archive:
                 self.members[name], self._rows[name] = self._member(name, row), row
         self.names_are_flagged = all(row.orig_filename == name for name, row in self._rows.items())
         self._check_no_overlap()
+        tops = {name.partition("/")[0] for name in self.members if "/" in name}
+        self.dist_info_folders = sorted(top for top in tops if top.endswith(".dist-info"))
         self.dist_info = self._find_dist_info()
         self.record_name = f"{self.dist_info}/RECORD"
+        for name in (f"{self.dist_info}/METADATA", f"{self.dist_info}/WHEEL", self.record_name):
+            if name in self.members:
+                _check_metadata_size(self.members[name])
 
     def _member(self, name: str, row: zipfile.ZipInfo) -> Member:
         if row.flag_bits & 1:
@@ -114,8 +119,7 @@ class Archive:
             project, *_ = parse_wheel_filename(without_variant_label(self.path.name))
         except (InvalidWheelFilename, InvalidVersion) as error:
             raise InputError(f"not a wheel: {error}") from error
-        tops = {name.partition("/")[0] for name in self.members if "/" in name}
-        folders = sorted(top for top in tops if top.endswith(".dist-info"))
+        folders = self.dist_info_folders
         matching = [
             folder
             for folder in folders
@@ -170,9 +174,8 @@ class Archive:
                 raise zipfile.BadZipFile(error) from error
 
     def read(self, name: str) -> bytes:
-        if self.members[name].size > limits.MAX_METADATA_BYTES:
-            limit = f"{limits.MAX_METADATA_BYTES:,}"
-            raise InputError(f"it is over the limit of {limit} bytes for metadata", member=name)
+        """The whole of a member that is no larger than the limit for metadata."""
+        _check_metadata_size(self.members[name])
         return b"".join(self.chunks(self.members[name]))
 
     def digest(self, name: str, algorithm: str) -> bytes:
@@ -222,6 +225,12 @@ def _check_claimed_count(data: Span) -> None:
         *_, count, directory_size, _ = END64.unpack_from(tail, start)
         # A row is rarely over 400 bytes, so a vast directory belies a small count.
         _check_limits(max(count, directory_size // (_SMALLEST_DIRECTORY_ROW * 10)), 0)
+
+
+def _check_metadata_size(member: Member) -> None:
+    if member.size > limits.MAX_METADATA_BYTES:
+        limit = f"{limits.MAX_METADATA_BYTES:,}"
+        raise InputError(f"it is over the limit of {limit} bytes for metadata", member=member.name)
 
 
 def _check_limits(count: int, unpacked: int) -> None:

@@ -15,6 +15,8 @@ from wheelslim.errors import InputError
 from wheelslim.wheel.archive import Archive
 from wheelslim.wheel.names import escaped
 
+_LONGEST_HEADERS = 4 * 2**20  # searched for a field, which may follow a whole licence
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -30,12 +32,18 @@ class Identity:
 
 
 def _field_pattern(name: str) -> re.Pattern[bytes]:
-    return re.compile(rb"(?im)^(%b:[ \t]*)([^\r\n]*?)([ \t]*\r?)$" % name.encode())
+    return re.compile(rb"(?im)^(%b:[ \t]*)(\S+)([ \t]*\r?)$" % name.encode())
 
 
 def metadata_field(archive: Archive, name: str) -> str:
+    """The Name or Version that METADATA states."""
     member = f"{archive.dist_info}/METADATA"
-    headers = re.split(rb"\r?\n\r?\n", archive.read(member), maxsplit=1)[0]
+    start = bytearray()
+    for chunk in archive.chunks(archive.members[member]):
+        start += chunk
+        if len(start) >= _LONGEST_HEADERS:
+            break
+    headers = re.split(rb"\r?\n\r?\n", bytes(start), maxsplit=1)[0]
     match = _field_pattern(name).search(headers)
     if not match or not re.fullmatch(rb"[\w.!+-]+", match[2]):
         raise InputError(f"it has no valid {name} field", member=member)

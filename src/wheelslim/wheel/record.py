@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import codecs
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from wheelslim.wheel.archive import Archive
@@ -20,6 +21,9 @@ _ALGORITHMS = (
     "blake2b",
     "blake2s",
 )
+_LONGEST_LINE = 2**18  # a zip name has at most 65,535 bytes, or twice that once quoted
+_SPARE_ROWS = 10_000  # rows that are read beyond two for each member
+_SHOWN_NAME = 300  # characters kept of a name that is no member's
 
 
 class Audit(NamedTuple):
@@ -43,24 +47,60 @@ def write_record(record_name: str, files: Iterable[tuple[str, bytes, int]]) -> b
     return text.getvalue().encode()
 
 
+class _UnreadableError(Exception):
+    """Says what is wrong with RECORD as a whole."""
+
+
 def audit(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
     """Compare RECORD with the members, whose SHA-256 `digests` are known."""
-    record_name = archive.record_name
-    if record_name not in archive.members:
-        return Audit({record_name: "is missing"}, False)
-    content = archive.read(record_name)
+    if archive.record_name not in archive.members:
+        return Audit({archive.record_name: "is missing"}, False)
     try:
-        rows = list(csv.reader(io.StringIO(content.decode("utf-8-sig"), newline="")))
+        return _audit_rows(archive, digests)
     except (UnicodeDecodeError, csv.Error):
-        return Audit({record_name: "is not UTF-8 CSV"}, False)
-    untidy = content.startswith(b"\xef\xbb\xbf")
+        return Audit({archive.record_name: "is not UTF-8 CSV"}, False)
+    except _UnreadableError as error:
+        return Audit({archive.record_name: str(error)}, False)
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The lines that hold text, and one empty line for each chunk that has blank ones."""
+    rest = b""
+    for chunk in chunks:
+        text = rest + chunk
+        # A final CR waits for the next chunk, which may start with its LF.
+        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+        whole, rest = text[:end], text[end:]
+        lines = [b""] if whole.isspace() else whole.splitlines()
+        filled = list(filter(bytes.strip, lines))
+        if max(map(len, (rest, *filled))) > _LONGEST_LINE:
+            raise _UnreadableError("has a line that is longer than any name")
+        yield from filled
+        if len(filled) < len(lines):
+            yield b""
+    if rest:
+        yield rest
+
+
+def _audit_rows(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
+    record_name = archive.record_name
     exempt = {record_name, *signatures(archive.dist_info)}
-    problems, listed = {}, set()
-    for row in rows:
+    problems, listed, untidy = {}, set(), False
+    for number, line in enumerate(_lines(archive.chunks(archive.members[record_name]))):
+        if number > 2 * len(digests) + _SPARE_ROWS:
+            raise _UnreadableError("has far more rows than the wheel has members")
+        if not number and line.startswith(codecs.BOM_UTF8):
+            line, untidy = line.removeprefix(codecs.BOM_UTF8), True
+        # No member's name holds a line break, so each line is a row by itself.
+        (row,) = csv.reader([line.decode()])
         if not "".join(row).strip():
             untidy = True
             continue
         name = row[0]
+        if name not in digests:
+            # Some Windows tools write backslashes, which PyPI and installers read as slashes.
+            name, untidy = name.replace("\\", "/"), True
+            name = name if name in digests else name[:_SHOWN_NAME]
         if len(row) != 3:
             problems[name] = "has a malformed row"
         elif name in listed:
