@@ -54,3 +54,23 @@ def test_other_systems_are_pointed_to_delvewheel(monkeypatch):
     with pytest.raises(wheelslim.InputError, match="needs Linux") as caught:
         wheelslim.repair(wheel, auditwheel=True)
     assert "delvewheel" in caught.value.hint
+
+
+def test_modules_in_the_current_folder_are_not_imported():
+    for name in ("packaging/__init__.py", "auditwheel/__init__.py", "runpy.py", "json.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("raise SystemExit('imported from the current folder')")
+    wheel = make_wheel(Path("dist"), {"demo/lib.so": fixture("debug.so")})
+    assert "manylinux" in wheelslim.repair(wheel, auditwheel=True).output
+
+
+def test_relative_paths_start_from_the_current_folder(monkeypatch):
+    Path("stand_in/auditwheel").mkdir(parents=True)
+    Path("stand_in/auditwheel/__init__.py").touch()
+    Path("stand_in/auditwheel/__main__.py").write_text(
+        "import sys; sys.exit(open(sys.argv[2]).read())"
+    )
+    Path("note.txt").write_text("found by its relative path")
+    monkeypatch.setenv("PYTHONPATH", str(Path("stand_in").resolve()))
+    with pytest.raises(wheelslim.InputError, match="found by its relative path"):
+        wheelslim.repair(needing_an_absent_library(), auditwheel=True, auditwheel_args="note.txt")

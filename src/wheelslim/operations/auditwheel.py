@@ -14,8 +14,16 @@ from wheelslim.core.workspace import Workspace
 from wheelslim.errors import InputError, MachineError
 from wheelslim.wheel.archive import open_archive
 
+# As `python -m auditwheel`, without the current folder on the import path. It has to stay the
+# current folder, since auditwheel's arguments may hold relative paths.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module('auditwheel', run_name='__main__', alter_sys=True)"
+)
+
 
 def run_auditwheel(wheel: Path, options: Options, workspace: Workspace) -> Path:
+    """The repaired wheel, in the workspace, or `wheel` itself if auditwheel wrote none."""
     if sys.platform != "linux" or not importlib.util.find_spec("auditwheel"):
         raise InputError(
             "--auditwheel needs Linux, with auditwheel installed",
@@ -27,7 +35,7 @@ def run_auditwheel(wheel: Path, options: Options, workspace: Workspace) -> Path:
     folder.mkdir()
     search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
     workspace.workers.progress("auditwheel", 0, 1)
-    command = [sys.executable, "-m", "auditwheel", "repair", *options.auditwheel_args]
+    command = [sys.executable, "-c", _START, "repair", *options.auditwheel_args]
     result = subprocess.run(
         [*command, "-w", str(folder), str(wheel.resolve())],
         env={**os.environ, "PATH": os.pathsep.join(search_path), "TMPDIR": str(workspace.folder)},
