@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from wheelslim.errors import InputError
+from wheelslim.errors import InputError, MachineError
+
+_LOCK_PATIENCE = 60  # seconds; a holder only renames a few files
 
 
 class Staging:
@@ -81,3 +83,19 @@ def staging() -> Iterator[Staging]:
         yield staged
     finally:
         staged.discard()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other runs from updating the file at `path`, whose folder exists."""
+    import filelock
+
+    # A soft lock is a file that exists only while it is held, so nothing is left behind.
+    lock = filelock.SoftFileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        held = lock.acquire(timeout=_LOCK_PATIENCE)
+    except filelock.Timeout as error:
+        hint = f"If none is running, remove {lock.lock_file}."
+        raise MachineError(f"another run is updating {path}", hint=hint) from error
+    with held:
+        yield

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from wheelslim.core.coverage import DeviceCode, is_served, targets_in
@@ -12,6 +14,7 @@ from wheelslim.core.harms import lost_gpus
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.options import Options
 from wheelslim.core.pack import Packed, Packer
+from wheelslim.core.publish import locked
 from wheelslim.core.report import RepairReport, Report
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpu.archlist import Entry
@@ -29,7 +32,8 @@ _NAMING_NOTES = {
     "so give each label its own index, or have users pin it exactly.",
     "name": "These projects own the same files, so only one of them can be installed at a time.",
     "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "
-    "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that.",
+    "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that. "
+    "The metadata follows uv, which needs a providers table that PEP 825's schema 0.1.1 forbids.",
 }
 _LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|metadata\.files)\(\s*"
 
@@ -54,7 +58,7 @@ class SplitReport(Report):
 
 
 def split(wheel: Path, options: Options, progress: Progress | None = None) -> SplitReport:
-    with open_job(wheel, options, progress) as packer:
+    with open_job(wheel, options, progress) as packer, ExitStack() as locks:
         whole = packer.builder.plan(options)
         inventory = packer.inventory
         served = [gpu for gpu in inventory.gpus if is_served(whole.after, gpu)]
@@ -85,7 +89,7 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
         if options.naming == "variant":
             index = options.wheel_dir / variants.index_name(inventory.path.name)
             variants.merged_index(index, capabilities)  # a dry run finds a conflict too
-            extras[index] = lambda: variants.merged_index(index, capabilities)
+            extras[index] = partial(_merge_index, index, capabilities, locks)
             # The limit is for the variants. The fallback has to serve every GPU.
             built[None] = packer.pack(replace(options, max_size=None))
         outputs = [(options.wheel_dir / each.identity.file_name, each) for each in built.values()]
@@ -105,6 +109,12 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
         note=_NAMING_NOTES[options.naming],
         warnings=warnings,
     )
+
+
+def _merge_index(index: Path, capabilities: Mapping[str, Sequence[int]], locks: ExitStack) -> bytes:
+    """The new index. No other run may read the old one until `locks` closes, after publishing."""
+    locks.enter_context(locked(index))
+    return variants.merged_index(index, capabilities)
 
 
 def _build(
