@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from wheelslim.core.builder import Builder
@@ -16,8 +16,9 @@ from wheelslim.core.workspace import Workspace
 from wheelslim.support.spans import Piece, Span, total_size, write_file
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Member
-from wheelslim.wheel.compress import deflate_all
+from wheelslim.wheel.compress import padded
 from wheelslim.wheel.identity import Identity
+from wheelslim.wheel.naming import NamingFault, naming_faults
 from wheelslim.wheel.zip_writer import source_date, zip_pieces
 
 
@@ -40,6 +41,16 @@ class Packed:
     def installed_size(self) -> int:
         return sum(member.size for member in self.members.values())
 
+    @property
+    def naming_faults(self) -> list[NamingFault]:
+        """Those of the input, unless a new name or version has replaced what was wrong."""
+        return [] if self.identity.folders else list(naming_faults(self.plan.inventory.wheel))
+
+    def growth(self, library: LibraryPlan) -> int:
+        """By how many bytes a library's members zip larger than in the input."""
+        before = self.plan.inventory.wheel.members
+        return sum(len(self.members[name].data) - len(before[name].data) for name in library.names)
+
 
 class Packer:
     """Builds wheels from one inventory. Nothing is encoded, rewritten or deflated twice."""
@@ -55,18 +66,42 @@ class Packer:
         return self.builder.inventory
 
     def pack(self, options: Options, identity: Identity | None = None) -> Packed:
-        archive = self.inventory.wheel
-        identity = identity or Identity(archive.path.name)
+        """The wheel for these options. Only mending or renaming can make it exceed the input."""
+        identity = identity or Identity(self.inventory.wheel.path.name)
+        plan, rewritten = self.builder.build(options, LEVELS[options.effort].deflate)
+        packed = self._assemble(plan, rewritten, identity)
+        # Zeros in the place of dropped code can push repeats out of each other's reach in deflate.
+        if packed.size > self.inventory.size and sum(map(packed.growth, rewritten)) > 0:
+            packed = self._undo(packed, [lib for lib in rewritten if packed.growth(lib) > 0])
+        if packed.size > self.inventory.size and not (identity.contents or self._needs_mending()):
+            packed = self._undo(packed, packed.rewritten)
+        return packed
+
+    def _undo(self, packed: Packed, undone: Collection[LibraryPlan]) -> Packed:
+        reason = "editing it would make the zipped wheel larger"
+        libraries = (lib.freeze(reason) if lib in undone else lib for lib in packed.plan.libraries)
+        rewritten = {lib: new for lib, new in packed.rewritten.items() if lib not in undone}
+        plan = replace(packed.plan, libraries=tuple(libraries))
+        return self._assemble(plan, rewritten, packed.identity)
+
+    def _needs_mending(self) -> bool:
+        archive, audit = self.inventory.wheel, self.inventory.record_audit
+        if audit.problems or audit.untidy or not archive.names_are_flagged:
+            return True
+        return bool(pypi.zip_violations(archive.data))
+
+    def _assemble(
+        self, plan: Plan, rewritten: Mapping[LibraryPlan, Rewritten], identity: Identity
+    ) -> Packed:
+        archive, options = self.inventory.wheel, plan.options
         level = LEVELS[options.effort].deflate
-        plan, rewritten = self.builder.build(options, level)
-        contents = {name: new.content for each, new in rewritten.items() for name in each.names}
+        contents = {name: new.content for lib, new in rewritten.items() for name in lib.names}
         contents |= {
             name: Content.of(Span.of_bytes(data)) for name, data in identity.contents.items()
         }
         members = self._members(contents, options, level)
         audit = self.inventory.record_audit
-        unchanged = members == archive.members and not (audit.problems or audit.untidy)
-        if unchanged and archive.names_are_flagged and not pypi.zip_violations(archive.data):
+        if members == archive.members and not self._needs_mending():
             return Packed(plan, identity, {}, members, (archive.data,), passed_through=True)
 
         if contents or audit.problems or audit.untidy:
@@ -76,7 +111,7 @@ class Packer:
         members = {old: replace(m, name=identity.path(old)) for old, m in members.items()}
         pieces = tuple(zip_pieces(list(members.values()), self._date_time))
         packed = Packed(plan, identity, rewritten, members, pieces, passed_through=False)
-        return self._no_bomb(packed, contents, level)
+        return self._no_bomb(packed)
 
     def _with_content(self, member: Member, content: Content, level: int) -> Member:
         data = self._deflater.deflated(content, level)
@@ -136,21 +171,15 @@ class Packer:
         content = Content.of(Span.of_bytes(record.write_record(identity.path(name), rows)))
         members[name] = self._with_content(self._new_member(name), content, STRONGEST)
 
-    def _no_bomb(self, packed: Packed, contents: Mapping[str, Content], level: int) -> Packed:
-        """Zeros that could not be cut out deflate too well for PyPI, so leave some undeflated."""
-        if pypi.bomb_shortfall(self.inventory.size, self.inventory.installed_size):
+    def _no_bomb(self, packed: Packed) -> Packed:
+        """Zeros that could not be cut out may deflate too well for PyPI, so pad one member."""
+        shortfall = pypi.bomb_shortfall(packed.size, packed.installed_size)
+        if not shortfall or pypi.bomb_shortfall(self.inventory.size, self.inventory.installed_size):
             return packed
-        stored = 0
-        while shortfall := pypi.bomb_shortfall(packed.size, packed.installed_size):
-            members = dict(packed.members)
-            name = max(members, key=lambda name: members[name].size)
-            if stored >= members[name].size:
-                break
-            stored += shortfall + 4096
-            content = contents.get(name) or self._unpacked(self.inventory.wheel.members[name])
-            workspace = self.workspace
-            (data,) = deflate_all([content.data], level, workspace.workers, workspace.spool, stored)
-            members[name] = replace(members[name], method=zipfile.ZIP_DEFLATED, data=data)
-            pieces = tuple(zip_pieces(list(members.values()), self._date_time))
-            packed = replace(packed, members=members, pieces=pieces)
-        return packed
+        members = dict(packed.members)
+        deflated = (name for name in members if members[name].method == zipfile.ZIP_DEFLATED)
+        name = max(deflated, key=lambda name: members[name].size)
+        data = padded(members[name].data, shortfall, self.workspace.spool)
+        members[name] = replace(members[name], data=data)
+        pieces = tuple(zip_pieces(list(members.values()), self._date_time))
+        return replace(packed, members=members, pieces=pieces)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import deflate
 from zlib_ng import zlib_ng
 
-from wheelslim.support.spans import OpenFile, Span, stream
+from wheelslim.support.spans import OpenFile, Piece, Span, stream
 from wheelslim.support.workers import Workers
 
 # libdeflate is smaller and faster but cannot stream, so larger members go to zlib-ng in pieces.
 WHOLE_LIMIT = 192 * 2**20
 PIECE = 8 * 2**20
 _WINDOW = 32 * 2**10
+_EMPTY_BLOCK = b"\0\0\0\xff\xff"  # what zlib writes for a sync flush
 
 
 class _Job(NamedTuple):
@@ -25,19 +26,18 @@ class _Job(NamedTuple):
     level: int
 
 
-def _jobs(owner: int, content: Span, level: int, stored: int) -> list[_Job]:
-    if len(content) <= WHOLE_LIMIT and not stored:
+def _jobs(owner: int, content: Span, level: int) -> list[_Job]:
+    if len(content) <= WHOLE_LIMIT:
         return [_Job(owner, content, 0, len(content), level)]
     return [
-        _Job(owner, content, start, min(PIECE, end - start), piece_level)
-        for first, end, piece_level in ((0, stored, 0), (stored, len(content), min(level, 9)))
-        for start in range(first, end, PIECE)
+        _Job(owner, content, start, min(PIECE, len(content) - start), min(level, 9))
+        for start in range(0, len(content), PIECE)
     ]
 
 
 def _run(job: _Job) -> bytes:
     data = job.content.read(job.start, job.size)
-    if job.size == len(job.content) and job.level:
+    if job.size == len(job.content):
         return bytes(deflate.deflate_compress(data, job.level))
     history = job.content.read(max(0, job.start - _WINDOW), min(job.start, _WINDOW))
     deflater = (
@@ -52,14 +52,10 @@ def _run(job: _Job) -> bytes:
 
 
 def deflate_all(
-    contents: Sequence[Span], level: int, workers: Workers, spool: OpenFile, stored: int = 0
+    contents: Sequence[Span], level: int, workers: Workers, spool: OpenFile
 ) -> list[Span]:
-    """Compress each of `contents` into the spool, leaving its first `stored` bytes as they are."""
-    jobs = [
-        job
-        for owner, content in enumerate(contents)
-        for job in _jobs(owner, content, level, min(stored, len(content)))
-    ]
+    """Compress each of `contents` into the spool."""
+    jobs = [job for owner, content in enumerate(contents) for job in _jobs(owner, content, level)]
     parts = workers.map("pack", lambda job: spool.append(_run(job)), jobs, lambda job: 2 * job.size)
     by_owner: list[list[Span]] = [[] for _ in contents]
     for job, part in zip(jobs, parts, strict=True):
@@ -67,6 +63,11 @@ def deflate_all(
     return [own[0] if len(own) == 1 else _joined(own, spool) for own in by_owner]
 
 
-def _joined(parts: list[Span], spool: OpenFile) -> Span:
+def padded(deflated: Span, extra: int, spool: OpenFile) -> Span:
+    """A deflate stream of the same content that is `extra` bytes longer, or up to four more."""
+    return _joined([_EMPTY_BLOCK * -(-extra // len(_EMPTY_BLOCK)), deflated], spool)
+
+
+def _joined(parts: Sequence[Piece], spool: OpenFile) -> Span:
     copies = [spool.append(chunk) for chunk in stream(parts)]
     return Span(spool, copies[0].offset, sum(map(len, copies)))
