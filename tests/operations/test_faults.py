@@ -102,6 +102,14 @@ def scene(tmp_path, monkeypatch):
             child.kill()
 
 
+@pytest.fixture
+def hang_ups():
+    """Sets how SIGHUP is treated, which children inherit."""
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, before)
+
+
 def finish(child):
     errors = child.communicate("\n", timeout=60)[1]
     assert "Traceback" not in errors
@@ -109,8 +117,9 @@ def finish(child):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_a_signal_at_each_stage(scene, stage, name):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_a_signal_at_each_stage(scene, hang_ups, stage, name):
+    hang_ups(signal.SIG_DFL)
     # Until the output is written, its destination makes no difference.
     for flags in [["--in-place"], []][: 1 + (stage in ("verify", "publish"))]:
         child, number = scene.start(stage, *flags), getattr(signal, name)
@@ -121,6 +130,34 @@ def test_a_signal_at_each_stage(scene, stage, name):
         else:
             assert finish(child) == (128 + number, "wheelslim: stopped\n")
             scene.assert_nothing_left()
+
+
+def test_under_nohup_a_hang_up_stops_nothing(scene, hang_ups):
+    hang_ups(signal.SIG_IGN)
+    child = scene.start("pack")
+    child.send_signal(signal.SIGHUP)
+    assert finish(child) == (0, "")
+    assert_record_valid(scene.folder / "wheelhouse" / scene.wheel.name)
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams(scene, closing):
+    command = [
+        "sh",
+        "-c",
+        f'exec "$@" {closing}',
+        "sh",
+        sys.executable,
+        "-m",
+        "wheelslim",
+        "repair",
+    ]
+    for wheel, status in ((scene.wheel, 0), ("absent.whl", 2)):
+        result = subprocess.run([*command, wheel], capture_output=True, text=True)
+        assert result.returncode == status
+        assert "Traceback" not in result.stderr
+        assert "wheelslim:" not in result.stdout
+    assert_record_valid(scene.folder / "wheelhouse" / scene.wheel.name)
 
 
 def test_a_run_after_a_killed_one_succeeds(scene):

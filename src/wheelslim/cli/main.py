@@ -25,6 +25,8 @@ from wheelslim.core.report import SCHEMA_VERSION
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 
 _WRITERS = ("repair", "split")
+_JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
+_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class _Run:
@@ -116,8 +118,9 @@ def _expand(patterns: Sequence[str]) -> Iterator[Path]:
 def _add_to_job_summary(text: str) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         # Inside cibuildwheel's container the variable may name a file that is not there.
-        with suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
-            file.write(text)
+        with suppress(OSError), Path(path).open("ab") as file:
+            room = _JOB_SUMMARY_LIMIT - os.fstat(file.fileno()).st_size
+            file.write(markdown.clipped(text, room))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -135,19 +138,30 @@ class _Stopped(BaseException):
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, signal.SIG_IGN)  # let the clean-up finish
+    for stop in _STOPS:
+        signal.signal(stop, signal.SIG_IGN)  # let the clean-up finish
     raise _Stopped(number)
+
+
+def _open_closed_streams() -> None:
+    """Point closed standard streams nowhere, or files that are opened later take their numbers."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
 
 
 def run() -> NoReturn:
     """The console script."""
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, _stop)
+    _open_closed_streams()
+    for stop in _STOPS:
+        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(stop, _stop)
     try:
         sys.exit(main())
     except _Stopped as stopped:
-        emit(["wheelslim: stopped"], sys.stderr)
+        with suppress(OSError):  # after a hang-up there is no terminal to tell
+            emit(["wheelslim: stopped"], sys.stderr)
         os._exit(128 + stopped.args[0])  # without waiting for a worker that is inside a codec
     except BrokenPipeError:
         os._exit(141)

@@ -13,6 +13,7 @@ from wheelslim.cli.text_show import change_cells, changed_standings, diff_sectio
 from wheelslim.operations.diff import DiffReport
 
 _ROWS = 15
+_CUT_NOTE = b"\nThe rest does not fit in the job summary.\n\n"
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -55,3 +56,14 @@ def summary(command: str, wheel: str, lines: Iterable[str]) -> str:
     text = "\n".join(map(printable, lines))
     fence = _fence(text, 3)
     return f"### wheelslim {command}: {_code(Path(wheel).name)}\n\n{fence}text\n{text}\n{fence}\n\n"
+
+
+def clipped(report: str, room: int) -> bytes:
+    """A report in at most `room` bytes of UTF-8. It is cut between lines, and its fence closed."""
+    data = report.encode()
+    if len(data) <= room:
+        return data
+    opening = re.search(rb"(?m)^(`{3,})text\n", data)
+    ending = (opening[1] + b"\n" if opening else b"") + _CUT_NOTE
+    kept = data[: data.rfind(b"\n", 0, max(0, room - len(ending))) + 1]
+    return kept + ending if len(kept) >= (opening.end() if opening else 1) else b""
