@@ -8,6 +8,7 @@ from support.loader import registered_targets
 from support.synthetic import HOST_ENTRY, bundle_entries, bundle_of, fatbin_of, flipped, patched
 from support.wheels import fixture
 
+import wheelslim
 from wheelslim import RequirementError
 
 HELD = ["gfx90a:xnack-", "gfx90a:xnack+", "gfx942", "gfx1100", "gfx11-generic"]
@@ -84,10 +85,43 @@ def test_a_list_concerns_only_the_vendors_that_it_names(slim, arch, cuda, hip):
         patched(bundle_of("gfx942", version=3), 16, b"\xff" * 8),
         flipped(bundle_of("gfx942", version=2), 16),
         flipped(bundle_of("gfx942", version=1), 20),
+        patched(bundle_of("gfx942", version=2), 6, b"\x02"),
+        flipped(bundle_of("gfx942", version=1, method=0), 20),
+        flipped(bundle_of("gfx942", version=2, method=0), 3000),
+        patched(bundle_of("gfx942", version=1, method=0), 8, b"\x01\0\0\0"),
     ],
-    ids=["count", "entry size", "version", "total size", "plain size", "hash", "frame"],
+    ids=[
+        "count",
+        "entry size",
+        "version",
+        "total size",
+        "plain size",
+        "hash",
+        "frame",
+        "method",
+        "zlib header",
+        "zlib data",
+        "zlib size",
+    ],
 )
 def test_a_malformed_bundle_is_kept_with_a_warning(slim, bundle):
     result = slim({"a.so": make_library([bundle], hip=True, debug_size=5000)})
     assert result.after == result.before
     assert any("a.so was kept byte for byte" in text for text in result.report.warnings)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_zlib_bundle_is_edited_and_stays_zlib(slim, version):
+    bundle = bundle_of(*HELD, version=version, method=0)
+    result = slim({"a.so": library(bundle, bundle)}, arch="gfx942")
+    after = first_bundle(result.after["a.so"])
+    assert after[:8] == bundle[:8]
+    entries = bundle_entries(bundle).items()
+    assert bundle_entries(after) == {k: v for k, v in entries if k.endswith(("gnu-", "gfx942"))}
+    assert wheelslim.check(result.source, require="gfx1100").ok
+
+
+def test_a_processor_keeps_the_generic_code_that_one_of_its_modes_loads(slim):
+    held = ["gfx942:xnack+", "gfx9-4-generic"]
+    result = slim({"a.so": library(bundle_of(*held, "gfx90a"))}, arch="gfx942")
+    assert bundle_targets(first_bundle(result.after["a.so"])) == held

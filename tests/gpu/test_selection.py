@@ -37,6 +37,17 @@ from wheelslim.support.spans import Span
         ("gfx1100 gfx11-generic", "gfx1101", "gfx11-generic"),
         ("gfx90a:xnack- gfx90a:xnack+", "gfx90a", "gfx90a:xnack- gfx90a:xnack+"),
         ("gfx90a:xnack- gfx90a:xnack+", "gfx90a:xnack+", "gfx90a:xnack+"),
+        ("gfx942:xnack+ gfx9-4-generic", "gfx942", "gfx942:xnack+ gfx9-4-generic"),
+        ("gfx942:xnack+ gfx9-4-generic", "gfx942:xnack+", "gfx942:xnack+"),
+        ("gfx942:xnack+ gfx9-4-generic", "gfx942:xnack-", "gfx9-4-generic"),
+        ("gfx942:sramecc+ gfx9-4-generic", "gfx942:xnack-", "gfx942:sramecc+ gfx9-4-generic"),
+        ("gfx942:xnack+ gfx942:xnack- gfx9-4-generic", "gfx942", "gfx942:xnack+ gfx942:xnack-"),
+        ("gfx942:xnack+ gfx9-4-generic:xnack+", "gfx942", "gfx942:xnack+"),
+        ("gfx942:new+ gfx9-4-generic", "gfx942", "gfx942:new+ gfx9-4-generic"),
+        ("gfx11-generic gfx11-7-generic", "gfx1154", "gfx11-generic"),
+        ("gfx11-generic gfx11-7-generic", "gfx1172", "gfx11-7-generic"),
+        ("gfx12-generic gfx12-5-generic", "gfx1251", "gfx12-5-generic"),
+        ("gfx13-generic", "gfx1310", "gfx13-generic"),
     ],
 )
 def test_choice(held, gpu, expected):

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 
 import zstandard
@@ -52,20 +53,21 @@ def make_cubin(sections: Sequence[tuple[str, bytes]]) -> bytes:
     return bytes(body) + table
 
 
-def bundle_of(*targets: str, version: int = 0) -> bytes:
-    """A plain HIP bundle, or a compressed one of this version."""
+def bundle_of(*targets: str, version: int = 0, method: int = 1) -> bytes:
+    """A plain HIP bundle, or a compressed one of this version and method (0 zlib, 1 zstd)."""
     entries = {HOST_ENTRY: b""}
     entries |= {f"hipv4-amdgcn-amd-amdhsa--{t}": b"\x7fELF" + code(t, 6000) for t in targets}
     plain = _plain_bundle(entries)
     if not version:
         return plain
-    frame, digest = zstandard.compress(plain, 1), hashlib.md5(plain).digest()[:8]
+    frame = (zstandard if method else zlib).compress(plain, 1)
+    digest = hashlib.md5(plain).digest()[:8]
     sizes = {
         1: struct.pack("<I", len(plain)),
         2: struct.pack("<II", 24 + len(frame), len(plain)),
         3: struct.pack("<QQ", 32 + len(frame), len(plain)),
     }
-    return b"CCOB" + struct.pack("<HH", version, 1) + sizes[version] + digest + frame
+    return b"CCOB" + struct.pack("<HH", version, method) + sizes[version] + digest + frame
 
 
 def _plain_bundle(entries: Mapping[str, bytes]) -> bytes:
@@ -82,7 +84,7 @@ def bundle_entries(bundle: bytes) -> dict[str, bytes]:
     if bundle.startswith(b"CCOB"):
         header = struct.Struct({1: "<8xI8s", 2: "<8xII8s", 3: "<8xQQ8s"}[bundle[4]])
         *total, size, digest = header.unpack_from(bundle)
-        stream = zstandard.ZstdDecompressor().decompressobj()
+        stream = (zstandard.ZstdDecompressor() if bundle[6] else zlib).decompressobj()
         plain = stream.decompress(bundle[header.size :])
         assert total in ([], [len(bundle) - len(stream.unused_data)])
         assert (size, digest) == (len(plain), hashlib.md5(plain).digest()[:8])

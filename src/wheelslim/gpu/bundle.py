@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import struct
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import zstandard
@@ -24,7 +26,9 @@ _ENTRY = struct.Struct("<QQQ")
 _PREFIX = struct.Struct("<4sHH")
 # After the prefix: the total size (from version 2), the plain size, and 8 bytes of MD5.
 _SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
-_ZSTD = 1
+_METHODS: tuple[codecs.Codec, ...] = ("zlib", "zstd")  # by their numbers
+_STRONGEST_ZLIB = 12
+_ZLIB_STEP = 2**14  # inflates to 17 MB at most
 _PAGE = 4096
 
 
@@ -34,6 +38,7 @@ class Bundle(Container):
     alignment = _PAGE
 
     version: int = 0  # of the compressed form; 0 for a plain bundle
+    codec: codecs.Codec = "raw"
 
     def _plain(self) -> Span:
         return Span.of_bytes(_decompress(self.span)[1]) if self.version else self.span
@@ -58,7 +63,7 @@ class Bundle(Container):
         return 4 * sum(sizes) + tables
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
-        codec: codecs.Codec = "zstd" if self.version else "raw"
+        codec = self.codec
         unchanged = Encoded((self.span,), codec)
         whole = len(batch) == len(self.slices)
         if whole and (not self.version or not encoding or encoding.only_changed):
@@ -69,7 +74,7 @@ class Bundle(Container):
         plain = b"".join(stream(pieces))
         # The strongest level is the last resort when fewer entries still do not fit.
         for level in (encoding.zstd_level if encoding else 9, 19):
-            packed = _compress(plain, self.version, level)
+            packed = _compress(plain, self.version, codec, level)
             if len(packed) < len(self.span):
                 return Encoded((packed,), codec)
             if whole:
@@ -111,17 +116,18 @@ def parse(data: Span) -> Bundle:
         return Bundle(data.part(0, size), slices)
     size, plain = _decompress(data)
     _, slices = _parse_plain(Span.of_bytes(plain))
+    _, version, method = data.unpack(_PREFIX)
     # Entries share one compressed stream. Each is charged its share, and keeps only its place.
     shares = tuple(
         replace(
             slice_,
-            codec="zstd" if slice_.content_size else "raw",
+            codec=_METHODS[method] if slice_.content_size else "raw",
             size=slice_.content_size * size // max(len(plain), sum(s.size for s in slices)),
             payload=Span.of_zeros(len(plain)).part(slice_.payload.offset, len(slice_.payload)),
         )
         for slice_ in slices
     )
-    return Bundle(data.part(0, size), shares, version=data.unpack(_PREFIX)[1])
+    return Bundle(data.part(0, size), shares, version=version, codec=_METHODS[method])
 
 
 def _parse_plain(data: Span) -> tuple[int, tuple[Slice, ...]]:
@@ -150,28 +156,52 @@ def _digest(plain: bytes) -> bytes:
     return hashlib.md5(plain, usedforsecurity=False).digest()[:8]
 
 
-def _compress(plain: bytes, version: int, level: int) -> bytes:
-    frame = codecs.encode_zstd(plain, level, whole_window=True)
+def _compress(plain: bytes, version: int, codec: codecs.Codec, level: int) -> bytes:
+    """The method is kept, since a runtime may have been built with only that one."""
+    if codec == "zlib":
+        frame = codecs.encode_zlib(plain, min(level, _STRONGEST_ZLIB))
+    else:
+        frame = codecs.encode_zstd(plain, level, whole_window=True)
     total = [_PREFIX.size + _SIZES[version].size + len(frame)] if version > 1 else []
     sizes = _SIZES[version].pack(*total, len(plain), _digest(plain))
-    return _PREFIX.pack(COMPRESSED_MAGIC, version, _ZSTD) + sizes + frame
+    return _PREFIX.pack(COMPRESSED_MAGIC, version, _METHODS.index(codec)) + sizes + frame
 
 
 def _decompress(data: Span) -> tuple[int, bytes]:
     """The compressed bundle's own size, and the plain bundle inside it."""
     _, version, method = data.unpack(_PREFIX)
-    if version not in _SIZES or method != _ZSTD:
+    if version not in _SIZES or method >= len(_METHODS):
         raise MalformedError(
             f"compressed bundles of version {version}, method {method} are not understood",
             offset=data.offset,
         )
     *total, plain_size, digest = data.unpack(_SIZES[version], _PREFIX.size)
     start = _PREFIX.size + _SIZES[version].size
-    size = total[0] if total else start + _frame_size(data.part(start))
-    plain = codecs.decode("zstd", data.read(start, size - start), plain_size)
+    codec = _METHODS[method]
+    codecs.check_claim(plain_size)
+    if total:
+        size = total[0]
+    elif codec == "zlib":
+        size = start + _zlib_size(data.part(start), plain_size)
+    else:
+        size = start + _frame_size(data.part(start))
+    plain = codecs.decode(codec, data.read(start, size - start), plain_size)
     if _digest(plain) != digest:
         raise MalformedError("a compressed bundle does not match its hash", offset=data.offset)
     return size, plain
+
+
+def _zlib_size(data: Span, plain_size: int) -> int:
+    """Inflate a zlib stream to find its end, which version 1 does not record."""
+    inflater, read, inflated = zlib.decompressobj(), 0, 0
+    with suppress(zlib.error):
+        for chunk in data.chunks(_ZLIB_STEP):
+            read, inflated = read + len(chunk), inflated + len(inflater.decompress(chunk))
+            if inflater.eof:
+                return read - len(inflater.unused_data)
+            if inflated > plain_size:
+                break
+    raise MalformedError("a compressed bundle's zlib data is corrupt", offset=data.offset)
 
 
 def _frame_size(data: Span) -> int:

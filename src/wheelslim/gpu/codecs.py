@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Literal
 
+import deflate
 import lz4.block
 import zstandard
 
 from wheelslim.errors import MalformedError
 from wheelslim.support.limits import MAX_SLICE_BYTES
 
-Codec = Literal["raw", "lz4", "zstd"]
+Codec = Literal["raw", "lz4", "zstd", "zlib"]  # zlib is for HIP bundles alone
 
 DRIVER_WINDOW_LOG = 23  # 8 MiB, the largest window that NVIDIA's own tools write
 _WHOLE_WINDOW_LOG = 27
@@ -30,8 +32,10 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
         return data
     check_claim(size)
     try:
-        content = _decode_lz4(data, size) if codec == "lz4" else _decode_zstd(data, size)
-    except (lz4.block.LZ4BlockError, zstandard.ZstdError) as error:
+        content = {"lz4": _decode_lz4, "zstd": _decode_zstd, "zlib": _decode_zlib}[codec](
+            data, size
+        )
+    except (lz4.block.LZ4BlockError, zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"a slice's {codec} data does not decompress") from error
     if len(content) != size:
         raise MalformedError(f"a slice's {codec} data does not hold the {size:,} bytes it claims")
@@ -52,6 +56,19 @@ def _decode_zstd(data: bytes, size: int) -> bytes:
         parts.append(part)
         wanted -= len(part)
     return b"".join(parts)
+
+
+def _decode_zlib(data: bytes, size: int) -> bytes:
+    inflater = zlib.decompressobj()
+    content = inflater.decompress(data, size + 1)
+    if len(content) == size and not inflater.eof:
+        raise zlib.error("the stream is cut short")
+    return content
+
+
+def encode_zlib(content: bytes, level: int) -> bytes:
+    """A zlib stream, at one of libdeflate's levels, 1 to 12."""
+    return bytes(deflate.zlib_compress(content, level))
 
 
 def encode_lz4(content: bytes, level: int) -> bytes:

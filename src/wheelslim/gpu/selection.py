@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import product
 
 from wheelslim.gpu.targets import AMD, INTEGRATED, Gpu, Target
 
 Shape = tuple[Target | None, ...]
 Rank = tuple[int, ...]
+
+_AMD_FEATURES = ("sramecc", "xnack")
 
 
 @lru_cache(maxsize=2**16)
@@ -30,11 +33,13 @@ def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
 
 
 def _best(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
+    if gpu.vendor == AMD:
+        return sorted({position for mode in _modes(gpu) for position in _best_amd(shape, mode)})
     ranks = {
         position: rank
         for position, target in enumerate(shape)
         if target and target.vendor == gpu.vendor
-        if (rank := _amd_rank(target, gpu) if gpu.vendor == AMD else _rank(target, gpu, apart))
+        if (rank := _rank(target, gpu, apart))
     }
     best = max(ranks.values(), default=None)
     return [position for position, rank in ranks.items() if rank == best]
@@ -53,9 +58,21 @@ def _rank(target: Target, gpu: Gpu, apart: bool) -> Rank | None:
     return (not target.virtual, target.number, target.suffix == "a" and target.number < 100)
 
 
-def _amd_rank(target: Target, gpu: Gpu) -> Rank | None:
+def _modes(gpu: Gpu) -> list[Gpu]:
+    """An AMD GPU in each mode that it may be in: a feature that is not given may be on or off."""
+    given = {feature[:-1] for feature in gpu.features}
+    choices = [(f"{name}+", f"{name}-") for name in _AMD_FEATURES if name not in given]
+    return [gpu._replace(features=(*gpu.features, *chosen)) for chosen in product(*choices)]
+
+
+def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
+    """Generic code is loaded unless code for the processor itself surely fits this mode."""
     opposite = {feature[:-1] + ("-" if feature[-1] == "+" else "+") for feature in gpu.features}
-    if gpu.number not in target.processors or opposite & set(target.features):
-        return None
-    # Code for one mode shadows nothing while the GPU's own mode is unknown.
-    return (not target.suffix,) if set(target.features) <= set(gpu.features) else (True,)
+    fitting = {
+        position: target
+        for position, target in enumerate(shape)
+        if target and target.vendor == AMD and gpu.number in target.processors
+        if opposite.isdisjoint(target.features)
+    }
+    shadowed = any(not t.suffix and set(t.features) <= set(gpu.features) for t in fitting.values())
+    return [position for position, target in fitting.items() if not (shadowed and target.suffix)]

@@ -23,7 +23,7 @@ _UNPLACED = 88  # nvcc knows it, but no product is known: it counts wherever it 
 NEWEST = max(CAPABILITIES)
 NEXT_MAJOR = (NEWEST // 10 + 1) * 10
 # Stand-ins for GPUs not made yet: a later minor of each recent major, and a later major.
-_FUTURE = (*range(99, NEXT_MAJOR, 10), NEXT_MAJOR)
+FUTURE = (*range(99, NEXT_MAJOR, 10), NEXT_MAJOR)
 
 PROCESSORS = {
     "gfx900": "MI25", "gfx906": "MI50, MI60", "gfx908": "MI100", "gfx90a": "MI210, MI250, MI250X",
@@ -36,8 +36,11 @@ GENERIC = {
     "gfx9-4-generic": ("gfx942", "gfx950"),
     "gfx10-1-generic": ("gfx1010", "gfx1011", "gfx1012", "gfx1013"),
     "gfx10-3-generic": tuple(f"gfx103{stepping}" for stepping in range(7)),
-    "gfx11-generic": tuple(f"gfx11{minor}{stepping}" for minor in "05" for stepping in range(4)),
+    "gfx11-generic": (*(f"gfx110{n}" for n in range(4)), *(f"gfx115{n}" for n in range(5))),
+    "gfx11-7-generic": ("gfx1170", "gfx1171", "gfx1172"),
     "gfx12-generic": ("gfx1200", "gfx1201"),
+    "gfx12-5-generic": ("gfx1250", "gfx1251"),
+    "gfx13-generic": ("gfx1310",),
 }
 
 
@@ -55,7 +58,7 @@ class Gpu(NamedTuple):
     def id(self) -> str:
         if self.vendor == AMD:
             return ":".join((f"gfx{self.number:x}", *self.features))
-        if self.is_future and self.number in _FUTURE:
+        if self.is_future and self.number in FUTURE:
             return f"{self.number // 10}.x" if self.number < NEXT_MAJOR else "future"
         return f"{self.number // 10}.{self.number % 10}"
 
@@ -66,7 +69,7 @@ class Gpu(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Reports show one stand-in for future GPUs. The others only keep slices alive."""
-        return self.vendor == AMD or self.number not in (_UNPLACED, *_FUTURE[:-1])
+        return self.vendor == AMD or self.number not in (_UNPLACED, *FUTURE[:-1])
 
     @property
     def names(self) -> str:
@@ -125,7 +128,7 @@ def gpus_for(
         present += {target.number for target in targets if target.number == _UNPLACED}
         # A major that only Jetsons belong to has no future on other hosts either.
         majors = {number // 10 for number in (*present, NEXT_MAJOR)}
-        future = [number for number in _FUTURE if number // 10 in majors]
+        future = [number for number in FUTURE if number // 10 in majors]
         found += [Gpu(NVIDIA, number) for number in sorted((*present, *future))]
     if AMD in vendors:
         amd = [target for target in targets if target.vendor == AMD]
