@@ -4,61 +4,49 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
 from wheelslim.errors import InputError
+from wheelslim.gpu import products
 from wheelslim.gpu.targets import (
     AMD,
     CAPABILITIES,
+    FUTURE,
     NEWEST,
+    NEXT_MAJOR,
     NVIDIA,
-    PROCESSORS,
     Gpu,
     Target,
     amd_target,
-    processor_number,
 )
 
 _NUMBER = re.compile(
     r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
     r"(?P<suffix>[af]?)(?P<mode>-real|-virtual|\+ptx)?"
 )
-_RTX_CARD = re.compile(r"((?:rtx[2-5]|gtx1)0)[5-9]0(?:ti|super)?")
-_ALIASES = {
-    "a10g": 86, "a16": 86, "a2": 86, "a800": 80, "h20": 90, "h800": 90, "l20": 89, "b100": 100,
-    "orin": 87, "thor": 110, "xavier": 72, "rtxpro6000": 120, "rtx2050": 86,
-}  # fmt: skip
 # As PyTorch reads them in TORCH_CUDA_ARCH_LIST.
 _GENERATIONS = {
-    "maxwell": "5.0 5.2+PTX", "pascal": "6.0 6.1+PTX", "volta": "7.0+PTX", "turing": "7.5+PTX",
-    "ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX",
-    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "kepler": "3.5+PTX", "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+PTX", "maxwell+tegra": "5.3", "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX", "volta+tegra": "7.2", "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX", "ampere+tegra": "8.7", "ada": "8.9+PTX", "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX", "blackwell+tegra": "11.0", "rubin": "10.7+PTX",
 }  # fmt: skip
-# What nvidia-smi and shops put around a name, as in "NVIDIA A100-SXM4-80GB".
-_TRIMMINGS = re.compile(
-    r"\b(?:nvidia|tesla|geforce|amd|instinct|radeon)\s+(?=[a-z])"
-    r"|[\s-](?:\d+gb|hbm\d?e?|pcie|sxm\d?|nvl)\b",
+# nvcc's sets. all-major also has a toolkit's oldest GPU, and both have PTX for GPUs to come.
+_SETS = {
+    "all": (*CAPABILITIES, *FUTURE),
+    "all-major": (*(n for n in CAPABILITIES if n % 10 == 0 or n in (35, 75)), NEXT_MAJOR),
+}
+# The parts of nvcc's flags that name no code: in arch=compute_80,code=sm_80 no PTX is kept.
+_NVCC_SYNTAX = re.compile(
+    r"(?<![\w-])(?:--?(?:gencode|generate-code)\b=?"
+    r"|arch=compute_\d+[af]?(?=,\s*code=)|code=|--?(?:arch|gpu-architecture)[=\s]\s*(?=all))",
     re.IGNORECASE,
 )
+_QUOTING = re.compile(r"""[\[\]"'\\]""")
 _LONGEST_NAME = 5  # words
-
-
-def _squeeze(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
-
-
-_BY_NAME = {
-    name: gpu
-    for gpu in (
-        *(Gpu(NVIDIA, number) for number in CAPABILITIES),
-        *(Gpu(AMD, processor_number(processor)) for processor in PROCESSORS),
-    )
-    for name in gpu.names.split(", ")
-    if name
-} | {alias.upper(): Gpu(NVIDIA, number) for alias, number in _ALIASES.items()}
-_NAMED = {_squeeze(name): gpu for name, gpu in _BY_NAME.items()}
 
 
 @dataclass(frozen=True)
@@ -71,6 +59,7 @@ class Entry:
     virtual: bool = False
     suffix: str = ""
     exact: bool = False  # sm_90 names one target, where 90 also covers 90a
+    optional: bool = False  # from "all": it counts only if the wheel serves its GPU
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -83,6 +72,7 @@ class Entry:
         return (self.gpu, *(Gpu(NVIDIA, n) for n in later if self.suffix == "f"))
 
     def names(self, target: Target) -> bool:
+        """Whether dropping this entry drops the target."""
         return (
             (target.vendor, target.number) == self.gpu[:2]
             and (self.virtual if target.virtual else self.real)
@@ -92,11 +82,16 @@ class Entry:
 
 
 def parse_list(value: str | Iterable[str | int | float]) -> tuple[Entry, ...]:
+    """The entries of a list, given as one text or as its items."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
     entries: list[Entry] = []
-    for group in re.split(r"[,;]", text):
-        words = _TRIMMINGS.sub("", group).split()
+    for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
+        words = products.trimmed(group).split()
         while words:
+            if numbers := _SETS.get(words[0].lower()):
+                word = words.pop(0)
+                entries += (Entry(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
+                continue
             words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
             count, entry = _first_entry(words)
             entries.append(entry)
@@ -106,13 +101,17 @@ def parse_list(value: str | Iterable[str | int | float]) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
+def without_unserved(entries: Iterable[Entry], served: Collection[Gpu]) -> tuple[Entry, ...]:
+    """The entries that count for a wheel which serves these GPUs."""
+    return tuple(entry for entry in entries if not entry.optional or entry.gpu in served)
+
+
 def _first_entry(words: list[str]) -> tuple[int, Entry]:
     # Names such as "RTX 4090" hold spaces, so try the longest run of words first.
     for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
         text = " ".join(words[:count])
-        card = _RTX_CARD.fullmatch(key := _squeeze(text))
         joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
-        if not joins_numbers and (gpu := _NAMED.get(key) or _NAMED.get(card[1] if card else "")):
+        if not joins_numbers and (gpu := products.gpu_named(text)):
             return count, Entry(text, gpu, exact=gpu.vendor == AMD)
     word = words[0]
     if entry := _numbered(word):
@@ -120,8 +119,9 @@ def _first_entry(words: list[str]) -> tuple[int, Entry]:
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
         return 1, Entry(word, gpu, suffix=target.suffix, exact=True)
-    known = {_squeeze(name): name for name in (*_BY_NAME, *map(str.title, _GENERATIONS))}
-    close = difflib.get_close_matches(_squeeze(word), known, n=1)
+    names = (*products.BY_NAME, *map(str.title, _GENERATIONS))
+    known = {products.squeezed(name): name for name in names}
+    close = difflib.get_close_matches(products.squeezed(word), known, n=1)
     guess = f"Did you mean {known[close[0]]}? " if close else ""
     raise InputError(
         f"{word!r} is not a known GPU or architecture",

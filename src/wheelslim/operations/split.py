@@ -17,7 +17,7 @@ from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.publish import locked
 from wheelslim.core.report import RepairReport, Report
 from wheelslim.errors import InputError, RequirementError
-from wheelslim.gpu.archlist import Entry
+from wheelslim.gpu.archlist import Entry, without_unserved
 from wheelslim.gpu.targets import AMD, CAPABILITIES, INTEGRATED, NVIDIA, Gpu, Target
 from wheelslim.operations.budget import fit
 from wheelslim.operations.job import deliver, open_job, refuse_overwrite
@@ -62,7 +62,10 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
         whole = packer.builder.plan(options)
         inventory = packer.inventory
         served = [gpu for gpu in inventory.gpus if is_served(whole.after, gpu)]
-        groups = dict(options.variants) or _default_groups(whole.after, served, options.arch)
+        groups = {label: without_unserved(own, served) for label, own in options.variants}
+        groups = groups or _default_groups(
+            whole.after, served, without_unserved(options.arch, served)
+        )
         if options.naming == "variant" and any(
             entry.gpu.vendor == AMD for entries in groups.values() for entry in entries
         ):
@@ -71,7 +74,10 @@ def split(wheel: Path, options: Options, progress: Progress | None = None) -> Sp
                 hint="Use --naming local or --naming name.",
             )
         members = {label: _members(entries, served) for label, entries in groups.items()}
-        _check_required(options.require, [gpu for gpus in members.values() for gpu in gpus])
+        _check_required(
+            without_unserved(options.require, served),
+            [gpu for gpus in members.values() for gpu in gpus],
+        )
         names = [_identity(inventory, options, *each).file_name for each in members.items()]
         if len(set(names)) < len(names):
             raise InputError("two labels give the same file name")
