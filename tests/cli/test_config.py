@@ -22,6 +22,7 @@ SPELLINGS = {
     "keep-unreachable": ("true", "repair --keep-unreachable"),
     "allow-partial": ("true", "check --allow-partial"),
     "remove-signature": ("true", "repair --remove-signature"),
+    "ignore-checksums": ("true", "repair --ignore-checksums"),
     "auditwheel": ("true", "repair --auditwheel"),
     "auditwheel-args": (
         '["--only-plat"]\nauditwheel = true',

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.elf import make_library
 from support.fatbins import OBFUSCATED, make_fatbin, make_slice, slices, targets
 from support.oracle import FUTURE, PRESENT, loaded
-from support.synthetic import code, fatbin_of
+from support.synthetic import code, fatbin_of, make_cubin
 from support.wheels import fixture
 
 from wheelslim import RequirementError
@@ -128,16 +128,23 @@ def test_stray_fatbins_are_edited_only_on_request_and_where_they_lie(slim):
     assert targets(chosen["a.so"]) == [["sm_80"]] * 4
 
 
+def cubin_codecs(library):
+    return {s.codec for fatbin in slices(library) for s in fatbin if s.target.startswith("sm_")}
+
+
 @pytest.mark.parametrize("effort", ["fast", "default", "max"])
-def test_cuda_12_gets_no_zstd_unasked(slim, effort):
+def test_cuda_12_cubins_get_no_zstd_unasked(slim, effort):
     result = slim({"a.so": fixture("cuda12.so")}, effort=effort)
-    assert "zstd" not in {s.codec for each in slices(result.after["a.so"]) for s in each}
+    assert "zstd" not in cubin_codecs(result.after["a.so"])
     assert result.report.driver_after == result.report.driver_before == 525
 
 
 @pytest.mark.parametrize(("driver", "allowed"), [(550, True), (535, False), ("550.40.07", False)])
 def test_min_driver_allows_zstd(slim, driver, allowed):
-    result = slim({"a.so": fixture("cuda12.so")}, min_driver=driver)
-    codecs = {s.codec for each in slices(result.after["a.so"]) for s in each}
-    assert ("zstd" in codecs) == allowed
+    # Repeats that lie further apart than LZ4 and deflate look.
+    cubin = make_cubin([(".text.kernel", code("far", 70_000) * 3)])
+    result = slim(
+        {"a.so": make_library([make_fatbin([make_slice("sm_80", cubin)])])}, min_driver=driver
+    )
+    assert ("zstd" in cubin_codecs(result.after["a.so"])) == allowed
     assert result.report.driver_after == (550 if allowed else 525)

@@ -45,8 +45,9 @@ def test_recoding_keeps_contents_and_never_grows(data, zstd):
     (before,), (after,) = slices(data), slices(result)
     assert [(s.target, s.content) for s in after] == [(s.target, s.content) for s in before]
     assert len(result) <= len(data)
-    if not zstd and all(s.codec != "zstd" for s in before):
-        assert all(s.codec != "zstd" for s in after)
+    for old, new in zip(before, after, strict=True):
+        if not zstd and old.target in ("sm_52", "sm_80", "sm_90a") and old.codec != "zstd":
+            assert new.codec != "zstd"
 
 
 @seeded

@@ -50,7 +50,7 @@ def test_dropping_a_slice_that_is_not_understood_warns(slim):
 
 
 def test_a_min_driver_without_effect_warns(slim):
-    (warning,) = slim(library(fatbin_of("sm_90")), min_driver=470).report.warnings
+    (warning,) = slim(library(fatbin_of("sm_80")), min_driver=470).report.warnings
     assert "changes nothing" in warning
 
 

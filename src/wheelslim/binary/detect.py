@@ -14,21 +14,40 @@ from wheelslim.support.spans import Span
 RELOCATABLE_SECTIONS = (elf.RELOCATABLE_SECTION, pe.RELOCATABLE_SECTION)
 _FATBIN = b"\x50\xed\x55\xba"
 _DEVICE_MACHINES = (190, 224)  # CUDA, AMDGPU
+_MACHINES = {
+    3: "i686", 21: "ppc64", 22: "s390x", 40: "armv", 62: "x86_64", 183: "aarch64",
+    243: "riscv64", 258: "loongarch64",
+}  # fmt: skip
+ARCHIVE, CODE_OBJECT = "it is a static archive", "it is a bare code object"
+OBJECT_FILE = "it is an object file, not a linked library"
 
 
 def may_be_binary(head: bytes) -> bool:
     return head.startswith((b"\x7fELF", b"MZ", _FATBIN))
 
 
+def machine_of(head: bytes) -> str:
+    """The processor of the ELF file that starts so, as wheel tags spell it. Empty if not ELF."""
+    if not head.startswith(b"\x7fELF") or len(head) < 20:
+        return ""
+    number = _elf_identity(head)[1]
+    return _MACHINES.get(number, f"ELF machine {number}")
+
+
+def _elf_identity(head: bytes) -> tuple[int, int]:
+    kind, machine = struct.unpack_from(">HH" if head[5] == 2 else "<HH", head, 16)
+    return kind, machine
+
+
 def why_left_alone(name: str, head: bytes) -> str:
     """The reason that a file which looks like a library is not one to edit, if there is one."""
     if head.startswith((b"!<arch>\n", b"!<thin>\n")):
-        return "it is a static archive"
+        return ARCHIVE
     if head.startswith(b"\x7fELF") and len(head) >= 20:
-        kind, machine = struct.unpack_from(">HH" if head[5] == 2 else "<HH", head, 16)
+        kind, machine = _elf_identity(head)
         if machine in _DEVICE_MACHINES:
-            return "it is a bare code object"
-        return "" if kind in (2, 3) else "it is an object file, not a linked library"
+            return CODE_OBJECT
+        return "" if kind in (2, 3) else OBJECT_FILE
     if (name.endswith(".so") or ".so." in name) and (b"INPUT" in head or b"GROUP" in head):
         return "it is a linker script"
     return ""

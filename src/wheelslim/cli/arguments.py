@@ -164,6 +164,7 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
         "--exclude", action="append", metavar="GLOB", help="leave these members alone; repeatable"
     )
     _add_switch(group, "--remove-signature", "edit signed Windows libraries, which unsigns them")
+    _add_switch(group, "--ignore-checksums", "edit libraries whose checksum the wheel holds")
 
     group = parser.add_argument_group("size")
     group.add_argument("--min-driver", metavar="VERSION", help="550 or more allows zstd everywhere")

@@ -42,7 +42,9 @@ def run_command(
         return Result(parts, list(split_lines(parts, verbose)), split_warnings(parts))
     if command == "check":
         checked = check(path, options, progress)
-        return Result(checked, list(check_lines(checked, verbose)), status=int(not checked.ok))
+        return Result(
+            checked, list(check_lines(checked, verbose)), checked.warnings, int(not checked.ok)
+        )
     if command == "diff":
         compared = diff(Path(settings["old"]), path, options, progress)
         render = diff_markdown if settings.get("markdown") else diff_lines

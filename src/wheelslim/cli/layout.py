@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from wheelslim.cli.terminal import printable
 from wheelslim.core.standing import Standing
-from wheelslim.support.sizes import human
+from wheelslim.support.sizes import counted, human
 
 WIDTH = 80
 STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}
@@ -96,6 +96,8 @@ def against_limit(size: int, limit: int, name: str) -> str:
 
 
 def status(standing: Standing) -> str:
+    if standing.lost_kernels:
+        return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
     if standing.status == "partial":
         served = standing.native + standing.jit
         return f"partial, {served} of {served + standing.missing}{' (JIT)' if standing.jit else ''}"

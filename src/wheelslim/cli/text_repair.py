@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wheelslim.cli.layout import PARTS, against_limit, gpu_runs, gpu_table, status, table, wrapped
 from wheelslim.cli.terminal import printable
+from wheelslim.core.coverage import spell_kernels
 from wheelslim.core.report import RepairReport
 from wheelslim.core.standing import GpuChange
 from wheelslim.errors import SizeError, WheelslimError
@@ -96,6 +97,11 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         ]
         yield from table(libraries, "<<", flexible=0)
     notes = [f"{name} is left alone: {reason}" for name, reason in report.left_alone.items()]
+    notes += [
+        f"{change.names} ({change.gpu}) loses the {spell_kernels(change.after.lost_kernels)}"
+        for change in report.gpus
+        if change.after.lost_kernels
+    ]
     for each in report.libraries:
         if each.duplicates:
             notes.append(f"{each.member} has identical duplicates: {', '.join(each.duplicates)}")
@@ -156,6 +162,7 @@ def split_warnings(report: SplitReport) -> tuple[str, ...]:
 
 def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
     verdict = "ok" if report.ok else counted(len(report.findings), "finding")
+    verdict += f", with {counted(len(report.warnings), 'warning')}" if report.warnings else ""
     yield f"{Path(report.wheel).name}: {verdict}"
     for finding in report.findings:
         member = f"{finding.member}: " if finding.member else ""

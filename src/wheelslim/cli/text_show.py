@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -30,6 +31,7 @@ from wheelslim.operations.show import GpuStanding, ShowReport, Suggestion
 from wheelslim.support.sizes import MIB, counted, human
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
+_PLACES = {"embedded": "embedded in host data", "archive": "in archives", "file": "loose files"}
 _QUALIFIER = re.compile(r"^void |(?:\w+|\(anonymous namespace\))::")
 _PART_ROWS, _LIST_ROWS, _NAME_WIDTH = 16, 10, 46
 
@@ -62,6 +64,9 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             yield f"  and {counted(len(report.gaps) - 2, 'more such group')}, which -v shows"
         uses = (f"{u.slices:,} {CODECS[u.codec]} ({human(u.stored)})" for u in report.compression)
         yield f"Slices: {', '.join(uses)}"
+    if report.unmanaged:
+        yield "Code outside fatbins, which the package picks from by itself"
+        yield from table(list(_unmanaged_rows(report)), "<<>>")
     if report.suggestions:
         yield "What to do next (estimated; each saving after the first comes on top of it)"
         for each in report.suggestions if verbose else _best(report.suggestions):
@@ -71,6 +76,15 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             costs = " | ".join(each.costs) or harmless
             brief = f"    {clipped(costs.split('; '), '; ', WIDTH - 4)}"
             yield from wrapped(costs, "    ") if verbose else [brief]
+
+
+def _unmanaged_rows(report: ShowReport) -> Iterator[tuple[str, ...]]:
+    groups = defaultdict(list)
+    for code in report.unmanaged:
+        groups[code.target, code.place].append(code)
+    for (target, place), codes in sorted(groups.items()):
+        count = counted(sum(code.count for code in codes), "object")
+        yield target, _PLACES[place], count, human(sum(code.installed for code in codes))
 
 
 def _best(suggestions: Sequence[Suggestion]) -> list[Suggestion]:

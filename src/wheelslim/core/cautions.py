@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from wheelslim.core.coverage import DeviceCode, spell_targets, targets_in
-from wheelslim.core.harms import describe_harms, harms
+from wheelslim.core.coverage import (
+    DeviceCode,
+    lost_kernels,
+    spell_code,
+    spell_kernels,
+    spell_targets,
+    targets_in,
+)
+from wheelslim.core.harms import describe_harms
 from wheelslim.core.options import matches
-from wheelslim.core.plan import Plan
+from wheelslim.core.plan import IGNORE_CHECKSUMS_HINT, LibraryPlan, Plan
 from wheelslim.core.standing import GpuChange, driver_needed, standing
+from wheelslim.core.unmanaged import describe, doubt_about
 from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.gpu.targets import Gpu
@@ -17,39 +26,69 @@ from wheelslim.support.sizes import counted
 
 
 def warnings(plan: Plan) -> Iterator[str]:
-    options, targets = plan.options, targets_in(plan.before)
-    for entry in options.arch:
-        if entry.virtual and not any(code.ptx_for(entry.gpu, entry.suffix) for code in plan.before):
-            yield f"{entry.text} asks for PTX, but no PTX serves {entry.gpu.id} and newer GPUs"
-        elif not entry.real and (lost := _newly_missing(plan, entry.gpu)):
-            yield f"{entry.text} keeps only PTX: {entry.gpu} loses {counted(lost, 'fatbin')}"
+    options, unmanaged = plan.options, plan.inventory.unmanaged
+    yield from _about_lists(plan)
     for entry in options.require:
-        if missing := standing(plan.before, entry.gpu).missing:
-            yield f"{entry.gpu} is required, but never ran {counted(missing, 'fatbin')}"
-    for entry in options.drop_arch:
-        if not any(map(entry.names, targets)):
-            held = spell_targets(targets)
-            yield f"--drop-arch {entry.text} matches nothing; the wheel holds {held}"
-        elif stayed := [target for target in targets_in(plan.after) if entry.names(target)]:
-            yield f"--drop-arch {entry.text}: some {spell_targets(stayed)} had to be kept"
+        found = standing(plan.before, entry.gpu, unmanaged)
+        if found.status == "unknown":
+            yield f"{entry.gpu} is required, but whether it runs this wheel is unknown"
+        elif found.missing:
+            yield f"{entry.gpu} is required, but never ran {counted(found.missing, 'fatbin')}"
+        if doubt := doubt_about(unmanaged, entry.gpu):
+            yield doubt
+    if unmanaged and (options.selects or any(each.options.selects for each in plan.libraries)):
+        yield f"architectures are not chosen among {describe(unmanaged)}; they are kept"
     if options.min_driver and not options.allows_zstd:
         yield "--min-driver changes nothing below 550.54.14"
-    if options.min_driver and (needed := driver_needed(plan.after) or 0) > options.min_driver[0]:
+    needed = driver_needed(plan.after, plan.inventory.gpus) or 0
+    if options.min_driver and needed > options.min_driver[0]:
         yield f"its code was built for driver {needed} or newer, which --min-driver cannot lower"
     globs = [("--exclude", pattern) for pattern in options.exclude]
     globs += [("the override for", each.members) for each in options.overrides]
     for source, pattern in globs:
         if not any(matches(name, pattern) for name in plan.inventory.digests):
             yield f"{source} {pattern} matches no member"
-    if options.drop_arch or options.given_up:
-        yield from describe_harms(harms(plan))
+    if options.given_up or any(each.options.drop_arch for each in plan.libraries):
+        yield from describe_harms(plan)
     for each in plan.libraries:
         signed = bool(each.library.host and each.library.host.signed)
         thwarted = (
             each.library.malformed or signed or (each.options.selects and each.library.placed)
         )
+        thwarted = thwarted or each.frozen.endswith(IGNORE_CHECKSUMS_HINT)
         if each.frozen and thwarted and not options.excludes(each.names[0]):
             yield f"{each.names[0]} was kept byte for byte: {each.frozen}"
+
+
+def _about_lists(plan: Plan) -> Iterator[str]:
+    """An entry of --arch or --drop-arch is judged on the libraries that it applies to."""
+    keeping: dict[Entry, list[LibraryPlan]] = {entry: [] for entry in plan.options.arch}
+    dropping: dict[Entry, list[LibraryPlan]] = {entry: [] for entry in plan.options.drop_arch}
+    for library in plan.libraries:
+        for scopes, entries in (
+            (keeping, library.options.arch),
+            (dropping, library.options.drop_arch),
+        ):
+            for entry in entries:
+                scopes.setdefault(entry, []).append(library)
+    for entry, libraries in keeping.items():
+        own = replace(plan, libraries=tuple(libraries))
+        if entry.virtual and not any(code.ptx_for(entry.gpu, entry.suffix) for code in own.before):
+            yield f"{entry.text} asks for PTX, but no PTX serves {entry.gpu.id} and newer GPUs"
+        elif not entry.real and (lost := lost_kernels(own.after, entry.gpu)):
+            yield f"{entry.text} keeps only PTX: {entry.gpu} loses the {spell_kernels(lost)}"
+        elif not entry.real and (count := _newly_missing(own, entry.gpu)):
+            yield f"{entry.text} keeps only PTX: {entry.gpu} loses {counted(count, 'fatbin')}"
+        elif entry.real and standing(own.before, entry.gpu).status == "unknown":
+            yield f"whether {entry.gpu} runs the code that --arch keeps for it is unknown"
+    for entry, libraries in dropping.items():
+        own = replace(plan, libraries=tuple(libraries))
+        if not any(map(entry.names, targets_in(own.before))):
+            held = spell_code(own.before, plan.inventory.unmanaged)
+            scope = "wheel holds" if entry in plan.options.drop_arch else "override's members hold"
+            yield f"--drop-arch {entry.text} matches nothing; the {scope} {held}"
+        elif stayed := [target for target in targets_in(own.after) if entry.names(target)]:
+            yield f"--drop-arch {entry.text}: some {spell_targets(stayed)} had to be kept"
 
 
 def _newly_missing(plan: Plan, gpu: Gpu) -> int:

@@ -7,17 +7,23 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from wheelslim.core.library import Library, Placed
+from wheelslim.core.unmanaged import UnmanagedCode, describe
+from wheelslim.gpu import drivers
+from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.kernels import demangle
 from wheelslim.gpu.model import HOST_ENTRY, LTO_IR, Slice
 from wheelslim.gpu.selection import Shape, choose, choose_ptx, surely_fits
-from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.gpu.targets import NVIDIA, Gpu, Target
 
 Kept = Mapping[Placed, tuple[Slice, ...]]
+_KERNELS_NAMED = 5
 
 
 class Level(IntEnum):
     MISSING = 0
-    JIT = 1
-    NATIVE = 2
+    UNCERTAIN = 1  # it runs only if Jetsons share cubins with the other GPUs of their major
+    JIT = 2
+    NATIVE = 3
 
 
 class Service(NamedTuple):
@@ -25,13 +31,18 @@ class Service(NamedTuple):
 
     level: Level
     number: float = 0  # of the target that is loaded; for a relink, the mean
-    sure: bool = False  # also if Jetsons share no cubins with their major
-    slices: tuple[tuple[Placed, Slice], ...] = ()
+    slices: tuple[Slice, ...] = ()
+    driver: int = 0
+    lost_kernels: frozenset[str] = frozenset()  # which the slices that it loaded before had
+
+    @property
+    def runs(self) -> bool:
+        return self.level >= Level.JIT
 
     @property
     def native_share(self) -> float:
         """A relink may mix cubins with PTX."""
-        return sum(not _is_ptx(s) for _, s in self.slices) / max(len(self.slices), 1)
+        return sum(not _is_ptx(s) for s in self.slices) / max(len(self.slices), 1)
 
 
 class Harm(IntEnum):
@@ -42,18 +53,28 @@ class Harm(IntEnum):
 
 
 def harm(before: Service, after: Service) -> Harm:
-    if before.level and (not after.level or (before.sure and not after.sure)):
+    if after.level < min(before.level, Level.JIT) or after.lost_kernels:
         return Harm.LOST
+    if after.level > before.level:
+        return Harm.NONE
     if after.native_share < before.native_share:
         return Harm.JIT
-    return Harm.OLDER if after.level == before.level and after.number < before.number else Harm.NONE
+    return Harm.OLDER if after.number < before.number else Harm.NONE
 
 
 class DeviceCode:
     """A library's containers, each with the slices that it keeps."""
 
-    def __init__(self, library: Library, kept: Kept | None = None) -> None:
+    def __init__(
+        self,
+        library: Library,
+        kept: Kept | None = None,
+        original: DeviceCode | None = None,
+        codecs: Mapping[Slice, Codec] | None = None,
+    ) -> None:
         self.library = library
+        self._original = original
+        self._codecs = codecs or {}
         self.kept: Kept = kept or {each: each.container.slices for each in library.placed}
         # An opaque slice may serve a GPU, but is never trusted to shadow another.
         self._trusted: dict[Placed, Shape] = {
@@ -66,6 +87,14 @@ class DeviceCode:
         self._links = [each for each in self.kept if each.role == "linked"]
         self._objects = [each for each in self.kept if each.role == "object"]
         self._services: dict[Gpu, dict[Placed, Service]] = {}
+
+    def narrowed(self, kept: Kept) -> DeviceCode:
+        """The same library with only these slices."""
+        return self if kept == self.kept else DeviceCode(self.library, kept, self._original or self)
+
+    def recoded(self, codecs: Mapping[Slice, Codec]) -> DeviceCode:
+        """The same slices, some of them in other codecs."""
+        return DeviceCode(self.library, self.kept, self._original, codecs)
 
     def loads(self, gpu: Gpu) -> set[Slice]:
         """Every slice that `gpu` may load."""
@@ -117,21 +146,30 @@ class DeviceCode:
     def _judge(self, each: Placed, gpu: Gpu) -> Service | None:
         service = self._own_service(each, gpu)
         relinks = each.role == "linked" and self._objects
-        if relinks and not (service.level and service.sure):
-            service = max(service, self._relinked(gpu), key=lambda s: (s.sure, s.level))
+        if relinks and not service.runs:
+            service = max(service, self._relinked(gpu), key=lambda s: s.level)
         slices = self.kept[each]
         unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
         only_lto = bool(slices) and all(s.opaque == LTO_IR for s in slices)
-        return None if not service.level and (unsure or only_lto) else service
+        if not service.level and (unsure or only_lto):
+            return None
+        before = self._original.services(gpu).get(each) if self._original else None
+        if not (before and service.level):
+            return service
+        return service._replace(
+            lost_kernels=self.library.kernels.lost(before.slices, service.slices)
+        )
 
     def _own_service(self, each: Placed, gpu: Gpu) -> Service:
         sure = surely_fits(self._shapes[each], gpu)
-        chosen = [self.kept[each][p] for p in choose(self._shapes[each], gpu)]
+        chosen = [self.kept[each][p] for p in sure or choose(self._shapes[each], gpu)]
         if not chosen:
             return Service(Level.MISSING)
         best = max(chosen, key=lambda s: (not _is_ptx(s), s.target.number if s.target else 0))
-        level = Level.JIT if _is_ptx(best) else Level.NATIVE
-        return Service(level, best.target.number if best.target else 0, bool(sure), ((each, best),))
+        level = Level.UNCERTAIN if not sure else Level.JIT if _is_ptx(best) else Level.NATIVE
+        driver = each.container.driver(best, self._codecs.get(best, best.codec))
+        driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
+        return Service(level, best.target.number if best.target else 0, (best,), driver)
 
     def _relinked(self, gpu: Gpu) -> Service:
         services = [self._own_service(each, gpu) for each in self._objects]
@@ -140,8 +178,8 @@ class DeviceCode:
         return Service(
             min(service.level for service in services),
             sum(service.number for service in services) / len(services),
-            all(service.sure for service in services),
-            tuple(pair for service in services for pair in service.slices),
+            tuple(slice_ for service in services for slice_ in service.slices),
+            max(service.driver for service in services),
         )
 
 
@@ -160,6 +198,18 @@ def is_served(codes: Sequence[DeviceCode], gpu: Gpu) -> bool:
     return any(service.level for service in services) if services else has_vendor
 
 
+def lost_kernels(codes: Iterable[DeviceCode], gpu: Gpu) -> tuple[str, ...]:
+    """The kernels that the code which `gpu` was moved to lacks, or holds only as stubs."""
+    names = {name for service in services_of(codes, gpu) for name in service.lost_kernels}
+    return tuple(sorted(set(map(demangle, names))))
+
+
+def spell_kernels(names: Sequence[str]) -> str:
+    shown = [name[:120] + "..." * (len(name) > 120) for name in names[:_KERNELS_NAMED]]
+    more = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
+    return f"{'kernels' if names[1:] else 'kernel'} {', '.join(shown)}{more}"
+
+
 def worst_harm(before: DeviceCode, after: DeviceCode, gpu: Gpu) -> Harm:
     """Compare two selections from the same library."""
     now = after.services(gpu)
@@ -174,3 +224,10 @@ def targets_in(codes: Iterable[DeviceCode]) -> list[Target]:
 
 def spell_targets(targets: Iterable[Target]) -> str:
     return ", ".join(map(str, targets)) or "no device code"
+
+
+def spell_code(codes: Iterable[DeviceCode], unmanaged: Sequence[UnmanagedCode]) -> str:
+    """All the device code that there is, for a message."""
+    targets = targets_in(codes)
+    parts = [spell_targets(targets)] if targets or not unmanaged else []
+    return ", and ".join([*parts, *([describe(unmanaged)] if unmanaged else [])])

@@ -11,11 +11,15 @@ from wheelslim.core.coverage import (
     DeviceCode,
     Harm,
     harm,
-    is_served,
+    lost_kernels,
+    spell_code,
+    spell_kernels,
     spell_targets,
     targets_in,
 )
 from wheelslim.core.plan import LibraryPlan, Plan, kept_gpus, loaded_by
+from wheelslim.core.standing import standing
+from wheelslim.core.unmanaged import UnmanagedCode
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpu import scan
 from wheelslim.gpu.archlist import Entry
@@ -24,11 +28,17 @@ from wheelslim.gpu.targets import Gpu
 
 def enforce(plan: Plan) -> None:
     _refuse_malformed(plan)
+    unmanaged = plan.inventory.unmanaged
     for entries, group in _by_arch(plan).items():
-        _require_served([each.before for each in group], entries)
-        if entries and not any(slices for each in group for slices in each.after.kept.values()):
+        _require_served([each.before for each in group], entries, unmanaged)
+        if (
+            entries
+            and not unmanaged
+            and not any(slices for each in group for slices in each.after.kept.values())
+        ):
             raise RequirementError(f"--arch {_spelt(entries)} would leave no device code at all")
-    _require_served(plan.before, [replace(entry, real=True) for entry in plan.options.require])
+    required = [replace(entry, real=True) for entry in plan.options.require]
+    _require_served(plan.before, required, unmanaged)
     for each in plan.libraries:
         kept = {s for slices in each.after.kept.values() for s in slices}
         for entry in plan.options.require:
@@ -70,12 +80,14 @@ def _may_hold_code(each: LibraryPlan) -> bool:
     return bool(named_so or each.library.placed) or scan.has_traces(each.library.data)
 
 
-def _require_served(codes: Sequence[DeviceCode], entries: Iterable[Entry]) -> None:
+def _require_served(
+    codes: Sequence[DeviceCode], entries: Iterable[Entry], unmanaged: Sequence[UnmanagedCode]
+) -> None:
     for entry in entries:
-        if entry.real and not any(is_served(codes, gpu) for gpu in entry.gpus):
-            raise RequirementError(
-                f"{entry.gpu} cannot run this wheel, which holds {spell_targets(targets_in(codes))}"
-            )
+        statuses = (standing(codes, gpu, unmanaged).status for gpu in entry.gpus)
+        if entry.real and all(status == "cannot-run" for status in statuses):
+            held = spell_code(codes, unmanaged)
+            raise RequirementError(f"{entry.gpu} cannot run this wheel, which holds {held}")
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:
@@ -99,9 +111,15 @@ def _why_lost(each: LibraryPlan, gpu: Gpu) -> str:
     for placed, before in each.before.services(gpu).items():
         if placed not in after or harm(before, after[placed]) != Harm.LOST:
             continue
-        loaded = {s.target for _, s in before.slices if s.target}
+        loaded = {s.target for s in before.slices if s.target}
         if not any(entry.names(t) for entry in each.options.drop_arch for t in loaded):
             continue  # the size budget gave it up, and reports that itself
+        if after[placed].lost_kernels and (lost := lost_kernels([each.after], gpu)):
+            moved_to = sorted({s.target for s in after[placed].slices if s.target})
+            return (
+                f"it would load {spell_targets(moved_to)}, which has no working code "
+                f"for the {spell_kernels(lost)}"
+            )
         reason = f"it loads {spell_targets(sorted(loaded))}, and nothing that remains fits it"
         newer = [t for t in targets_in([each.after]) if t.virtual and t.number > gpu.number]
         if newer and gpu.vendor == newer[0].vendor:

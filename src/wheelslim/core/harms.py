@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from wheelslim.core.coverage import Harm, worst_harm
+from wheelslim.core.coverage import Harm, lost_kernels, spell_kernels, worst_harm
 from wheelslim.core.plan import Plan
 from wheelslim.core.standing import listed_gpus
 from wheelslim.gpu.archlist import Entry
@@ -15,12 +16,12 @@ HARMS = {Harm.OLDER: "loads older code", Harm.JIT: "moves to JIT", Harm.LOST: "s
 
 def harms(plan: Plan) -> dict[Gpu, Harm]:
     """The GPUs that the plan serves worse, although --arch did not leave them out."""
-    return _harms(plan, plan.options.arch)
+    return _harms(plan, only_meant=True)
 
 
 def lost_gpus(plan: Plan) -> set[Gpu]:
     """The GPUs that stop running, for whatever reason."""
-    return {gpu for gpu, level in _harms(plan, ()).items() if level == Harm.LOST}
+    return {gpu for gpu, level in _harms(plan, only_meant=False).items() if level == Harm.LOST}
 
 
 def _is_meant(gpu: Gpu, arch: Sequence[Entry]) -> bool:
@@ -32,19 +33,26 @@ def _is_meant(gpu: Gpu, arch: Sequence[Entry]) -> bool:
     )
 
 
-def _harms(plan: Plan, arch: Sequence[Entry]) -> dict[Gpu, Harm]:
+def _harms(plan: Plan, only_meant: bool) -> dict[Gpu, Harm]:
     changed = [each for each in plan.libraries if each.after is not each.before]
     found = {
-        gpu: max((worst_harm(each.before, each.after, gpu) for each in changed), default=Harm.NONE)
+        gpu: max(
+            (
+                worst_harm(each.before, each.after, gpu)
+                for each in changed
+                if not only_meant or _is_meant(gpu, each.options.arch)
+            ),
+            default=Harm.NONE,
+        )
         for gpu in listed_gpus(plan.inventory.gpus, plan.before)
-        if _is_meant(gpu, arch)
     }
     return {gpu: level for gpu, level in found.items() if level}
 
 
-def describe_harms(found: dict[Gpu, Harm]) -> list[str]:
-    return [
-        f"{HARMS[level]}: {'; '.join(map(str, gpus))}"
-        for level in reversed(HARMS)
-        if (gpus := [gpu for gpu in found if found[gpu] == level])
-    ]
+def describe_harms(plan: Plan) -> list[str]:
+    """A line for each way in which the plan serves GPUs worse, the worst first."""
+    groups = defaultdict(list)
+    for gpu, level in harms(plan).items():
+        lost = lost_kernels(plan.after, gpu)
+        groups[-level, f"loses the {spell_kernels(lost)}" if lost else HARMS[level]].append(gpu)
+    return [f"{text}: {'; '.join(map(str, gpus))}" for (_, text), gpus in sorted(groups.items())]

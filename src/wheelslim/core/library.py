@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,8 @@ from wheelslim.binary.bare import BARE
 from wheelslim.binary.detect import RELOCATABLE_SECTIONS, open_host
 from wheelslim.binary.model import Host, Region
 from wheelslim.binary.modeller import Modeller
+from wheelslim.core.kernel_index import KernelIndex
+from wheelslim.core.unmanaged import UnmanagedCode, find_unmanaged
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import scan
 from wheelslim.gpu.model import Container
@@ -44,6 +46,20 @@ class Library:
     host: Host | None = None
     placed: tuple[Placed, ...] = ()
     malformed: str = ""
+    unmanaged: tuple[UnmanagedCode, ...] = ()
+    kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether any options could change it."""
+        host = self.host
+        return bool(host and not host.obstacle and (self.placed or host.strippable("all")))
+
+    def host_parts(self) -> list[Span]:
+        """Its bytes other than containers, debug info and symbols."""
+        taken = [(each.offset, each.offset + len(each.container.span)) for each in self.placed]
+        taken += [(r.offset, r.end) for r in (self.host.strippable("all") if self.host else ())]
+        return [self.data.part(start, end - start) for start, end in gaps(taken, 0, len(self.data))]
 
     @property
     def name(self) -> str:
@@ -55,7 +71,14 @@ def read_library(names: tuple[str, ...], path: Path, modeller: Modeller) -> Libr
     data = Span.of_file(path)
     try:
         host = open_host(path, modeller)
-        return Library(names, data, host, _place(host)) if host else None
+        if not host:
+            return None
+        placed = _place(host)
+        kernels = KernelIndex(each.container for each in placed)
+        library = Library(names, data, host, placed, kernels=kernels)
+        return replace(
+            library, unmanaged=find_unmanaged(names[0], "embedded", library.host_parts())
+        )
     except MalformedError as error:
         return Library(names, data, malformed=str(error))
 

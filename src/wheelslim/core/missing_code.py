@@ -38,9 +38,9 @@ def find_gaps(codes: Sequence[DeviceCode], gpus: Sequence[Gpu]) -> list[Gap]:
         services = {gpu: code.services(gpu) | code.inert_services(gpu) for gpu in served}
         for each in code.kept:
             judged = {gpu: own[each] for gpu, own in services.items() if each in own}
-            missing = tuple(gpu.id for gpu, service in judged.items() if not service.level)
+            missing = tuple(gpu.id for gpu, service in judged.items() if not service.runs)
             if missing:
-                runs = tuple(gpu.id for gpu, service in judged.items() if service.level)
+                runs = tuple(gpu.id for gpu, service in judged.items() if service.runs)
                 groups[runs, missing].append((code, each))
     gaps = []
     for (runs, missing), found in groups.items():

@@ -28,7 +28,14 @@ ArchList: TypeAlias = "str | Sequence[str]"
 STRIPS: tuple[Strip, ...] = ("debug", "all", "none")
 EFFORTS: tuple[Effort, ...] = ("fast", "default", "max")
 NAMINGS: tuple[Naming, ...] = ("local", "name", "variant")
-MEMBER_KEYS = ("strip", "arch", "drop_arch", "keep_unreachable", "remove_signature")
+MEMBER_KEYS = (
+    "strip",
+    "arch",
+    "drop_arch",
+    "keep_unreachable",
+    "remove_signature",
+    "ignore_checksums",
+)
 
 
 class Levels(NamedTuple):
@@ -56,6 +63,7 @@ class SlimOptions(TypedDict, total=False):
     require: ArchList | None
     debug_dir: StrPath | None
     remove_signature: bool
+    ignore_checksums: bool
     auditwheel: bool
     auditwheel_args: str | Sequence[str]
     overrides: Sequence[Mapping[str, Any]]
@@ -86,6 +94,7 @@ class Options:
     against: Path | None = None
     debug_dir: Path | None = None
     remove_signature: bool = False
+    ignore_checksums: bool = False
     auditwheel: bool = False
     auditwheel_args: tuple[str, ...] = ()
     naming: Naming = "local"
@@ -235,7 +244,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("wheel_dir", "debug_dir", "against"), path),
     **dict.fromkeys(("arch", "drop_arch", "require"), _entries),
     **dict.fromkeys(("in_place", "allow_gpu_loss", "keep_unreachable", "allow_partial"), boolean),
-    **dict.fromkeys(("remove_signature", "auditwheel", "kernels", "dry_run"), boolean),
+    **dict.fromkeys(("remove_signature", "ignore_checksums"), boolean),
+    **dict.fromkeys(("auditwheel", "kernels", "dry_run"), boolean),
     "strip": _one_of(STRIPS),
     "effort": _one_of(EFFORTS),
     "naming": _one_of(NAMINGS),

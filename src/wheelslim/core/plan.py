@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
 
+from wheelslim.binary.detect import machine_of
 from wheelslim.core.coverage import DeviceCode
 from wheelslim.core.inventory import Inventory
 from wheelslim.core.library import Library, Placed
@@ -14,6 +14,9 @@ from wheelslim.core.options import Options
 from wheelslim.gpu.archlist import Entry
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Gpu
+from wheelslim.wheel.names import without_variant_label
+
+IGNORE_CHECKSUMS_HINT = "; --ignore-checksums edits it all the same"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +71,24 @@ def _why_frozen(inventory: Inventory, library: Library, name: str, options: Opti
         return f"it is malformed: {library.malformed}"
     if library.host.signed and library.placed and not options.remove_signature:
         return "it is Authenticode-signed; --remove-signature edits it all the same"
-    path = PurePosixPath(name)
-    checksums = (path.parent / f".{path.name}.hmac", path.parent / f"{path.stem}.chk")
-    if any(str(checksum) in inventory.digests for checksum in checksums):
-        return "a checksum file beside it would no longer match"
-    return library.host.obstacle
+    if library.host.obstacle:
+        return library.host.obstacle
+    if machine := _foreign_machine(inventory, library):
+        return f"it is for another machine than the wheel: {machine}"
+    if (voucher := inventory.vouchers.binding.get(name)) and not options.ignore_checksums:
+        return f"{voucher}{IGNORE_CHECKSUMS_HINT}"
+    return ""
+
+
+def _foreign_machine(inventory: Inventory, library: Library) -> str:
+    """Such a file is data, like firmware, and its readers may need any of its bytes."""
+    machine = machine_of(library.data.peek(0, 20))
+    if not machine or not inventory.archive:
+        return ""
+    platforms = without_variant_label(inventory.path.name).removesuffix(".whl").rpartition("-")[2]
+    if platforms == "any":
+        return "" if library.placed or machine in ("x86_64", "aarch64") else machine
+    return "" if "linux" in platforms and f"_{machine}" in platforms else machine
 
 
 def select(code: DeviceCode, options: Options, gpus: Sequence[Gpu]) -> DeviceCode:
@@ -121,7 +137,7 @@ def _filtered(code: DeviceCode, keep: Callable[[Placed, Slice], bool]) -> Device
         each: tuple(s for s in slices if s.opaque or keep(each, s))
         for each, slices in code.kept.items()
     }
-    return code if kept == code.kept else DeviceCode(code.library, kept)
+    return code.narrowed(kept)
 
 
 def _with_inert_remnants(original: DeviceCode, code: DeviceCode) -> DeviceCode:
@@ -131,7 +147,7 @@ def _with_inert_remnants(original: DeviceCode, code: DeviceCode) -> DeviceCode:
         for each, slices in code.kept.items()
         if each.container.inert and each.role == "plain" and not slices
     }
-    return DeviceCode(code.library, {**code.kept, **remnants}) if remnants else code
+    return code.narrowed({**code.kept, **remnants})
 
 
 def kept_gpus(each: LibraryPlan, gpus: Iterable[Gpu]) -> list[Gpu]:

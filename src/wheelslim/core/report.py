@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.pack import Packed
 from wheelslim.core.plan import LibraryPlan
 from wheelslim.core.standing import GpuChange, changes, driver_needed
+from wheelslim.core.unmanaged import describe
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, counted, human
 from wheelslim.verify.verifier import Verification
 from wheelslim.wheel import pypi, record
@@ -76,7 +77,6 @@ def make_report(
     packed: Packed,
     encoder: Encoder,
     proof: Verification,
-    after: Sequence[DeviceCode],
     savings: dict[str, int],
 ) -> RepairReport:
     plan, inventory, options = packed.plan, packed.plan.inventory, packed.plan.options
@@ -89,7 +89,13 @@ def make_report(
         for job in jobs_for(each, placed)
     )
     frozen = {name: each.frozen for each in plan.libraries if each.frozen for name in each.names}
-    gpus = changes(inventory.gpus, plan.before, after)
+    after = [
+        each.after.recoded(packed.rewritten[each].codecs)
+        if each in packed.rewritten
+        else each.before
+        for each in plan.libraries
+    ]
+    gpus = changes(inventory.gpus, plan.before, after, inventory.unmanaged, inventory.unmanaged)
     return RepairReport(
         wheel=str(wheel),
         output=str(output),
@@ -104,8 +110,8 @@ def make_report(
         room=limit - packed.size,
         savings=savings,
         zstd_saving=zstd_saving,
-        driver_before=driver_needed(plan.before),
-        driver_after=driver_needed(after),
+        driver_before=driver_needed(plan.before, inventory.gpus),
+        driver_after=driver_needed(after, inventory.gpus),
         given_up=tuple(map(str, sorted(options.given_up))),
         gpus=gpus,
         libraries=tuple(
@@ -125,7 +131,7 @@ def make_report(
 def _library(
     plan: LibraryPlan, after: DeviceCode, packed: Packed, encoder: Encoder
 ) -> LibraryReport:
-    name = plan.names[0]
+    name, gpus = plan.names[0], packed.plan.inventory.gpus
     old, new = packed.plan.inventory.wheel.members[name], packed.members[name]
     notes = list(cautions.opaque_notes(plan.before))
     if rewritten := packed.rewritten.get(plan):
@@ -133,6 +139,8 @@ def _library(
         if rewritten.outcome.zeroed >= MIB // 16:
             zeroed = human(rewritten.outcome.zeroed)
             notes.append(f"{zeroed} of freed space could not be cut out safely, and is zeroed")
+    if plan.library.unmanaged:
+        notes.append(f"it also holds {describe(plan.library.unmanaged)}, which stay as they are")
     if strays := sum(each.stray for each in plan.library.placed):
         notes.append(
             f"{counted(strays, 'fatbin')} outside the usual sections: "
@@ -151,8 +159,8 @@ def _library(
         installed_after=new.size,
         slices_before=sum(map(len, plan.before.kept.values())),
         slices_after=sum(map(len, after.kept.values())),
-        driver_before=driver_needed([plan.before]),
-        driver_after=driver_needed([after]),
+        driver_before=driver_needed([plan.before], gpus),
+        driver_after=driver_needed([after], gpus),
         notes=tuple(notes),
     )
 
@@ -163,6 +171,11 @@ def _wheel_warnings(packed: Packed) -> Iterator[str]:
         named = [f"{name} {problem}" for name, problem in problems[:_NAMED_IN_A_WARNING]]
         more = [f"and {len(problems) - len(named):,} more"] if len(problems) > len(named) else []
         yield f"RECORD was wrong, and is rewritten: {'; '.join(named + more)}"
+    for name in (name for library in packed.rewritten for name in library.names):
+        if voucher := inventory.vouchers.binding.get(name):
+            yield f"{name} was edited, although {voucher}"
+        if sbom := inventory.vouchers.sboms.get(name):
+            yield f"{name} was edited, so its digest in {sbom} is out of date"
     for name in record.signatures(inventory.wheel.dist_info):
         if name in inventory.wheel.members and name not in packed.members:
             yield f"{name} was dropped, since it signs the old RECORD"

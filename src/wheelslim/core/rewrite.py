@@ -13,6 +13,8 @@ from wheelslim.binary.model import Edit, Outcome, Region
 from wheelslim.core.encoder import Encoder, jobs_for
 from wheelslim.core.library import Placed
 from wheelslim.core.plan import LibraryPlan
+from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.model import Slice
 from wheelslim.support.spans import Piece, Span, align_up, total_size
 
 
@@ -37,6 +39,7 @@ class Content:
 class Rewritten:
     content: Content
     outcome: Outcome
+    codecs: Mapping[Slice, Codec]  # of the slices in the containers that changed
 
 
 def rewrite(plan: LibraryPlan, encoder: Encoder, path: Path) -> Rewritten | None:
@@ -45,12 +48,16 @@ def rewrite(plan: LibraryPlan, encoder: Encoder, path: Path) -> Rewritten | None
     if plan.frozen or not host:
         return None
     changed = {}
+    codecs: dict[Slice, Codec] = {}
     for placed, kept in plan.after.kept.items():
-        encoded = [encoder[job] for job in jobs_for(plan, placed)]
+        jobs = list(jobs_for(plan, placed))
+        encoded = placed.container.cheapest(kept, [encoder[job] for job in jobs])
         pieces = placed.container.assemble(kept, encoded)
         smaller = total_size(pieces) < len(placed.container.span)
         if smaller or any(each.debug_removed for each in encoded):
             changed[placed] = pieces
+            for job, new in zip(jobs, encoded, strict=True):
+                codecs |= dict.fromkeys(job.batch, new.codec)
     if not changed and not host.strippable(plan.options.strip):
         return None
 
@@ -71,9 +78,8 @@ def rewrite(plan: LibraryPlan, encoder: Encoder, path: Path) -> Rewritten | None
         if not all(each.movable for each in plan.library.placed if each.region == region):
             zeroed += used - sum(sizes)
     outcome = host.write(edit, path)
-    return Rewritten(
-        Content.of(Span.of_file(path)), outcome._replace(zeroed=outcome.zeroed + zeroed)
-    )
+    outcome = outcome._replace(zeroed=outcome.zeroed + zeroed)
+    return Rewritten(Content.of(Span.of_file(path)), outcome, codecs)
 
 
 def _pack(

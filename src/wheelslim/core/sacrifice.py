@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import NamedTuple
 
 from wheelslim.core.coverage import Harm
 from wheelslim.core.harms import harms
 from wheelslim.core.inventory import Inventory
+from wheelslim.core.kernel_index import KernelIndex, KernelSet
 from wheelslim.core.library import Placed
 from wheelslim.core.options import Options
 from wheelslim.core.plan import make_plan
@@ -92,15 +93,22 @@ def _condensed(inventory: Inventory, survey: Survey) -> tuple[Inventory, Survey]
     libraries, hosts = [], {}
     for library in inventory.libraries:
         first: dict[object, Placed] = {}
+        stood_for = defaultdict(list)
         for each in library.placed:
             container = each.container
             shape = tuple((s.target, s.opaque) for s in container.slices)
-            deputy = first.setdefault((each.role, each.stray, container.inert, shape), each)
+            sets = [library.kernels[s] for s in container.slices]
+            losses = tuple(bool(old.lost_in(new)) for old, new in permutations(sets, 2))
+            deputy = first.setdefault((each.role, each.stray, container.inert, shape, losses), each)
             for own, other in zip(container.slices, deputy.container.slices, strict=True):
+                stood_for[other].append(library.kernels[own])
                 costs[other].zipped += survey.slices[own].zipped
                 costs[other].repaired += survey.slices[own].repaired
                 costs[other].with_zstd += survey.slices[own].with_zstd
         if first or (library.host and library.host.strippable("all")):
-            libraries.append(replace(library, placed=tuple(first.values())))
+            kernels = KernelIndex(())
+            for slice_, own_sets in stood_for.items():
+                kernels[slice_] = KernelSet.union(own_sets)
+            libraries.append(replace(library, placed=tuple(first.values()), kernels=kernels))
             hosts[libraries[-1]] = survey.hosts[library]
     return replace(inventory, libraries=tuple(libraries)), Survey(costs, hosts, {})

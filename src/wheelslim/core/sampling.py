@@ -19,7 +19,8 @@ def stand_ins(libraries: Iterable[Library]) -> dict[Slice, Sequence[Slice]]:
             container = each.container
             for slice_ in () if each.stray else container.slices:
                 if not slice_.opaque:
-                    kinds[library, slice_.target, slice_.codec, container.uses_zstd].append(slice_)
+                    free = container.zstd_is_free(slice_)
+                    kinds[library, slice_.target, slice_.codec, free].append(slice_)
     found: dict[Slice, Sequence[Slice]] = {}
     for slices in kinds.values():
         stride = sum(slice_.size for slice_ in slices) // _PICKS

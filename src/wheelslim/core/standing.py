@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from wheelslim.core.coverage import DeviceCode, Level, Service, is_served, services_of
+from wheelslim.core.coverage import DeviceCode, Level, Service, is_served, lost_kernels, services_of
+from wheelslim.core.unmanaged import UnmanagedCode
 from wheelslim.gpu.targets import Gpu
 
 Status = Literal["native", "jit", "partial", "cannot-run", "unknown"]
@@ -23,6 +24,7 @@ class Standing:
     missing: int
     targets: tuple[str, ...]
     driver: int | None
+    lost_kernels: tuple[str, ...] = ()  # by a move to older code or PTX; their fatbins are missing
 
 
 @dataclass(frozen=True)
@@ -40,51 +42,68 @@ class GpuChange:
 
 
 def _counts(services: Sequence[Service]) -> list[int]:
-    levels = [service.level for service in services]
-    return [levels.count(level) for level in (Level.NATIVE, Level.JIT, Level.MISSING)]
+    levels = [service.level for service in services if not service.lost_kernels]
+    native, jit = levels.count(Level.NATIVE), levels.count(Level.JIT)
+    return [native, jit, len(services) - native - jit]
 
 
-def standing(codes: Sequence[DeviceCode], gpu: Gpu) -> Standing:
+def standing(
+    codes: Sequence[DeviceCode], gpu: Gpu, unmanaged: Sequence[UnmanagedCode] = ()
+) -> Standing:
     services = services_of(codes, gpu)
     native, jit, missing = _counts(services)
+    running = [service for service in services if service.runs]
     status: Status = "jit" if jit else "native"
-    if not native and not jit:
-        status = "unknown" if is_served(codes, gpu) else "cannot-run"
+    if not running:
+        may_run = is_served(codes, gpu) or any(code.may_run_on(gpu) for code in unmanaged)
+        status = "unknown" if may_run else "cannot-run"
     elif missing:
         status = "partial"
         inert = [service for code in codes for service in code.inert_services(gpu).values()]
         native, jit, missing = _counts([*services, *inert])
-    loaded = [pair for service in services for pair in service.slices]
-    targets = tuple(map(str, sorted({slice_.target for _, slice_ in loaded if slice_.target})))
-    driver = max((each.container.driver(slice_) for each, slice_ in loaded), default=0)
-    return Standing(status, native, jit, missing, targets, driver or None)
+    targets = {s.target for service in running for s in service.slices if s.target}
+    driver = max((service.driver for service in running), default=0)
+    labels = tuple(map(str, sorted(targets)))
+    return Standing(status, native, jit, missing, labels, driver or None, lost_kernels(codes, gpu))
 
 
-def listed_gpus(gpus: Iterable[Gpu], codes: Sequence[DeviceCode]) -> list[Gpu]:
+def listed_gpus(
+    gpus: Iterable[Gpu], codes: Sequence[DeviceCode], unmanaged: Sequence[UnmanagedCode] = ()
+) -> list[Gpu]:
     return [
         gpu
         for gpu in gpus
         if gpu.is_listed
-        and ((gpu.names and gpu.number >= OLDEST_ALWAYS_LISTED) or is_served(codes, gpu))
+        and (
+            (gpu.names and gpu.number >= OLDEST_ALWAYS_LISTED)
+            or is_served(codes, gpu)
+            or any(code.target and code.may_run_on(gpu) for code in unmanaged)
+        )
     ]
 
 
 def changes(
-    gpus: Iterable[Gpu], before: Sequence[DeviceCode], after: Sequence[DeviceCode]
+    gpus: Iterable[Gpu],
+    before: Sequence[DeviceCode],
+    after: Sequence[DeviceCode],
+    unmanaged_before: Sequence[UnmanagedCode],
+    unmanaged_after: Sequence[UnmanagedCode],
 ) -> tuple[GpuChange, ...]:
     return tuple(
-        GpuChange(gpu.id, gpu.names, standing(before, gpu), standing(after, gpu))
-        for gpu in listed_gpus(gpus, [*before, *after])
+        GpuChange(
+            gpu.id,
+            gpu.names,
+            standing(before, gpu, unmanaged_before),
+            standing(after, gpu, unmanaged_after),
+        )
+        for gpu in listed_gpus(gpus, [*before, *after], [*unmanaged_before, *unmanaged_after])
     )
 
 
-def driver_needed(codes: Iterable[DeviceCode]) -> int | None:
-    """The oldest driver that loads all of the code on a GPU which has cubins for it."""
+def driver_needed(codes: Iterable[DeviceCode], gpus: Sequence[Gpu]) -> int | None:
+    """The oldest driver with which each of these libraries runs on some GPU."""
     needs = [0]
     for code in codes:
-        for each, slices in code.kept.items():
-            known = [s for s in slices if s.target]
-            cubins = [s for s in known if s.target and not s.target.virtual]
-            # An object that kept only its PTX is a fallback for JIT, not a demand on everyone.
-            needs += map(each.container.driver, cubins or (known if each.role != "object" else ()))
+        running = ([s.driver for s in code.services(gpu).values() if s.runs] for gpu in gpus)
+        needs.append(min((max(drivers) for drivers in running if drivers), default=0))
     return max(needs) or None

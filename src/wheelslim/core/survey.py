@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from wheelslim.core.inventory import Inventory
+from wheelslim.core.kernel_index import KernelSet
 from wheelslim.core.library import Library, Placed
 from wheelslim.core.plan import Plan
 from wheelslim.core.sampling import stand_ins
@@ -79,7 +80,7 @@ def survey(
     spared = stand_ins(inventory.libraries) if encoding else {}
     results = workers.map(
         "measure",
-        lambda job: _measure(job[1], job[2], encoding, spared, kernels),
+        lambda job: _measure(*job, encoding, spared, kernels),
         jobs,
         lambda job: job[1].container.working_memory(job[2]),
     )
@@ -101,6 +102,7 @@ def survey(
 
 
 def _measure(
+    library: Library,
     placed: Placed,
     batch: Sequence[Slice],
     encoding: Encoding | None,
@@ -115,8 +117,10 @@ def _measure(
         for slice_, content in zip(batch, placed.container.contents(batch), strict=True):
             cost = costs[slice_]
             cost.debug_share = recode.debug_share(slice_, content)
+            found = kernels_in(slice_, content)
+            library.kernels[slice_] = KernelSet.of(found)
             if kernels:
-                cost.kernels = kernels_in(slice_, content)
+                cost.kernels = {name: code.size for name, code in found.items()}
             if encoding and not (placed.stray or slice_.opaque or slice_ in spared):
                 estimates = placed.container.estimate(slice_, content, encoding)
                 cost.repaired, cost.with_zstd = (min(cost.zipped, each) for each in estimates)

@@ -90,7 +90,7 @@ class Fatbin(Container):
             _content(slice_)
             return Encoded(unchanged, slice_.codec)
         stripped = recode.strip(slice_, _content(slice_), encoding)
-        choice = recode.choose(slice_, stripped, encoding, self.uses_zstd)
+        choice = recode.choose(slice_, stripped, encoding, self.zstd_is_free(slice_))
         if choice.payload is None:
             return Encoded(
                 unchanged, slice_.codec, debug_kept=stripped.debug, zstd_saving=choice.zstd_saving
@@ -105,39 +105,43 @@ class Fatbin(Container):
             zstd_saving=choice.zstd_saving,
         )
 
-    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
-        body = [piece for each in encoded for piece in each.pieces]
+    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
         # Small raw slices deflate against their siblings, which judging each alone misses.
         spared = [
-            piece
-            for slice_, each in zip(kept, encoded, strict=True)
-            for piece in (
-                _as_it_is(slice_)
-                if slice_.codec == "raw" and not each.debug_removed
-                else each.pieces
-            )
+            replace(new, pieces=_as_it_is(slice_), codec="raw")
+            if slice_.codec == "raw" and not new.debug_removed
+            else new
+            for slice_, new in zip(kept, encoded, strict=True)
         ]
-        if total_size(body) < total_size(spared) <= _SMALL_FATBIN:
-            body = min(spared, body, key=lambda pieces: zipped_size(b"".join(stream(pieces))))
+        if total_size(_body(encoded)) < total_size(_body(spared)) <= _SMALL_FATBIN:
+            return min(spared, encoded, key=lambda own: zipped_size(b"".join(stream(_body(own)))))
+        return encoded
+
+    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
+        body = _body(encoded)
         return [_HEADER.pack(MAGIC, total_size(body)), *body]
 
     def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
         content = recode.strip(slice_, content, encoding).content
-        with_zstd = recode.estimate_zstd(content, encoding, share=6 if self.uses_zstd else 16)
-        if self.uses_zstd:
-            return with_zstd, with_zstd
-        return recode.estimate_lz4(content, encoding), with_zstd
+        free = self.zstd_is_free(slice_)
+        with_zstd = recode.estimate_zstd(content, encoding, share=6 if free else 16)
+        return with_zstd if free else recode.estimate_lz4(content, encoding), with_zstd
 
     def identity(self, slice_: Slice) -> bytes:
         return _header(slice_.header, "raw", 0, 0)
 
-    def driver(self, slice_: Slice) -> int:
+    def driver(self, slice_: Slice, codec: Codec) -> int:
         fields = _fields(slice_.header)
         return max(
             drivers.for_toolkit(self.toolkit),
-            drivers.ZSTD_DRIVER if self.uses_zstd else 0,
+            drivers.for_gpu(fields.architecture),
+            drivers.ZSTD_DRIVER if codec == "zstd" else 0,
             drivers.for_ptx((fields.major, fields.minor)) if fields.kind == _PTX else 0,
         )
+
+
+def _body(encoded: Iterable[Encoded]) -> list[Piece]:
+    return [piece for slice_ in encoded for piece in slice_.pieces]
 
 
 def _as_it_is(slice_: Slice) -> tuple[Piece, ...]:

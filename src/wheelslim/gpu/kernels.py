@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import pydemumble
 
 from wheelslim.errors import MalformedError
-from wheelslim.gpu import cubin
+from wheelslim.gpu import cubin, stubs
 from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import AMD
+from wheelslim.gpu.targets import AMD, Target
 from wheelslim.support.elf_tables import SHT_SYMTAB, Tables, string_at
 
 _FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
@@ -23,38 +23,57 @@ _ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V_\d\w*|(?:CUB|THRUST)_\d\w*_NS)::")
 _LONGEST_NAME = 2**16
 
 
-def kernels_in(slice_: Slice, content: bytes) -> dict[str, int]:
-    """Each kernel's mangled name, with the bytes of its code before compression."""
+class KernelCode(NamedTuple):
+    """One kernel in one slice."""
+
+    size: int  # of its code, before compression
+    works: bool | None  # False for a stub, None where that is not known
+
+
+def kernels_in(slice_: Slice, content: bytes) -> dict[str, KernelCode]:
+    """The kernels of a decoded slice, by mangled name."""
     if slice_.opaque or not slice_.target:
         return {}
     if slice_.target.virtual:
-        starts = [(m.start(), m[1]) for m in _PTX_ENTRY.finditer(content)] + [(len(content), b"")]
-        found: dict[bytes, int] = Counter()
-        for (start, name), (following, _) in pairwise(starts):
-            end = content.find(b"\n}", start, following)
-            found[name] += end + 2 - start if end >= 0 else 0
+        found = _ptx_kernels(content)
     else:
         tables = cubin.read_tables(content)
         try:
-            found = _elf_kernels(tables, slice_.target.vendor == AMD) if tables else {}
+            found = _elf_kernels(tables, memoryview(content), slice_.target) if tables else {}
         except MalformedError:
             found = {}
-    return {name.decode("utf-8", "replace"): size for name, size in found.items() if size}
+    return {name.decode("utf-8", "replace"): code for name, code in found.items() if code.size}
 
 
-def _elf_kernels(tables: Tables, amd: bool) -> dict[bytes, int]:
+def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
+    starts = [(match.start(), match[1]) for match in _PTX_ENTRY.finditer(ptx)]
     found = {}
-    for index, section in enumerate(tables.sections):
-        if section.type != (_DYNSYM if amd else SHT_SYMTAB):
+    for (start, name), (following, _) in pairwise([*starts, (len(ptx), b"")]):
+        function = ptx.find(b".func ", start, following)
+        sections = ptx.find(b".section", start, following)
+        limit = min(offset for offset in (function, sections, following) if offset >= 0)
+        # Inline assembly has braces of its own, so the last one ends the kernel.
+        end = ptx.rfind(b"\n}", start, limit)
+        if end >= 0 and ptx.find(b"{", start, end) >= 0:
+            found[name] = KernelCode(end + 2 - start, stubs.ptx_works(ptx, start, end))
+    return found
+
+
+def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[bytes, KernelCode]:
+    amd, found = target.vendor == AMD, {}
+    for index, table in enumerate(tables.sections):
+        if table.type != (_DYNSYM if amd else SHT_SYMTAB):
             continue
-        strings = tables.content(section.link)
+        strings = tables.content(table.link)
         for symbol in tables.symbols(index):
             if symbol.info & 0xF != _FUNCTION or not 0 < symbol.section < len(tables.sections):
                 continue
-            if amd:
-                found[string_at(strings, symbol.name)] = symbol.size
-            elif symbol.other & _CUDA_ENTRY:
-                found[string_at(strings, symbol.name)] = tables.sections[symbol.section].size
+            if amd or symbol.other & _CUDA_ENTRY:
+                section = tables.sections[symbol.section]
+                start = section.offset + (symbol.value - section.address if amd else 0)
+                size = symbol.size if amd else section.size
+                works = stubs.machine_code_works(target, content[start : start + size])
+                found[string_at(strings, symbol.name)] = KernelCode(size, works)
     return found
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
 from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.drivers import ZSTD_DRIVER
 from wheelslim.gpu.targets import Target
 from wheelslim.support.spans import Piece, Span
 
@@ -68,10 +68,9 @@ class Container(ABC):
     toolkit: int = 0  # the CUDA major version that built it, where that is known
     inert: bool = False  # holds no kernel or variable, so no GPU misses it
 
-    @cached_property
-    def uses_zstd(self) -> bool:
-        """Whether it needs a driver that reads zstd already."""
-        return self.toolkit >= 13 or any(s.codec == "zstd" and not s.opaque for s in self.slices)
+    def zstd_is_free(self, slice_: Slice) -> bool:
+        """Whether every driver that loads this slice reads zstd. Its neighbours do not count."""
+        return slice_.codec == "zstd" or self.driver(slice_, slice_.codec) >= ZSTD_DRIVER
 
     @abstractmethod
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
@@ -101,6 +100,10 @@ class Container(ABC):
     def identity(self, slice_: Slice) -> bytes:
         """The part of a slice's header that no re-encoding may change."""
 
-    def driver(self, slice_: Slice) -> int:
-        """The oldest NVIDIA driver that loads this slice, or 0 if none is known."""
+    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
+        """The encoded batches, less those encodings that do not pay beside their neighbours."""
+        return encoded
+
+    def driver(self, slice_: Slice, codec: Codec) -> int:
+        """The oldest NVIDIA driver that loads this slice in this codec, or 0 if none is known."""
         return 0

@@ -47,3 +47,13 @@ def search(data: Span) -> Iterator[Container]:
         emptied = data.peek(end, _SMALLEST_SLICE) == bytes(_SMALLEST_SLICE)
         if fatbin.is_plausible(found) and (found.slices or emptied):
             yield found
+
+
+def search_bundles(data: Span) -> Iterator[Container]:
+    """Find HIP bundles among other bytes."""
+    for magic in (bundle.MAGIC, bundle.COMPRESSED_MAGIC):
+        for position in data.find_all(magic):
+            try:
+                yield bundle.parse(data.part(position))
+            except MalformedError:
+                continue

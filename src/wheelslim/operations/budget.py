@@ -113,7 +113,7 @@ class _Budget:
                 yield Remedy(flags, packed.size, costs)
             elif may_give_up and "--strip" not in flags:
                 for reduced in self._sacrifices(changed, rise=False):
-                    worse = describe_harms(harms(reduced.plan))
+                    worse = describe_harms(reduced.plan)
                     yield Remedy((*flags, *_drop_flags(reduced)), reduced.size, (*costs, *worse))
                     break
 
@@ -131,7 +131,9 @@ def _floor(packed: Packed) -> int:
     """A size that --effort max will not get below, so that it is not tried in vain."""
     total = 0.0
     for each in packed.rewritten:
-        zstd = each.options.allows_zstd or any(p.container.uses_zstd for p in each.library.placed)
+        zstd = each.options.allows_zstd or any(
+            p.container.zstd_is_free(s) for p, kept in each.after.kept.items() for s in kept
+        )
         sizes = (len(packed.members[name].data) for name in each.names)
         total += sum(sizes) * (_FLOOR_WITH_ZSTD if zstd else _FLOOR_WITHOUT)
     return int(total)

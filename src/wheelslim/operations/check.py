@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
-from wheelslim.core.coverage import DeviceCode, services_of, spell_targets, targets_in
+from wheelslim.core.coverage import (
+    DeviceCode,
+    Level,
+    Service,
+    harm,
+    services_of,
+    spell_code,
+)
 from wheelslim.core.inventory import Inventory, read_wheel_or_library
 from wheelslim.core.library import Library, Placed
 from wheelslim.core.options import Options
 from wheelslim.core.plan import reachable
 from wheelslim.core.report import Report
 from wheelslim.core.standing import Standing, listed_gpus, standing
+from wheelslim.core.unmanaged import describe, doubt_about
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import MalformedError, VerificationError, concerning
-from wheelslim.gpu.drivers import ZSTD_DRIVER
+from wheelslim.gpu import drivers
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Gpu
 from wheelslim.support.sizes import counted, exact
@@ -44,6 +53,7 @@ class CheckReport(Report):
     libraries: int
     compressed_slices: int
     findings: tuple[Finding, ...]
+    warnings: tuple[str, ...] = ()  # what the verdict does not cover
 
 
 class _Opened:
@@ -77,12 +87,13 @@ def check(path: Path, options: Options, progress: Progress | None = None) -> Che
         if options.max_size and inventory.size > options.max_size:
             message = f"{exact(inventory.size)} is over the limit of {exact(options.max_size)}"
             findings.append(Finding("size", None, message))
-        findings += _required(opened.codes, options)
+        findings += _required(opened, options)
         if options.against:
             with concerning(options.against):
                 original = read_wheel_or_library(options.against, workspace)
                 before = _Opened(original, workspace.workers, identify=True)
             findings += [*_served_worse(before, opened), *_lost_slices(before, opened)]
+            findings += _lost_unmanaged(original, inventory)
     return CheckReport(
         wheel=str(path),
         ok=not findings,
@@ -92,6 +103,11 @@ def check(path: Path, options: Options, progress: Progress | None = None) -> Che
         libraries=sum(len(library.names) for library in inventory.libraries),
         compressed_slices=sum(s.codec != "raw" and not s.opaque for s in opened.prints),
         findings=tuple(findings),
+        warnings=tuple(
+            doubt
+            for gpu in dict.fromkeys(entry.gpu for entry in options.require)
+            if (doubt := doubt_about(inventory.unmanaged, gpu))
+        ),
     )
 
 
@@ -120,17 +136,26 @@ def _layout_findings(inventory: Inventory) -> Iterator[Finding]:
         yield from (Finding("layout", library.name, fault) for fault in dict.fromkeys(faults))
 
 
-def _required(codes: Sequence[DeviceCode], options: Options) -> Iterator[Finding]:
+def _required(opened: _Opened, options: Options) -> Iterator[Finding]:
+    codes, unmanaged = opened.codes, opened.inventory.unmanaged
     for gpu in dict.fromkeys(entry.gpu for entry in options.require):
-        found = standing(codes, gpu)
+        found = standing(codes, gpu, unmanaged)
         if found.status == "cannot-run":
-            held = spell_targets(targets_in(codes))
+            held = spell_code(codes, unmanaged)
             yield Finding("gpu", None, f"{gpu} cannot run it: it holds {held}")
         elif found.status == "unknown":
-            yield Finding("gpu", None, f"{gpu} may not run it: its device code is not understood")
+            yield Finding("gpu", None, f"{gpu} may not run it: {_why_unknown(opened, gpu)}")
         elif found.status == "partial" and not options.allow_partial:
             message = f"{gpu} has no code in {counted(found.missing, 'fatbin')}"
             yield Finding("gpu", None, f"{message} (--allow-partial accepts that)")
+
+
+def _why_unknown(opened: _Opened, gpu: Gpu) -> str:
+    if any(service.level for service in services_of(opened.codes, gpu)):
+        return "a Jetson and the other GPUs of its major may not load one another's cubins"
+    if fitting := [code for code in opened.inventory.unmanaged if code.may_run_on(gpu)]:
+        return f"no fatbin serves it, only {describe(fitting)}"
+    return "its device code is not understood"
 
 
 def _served_worse(before: _Opened, after: _Opened) -> Iterator[Finding]:
@@ -140,24 +165,44 @@ def _served_worse(before: _Opened, after: _Opened) -> Iterator[Finding]:
         for code in before.codes
         if code.library.name in by_name
     ]
-    raised = {}
+    raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
     for gpu in listed_gpus(before.inventory.gpus, before.codes):
-        old, new = _ranks(before.codes, gpu), _ranks(after.codes, gpu)
-        if len(new) < len(old) or any(now < then for then, now in zip(old, new, strict=False)):
+        old, new = _ranked(before.codes, gpu), _ranked(after.codes, gpu)
+        pairwise = zip(old, chain(new, repeat(Service(Level.MISSING))), strict=False)
+        if any(harm(then, now) for then, now in pairwise):
             was, now = standing(before.codes, gpu), standing(after.codes, gpu)
             message = f"{gpu} is served worse: it loaded {_loads(was)}, and now loads {_loads(now)}"
             yield Finding("gpu", None, message)
             continue
         for member, old_codes, new_codes in pairs:
-            had, needs = (standing(codes, gpu).driver or 0 for codes in (old_codes, new_codes))
-            # A toolkit that was unknown before and can be read now is no new demand.
-            if needs > had and (had or needs == ZSTD_DRIVER):
-                raised[member] = (
-                    f"it needs driver {needs}, where {had or 'an older one'} was enough"
-                )
-    for member, message in raised.items():
-        if member or len(raised) == 1:
-            yield Finding("driver", member, message)
+            if rise := _driver_rise(old_codes, new_codes, gpu):
+                raised[member].setdefault(rise, []).append(gpu)
+    for member, rises in raised.items():
+        for (had, needs), gpus in rises.items() if member or len(raised) == 1 else ():
+            message = f"driver {needs} is needed, where {had or 'an older one'} was enough"
+            yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
+
+
+def _driver_rise(
+    before: Sequence[DeviceCode], after: Sequence[DeviceCode], gpu: Gpu
+) -> tuple[int, int] | None:
+    """The old and new driver, if any fatbin needs a newer one on `gpu`."""
+    had, needs = (
+        sorted(
+            (service.driver for service in services_of(codes, gpu) if service.runs), reverse=True
+        )
+        for codes in (before, after)
+    )
+    # A toolkit that was unknown before and can be read now is no new demand.
+    unknown = any(not each.container.toolkit for code in before for each in code.kept)
+    toolkits = {each.container.toolkit for code in after for each in code.kept} if unknown else ()
+    revealed = set(map(drivers.for_toolkit, toolkits))
+    rises = (
+        (old, new)
+        for old, new in zip(had, needs, strict=False)
+        if new > old and new not in revealed
+    )
+    return next(rises, None)
 
 
 def _loads(found: Standing) -> str:
@@ -169,9 +214,20 @@ def _loads(found: Standing) -> str:
     )
 
 
-def _ranks(codes: Sequence[DeviceCode], gpu: Gpu) -> list[tuple[float, float]]:
-    services = services_of(codes, gpu)
-    return sorted(((s.native_share, s.number) for s in services if s.level), reverse=True)
+def _ranked(codes: Sequence[DeviceCode], gpu: Gpu) -> list[Service]:
+    """The fatbins of two wheels can't be paired by place, so they are paired by rank."""
+    services = (service for service in services_of(codes, gpu) if service.level)
+    return sorted(services, key=lambda s: (s.level, s.native_share, s.number), reverse=True)
+
+
+def _lost_unmanaged(before: Inventory, after: Inventory) -> Iterator[Finding]:
+    lost = Counter[str]()
+    for inventory, sign in ((before, 1), (after, -1)):
+        for code in inventory.unmanaged:
+            lost[code.label] += sign * code.count
+    for label, count in (+lost).items():
+        objects = counted(count, f"{label} code object")
+        yield Finding("survival", None, f"{objects} outside fatbins did not survive")
 
 
 def _lost_slices(before: _Opened, after: _Opened) -> Iterator[Finding]:

@@ -64,6 +64,8 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
     with concerning(new), open_workspace(options.jobs, progress) as workspace:
         before, after = _measure(old, workspace), _measure(new, workspace)
     gpus = sorted({*before.inventory.gpus, *after.inventory.gpus})
+    unmanaged = before.inventory.unmanaged, after.inventory.unmanaged
+    standings = changes(gpus, before.codes, after.codes, *unmanaged)
     return DiffReport(
         old=str(old),
         new=str(new),
@@ -74,7 +76,7 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
         members=_compare(before.members, after.members, exact=True),
         targets=_compare(before.targets, after.targets),
         templates=_compare(before.templates, after.templates),
-        gpus=tuple(each for each in changes(gpus, before.codes, after.codes) if each.changed),
+        gpus=tuple(change for change in standings if change.changed),
     )
 
 

@@ -58,9 +58,9 @@ def deliver(
                 write_file(path := workspace.new_path(), stream(packed.pieces))
             else:
                 path = staged.add(output, stream(packed.pieces))
-            proof, after = verifier.verify(path, packed)
+            proof, _ = verifier.verify(path, packed)
             savings = attribution.savings(packed)
-            report = make_report(wheel, output, packed, encoder, proof, after, savings)
+            report = make_report(wheel, output, packed, encoder, proof, savings)
             warnings = () if dry_run else _save_debug_info(packed, packer, staged)
             reports.append(replace(report, warnings=(*report.warnings, *warnings)))
         if not dry_run:

@@ -30,9 +30,10 @@ from wheelslim.core.plan import make_plan
 from wheelslim.core.report import Report
 from wheelslim.core.standing import Standing, driver_needed, listed_gpus, standing
 from wheelslim.core.survey import Survey, survey
+from wheelslim.core.unmanaged import UnmanagedCode, describe
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import concerning
-from wheelslim.gpu.targets import Target
+from wheelslim.gpu.targets import Gpu, Target
 from wheelslim.support.sizes import PYPI_LIMIT, human
 from wheelslim.support.workers import Progress
 
@@ -67,6 +68,17 @@ class LibraryFacts:
 
 
 @dataclass(frozen=True)
+class UnmanagedCount:
+    """Code objects outside fatbins, of one target in one member."""
+
+    member: str
+    place: str
+    target: str
+    count: int
+    installed: int
+
+
+@dataclass(frozen=True)
 class ShowReport(Report):
     wheel: str
     size: int
@@ -82,6 +94,7 @@ class ShowReport(Report):
     suggestions: tuple[Suggestion, ...]
     kernels: KernelTable | None
     warnings: tuple[str, ...]
+    unmanaged: tuple[UnmanagedCount, ...] = ()
 
 
 def show(
@@ -89,12 +102,12 @@ def show(
 ) -> ShowReport:
     """`predict` estimates what repair would save, which takes most of the time."""
     with concerning(path), open_workspace(options.jobs, progress) as workspace:
-        inventory = read_wheel_or_library(path, workspace)
+        inventory = read_wheel_or_library(path, workspace, to_edit=predict)
         defaults = Options()
         encoding = defaults.encoding if predict else None
         measured = survey(inventory, workspace.workers, encoding, options.kernels)
         codes = [DeviceCode(library) for library in inventory.libraries]
-        gpus = listed_gpus(inventory.gpus, codes)
+        gpus = listed_gpus(inventory.gpus, codes, inventory.unmanaged)
         parts = parts_of(inventory, measured)
         size = sum(part.zipped for part in parts)
         advisor = _Advisor(inventory, measured, size) if predict else None
@@ -109,13 +122,20 @@ def show(
                 replace(cost, saving=advisor.drop(target).saving if advisor else None)
                 for target, cost in target_costs(inventory, measured).items()
             ),
-            libraries=tuple(map(_facts, codes)),
-            gpus=tuple(GpuStanding(gpu.id, gpu.names, standing(codes, gpu)) for gpu in gpus),
+            libraries=tuple(_facts(code, inventory.gpus) for code in codes),
+            gpus=tuple(
+                GpuStanding(gpu.id, gpu.names, standing(codes, gpu, inventory.unmanaged))
+                for gpu in gpus
+            ),
             gaps=tuple(find_gaps(codes, gpus)),
             compression=tuple(codec_use(inventory)),
             suggestions=advisor.suggest() if advisor and inventory.archive else (),
             kernels=kernel_table(inventory, measured) if options.kernels else None,
-            warnings=tuple(_warnings(codes, measured)),
+            warnings=tuple(_warnings(codes, measured, inventory.unmanaged)),
+            unmanaged=tuple(
+                UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
+                for code in inventory.unmanaged
+            ),
         )
 
 
@@ -140,7 +160,7 @@ class _Advisor:
                 str(target),
                 *["--allow-gpu-loss"] * (Harm.LOST in worse.values()),
             ]
-            costs = describe_harms(worse)
+            costs = describe_harms(plan)
             self._drops[target] = self._suggestion(flags, self.measured.predict(plan), costs)
         return self._drops[target]
 
@@ -157,16 +177,20 @@ def _fatbin_bytes(library: Library) -> int:
     return sum(len(each.container.span) for each in library.placed)
 
 
-def _facts(code: DeviceCode) -> LibraryFacts:
+def _facts(code: DeviceCode, gpus: Sequence[Gpu]) -> LibraryFacts:
     library = code.library
     span = library.host.loaded_span if library.host else 0
-    driver = driver_needed([code])
+    driver = driver_needed([code], gpus)
     return LibraryFacts(
         library.name, library.names[1:], len(library.placed), driver, span, _fatbin_bytes(library)
     )
 
 
-def _warnings(codes: Sequence[DeviceCode], measured: Survey) -> Iterator[str]:
+def _warnings(
+    codes: Sequence[DeviceCode], measured: Survey, unmanaged: Sequence[UnmanagedCode]
+) -> Iterator[str]:
+    if unmanaged:
+        yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
     for code in codes:
         library = code.library
         if fault := library.malformed or measured.faults.get(library):

@@ -91,7 +91,10 @@ def pair_slices(plan: LibraryPlan, found: dict[Placed, Container]) -> Iterator[C
         partners = dict(zip(kept, new.slices, strict=True))
         allowed = ZSTD_DRIVER if plan.options.allows_zstd else 0
         known = replace(new, toolkit=old.toolkit)
-        if any(known.driver(partners[s]) > max(old.driver(s), allowed) for s in kept):
+        if any(
+            known.driver(partners[s], partners[s].codec) > max(old.driver(s, s.codec), allowed)
+            for s in kept
+        ):
             raise VerificationError("a fatbin needs a newer driver", offset=placed.offset)
         for batch in old.batches(kept):
             pairs = tuple((s, partners[s]) for s in batch)

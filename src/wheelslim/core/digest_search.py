@@ -1,0 +1,83 @@
+"""Search bytes for the digests of many files at once: raw, in hexadecimal or in base64."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from wheelslim.support.spans import Span
+from wheelslim.support.workers import Workers
+
+Owner = TypeVar("Owner", bound=Hashable)
+
+USUAL_ALGORITHMS = ("md5", "sha1", "sha256", "sha512")
+# Hashing a library in every way would be slow, so these are tried only where a file names them.
+_RARE_ALGORITHMS = {
+    (b"sha224", b"sha-224"): ("sha224",),
+    (b"sha384", b"sha-384"): ("sha384",),
+    (b"sha3_", b"sha3-"): ("sha3_256", "sha3_384", "sha3_512"),
+    (b"blake2", b"b2sum"): ("blake2b", "blake2s"),
+}
+_WORD = 8
+_LONGEST_FORM = 128
+
+
+def algorithms_named_in(text: bytes) -> list[str]:
+    """The rare hash algorithms that this text mentions."""
+    text = text.lower()
+    mentioned = (own for words, own in _RARE_ALGORITHMS.items() if any(w in text for w in words))
+    return [algorithm for own in mentioned for algorithm in own]
+
+
+class DigestSearch(Generic[Owner]):
+    """Knows the digests of some files, each by its owner."""
+
+    def __init__(
+        self,
+        files: Mapping[Owner, Span],
+        sha256: Mapping[Owner, bytes],
+        algorithms: Sequence[str],
+        workers: Workers,
+    ) -> None:
+        def digest(job: tuple[Owner, str]) -> bytes:
+            owner, algorithm = job
+            return sha256[owner] if algorithm == "sha256" else _digest(files[owner], algorithm)
+
+        jobs = [(owner, algorithm) for owner in files for algorithm in algorithms]
+        digests = workers.map("scan", digest, jobs, lambda job: len(files[job[0]]) // 1024)
+        # Wherever a digest lies, one of its first eight words is aligned. Looking up the aligned
+        # words of the data finds every digest in one pass.
+        self._by_word: dict[int, list[tuple[bytes, Owner]]] = defaultdict(list)
+        for (owner, _), value in zip(jobs, digests, strict=True):
+            for form in _forms(value):
+                for start in range(_WORD):
+                    self._by_word[_words(form[start:])[0]].append((form, owner))
+        self._words = frozenset(self._by_word)
+
+    def owners_in(self, chunks: Iterable[bytes]) -> set[Owner]:
+        """The owners of the digests that this stream holds."""
+        owners, window = set(), b""
+        for chunk in chunks:
+            window = window[-_LONGEST_FORM:] + chunk
+            for word in self._words.intersection(_words(window)):
+                owners |= {owner for form, owner in self._by_word[word] if form in window}
+        return owners
+
+
+def _digest(data: Span, algorithm: str) -> bytes:
+    state = hashlib.new(algorithm, usedforsecurity=False)
+    for chunk in data.chunks():
+        state.update(chunk)
+    return state.digest()
+
+
+def _forms(digest: bytes) -> set[bytes]:
+    texts = (base64.b64encode(digest), base64.urlsafe_b64encode(digest), base64.b16encode(digest))
+    return {digest, digest.hex().encode(), *(text.rstrip(b"=") for text in texts)}
+
+
+def _words(data: bytes) -> memoryview:
+    return memoryview(data)[: len(data) // _WORD * _WORD].cast("Q")
