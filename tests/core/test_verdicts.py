@@ -159,3 +159,16 @@ def test_an_override_warns_as_the_flag_does(slim, target):
 def test_an_override_that_drops_nothing_warns(slim):
     overrides = [{"members": "k.fatbin", "drop_arch": "sm_70"}]
     assert "matches nothing" in slim(GUARDED, overrides=overrides).report.warnings[0]
+
+
+def test_all_means_the_gpus_that_the_wheel_serves(slim):
+    files = {"a.so": fixture("plain.so")}
+    result = slim(files, arch="all", require="all")
+    assert result.after == slim(files).after
+    assert result.report.warnings == ()
+    assert wheelslim.check(result.output, require="all").ok
+
+
+def test_repair_warns_of_a_name_that_pypi_refuses():
+    wheel = make_wheel(Path("dist"), {}).rename("demo-2.0-py3-none-linux_x86_64.whl")
+    assert "PyPI will refuse" in wheelslim.repair(wheel).warnings[0]

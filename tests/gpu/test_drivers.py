@@ -13,8 +13,8 @@ from wheelslim.gpu import drivers
         ((80,), 450),
         ((89, 90, 99), 520),
         ((100, 120), 570),
-        ((103, 121, 129, 130), 575),
-        ((107, 109), 615),
+        ((103, 121), 575),
+        ((107, 109, 129, 130), 615),
     ],
 )
 def test_the_first_driver_of_a_gpu(numbers, driver):

@@ -30,7 +30,7 @@ from wheelslim.operations.diff import Change, DiffReport
 from wheelslim.operations.show import GpuStanding, ShowReport, Suggestion
 from wheelslim.support.sizes import MIB, counted, human
 
-CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd"}
+CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
 _PLACES = {"embedded": "embedded in host data", "archive": "in archives", "file": "loose files"}
 _QUALIFIER = re.compile(r"^void |(?:\w+|\(anonymous namespace\))::")
 _PART_ROWS, _LIST_ROWS, _NAME_WIDTH = 16, 10, 46

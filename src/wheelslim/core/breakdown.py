@@ -124,8 +124,8 @@ def codec_use(inventory: Inventory) -> list[CodecUse]:
     ]
     return [
         CodecUse(codec, len(own), sum(s.size for s in own), sum(s.content_size for s in own))
-        for codec in ("raw", "lz4", "zstd")
-        for own in [[s for s in slices if s.codec == codec]]
+        for codec in ("raw", "lz4", "zstd", "zlib")
+        if (own := [s for s in slices if s.codec == codec]) or codec != "zlib"
     ]
 
 

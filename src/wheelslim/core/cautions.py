@@ -28,7 +28,7 @@ from wheelslim.support.sizes import counted
 def warnings(plan: Plan) -> Iterator[str]:
     options, unmanaged = plan.options, plan.inventory.unmanaged
     yield from _about_lists(plan)
-    for entry in options.require:
+    for entry in (entry for entry in options.require if not entry.optional):
         found = standing(plan.before, entry.gpu, unmanaged)
         if found.status == "unknown":
             yield f"{entry.gpu} is required, but whether it runs this wheel is unknown"
@@ -79,11 +79,15 @@ def _about_lists(plan: Plan) -> Iterator[str]:
             yield f"{entry.text} keeps only PTX: {entry.gpu} loses the {spell_kernels(lost)}"
         elif not entry.real and (count := _newly_missing(own, entry.gpu)):
             yield f"{entry.text} keeps only PTX: {entry.gpu} loses {counted(count, 'fatbin')}"
-        elif entry.real and standing(own.before, entry.gpu).status == "unknown":
+        elif (
+            entry.real
+            and not entry.optional
+            and standing(own.before, entry.gpu).status == "unknown"
+        ):
             yield f"whether {entry.gpu} runs the code that --arch keeps for it is unknown"
     for entry, libraries in dropping.items():
         own = replace(plan, libraries=tuple(libraries))
-        if not any(map(entry.names, targets_in(own.before))):
+        if not entry.optional and not any(map(entry.names, targets_in(own.before))):
             held = spell_code(own.before, plan.inventory.unmanaged)
             scope = "wheel holds" if entry in plan.options.drop_arch else "override's members hold"
             yield f"--drop-arch {entry.text} matches nothing; the {scope} {held}"

@@ -60,7 +60,7 @@ def _by_arch(plan: Plan) -> dict[tuple[Entry, ...], list[LibraryPlan]]:
 
 
 def _spelt(entries: Iterable[Entry]) -> str:
-    return ",".join(entry.text for entry in entries)
+    return ",".join(dict.fromkeys(entry.text for entry in entries))
 
 
 def _refuse_malformed(plan: Plan) -> None:
@@ -85,7 +85,7 @@ def _require_served(
 ) -> None:
     for entry in entries:
         statuses = (standing(codes, gpu, unmanaged).status for gpu in entry.gpus)
-        if entry.real and all(status == "cannot-run" for status in statuses):
+        if entry.real and not entry.optional and all(status == "cannot-run" for status in statuses):
             held = spell_code(codes, unmanaged)
             raise RequirementError(f"{entry.gpu} cannot run this wheel, which holds {held}")
 

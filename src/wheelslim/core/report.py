@@ -179,6 +179,8 @@ def _wheel_warnings(packed: Packed) -> Iterator[str]:
     for name in record.signatures(inventory.wheel.dist_info):
         if name in inventory.wheel.members and name not in packed.members:
             yield f"{name} was dropped, since it signs the old RECORD"
+    for fault in packed.naming_faults:
+        yield f"PyPI will refuse this wheel, as it would the input: {fault.member}: {fault.message}"
     if pypi.bomb_shortfall(packed.size, packed.installed_size):
         yield "PyPI will take this wheel for a zip bomb, as it would the input"
     if packed.size > inventory.size and not packed.identity.contents:

@@ -85,6 +85,6 @@ class Attribution:
         return dict(estimates), reencoded
 
     def _cost(self, slices: list[Slice]) -> int:
-        """zstd leaves deflate nothing to gain."""
-        others = tuple(s.payload for s in slices if s.codec != "zstd")
-        return sum(s.size for s in slices if s.codec == "zstd") + self._zipped(others)
+        """zstd and zlib leave deflate nothing to gain."""
+        others = tuple(s.payload for s in slices if s.codec in ("raw", "lz4"))
+        return sum(s.size for s in slices if s.codec in ("zstd", "zlib")) + self._zipped(others)

@@ -130,7 +130,7 @@ def _measure(
 
 
 def _zipped(slice_: Slice) -> int:
-    if slice_.codec == "zstd":
+    if slice_.codec in ("zstd", "zlib"):
         return slice_.size
     return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
 

@@ -27,9 +27,11 @@ _BY_GPU = {
 def for_gpu(number: int) -> int:
     """The first driver of a capability, such as 86, or 0 if it is older than any that matters.
 
-    A GPU that is not made yet counts as the newest known one at or below its number.
+    A GPU that is not made yet needs no older driver than any known one below its number.
     """
-    return _BY_GPU.get(max((known for known in _BY_GPU if known <= number), default=0), 0)
+    if number in _BY_GPU:
+        return _BY_GPU[number]
+    return max((driver for known, driver in _BY_GPU.items() if known <= number), default=0)
 
 
 def for_toolkit(major: int) -> int:

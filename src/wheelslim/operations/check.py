@@ -13,6 +13,7 @@ from wheelslim.core.coverage import (
     Level,
     Service,
     harm,
+    is_served,
     services_of,
     spell_code,
 )
@@ -26,6 +27,7 @@ from wheelslim.core.unmanaged import describe, doubt_about
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import MalformedError, VerificationError, concerning
 from wheelslim.gpu import drivers
+from wheelslim.gpu.archlist import without_unserved
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import Gpu
 from wheelslim.support.sizes import counted, exact
@@ -138,7 +140,8 @@ def _layout_findings(inventory: Inventory) -> Iterator[Finding]:
 
 def _required(opened: _Opened, options: Options) -> Iterator[Finding]:
     codes, unmanaged = opened.codes, opened.inventory.unmanaged
-    for gpu in dict.fromkeys(entry.gpu for entry in options.require):
+    served = [gpu for gpu in opened.inventory.gpus if is_served(codes, gpu)]
+    for gpu in dict.fromkeys(entry.gpu for entry in without_unserved(options.require, served)):
         found = standing(codes, gpu, unmanaged)
         if found.status == "cannot-run":
             held = spell_code(codes, unmanaged)
