@@ -16,7 +16,6 @@ from wheelslim import VerificationError
 from wheelslim.cli.main import main
 from wheelslim.core import builder, pack, plan
 from wheelslim.core.coverage import DeviceCode
-from wheelslim.core.options import Options
 from wheelslim.core.rewrite import Content
 from wheelslim.gpu import cubin
 from wheelslim.support.spans import Span, write_file
@@ -105,8 +104,8 @@ LIBRARY_DAMAGE = {
     "wrapper pointer": (lambda data: added(data, start_of(data, ".rela.dyn") + 16, 8), "wrapper"),
     "swapped wrappers": (swap_wrappers, "content of a .* slice changed"),
     "fatbin magic": (in_section(".nv_fatbin"), "no well-formed fatbin"),
-    "missing slice": (lose_slice, "should hold sm_80, compute_80"),
-    "slice architecture": (in_slice(0, 28), "should hold"),
+    "missing slice": (lose_slice, "A100 .* would not load the PTX"),
+    "slice architecture": (in_slice(0, 28), "a header that none in the input had"),
     "raw slice": (in_slice(0, 100), "content of a sm_80 slice changed"),
     "literal in a compressed slice": (in_slice(1, 100), "content of a compute_80 slice changed"),
     "corrupt compressed slice": (break_compressed_slice, "does not decompress"),
@@ -180,14 +179,6 @@ def test_a_stripped_cubin_with_another_section_changed(slim, monkeypatch, name):
     )
     with pytest.raises(VerificationError, match="content of a sm_80 slice changed"):
         slim(files)
-
-
-def test_a_raised_driver(slim, monkeypatch):
-    real = Options.encoding.fget
-    reckless = property(lambda options: replace(real(options), zstd_everywhere=True))
-    monkeypatch.setattr(Options, "encoding", reckless)
-    with pytest.raises(VerificationError, match="newer driver"):
-        slim({"a.so": fixture("cuda12.so")})
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from wheelslim.core.pack import Packed, Packer
 from wheelslim.core.publish import Staging, staging
 from wheelslim.core.report import RepairReport, make_report
 from wheelslim.core.savings import Attribution
+from wheelslim.core.verify_request import input_wheel, wheel_request
 from wheelslim.core.workspace import open_workspace
 from wheelslim.errors import InputError, concerning
 from wheelslim.operations.auditwheel import run_auditwheel
@@ -47,7 +48,8 @@ def deliver(
     extras: Mapping[Path, Callable[[], bytes]] | None = None,
 ) -> list[RepairReport]:
     """Write and verify each wheel under a temporary name, then name them all."""
-    workspace, verifier = packer.workspace, Verifier(packer.workspace)
+    workspace = packer.workspace
+    verifier = Verifier(input_wheel(packer.inventory), workspace.workers, workspace.new_path)
     encoder = packer.builder.encoder
     attribution = Attribution(encoder, workspace.workers)
     dry_run = outputs[0][1].plan.options.dry_run
@@ -58,7 +60,7 @@ def deliver(
                 write_file(path := workspace.new_path(), stream(packed.pieces))
             else:
                 path = staged.add(output, stream(packed.pieces))
-            proof, _ = verifier.verify(path, packed)
+            proof = verifier.verify(path, wheel_request(packed))
             savings = attribution.savings(packed)
             report = make_report(wheel, output, packed, encoder, proof, savings)
             warnings = () if dry_run else _save_debug_info(packed, packer, staged)

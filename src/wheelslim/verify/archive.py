@@ -1,121 +1,114 @@
-"""Re-read the finished zip with the `wheel` package, against its RECORD and the input."""
+"""Re-read a finished wheel's members, against its RECORD and against the input's."""
 
 from __future__ import annotations
 
+import base64
 import csv
 import hashlib
 import io
-import os
-import shutil
 import zipfile
-import zlib
-from collections.abc import Collection
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
-from wheel.wheelfile import WheelError, WheelFile
-
-from wheelslim.core.pack import Packed
-from wheelslim.core.workspace import Workspace
 from wheelslim.errors import VerificationError
-from wheelslim.support.spans import CHUNK, OpenFile, Span
-from wheelslim.wheel import pypi, record
+from wheelslim.verify.naming import Naming
+from wheelslim.verify.request import WheelRequest
+from wheelslim.verify.zips import Zip
 
-_READ_FAULTS = (WheelError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, csv.Error)
-
-
-def verify_archive(
-    path: Path, packed: Packed, wanted: Collection[str], workspace: Workspace
-) -> dict[str, Span]:
-    """Returns the `wanted` members, unpacked, by their names in the input."""
-    with path.open("rb") as file:
-        for member, rule in pypi.zip_violations(Span(OpenFile(file), 0, path.stat().st_size)):
-            raise VerificationError(f"PyPI would refuse it: {rule}", member=member)
-    inventory = packed.plan.inventory
-    dist_info = packed.identity.path(inventory.wheel.record_name).removesuffix("/RECORD")
-    alias = _alias(path, dist_info, workspace)
-    try:
-        with WheelFile(alias) as wheel:
-            _check_listing(wheel, packed, dist_info)
-            return _read_members(wheel, packed, wanted, workspace)
-    except _READ_FAULTS as error:
-        raise VerificationError(f"it does not read back: {error}") from error
-    finally:
-        alias.unlink()
+_SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
+_STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
+    f"sha3_{bits}" for bits in (256, 384, 512)
+}
+_BATCH_BYTES = 4 * 2**20
 
 
-def _alias(path: Path, dist_info: str, workspace: Workspace) -> Path:
-    """WheelFile finds RECORD by the file's name, which the output must not have yet."""
-    folder = workspace.new_path()
-    folder.mkdir()
-    alias = folder / f"{dist_info.removesuffix('.dist-info')}-py3-none-any.whl"
-    for link in (os.symlink, os.link):
-        try:
-            link(path.resolve(), alias)
-            return alias
-        except OSError:
+class Listed(NamedTuple):
+    """The hash that RECORD gives for a member."""
+
+    algorithm: str
+    value: str
+
+
+def check_listing(old: Zip, new: Zip, naming: Naming, request: WheelRequest) -> dict[str, str]:
+    """Raise unless the right members are there, with their modes. Returns them, old name to new."""
+    wanted = dict.fromkeys([*old.members, *request.written, f"{naming.old_dist_info}/RECORD"])
+    optional = {f"{naming.old_dist_info}/{name}" for name in _SIGNATURES}
+    names = {}
+    for name in wanted:
+        path = naming.path(name)
+        if name in request.removed or (name in optional and path not in new.members):
             continue
-    return Path(shutil.copyfile(path, workspace.new_path())).rename(alias)
+        if path not in new.members:
+            raise VerificationError("it is missing", member=path)
+        if name in old.members and _mode(old.members[name]) != _mode(new.members[path]):
+            raise VerificationError("its mode changed", member=path)
+        names[name] = path
+    for path in sorted(new.members.keys() - names.values()):
+        raise VerificationError("it was not in the input, or was to be removed", member=path)
+    return names
 
 
-def _check_listing(wheel: zipfile.ZipFile, packed: Packed, dist_info: str) -> None:
-    inventory, identity = packed.plan.inventory, packed.identity
-    rows = {row.orig_filename: row for row in wheel.infolist()}
-    signatures = record.signatures(dist_info)
-    expected = {identity.path(name): member for name, member in inventory.wheel.members.items()}
-    added = {f"{dist_info}/RECORD", *map(identity.path, identity.contents)}
-    for name in (expected.keys() | added) ^ rows.keys():
-        if name not in signatures:
-            raise VerificationError("it is missing, or was not in the input", member=name)
-    for name, member in expected.items():
-        row = rows.get(name)
-        if row and (row.external_attr, row.create_system) != (member.attributes, member.system):
-            raise VerificationError("its mode changed", member=name)
-
-    text = zipfile.ZipFile.open(wheel, f"{dist_info}/RECORD").read().decode()
-    listed = [(name, size) for name, _, size in csv.reader(io.StringIO(text, newline=""))]
-    files = [
-        (name, "" if name == f"{dist_info}/RECORD" else str(row.file_size))
-        for name, row in rows.items()
-        if not row.is_dir() and name not in signatures
-    ]
-    if sorted(listed) != sorted(files):
-        odd = min(set(listed) ^ set(files), default=(None, ""))
-        raise VerificationError("RECORD's rows and sizes do not match the members", member=odd[0])
-    unpacked = sum(row.file_size for row in rows.values())
-    was_bomb = pypi.bomb_shortfall(inventory.size, inventory.installed_size)
-    if pypi.bomb_shortfall(Path(wheel.filename or "").stat().st_size, unpacked) and not was_bomb:
-        raise VerificationError("PyPI would take it for a zip bomb")
+def _mode(row: zipfile.ZipInfo) -> tuple[int, int]:
+    return row.create_system, row.external_attr
 
 
-def _read_members(
-    wheel: zipfile.ZipFile, packed: Packed, wanted: Collection[str], workspace: Workspace
-) -> dict[str, Span]:
-    inventory = packed.plan.inventory
-    # Copies of an edited library must equal the one that is examined further.
-    digests = dict(inventory.digests)
-    digests |= {
-        name: new.content.digest for each, new in packed.rewritten.items() for name in each.names
-    }
-    digests |= {
-        name: hashlib.sha256(data).digest() for name, data in packed.identity.contents.items()
-    }
-    digests.pop(inventory.wheel.record_name, None)
-    names = [name for name in packed.members if name in digests]
+def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
+    """Raise unless RECORD lists each file once, with its size. Returns the hashes to check."""
+    own_name = f"{dist_info}/RECORD"
+    unlisted = {name for name in wheel.members if not name.endswith("/")}
+    unlisted -= {f"{dist_info}/{name}" for name in _SIGNATURES}
+    hashes = {}
+    for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(own_name).decode(), newline="")):
+        name = spelt if spelt in wheel.members else spelt.replace("\\", "/")  # as PyPI reads it
+        if name not in unlisted:
+            raise VerificationError("RECORD lists it twice, or it is no file", member=name)
+        unlisted.remove(name)
+        if size != ("" if name == own_name else str(wheel.members[name].file_size)):
+            raise VerificationError("RECORD gives a wrong size for it", member=name)
+        algorithm, _, value = hash_.partition("=")
+        if name != own_name:
+            if algorithm not in _STRONG_HASHES:
+                raise VerificationError("RECORD gives no strong hash for it", member=name)
+            hashes[name] = Listed(algorithm, value)
+    if unlisted:
+        raise VerificationError("RECORD does not list it", member=min(unlisted))
+    return hashes
 
-    def read(name: str) -> Span | None:
-        digest, scratch = hashlib.sha256(), workspace.new_path() if name in wanted else None
-        with (
-            wheel.open(packed.members[name].name) as source,
-            scratch.open("wb") if scratch else nullcontext() as copy,
-        ):
-            while chunk := source.read(CHUNK):
+
+def read_member(wheel: Zip, name: str, listed: Listed | None, copy_to: Path | None) -> bytes:
+    """Inflate a member, hold it against its hash in RECORD, and return its SHA-256."""
+    algorithms = {"sha256", listed.algorithm if listed else "sha256"}
+    digests = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
+    with copy_to.open("wb") if copy_to else nullcontext() as copy:
+        for chunk in wheel.chunks(name):
+            for digest in digests.values():
                 digest.update(chunk)
-                if copy:
-                    copy.write(chunk)
-        if digest.digest() != digests[name]:
-            raise VerificationError("its content changed", member=name)
-        return Span.of_file(scratch) if scratch else None
+            if copy:
+                copy.write(chunk)
+    if listed:
+        actual = base64.urlsafe_b64encode(digests[listed.algorithm].digest()).rstrip(b"=")
+        if actual.decode() != listed.value:
+            raise VerificationError("RECORD gives a wrong hash for it", member=name)
+    return digests["sha256"].digest()
 
-    spans = workspace.workers.map("verify", read, names, lambda n: packed.members[n].size // 1024)
-    return {name: span for name, span in zip(names, spans, strict=True) if span is not None}
+
+def is_zipped_alike(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
+    """Whether a member's compressed bytes were copied, so that the input need not be inflated."""
+    before, after = old.members[old_name], new.members[new_name]
+    traits = [(row.compress_type, row.compress_size, row.file_size) for row in (before, after)]
+    return traits[0] == traits[1] and old.zipped(before).equals(new.zipped(after))
+
+
+def in_batches(names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """Group small members, since each thread that joins in has to parse the zip's directory."""
+    batch, total = [], 0
+    for name in sorted(names, key=sizes.__getitem__):
+        batch.append(name)
+        total += sizes[name]
+        if total >= _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

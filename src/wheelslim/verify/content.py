@@ -1,54 +1,89 @@
-"""Tell whether two slices hold the same code, debug sections aside."""
+"""What a slice's content holds, and whether two hold the same code, debug sections aside."""
 
 from __future__ import annotations
 
 import hashlib
-import io
+import re
+from typing import NamedTuple
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
+from wheelslim.verify.containers import Slice
+from wheelslim.verify.device_elf import DeviceElf, read_device_elf
+from wheelslim.verify.gpus import AMD
 
-from wheelslim.gpu.cubin import BYTELESS_TYPES, is_debug_section
+_PTX_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
+_PTX_DEFINITIONS = (b".entry", b".func", b".global", b".const")
+_CODE_AND_VARIABLES = (b".text", b".nv.global", b".nv.constant")
+_CUDA_KERNEL_MARK = 0x10  # in a symbol's st_other
+_AMD_DESCRIPTOR = b".kd"  # ends the name of the symbol by which a kernel is launched
 
-_SECTION_KEYS = ("sh_type", "sh_flags", "sh_addr", "sh_link", "sh_info", "sh_addralign")
-_SEGMENT_KEYS = ("p_type", "p_flags", "p_vaddr", "p_filesz", "p_memsz", "p_align")
-_HEADER_KEYS = ("e_type", "e_machine", "e_version", "e_entry", "e_flags", "e_shstrndx")
+
+class Definitions(NamedTuple):
+    """What a GPU would miss without a slice."""
+
+    kernels: frozenset[bytes] | None  # None if the slice cannot be read
+    is_empty: bool = False  # it has no function or variable at all
+
+
+def definitions(slice_: Slice) -> Definitions:
+    """Decode a slice and list its kernels."""
+    if not slice_.understood or not slice_.target:
+        return Definitions(None)
+    content = slice_.content()
+    if slice_.target.ptx:
+        defined = frozenset(
+            match[1]
+            for match in _PTX_KERNEL.finditer(content)
+            if not content[max(0, match.start() - 16) : match.start()].rstrip().endswith(b".extern")
+        )
+        return Definitions(defined, not any(word in content for word in _PTX_DEFINITIONS))
+    elf = read_device_elf(content)
+    if not elf:
+        return Definitions(None)
+    symbols = (symbol for symbol in elf.symbols() if symbol.section)
+    if slice_.target.vendor == AMD:
+        names = (symbol.name for symbol in symbols if symbol.name.endswith(_AMD_DESCRIPTOR))
+        return Definitions(frozenset(name.removesuffix(_AMD_DESCRIPTOR) for name in names))
+    kernels = frozenset(symbol.name for symbol in symbols if symbol.other & _CUDA_KERNEL_MARK)
+    filled = any(row.size and row.name.startswith(_CODE_AND_VARIABLES) for row in elf.sections)
+    return Definitions(kernels, not filled)
 
 
 def fingerprint(content: bytes) -> bytes:
     """A digest that stripping a cubin, or padding PTX, does not change."""
-    if content.startswith(b"\x7fELF"):
-        try:
-            return _elf_fingerprint(content)
-        except (ELFError, ArithmeticError, ValueError):
-            return hashlib.sha256(content).digest()
+    if elf := read_device_elf(content):
+        return _elf_fingerprint(elf)
     return hashlib.sha256(content.rstrip(b"\0")).digest()
 
 
-def _elf_fingerprint(content: bytes) -> bytes:
-    binary, view = ELFFile(io.BytesIO(content)), memoryview(content)
-    digest = hashlib.sha256(content[:16] + repr([binary[key] for key in _HEADER_KEYS]).encode())
-    if max(binary.num_sections(), binary.num_segments()) > len(content) // 32:
-        raise ValueError("more rows than could fit")
-    names = binary._get_section_header(binary.get_shstrndx())
-    strings = content[names["sh_offset"] : names["sh_offset"] + names["sh_size"]]
-    segments = [binary._get_segment_header(n) for n in range(binary.num_segments())]
-    digest.update(repr([[s[key] for key in _SEGMENT_KEYS] for s in segments]).encode())
-    digest.update(repr([s["p_offset"] == binary["e_phoff"] for s in segments]).encode())
-    for index in range(binary.num_sections()):
-        row = binary._get_section_header(index)
-        name = strings[row["sh_name"] : strings.find(b"\0", row["sh_name"])]
-        digest.update(name + repr([row[key] for key in _SECTION_KEYS]).encode())
-        if is_debug_section(name):
+def lost_only_debug_sections(old: bytes, new: bytes) -> bool:
+    """Whether `new` is the cubin `old`, with some of its debug sections emptied."""
+    before, after = read_device_elf(old), read_device_elf(new)
+    if not before or not after or _elf_fingerprint(before) != _elf_fingerprint(after):
+        return False
+    return all(
+        not now.size or before.bytes_of(was) == after.bytes_of(now)
+        for was, now in zip(before.sections, after.sections, strict=True)
+        if now.is_debug
+    )
+
+
+def _elf_fingerprint(elf: DeviceElf) -> bytes:
+    """Everything but file offsets, and the sizes and bytes of debug sections."""
+    facts: list[object] = [elf.header._replace(segments_at=0, sections_at=0)]
+    for segment in elf.segments:
+        facts += [segment._replace(offset=0), segment.offset == elf.header.segments_at]
+    extents = [(segment.offset, segment.offset + segment.file_size) for segment in elf.segments]
+    digest = hashlib.sha256()
+    for section in elf.sections:
+        name, kind, flags, address, offset, size, link, info, alignment, entry_size = section
+        facts.append((name, kind, flags, address, link, info, alignment, entry_size))
+        if section.is_debug:
             continue
-        offset, size = row["sh_offset"], row["sh_size"]
-        digest.update(b"%d" % size)
-        if size and row["sh_type"] not in ("SHT_NULL", "SHT_NOBITS", *BYTELESS_TYPES):
-            # A section must also keep its alignment, and its place in its segment.
-            starts = (
-                s["p_offset"] for s in segments if 0 <= offset - s["p_offset"] < s["p_filesz"]
-            )
-            places = [offset % max(row["sh_addralign"], 1), *(offset - start for start in starts)]
-            digest.update(repr(places).encode())
-            digest.update(view[offset : offset + size])
+        facts.append(size)
+        if section.has_bytes:
+            # It must also keep its alignment, and its place in each segment.
+            places = [offset - start for start, end in extents if start <= offset < end]
+            facts.append((offset % (alignment or 1), places))
+            digest.update(elf.content[offset : offset + size])
+    digest.update(repr(facts).encode())
     return digest.digest()

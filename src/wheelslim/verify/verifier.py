@@ -1,22 +1,30 @@
-"""Run every check on a finished wheel, and count what they proved."""
+"""The wheel level: prove a finished wheel against its input, and count what was proved."""
 
 from __future__ import annotations
 
+import csv
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from wheelslim.core.coverage import DeviceCode
-from wheelslim.core.library import Placed
-from wheelslim.core.pack import Packed
-from wheelslim.core.plan import LibraryPlan
-from wheelslim.core.workspace import Workspace
+from zlib_ng import zlib_ng
+
 from wheelslim.errors import MalformedError, VerificationError, in_member
-from wheelslim.gpu.model import Container
-from wheelslim.support.spans import Span
-from wheelslim.verify import device
-from wheelslim.verify.archive import verify_archive
-from wheelslim.verify.host import verify_host
-from wheelslim.verify.reader import read_image
+from wheelslim.support.spans import OpenFile, Span, write_file
+from wheelslim.support.workers import Workers
+from wheelslim.verify import archive
+from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier
+from wheelslim.verify.naming import Naming, check_renamed_metadata, expected_naming
+from wheelslim.verify.request import InputWheel, LibraryEdit, LibraryRequest, WheelRequest
+from wheelslim.verify.zip_rules import check_zip, is_bomb
+from wheelslim.verify.zips import Zip
+
+_READ_FAULTS = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, ValueError, MalformedError)
 
 
 @dataclass(frozen=True)
@@ -24,69 +32,151 @@ class Verification:
     """What was re-read from the finished wheel and found right."""
 
     members: int
-    libraries: int
+    libraries: int  # members that were edited
     fatbins: int
     slices: int
     compressed_slices: int  # kept slices that were compressed in the input
 
 
-class Verifier:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._proved_hosts: set[tuple[bytes, bytes]] = set()
+class _Library(NamedTuple):
+    """A member that the request lets change, unpacked from both wheels."""
 
-    def verify(self, path: Path, packed: Packed) -> tuple[Verification, list[DeviceCode]]:
-        """Also returns each library's device code, as it was found in the output."""
+    name: str
+    old: Span
+    copy: Path | None  # of the output's; None if it is the input's
+    digest: bytes  # of the output's
+    request: LibraryRequest
+
+
+class _Output(NamedTuple):
+    wheel: Zip
+    request: WheelRequest
+    naming: Naming
+    names: Mapping[str, str]  # of its members, old to new
+    hashes: Mapping[str, archive.Listed]
+
+
+class Verifier:
+    """Verifies the wheels made from one input. What it learns of the input serves them all."""
+
+    def __init__(self, source: InputWheel, workers: Workers, new_path: Callable[[], Path]) -> None:
+        """`new_path` names a scratch file that does not exist yet."""
+        self._source, self._workers, self._new_path = source, workers, new_path
+        self._libraries = LibraryVerifier(workers)
+        self._unpacked: dict[str, Span] = {}
+        self._crcs: dict[Span, int] = {}
+        self._digests: dict[str, bytes] = {}
+        self._proved_hosts: set[tuple[Span, bytes, str]] = set()
+
+    @cached_property
+    def _input(self) -> Zip:
+        return Zip(self._source.data)
+
+    def verify(self, path: Path, request: WheelRequest) -> Verification:
+        """Raise `VerificationError` unless the file at `path` is what `request` allows."""
         try:
-            return self._verify(path, packed)
+            with path.open("rb") as file:
+                try:
+                    output = self._open(Span(OpenFile(file), 0, path.stat().st_size), request)
+                    libraries = self._read_members(output)
+                except _READ_FAULTS as error:
+                    raise VerificationError(f"it does not read back: {error}") from error
+            proofs = self._prove(libraries, platform=output.naming.file_name.tags[-1])
         except VerificationError as error:
             error.message = f"verification failed: {error.message}"
             error.hint = "Nothing was published. --exclude leaves a member as it is."
             raise
-
-    def _verify(self, path: Path, packed: Packed) -> tuple[Verification, list[DeviceCode]]:
-        workers, plans = self._workspace.workers, packed.plan.libraries
-        digests = packed.plan.inventory.digests
-        keys = {e: (digests[e.names[0]], new.content.digest) for e, new in packed.rewritten.items()}
-        # Variants share their libraries without device code, and equal bytes need one proof.
-        wanted = {e.names[0] for e in keys if e.library.placed or keys[e] not in self._proved_hosts}
-        unpacked = verify_archive(path, packed, wanted, self._workspace)
-
-        def examine(each: LibraryPlan) -> tuple[DeviceCode, list[device.Comparison]]:
-            with in_member(each.names[0]):
-                found = _containers(each, unpacked.get(each.names[0]))
-                comparisons = [] if each.frozen else list(device.pair_slices(each, found))
-                device.verify_gpus(each, packed.plan.inventory.gpus)
-            return device.as_device_code(each, found), comparisons
-
-        results = workers.map("verify", examine, plans, lambda each: len(each.library.data) // 64)
-        comparisons = [comparison for _, own in results for comparison in own]
-        workers.map(
-            "verify",
-            device.compare_contents,
-            comparisons,
-            lambda c: c.old.working_memory([before for before, _ in c.pairs]),
+        copies = [library.copy for library in libraries if library.copy]
+        for copy in copies:
+            copy.unlink()
+        return Verification(
+            members=sum(not name.endswith("/") for name in output.wheel.members),
+            libraries=len(copies),
+            fatbins=sum(proof.fatbins for proof in proofs),
+            slices=sum(proof.slices for proof in proofs),
+            compressed_slices=sum(proof.compressed_slices for proof in proofs),
         )
-        self._proved_hosts.update(keys.values())
-        kept = [before for comparison in comparisons for before, _ in comparison.pairs]
-        proof = Verification(
-            members=sum(not member.is_directory for member in packed.members.values()),
-            libraries=sum(len(each.names) for each in packed.rewritten),
-            fatbins=sum(len(each.library.placed) for each in plans if not each.frozen),
-            slices=len(kept),
-            compressed_slices=sum(s.codec != "raw" and not s.opaque for s in kept),
+
+    def _open(self, data: Span, request: WheelRequest) -> _Output:
+        """Check all that needs no member but RECORD to be inflated."""
+        wheel = Zip(data)
+        check_zip(wheel)
+        if is_bomb(wheel) and not is_bomb(self._input):
+            raise VerificationError("PyPI would take it for a zip bomb")
+        naming = expected_naming(self._input, self._source.file_name, request.file_name)
+        names = archive.check_listing(self._input, wheel, naming, request)
+        hashes = archive.read_record(wheel, naming.dist_info)
+        return _Output(wheel, request, naming, names, hashes)
+
+    def _read_members(self, output: _Output) -> list[_Library]:
+        sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
+        found = self._workers.map(
+            STAGE,
+            lambda batch: [self._read_member(name, output) for name in batch],
+            list(archive.in_batches(output.names, sizes)),
+            # Streaming holds little. The size still counts, so that large members start first.
+            lambda batch: sum(sizes[name] for name in batch) // 1024,
         )
-        return proof, [code for code, _ in results]
+        by_name = {library.name: library for batch in found for library in batch if library}
+        return [by_name[name] for name in output.names if name in by_name]
 
+    def _read_member(self, name: str, output: _Output) -> _Library | None:
+        """Prove a member, or unpack it if it is a library that may have been edited."""
+        wheel, request, naming, names, hashes = output
+        path, own = names[name], request.libraries.get(name)
+        own = None if own and own.excluded else own
+        old, new = self._input.members.get(name), wheel.members[path]
+        edited = own and old and (old.CRC, old.file_size) != (new.CRC, new.file_size)
+        copy = self._new_path() if edited else None
+        with in_member(path):
+            digest = archive.read_member(wheel, path, hashes.get(path), copy)
+            if name == f"{naming.old_dist_info}/METADATA" and naming.is_renamed:
+                check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
+            elif not copy and not self._is_as_expected(name, digest, output):
+                raise VerificationError("its content changed")
+            return _Library(name, self._original(name), copy, digest, own) if own else None
 
-def _containers(plan: LibraryPlan, output: Span | None) -> dict[Placed, Container]:
-    placed = plan.library.placed
-    if output is None:  # its hash has shown it to be the input's library
-        return {each: each.container for each in placed}
-    old, new = read_image(plan.library.data), read_image(output)
-    strays = [(e.offset, e.offset + len(e.container.span)) for e in placed if not e.region]
-    try:
-        verify_host(old, new, strays, plan.options.strip)
-        return device.find_containers(plan, old, new)
-    except MalformedError as error:
-        raise VerificationError(str(error)) from error
+    def _is_as_expected(self, name: str, digest: bytes, output: _Output) -> bool:
+        folder, _, base = name.partition("/")
+        is_own = folder == output.naming.old_dist_info
+        if is_own and base == "RECORD":
+            return True
+        if name in output.request.written and not (is_own and base in ("METADATA", "WHEEL")):
+            return digest == hashlib.sha256(output.request.written[name]).digest()
+        if archive.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
+            return True
+        if name not in self._digests:
+            self._digests[name] = archive.read_member(self._input, name, None, None)
+        return digest == self._digests[name]
+
+    def _original(self, name: str) -> Span:
+        """A member of the input, unpacked."""
+        data = self._source.unpacked.get(name)
+        if data is None:
+            if name not in self._unpacked:
+                self._unpacked[name] = write_file(self._new_path(), self._input.chunks(name))
+            return self._unpacked[name]
+        if data not in self._crcs:
+            crc = 0
+            for chunk in data.chunks():
+                crc = zlib_ng.crc32(chunk, crc)
+            self._crcs[data] = crc
+        row = self._input.members[name]
+        if (self._crcs[data], len(data)) != (row.CRC, row.file_size):
+            raise VerificationError("its unpacked original is not what the input holds")
+        return data
+
+    def _prove(self, libraries: list[_Library], platform: str) -> list[LibraryProof]:
+        """Equal copies need one proof, as does a library without device code in all variants."""
+        edits: dict[tuple[Span, bytes, LibraryRequest], LibraryEdit] = {}
+        for name, old, copy, digest, request in libraries:
+            if (old, digest, request.strip) not in self._proved_hosts:
+                edit = LibraryEdit(
+                    name, old, Span.of_file(copy) if copy else old, request, platform
+                )
+                edits.setdefault((old, digest, request), edit)
+        proofs = self._libraries.verify(list(edits.values()))
+        for (old, digest, request), proof in zip(edits, proofs, strict=True):
+            if not proof.fatbins:
+                self._proved_hosts.add((old, digest, request.strip))
+        return proofs

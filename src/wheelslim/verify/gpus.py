@@ -1,0 +1,187 @@
+"""The GPUs that exist, and which slice each one loads.
+
+The planner has a table and a rule of its own. This second statement of them is deliberate.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from wheelslim.verify.request import Architecture
+
+NVIDIA, AMD = "nvidia", "amd"
+
+# One well-known product for each capability, to name it in an error.
+_DISCRETE = {
+    30: "K10", 35: "K40", 37: "K80", 50: "M10", 52: "M60", 60: "P100", 61: "P40", 70: "V100",
+    75: "T4", 80: "A100", 86: "A10", 89: "L4", 90: "H100", 100: "B200", 103: "B300",
+    107: "Rubin", 120: "RTX 50", 121: "GB10",
+}  # fmt: skip
+_JETSONS = {32: "TK1", 53: "Nano", 62: "TX2", 72: "Xavier", 87: "Orin", 101: "Thor", 110: "Thor"}
+_NO_PRODUCT = 88  # only nvcc knows it; it may be a chip of the Jetson kind
+KNOWN_CAPABILITIES = frozenset({*_DISCRETE, *_JETSONS, _NO_PRODUCT})
+# GPUs not made yet: a last minor of each major that may still grow, and the next major.
+_LATER_MINORS, _LATER_JETSON, _NEXT_MAJOR = (99, 109, 129), 119, 130
+
+_GENERIC_MEMBERS = {
+    "gfx9-generic": (0x900, 0x902, 0x904, 0x906, 0x909, 0x90C),
+    "gfx9-4-generic": (0x942, 0x950),
+    "gfx10-1-generic": (*range(0x1010, 0x1014),),
+    "gfx10-3-generic": (*range(0x1030, 0x1037),),
+    "gfx11-generic": (*range(0x1100, 0x1104), *range(0x1150, 0x1155)),
+    "gfx11-7-generic": (0x1170, 0x1171, 0x1172),
+    "gfx12-generic": (0x1200, 0x1201),
+    "gfx12-5-generic": (0x1250, 0x1251),
+    "gfx13-generic": (0x1310,),
+}
+_AMD_MODES = ("sramecc", "xnack")
+_AMD_TARGET = re.compile(r"(?:gfx([0-9a-f]{3,4})|(gfx[\d-]+-generic))((?::[A-Za-z]+[+-])*)")
+
+
+class Target(NamedTuple):
+    """What a slice was compiled for."""
+
+    vendor: str
+    number: int
+    ptx: bool = False
+    suffix: str = ""  # "a" or "f", or the name of a generic AMD target
+    features: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        if self.vendor == AMD:
+            return ":".join([self.suffix or f"gfx{self.number:x}", *sorted(self.features)])
+        return ("compute_" if self.ptx else "sm_") + f"{self.number}{self.suffix}"
+
+
+class Gpu(NamedTuple):
+    """One GPU, with nothing about it left open."""
+
+    vendor: str
+    number: int
+    features: frozenset[str] = frozenset()
+    # Whether Jetsons share cubins with the rest of their major is unknown, so both are tried.
+    jetsons_share: bool = False
+
+    @property
+    def is_conjectured(self) -> bool:
+        """Whether it only keeps slices alive, so that --drop-arch need not ask before losing it."""
+        unmade = (*_LATER_MINORS, _LATER_JETSON, _NO_PRODUCT)
+        return self.vendor == NVIDIA and self.number in unmade
+
+    def __str__(self) -> str:
+        if self.vendor == AMD:
+            return ":".join([f"gfx{self.number:x}", *sorted(self.features)])
+        name = _DISCRETE.get(self.number) or _JETSONS.get(self.number) or "a future GPU"
+        return f"{name} ({self.number / 10:.1f})"
+
+
+# The targets of a container's slices, with None for each that is not to be considered.
+Offer = tuple[Target | None, ...]
+
+
+def amd_target(target_id: str) -> Target | None:
+    """Read an id such as gfx90a:xnack-. None if it is not understood."""
+    match = _AMD_TARGET.fullmatch(target_id)
+    if not match:
+        return None
+    digits, generic, modes = match.groups()
+    features = frozenset(modes.split(":")[1:])
+    if digits:
+        return Target(AMD, int(digits, 16), features=features)
+    members = _GENERIC_MEMBERS.get(generic)
+    return Target(AMD, members[0], False, generic, features) if members else None
+
+
+def names(architecture: Architecture, target: Target) -> bool:
+    """Whether an item of a list of targets to drop means this target."""
+    any_suffix = not architecture.exact and not architecture.suffix
+    return (
+        (architecture.vendor, architecture.number) == (target.vendor, target.number)
+        and (architecture.ptx if target.ptx else architecture.real)
+        and (any_suffix or architecture.suffix == target.suffix)
+        and target.features.issuperset(architecture.features)
+    )
+
+
+def gpus_meant_by(architecture: Architecture) -> Iterator[Gpu]:
+    """The GPU that an item names, or with a family or generic target, each of its members."""
+    first = architecture.number
+    numbers: Collection[int] = [first]
+    if architecture.vendor == AMD:
+        numbers = _GENERIC_MEMBERS.get(architecture.suffix, numbers)
+    elif architecture.suffix == "f":
+        numbers = sorted(
+            {first, *KNOWN_CAPABILITIES.intersection(range(first, first // 10 * 10 + 10))}
+        )
+    for number in numbers:
+        yield from variants_of(architecture.vendor, number, architecture.features)
+
+
+def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> list[Gpu]:
+    """A GPU in each mode that `features` leaves open, or under each reading of Jetsons."""
+    if vendor == NVIDIA:
+        return [Gpu(NVIDIA, number, jetsons_share=share) for share in (False, True)]
+    settled = {feature[:-1] for feature in features}
+    modes = [(f"{mode}+", f"{mode}-") for mode in _AMD_MODES if mode not in settled]
+    return [Gpu(AMD, number, frozenset({*features, *chosen})) for chosen in product(*modes)]
+
+
+def all_gpus(vendor: str, targets: Collection[Target], arm_host: bool) -> list[Gpu]:
+    """Every GPU of a vendor that could be asked to run a library with these targets."""
+    own = [target for target in targets if target.vendor == vendor]
+    if vendor == AMD:
+        numbers = {number for target in own for number in _processors(target)}
+    else:
+        numbers = {*_DISCRETE, *_LATER_MINORS, _NEXT_MAJOR}
+        numbers |= {*_JETSONS, _LATER_JETSON} if arm_host else set()
+        numbers |= {target.number for target in own} & {_NO_PRODUCT}
+    return [gpu for number in sorted(numbers) for gpu in variants_of(vendor, number)]
+
+
+@lru_cache(maxsize=2**16)
+def picks(offer: Offer, gpu: Gpu) -> frozenset[int]:
+    """The positions in `offer` of what `gpu` loads. Several where their order is not known."""
+    runs, prefer = (_runs_on_amd, _amd_best) if gpu.vendor == AMD else (_runs_on_nvidia, _cuda_best)
+    fitting = {target for target in offer if target and target.vendor == gpu.vendor}
+    fitting = {target for target in fitting if runs(target, gpu)}
+    best = prefer(fitting, gpu) if fitting else set()
+    return frozenset(position for position, target in enumerate(offer) if target in best)
+
+
+def _runs_on_nvidia(target: Target, gpu: Gpu) -> bool:
+    if target.number == gpu.number:
+        return True
+    if target.number > gpu.number or target.suffix == "a":
+        return False
+    if target.ptx and not target.suffix:
+        return True
+    involves_jetson = any(n in _JETSONS or n == _NO_PRODUCT for n in (target.number, gpu.number))
+    return target.number // 10 == gpu.number // 10 and (gpu.jetsons_share or not involves_jetson)
+
+
+def _cuda_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
+    """Any cubin before any PTX, then the newest. Before Blackwell, `a` is known to come first."""
+    pool = {target for target in fitting if not target.ptx} or fitting
+    newest = max(target.number for target in pool)
+    pool = {target for target in pool if target.number == newest}
+    return {target for target in pool if target.suffix == "a" and gpu.number < 100} or pool
+
+
+def _processors(target: Target) -> tuple[int, ...]:
+    return _GENERIC_MEMBERS.get(target.suffix, (target.number,))
+
+
+def _runs_on_amd(target: Target, gpu: Gpu) -> bool:
+    differing = {feature[:-1] for feature in target.features - gpu.features}
+    settled = {feature[:-1] for feature in gpu.features}
+    return gpu.number in _processors(target) and not differing & settled
+
+
+def _amd_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
+    """Code for the processor itself comes before generic code, if it is sure to fit."""
+    specific = {target for target in fitting if not target.suffix}
+    return specific if any(target.features <= gpu.features for target in specific) else fitting

@@ -1,0 +1,112 @@
+"""A zip file that many threads can read, through the standard library."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from wheelslim.support.spans import CHUNK, Span
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_UTF8_FLAG = 0x800
+_LOCAL_HEADER = struct.Struct("<4s2xHH4x3I2H")
+
+
+class LocalHeader(NamedTuple):
+    """The record before a member's bytes."""
+
+    signature: bytes
+    flags: int
+    method: int
+    crc: int
+    zipped_size: int
+    size: int
+    name_size: int
+    extra_size: int
+
+    @property
+    def length(self) -> int:
+        """Its size, with the name and the extra fields that end it."""
+        return _LOCAL_HEADER.size + self.name_size + self.extra_size
+
+
+class _SpanFile(io.RawIOBase):
+    """A span as a file with a position of its own."""
+
+    def __init__(self, data: Span) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("a seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        view = memoryview(buffer)
+        data = self._data.peek(self._position, len(view))
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class Zip:
+    """Threads that share a `ZipFile` corrupt its state, so each read borrows one for itself."""
+
+    def __init__(self, data: Span) -> None:
+        self.data = data
+        first = self._open()
+        self.rows = first.infolist()
+        self.members = {_name(row): row for row in self.rows}
+        self._idle = [first]
+
+    def _open(self) -> zipfile.ZipFile:
+        return zipfile.ZipFile(io.BufferedReader(_SpanFile(self.data)))
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A member's content. Its CRC is checked by the time this ends."""
+        try:
+            archive = self._idle.pop()
+        except IndexError:
+            archive = self._open()
+        with archive.open(self.members[name]) as member:
+            while chunk := member.read(CHUNK):
+                yield chunk
+        self._idle.append(archive)
+
+    def read(self, name: str) -> bytes:
+        """A small member's content."""
+        return b"".join(self.chunks(name))
+
+    def local_header(self, row: zipfile.ZipInfo) -> LocalHeader:
+        """The local header of a row of the central directory."""
+        return LocalHeader._make(self.data.unpack(_LOCAL_HEADER, row.header_offset))
+
+    def zipped(self, row: zipfile.ZipInfo) -> Span:
+        """A member's bytes as they lie in the zip."""
+        return self.data.part(row.header_offset + self.local_header(row).length, row.compress_size)
+
+
+def raw_name(row: zipfile.ZipInfo) -> bytes:
+    """A member's name as the zip spells it."""
+    return row.orig_filename.encode("utf-8" if row.flag_bits & _UTF8_FLAG else "cp437")
+
+
+def _name(row: zipfile.ZipInfo) -> str:
+    """Some tools write UTF-8 without saying so."""
+    with suppress(UnicodeDecodeError):
+        return raw_name(row).decode()
+    return row.orig_filename
