@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.elf import make_library
 from support.fatbins import SIGNATURE, targets
-from support.images import host_image, loads, needs_loader, read_elf, sections, wrapped
+from support.images import host_image, loads, needs_loader, notes, read_elf, sections, wrapped
 from support.loader import registered_targets
 from support.synthetic import code, fatbin_of
 from support.wheels import fixture, make_wheel
@@ -52,8 +52,44 @@ def test_freed_pages_leave_the_file(slim, align):
 
 
 @needs_loader
+@pytest.mark.parametrize("note", [True, False])
+def test_two_cuts_cost_no_program_header(slim, note):
+    held = [fatbin_of("sm_80", "sm_90", size=100_000)]
+    library = make_library(held, held, note=note)
+    result = slim({"a.so": library}, arch="8.0")
+    after = result.after["a.so"]
+    assert len(after) <= len(library) - 200_000 + 2 * 4096
+    assert len(loads(after)) == len(loads(library)) + 2
+    assert notes(after) == notes(library)
+    assert registered_targets(result.extract("a.so")) == [["sm_80"]] * 2
+
+
+@needs_loader
+@pytest.mark.parametrize("name", ["plain.so", "gold.so", "lld.so", "mold.so", "patched.so"])
+def test_a_slimmed_library_can_be_cut_again(slim, name):
+    first = slim({name: fixture(name)}, arch="7.5 8.0")
+    second = slim(first.output, arch="8.0")
+    assert len(second.after[name]) < len(first.after[name]) - 20_000
+    assert host_image(second.after[name]) == host_image(fixture(name))
+    assert registered_targets(second.extract(name)) == [["sm_80"]] * 2
+
+
+def test_a_note_that_the_library_points_at_keeps_its_address(slim):
+    def address_of_note(data):
+        return read_elf(data).get_section_by_name(".note.gnu.build-id")["sh_addr"]
+
+    held = [fatbin_of("sm_80", "sm_90", size=20_000)]
+    address = address_of_note(make_library(held))
+    assert address_of_note(slim({"a.so": make_library(held)}, arch="8.0").after["a.so"]) != address
+    library = make_library(held, pointers=lambda starts: [address + 16])
+    after = slim({"a.so": library}, arch="8.0").after["a.so"]
+    assert (address_of_note(after), targets(after)) == (address, [["sm_80"]])
+
+
+@needs_loader
 def test_space_that_cannot_be_cut_is_zeroed_and_reported(slim):
-    library = make_library([fatbin_of("sm_80", "sm_90", size=200_000)], note=False)
+    # Later segments can only move by their alignment.
+    library = make_library([fatbin_of("sm_80", "sm_90", size=200_000)], align=2**18)
     result = slim({"a.so": library}, arch="8.0")
     assert code(("", "sm_90"), 200_000)[-64:] not in result.after["a.so"]
     assert any("zeroed" in note for note in result.library("a.so").notes)

@@ -2,7 +2,7 @@
 
 import random
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
@@ -10,7 +10,9 @@ _PROGBITS, _SYMTAB, _STRTAB, _RELA, _HASH, _DYNAMIC, _NOTE, _DYNSYM = 1, 2, 3, 4
 _R, _RW, _RX = 2, 3, 6  # section flags
 _SEGMENT_FLAGS = {_R: 4, _RW: 6, _RX: 5}
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_GNU_STACK = 1, 2, 4, 0x6474E551
-_R_X86_64_RELATIVE = 8
+X86_64, AARCH64 = 62, 183
+_RELATIVE = {AARCH64: 1027}  # elsewhere it is 8
+_OWN_CODE, _MORE_CODE = 40, 400
 _WRAPPER_MAGIC, _HIP_MAGIC = 0x466243B1, 0x48495046
 _HIP_NAMES = {".nv_fatbin": ".hip_fatbin", ".nvFatBinSegment": ".hipFatBinSegment"}
 _NAMES = b"\0fixture_answer\0fixture_wrapper\0fixture_static_helper\0"
@@ -38,6 +40,9 @@ def make_library(
     unwrapped: Collection[int] = (),
     note: bool = True,
     hip: bool = False,
+    machine: int = X86_64,
+    code: Callable[[int, list[int]], bytes] | None = None,
+    pointers: Callable[[list[int]], Sequence[int]] = lambda starts: (),
 ) -> bytes:
     """A library that glibc loads, exporting `fixture_answer` and `fixture_wrapper`.
 
@@ -45,6 +50,9 @@ def make_library(
     `objects`. The wrappers come in that order too. `unwrapped` lists the indices into `fatbins`
     that get none. `debug_size` is the size of an incompressible .debug_info. With `hip`,
     `fatbins` are HIP bundles, and the sections and wrappers are HIP's.
+
+    `code` is given an address and those of the fatbins, and returns instructions to put there.
+    `pointers` is given the latter, and returns the addresses that relocated pointers hold.
     """
     ordinary, ordinary_starts = _join([*fatbins, *linked], 4096 if hip else 8)
     relocatable, relocatable_starts = _join(objects)
@@ -54,6 +62,7 @@ def make_library(
         if index not in unwrapped
     ] + [("__nv_relfatbin", start, 1) for start in relocatable_starts]
 
+    extra = len(pointers(ordinary_starts))
     build_id = struct.pack("<III4s", 4, 20, 3, b"GNU") + bytes(range(20))
     listed = [
         _Section(".note.gnu.build-id", _NOTE, _R, build_id if note else b""),
@@ -62,16 +71,22 @@ def make_library(
         _Section(".dynsym", _DYNSYM, _R, bytes(3 * 24), ".dynstr", 1, 24),
         _Section(".dynstr", _STRTAB, _R, _NAMES[: _NAMES.index(b"fixture_static_helper")]),
         _Section(
-            ".rela.dyn", _RELA, _R, bytes(24 * (len(wrappers) + len(linked))), ".dynsym", 0, 24
+            ".rela.dyn",
+            _RELA,
+            _R,
+            bytes(24 * (len(wrappers) + len(linked) + extra)),
+            ".dynsym",
+            0,
+            24,
         ),
-        _Section(".text", _PROGBITS, _RX, bytes(40)),
+        _Section(".text", _PROGBITS, _RX, bytes(_OWN_CODE + _MORE_CODE * bool(code))),
         _Section(".rodata", _PROGBITS, _R, b"before the fatbins\0"),
         _Section(".nv_fatbin", _PROGBITS, _R, ordinary),
         _Section("__nv_relfatbin", _PROGBITS, _R, relocatable),
         # fixture_answer reads this, so it fails if what follows the fatbins is mapped wrongly.
         _Section(".rodata1", _PROGBITS, _R, struct.pack("<I", 42) + b"after the fatbins\0"),
         _Section(".dynamic", _DYNAMIC, _RW, bytes(9 * 16), ".dynstr", 0, 16),
-        _Section(".data", _PROGBITS, _RW, bytes(8 * (len(objects) + 1))),
+        _Section(".data", _PROGBITS, _RW, bytes(8 * (len(objects) + 1 + extra))),
         _Section(".nvFatBinSegment", _PROGBITS, _RW, bytes(24 * len(wrappers))),
         _Section(".debug_info", _PROGBITS, 0, random.Random(0).randbytes(debug_size)),
         _Section(".symtab", _SYMTAB, 0, bytes(4 * 24), ".strtab", 2, 24),
@@ -83,10 +98,18 @@ def make_library(
         section.name = _HIP_NAMES.get(section.name, section.name) if hip else section.name
         sections[".shstrtab"].data += section.name.encode() + b"\0"
     segments = _lay_out(sections, align)
-    _fill_wrappers(sections, wrappers, _HIP_MAGIC if hip else _WRAPPER_MAGIC)
+    relative = _RELATIVE.get(machine, 8)
+    _fill_wrappers(sections, wrappers, _HIP_MAGIC if hip else _WRAPPER_MAGIC, relative)
     _fill_code(sections, len(wrappers))
+    starts = [sections[".nv_fatbin"].offset + start for start in ordinary_starts]
+    for number, pointer in enumerate(pointers(starts), len(objects) + 1):
+        slot = sections[".data"].offset + 8 * number
+        sections[".rela.dyn"].data += struct.pack("<3Q", slot, relative, pointer)
+    if code:
+        text = sections[".text"]
+        text.data += code(text.offset + _OWN_CODE, starts).ljust(_MORE_CODE, b"\xcc")
     _fill_dynamic(sections)
-    return _serialise(sections, segments)
+    return _serialise(sections, segments, machine)
 
 
 def _join(fatbins: Sequence[bytes], alignment: int = 8) -> tuple[bytes, list[int]]:
@@ -120,7 +143,7 @@ def _lay_out(sections: dict[str, _Section], align: int) -> list[bytes]:
 
 
 def _fill_wrappers(
-    sections: dict[str, _Section], wrappers: list[tuple[str, int, int]], magic: int
+    sections: dict[str, _Section], wrappers: list[tuple[str, int, int]], magic: int, relative: int
 ) -> None:
     if not wrappers:
         return
@@ -132,7 +155,7 @@ def _fill_wrappers(
         table += struct.pack("<IIQQ", magic, version, *pointers)
         for place, pointer in zip((address + 8, address + 16), pointers, strict=True):
             if pointer:
-                relocations += struct.pack("<3Q", place, _R_X86_64_RELATIVE, pointer)
+                relocations += struct.pack("<3Q", place, relative, pointer)
     sections[".nvFatBinSegment"].data = bytes(table)
     sections[".rela.dyn"].data = bytes(relocations)
 
@@ -155,7 +178,7 @@ def _fill_code(sections: dict[str, _Section], wrapper_count: int) -> None:
         b"\x48\x01\xf8",  # add rax, rdi
         b"\xc3",  # ret
     ]
-    sections[".text"].data = b"".join(code).ljust(40, b"\xcc")
+    sections[".text"].data = b"".join(code).ljust(_OWN_CODE, b"\xcc")
 
     def function(name: bytes, is_global: bool, start: int, size: int) -> bytes:
         index = list(sections).index(".text") + 1
@@ -183,7 +206,7 @@ def _fill_dynamic(sections: dict[str, _Section]) -> None:
     dynamic.data = packed.ljust(len(dynamic.data), b"\0")
 
 
-def _serialise(sections: dict[str, _Section], segments: list[bytes]) -> bytes:
+def _serialise(sections: dict[str, _Section], segments: list[bytes], machine: int) -> bytes:
     image = bytearray(64) + b"".join(segments)
     names = ["", *sections]
     table = bytes(64)
@@ -203,7 +226,7 @@ def _serialise(sections: dict[str, _Section], segments: list[bytes]) -> bytes:
             section.entry_size,
         )
     image += bytes(-len(image) % 8)
-    identity = struct.pack("<16sHHI", b"\x7fELF\x02\x01\x01", 3, 62, 1)  # ET_DYN, EM_X86_64
+    identity = struct.pack("<16sHHI", b"\x7fELF\x02\x01\x01", 3, machine, 1)  # ET_DYN
     places = struct.pack("<QQQI", 0, 64, len(image), 0)
     counts = struct.pack("<6H", 64, 56, len(segments), 64, len(names), len(names) - 1)
     image[:64] = identity + places + counts

@@ -11,6 +11,11 @@ from elftools.elf.elffile import ELFFile
 DEVICE_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
 WRAPPER_SECTIONS = (".nvFatBinSegment", ".hipFatBinSegment")
 
+_TABLE_TYPES = [f"SHT_{kind}" for kind in ("NOTE", "HASH", "DYNSYM", "STRTAB", "RELA", "RELR")]
+_TABLE_TYPES += [f"SHT_GNU_{kind}" for kind in ("HASH", "versym", "verdef", "verneed")]
+_TABLE_TAGS = [f"DT_{tag}" for tag in ("HASH", "SYMTAB", "STRTAB", "RELA", "RELR", "JMPREL")]
+_TABLE_TAGS += [f"DT_{tag}" for tag in ("GNU_HASH", "VERSYM", "VERDEF", "VERNEED")]
+
 needs_loader = pytest.mark.skipif(
     (sys.platform, platform.machine(), platform.libc_ver()[0]) != ("linux", "x86_64", "glibc"),
     reason="the fixtures are built for x86-64 Linux with glibc",
@@ -50,7 +55,8 @@ def _mapped(data: bytes, segments: list, address: int, size: int) -> tuple[int, 
 def host_image(data: bytes) -> dict[str, tuple]:
     """The address, permissions and mapped bytes of each loaded section, device code aside.
 
-    Pointers to fatbins are blanked, since fatbins may move.
+    Pointers to fatbins are blanked, since fatbins may move. The loader's tables may move too, so
+    they have no address, and the dynamic section names them. Only code has to be executable.
     """
     loaded = [each for each in read_elf(data).iter_sections() if each["sh_flags"] & 2]
     segments = loads(data)
@@ -62,6 +68,11 @@ def host_image(data: bytes) -> dict[str, tuple]:
         for content in [each.data()]
         for position in range(0, len(content), 8)
         if content[position : position + 4] in (b"\xb1CbF", b"FPIH")
+    }
+    tables = {
+        section["sh_addr"]: section.name
+        for section in loaded
+        if section["sh_type"] in _TABLE_TYPES or section.name == ".interp"
     }
     image = {}
     for each in loaded:
@@ -81,8 +92,28 @@ def host_image(data: bytes) -> dict[str, tuple]:
         for slot in slots:
             if address <= slot < address + size:
                 content[slot - address : slot - address + 8] = bytes(8)
-        image[each.name] = (address, found[0], bytes(content))
-    return image
+        flags = found[0] if each["sh_flags"] & 4 else found[0] & ~1
+        if each["sh_type"] == "SHT_DYNAMIC":
+            entries = [tag.entry for tag in each.iter_tags()]
+            image[each.name] = (address, flags, [_naming_tables(e, tables) for e in entries])
+        elif address in tables:
+            image[each.name] = bytes(content)
+        else:
+            image[each.name] = (address, flags, bytes(content))
+    return image | {"notes": notes(data)}
+
+
+def _naming_tables(entry, tables: dict[int, str]) -> tuple:
+    return entry.d_tag, tables[entry.d_val] if entry.d_tag in _TABLE_TAGS else entry.d_val
+
+
+def notes(data: bytes) -> list[tuple[str, bytes]]:
+    """What a loaded program finds through each program header that leads to notes."""
+    return [
+        (s["p_type"], _mapped(data, loads(data), s["p_vaddr"], s["p_memsz"])[1])
+        for s in read_elf(data).iter_segments()
+        if s["p_type"] in ("PT_NOTE", "PT_GNU_PROPERTY")
+    ]
 
 
 def wrapped(data: bytes) -> list[bytes]:

@@ -5,12 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from wheelslim.binary.elf import Elf
-from wheelslim.binary.elf_sections import SHF_ALLOC, has_bytes
-from wheelslim.binary.elf_segments import PT_NOTE
-from wheelslim.support.elf_tables import SHT_NOBITS
+from wheelslim.binary.elf_sections import has_bytes
+from wheelslim.support.elf_tables import PT_NOTE, SHF_ALLOC, SHT_NOBITS, SHT_NOTE
 from wheelslim.support.spans import Piece, align_up, stream, write_file
-
-_SHT_NOTE = 7
 
 
 def debug_file_name(build_id: str) -> Path:
@@ -24,7 +21,7 @@ def write_debug_file(elf: Elf, path: Path) -> None:
     body: list[Piece] = []
     rows, offsets = [], {}
     for row in tables.sections:
-        if has_bytes(row) and (row.type == _SHT_NOTE or not row.flags & SHF_ALLOC):
+        if has_bytes(row) and (row.type == SHT_NOTE or not row.flags & SHF_ALLOC):
             start = offsets[row.offset] = align_up(cursor, min(row.alignment, 64))
             body += [bytes(start - cursor), tables.data.part(row.offset, row.size)]
             rows.append(row._replace(offset=start))

@@ -1,69 +1,91 @@
-"""An ELF library or executable, as LIEF models it."""
+"""An ELF library or executable."""
 
 from __future__ import annotations
 
-import struct
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from wheelslim.binary import elf_sections
-from wheelslim.binary.elf_segments import PT_LOAD
-from wheelslim.binary.elf_writer import write_elf
+from wheelslim.binary.elf_detach import Imports, NotDetachableError, import_containers
+from wheelslim.binary.elf_dynamic import Dynamic
+from wheelslim.binary.elf_layout import Layout, Planner
+from wheelslim.binary.elf_pointers import WRAPPER_SECTIONS, Pointers
+from wheelslim.binary.elf_segments import PAGE, Hole
+from wheelslim.binary.elf_unowned import is_amid_host_data, unowned_ranges
+from wheelslim.binary.elf_writer import with_tables, write_elf
 from wheelslim.binary.model import (
+    KPACK_MAGIC,
+    Detach,
     Edit,
     Host,
     Outcome,
+    Patched,
     Region,
     Strip,
-    Wrapper,
-    find_wrappers,
     moved_wrappers,
 )
 from wheelslim.binary.modeller import Modeller
 from wheelslim.errors import MalformedError
 from wheelslim.support.elf_tables import (
-    SHT_DYNSYM,
+    EM_AARCH64,
+    EM_ARM,
+    EM_X86_64,
+    PT_LOAD,
     SHT_NOBITS,
     SHT_NULL,
-    SHT_RELA,
+    SHT_STRTAB,
     Tables,
-    string_at,
 )
 from wheelslim.support.spans import Piece, Span
 
 RELOCATABLE_SECTION = "__nv_relfatbin"
 DEVICE_SECTIONS = (".nv_fatbin", RELOCATABLE_SECTION, ".hip_fatbin")
-WRAPPER_SECTIONS = (".nvFatBinSegment", ".hipFatBinSegment")
 
-_EXECUTABLE, _ARM_MACHINES = 2, (40, 183)
-_RELA = struct.Struct("<QQq")
-_LARGEST_PADDING = 2**16
+_LARGEST_PAGE = 2**16
+# An emptied section keeps these bytes, since strip and patchelf misplace sections without any.
+_SMALLEST_SECTION = 8
 
 
 class Elf(Host):
+    """An ELF file. LIEF is asked about it only if it has device code."""
+
     def __init__(self, path: Path, modeller: Modeller) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = Tables(self.data)
-        self.is_arm = tables.header.machine in _ARM_MACHINES
+        self.is_arm = tables.header.machine in (EM_ARM, EM_AARCH64)
+        self.page_size = PAGE if tables.header.machine == EM_X86_64 else _LARGEST_PAGE
         self.loads = [segment for segment in tables.segments if segment.type == PT_LOAD]
+        self._unowned: list[tuple[int, int]] = []
+        self._pointers: Pointers | None = None
         self.obstacle = self._check_layout()
         if not tables.sections or self._is_debug_file():
             return
-        model = modeller.model("elf", path)
-        self._check_agreement(model)
-        self.loaded_span = max(s.address + s.memory_size for s in self.loads) - min(
-            s.address for s in self.loads
-        )
-        self.regions = [Region(name, offset, size) for name, _, offset, size in model["sections"]]
+        self.loaded_span = self.loads[-1].address + self.loads[-1].memory_size
+        self.loaded_span -= self.loads[0].address
+        self.regions = [
+            Region(name.decode("utf-8", "replace"), row.offset, row.size)
+            for name, row in zip(tables.names, tables.sections, strict=True)
+        ]
         self.build_id = self._read_build_id()
-        self.device_regions = [r for r in self.regions if r.name in DEVICE_SECTIONS and r.size]
-        if self.device_regions and tables.word.format == "<Q":
-            self._follow_pointers(model["relocations"])
+        self._dynamic = Dynamic(tables)
+        self.needed = self._dynamic.needed()
+        if self._is_kpack():
+            self.external_code = "its AMD code is in .kpack files"
+        if device := list(self._device_sections()):
+            self._follow_pointers(device, modeller.model("elf", path))
 
     def _is_debug_file(self) -> bool:
         rows = zip(self.tables.names, self.tables.sections, strict=True)
         return any(name == b".text" and row.type == SHT_NOBITS for name, row in rows)
+
+    def _is_kpack(self) -> bool:
+        return any(
+            name in WRAPPER_SECTIONS and KPACK_MAGIC in self.tables.content(index)
+            for index, name in enumerate(self.tables.names)
+            if name.startswith(b".hip") and elf_sections.has_bytes(self.tables.sections[index])
+        )
 
     def _check_layout(self) -> str:
         tables = self.tables
@@ -84,16 +106,15 @@ class Elf(Host):
         if not tables.sections:
             return "it has no section headers"
         tail = self.data.part(max(ends))
-        if len(tail) > _LARGEST_PADDING or not tail.is_zero():
+        if len(tail) > _LARGEST_PAGE or not tail.is_zero():
             return f"{len(tail):,} bytes are appended after its ELF structures"
-        return elf_sections.why_unsupported(tables)
-
-    def _check_agreement(self, model: dict[str, Any]) -> None:
-        """The writer copies raw rows, so they have to be the rows that LIEF saw."""
-        sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
-        segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]
-        if sections != [row[1:] for row in model["sections"]] or segments != model["segments"]:
-            raise MalformedError("LIEF reads its headers differently than they are written")
+        if reason := elf_sections.why_unsupported(tables):
+            return reason
+        self._unowned = unowned_ranges(tables)
+        for start, end in self._unowned:
+            if not is_amid_host_data(tables, start, end):
+                return f"{end - start:,} bytes at offset {start:,} belong to no ELF structure"
+        return ""
 
     def _read_build_id(self) -> str:
         for region in self.regions:
@@ -101,95 +122,112 @@ class Elf(Host):
                 return self.data.peek(region.offset + 16, region.size - 16).hex()
         return ""
 
-    def offset_of(self, address: int) -> int | None:
-        for segment in self.loads:
-            if 0 <= address - segment.address < segment.file_size:
-                return address - segment.address + segment.offset
-        return None
-
-    def _stored_pointer(self, address: int) -> int:
-        offset = self.offset_of(address)
-        return 0 if offset is None else int.from_bytes(self.data.peek(offset, 8), "little")
-
-    def _follow_pointers(self, relocations: list[tuple[int, int | None, bool]]) -> None:
-        pointers = {
-            address: self._stored_pointer(address) if addend is None else addend
-            for address, addend, is_relative in relocations
-            if is_relative
-        }
-        wrappers = []
-        for index, region in enumerate(self.regions):
-            row = self.tables.sections[index]
-            if region.name in DEVICE_SECTIONS and row.size:
-                last = row.address + row.size - 1
-                if (self.offset_of(row.address), self.offset_of(last)) != (row.offset, row.end - 1):
-                    raise MalformedError(f"{region.name} does not lie in a loaded segment")
-            if region.name in WRAPPER_SECTIONS:
-                for position, version, stored in find_wrappers(self.tables.content(index)):
-                    slot = row.address + position
-                    absolute = stored if self.tables.header.type == _EXECUTABLE else None
-                    pointer = pointers.pop(slot, absolute)
-                    target = self.offset_of(pointer) if pointer else None
-                    if pointer and target is None:
-                        raise MalformedError("a wrapper points outside the file")
-                    wrappers.append(Wrapper(slot, version, target))
-        self.wrappers = wrappers
-        offsets = map(self.offset_of, [*pointers.values(), *self._exported_addresses()])
-        self.pinned = frozenset(
-            offset
-            for offset in offsets
-            if offset is not None and any(r.offset <= offset < r.end for r in self.device_regions)
-        )
-
-    def _exported_addresses(self) -> list[int]:
-        addresses = []
+    def _device_sections(self) -> Iterator[int]:
         for index, row in enumerate(self.tables.sections):
-            if row.type == SHT_DYNSYM:
-                strings = self.tables.content(row.link)
-                for symbol in self.tables.symbols(index):
-                    if symbol.section:
-                        addresses.append(symbol.value)
-                    elif string_at(strings, symbol.name).startswith(b"__cudaRegisterLinkedBinary"):
-                        self.links_elsewhere = True
-        return addresses
+            name = self.regions[index].name
+            if name in DEVICE_SECTIONS and elf_sections.has_bytes(row):
+                ends = map(self.tables.offset_of, (row.address, row.address + row.size - 1))
+                if list(ends) != [row.offset, row.end - 1] or row.address >= 2**62:
+                    raise MalformedError(f"{name} does not lie in a loaded segment")
+                yield index
+
+    def _follow_pointers(self, device: list[int], model: dict[str, Any]) -> None:
+        # The writer copies raw rows, so they have to be the rows that LIEF saw.
+        sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
+        segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]
+        if sections != model["sections"] or segments != model["segments"]:
+            raise MalformedError("LIEF reads its headers differently than they are written")
+        self.device_regions = [self.regions[index] for index in device]
+        self._pointers = pointers = Pointers(self._dynamic, device, model["relocations"])
+        self.wrappers, self.pinned = pointers.wrappers, pointers.pinned
+        self.links_elsewhere, self.exports = pointers.links_elsewhere, pointers.exports
+        self.obstacle = self.obstacle or self._why_walked()
+
+    def _why_walked(self) -> str:
+        """Linkers define these symbols only on request. A walk would stop at the first gap."""
+        for index, row in enumerate(self.tables.sections):
+            for bound in ("__start_", "__stop_") if row.type == SHT_STRTAB else ():
+                name = bound + RELOCATABLE_SECTION
+                if name.encode() + b"\0" in self.tables.content(index):
+                    return f"its code reads {RELOCATABLE_SECTION} as a whole, through {name}"
+        return ""
 
     def strippable(self, strip: Strip) -> list[Region]:
         if self.obstacle:
             return []
         return [self.regions[index] for index in sorted(elf_sections.removable(self.tables, strip))]
 
+    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
+        if self.obstacle:
+            return self.obstacle
+        try:
+            self._plan(used, self._imports(detach))
+        except NotDetachableError as error:
+            return str(error)
+        return ""
+
     def write(self, edit: Edit, path: Path) -> Outcome:
-        used = {self.regions.index(region): size for region, size in edit.used.items()}
+        imports = self._imports(edit.detach) if edit.detach else None
+        layout = self._plan(edit.used, imports)
         moves: dict[int, int] = {}
-        patches = list(edit.patches)
-        addends = self._addend_offsets() if edit.moves else {}
-        for wrapper, distance in moved_wrappers(self.wrappers, edit.moves):
-            patches += self._repoint(wrapper, distance, addends.get(wrapper.slot), moves)
-        zeroed, notes = write_elf(self.tables, path, edit.strip, patches, used, moves)
-        return Outcome(tuple(self.strippable(edit.strip)), zeroed, notes)
+        patches = [
+            *edit.patches,
+            *self._repoint(edit, moves),
+            *(imports.patches if imports else ()),
+        ]
+        source = with_tables(self._dynamic, Patched(self.data, patches), layout, imports)
+        fixed = max((end for _, end in self._unowned), default=0)
+        write_elf(self.tables, source, layout, edit.strip, moves, fixed, path)
+        return Outcome(tuple(self.strippable(edit.strip)), layout.uncut)
 
-    def _addend_offsets(self) -> dict[int, int]:
-        slots = {wrapper.slot for wrapper in self.wrappers}
-        found = {}
-        for index, row in enumerate(self.tables.sections):
-            if row.type == SHT_RELA and row.flags & elf_sections.SHF_ALLOC:
-                table = self.tables.content(index)
-                entries = _RELA.iter_unpack(table[: len(table) // _RELA.size * _RELA.size])
-                for number, (slot, _, _) in enumerate(entries):
-                    if slot in slots:
-                        found[slot] = row.offset + number * _RELA.size + 16
-        return found
+    def _imports(self, detach: Detach) -> Imports:
+        names = {
+            wrapper.slot: detach.symbols[wrapper.target]
+            for wrapper in self.wrappers
+            if wrapper.target is not None and wrapper.target in detach.symbols
+        }
+        relocations = self._pointers.relocations if self._pointers else {}
+        imports = import_containers(self._dynamic, detach.soname, names, relocations)
+        if not names or detach.symbols.keys() - {wrapper.target for wrapper in self.wrappers}:
+            raise NotDetachableError("its device code is not reached through wrappers")
+        return imports
 
-    def _repoint(
-        self, wrapper: Wrapper, distance: int, addend: int | None, moves: dict[int, int]
-    ) -> list[tuple[int, Piece]]:
+    def _plan(self, used: Mapping[Region, int], imports: Imports | None) -> Layout:
+        pointers, dynamic = self._pointers, self._dynamic
+        holes = []
+        for region, size in used.items():
+            index = self.regions.index(region)
+            assert pointers
+            staying = max(size, pointers.addressed_size(index), _SMALLEST_SECTION)
+            if staying < region.size:
+                holes.append(Hole(index, region.offset + staying, region.end))
+        sizes = {}
+        if imports and dynamic.index is not None:
+            sizes = {index: len(content) for index, content in imports.contents.items()}
+            needed = len(dynamic.pack(imports.entries, {}))
+            sizes[dynamic.index] = max(needed, self.tables.sections[dynamic.index].size)
+
+        def addressed() -> set[int]:
+            return pointers.addressed_tables if pointers else set()
+
+        layout = Planner(dynamic, holes, self._unowned, addressed, self.page_size, sizes).plan()
+        if not layout:
+            raise NotDetachableError("its dynamic tables cannot move into the room that is freed")
+        freed = sum(region.size - size for region, size in used.items())
+        held_back = freed - sum(hole.end - hole.start for hole in holes)
+        return layout._replace(uncut=layout.uncut + held_back)
+
+    def _repoint(self, edit: Edit, moves: dict[int, int]) -> Iterator[tuple[int, Piece]]:
         """Linkers keep a pointer in its relocation, in its slot, or in both."""
         word = self.tables.word
-        slot = self.offset_of(wrapper.slot)
-        places = [place for place in (addend, slot) if place is not None]
-        if not places:
-            raise MalformedError("a wrapper does not lie in a loaded segment")
-        (old,) = self.data.unpack(word, places[0])
-        moves[old] = old + distance
-        current = [place for place in places if self.data.unpack(word, place) == (old,)]
-        return [(place, word.pack(old + distance)) for place in current]
+        for wrapper, distance in moved_wrappers(self.wrappers, edit.moves):
+            relocation = self._pointers and self._pointers.relocations.get(wrapper.slot)
+            addend = relocation.offset + 2 * word.size if relocation else None
+            places = [p for p in (addend, self.tables.offset_of(wrapper.slot)) if p is not None]
+            if not places:
+                raise MalformedError("a wrapper does not lie in a loaded segment")
+            (old,) = self.data.unpack(word, places[0])
+            moves[old] = old + distance
+            for place in places:
+                if self.data.unpack(word, place) == (old,):
+                    yield place, word.pack(old + distance)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from wheelslim.binary.model import Strip
 from wheelslim.errors import MalformedError
 from wheelslim.support.elf_tables import (
+    SHF_ALLOC,
     SHN_ABS,
     SHN_LORESERVE,
     SHT_DYNSYM,
@@ -16,10 +17,11 @@ from wheelslim.support.elf_tables import (
     SHT_RELA,
     SHT_SYMTAB,
     Section,
+    Symbol,
     Tables,
 )
 
-SHF_ALLOC, _SHF_INFO_LINK = 0x2, 0x40
+_SHF_INFO_LINK = 0x40
 _SHT_GROUP, _SHT_SYMTAB_SHNDX = 17, 18
 _DEBUG_PREFIXES = (b".debug_", b".zdebug_", b".gdb_index", b".stab", b".gnu.debuglto_")
 _NULL = Section(*[0] * 10)
@@ -35,6 +37,8 @@ def why_unsupported(tables: Tables) -> str:
         row.link >= count or (_info_is_index(row) and row.info >= count) for row in tables.sections
     ):
         raise MalformedError("a section refers to one that does not exist")
+    if any(row.type == SHT_SYMTAB and row.size % tables.symbol_row.size for row in tables.sections):
+        raise MalformedError("a symbol table ends in the middle of a symbol")
     if count >= SHN_LORESERVE or any(
         row.type in (_SHT_GROUP, _SHT_SYMTAB_SHNDX) for row in tables.sections
     ):
@@ -77,7 +81,8 @@ def without(
 ) -> tuple[list[Section], dict[int, bytes], int]:
     """The new rows, the new content of symbol tables by new index, and the names' new index.
 
-    `moves` gives the new address of each container that moved.
+    `rows` are the sections in their new places, and `moves` gives the new address of each
+    container that moved.
     """
     # Dynamic symbols are loaded, so their section numbers cannot change. Rows below the highest
     # of them become inactive rather than vanish.
@@ -93,11 +98,12 @@ def without(
     )
     staying = [index for index in range(len(rows)) if index not in removed or index <= highest]
     numbers = {old: new for new, old in enumerate(staying) if old not in removed}
+    changed = list(rows) != tables.sections
     result: list[Section] = []
     contents = {}
     for index in staying:
         row = _NULL if index in removed else rows[index]
-        if row.type == SHT_SYMTAB and not is_loaded(tables, row) and (removed or moves):
+        if row.type == SHT_SYMTAB and not is_loaded(tables, row) and (removed or moves or changed):
             indexed = any(rows[i].link == index for i in numbers if i)
             contents[len(result)], locals_ = _symbols(tables, index, rows, numbers, moves, indexed)
             row = row._replace(size=len(contents[len(result)]), info=locals_)
@@ -116,10 +122,13 @@ def _symbols(
 ) -> tuple[bytes, int]:
     """`indexed` says that relocations count on the symbols' positions, so none may go."""
     device = {i for i, name in enumerate(tables.names) if b"fatbin" in name}
+    changed = {i for i, row in enumerate(rows) if row != tables.sections[i]}
     kept, locals_ = [], 0
     for position, symbol in enumerate(tables.symbols(index)):
         if symbol.section in device and symbol.value in moves:
             symbol = symbol._replace(value=moves[symbol.value])
+        if symbol.section in changed:
+            symbol = _following(symbol, tables.sections[symbol.section], rows[symbol.section])
         if symbol.section < SHN_LORESERVE and numbers.get(symbol.section) != symbol.section:
             if symbol.section not in numbers and not indexed:
                 continue
@@ -129,5 +138,14 @@ def _symbols(
     return tables.pack_symbols(kept), locals_
 
 
+def _following(symbol: Symbol, old: Section, new: Section) -> Symbol:
+    """Keep a symbol inside its section, which has moved or changed its size."""
+    if not 0 <= symbol.value - old.address <= old.size:
+        return symbol
+    position = min(symbol.value - old.address, new.size)
+    return symbol._replace(value=new.address + position, size=min(symbol.size, new.size - position))
+
+
 def has_bytes(row: Section) -> bool:
+    """Whether a section takes room in the file."""
     return row.type not in (SHT_NULL, SHT_NOBITS) and row.size > 0

@@ -1,4 +1,4 @@
-"""Lay an ELF file out anew: compute every offset first, then copy."""
+"""Write an ELF file anew: compute every offset first, then copy."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.binary import elf_sections
+from wheelslim.binary.elf_detach import Imports
+from wheelslim.binary.elf_dynamic import Dynamic
+from wheelslim.binary.elf_layout import Layout
 from wheelslim.binary.elf_sections import has_bytes
-from wheelslim.binary.elf_segments import FILLERS, PAGE, PT_LOAD, is_program, split_around
+from wheelslim.binary.elf_segments import PAGE, is_program
 from wheelslim.binary.model import Patched, Strip
-from wheelslim.support.elf_tables import Section, Segment, Tables
-from wheelslim.support.spans import Piece, Span, align_up, gaps, stream, write_file
+from wheelslim.support.elf_tables import PT_LOAD, SHF_ALLOC, SHT_RELA, Section, Segment, Tables
+from wheelslim.support.spans import Piece, Span, align_up, stream, write_file
 
 
 class _Block(NamedTuple):
@@ -23,36 +26,55 @@ class _Block(NamedTuple):
     alignment: int
 
 
+def with_tables(
+    dynamic: Dynamic, source: Patched, layout: Layout, imports: Imports | None
+) -> Patched:
+    """The file with the loader's tables in their new places, and zeros in their old ones."""
+    old_rows = dynamic.tables.sections
+    contents = dict(imports.contents) if imports else {}
+    changed = {index: layout.sections[index] for index in {*layout.moved, *contents}}
+    if changed and dynamic.index is not None:
+        row = changed[dynamic.index] = layout.sections[dynamic.index]
+        entries = imports.entries if imports else dynamic.entries
+        contents[dynamic.index] = dynamic.pack(entries, changed).ljust(row.size, b"\0")
+    cleared: list[tuple[int, Piece]] = []
+    filled: list[tuple[int, Piece]] = []
+    for index, row in changed.items():
+        old = old_rows[index]
+        cleared.append((old.offset, Span.of_zeros(old.size)))
+        if index not in contents:
+            filled.append((row.offset, b"".join(stream(source.between(old.offset, old.end)))))
+        elif old.type == SHT_RELA:  # it grew at its end, and its old rows may have been patched
+            patched = b"".join(stream(source.between(old.offset, old.end)))
+            filled.append((row.offset, patched + contents[index][old.size :]))
+        else:
+            filled.append((row.offset, contents[index]))
+    return Patched(Patched(source, cleared), filled)
+
+
 def write_elf(
     tables: Tables,
-    path: Path,
+    source: Patched,
+    layout: Layout,
     strip: Strip,
-    patches: Sequence[tuple[int, Piece]],
-    used: Mapping[int, int],
     moves: Mapping[int, int],
-) -> tuple[int, tuple[str, ...]]:
-    """Write the file. Returns the freed bytes that stayed in it, and notes for the report.
+    fixed: int,
+    path: Path,
+) -> None:
+    """Write the file without the bytes that the layout and `strip` leave no owner.
 
-    `used` gives, by section index, how much of a device-code section is still needed.
+    `moves` gives the new address of each container that moved. Nothing before the offset `fixed`
+    changes its place.
     """
-    holes = [(tables.sections[i].offset + size, tables.sections[i].end) for i, size in used.items()]
-    split = split_around(tables, [(start, end) for start, end in holes if start < end])
-    # A section ends where its segment was split. Where none was, it keeps its zeros.
-    ends = {segment.end for segment in split.segments if segment.type == PT_LOAD}
-    rows = [
-        row._replace(size=used[index])
-        if row.offset + used.get(index, -1 - row.offset) in ends
-        else row
-        for index, row in enumerate(tables.sections)
-    ]
     removed = elf_sections.removable(tables, strip)
-    rows, contents, names_index = elf_sections.without(tables, rows, removed, moves)
-    patches = [*patches, *((rows[index].offset, data) for index, data in contents.items())]
+    rows, contents, names_index = elf_sections.without(tables, layout.sections, removed, moves)
+    patches: list[tuple[int, Piece]] = [(rows[i].offset, data) for i, data in contents.items()]
 
-    blocks = _blocks(tables, rows, split.segments)
+    blocks = _blocks(tables, rows, layout.segments)
     starts, shifts, cursor = [block.start for block in blocks], [], 0
     for block in blocks:
-        shifts.append(0 if _is_pinned(tables, block) else _slack(block, cursor))
+        stays = block.start < fixed or _holds_program_headers(tables, block)
+        shifts.append(0 if stays else _slack(block, cursor))
         cursor = block.end - shifts[-1]
 
     def moved(offset: int) -> int:
@@ -61,32 +83,34 @@ def write_elf(
 
     def moved_section(row: Section) -> Section:
         # A section without bytes still has to sit where its segment would have it.
-        for segment in split.segments if row.flags & elf_sections.SHF_ALLOC else ():
+        for segment in layout.segments if row.flags & SHF_ALLOC else ():
             inside = 0 <= row.address - segment.address <= segment.memory_size
             if segment.type == PT_LOAD and inside and not has_bytes(row):
                 return row._replace(offset=row.address - segment.address + moved(segment.offset))
         return row._replace(offset=moved(row.offset))
 
     table = tables.pack_sections(map(moved_section, rows))
-    old_start, old_end = tables.header_ranges[2]
+    segments = tables.pack_segments(s._replace(offset=moved(s.offset)) for s in layout.segments)
+    phoff, (old_start, old_end) = tables.header.phoff, tables.header_ranges[2]
     # patchelf may leave the table inside a segment, where its old place cannot be cut out.
-    in_place = align_up(cursor, 8) + len(table) > len(tables.data) and any(
-        block.start <= old_start and old_end <= block.end for block in blocks
+    in_place = (
+        align_up(cursor, 8) + len(table) > len(tables.data)
+        and any(block.start <= old_start and old_end <= block.end for block in blocks)
+        and not phoff <= old_start < phoff + len(segments)
     )
-    if in_place:
-        patches.append((old_start, table.ljust(old_end - old_start, b"\0")))
     header = tables.header._replace(
-        phoff=moved(tables.header.phoff),
-        phnum=len(split.segments),
+        phoff=moved(phoff),
+        phnum=len(layout.segments),
         shoff=moved(old_start) if in_place else align_up(cursor, 8),
         shnum=len(rows),
         shstrndx=names_index,
     )
-    segments = (segment._replace(offset=moved(segment.offset)) for segment in split.segments)
-    patches.append((0, tables.header_row.pack(*header)))
-    patches.append((tables.header.phoff, tables.pack_segments(segments)))
+    patches += [(0, tables.header_row.pack(*header)), (phoff, segments)]
+    patches += [(old_start, table)] if in_place else []
+    # What is left of an old table would be taken for a payload.
+    cleared = [(start, Span.of_zeros(end - start)) for start, end in tables.header_ranges[1:]]
 
-    source = Patched(tables.data, patches)
+    source = Patched(Patched(source, cleared), patches)
     pieces: list[Piece] = []
     cursor = 0
     for block, shift in zip(blocks, shifts, strict=True):
@@ -96,14 +120,13 @@ def write_elf(
     if not in_place:
         pieces += [bytes(header.shoff - cursor), table]
     write_file(path, stream(pieces))
-    return split.uncut, split.notes
 
 
 def _slack(block: _Block, cursor: int) -> int:
     return (block.start - cursor) // block.alignment * block.alignment
 
 
-def _is_pinned(tables: Tables, block: _Block) -> bool:
+def _holds_program_headers(tables: Tables, block: _Block) -> bool:
     """Kernels before 5.18 take a program's header offset for its address."""
     return is_program(tables) and block.start <= tables.header.phoff < block.end
 
@@ -118,18 +141,8 @@ def _blocks(tables: Tables, rows: Sequence[Section], segments: Sequence[Segment]
     parts += [
         _Block(s.offset, s.end, max(s.alignment, PAGE if s.type == PT_LOAD else 1))
         for s in segments
-        if (s.file_size or s.type == PT_LOAD) and s.end <= len(tables.data)
+        if s.file_size or (s.type == PT_LOAD and s.end <= len(tables.data))
     ]
-    # Bytes that nothing owns are not understood, so they stay unless they are filler.
-    owned = tables.header_ranges + [(s.offset, s.end) for s in tables.segments]
-    owned += [(row.offset, row.end) for row in tables.sections if has_bytes(row)]
-    for start, end in gaps(owned, 0, len(tables.data)):
-        if any(
-            chunk.strip(FILLERS + b"\xcc")
-            for chunk in tables.data.part(start, end - start).chunks()
-        ):
-            parts.append(_Block(start, end, 1))
-
     blocks: list[_Block] = []
     for part in sorted(parts):
         if blocks and (part.start < blocks[-1].end or part.start == blocks[-1].start):

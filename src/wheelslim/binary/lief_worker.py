@@ -10,46 +10,40 @@ import json
 import os
 import signal
 import sys
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import lief
 
 
-def _name(section: Any) -> str:
-    name = section.name
-    return name if isinstance(name, str) else name.decode("latin-1")
-
-
-def _model_elf(path: Path) -> dict[str, Any] | None:
+def _model_elf(file: BufferedReader) -> dict[str, Any] | None:
     config = lief.ELF.ParserConfig()
     config.parse_symtab_symbols = config.parse_symbol_versions = False
     config.parse_notes = config.parse_overlay = config.parse_dyn_symbols = False
-    binary = lief.ELF.parse(path, config)
+    binary = lief.ELF.parse(file, config)
     if binary is None:
         return None
-    sections = [(_name(s), s.virtual_address, s.offset, s.size) for s in binary.sections]
-    has_device_code = any("fatbin" in name.lower() for name, *_ in sections)
     return {
-        "sections": sections,
+        "sections": [(s.virtual_address, s.offset, s.size) for s in binary.sections],
         "segments": [(s.virtual_address, s.file_offset, s.physical_size) for s in binary.segments],
         "relocations": [
             (r.address, r.addend if r.is_rela else None, "RELATIVE" in str(r.type))
-            for r in (binary.dynamic_relocations if has_device_code else ())
+            for r in binary.dynamic_relocations
         ],
     }
 
 
-def _model_pe(path: Path) -> dict[str, Any] | None:
+def _model_pe(file: BufferedReader) -> dict[str, Any] | None:
     config = lief.PE.ParserConfig()
     config.parse_exports = config.parse_imports = config.parse_rsrc = False
     config.parse_signature = config.parse_exceptions = False
-    binary = lief.PE.parse(path, config)
+    binary = lief.PE.parse(file, config)
     if binary is None:
         return None
     return {
         "sections": [
-            (_name(s), s.virtual_address, s.virtual_size, s.pointerto_raw_data, s.sizeof_raw_data)
+            (s.virtual_address, s.virtual_size, s.pointerto_raw_data, s.sizeof_raw_data)
             for s in binary.sections
         ],
         "relocations": [
@@ -58,9 +52,6 @@ def _model_pe(path: Path) -> dict[str, Any] | None:
             for entry in block.entries
             if entry.type == lief.PE.RelocationEntry.BASE_TYPES.DIR64
         ],
-        "directories": [(d.rva, d.size) for d in binary.data_directories],
-        "image_base": binary.optional_header.imagebase,
-        "file_alignment": binary.optional_header.file_alignment,
     }
 
 
@@ -75,7 +66,9 @@ def main() -> None:
         kind, path = json.loads(line)
         model: object
         try:
-            model = (_model_elf if kind == "elf" else _model_pe)(Path(path))
+            # LIEF opens a path as a narrow string, which fails for accented names on Windows.
+            with Path(path).open("rb") as file:
+                model = (_model_elf if kind == "elf" else _model_pe)(file)
         except MemoryError:
             model = "out of memory"
         except Exception:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from wheelslim.errors import MalformedError
@@ -16,6 +17,7 @@ Strip = Literal["none", "debug", "all"]
 
 _WRAPPER = struct.Struct("<IIQQ")
 _WRAPPER_MAGICS = (0x466243B1, 0x48495046)  # CUDA, HIP
+KPACK_MAGIC = b"HIPK"  # of a wrapper that names files instead of pointing at a bundle
 
 
 class Region(NamedTuple):
@@ -36,6 +38,14 @@ class Wrapper(NamedTuple):
     slot: int  # the address of its pointer
     version: int
     target: int | None  # the file offset that it points at, if it can be followed
+    symbol: str = ""  # the undefined symbol through which another library supplies its container
+
+
+class Detach(NamedTuple):
+    """Containers that leave a library, to be found in a device library at load time."""
+
+    soname: str
+    symbols: Mapping[int, str]  # by the container's offset in the original file
 
 
 @dataclass
@@ -46,9 +56,12 @@ class Edit:
     patches: list[tuple[int, Piece]] = field(default_factory=list)
     moves: dict[int, int] = field(default_factory=dict)  # of containers that wrappers point at
     used: dict[Region, int] = field(default_factory=dict)  # bytes of a section still in use
+    detach: Detach | None = None
 
 
 class Outcome(NamedTuple):
+    """What an edit did, for the report."""
+
     stripped: tuple[Region, ...] = ()
     zeroed: int = 0  # freed bytes that could not be cut out
     notes: tuple[str, ...] = ()
@@ -67,9 +80,17 @@ class Host(ABC):
     device_regions: Sequence[Region] = ()
     wrappers: Sequence[Wrapper] = ()
     pinned: frozenset[int] = frozenset()  # offsets that something besides a wrapper points at
+    external_code: str = ""  # says where its device code is, if that is in files of another format
+    needed: Sequence[str] = ()  # the libraries that the loader loads for it
+    exports: Mapping[str, int] = MappingProxyType({})  # symbols in device sections, with offsets
 
     def strippable(self, strip: Strip) -> list[Region]:
+        """The sections that this level of stripping removes."""
         return []
+
+    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
+        """Why `write` could not make this edit, or nothing if it can."""
+        return "it is not an ELF library"
 
     @abstractmethod
     def write(self, edit: Edit, path: Path) -> Outcome:
@@ -84,6 +105,8 @@ def find_wrappers(section: bytes) -> Iterator[tuple[int, int, int]]:
         if magic in _WRAPPER_MAGICS:
             yield position + 8, version, pointer
             position += _WRAPPER.size
+        elif section.startswith(KPACK_MAGIC, position):
+            position += _WRAPPER.size
         elif magic:
             raise MalformedError("its wrapper section holds something that is no wrapper")
         else:
@@ -91,21 +114,28 @@ def find_wrappers(section: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 class Patched:
-    """A file seen through patches that do not overlap."""
+    """A file seen through patches that do not overlap. They may cover patches beneath them."""
 
-    def __init__(self, data: Span, patches: Sequence[tuple[int, Piece]]) -> None:
-        self.data = data
+    def __init__(self, beneath: Span | Patched, patches: Sequence[tuple[int, Piece]]) -> None:
+        self.beneath = beneath
         self.patches = sorted(patches, key=lambda patch: patch[0])
 
     def between(self, start: int, end: int) -> Iterator[Piece]:
+        """The patched bytes of a range."""
         for offset, piece in self.patches:
             low, high = max(offset, start), min(offset + len(piece), end)
             if low < high:
-                yield self.data.part(start, low - start)
+                yield from self._unpatched(start, low)
                 span = piece if isinstance(piece, Span) else Span.of_bytes(piece)
                 yield span.part(low - offset, high - low)
                 start = high
-        yield self.data.part(start, end - start)
+        yield from self._unpatched(start, end)
+
+    def _unpatched(self, start: int, end: int) -> Iterator[Piece]:
+        if start < end and isinstance(self.beneath, Patched):
+            yield from self.beneath.between(start, end)
+        elif start < end and isinstance(self.beneath, Span):
+            yield self.beneath.part(start, end - start)
 
 
 def moved_wrappers(

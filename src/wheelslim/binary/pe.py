@@ -1,12 +1,13 @@
-"""A Windows library or program, as LIEF models it."""
+"""A Windows library or program."""
 
 from __future__ import annotations
 
 import struct
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from wheelslim.binary import pins
 from wheelslim.binary.model import (
     Edit,
     Host,
@@ -18,6 +19,7 @@ from wheelslim.binary.model import (
     moved_wrappers,
 )
 from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.references.model import Loaded, Machine, Program
 from wheelslim.errors import MalformedError
 from wheelslim.support.spans import Piece, Span, align_up, gaps, stream, write_file
 
@@ -27,7 +29,11 @@ WRAPPER_SECTIONS = (".nvFatBi", ".hipFatB")
 
 _U16, _U32, _U64 = struct.Struct("<H"), struct.Struct("<I"), struct.Struct("<Q")
 _FILE_HEADER = struct.Struct("<4sHHIIIHH")
-_PE32_PLUS, _ARM64, _PAGE = 0x20B, 0xAA64, 4096
+_SECTION = struct.Struct("<8s4I12xI")
+_OPTIONAL_HEADER = struct.Struct("<24xQ4xI20xI44xI")
+_DIRECTORY = struct.Struct("<II")
+_PE32_PLUS, _ARM64, _PAGE, _EXECUTABLE = 0x20B, 0xAA64, 4096, 0x20000000
+_MACHINES: dict[int, Machine] = {0x8664: "x86-64", _ARM64: "aarch64"}
 _CERTIFICATES, _DEBUG = 4, 6
 # Offsets in the optional header, in a section's row, and in a debug directory's row.
 _INITIALISED_SIZE, _SECTION_ALIGNMENT, _CHECKSUM, _DIRECTORIES = 8, 32, 64, 112
@@ -41,6 +47,7 @@ class _Section(NamedTuple):
     memory_size: int
     offset: int
     size: int
+    flags: int
 
 
 def is_pe64(data: Span) -> bool:
@@ -57,6 +64,8 @@ def checksum(data: Span) -> int:
 
 
 class Pe(Host):
+    """A 64-bit PE file. LIEF is asked about it only if it has device code."""
+
     def __init__(self, path: Path, modeller: Modeller) -> None:
         self.data = data = Span.of_file(path)
         (self.start,) = data.unpack(_U32, 0x3C)
@@ -65,13 +74,17 @@ class Pe(Host):
         )
         self.optional = self.start + _FILE_HEADER.size
         self.table = self.optional + optional_size
-        data.part(self.table, count * _SECTION_ROW)
-        model = modeller.model("pe", path)
-        self.sections = [_Section(*row) for row in model["sections"]]
-        self.directories: list[tuple[int, int]] = model["directories"]
-        self.file_alignment: int = model["file_alignment"]
-        self.image_base: int = model["image_base"]
-        if len(self.sections) != count or len(self.directories) <= _DEBUG or not self.sections:
+        rows = _SECTION.iter_unpack(data.read(self.table, count * _SECTION_ROW))
+        self.sections = [
+            _Section(name.rstrip(b"\0").decode("latin-1"), address, in_memory, offset, size, flags)
+            for name, in_memory, address, size, offset, flags in rows
+        ]
+        self.image_base, self.file_alignment, self.headers_size, directories = data.unpack(
+            _OPTIONAL_HEADER, self.optional
+        )
+        table = data.read(self.optional + _DIRECTORIES, min(directories, 16) * _DIRECTORY.size)
+        self.directories: list[tuple[int, int]] = list(_DIRECTORY.iter_unpack(table))
+        if len(self.directories) <= _DEBUG or not self.sections:
             raise MalformedError("its PE headers are incomplete")
         for section in self.sections:
             data.part(section.offset, section.size)
@@ -94,11 +107,15 @@ class Pe(Host):
         ]
         self.obstacle = self._find_obstacle()
         if self.device_regions:
-            self._follow_pointers(model["relocations"])
+            self._follow_pointers(modeller.model("pe", path), _MACHINES.get(machine, "other"))
 
     def _find_obstacle(self) -> str:
-        owned = [(0, max(s.offset + s.size for s in self.sections))]
-        if self.signed and not owned[0][1] <= self.size <= len(self.data):
+        last = max(s.offset + s.size for s in self.sections)
+        owned = [(0, self.headers_size), *((r.offset, r.end) for r in self.device_regions)]
+        owned += [
+            (s.offset, s.offset + s.size) for s in self.sections if s.name not in DEVICE_SECTIONS
+        ]
+        if self.signed and not last <= self.size <= len(self.data):
             raise MalformedError("its signature does not lie after its sections")
         if self.signed:
             owned.append((self.size, self.size + self.directories[_CERTIFICATES][1]))
@@ -109,8 +126,11 @@ class Pe(Host):
             (offset,) = self.data.unpack(_U32, row + _DEBUG_OFFSET)
             owned.append((offset, offset + self.data.unpack(_U32, row + _DEBUG_SIZE)[0]))
         for start, end in gaps(owned, 0, len(self.data)):
-            if not self.data.part(start, end - start).is_zero():
+            if self.data.part(start, end - start).is_zero():
+                continue
+            if end == len(self.data):
                 return f"{end - start:,} bytes are appended after its PE structures"
+            return f"{end - start:,} bytes at offset {start:,} belong to no PE structure"
         return ""
 
     def _debug_rows(self) -> range:
@@ -124,21 +144,44 @@ class Pe(Host):
                 return address - section.address + section.offset
         return None
 
-    def _follow_pointers(self, relocations: list[int]) -> None:
-        wrappers = []
+    def _loaded(self, section: _Section) -> Loaded:
+        size = min(section.size, section.memory_size)
+        return Loaded(section.address, self.data.part(section.offset, size))
+
+    def _follow_pointers(self, model: dict[str, Any], machine: Machine) -> None:
+        rows = [[s.address, s.memory_size, s.offset, s.size] for s in self.sections]
+        if rows != model["sections"]:
+            raise MalformedError("LIEF reads its headers differently than they are written")
+        wrappers, wrapped = [], []
         for section in self.sections:
             if section.name in WRAPPER_SECTIONS:
-                content = self.data.read(section.offset, min(section.size, section.memory_size))
+                content = self._loaded(section).data.read()
                 for position, version, pointer in find_wrappers(content):
                     target = self.offset_of(pointer - self.image_base)
                     if target is None:
                         raise MalformedError("a wrapper points outside the file")
                     wrappers.append(Wrapper(section.address + position, version, target))
+                    wrapped.append(pointer - self.image_base)
         self.wrappers = wrappers
-        places = map(self.offset_of, set(relocations) - {wrapper.slot for wrapper in wrappers})
-        pointers = (int.from_bytes(self.data.peek(p, 8), "little") for p in places if p is not None)
-        targets = (self.offset_of(pointer - self.image_base) for pointer in pointers)
-        self.pinned = frozenset(target for target in targets if target is not None)
+        places = map(self.offset_of, {*model["relocations"]} - {w.slot for w in wrappers})
+        pointers = {
+            int.from_bytes(self.data.peek(place, 8), "little") - self.image_base
+            for place in places
+            if place is not None
+        }
+        host = [s for s in self.sections if s.name not in (*DEVICE_SECTIONS, *WRAPPER_SECTIONS)]
+        code = [self._loaded(section) for section in host if section.flags & _EXECUTABLE]
+        # Addresses here count from the image's base, and code and data may hold those as numbers.
+        constants = [self._loaded(section) for section in host if not section.flags & _EXECUTABLE]
+        starts = {section.address for section in host}
+        device = [
+            pins.device_section(address, data, wrapped, address + len(data) in starts)
+            for address, data in (
+                self._loaded(s) for s in self.sections if s.name in DEVICE_SECTIONS
+            )
+        ]
+        pinned = pins.pinned_addresses(Program(machine, code, constants), device, pointers)
+        self.pinned = frozenset(place for place in map(self.offset_of, pinned) if place is not None)
 
     def write(self, edit: Edit, path: Path) -> Outcome:
         patches = list(edit.patches)

@@ -14,7 +14,15 @@ from wheelslim.errors import MalformedError
 from wheelslim.support.spans import Span
 
 MAGIC = b"\x7fELF"
-SHT_NULL, SHT_SYMTAB, SHT_RELA, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 0, 2, 4, 8, 9, 11
+ET_EXEC, ET_DYN = 2, 3
+EM_ARM, EM_X86_64, EM_AARCH64 = 40, 62, 183
+PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 0, 1, 2, 3, 4, 6
+PT_GNU_STACK, PT_GNU_PROPERTY = 0x6474E551, 0x6474E553
+PF_X, PF_W, PF_R = 1, 2, 4
+SHT_NULL, SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA = 0, 1, 2, 3, 4
+SHT_DYNAMIC, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 6, 7, 8, 9, 11
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
+GLOBAL_OBJECT = 0x11  # a symbol's binding and type
 SHN_LORESERVE, SHN_ABS, SHN_XINDEX = 0xFF00, 0xFFF1, 0xFFFF
 
 
@@ -95,12 +103,23 @@ class Tables:
         ):
             raise MalformedError("the ELF header gives a wrong size for its tables' rows")
         self.sections = self._read_sections()
-        rows = self.segment_row.iter_unpack(
-            data.read(header.phoff, header.phnum * header.phentsize) if header.phnum else b""
-        )
+        size = self.segment_row.size
+        table = data.read(header.phoff, header.phnum * size) if header.phnum else b""
         self.segments = [
-            Segment._make(row if self.wide else (row[0], row[6], *row[1:6], row[7])) for row in rows
+            self.unpack_segment(table[n : n + size]) for n in range(0, len(table), size)
         ]
+
+    def unpack_segment(self, data: bytes) -> Segment:
+        """Read one program header."""
+        row = self.segment_row.unpack(data)
+        return Segment._make(row if self.wide else (row[0], row[6], *row[1:6], row[7]))
+
+    def offset_of(self, address: int) -> int | None:
+        """The file offset of the byte that is loaded at an address."""
+        for segment in self.segments:
+            if segment.type == PT_LOAD and 0 <= address - segment.address < segment.file_size:
+                return address - segment.address + segment.offset
+        return None
 
     def _read_sections(self) -> list[Section]:
         if not self.header.shoff:

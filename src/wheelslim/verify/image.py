@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import CHUNK, Span, gaps
+
+WRITABLE, EXECUTABLE = 0x2, 0x1  # as ELF's segments spell them
+_WRAPPER_MAGIC = re.compile(rb"\xb1CbF|FPIH")
+_WRAPPER_SIZE = 24
+# Filler, and the stale header tables that patchelf leaves, never have so many other bytes in a row.
+_PAYLOAD = re.compile(rb"[^\0XZ]{16}")
 
 
 class Mapping(NamedTuple):
+    """Bytes of the file that are loaded together."""
+
     address: int
     offset: int
     file_size: int
@@ -18,26 +28,41 @@ class Mapping(NamedTuple):
 
 
 class SectionView(NamedTuple):
+    """A section with its bytes."""
+
     name: str
     address: int
     data: Span
     loaded: bool
     traits: tuple[object, ...] = ()
+    kind: str = ""  # ELF's section type
+    permissions: int = 0  # what it needs of its mapping, besides being read
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.data)
 
 
 @dataclass
 class Image:
+    """What the verifier knows of one library."""
+
     data: Span
     mappings: list[Mapping]
     sections: list[SectionView] = field(default_factory=list)
-    host_sections: dict[int, str] = field(default_factory=dict)  # loaded ones, by index
+    host_sections: dict[int, SectionView] = field(default_factory=dict)  # loaded ones, by index
     facts: dict[str, object] = field(default_factory=dict)  # none of which an edit may change
-    optional_facts: set[object] = field(default_factory=set)  # which may go, but never change
     headers: list[tuple[int, int]] = field(default_factory=list)  # file ranges that edits touch
     pointers: dict[int, int] = field(default_factory=dict)  # each wrapper's slot, and its target
     pointer_places: list[tuple[int, int]] = field(default_factory=list)  # as addresses
     device_ranges: list[tuple[int, int]] = field(default_factory=list)  # as addresses
     faults: list[str] = field(default_factory=list)  # what a loader would refuse
+    machine: str = ""  # "x86-64", "aarch64", "other", or nothing for a file without host code
+    has_plain_addresses: bool = False  # code and data may hold addresses as numbers
+    imports: set[int] = field(default_factory=set)  # wrappers' slots that a symbol fills
+    dynamic: list[tuple[int, int]] = field(default_factory=list)  # ELF's tags and values
+    other_pointers: list[int] = field(default_factory=list)  # into the device ranges, in PE
+    unowned: list[tuple[int, int]] = field(default_factory=list)  # file ranges with a payload
 
     def address_of(self, offset: int) -> int | None:
         found = (m for m in self.mappings if 0 <= offset - m.offset < m.file_size)
@@ -52,3 +77,28 @@ class Image:
         if not mapping or address - mapping.address >= mapping.file_size:
             return Span.of_zeros(0)
         return self.data.part(mapping.offset, mapping.file_size).part(address - mapping.address)
+
+
+def wrapper_slots(section: SectionView) -> Iterator[tuple[int, int]]:
+    """The address and the stored value of the pointer in each wrapper of a section."""
+    content, position = section.data.read(), 0
+    while position + _WRAPPER_SIZE <= len(content):
+        if _WRAPPER_MAGIC.match(content, position):
+            stored = int.from_bytes(content[position + 8 : position + 16], "little")
+            yield section.address + position + 8, stored
+            position += _WRAPPER_SIZE
+        else:
+            position += 8
+
+
+def payloads(data: Span, owned: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Of each file range outside `owned` that holds data, the part from its first to its last."""
+    for start, end in gaps(owned, 0, len(data)):
+        first = last = None
+        for offset in range(start, end, CHUNK):
+            chunk = data.read(offset, min(CHUNK, end - offset))
+            if (found := _PAYLOAD.search(chunk)) and (backwards := _PAYLOAD.search(chunk[::-1])):
+                first = offset + found.start() if first is None else first
+                last = offset + len(chunk) - backwards.start()
+        if first is not None and last is not None:
+            yield first, last

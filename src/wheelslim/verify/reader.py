@@ -13,6 +13,7 @@ from wheelslim.verify.pe_image import read_pe
 
 
 def read_image(data: Span) -> Image:
+    """Read a file on disk: an ELF or PE library, or else bare device code."""
     assert isinstance(data.source, NamedFile)
     head = data.peek(0, 4)
     try:

@@ -1,0 +1,42 @@
+"""Open libraries as the planner does, and have them linted."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support.programs import tool
+from wheelslim.binary.detect import open_host
+from wheelslim.binary.modeller import Modeller
+
+
+@contextlib.contextmanager
+def host_opener():
+    """Gives a function from a library's bytes to its `Host`. Files go in the current folder."""
+    with contextlib.closing(Modeller()) as modeller:
+
+        def open_bytes(data):
+            path = Path(tempfile.mkdtemp(dir=Path.cwd()), "library")
+            path.write_bytes(data)
+            return open_host(path, modeller)
+
+        yield open_bytes
+
+
+def pinned_wrappers(host) -> list[int]:
+    """The positions, in file order, of the wrapped containers that hold a pinned offset."""
+    starts = sorted({wrapper.target for wrapper in host.wrappers})
+    sizes = [16 + int.from_bytes(host.data.read(start + 8, 8), "little") for start in starts]
+    return [
+        index
+        for index, (start, size) in enumerate(zip(starts, sizes, strict=True))
+        if any(start <= offset < start + size for offset in host.pinned)
+    ]
+
+
+def lint(path) -> set[str]:
+    """eu-elflint's complaints, without the numbers that an edit may change."""
+    done = subprocess.run([tool("eu-elflint"), "--gnu-ld", path], capture_output=True, text=True)
+    lines = set((done.stdout + done.stderr).splitlines()) - {"No errors"}
+    return {re.sub(r"\[ *\d+\]|\b(0x[0-9a-f]+|\d+)\b", "N", line) for line in lines}
