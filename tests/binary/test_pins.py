@@ -7,7 +7,7 @@ import pytest
 from support import instructions
 from support.elf import AARCH64, X86_64, make_library
 from support.fatbins import SIGNATURE, targets
-from support.hosts import host_opener, pinned_wrappers
+from support.hosts import pinned_wrappers
 from support.images import loads, read_elf
 from support.synthetic import fatbin_of, patched
 from support.wheels import fixture
@@ -16,12 +16,6 @@ FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=9000) for n in range(4)]
 FORMS = {name: (X86_64, form) for name, form in instructions.X86.items()}
 FORMS |= {name: (AARCH64, form) for name, form in instructions.AARCH64_PLAIN.items()}
 FORMS |= {name: (AARCH64, form) for name, form in instructions.AARCH64_INDIRECT.items()}
-
-
-@pytest.fixture(scope="module")
-def host_of():
-    with host_opener() as opener:
-        yield opener
 
 
 def using(form, machine=X86_64, index=2, offset=0):

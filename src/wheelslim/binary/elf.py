@@ -188,8 +188,10 @@ class Elf(Host):
         }
         relocations = self._pointers.relocations if self._pointers else {}
         imports = import_containers(self._dynamic, detach.soname, names, relocations)
-        if not names or detach.symbols.keys() - {wrapper.target for wrapper in self.wrappers}:
-            raise NotDetachableError("its device code is not reached through wrappers")
+        wrapped = {wrapper.target for wrapper in self.wrappers}
+        pinned = self._pointers.pinned_containers() if self._pointers else set()
+        if not names or not detach.symbols.keys() <= wrapped - pinned:
+            raise NotDetachableError("its device code is not reached through wrappers alone")
         return imports
 
     def _plan(self, used: Mapping[Region, int], imports: Imports | None) -> Layout:

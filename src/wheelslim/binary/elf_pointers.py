@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -153,6 +154,15 @@ class Pointers:
             offset_tables=[self._loaded(row) for name, row in sections if name == b".rodata"],
             global_offset_tables=sorted(address for address in offset_tables if address < 2**62),
         )
+
+    def pinned_containers(self) -> set[int | None]:
+        """The offsets at which the containers start that hold a pinned address."""
+        return {
+            self._tables.offset_of(section.starts[position - 1])
+            for section in self._sections.values()
+            for address in self._pinned
+            if address < section.end and (position := bisect_right(section.starts, address))
+        }
 
     def addressed_size(self, index: int) -> int:
         """How much of a device section has to stay loaded."""

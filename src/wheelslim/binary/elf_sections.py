@@ -10,6 +10,7 @@ from wheelslim.support.elf_tables import (
     SHF_ALLOC,
     SHN_ABS,
     SHN_LORESERVE,
+    SHT_DYNAMIC,
     SHT_DYNSYM,
     SHT_NOBITS,
     SHT_NULL,
@@ -123,10 +124,15 @@ def _symbols(
     """`indexed` says that relocations count on the symbols' positions, so none may go."""
     device = {i for i, name in enumerate(tables.names) if b"fatbin" in name}
     changed = {i for i, row in enumerate(rows) if row != tables.sections[i]}
+    dynamic = {
+        tables.sections[i].address: rows[i].address for i in changed if rows[i].type == SHT_DYNAMIC
+    }
     kept, locals_ = [], 0
     for position, symbol in enumerate(tables.symbols(index)):
         if symbol.section in device and symbol.value in moves:
             symbol = symbol._replace(value=moves[symbol.value])
+        if symbol.section == SHN_ABS and symbol.value in dynamic:  # _DYNAMIC, on aarch64
+            symbol = symbol._replace(value=dynamic[symbol.value])
         if symbol.section in changed:
             symbol = _following(symbol, tables.sections[symbol.section], rows[symbol.section])
         if symbol.section < SHN_LORESERVE and numbers.get(symbol.section) != symbol.section:

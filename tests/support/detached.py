@@ -1,0 +1,76 @@
+"""Move a library's containers into device libraries, with no planner and no change to them."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelslim.binary.device_library import Exported, device_library
+from wheelslim.binary.model import Detach, Edit
+from wheelslim.gpu import scan
+from wheelslim.support.spans import Span, stream, write_file
+from wheelslim.verify.host import verify_host
+from wheelslim.verify.linker import join
+from wheelslim.verify.reader import read_image
+
+SONAME = "libdevice.so"
+
+
+def plan(host, staying=(), salt=b"") -> tuple[Edit, list[Exported]]:
+    """Detach the wrapped containers, but for the positions in `staying`. No other one moves."""
+    wrapped = sorted({wrapper.target for wrapper in host.wrappers} - {None})
+    leaving = {offset for index, offset in enumerate(wrapped) if index not in staying}
+    edit, symbols, exported = Edit("debug"), {}, []
+    for region in host.device_regions:
+        edit.used[region] = 0
+        for container in scan.walk(host.data.part(region.offset, region.size)):
+            span = container.span
+            if span.offset not in leaving:
+                edit.used[region] = span.offset + len(span) - region.offset
+                continue
+            name = symbols[span.offset] = "code_" + hashlib.sha256(salt + span.read()).hexdigest()
+            exported.append(Exported(name, region.name, container.alignment, [span]))
+            edit.patches.append((span.offset, Span.of_zeros(len(span))))
+    edit.detach = Detach(SONAME, symbols)
+    return edit, exported
+
+
+def write_device_libraries(host, folder: Path, exported, parts=0) -> None:
+    """With `parts`, the first library holds nothing but the names of that many others."""
+    names = [f"libpart{number}.so" for number in range(parts)]
+    contents = {SONAME: ([] if parts else exported, names)}
+    contents |= {name: (exported[number::parts], []) for number, name in enumerate(names)}
+    for name, (containers, needed) in contents.items():
+        write_file(folder / name, stream(device_library(host, name, containers, needed)))
+
+
+@dataclass
+class Detached:
+    """A host library beside its device libraries."""
+
+    original: Span
+    path: Path
+
+    def verify(self) -> None:
+        """Check the host, and that each detached wrapper leads to the bytes that it led to."""
+        old, new = read_image(self.original), read_image(Span.of_file(self.path))
+        verify_host(old, new, [], "debug", SONAME)
+        joined = join(new, self._sibling)
+        assert joined.keys() == old.pointers.keys() - new.pointers.keys() != set()
+        for slot, (image, address) in joined.items():
+            before = scan.parse(old.bytes_from(old.pointers[slot])).span
+            assert before.equals(image.bytes_from(address).part(0, len(before)))
+
+    def _sibling(self, name: str):
+        path = self.path.with_name(name)
+        return read_image(Span.of_file(path)) if path.exists() else None
+
+
+def detach(host, folder: Path, staying=(), parts=0) -> Detached:
+    """Write the host as `host.so`, and its device libraries, into a new folder."""
+    edit, exported = plan(host, staying)
+    assert host.why_not_detachable(edit.detach, edit.used) == ""
+    folder.mkdir()
+    host.write(edit, folder / "host.so")
+    (folder / "host.so").chmod(0o755)
+    write_device_libraries(host, folder, exported, parts)
+    return Detached(host.data, folder / "host.so")

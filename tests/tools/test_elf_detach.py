@@ -1,0 +1,120 @@
+"""Detached libraries with real linkers, loaders, and the tools that meet them later."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+from support.detached import SONAME, detach
+from support.hosts import host_opener, lint
+from support.loader import registered_targets
+from support.programs import run, tool
+from support.synthetic import fatbin_of
+from support.wheels import FIXTURES, fixture
+
+pytestmark = pytest.mark.tools
+
+SOURCES = FIXTURES.parent / "src"
+LIBRARIES = [
+    "plain.so",
+    "gold.so",
+    "lld.so",
+    "mold.so",
+    "relr.so",
+    "patched.so",
+    "rdc.so",
+    "hip.so",
+]
+LATER = {
+    "strip": ["strip", "--strip-all"],
+    "patchelf": ["patchelf", "--add-needed", "libdl.so.2", "--set-soname", "long" * 99],
+}
+OPENER = """
+#include <dlfcn.h>
+#include <stdio.h>
+#include "fatbin.h"
+
+int main(int count, char **words) {
+    void *library = dlopen(words[1], RTLD_NOW);
+    if (!library) return puts(dlerror()), 1;
+    const struct wrapper *(*get)(int) = dlsym(library, "fixture_wrapper");
+    for (int index = 0; get(index); ++index)
+        printf("%d ", is_sound(get(index)) ? next_slice(get(index)->fatbin, 0)->arch : 0);
+}
+"""
+LINKS = [
+    *itertools.product(["gcc"], ["bfd", "gold", "lld", "mold"], ["--hash-style=sysv", "-z,now"]),
+    ("gcc", "bfd", "-z,pack-relative-relocs,--hash-style=both"),
+    ("gcc", "bfd", "-z,noseparate-code,-rpath,/nowhere,--disable-new-dtags"),
+    ("gcc", "bfd", "--default-symver,--spare-dynamic-tags=1"),
+    ("gcc", "lld", "--pack-dyn-relocs=relr,-rpath,/nowhere"),
+    ("gcc", "mold", "--pack-dyn-relocs=relr"),
+    ("musl-gcc", "bfd", "-z,now"),
+    ("musl-gcc", "bfd", "--spare-dynamic-tags=1"),
+    ("aarch64-linux-gnu-gcc", "bfd", "-z,now"),
+    ("aarch64-linux-gnu-gcc", "bfd", "--spare-dynamic-tags=1,--hash-style=both"),
+    ("aarch64-linux-gnu-gcc", "gold", "-z,now"),
+]
+
+
+@pytest.fixture(scope="module")
+def host_of():
+    with host_opener() as opener:
+        yield opener
+
+
+@pytest.mark.parametrize("name", [*LIBRARIES, "aarch64.so", "musl.so", "program_pie"])
+def test_elflint_has_no_new_complaint(host_of, tmp_path, name):
+    result = detach(host_of(fixture(name)), tmp_path / "out", parts=1)
+    assert lint(result.path) <= lint(FIXTURES / name)
+    assert lint(result.path.with_name(SONAME)) == lint(tmp_path / "out/libpart0.so") == set()
+
+
+@pytest.mark.parametrize("later", LATER)
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_later_tools_keep_it_loading(host_of, tmp_path, name, later):
+    result = detach(host_of(fixture(name)), tmp_path / "out")
+    program, *words = LATER[later]
+    for path in (result.path, result.path.with_name(SONAME)):
+        run(tool(program), *words, path)
+    assert registered_targets(result.path) == registered_targets(FIXTURES / name)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+@pytest.mark.parametrize(("compiler", "linker", "flags"), LINKS)
+def test_each_linker_and_loader(host_of, tmp_path, compiler, linker, flags, is_patched):
+    is_arm = compiler.startswith("aarch64")
+    emulator = [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"] if is_arm else []
+    for name, target in (("first", "sm_80"), ("second", "sm_90")):
+        Path(name).write_bytes(fatbin_of(target, size=100_000))
+    words = ["-shared", "-fPIC", "-O2", '-DFIRST="first"', '-DSECOND="second"']
+    words += [f"-fuse-ld={linker}", f"-Wl,{flags}", SOURCES / "embedded.c"]
+    run(tool(compiler), *words, "-o", "a.so")
+    if is_patched:
+        run(tool("patchelf"), "--force-rpath", "--set-rpath", "$ORIGIN/../demo.libs", "a.so")
+    Path("opener.c").write_text(OPENER)
+    run(tool(compiler), f"-I{SOURCES}", "opener.c", "-o", "opener")
+    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out", parts=2)
+    result.verify()
+    assert run(*emulator, "./opener", result.path) == "80 90 "
+    assert result.path.stat().st_size < Path("a.so").stat().st_size - 100_000
+    assert lint(result.path) <= lint("a.so")
+
+
+def test_a_program_links_against_a_detached_library(host_of, tmp_path):
+    result = detach(host_of(fixture("padded.so")), tmp_path / "out", parts=2)
+    Path("main.c").write_text(
+        "int fixture_answer(void); int main() { return fixture_answer() - 42; }"
+    )
+    run(tool("gcc"), "main.c", result.path, "-o", "main")
+    run("./main")
+
+
+@pytest.mark.parametrize("name", ["plain.so", "rdc.so"])
+def test_cuobjdump_reads_the_device_library(host_of, tmp_path, name):
+    def listed(path):
+        copy = shutil.copy(path, "listed.so")
+        return sorted(run(tool("cuobjdump"), "-all", "-lelf", "-lptx", copy).splitlines())
+
+    result = detach(host_of(fixture(name)), tmp_path / "out")
+    assert listed(result.path.with_name(SONAME)) == listed(FIXTURES / name) != []
