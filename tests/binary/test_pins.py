@@ -13,6 +13,8 @@ from support.synthetic import fatbin_of, patched
 from support.wheels import fixture
 
 FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=9000) for n in range(4)]
+# Stores to the stack, the last cut short. Read from a wrong byte, they stay out of step.
+STORES = bytes.fromhex("40 88 b4 24 3a 05 00 00") * 20 + bytes.fromhex("40 88 b4 24")
 FORMS = {name: (X86_64, form) for name, form in instructions.X86.items()}
 FORMS |= {name: (AARCH64, form) for name, form in instructions.AARCH64_PLAIN.items()}
 FORMS |= {name: (AARCH64, form) for name, form in instructions.AARCH64_INDIRECT.items()}
@@ -52,10 +54,18 @@ def test_a_section_anchor_pins_what_it_reaches(host_of):
         using(instructions.X86["lea"], offset=5000),
         # The same bytes as `mov eax, [rip + ...]`, inside the immediate of a movabs.
         using(lambda at, to: b"\x48\xb8\0\0" + instructions.X86["mov eax"](at + 4, to)),
+        using(lambda at, to: STORES + instructions.X86["mov eax"](at + len(STORES), to)),
         using(instructions.overwritten, AARCH64),
         using(instructions.X86["lea"], index=3, offset=len(FATBINS[3])),
     ],
-    ids=["no code", "deep inside", "part of an instruction", "overwritten", "the next section"],
+    ids=[
+        "no code",
+        "deep inside",
+        "part of an instruction",
+        "in repetitive code",
+        "overwritten",
+        "the next section",
+    ],
 )
 def test_chance_matches_pin_nothing(host_of, library):
     assert host_of(library).pinned == frozenset()

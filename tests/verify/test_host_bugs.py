@@ -119,7 +119,7 @@ BUGS = {
     ),
     "a note that is pointed at moves": (
         make_library(FATBINS, pointers=lambda starts: [64 + 7 * 56]),
-        replacing(Pointers, "addressed_tables", set()),
+        replacing(Pointers, "points_at_any", lambda *given: False),
         "a relocation points at .* .note.gnu.build-id moved",
     ),
     "the end of a pinned fatbin is cut": (

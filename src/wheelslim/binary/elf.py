@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -209,10 +209,10 @@ class Elf(Host):
             needed = len(dynamic.pack(imports.entries, {}))
             sizes[dynamic.index] = max(needed, self.tables.sections[dynamic.index].size)
 
-        def addressed() -> set[int]:
-            return pointers.addressed_tables if pointers else set()
+        def is_addressed(indices: Collection[int]) -> bool:
+            return bool(pointers and pointers.points_at_any(indices))
 
-        layout = Planner(dynamic, holes, self._unowned, addressed, self.page_size, sizes).plan()
+        layout = Planner(dynamic, holes, self._unowned, is_addressed, self.page_size, sizes).plan()
         if not layout:
             raise NotDetachableError("its dynamic tables cannot move into the room that is freed")
         freed = sum(region.size - size for region, size in used.items())

@@ -51,7 +51,7 @@ class Planner:
     dynamic: Dynamic
     holes: Sequence[Hole]
     unowned: Sequence[tuple[int, int]]  # file ranges that keep their bytes and offsets
-    addressed: Callable[[], Collection[int]]  # finds the sections that the program points at
+    is_addressed: Callable[[Collection[int]], bool]  # the program points at one of these sections
     page_size: int
     sizes: Mapping[int, int] = field(default_factory=dict)  # of tables with new content
 
@@ -72,7 +72,7 @@ class Planner:
                 layouts += [self._lay_out(extra_rows, groups, home) for home in homes]
         possible = (layout for layout in layouts if layout)
         for layout in sorted(possible, key=lambda layout: layout.uncut):
-            if not layout.moved or not {*layout.moved} & {*self.addressed()}:
+            if not layout.moved or not self.is_addressed(layout.moved):
                 return layout
         return None
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from wheelslim.binary import pins
 from wheelslim.binary.elf_dynamic import DT_PLTGOT, Dynamic, Relocation, name_at
 from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.binary.model import Wrapper, find_wrappers
-from wheelslim.binary.references.model import Loaded, Machine, Program, Sought
+from wheelslim.binary.references.model import Loaded, Machine, Program, Range, Sought
 from wheelslim.errors import MalformedError
 from wheelslim.support.elf_tables import (
     EM_AARCH64,
@@ -44,6 +44,7 @@ class Pointers:
         self._dynamic, self._device = dynamic, device
         self._tables = tables = dynamic.tables
         self._is_wide = tables.word.format == "<Q"
+        self._searched: dict[tuple[Range, ...], bool] = {}
         self.wrappers: list[Wrapper] = []
         self.relocations: dict[int, Relocation] = {}  # of the wrappers that have a RELA one
         symbols, strings = dynamic.symbols(), dynamic.strings()
@@ -168,26 +169,25 @@ class Pointers:
         """How much of a device section has to stay loaded."""
         return pins.addressed_size(self._sections[index], self._pinned)
 
-    @cached_property
-    def addressed_tables(self) -> set[int]:
-        """The indices of the loader's tables that the program itself also points at."""
+    def points_at_any(self, indices: Collection[int]) -> bool:
+        """Whether the program itself points at one of these tables of the loader's."""
+        if any(symbol.section in indices for symbol in self._defined):
+            return True
+        # Only these get symbols from linkers and their scripts, so only these are searched for.
+        windows = tuple(
+            (row.address, row.address + (row.size if row.type == SHT_NOTE else 1))
+            for index, row in enumerate(self._tables.sections)
+            if index in indices and row.type in (SHT_NOTE, SHT_DYNAMIC)
+        )
+        if windows and windows not in self._searched:
+            self._searched[windows] = self._program.machine == "other" or self._uses(
+                sorted(windows)
+            )
+        return self._searched.get(windows, False)
+
+    def _uses(self, windows: Sequence[Range]) -> bool:
         from wheelslim.binary.references.search import find_references
 
-        # Only these get symbols from linkers and their scripts, so only these are searched for.
-        ranges = {
-            index: (row.address, row.address + (row.size if row.type == SHT_NOTE else 1))
-            for index, row in enumerate(self._tables.sections)
-            if row.type in (SHT_NOTE, SHT_DYNAMIC) and row.flags & SHF_ALLOC and row.size
-            if self._tables.offset_of(row.address) == row.offset
-        }
-        addressed = {symbol.section for symbol in self._defined}
-        if self._program.machine == "other" or not ranges:
-            return addressed | ranges.keys()
-        windows = sorted(ranges.values())
         sought = Sought([start for start, _ in windows], windows, windows)
         used = {*self._others.values(), *find_references(self._program, sought)}
-        return addressed | {
-            index
-            for index, (start, end) in ranges.items()
-            if any(start <= address < end for address in used)
-        }
+        return any(start <= address < end for start, end in windows for address in used)

@@ -17,7 +17,7 @@ from wheelslim.verify.elf_image import WRAPPER_SECTIONS
 from wheelslim.verify.image import EXECUTABLE, Image, SectionView
 
 _CHUNK, _MARGIN = 2**20, 256
-_RUN_UP = 64
+_RUN_UP = 1024
 _FOLLOWED_INSTRUCTIONS, _NOP = 32, 0xD503201F
 
 

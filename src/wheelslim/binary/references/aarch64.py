@@ -51,7 +51,12 @@ _BRANCH_ON_BIT = _Form(0x7E000000, 0x36000000)
 def search(program: Program, sought: Sought) -> Iterator[int]:
     """The sought addresses that the program's instructions form or can reach from an anchor."""
     near, within = Windows(sought.near), Windows(sought.within)
-    reach = [(start - _ANCHOR_BEFORE, start + _ANCHOR_AFTER) for start in sought.starts]
+    reach = [
+        (max(low, start - _ANCHOR_BEFORE), min(high, start + _ANCHOR_AFTER))
+        for low, high in sought.within
+        for start in sought.starts
+        if low <= start < high
+    ]
     pages = Windows((low - low % _PAGE, high) for low, high in [*reach, *sought.near])
     starts = set(sought.starts)
     for code in program.code:

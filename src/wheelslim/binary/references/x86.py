@@ -17,8 +17,9 @@ from wheelslim.binary.references.windows import Windows, words
 
 _LONGEST_IMMEDIATE, _LONGEST_INSTRUCTION = 4, 15
 _HEADER_SIZE = 16
-# A disassembler falls into step with the real instructions within a few of them.
-_RUN_UPS = (64, 63, 62, 61)
+# A disassembler falls into step with the real instructions soon, but in repetitive code it can
+# take dozens of them.
+_RUN_UPS = (1024, 1023)
 _WIDE_LEA_OR_MOV = (b"\x48\x8d", b"\x4c\x8d", b"\x48\x8b", b"\x4c\x8b")
 _RELATIVE = re.compile(r"\[rip ([+-]) (\w+)\]")
 _NUMBER = re.compile(r"0x[0-9a-f]+")
