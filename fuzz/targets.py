@@ -8,17 +8,19 @@ from wheelslim.binary.elf import Elf
 from wheelslim.binary.model import Edit
 from wheelslim.binary.modeller import Modeller
 from wheelslim.binary.pe import Pe, is_pe64
-from wheelslim.core.options import Options, parse_options
 from wheelslim.errors import InputError
 from wheelslim.gpu import cubin, kernels, scan
+from wheelslim.gpu.encoding import Encoding
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.gpu.writers import writer_for
+from wheelslim.options.parse import parse_options
 from wheelslim.support.spans import OpenFile, Span, stream
 from wheelslim.verify.content import fingerprint
 from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Archive
 
-ENCODING = Options(effort="fast").encoding
+ENCODING = Encoding("lz4", 3, 3, strip_debug=True, only_changed=True)
 _MODELLER = Modeller()
 _SCRATCH = tempfile.TemporaryDirectory()
 
@@ -28,11 +30,12 @@ def container(data: bytes) -> None:
     list(scan.search(Span.of_bytes(data)))
     found = scan.parse(Span.of_bytes(data))
     kept = found.slices[:-1]
-    encoded = [found.encode(batch, ENCODING) for batch in found.batches(kept)]
-    written = b"".join(stream(found.assemble(kept, encoded)))
+    writer = writer_for(found)
+    encoded = [writer.encode(batch, ENCODING) for batch in found.batches(kept)]
+    written = b"".join(stream(writer.assemble(writer.cheapest(kept, encoded))))
     assert len(written) <= len(found.span)
     again = scan.parse(Span.of_bytes(written))
-    assert [again.identity(s) for s in again.slices] == [found.identity(s) for s in kept]
+    assert [(s.target, s.opaque) for s in again.slices] == [(s.target, s.opaque) for s in kept]
 
 
 def device_elf(data: bytes) -> None:
@@ -71,7 +74,7 @@ def options(data: bytes) -> None:
     """Lists of GPUs, sizes and driver versions."""
     for key in ("arch", "max_size", "min_driver", "auditwheel_args"):
         with suppress(InputError):
-            for entry in parse_options({key: data.decode(errors="replace")}).arch:
+            for entry in parse_options({key: data.decode(errors="replace")}).slimming.defaults.arch:
                 assert all(str(gpu) for gpu in entry.gpus)
 
 

@@ -8,7 +8,7 @@ from support.wheels import assert_record_valid, make_wheel, members
 
 import wheelslim
 from wheelslim.binary.modeller import Modeller
-from wheelslim.core import workspace
+from wheelslim.inventory import reader
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +41,7 @@ def _lasting_modeller():
 def shared_lief(_lasting_modeller):
     """One LIEF process for all of a module's runs, since each start takes half a second."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workspace, "Modeller", lambda: _lasting_modeller)
+        patch.setattr(reader, "Modeller", lambda: _lasting_modeller)
         yield
 
 

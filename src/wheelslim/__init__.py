@@ -1,7 +1,6 @@
 """Make finished GPU wheels smaller, and prove what was kept."""
 
 from wheelslim.api import check, diff, repair, show, split
-from wheelslim.core.report import RepairReport
 from wheelslim.errors import (
     InputError,
     MachineError,
@@ -10,10 +9,11 @@ from wheelslim.errors import (
     VerificationError,
     WheelslimError,
 )
-from wheelslim.operations.check import CheckReport
-from wheelslim.operations.diff import DiffReport
-from wheelslim.operations.show import ShowReport
-from wheelslim.operations.split import SplitReport
+from wheelslim.reports.check import CheckReport
+from wheelslim.reports.diff import DiffReport
+from wheelslim.reports.repair import RepairReport
+from wheelslim.reports.show import ShowReport
+from wheelslim.reports.split import SplitReport
 
 __all__ = [
     "CheckReport",

@@ -1,4 +1,7 @@
-"""The Python functions. They print nothing and read no configuration file."""
+"""The Python functions. They print nothing and read no configuration file.
+
+Each imports its operation when it is called, so that importing wheelslim loads no codec.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wheelslim.core.options import (
-    ArchList,
-    Naming,
-    Options,
-    SlimOptions,
-    StrPath,
-    check_key,
-    parse_options,
-)
-from wheelslim.core.report import RepairReport
 from wheelslim.errors import InputError
-from wheelslim.operations import check as checking
-from wheelslim.operations import diff as diffing
-from wheelslim.operations import repair as repairing
-from wheelslim.operations import show as showing
-from wheelslim.operations import split as splitting
+from wheelslim.options.keywords import ArchList, SlimOptions, StrPath
+from wheelslim.options.model import Naming, Options
+from wheelslim.options.parse import check_key, parse_options
+from wheelslim.reports.check import CheckReport
+from wheelslim.reports.diff import DiffReport
+from wheelslim.reports.repair import RepairReport
+from wheelslim.reports.show import ShowReport
+from wheelslim.reports.split import SplitReport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,9 +33,11 @@ def repair(
     wheel: StrPath, *, in_place: bool = False, **options: Unpack[SlimOptions]
 ) -> RepairReport:
     """Slim one wheel, verify it, and write it to `wheel_dir` or over the input."""
+    from wheelslim.operations import repair as operation
+
     if in_place and options.get("wheel_dir") is not None:
         raise InputError("in_place and wheel_dir cannot be used together")
-    return repairing.repair(Path(wheel), _slim_options(options, in_place=in_place))
+    return operation.repair(Path(wheel), _slim_options(options, in_place=in_place))
 
 
 def split(
@@ -48,20 +46,26 @@ def split(
     variants: Mapping[str, ArchList] | None = None,
     naming: Naming = "local",
     **options: Unpack[SlimOptions],
-) -> splitting.SplitReport:
+) -> SplitReport:
     """Write one slimmed wheel for each group of GPUs: all of them, or none."""
-    return splitting.split(Path(wheel), _slim_options(options, variants=variants, naming=naming))
+    from wheelslim.operations import split as operation
+
+    return operation.split(Path(wheel), _slim_options(options, variants=variants, naming=naming))
 
 
-def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> showing.ShowReport:
+def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:
     """Explain a wheel or library. With `kernels`, list them instead of predicting savings."""
+    from wheelslim.operations import show as operation
+
     options = parse_options({"kernels": kernels, "jobs": jobs})
-    return showing.show(Path(path), options, predict=not kernels)
+    return operation.show(Path(path), options, predict=not kernels)
 
 
-def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> diffing.DiffReport:
+def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:
     """Compare two wheels or libraries."""
-    return diffing.diff(Path(old), Path(new), parse_options({"jobs": jobs}))
+    from wheelslim.operations import diff as operation
+
+    return operation.diff(Path(old), Path(new), parse_options({"jobs": jobs}))
 
 
 def check(
@@ -72,7 +76,9 @@ def check(
     allow_partial: bool = False,
     against: StrPath | None = None,
     jobs: int | None = None,
-) -> checking.CheckReport:
+) -> CheckReport:
     """Check a wheel or library. Findings are returned, not raised."""
+    from wheelslim.operations import check as operation
+
     given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
-    return checking.check(Path(path), parse_options({**given, "against": against, "jobs": jobs}))
+    return operation.check(Path(path), parse_options({**given, "against": against, "jobs": jobs}))

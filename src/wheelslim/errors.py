@@ -74,13 +74,21 @@ class MachineError(WheelslimError):
 
 
 @contextmanager
-def concerning(wheel: str | PathLike[str]) -> Iterator[None]:
-    """Name the wheel in whatever goes wrong, and turn the machine's faults into ours."""
+def in_wheel(wheel: str | PathLike[str]) -> Iterator[None]:
+    """Name the wheel in our own errors."""
     try:
         yield
     except WheelslimError as error:
         error.wheel = error.wheel or str(wheel)
         raise
+
+
+@contextmanager
+def concerning(wheel: str | PathLike[str]) -> Iterator[None]:
+    """Name the wheel in whatever goes wrong, and turn the machine's faults into ours."""
+    try:
+        with in_wheel(wheel):
+            yield
     except OSError as error:
         place = f": {error.filename}" if error.filename else ""
         raise MachineError(f"{error.strerror or error}{place}", wheel=str(wheel)) from error
@@ -90,6 +98,7 @@ def concerning(wheel: str | PathLike[str]) -> Iterator[None]:
 
 @contextmanager
 def in_member(member: str) -> Iterator[None]:
+    """Name the member in our own errors."""
     try:
         yield
     except WheelslimError as error:

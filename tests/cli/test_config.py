@@ -6,7 +6,7 @@ from support.wheels import make_wheel
 
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.config import load_config
-from wheelslim.core.options import OPTION_KEYS, Options
+from wheelslim.options.parse import OPTION_KEYS, parse_options
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "cuda-extension"
 # For each option: its value in TOML, and a command line that means the same.
@@ -60,7 +60,7 @@ def test_a_key_means_what_its_flag_does(key):
     value, words = SPELLINGS[key]
     from_flags = load_config(None).options(parse_arguments([*words.split(), "x.whl"]))
     configure(f"{key} = {value}")
-    assert load_config(None).options({}) == from_flags != Options()
+    assert load_config(None).options({}) == from_flags != parse_options({})
 
 
 def test_flags_win(cli):
@@ -81,7 +81,7 @@ def test_auditwheel_args_wait_for_a_run_with_auditwheel(cli):
     configure('auditwheel-args = "--exclude libcuda.so.1"')
     assert cli("split", sample_wheel()).status == 0
     options = load_config(None).options({"auditwheel": True})
-    assert options.auditwheel_args == ("--exclude", "libcuda.so.1")
+    assert options.input.auditwheel_args == ("--exclude", "libcuda.so.1")
 
 
 def test_variants_come_from_the_file_unless_flags_give_some(cli):
@@ -123,7 +123,10 @@ def test_a_file_of_its_own_needs_no_table_and_its_paths_start_beside_it(cli):
 def test_files_as_people_save_them_read_the_same(encoding, newline):
     text = '[tool.wheelslim] # café\narch = """\nA100\nH100"""\n'
     Path("pyproject.toml").write_text(text, encoding=encoding, newline=newline)
-    assert [entry.text for entry in load_config(None).options({}).arch] == ["A100", "H100"]
+    assert [entry.text for entry in load_config(None).options({}).slimming.defaults.arch] == [
+        "A100",
+        "H100",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.wheels import make_wheel
 
-from wheelslim.cli import markdown
+from wheelslim.cli.render import markdown
 
 LIMIT = 2**20
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.cli.page import Box, squarify
+from wheelslim.cli.render.page import Box, squarify
 
 MARKUP = "demo/<img src=x> [red]a|b ``` [link](x) @someone ##[error] \u202e\x9b.fatbin"
 

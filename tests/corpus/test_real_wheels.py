@@ -16,8 +16,8 @@ from support.programs import run, tool
 from support.wheels import assert_record_valid
 
 import wheelslim
-from wheelslim.core.options import Options, parse_options
-from wheelslim.operations.job import open_job
+from wheelslim.options.parse import parse_options
+from wheelslim.pipeline import Delivery, run_pass
 
 pytestmark = pytest.mark.corpus
 large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELSLIM_LARGE is unset")
@@ -140,13 +140,21 @@ def test_dropping_75_from_xgboost_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm"])
 def test_predicted_savings_are_within_a_tenth(name):
     ratios = {}
-    # One packer builds every real wheel, so that each slice is encoded once.
-    with open_job(fetch(name), Options(), None) as packer:
-        plain = packer.pack(Options()).size
-        for each in wheelslim.show(fetch(name)).targets:
-            options = parse_options({"drop_arch": each.target, "allow_gpu_loss": True})
-            if (real := plain - packer.pack(options).size) > MIB:
-                ratios[each.target] = round(each.saving / real, 3)
+
+    def build_each(inputs):
+        """One pass builds every real wheel, so that each slice is encoded once."""
+        (origin,) = inputs
+
+        def size(**options):
+            return origin.slimmer.make(origin.destination(), parse_options(options).slimming).size
+
+        plain = size()
+        for cost in wheelslim.show(fetch(name)).targets:
+            if (real := plain - size(drop_arch=cost.target, allow_gpu_loss=True)) > MIB:
+                ratios[cost.target] = round(cost.saving / real, 3)
+        return Delivery([])
+
+    run_pass([fetch(name)], build_each, parse_options({}))
     print(name, ratios)
     assert ratios
     assert all(0.9 <= ratio <= 1.1 for ratio in ratios.values()), ratios

@@ -9,9 +9,14 @@ from hypothesis import strategies as st
 from support.fatbins import make_fatbin, make_slice, slices
 from support.synthetic import fatbin_of, patched
 
+from wheelslim.build.encoder import encoding_for
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import fatbin, scan
-from wheelslim.gpu.model import Encoding
+from wheelslim.gpu.fatbin_writer import FatbinWriter
+from wheelslim.inventory.library import LocatedContainer
+from wheelslim.options.model import LibraryOptions
+from wheelslim.plan.codecs import allowed_codec
+from wheelslim.plan.model import Fate, SlicePlan
 from wheelslim.support.limits import MAX_SLICE_BYTES
 from wheelslim.support.spans import Span, stream
 
@@ -26,10 +31,14 @@ any_slice = st.builds(
 any_fatbin = st.lists(any_slice, max_size=5).map(make_fatbin)
 
 
-def rewritten(data, encoding=None):
-    parsed = fatbin.parse(Span.of_bytes(data))
-    encoded = [parsed.encode(batch, encoding) for batch in parsed.batches(parsed.slices)]
-    return b"".join(stream(parsed.assemble(parsed.slices, encoded)))
+def rewritten(data, options=None):
+    parsed, writer = fatbin.parse(Span.of_bytes(data)), FatbinWriter()
+    encoded = []
+    for slice_ in parsed.slices:
+        codec = options and allowed_codec(LocatedContainer(parsed), slice_, options)
+        encoding = encoding_for(SlicePlan(Fate.KEPT, True, codec), "default")
+        encoded.append(writer.encode([slice_], encoding))
+    return b"".join(stream(writer.assemble(writer.cheapest(parsed.slices, encoded))))
 
 
 @seeded
@@ -41,7 +50,7 @@ def test_parse_and_write_round_trip(data):
 @seeded
 @given(any_fatbin, st.booleans())
 def test_recoding_keeps_contents_and_never_grows(data, zstd):
-    result = rewritten(data, Encoding(8, 10, zstd_everywhere=zstd, strip_debug=True))
+    result = rewritten(data, LibraryOptions(min_driver=(550,) * zstd))
     (before,), (after,) = slices(data), slices(result)
     assert [(s.target, s.content) for s in after] == [(s.target, s.content) for s in before]
     assert len(result) <= len(data)

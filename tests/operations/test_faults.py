@@ -17,10 +17,10 @@ from support.wheels import DEMO_WHEEL, assert_record_valid, make_wheel, members
 
 import wheelslim
 from wheelslim.binary.modeller import Modeller
+from wheelslim.build.publish import staging
 from wheelslim.cli.main import main
-from wheelslim.core.options import Options
-from wheelslim.core.publish import staging
 from wheelslim.operations.repair import repair
+from wheelslim.options.parse import parse_options
 from wheelslim.support.spans import OpenFile
 from wheelslim.wheel import compress
 
@@ -169,7 +169,7 @@ def test_a_run_after_a_killed_one_succeeds(scene):
 
 
 def test_ctrl_c_takes_the_lief_worker_along(scene):
-    scene.use(DEMO_WHEEL)
+    scene.use(make_wheel(scene.folder / "in", {**QUICK, "large.so": bytes(2**23 + 1)}))
     child = scene.start("scan")
     (worker,) = psutil.Process(child.pid).children()
     child.send_signal(signal.SIGINT)
@@ -281,7 +281,7 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
 
     scene.use(DEMO_WHEEL)
     monkeypatch.setattr(Modeller, "model", model)
-    return repair(scene.wheel, Options(in_place=True, jobs=1))
+    return repair(scene.wheel, parse_options({"in_place": True, "jobs": 1}))
 
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")

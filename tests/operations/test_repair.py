@@ -11,7 +11,7 @@ from support.loader import registered_targets
 from support.wheels import DEMO_WHEEL, fixture, members
 
 import wheelslim
-from wheelslim.core import builder
+from wheelslim.build import builder
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

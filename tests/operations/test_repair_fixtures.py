@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+import zipfile
 
 import pytest
 from support.fatbins import make_fatbin, slices, targets
@@ -62,6 +63,10 @@ def test_the_wheel_shrinks_and_the_savings_add_up(results, mode):
     assert sum(result.report.savings.values()) == (
         result.report.size_before - result.report.size_after
     )
+    # Whatever no step explains is put down to repacking, which here touches only RECORD.
+    with zipfile.ZipFile(result.source) as archive:
+        record = archive.getinfo("demo-1.0.dist-info/RECORD").compress_size
+    assert abs(result.report.savings["repacking"]) < record // 4
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -2,6 +2,7 @@ import io
 import random
 import shlex
 import struct
+import zipfile
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice, slices
+from support.images import sections
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel, members
 
@@ -42,6 +44,31 @@ def test_totals_add_up_to_the_file(wheel, report):
     (headers,) = (part.zipped for part in report.parts if part.kind == "zip_headers")
     assert sum(member.zipped for member in report.members) + headers == report.size
     assert sum(member.installed for member in report.members) == installed
+
+
+def test_no_part_is_a_remainder_that_hides_an_error(wheel, report):
+    with zipfile.ZipFile(wheel) as archive:
+        rows = archive.infolist()
+    others = [row for row in rows if not row.filename.endswith((".so", ".dll"))]
+    parts = {part.kind: (part.zipped, part.installed) for part in report.parts}
+    assert parts["other_files"] == (
+        sum(row.compress_size for row in others),
+        sum(row.file_size for row in others),
+    )
+    local, central, end = 30, 46, 22
+    assert parts["zip_headers"][0] == sum(local + central + 2 * len(r.filename) for r in rows) + end
+
+
+@pytest.mark.parametrize("name", ["debug.so", "rdc.so", "lz4.so"])
+def test_host_code_is_what_an_independent_reading_leaves(name):
+    data = fixture(name)
+    named = sections(data)
+    debug = sum(len(content) for key, content in named.items() if key.startswith(".debug_"))
+    symbols = len(named[".symtab"]) + len(named[".strtab"])
+    device = sum(len(slice_.stored) for fatbin in slices(data) for slice_ in fatbin)
+    parts = {part.kind: part.installed for part in wheelslim.show(FIXTURES / name).parts}
+    assert (parts.get("host_debug", 0), parts["symbols"]) == (debug, symbols)
+    assert parts["host_code"] == len(data) - debug - symbols - device
 
 
 def test_every_kind_of_byte_is_told_apart(report):

@@ -11,7 +11,7 @@ from support.synthetic import fatbin_of
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.core import publish
+from wheelslim.build import publish
 
 INDEX = Path("wheelhouse/demo-1.0-variants.json")
 

@@ -9,9 +9,9 @@ from support.synthetic import bundle_of, code, fatbin_of, make_cubin, patched
 from support.wheels import fixture, make_wheel
 
 import wheelslim
-from wheelslim import VerificationError
-from wheelslim.core import coverage, guards
-from wheelslim.gpu import codecs, cubin, fatbin, recode, selection
+from wheelslim import VerificationError, pipeline
+from wheelslim.coverage import device_code
+from wheelslim.gpu import codecs, cubin, fatbin, fatbin_writer, recode, selection
 from wheelslim.wheel import identity
 
 TEXT = code("text", 300) * 40  # which compresses, and better with zstd than with LZ4
@@ -37,11 +37,11 @@ def fails(slim, monkeypatch):
 
 
 def test_every_slice_is_labelled_sm_75(fails):
-    def header(*given, real=fatbin._header):
+    def header(*given, real=fatbin_writer._header):
         return patched(real(*given), 28, bytes([75]))
 
     library = make_library([make_fatbin([make_slice("sm_80", TEXT, "lz4")])])
-    fails(library, (fatbin, "_header", header), "sm_75 slice has a header", min_driver=550)
+    fails(library, (fatbin_writer, "_header", header), "sm_75 slice has a header", min_driver=550)
 
 
 @pytest.mark.parametrize("name", [".nv.info", ".debug_frame", ".nv_debug.shared"])
@@ -68,12 +68,13 @@ def test_a_cubin_is_stripped_against_the_option(fails):
 
 
 def test_every_slice_may_become_zstd(fails):
-    def choose(slice_, stripped, encoding, zstd_is_free, real=recode.choose):
-        return real(slice_, stripped, encoding, True)
-
     content = b"".join(b"%d " % (number * number % 977) for number in range(9000))
     library = make_library([make_fatbin([make_slice("sm_80", content, "lz4")])])
-    fails(library, (recode, "choose", choose), "sm_80 slice needs a newer driver")
+    fails(
+        library,
+        ("wheelslim.plan.model.allowed_codec", lambda *_: "zstd"),
+        "sm_80 slice needs a newer driver",
+    )
 
 
 def test_the_zstd_window_is_too_large(fails):
@@ -107,13 +108,13 @@ def test_jetsons_are_taken_to_share_cubins(slim, monkeypatch):
     wheel = make_wheel(".", files, tag="py3-none-linux_aarch64")
     assert not slim(wheel, arch="Orin").report.changed
     monkeypatch.setattr(selection, "INTEGRATED", frozenset())
-    monkeypatch.setattr(coverage, "choose", selection.choose.__wrapped__)
+    monkeypatch.setattr(device_code, "choose", selection.choose.__wrapped__)
     with pytest.raises(VerificationError, match=r"Orin .* would not load the compute_80"):
         slim(wheel, arch="Orin")
 
 
 def test_relocatable_code_is_never_reachable(fails):
-    bug = (coverage.DeviceCode, "_links_are_final", lambda *_: True)
+    bug = (device_code.DeviceCode, "_links_are_final", lambda *_: True)
     fails(fixture("rdc_relink.so"), bug, "would not load")
 
 
@@ -135,13 +136,13 @@ def test_a_slice_with_unknown_flags_is_taken_as_understood(fails):
     [({"drop_arch": "75"}, "T4 .* any code"), ({"drop_arch": "75", "require": "T4"}, "T4 .*sm_75")],
 )
 def test_nothing_refuses_the_loss_of_a_gpu(slim, monkeypatch, given, message):
-    monkeypatch.setattr(guards, "enforce", lambda *_: None)
+    monkeypatch.setattr(pipeline, "refuse_if_harmful", lambda *_: None)
     with pytest.raises(VerificationError, match=message):
         slim({"a.so": make_library([fatbin_of("sm_75", "sm_80")])}, **given)
 
 
 def test_exclude_is_ignored(slim, monkeypatch):
-    monkeypatch.setattr("wheelslim.core.plan._why_frozen", lambda *_: "")
+    monkeypatch.setattr("wheelslim.plan.planner._why_left_alone", lambda *_: None)
     with pytest.raises(VerificationError, match=r"a\.so: .*content changed"):
         slim({"a.so": fixture("debug.so")}, exclude="*.so")
 

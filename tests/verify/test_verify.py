@@ -13,11 +13,12 @@ from support.synthetic import code, fatbin_of, flipped, make_cubin, patched
 from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
+from wheelslim.build import builder, wheel_members
+from wheelslim.build.model import Content
 from wheelslim.cli.main import main
-from wheelslim.core import builder, pack, plan
-from wheelslim.core.coverage import DeviceCode
-from wheelslim.core.rewrite import Content
+from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.gpu import cubin
+from wheelslim.plan import planner
 from wheelslim.support.spans import Span, write_file
 from wheelslim.wheel import record
 
@@ -193,12 +194,12 @@ def test_a_stripped_cubin_with_another_section_changed(slim, monkeypatch, name):
     ],
 )
 def test_a_plan_that_drops_a_kept_gpus_slice(slim, monkeypatch, options, lost, gpu):
-    def select(*given, real=plan.select):
+    def select(*given, real=planner.select):
         chosen = real(*given)
         kept = {p: tuple(s for s in own if s.label != lost) for p, own in chosen.kept.items()}
         return DeviceCode(chosen.library, kept)
 
-    monkeypatch.setattr(plan, "select", select)
+    monkeypatch.setattr(planner, "select", select)
     library = make_library([fatbin_of("sm_75", "sm_80", "sm_86", "compute_80")])
     with pytest.raises(VerificationError, match=f"{gpu}.* would not load"):
         slim({"a.so": library}, **options)
@@ -242,8 +243,8 @@ ZIP_DAMAGE = {
 
 @pytest.mark.parametrize("kind", ZIP_DAMAGE)
 def test_damage_to_the_zip(slim, monkeypatch, kind):
-    (damage, message), real = ZIP_DAMAGE[kind], pack.zip_pieces
-    monkeypatch.setattr(pack, "zip_pieces", lambda rows, date: real(damage(rows), date))
+    (damage, message), real = ZIP_DAMAGE[kind], wheel_members.zip_pieces
+    monkeypatch.setattr(wheel_members, "zip_pieces", lambda rows, date: real(damage(rows), date))
     with pytest.raises(VerificationError, match=message):
         slim(FILES, arch=ARCH)
 

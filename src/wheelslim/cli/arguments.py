@@ -6,10 +6,10 @@ import argparse
 import difflib
 import importlib.metadata
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
-from wheelslim.core.options import EFFORTS, NAMINGS, STRIPS
 from wheelslim.errors import InputError
+from wheelslim.options.model import Effort, Naming, Strip
 
 _LISTS = """\
 A LIST names GPUs or targets, in any letter case, separated by commas,
@@ -95,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--naming",
-        choices=NAMINGS,
+        choices=get_args(Naming),
         help="local: 1.0+sm90 (default); name: demo-sm90; variant: PEP 825, experimental",
     )
     _add_slimming(split, in_place=False)
@@ -122,8 +122,8 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="ORIGINAL",
         help="fail if a GPU is served worse, a newer driver is needed, or a slice did not survive",
     )
-    for each in (repair, split, show, diff, check):
-        _add_common(each)
+    for subparser in (repair, split, show, diff, check):
+        _add_common(subparser)
     return parser
 
 
@@ -158,7 +158,9 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     _add_switch(group, "--allow-gpu-loss", "let --drop-arch stop GPUs from running")
     _add_switch(group, "--keep-unreachable", "keep slices that no GPU would load")
     group.add_argument(
-        "--strip", choices=STRIPS, help="debug: debug info (default); all: static symbols too"
+        "--strip",
+        choices=get_args(Strip),
+        help="debug: debug info (default); all: static symbols too",
     )
     group.add_argument(
         "--exclude", action="append", metavar="GLOB", help="leave these members alone; repeatable"
@@ -168,7 +170,9 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
 
     group = parser.add_argument_group("size")
     group.add_argument("--min-driver", metavar="VERSION", help="550 or more allows zstd everywhere")
-    group.add_argument("--effort", choices=EFFORTS, help="how hard to compress; max is slow")
+    group.add_argument(
+        "--effort", choices=get_args(Effort), help="how hard to compress; max is slow"
+    )
     group.add_argument("--max-size", metavar="SIZE", help=f"meet this limit or fail: {_SIZE}")
     _add_list(group, "--require", "GPUs that keep their code; --max-size may give up the others")
 

@@ -6,57 +6,88 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wheelslim.cli.markdown import diff_markdown
-from wheelslim.cli.page import render_page
-from wheelslim.cli.text_repair import check_lines, repair_lines, split_lines, split_warnings
-from wheelslim.cli.text_show import diff_lines, show_lines
-from wheelslim.core.options import Options
-from wheelslim.core.publish import staging
-from wheelslim.core.report import Report
+from wheelslim.cli.render.check import check_lines
+from wheelslim.cli.render.diff import diff_lines
+from wheelslim.cli.render.markdown import diff_markdown
+from wheelslim.cli.render.page import render_page
+from wheelslim.cli.render.repair import repair_lines
+from wheelslim.cli.render.show import show_lines
+from wheelslim.cli.render.split import split_lines, split_warnings
 from wheelslim.errors import InputError, concerning
-from wheelslim.operations.check import check
-from wheelslim.operations.diff import diff
-from wheelslim.operations.job import refuse_overwrite
-from wheelslim.operations.repair import repair
-from wheelslim.operations.show import show
-from wheelslim.operations.split import split
+from wheelslim.options.model import Options
+from wheelslim.reports.base import Report
 from wheelslim.support.workers import Progress
 
 
+class Call(NamedTuple):
+    """One input of a command line, with all that applies to it."""
+
+    path: Path
+    options: Options
+    settings: Mapping[str, Any]  # the flags and configuration, unparsed
+    progress: Progress | None
+
+    @property
+    def verbose(self) -> bool:
+        """Whether to print every row."""
+        return bool(self.settings.get("verbose"))
+
+
 class Result(NamedTuple):
+    """A report, its text, and the exit status that it calls for."""
+
     report: Report
     lines: list[str]
     warnings: tuple[str, ...] = ()
     status: int = 0
 
 
-def run_command(
-    path: Path, options: Options, settings: Mapping[str, Any], progress: Progress | None
-) -> Result:
-    command, verbose = settings["command"], settings.get("verbose", False)
-    if command == "repair":
-        repaired = repair(path, options, progress)
-        return Result(repaired, list(repair_lines(repaired, verbose)), repaired.warnings)
-    if command == "split":
-        parts = split(path, options, progress)
-        return Result(parts, list(split_lines(parts, verbose)), split_warnings(parts))
-    if command == "check":
-        checked = check(path, options, progress)
-        return Result(
-            checked, list(check_lines(checked, verbose)), checked.warnings, int(not checked.ok)
-        )
-    if command == "diff":
-        compared = diff(Path(settings["old"]), path, options, progress)
-        render = diff_markdown if settings.get("markdown") else diff_lines
-        return Result(compared, list(render(compared, verbose)))
-    page = Path(settings["html"]) if settings.get("html") else None
+# Each command imports its operation itself, so that --help loads no codec.
+def _repair(call: Call) -> Result:
+    from wheelslim.operations.repair import repair
+
+    report = repair(call.path, call.options, call.progress)
+    return Result(report, list(repair_lines(report, call.verbose)), report.warnings)
+
+
+def _split(call: Call) -> Result:
+    from wheelslim.operations.split import split
+
+    report = split(call.path, call.options, call.progress)
+    return Result(report, list(split_lines(report, call.verbose)), split_warnings(report))
+
+
+def _check(call: Call) -> Result:
+    from wheelslim.operations.check import check
+
+    report = check(call.path, call.options, call.progress)
+    return Result(report, list(check_lines(report)), report.warnings, int(not report.ok))
+
+
+def _diff(call: Call) -> Result:
+    from wheelslim.operations.diff import diff
+
+    report = diff(Path(call.settings["old"]), call.path, call.options, call.progress)
+    render = diff_markdown if call.settings.get("markdown") else diff_lines
+    return Result(report, list(render(report, call.verbose)))
+
+
+def _show(call: Call) -> Result:
+    from wheelslim.build.publish import refuse_overwrite, staging
+    from wheelslim.operations.show import show
+
+    page = Path(call.settings["html"]) if call.settings.get("html") else None
     if page:
-        refuse_overwrite(path, page, "Give --html another file name.")
+        refuse_overwrite(call.path, page, "Give --html another file name.")
         if page.is_dir():
             raise InputError(f"--html needs a file name, and {page} is a folder")
-    shown = show(path, options, progress, predict=bool(page) or not options.kernels)
+    predict = bool(page) or not call.options.kernels
+    report = show(call.path, call.options, call.progress, predict)
     if page:
         with concerning(page), staging() as staged:
-            staged.add(page, [render_page(shown).encode()])
+            staged.add(page, [render_page(report).encode()])
             staged.commit()
-    return Result(shown, list(show_lines(shown, verbose)), shown.warnings)
+    return Result(report, list(show_lines(report, call.verbose)), report.warnings)
+
+
+COMMANDS = {"repair": _repair, "split": _split, "check": _check, "diff": _diff, "show": _show}

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from wheelslim.core.options import OPTION_KEYS, Options, check_key, matches, parse_options
 from wheelslim.errors import InputError, concerning
+from wheelslim.options.model import Options, matches
+from wheelslim.options.parse import OPTION_KEYS, check_key, parse_options
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -93,7 +94,7 @@ def _normalised(table: Any, folder: Path) -> dict[str, Any]:
     if "overrides" in values:
         if not isinstance(values["overrides"], list):
             raise InputError("overrides is a list of tables: write [[tool.wheelslim.overrides]]")
-        values["overrides"] = [_normalised(each, folder) for each in values["overrides"]]
+        values["overrides"] = [_normalised(override, folder) for override in values["overrides"]]
     return values
 
 

@@ -14,15 +14,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from wheelslim.cli import markdown
 from wheelslim.cli.arguments import parse_arguments
-from wheelslim.cli.commands import run_command
+from wheelslim.cli.commands import COMMANDS, Call
 from wheelslim.cli.config import load_config
+from wheelslim.cli.render import markdown
+from wheelslim.cli.render.errors import error_lines
 from wheelslim.cli.terminal import emit, progress_for
-from wheelslim.cli.text_repair import error_lines
-from wheelslim.core.options import Options
-from wheelslim.core.report import SCHEMA_VERSION
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
+from wheelslim.options.model import Options
+from wheelslim.reports.base import SCHEMA_VERSION
 
 _WRITERS = ("repair", "split")
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
@@ -49,7 +49,7 @@ class _Run:
         for path in _expand(flags.get("wheels") or [flags["new"]]):
             try:
                 options = config.options(flags, path)
-                in_place = options.in_place and flags["command"] == "repair"
+                in_place = options.output.in_place and flags["command"] == "repair"
                 if flags["command"] in _WRITERS and not in_place and path.name in names:
                     raise InputError("another input has the same file name", wheel=str(path))
                 names.add(path.name)
@@ -63,7 +63,7 @@ class _Run:
         talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
         try:
             with progress_for(str(path), talkative) as progress:
-                result = run_command(path, options, settings, progress)
+                result = COMMANDS[command](Call(path, options, settings, progress))
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:
@@ -124,6 +124,7 @@ def _add_to_job_summary(text: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     current = _Run(argv)
     try:

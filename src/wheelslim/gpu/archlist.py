@@ -50,7 +50,7 @@ _LONGEST_NAME = 5  # words
 
 
 @dataclass(frozen=True)
-class Entry:
+class ArchSpec:
     """One item of a list. It can be read as a GPU to serve, or as targets to drop."""
 
     text: str
@@ -81,44 +81,44 @@ class Entry:
         )
 
 
-def parse_list(value: str | Iterable[str | int | float]) -> tuple[Entry, ...]:
-    """The entries of a list, given as one text or as its items."""
+def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]:
+    """The specs of a list, given as one text or as its items."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
-    entries: list[Entry] = []
+    specs: list[ArchSpec] = []
     for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
         words = products.trimmed(group).split()
         while words:
             if numbers := _SETS.get(words[0].lower()):
                 word = words.pop(0)
-                entries += (Entry(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
+                specs += (ArchSpec(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
                 continue
             words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
-            count, entry = _first_entry(words)
-            entries.append(entry)
+            count, spec = _first_spec(words)
+            specs.append(spec)
             del words[:count]
-    if not entries:
+    if not specs:
         raise InputError("the list of architectures is empty")
-    return tuple(entries)
+    return tuple(specs)
 
 
-def without_unserved(entries: Iterable[Entry], served: Collection[Gpu]) -> tuple[Entry, ...]:
-    """The entries that count for a wheel which serves these GPUs."""
-    return tuple(entry for entry in entries if not entry.optional or entry.gpu in served)
+def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
+    """The specs that count for a wheel which serves these GPUs."""
+    return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
 
 
-def _first_entry(words: list[str]) -> tuple[int, Entry]:
+def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
     # Names such as "RTX 4090" hold spaces, so try the longest run of words first.
     for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
         text = " ".join(words[:count])
         joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
         if not joins_numbers and (gpu := products.gpu_named(text)):
-            return count, Entry(text, gpu, exact=gpu.vendor == AMD)
+            return count, ArchSpec(text, gpu, exact=gpu.vendor == AMD)
     word = words[0]
-    if entry := _numbered(word):
-        return 1, entry
+    if spec := _numbered(word):
+        return 1, spec
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
-        return 1, Entry(word, gpu, suffix=target.suffix, exact=True)
+        return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
     names = (*products.BY_NAME, *map(str.title, _GENERATIONS))
     known = {products.squeezed(name): name for name in names}
     close = difflib.get_close_matches(products.squeezed(word), known, n=1)
@@ -129,7 +129,7 @@ def _first_entry(words: list[str]) -> tuple[int, Entry]:
     )
 
 
-def _numbered(word: str) -> Entry | None:
+def _numbered(word: str) -> ArchSpec | None:
     match = _NUMBER.fullmatch(word.lower())
     if not match or (match["prefix"] and match["mode"]):
         return None
@@ -140,4 +140,6 @@ def _numbered(word: str) -> Entry | None:
     only_virtual = prefix.startswith("compute") or mode == "-virtual"
     both = mode == "+ptx" or not (prefix or mode or match["major"])
     gpu = Gpu(NVIDIA, number)
-    return Entry(word, gpu, not only_virtual, only_virtual or both, match["suffix"], bool(prefix))
+    return ArchSpec(
+        word, gpu, not only_virtual, only_virtual or both, match["suffix"], bool(prefix)
+    )

@@ -13,100 +13,46 @@ import zstandard
 
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import codecs
-from wheelslim.gpu.model import HOST_ENTRY, Container, Encoded, Encoding, Slice
+from wheelslim.gpu.model import HOST_ENTRY, Container, Slice
 from wheelslim.gpu.targets import AMD, amd_target
-from wheelslim.gpu.zipped import estimate_by_samples
-from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
+from wheelslim.support.spans import Span
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED_MAGIC = b"CCOB"
 
-_HEADER = struct.Struct("<24sQ")
-_ENTRY = struct.Struct("<QQQ")
-_PREFIX = struct.Struct("<4sHH")
+HEADER = struct.Struct("<24sQ")
+ENTRY = struct.Struct("<QQQ")
+PREFIX = struct.Struct("<4sHH")
 # After the prefix: the total size (from version 2), the plain size, and 8 bytes of MD5.
-_SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
-_METHODS: tuple[codecs.Codec, ...] = ("zlib", "zstd")  # by their numbers
-_STRONGEST_ZLIB = 12
+SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
+METHODS: tuple[codecs.Codec, ...] = ("zlib", "zstd")  # by their numbers
 _ZLIB_STEP = 2**14  # inflates to 17 MB at most
 _PAGE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Bundle(Container):
+    """A HIP bundle. If it is compressed, all its entries share one stream."""
+
     vendor = AMD
     alignment = _PAGE
 
     version: int = 0  # of the compressed form; 0 for a plain bundle
-    codec: codecs.Codec = "raw"
 
     def _plain(self) -> Span:
         return Span.of_bytes(_decompress(self.span)[1]) if self.version else self.span
 
-    def _payloads(self, slices: Iterable[Slice]) -> Iterator[Span]:
+    def payloads(self, slices: Iterable[Slice]) -> Iterator[Span]:
+        """The bytes of these entries."""
         plain = self._plain()
         base = 0 if self.version else self.span.offset
         return (plain.part(s.payload.offset - base, len(s.payload)) for s in slices)
 
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
-        return (payload.read() for payload in self._payloads(slices))
+        return (payload.read() for payload in self.payloads(slices))
 
-    def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
-        return [tuple(kept)]
-
-    def working_memory(self, batch: Sequence[Slice], zstd_level: int = 0) -> int:
-        sizes = [slice_.content_size for slice_ in self.slices]
-        if not self.version:
-            return 2 * max(sizes, default=0)
-        kept = sum(slice_.content_size for slice_ in batch)
-        tables = codecs.zstd_memory(kept, zstd_level, whole_window=True) if zstd_level else 0
-        return 4 * sum(sizes) + tables
-
-    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
-        codec = self.codec
-        unchanged = Encoded((self.span,), codec)
-        whole = len(batch) == len(self.slices)
-        if whole and (not self.version or not encoding or encoding.only_changed):
-            return unchanged
-        pieces = self._lay_out(batch)
-        if not self.version:
-            return Encoded(tuple(pieces), codec)
-        plain = b"".join(stream(pieces))
-        # The strongest level is the last resort when fewer entries still do not fit.
-        for level in (encoding.zstd_level if encoding else 9, 19):
-            packed = _compress(plain, self.version, codec, level)
-            if len(packed) < len(self.span):
-                return Encoded((packed,), codec)
-            if whole:
-                return unchanged
-        raise MalformedError("a bundle does not fit its place once edited", offset=self.span.offset)
-
-    def _lay_out(self, kept: Sequence[Slice]) -> list[Piece]:
-        table = [_HEADER.pack(MAGIC, len(kept))]
-        body: list[Piece] = []
-        position = _HEADER.size + sum(_ENTRY.size + len(slice_.header) for slice_ in kept)
-        base = 0 if self.version else self.span.offset
-        offsets = [slice_.payload.offset - base for slice_ in self.slices]
-        alignment = min([_PAGE] + [offset & -offset for offset in offsets if offset])
-        for slice_, payload in zip(kept, self._payloads(kept), strict=True):
-            start = align_up(position, alignment)
-            table.append(_ENTRY.pack(start, len(payload), len(slice_.header)) + slice_.header)
-            body += [bytes(start - position), payload]
-            position = start + len(payload)
-        return [*table, *body]
-
-    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
-        pieces = list(encoded[0].pieces)
-        if total_size(pieces) > len(self.span):
-            raise MalformedError("a bundle's entries overlap", offset=self.span.offset)
-        return pieces
-
-    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
-        size = slice_.size if self.version else estimate_by_samples(content)
-        return size, size
-
-    def identity(self, slice_: Slice) -> bytes:
-        return bytes([self.version]) + slice_.header
+    def batches(self, slices: Sequence[Slice]) -> list[tuple[Slice, ...]]:
+        return [tuple(slices)]
 
 
 def parse(data: Span) -> Bundle:
@@ -116,29 +62,29 @@ def parse(data: Span) -> Bundle:
         return Bundle(data.part(0, size), slices)
     size, plain = _decompress(data)
     _, slices = _parse_plain(Span.of_bytes(plain))
-    _, version, method = data.unpack(_PREFIX)
+    _, version, method = data.unpack(PREFIX)
     # Entries share one compressed stream. Each is charged its share, and keeps only its place.
     shares = tuple(
         replace(
             slice_,
-            codec=_METHODS[method] if slice_.content_size else "raw",
+            codec=METHODS[method] if slice_.content_size else "raw",
             size=slice_.content_size * size // max(len(plain), sum(s.size for s in slices)),
             payload=Span.of_zeros(len(plain)).part(slice_.payload.offset, len(slice_.payload)),
         )
         for slice_ in slices
     )
-    return Bundle(data.part(0, size), shares, version=version, codec=_METHODS[method])
+    return Bundle(data.part(0, size), shares, version=version, codec=METHODS[method])
 
 
 def _parse_plain(data: Span) -> tuple[int, tuple[Slice, ...]]:
-    magic, count = data.unpack(_HEADER)
+    magic, count = data.unpack(HEADER)
     if magic != MAGIC or count > 4096:
         raise MalformedError("no HIP bundle of a known form starts here", offset=data.offset)
-    slices, position, end = [], _HEADER.size, 0
+    slices, position, end = [], HEADER.size, 0
     for _ in range(count):
-        offset, size, id_size = data.unpack(_ENTRY, position)
-        entry_id = data.read(position + _ENTRY.size, id_size)
-        position += _ENTRY.size + id_size
+        offset, size, id_size = data.unpack(ENTRY, position)
+        entry_id = data.read(position + ENTRY.size, id_size)
+        position += ENTRY.size + id_size
         end = max(end, offset + size)
         slices.append(_entry(entry_id, data.part(offset, size)))
     return max(end, position), tuple(slices)
@@ -152,32 +98,22 @@ def _entry(entry_id: bytes, payload: Span) -> Slice:
     return Slice(target, opaque, "raw", len(payload), len(payload), entry_id, payload)
 
 
-def _digest(plain: bytes) -> bytes:
+def digest_of(plain: bytes) -> bytes:
+    """The hash in a compressed bundle's header."""
     return hashlib.md5(plain, usedforsecurity=False).digest()[:8]
-
-
-def _compress(plain: bytes, version: int, codec: codecs.Codec, level: int) -> bytes:
-    """The method is kept, since a runtime may have been built with only that one."""
-    if codec == "zlib":
-        frame = codecs.encode_zlib(plain, min(level, _STRONGEST_ZLIB))
-    else:
-        frame = codecs.encode_zstd(plain, level, whole_window=True)
-    total = [_PREFIX.size + _SIZES[version].size + len(frame)] if version > 1 else []
-    sizes = _SIZES[version].pack(*total, len(plain), _digest(plain))
-    return _PREFIX.pack(COMPRESSED_MAGIC, version, _METHODS.index(codec)) + sizes + frame
 
 
 def _decompress(data: Span) -> tuple[int, bytes]:
     """The compressed bundle's own size, and the plain bundle inside it."""
-    _, version, method = data.unpack(_PREFIX)
-    if version not in _SIZES or method >= len(_METHODS):
+    _, version, method = data.unpack(PREFIX)
+    if version not in SIZES or method >= len(METHODS):
         raise MalformedError(
             f"compressed bundles of version {version}, method {method} are not understood",
             offset=data.offset,
         )
-    *total, plain_size, digest = data.unpack(_SIZES[version], _PREFIX.size)
-    start = _PREFIX.size + _SIZES[version].size
-    codec = _METHODS[method]
+    *total, plain_size, digest = data.unpack(SIZES[version], PREFIX.size)
+    start = PREFIX.size + SIZES[version].size
+    codec = METHODS[method]
     codecs.check_claim(plain_size)
     if total:
         size = total[0]
@@ -186,7 +122,7 @@ def _decompress(data: Span) -> tuple[int, bytes]:
     else:
         size = start + _frame_size(data.part(start))
     plain = codecs.decode(codec, data.read(start, size - start), plain_size)
-    if _digest(plain) != digest:
+    if digest_of(plain) != digest:
         raise MalformedError("a compressed bundle does not match its hash", offset=data.offset)
     return size, plain
 

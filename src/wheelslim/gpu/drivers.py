@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from wheelslim.gpu.targets import NVIDIA
+
+if TYPE_CHECKING:  # the options import this module, and must not load a codec
+    from wheelslim.gpu.codecs import Codec
+    from wheelslim.gpu.model import Container, Slice
+
 ZSTD_DRIVER = 550
 ZSTD_DRIVER_EXACT = (550, 54, 14)
 
@@ -49,3 +57,15 @@ def toolkit_of_ptx(version: tuple[int, int]) -> int:
     if version >= (7, 0):
         return version[0] + 4
     return 10 if version >= (6, 3) else 9 if version >= (6, 0) else 0
+
+
+def for_slice(container: Container, slice_: Slice, codec: Codec) -> int:
+    """The first driver that loads this slice in this codec. 0 for AMD, or if none is known."""
+    if container.vendor != NVIDIA:
+        return 0
+    return max(
+        for_toolkit(container.toolkit),
+        for_gpu(slice_.target.number) if slice_.target else 0,
+        ZSTD_DRIVER if codec == "zstd" else 0,
+        for_ptx(slice_.ptx_version) if slice_.ptx_version else 0,
+    )

@@ -9,31 +9,31 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.gpu import codecs, cubin, drivers, recode
+from wheelslim.gpu import codecs, cubin, drivers
 from wheelslim.gpu.codecs import Codec
-from wheelslim.gpu.model import LTO_IR, Container, Encoded, Encoding, Slice
+from wheelslim.gpu.model import LTO_IR, Container, Slice
 from wheelslim.gpu.targets import CAPABILITIES, NVIDIA, Target
-from wheelslim.gpu.zipped import zipped_size
-from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
+from wheelslim.support.spans import Span
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
-_HEADER = struct.Struct("<8sQ")
-_SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
+HEADER = struct.Struct("<8sQ")
+SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
 
 _PTX, _CUBIN, _LTO = 1, 2, 8
-_CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
-_CODEC_MASK = 0xA000
+CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
+CODEC_MASK = 0xA000
 _OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
 # 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
-_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | _CODEC_MASK | _SUFFIX_A | _SUFFIX_F
+_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_A | _SUFFIX_F
 
 _PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
 _INERT_PROBE_LIMIT = 16 * 2**10
 _TOOLKIT_PROBE_LIMIT = 32 * 2**20
-_SMALL_FATBIN = 512 * 2**10
 
 
-class _Fields(NamedTuple):
+class SliceFields(NamedTuple):
+    """The first 64 bytes of a slice."""
+
     kind: int
     format: int
     header_size: int
@@ -50,106 +50,27 @@ class _Fields(NamedTuple):
     content_size: int
 
 
-def _fields(header: bytes) -> _Fields:
-    return _Fields._make(_SLICE.unpack_from(header))
-
-
-def _header(original: bytes, codec: Codec, stored: int, content: int) -> bytes:
-    fields = _fields(original)
-    fields = fields._replace(
-        stored_size=align_up(stored, 8),
-        compressed_size=0 if codec == "raw" else stored,
-        content_size=0 if codec == "raw" else content,
-        flags=fields.flags & ~_CODEC_MASK | _CODEC_FLAGS[codec],
-    )
-    return _SLICE.pack(*fields) + original[_SLICE.size :]
+def slice_fields(header: bytes) -> SliceFields:
+    """The fixed part of a slice's header."""
+    return SliceFields._make(SLICE.unpack_from(header))
 
 
 @dataclass(frozen=True, eq=False)
 class Fatbin(Container):
+    """A fatbin. Each of its slices is compressed by itself."""
+
     vendor = NVIDIA
     alignment = 8
 
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
-        return map(_content, slices)
+        return map(decode, slices)
 
-    def batches(self, kept: Sequence[Slice]) -> list[tuple[Slice, ...]]:
-        return [(slice_,) for slice_ in kept]
-
-    def working_memory(self, batch: Sequence[Slice], zstd_level: int = 0) -> int:
-        content = sum(slice_.content_size for slice_ in batch)
-        tables = codecs.zstd_memory(content, zstd_level) if zstd_level else 0
-        return 2 * content + sum(slice_.size for slice_ in batch) + tables
-
-    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
-        (slice_,) = batch
-        unchanged = _as_it_is(slice_)
-        if slice_.opaque:
-            return Encoded(unchanged, slice_.codec)
-        if encoding is None:
-            _content(slice_)
-            return Encoded(unchanged, slice_.codec)
-        stripped = recode.strip(slice_, _content(slice_), encoding)
-        choice = recode.choose(slice_, stripped, encoding, self.zstd_is_free(slice_))
-        if choice.payload is None:
-            return Encoded(
-                unchanged, slice_.codec, debug_kept=stripped.debug, zstd_saving=choice.zstd_saving
-            )
-        header = _header(slice_.header, choice.codec, len(choice.payload), len(stripped.content))
-        return Encoded(
-            (header, choice.payload, bytes(-len(choice.payload) % 8)),
-            choice.codec,
-            debug_removed=stripped.debug if stripped.changed else 0,
-            debug_share=stripped.debug / slice_.content_size if stripped.changed else 0,
-            debug_kept=0 if stripped.changed else stripped.debug,
-            zstd_saving=choice.zstd_saving,
-        )
-
-    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
-        # Small raw slices deflate against their siblings, which judging each alone misses.
-        spared = [
-            replace(new, pieces=_as_it_is(slice_), codec="raw")
-            if slice_.codec == "raw" and not new.debug_removed
-            else new
-            for slice_, new in zip(kept, encoded, strict=True)
-        ]
-        if total_size(_body(encoded)) < total_size(_body(spared)) <= _SMALL_FATBIN:
-            return min(spared, encoded, key=lambda own: zipped_size(b"".join(stream(_body(own)))))
-        return encoded
-
-    def assemble(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> list[Piece]:
-        body = _body(encoded)
-        return [_HEADER.pack(MAGIC, total_size(body)), *body]
-
-    def estimate(self, slice_: Slice, content: bytes, encoding: Encoding) -> tuple[int, int]:
-        content = recode.strip(slice_, content, encoding).content
-        free = self.zstd_is_free(slice_)
-        with_zstd = recode.estimate_zstd(content, encoding, share=6 if free else 16)
-        return with_zstd if free else recode.estimate_lz4(content, encoding), with_zstd
-
-    def identity(self, slice_: Slice) -> bytes:
-        return _header(slice_.header, "raw", 0, 0)
-
-    def driver(self, slice_: Slice, codec: Codec) -> int:
-        fields = _fields(slice_.header)
-        return max(
-            drivers.for_toolkit(self.toolkit),
-            drivers.for_gpu(fields.architecture),
-            drivers.ZSTD_DRIVER if codec == "zstd" else 0,
-            drivers.for_ptx((fields.major, fields.minor)) if fields.kind == _PTX else 0,
-        )
+    def batches(self, slices: Sequence[Slice]) -> list[tuple[Slice, ...]]:
+        return [(slice_,) for slice_ in slices]
 
 
-def _body(encoded: Iterable[Encoded]) -> list[Piece]:
-    return [piece for slice_ in encoded for piece in slice_.pieces]
-
-
-def _as_it_is(slice_: Slice) -> tuple[Piece, ...]:
-    payload = slice_.payload
-    return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)
-
-
-def _content(slice_: Slice) -> bytes:
+def decode(slice_: Slice) -> bytes:
+    """A slice's code, decompressed."""
     if slice_.opaque:
         return slice_.payload.read()
     try:
@@ -162,11 +83,11 @@ def _content(slice_: Slice) -> bytes:
 
 def parse(data: Span) -> Fatbin:
     """Read the fatbin that `data` starts with."""
-    magic, size = data.unpack(_HEADER)
+    magic, size = data.unpack(HEADER)
     if magic != MAGIC:
         raise MalformedError("no fatbin of a known version starts here", offset=data.offset)
-    span = data.part(0, _HEADER.size + size)
-    slices, position = [], _HEADER.size
+    span = data.part(0, HEADER.size + size)
+    slices, position = [], HEADER.size
     while position < len(span):
         slices.append(_parse_slice(span.part(position)))
         position += slices[-1].size
@@ -175,7 +96,7 @@ def parse(data: Span) -> Fatbin:
 
 def _parse_slice(data: Span) -> Slice:
     header = data.peek(0, 512)
-    if len(header) < _SLICE.size or (fields := _fields(header)).header_size < _SLICE.size:
+    if len(header) < SLICE.size or (fields := slice_fields(header)).header_size < SLICE.size:
         raise MalformedError("a slice's header is too short", offset=data.offset)
     stored = data.part(fields.header_size, fields.stored_size)
     header = header[: fields.header_size] if fields.header_size <= 512 else b""
@@ -187,22 +108,23 @@ def _parse_slice(data: Span) -> Slice:
     if fields.kind in (_PTX, _CUBIN) and fields.architecture:
         suffix = "a" if flags & _SUFFIX_A else "f" if flags & _SUFFIX_F else ""
         target = Target(NVIDIA, fields.architecture, fields.kind == _PTX, suffix)
+    version = (fields.major, fields.minor) if fields.kind == _PTX else None
     if (opaque := _why_opaque(fields)) or codec == "raw":
-        return Slice(target, opaque, codec, size, len(stored), header, stored)
+        return Slice(target, opaque, codec, size, len(stored), header, stored, version)
     if not 0 < fields.compressed_size <= fields.stored_size:
         raise MalformedError("a slice's compressed size does not fit it", offset=data.offset)
     codecs.check_claim(fields.content_size)
     payload = stored.part(0, fields.compressed_size)
-    return Slice(target, "", codec, size, fields.content_size, header, payload)
+    return Slice(target, "", codec, size, fields.content_size, header, payload, version)
 
 
-def _why_opaque(fields: _Fields) -> str:
+def _why_opaque(fields: SliceFields) -> str:
     if fields.kind not in (_PTX, _CUBIN):
         return LTO_IR if fields.kind == _LTO else f"unknown kind {fields.kind:#x}"
     if fields.flags & _OBFUSCATED or fields.key:
         return "obfuscated"
     both = _SUFFIX_A | _SUFFIX_F
-    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (_CODEC_MASK, both)):
+    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (CODEC_MASK, both)):
         return f"unknown flags {fields.flags:#x}"
     if fields.architecture not in CAPABILITIES:
         return f"unknown architecture {fields.architecture}"
@@ -211,7 +133,7 @@ def _why_opaque(fields: _Fields) -> str:
 
 def _toolkit_from_headers(slices: Sequence[Slice]) -> int:
     versions = [0]
-    for fields in (_fields(slice_.header) for slice_ in slices if not slice_.opaque):
+    for fields in (slice_fields(slice_.header) for slice_ in slices if not slice_.opaque):
         if fields.kind == _PTX:
             versions.append(drivers.toolkit_of_ptx((fields.major, fields.minor)))
         elif (fields.major, fields.minor) >= (1, 8) and fields.architecture < 100:
@@ -227,14 +149,14 @@ def _probed(fatbin: Fatbin) -> Fatbin:
     toolkit = fatbin.toolkit
     smallest = min(cubins, key=lambda slice_: slice_.content_size)
     if not toolkit and smallest.content_size <= _TOOLKIT_PROBE_LIMIT:
-        tables = cubin.read_tables(_content(smallest))
+        tables = cubin.read_tables(decode(smallest))
         toolkit = cubin.toolkit(tables) if tables else 0
     small = all(not s.opaque and s.content_size <= _INERT_PROBE_LIMIT for s in fatbin.slices)
     return replace(fatbin, toolkit=toolkit, inert=small and all(map(_is_inert, fatbin.slices)))
 
 
 def _is_inert(slice_: Slice) -> bool:
-    content = _content(slice_)
+    content = decode(slice_)
     if slice_.target and slice_.target.virtual:
         return not _PTX_DEFINITION.search(content)
     tables = cubin.read_tables(content)
@@ -243,4 +165,4 @@ def _is_inert(slice_: Slice) -> bool:
 
 def is_plausible(fatbin: Fatbin) -> bool:
     """The stricter test for a fatbin that no section name or wrapper vouches for."""
-    return all(_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)
+    return all(slice_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)

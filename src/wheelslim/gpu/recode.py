@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from wheelslim.gpu import cubin
 from wheelslim.gpu.codecs import Codec, encode_lz4, encode_zstd
-from wheelslim.gpu.model import Encoding, Slice
+from wheelslim.gpu.encoding import Encoding
+from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.gpu.zipped import (
     estimate_by_samples,
@@ -22,18 +23,23 @@ _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**16, 2**22
 
 
 class Stripped(NamedTuple):
+    """A slice's content without its debug info."""
+
     content: bytes
     debug: int = 0  # bytes of debug sections that the cubin came with
     changed: bool = False
 
 
 class Choice(NamedTuple):
+    """The encoding that was chosen for a slice."""
+
     codec: Codec
     payload: bytes | None  # None keeps the original
     zstd_saving: int = 0
 
 
 def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
+    """Remove a slice's debug info, if the encoding asks for that and it is safe."""
     target = slice_.target
     if not encoding.strip_debug or not target or target.virtual:
         return Stripped(content)
@@ -46,13 +52,15 @@ def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
     return Stripped(stripped, debug, stripped is not content)
 
 
-def choose(slice_: Slice, stripped: Stripped, encoding: Encoding, zstd_is_free: bool) -> Choice:
-    """A slice never grows: it has to fit where it lay, and the installed file counts too."""
+def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
+    """The slice's new payload, if that is smaller.
+
+    A slice never grows: it has to fit where it lay, and the installed file counts too.
+    """
     content = stripped.content
     if not content or (encoding.only_changed and not stripped.changed):
         return Choice(slice_.codec, None)
-    zstd = zstd_is_free or encoding.zstd_everywhere
-    codec: Codec = "zstd" if zstd else "lz4"
+    zstd = encoding.codec == "zstd"
     payload = (
         encode_zstd(content, encoding.zstd_level)
         if zstd
@@ -68,7 +76,7 @@ def choose(slice_: Slice, stripped: Stripped, encoding: Encoding, zstd_is_free: 
     changes_codec = slice_.codec == "lz4" and zstd and not stripped.changed
     if changes_codec and not _zips_smaller(payload, slice_.payload.read()):
         return Choice(slice_.codec, None)
-    return Choice(codec, payload, saving)
+    return Choice(encoding.codec, payload, saving)
 
 
 def _zips_smaller(new: bytes, old: bytes) -> bool:
@@ -82,6 +90,7 @@ def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
 
 
 def estimate_lz4(content: bytes, encoding: Encoding) -> int:
+    """About how many zipped bytes this content would take as LZ4."""
     return estimate_by_samples(
         content,
         cheap=lambda data: len(encode_lz4(data, 0)),
@@ -90,7 +99,7 @@ def estimate_lz4(content: bytes, encoding: Encoding) -> int:
 
 
 def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
-    """Run a quick level over everything, and the real one over one part in `share`."""
+    """About its size as zstd: a quick level over all, and the real one over a part in `share`."""
 
     def cheap(data: bytes) -> int:
         return len(encode_zstd(data, 2))

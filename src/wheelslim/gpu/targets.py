@@ -81,6 +81,11 @@ class Gpu(NamedTuple):
     def family(self) -> int:
         return self.number // (16 if self.vendor == AMD else 10)
 
+    def includes(self, other: Gpu) -> bool:
+        """Whether `other` is this GPU, in a mode that this leaves open or also names."""
+        same_chip = (self.vendor, self.number) == (other.vendor, other.number)
+        return same_chip and set(self.features) <= set(other.features)
+
     def __str__(self) -> str:
         return f"{self.names} ({self.id})" if self.names else self.id
 
@@ -137,3 +142,8 @@ def gpus_for(
         moded = {Gpu(AMD, n, target.features) for target in amd for n in target.processors}
         found += sorted(plain | moded)
     return tuple(found)
+
+
+def spell_targets(targets: Iterable[Target]) -> str:
+    """A list of targets, for a message."""
+    return ", ".join(map(str, targets)) or "no device code"

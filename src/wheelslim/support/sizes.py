@@ -28,6 +28,7 @@ def parse_size(size: str | int) -> int:
 
 
 def human(size: int) -> str:
+    """As in "1.5 MiB"."""
     for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
         if abs(size) >= scale:
             return f"{size / scale:.1f} {unit}"
@@ -35,8 +36,5 @@ def human(size: int) -> str:
 
 
 def exact(size: int) -> str:
+    """As in "1.5 MiB (1,572,864 bytes)"."""
     return f"{human(size)} ({size:,} bytes)"
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

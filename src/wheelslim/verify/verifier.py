@@ -7,7 +7,6 @@ import hashlib
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -20,22 +19,12 @@ from wheelslim.support.workers import Workers
 from wheelslim.verify import archive
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier
 from wheelslim.verify.naming import Naming, check_renamed_metadata, expected_naming
+from wheelslim.verify.proof import Verification
 from wheelslim.verify.request import InputWheel, LibraryEdit, LibraryRequest, WheelRequest
 from wheelslim.verify.zip_rules import check_zip, is_bomb
 from wheelslim.verify.zips import Zip
 
 _READ_FAULTS = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, ValueError, MalformedError)
-
-
-@dataclass(frozen=True)
-class Verification:
-    """What was re-read from the finished wheel and found right."""
-
-    members: int
-    libraries: int  # members that were edited
-    fatbins: int
-    slices: int
-    compressed_slices: int  # kept slices that were compressed in the input
 
 
 class _Library(NamedTuple):

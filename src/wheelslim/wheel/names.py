@@ -15,10 +15,15 @@ def without_variant_label(file_name: str) -> str:
 
 
 def escaped(project: str) -> str:
+    """A project's name as a file name spells it."""
     return canonicalize_name(project).replace("-", "_")
 
 
-def platform_is_arm(file_name: str) -> bool | None:
-    """None for a wheel that says it installs anywhere."""
-    platform = without_variant_label(file_name).removesuffix(".whl").rpartition("-")[2]
-    return None if platform in ("any", "") else bool(re.search("aarch64|arm", platform))
+def platform_tags(file_name: str) -> str:
+    """The last part of a wheel's name, such as "manylinux_2_17_x86_64.manylinux2014_x86_64"."""
+    return without_variant_label(file_name).removesuffix(".whl").rpartition("-")[2]
+
+
+def platform_is_arm(platform: str | None) -> bool | None:
+    """Whether these platform tags are for Arm. None if they name no machine."""
+    return bool(re.search("aarch64|arm", platform)) if platform and platform != "any" else None

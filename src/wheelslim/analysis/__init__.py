@@ -1,0 +1,1 @@
+"""Work out what the reports say, from inventories, plans and finished builds."""

@@ -1,0 +1,124 @@
+"""The report on one written output."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from wheelslim.build.model import BuiltLibrary, Package
+from wheelslim.gpu.model import HOST_ENTRY
+from wheelslim.inventory.library import Library
+from wheelslim.inventory.unmanaged import describe
+from wheelslim.plan.warnings import plan_warnings
+from wheelslim.reports.repair import LibraryReport, RepairReport
+from wheelslim.sizing.savings import SavingsEstimator
+from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
+from wheelslim.support.wording import counted
+from wheelslim.support.workers import Workers
+from wheelslim.verify.proof import Verification
+
+
+class RepairReporter:
+    """Reports on the outputs of one run."""
+
+    def __init__(self, workers: Workers, dry_run: bool) -> None:
+        self._savings, self._dry_run = SavingsEstimator(workers), dry_run
+
+    def report(
+        self,
+        wheel: Path,
+        output: Path,
+        package: Package,
+        proof: Verification,
+        warnings: Sequence[str] = (),
+    ) -> RepairReport:
+        """The report on a verified package. `warnings` are added to those that it finds."""
+        plan, build, inventory = package.plan, package.build, package.plan.inventory
+        limit = plan.slimming.max_size or PYPI_LIMIT
+        left_alone = {**inventory.left_alone}
+        left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
+        return RepairReport(
+            wheel=str(wheel),
+            output=str(output),
+            dry_run=self._dry_run,
+            changed=package.changed,
+            effort=plan.slimming.effort,
+            size_before=inventory.source.size,
+            size_after=package.size,
+            installed_before=inventory.source.installed_size,
+            installed_after=package.installed_size,
+            limit=limit,
+            room=limit - package.size,
+            savings=self._savings.savings(package),
+            zstd_saving=sum(
+                encoded.zstd_saving * len(built.plan.names)
+                for built in build.libraries
+                for encoded in built.encoded.values()
+            ),
+            driver_before=plan.before.oldest_driver(),
+            driver_after=build.coverage.oldest_driver(),
+            given_up=tuple(map(str, sorted(plan.given_up))),
+            gpus=build.coverage.changes_from(plan.before, inventory.gpus),
+            libraries=tuple(_library_report(built, package) for built in build.libraries),
+            left_alone={name: str(reason) for name, reason in left_alone.items()},
+            verified=proof,
+            warnings=(
+                *package.warnings,
+                *_outdated_digests(package),
+                *plan_warnings(plan, build.coverage),
+                *warnings,
+            ),
+        )
+
+
+def _library_report(built: BuiltLibrary, package: Package) -> LibraryReport:
+    plan, old = built.plan, package.plan.inventory.source.files[built.plan.name]
+    return LibraryReport(
+        member=plan.name,
+        duplicates=plan.names[1:],
+        changed=built.rewritten is not None,
+        size_before=old.stored_size,
+        size_after=package.stored_sizes[plan.name],
+        installed_before=old.size,
+        installed_after=len(built.rewritten.content.data) if built.rewritten else old.size,
+        slices_before=len(plan.slices),
+        slices_after=len(list(plan.after.slices())),
+        driver_before=package.plan.before.only(plan.before).oldest_driver(),
+        driver_after=package.plan.before.only(built.code).oldest_driver(),
+        notes=tuple(_notes(built)),
+    )
+
+
+def _notes(built: BuiltLibrary) -> Iterator[str]:
+    library = built.plan.library
+    yield from opaque_notes(library)
+    if built.rewritten:
+        outcome = built.rewritten.outcome
+        yield from outcome.notes
+        if outcome.zeroed >= MIB // 16:
+            zeroed = human(outcome.zeroed)
+            yield f"{zeroed} of freed space could not be cut out safely, and is zeroed"
+    if library.unmanaged:
+        yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
+    if strays := sum(located.stray for located in library.containers):
+        fatbins = counted(strays, "fatbin")
+        yield f"{fatbins} outside the usual sections: edited only for --arch and --drop-arch"
+    if debug := sum(encoded.debug_kept for encoded in built.encoded.values()):
+        yield f"{human(debug)} of device debug info is kept (untested from sm_100 up)"
+
+
+def opaque_notes(library: Library) -> Iterator[str]:
+    """A line for each reason why slices of this library are not understood."""
+    for reason, count in Counter(slice_.opaque for _, slice_ in library.slices()).items():
+        if reason and reason != HOST_ENTRY:
+            yield f"{counted(count, 'slice')} not understood, and kept: {reason}"
+
+
+def _outdated_digests(package: Package) -> Iterator[str]:
+    vouchers = package.plan.inventory.vouchers
+    for name in (name for plan in package.build.rewritten for name in plan.names):
+        if voucher := vouchers.binding.get(name):
+            yield f"{name} was edited, although {voucher}"
+        if sbom := vouchers.sboms.get(name):
+            yield f"{name} was edited, so its digest in {sbom} is out of date"

@@ -1,0 +1,98 @@
+"""The findings of `check` about one input by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.errors import MalformedError, VerificationError
+from wheelslim.gpu.archlist import without_unserved
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import Gpu
+from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.sources import WheelSource
+from wheelslim.inventory.unmanaged import describe
+from wheelslim.options.model import CheckOptions
+from wheelslim.reports.check import Finding
+from wheelslim.support.wording import counted
+from wheelslim.support.workers import Workers
+from wheelslim.verify.content import fingerprint
+from wheelslim.verify.reader import read_image
+from wheelslim.wheel import pypi
+from wheelslim.wheel.naming import naming_faults
+
+
+class DecodedInput(NamedTuple):
+    """An input whose slices have all been decoded."""
+
+    inventory: Inventory
+    coverage: Coverage
+    fingerprints: Mapping[Slice, bytes]  # of the slices that decode; empty unless asked for
+    findings: tuple[Finding, ...]  # the slices that do not
+
+
+def decode_all(inventory: Inventory, workers: Workers, identify: bool) -> DecodedInput:
+    """Decode every slice, and with `identify`, take its fingerprint."""
+    fingerprints = {}
+
+    def decode(batch: Batch) -> Finding | None:
+        try:
+            for slice_, content in batch.decoded():
+                fingerprints[slice_] = fingerprint(content) if identify else b""
+        except MalformedError as error:
+            return Finding("slice", batch.library.name, str(error))
+        return None
+
+    findings = workers.map("check", decode, inventory.batches(), Batch.memory)
+    return DecodedInput(
+        inventory, Coverage.of(inventory), fingerprints, tuple(filter(None, findings))
+    )
+
+
+def wheel_findings(source: WheelSource, digests: Mapping[str, bytes]) -> Iterator[Finding]:
+    """What is wrong with RECORD, and what PyPI would refuse."""
+    for name, problem in source.record_audit(digests).problems.items():
+        yield Finding("record", name, f"in RECORD, it {problem}")
+    for fault in naming_faults(source.archive):
+        yield Finding("zip", fault.member, fault.message)
+    for member, rule in pypi.zip_violations(source.archive.data):
+        yield Finding("zip", member, f"PyPI refuses it: {rule}")
+    if pypi.bomb_shortfall(source.size, source.installed_size):
+        yield Finding(
+            "zip", None, "PyPI refuses it: it unpacks to over 64 MiB and 50 times its size"
+        )
+
+
+def layout_findings(inventory: Inventory) -> Iterator[Finding]:
+    """The libraries that a loader would refuse."""
+    for library in inventory.libraries:
+        faults = [library.fault] if library.fault else []
+        if library.host and library.host.loaded_span:
+            try:
+                faults = read_image(library.data).faults
+            except VerificationError as error:
+                faults = [error.message]
+        yield from (Finding("layout", library.name, fault) for fault in dict.fromkeys(faults))
+
+
+def required_gpu_findings(coverage: Coverage, options: CheckOptions) -> Iterator[Finding]:
+    """The GPUs of --require that do not run it."""
+    required = without_unserved(options.require, coverage.served_gpus())
+    for gpu in dict.fromkeys(spec.gpu for spec in required):
+        standing = coverage.standing(gpu)
+        if standing.status == "cannot-run":
+            yield Finding("gpu", None, f"{gpu} cannot run it: it holds {coverage.spell_code()}")
+        elif standing.status == "unknown":
+            yield Finding("gpu", None, f"{gpu} may not run it: {_why_unknown(coverage, gpu)}")
+        elif standing.status == "partial" and not options.allow_partial:
+            message = f"{gpu} has no code in {counted(standing.missing, 'fatbin')}"
+            yield Finding("gpu", None, f"{message} (--allow-partial accepts that)")
+
+
+def _why_unknown(coverage: Coverage, gpu: Gpu) -> str:
+    if any(service.level for service in coverage.services(gpu)):
+        return "a Jetson and the other GPUs of its major may not load one another's cubins"
+    if fitting := [code for code in coverage.unmanaged if code.may_run_on(gpu)]:
+        return f"no fatbin serves it, only {describe(fitting)}"
+    return "its device code is not understood"

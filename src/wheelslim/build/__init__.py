@@ -1,0 +1,1 @@
+"""Build and publish: carry a plan out, and give the verified files their names."""

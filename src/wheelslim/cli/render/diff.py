@@ -1,0 +1,69 @@
+"""The report of `diff`, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from wheelslim.cli.render.layout import (
+    gpu_runs,
+    gpu_table,
+    signed,
+    sizes,
+    status,
+    table,
+)
+from wheelslim.reports.diff import Change, DiffReport
+from wheelslim.reports.gpus import GpuChange, Standing
+
+_LIST_ROWS = 10
+
+
+def diff_sections(report: DiffReport) -> Iterator[tuple[tuple[str, ...], Sequence[Change]]]:
+    """The headings and changes that the text and the Markdown share."""
+    for heading, changes in (
+        (("member", "zipped", "installed", "files"), report.members),
+        (("target", "~zipped", "installed", "slices"), report.targets),
+        (("kernel template", "~zipped", "code", "count"), report.templates),
+    ):
+        if changes:
+            yield heading, changes
+
+
+def change_cells(change: Change) -> tuple[str, ...]:
+    same = change.count_before == change.count_after
+    return (
+        change.name,
+        signed(change.zipped_after - change.zipped_before),
+        signed(change.size_after - change.size_before),
+        str(change.count_after) if same else f"{change.count_before} -> {change.count_after}",
+    )
+
+
+def changed_standings(change: GpuChange) -> tuple[str, str]:
+    def detail(own: Standing, other: Standing) -> str:
+        text = status(own)
+        if own.targets and other.targets:
+            if new := [target for target in own.targets if target not in other.targets]:
+                text += f", {new[0]}"
+            if own.driver != other.driver:
+                text += f", driver {own.driver or 'unknown'}"
+        return text
+
+    return detail(change.before, change.after), detail(change.after, change.before)
+
+
+def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
+    yield f"size       {sizes(report.size_before, report.size_after)}"
+    yield f"installed  {sizes(report.installed_before, report.installed_after)}"
+    for heading, changes in diff_sections(report):
+        shown = changes if verbose else changes[:_LIST_ROWS]
+        yield ""
+        yield from table([heading, *map(change_cells, shown)], "<>>>", None if verbose else 0)
+        if len(shown) < len(changes):
+            yield f"  and {len(changes) - len(shown):,} more, which -v shows"
+    yield ""
+    if report.gpus:
+        rows = [("GPU", "", "before", "after"), *gpu_runs(report.gpus, changed_standings, False)]
+        yield from gpu_table(rows)
+    else:
+        yield "No GPU's standing changed."

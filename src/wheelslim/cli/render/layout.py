@@ -1,0 +1,125 @@
+"""Plain-text tables and phrases that fit 80 columns."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Protocol, TypeVar
+
+from wheelslim.cli.terminal import printable
+from wheelslim.reports.gpus import Standing
+from wheelslim.support.sizes import human
+from wheelslim.support.wording import counted
+
+WIDTH = 80
+STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}
+PARTS = {
+    "host_code": "host code",
+    "host_debug": "host debug info",
+    "symbols": "symbols",
+    "unreachable": "unreachable code",
+    "device_debug": "device debug info",
+    "other_device_code": "other device code",
+    "other_files": "other files",
+    "zip_headers": "zip headers",
+    "architectures": "architectures",
+    "reencoding": "re-encoding",
+    "repacking": "repacking",
+}
+
+
+class HasGpu(Protocol):
+    @property
+    def gpu(self) -> str: ...
+    @property
+    def names(self) -> str: ...
+
+
+Row = TypeVar("Row", bound=HasGpu)
+
+
+def table(
+    rows: Sequence[Sequence[str]],
+    align: str,
+    flexible: int | None = None,
+    fit: Callable[[str, int], str] | None = None,
+) -> list[str]:
+    """`align` has < or > for each column. The `flexible` column is shortened to fit."""
+    fit = fit or shortened
+    rows = [[printable(text) for text in row] for row in rows]  # escapes take room too
+    widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
+    if flexible is not None:
+        excess = sum(widths) + 2 * len(widths) - WIDTH
+        widths[flexible] = max(12, widths[flexible] - max(0, excess))
+    cells = (zip(row, align, widths, strict=True) for row in rows)
+    return [
+        "".join(f"  {fit(text, width):{side}{width}}" for text, side, width in row).rstrip()
+        for row in cells
+    ]
+
+
+def gpu_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return table(rows, "<<<<", 1, lambda names, width: clipped(names.split(", "), ", ", width))
+
+
+def shortened(text: str, width: int) -> str:
+    tail = (width - 3) // 3
+    return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
+
+
+def clipped(items: Sequence[str], separator: str, width: int) -> str:
+    """Shorten a list by whole items, so that no GPU's name is cut in two."""
+    for count in range(len(items), 0, -1):
+        text = separator.join([*items[:count], *["..."] * (count < len(items))])
+        if len(text) <= width:
+            return text
+    return shortened(separator.join(items), width)
+
+
+def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
+    return textwrap.wrap(
+        text,
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def signed(size: int) -> str:
+    return f"+{human(size)}" if size > 0 else human(size)
+
+
+def against_limit(size: int, limit: int, name: str) -> str:
+    return f"{human(abs(limit - size))} {'under' if size <= limit else 'OVER'} {name}"
+
+
+def status(standing: Standing) -> str:
+    if standing.lost_kernels:
+        return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
+    if standing.status == "partial":
+        served = standing.native + standing.jit
+        return f"partial, {served} of {served + standing.missing}{' (JIT)' if standing.jit else ''}"
+    return STATUSES.get(standing.status, standing.status)
+
+
+def gpu_runs(
+    rows: Sequence[Row], key: Callable[[Row], tuple[str, ...]], merge: bool
+) -> Iterator[tuple[str, ...]]:
+    """A table row for each GPU, or with `merge`, for each run of GPUs that fare alike."""
+
+    def run(row: Row) -> object:
+        return (row.gpu.startswith("gfx"), key(row)) if merge else row.gpu
+
+    for _, group in groupby(rows, run):
+        own = list(group)
+        ids = own[0].gpu if len(own) == 1 else f"{own[0].gpu}-{own[-1].gpu}"
+        names = (r.names if len(own) == 1 else r.names.split(", ")[0] for r in own)
+        known = dict.fromkeys(name for name in names if name)
+        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(own[0])
+
+
+def sizes(before: int, after: int) -> str:
+    return f"{human(before)} -> {human(after)} ({(after - before) / max(before, 1):+.0%})"

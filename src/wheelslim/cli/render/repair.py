@@ -1,0 +1,120 @@
+"""The report of `repair`, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from wheelslim.cli.render.layout import (
+    PARTS,
+    against_limit,
+    gpu_runs,
+    gpu_table,
+    sizes,
+    status,
+    table,
+    wrapped,
+)
+from wheelslim.cli.terminal import printable
+from wheelslim.reports.gpus import GpuChange
+from wheelslim.reports.repair import RepairReport
+from wheelslim.support.sizes import MIB, PYPI_LIMIT, exact, human
+from wheelslim.support.wording import counted, spell_kernels
+
+_SHOWN = 5
+
+
+def room(report: RepairReport) -> str:
+    limit = "PyPI's limit" if report.limit == PYPI_LIMIT else "the limit"
+    return f"{against_limit(report.size_after, report.limit, limit)} of {exact(report.limit)}"
+
+
+def proof(report: RepairReport) -> str:
+    verified = report.verified
+    text = f"RECORD and {counted(verified.members, 'member')}"
+    if verified.libraries:
+        text += f"; host code of {counted(verified.libraries, 'library', 'libraries')} unchanged"
+    if verified.slices:
+        text += (
+            f"; {counted(verified.slices, 'kept slice')} in {counted(verified.fatbins, 'fatbin')}"
+            " with the same content"
+        )
+        compressed = verified.compressed_slices
+        text += (
+            f"; {compressed:,} of {compressed:,} that were compressed are there and decompress"
+            if compressed
+            else "; none of them was compressed"
+        )
+    return text
+
+
+def standings(change: GpuChange) -> tuple[str, str]:
+    after = status(change.after)
+    if change.after.targets and change.after.targets != change.before.targets:
+        target = change.after.targets[0]
+        after = f"{after[:-1]}, {target})" if after.endswith(")") else f"{after} ({target})"
+    return status(change.before), after
+
+
+def _drivers(report: RepairReport) -> str:
+    needs = [(library.driver_before, library.driver_after) for library in report.libraries]
+    before, after = (sorted({pair[side] or 0 for pair in needs} - {0}) for side in (0, 1))
+    spelt = [
+        f"{own[0]} to {own[-1]} by library" if own[1:] else "".join(map(str, own)) or "any"
+        for own in (before, after)
+    ]
+    if before != after:
+        return " -> ".join(spelt)
+    raised = any((gpu.after.driver or 0) > (gpu.before.driver or 0) > 0 for gpu in report.gpus)
+    return f"{spelt[0]}, but newer for some GPUs" if raised else f"{spelt[0]}, as before"
+
+
+def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    yield f"{'Would write' if report.dry_run else 'Wrote'} {report.output}"
+    if not report.changed:
+        yield "  nothing to slim: passed through"
+    yield f"  size       {sizes(report.size_before, report.size_after)}"
+    yield f"  installed  {sizes(report.installed_before, report.installed_after)}"
+    yield f"  room       {room(report)}"
+    if report.driver_before or report.driver_after:
+        yield f"  driver     {_drivers(report)}"
+    if report.given_up:
+        given_up = f"given up   {', '.join(report.given_up)}, to meet the limit"
+        yield from wrapped(given_up, hanging=" " * 11)
+    if report.zstd_saving > max(MIB, report.size_after // 20):
+        yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
+    if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]:
+        yield "Saved by (estimated shares)"
+        yield from table(steps, "<>")
+    if report.gpus:
+        yield "GPUs"
+        rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
+        yield from gpu_table(rows)
+    if verbose and report.libraries:
+        yield "Libraries"
+        libraries = [
+            (
+                library.member,
+                sizes(library.size_before, library.size_after) if library.changed else "unchanged",
+            )
+            for library in report.libraries
+        ]
+        yield from table(libraries, "<<", flexible=0)
+    notes = [f"{name} is left alone: {reason}" for name, reason in report.left_alone.items()]
+    notes += [
+        f"{change.names} ({change.gpu}) loses the {spell_kernels(change.after.lost_kernels)}"
+        for change in report.gpus
+        if change.after.lost_kernels
+    ]
+    for library in report.libraries:
+        if library.duplicates:
+            notes.append(
+                f"{library.member} has identical duplicates: {', '.join(library.duplicates)}"
+            )
+    notes += [f"{library.member}: {note}" for library in report.libraries for note in library.notes]
+    if notes:
+        yield "Notes"
+        for note in notes if verbose else notes[:_SHOWN]:
+            yield from wrapped(printable(note))
+        if len(notes) > _SHOWN and not verbose:
+            yield f"  and {len(notes) - _SHOWN} more, which -v shows"
+    yield from wrapped(f"Verified: {proof(report)}", "")

@@ -1,1 +1,0 @@
-"""The one pass: inventory, plan, rewrite, pack, verify, publish."""

@@ -1,0 +1,1 @@
+"""How well device code serves a GPU, and whether that got worse."""

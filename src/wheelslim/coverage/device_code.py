@@ -1,0 +1,168 @@
+"""What a GPU loads from one library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from wheelslim.coverage.service import NO_SERVICE, Level, Regression, Service
+from wheelslim.gpu import drivers
+from wheelslim.gpu.archlist import ArchSpec
+from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.model import HOST_ENTRY, LTO_IR, Slice
+from wheelslim.gpu.selection import Shape, choose, choose_ptx, surely_fits
+from wheelslim.gpu.targets import NVIDIA, Gpu
+from wheelslim.inventory.library import Library, LocatedContainer
+
+Kept = Mapping[LocatedContainer, tuple[Slice, ...]]
+
+
+class DeviceCode:
+    """A library's containers, each with all its slices or with those that a plan keeps."""
+
+    def __init__(
+        self,
+        library: Library,
+        kept: Kept | None = None,
+        original: DeviceCode | None = None,
+        codecs: Mapping[Slice, Codec] | None = None,
+    ) -> None:
+        self.library = library
+        self.kept: Kept = kept or {
+            located: located.container.slices for located in library.containers
+        }
+        self._original = original
+        self._codecs = codecs or {}
+        # An opaque slice may serve a GPU, but is never trusted to shadow another.
+        self._trusted: dict[LocatedContainer, Shape] = {
+            located: tuple(None if s.opaque else s.target for s in slices)
+            for located, slices in self.kept.items()
+        }
+        self._shapes: dict[LocatedContainer, Shape] = {
+            located: tuple(s.target for s in slices) for located, slices in self.kept.items()
+        }
+        self._links = [located for located in self.kept if located.role == "linked"]
+        self._objects = [located for located in self.kept if located.role == "object"]
+        self._services: dict[Gpu, dict[LocatedContainer, Service]] = {}
+
+    def slices(self) -> Iterator[Slice]:
+        """Every slice that is kept."""
+        return (slice_ for slices in self.kept.values() for slice_ in slices)
+
+    def narrowed(self, kept: Kept) -> DeviceCode:
+        """The same library with only these slices."""
+        return self if kept == self.kept else DeviceCode(self.library, kept, self._original or self)
+
+    def recoded(self, codecs: Mapping[Slice, Codec]) -> DeviceCode:
+        """The same slices, some of them in other codecs."""
+        return DeviceCode(self.library, self.kept, self._original, codecs)
+
+    def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
+        """Every slice that one of these GPUs may load."""
+        loaded: set[Slice] = set()
+        for gpu in gpus:
+            skip_objects = self._links_are_final(gpu)
+            loaded.update(
+                self.kept[located][position]
+                for located, shape in self._trusted.items()
+                if not (skip_objects and located.role == "object")
+                for position in choose(shape, gpu)
+            )
+        return loaded
+
+    def ptx_for(self, spec: ArchSpec) -> set[Slice]:
+        """The PTX that serves this item's GPU and newer ones."""
+        return {
+            self.kept[located][position]
+            for located, shape in self._trusted.items()
+            for position in choose_ptx(shape, spec.gpu, spec.suffix)
+        }
+
+    def wanted_by(self, specs: Iterable[ArchSpec]) -> set[Slice]:
+        """The slices that a list such as --arch asks for."""
+        wanted: set[Slice] = set()
+        for spec in specs:
+            if spec.real:
+                wanted |= self.loaded_by(spec.gpus)
+            if spec.virtual:
+                wanted |= self.ptx_for(spec)
+        return wanted
+
+    def services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
+        """The service of each container that counts for `gpu`. A link speaks for its objects."""
+        if gpu not in self._services:
+            self._services[gpu] = self._judge_all(gpu, inert=False)
+        return self._services[gpu]
+
+    def inert_services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
+        """The same for containers without kernels. Reports count them, but they decide nothing."""
+        return self._judge_all(gpu, inert=True)
+
+    def regressions(self, gpu: Gpu) -> dict[LocatedContainer, Regression]:
+        """The containers that serve `gpu` worse than they did with all their slices."""
+        before, after = (self._original or self).services(gpu), self.services(gpu)
+        return {
+            located: regression
+            for located, service in before.items()
+            if located in after and (regression := after[located].regression_from(service))
+        }
+
+    def _links_are_final(self, gpu: Gpu) -> bool:
+        """Relocatable code is a fallback, and which link an object belongs to is unknown."""
+        host = self.library.host
+        if not self._links or (host and host.links_elsewhere):
+            return False
+        return all(
+            any(not self.kept[link][p].is_ptx for p in surely_fits(self._trusted[link], gpu))
+            for link in self._links
+        )
+
+    def _judge_all(self, gpu: Gpu, inert: bool) -> dict[LocatedContainer, Service]:
+        return {
+            located: service
+            for located in self.kept
+            if located.container.vendor == gpu.vendor
+            and not (located.role == "object" and self._links)
+            and inert == (located.container.inert and not self._can_relink(located))
+            and (service := self._judge(located, gpu)) is not None
+        }
+
+    def _can_relink(self, located: LocatedContainer) -> bool:
+        return located.role == "linked" and bool(self._objects)
+
+    def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
+        """None if the container holds code that is not understood, and nothing else that fits."""
+        service = self._own_service(located, gpu)
+        if self._can_relink(located) and not service.runs:
+            service = max(service, self._relinked(gpu), key=lambda s: s.level)
+        slices = self.kept[located]
+        if not service.level:
+            unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
+            only_lto = bool(slices) and all(s.opaque == LTO_IR for s in slices)
+            return None if unsure or only_lto else service
+        before = self._original.services(gpu).get(located) if self._original else None
+        if before is None:
+            return service
+        lost = self.library.kernels.lost(before.slices, service.slices)
+        return service._replace(lost_kernels=lost)
+
+    def _own_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
+        sure = surely_fits(self._shapes[located], gpu)
+        chosen = [self.kept[located][p] for p in sure or choose(self._shapes[located], gpu)]
+        if not chosen:
+            return NO_SERVICE
+        best = max(chosen, key=lambda s: (not s.is_ptx, s.target.number if s.target else 0))
+        level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
+        driver = drivers.for_slice(located.container, best, self._codecs.get(best, best.codec))
+        driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
+        return Service(level, best.target.number if best.target else 0, (best,), driver)
+
+    def _relinked(self, gpu: Gpu) -> Service:
+        services = [self._own_service(located, gpu) for located in self._objects]
+        if not all(service.level for service in services):
+            return NO_SERVICE
+        return Service(
+            min(service.level for service in services),
+            sum(service.number for service in services) / len(services),
+            tuple(slice_ for service in services for slice_ in service.slices),
+            max(service.driver for service in services),
+        )

@@ -1,0 +1,77 @@
+"""All that is known of an input once it has been read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from wheelslim.gpu.memory import working_memory
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import Gpu, gpus_for
+from wheelslim.inventory.left_alone import LeftAlone
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.sources import Source
+from wheelslim.inventory.unmanaged import UnmanagedCode
+from wheelslim.inventory.vouchers import Vouchers
+from wheelslim.wheel.names import platform_is_arm
+
+
+class Batch(NamedTuple):
+    """Slices that are decoded together."""
+
+    library: Library
+    located: LocatedContainer
+    slices: tuple[Slice, ...]
+
+    def decoded(self) -> Iterator[tuple[Slice, bytes]]:
+        """Each slice with its content."""
+        return zip(self.slices, self.located.container.contents(self.slices), strict=True)
+
+    def memory(self) -> int:
+        """About how many bytes decoding takes."""
+        return working_memory(self.located.container, self.slices)
+
+
+@dataclass(frozen=True, eq=False)
+class Inventory:
+    """The members of a source, its libraries and their device code. It never changes."""
+
+    source: Source
+    digests: Mapping[str, bytes]  # SHA-256, by member
+    libraries: tuple[Library, ...]
+    left_alone: Mapping[str, LeftAlone]  # members that only look like libraries
+    loose_code: tuple[UnmanagedCode, ...]  # in members that are no libraries
+    vouchers: Vouchers
+
+    @cached_property
+    def unmanaged(self) -> tuple[UnmanagedCode, ...]:
+        """All the device code outside containers."""
+        return (*(code for lib in self.libraries for code in lib.unmanaged), *self.loose_code)
+
+    def slices(self) -> Iterator[tuple[Library, LocatedContainer, Slice]]:
+        """Every slice, with its library and container."""
+        return ((library, *pair) for library in self.libraries for pair in library.slices())
+
+    def batches(self) -> list[Batch]:
+        """Every slice, in the groups that are decoded together."""
+        return [
+            Batch(library, located, slices)
+            for library in self.libraries
+            for located in library.containers
+            for slices in located.container.batches(located.container.slices)
+        ]
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Every GPU, present or future, that could be asked to run this input."""
+        holders = [library for library in self.libraries if library.containers]
+        may_be_arm = platform_is_arm(self.source.platform) is not False
+        machines = [library.host.is_arm for library in holders if library.host] or [None]
+        arm = any(may_be_arm if is_arm is None else is_arm for is_arm in machines)
+        targets = {slice_.target for _, _, slice_ in self.slices()}
+        targets |= {code.target for code in self.unmanaged}
+        vendors = {located.container.vendor for lib in holders for located in lib.containers}
+        vendors |= {code.vendor for code in self.unmanaged}
+        return gpus_for(set(filter(None, targets)), vendors, arm)

@@ -1,0 +1,81 @@
+"""A library, and the containers of device code in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from wheelslim.binary.model import Host, Region
+from wheelslim.gpu.model import Container, Slice
+from wheelslim.inventory.kernel_index import KernelIndex
+from wheelslim.inventory.left_alone import Cause, LeftAlone
+from wheelslim.inventory.unmanaged import UnmanagedCode
+from wheelslim.support.spans import Span, gaps
+
+# With -rdc, each object has a fatbin of relocatable code, and the device link has another.
+Role = Literal["plain", "linked", "object"]
+
+
+@dataclass(frozen=True, eq=False)
+class LocatedContainer:
+    """A container, with its place in its library."""
+
+    container: Container
+    region: Region | None = None
+    role: Role = "plain"
+    movable: bool = False  # nothing but wrappers points at it
+    stray: bool = False  # outside the usual sections, so edited only on request
+
+    @property
+    def offset(self) -> int:
+        """Where it starts in the library's file."""
+        return self.container.span.offset
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes there."""
+        return len(self.container.span)
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """A file that may hold device code or debug info: a shared library, a program or a fatbin."""
+
+    names: tuple[str, ...]  # several when the input holds identical copies
+    data: Span
+    host: Host | None = None  # None if it is malformed
+    containers: tuple[LocatedContainer, ...] = ()
+    left_alone: LeftAlone | None = None  # whatever the options are
+    unmanaged: tuple[UnmanagedCode, ...] = ()
+    kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
+
+    @property
+    def name(self) -> str:
+        """The name of its first copy."""
+        return self.names[0]
+
+    @property
+    def fault(self) -> str:
+        """What is malformed about it, if anything."""
+        reason = self.left_alone
+        return reason.detail if reason and reason.cause is Cause.MALFORMED else ""
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether any options could change it."""
+        return not self.left_alone and bool(self.containers or self.strippable("all"))
+
+    def slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
+        """Every slice, with its container."""
+        return ((located, s) for located in self.containers for s in located.container.slices)
+
+    def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
+        """The host's sections that this --strip mode removes."""
+        return self.host.strippable(strip) if self.host else []
+
+    def host_parts(self) -> list[Span]:
+        """Its bytes other than containers, debug info and symbols."""
+        taken = [(located.offset, located.offset + located.size) for located in self.containers]
+        taken += [(region.offset, region.end) for region in self.strippable("all")]
+        return [self.data.part(start, end - start) for start, end in gaps(taken, 0, len(self.data))]

@@ -1,0 +1,63 @@
+"""Find the containers in a library, and work out which of them may move."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from wheelslim.binary.bare import BARE
+from wheelslim.binary.detect import RELOCATABLE_SECTIONS
+from wheelslim.binary.model import Host
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import scan
+from wheelslim.gpu.targets import NVIDIA
+from wheelslim.inventory.library import LocatedContainer, Role
+from wheelslim.support.spans import gaps
+
+_LINKED_WRAPPER = 2
+
+
+def locate_containers(host: Host) -> tuple[LocatedContainer, ...]:
+    """Every container in the file, in order."""
+    found = [*_in_device_sections(host), *_strays(host)]
+    targets = {wrapper.target for wrapper in host.wrappers if wrapper.target is not None}
+    if lost := targets - {located.offset for located in found}:
+        raise MalformedError("a wrapper points at no fatbin or bundle", offset=min(lost))
+    return tuple(sorted(_with_link_toolkits(found), key=lambda located: located.offset))
+
+
+def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
+    versions = {wrapper.target: wrapper.version for wrapper in host.wrappers}
+    pinned = sorted(host.pinned)
+    # A wrapper that cannot be followed might point at any of the containers.
+    followed = None not in versions
+    for region in host.device_regions:
+        for container in scan.walk(host.data.part(region.offset, region.size)):
+            start = container.span.offset
+            index = bisect_left(pinned, start)
+            is_pinned = index < len(pinned) and pinned[index] < start + len(container.span)
+            role: Role = "plain"
+            if region.name in RELOCATABLE_SECTIONS:
+                role = "object"
+            elif versions.get(start) == _LINKED_WRAPPER and container.vendor == NVIDIA:
+                role = "linked"
+            movable = followed and start in versions and not is_pinned
+            yield LocatedContainer(container, region, role, movable, stray=region.name == BARE)
+
+
+def _strays(host: Host) -> Iterator[LocatedContainer]:
+    taken = [(r.offset, r.end) for r in (*host.device_regions, *host.strippable("all"))]
+    for start, end in gaps(taken, 0, len(host.data)):
+        for container in scan.search(host.data.part(start, end - start)):
+            yield LocatedContainer(container, stray=True)
+
+
+def _with_link_toolkits(found: list[LocatedContainer]) -> Iterator[LocatedContainer]:
+    """A linked cubin may be too large to probe, but its linker is no older than its objects."""
+    toolkits = (located.container.toolkit for located in found if located.role == "object")
+    oldest = min(toolkits, default=0)
+    for located in found:
+        if located.role == "linked" and not located.container.toolkit:
+            located = replace(located, container=replace(located.container, toolkit=oldest))
+        yield located

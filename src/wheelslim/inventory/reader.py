@@ -1,0 +1,171 @@
+"""Read a source once: hash every member, and unpack and open those that are libraries."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from wheelslim.binary import detect
+from wheelslim.binary.modeller import Modeller
+from wheelslim.errors import InputError, MalformedError
+from wheelslim.gpu import bare_code
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.kernel_index import KernelIndex
+from wheelslim.inventory.left_alone import Cause, LeftAlone
+from wheelslim.inventory.library import Library
+from wheelslim.inventory.locate import locate_containers
+from wheelslim.inventory.sources import FileSource, Source
+from wheelslim.inventory.unmanaged import Place, UnmanagedCode, find_unmanaged
+from wheelslim.inventory.vouchers import Vouchers, find_vouchers
+from wheelslim.support.spans import Span, write_file
+from wheelslim.support.workspace import Workspace
+
+_LIBRARY_NAME = re.compile(r"\.(?:so|dll|pyd)\b")
+_LARGE_LIBRARY = 8 * 2**20
+_PLACES: dict[str, Place] = {
+    detect.ARCHIVE: "archive",
+    detect.OBJECT_FILE: "archive",
+    detect.CODE_OBJECT: "file",
+}
+
+
+class _Member(NamedTuple):
+    """What one pass over a member found."""
+
+    digest: bytes
+    library: Path | None = None  # where it lies, if it may be a library
+    left_alone: str = ""
+    code: tuple[UnmanagedCode, ...] = ()
+
+
+def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -> Inventory:
+    """Take stock of a source. Only `to_edit` searches for what vouches for its libraries."""
+    workers, names = workspace.workers, list(source.files)
+
+    def weight(name: str) -> int:
+        return source.files[name].size
+
+    with closing(Modeller()) as lief:
+        # Only device code needs LIEF, and only a long wait for it is worth loading it in advance.
+        if any(weight(name) > _LARGE_LIBRARY and _LIBRARY_NAME.search(name) for name in names):
+            lief.start()
+        # Streaming holds little. The size still counts, so that large members start first.
+        read = workers.map(
+            "read",
+            lambda name: _read_member(source, name, workspace),
+            names,
+            lambda name: weight(name) // 1024,
+        )
+        members = dict(zip(names, read, strict=True))
+        opened = workers.map(
+            "scan",
+            lambda copies: _open_library(*copies, source.platform, lief),
+            list(_distinct_libraries(source, members)),
+            lambda copies: weight(copies.names[0]),
+        )
+    libraries = tuple(filter(None, opened))
+    if isinstance(source, FileSource) and not libraries:
+        raise InputError("it is neither a wheel nor an ELF library, a PE library or a fatbin")
+    digests = {name: member.digest for name, member in members.items()}
+    return Inventory(
+        source,
+        digests,
+        libraries,
+        {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in members.items() if m.left_alone},
+        tuple(code for member in members.values() for code in member.code),
+        find_vouchers(source, libraries, digests, workers) if to_edit else Vouchers({}, {}),
+    )
+
+
+def _read_member(source: Source, name: str, workspace: Workspace) -> _Member:
+    chunks, digest = source.chunks(name), hashlib.sha256()
+    head = next(chunks, b"")
+
+    def hashed() -> Iterator[bytes]:
+        digest.update(head)
+        yield head
+        for chunk in chunks:
+            digest.update(chunk)
+            yield chunk
+
+    is_link = source.files[name].is_link
+    reason = "" if is_link else detect.why_left_alone(name, head)
+    is_library = detect.may_be_binary(head) and not (reason or is_link)
+    place = "file" if bare_code.looks_like_ptx(head[:4096]) else _PLACES.get(reason)
+    path = source.path_of(name)
+    scratch = workspace.new_path() if (is_library or place) and not path else None
+    if scratch:
+        write_file(scratch, hashed())
+    else:
+        for _ in hashed():
+            pass
+    path = path or scratch
+    if not (place and path):
+        return _Member(digest.digest(), path if is_library else None, reason)
+    code = find_unmanaged(name, place, [Span.of_file(path)])
+    if scratch:
+        scratch.unlink()
+    return _Member(digest.digest(), None, reason, code)
+
+
+class _Copies(NamedTuple):
+    """Members with the same bytes, and a file that holds those."""
+
+    names: tuple[str, ...]
+    path: Path
+
+
+def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator[_Copies]:
+    paths: dict[bytes, dict[str, Path]] = defaultdict(dict)
+    for name, member in members.items():
+        if member.library:
+            paths[member.digest][name] = member.library
+    for copies in paths.values():
+        first, *others = copies
+        for name in others:
+            if not source.path_of(name):
+                copies[name].unlink()
+        yield _Copies(tuple(copies), copies[first])
+
+
+def _open_library(
+    names: tuple[str, ...], path: Path, platform: str | None, lief: Modeller
+) -> Library | None:
+    """None if the file only starts like a library."""
+    data = Span.of_file(path)
+    try:
+        host = detect.open_host(path, lief)
+        if not host:
+            return None
+        containers = locate_containers(host)
+        reason = host.obstacle or _why_foreign(data, platform, bool(containers))
+        library = Library(
+            names,
+            data,
+            host,
+            containers,
+            LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
+            kernels=KernelIndex(located.container for located in containers),
+        )
+        embedded = find_unmanaged(library.name, "embedded", library.host_parts())
+        return replace(library, unmanaged=embedded)
+    except MalformedError as error:
+        return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
+
+
+def _why_foreign(data: Span, platform: str | None, has_device_code: bool) -> str:
+    """A file for another machine is data, like firmware, whose readers may need any byte."""
+    machine = detect.machine_of(data.peek(0, 20))
+    if not machine or platform is None:
+        return ""
+    if platform == "any":
+        is_own = has_device_code or machine in ("x86_64", "aarch64")
+    else:
+        is_own = "linux" in platform and f"_{machine}" in platform
+    return "" if is_own else f"it is for another machine than the wheel: {machine}"

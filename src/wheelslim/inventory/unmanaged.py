@@ -1,0 +1,84 @@
+"""Device code that the runtime does not choose among: in host data, archives or loose files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from wheelslim.gpu import bare_code, scan
+from wheelslim.gpu.bare_code import CodeObject
+from wheelslim.gpu.selection import choose
+from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.support.spans import Span, gaps
+from wheelslim.support.wording import counted
+
+Place = Literal["embedded", "archive", "file"]
+_PLACES = {
+    "embedded": "embedded in host data",
+    "archive": "in static archives or object files",
+    "file": "in files of their own",
+}
+
+
+@dataclass(frozen=True)
+class UnmanagedCode:
+    """The code objects of one target in one member. Only the package knows which GPU needs them."""
+
+    member: str
+    place: Place
+    vendor: str
+    target: Target | None
+    count: int
+    size: int
+
+    @property
+    def label(self) -> str:
+        """Its target, for a message."""
+        return str(self.target) if self.target else "unknown target"
+
+    def may_run_on(self, gpu: Gpu) -> bool:
+        """Whether `gpu` could run it, were the package to pick it."""
+        return self.vendor == gpu.vendor and (not self.target or bool(choose((self.target,), gpu)))
+
+
+def find_unmanaged(member: str, place: Place, parts: Iterable[Span]) -> tuple[UnmanagedCode, ...]:
+    """Search these parts of a member, and total what is found by target."""
+    counts, sizes = Counter[tuple[str, Target | None]](), Counter[tuple[str, Target | None]]()
+    for part in parts:
+        for vendor, target, size in _code_objects(part, with_fatbins=place != "embedded"):
+            counts[vendor, target] += 1
+            sizes[vendor, target] += size
+    return tuple(UnmanagedCode(member, place, *key, counts[key], sizes[key]) for key in counts)
+
+
+def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
+    taken = []
+    for container in (*(scan.search(data) if with_fatbins else ()), *scan.search_bundles(data)):
+        start = container.span.offset - data.offset
+        taken.append((start, start + len(container.span)))
+        for slice_ in container.slices:
+            if slice_.target:
+                yield CodeObject(container.vendor, slice_.target, slice_.size)
+    for start, end in gaps(taken, 0, len(data)):
+        yield from bare_code.search(data.part(start, end - start))
+
+
+def describe(found: Sequence[UnmanagedCode]) -> str:
+    """As in "12 code objects (sm_100a) embedded in host data, in demo/lib.so"."""
+    labels = ", ".join(sorted({code.label for code in found}))
+    places = " or ".join(dict.fromkeys(_PLACES[code.place] for code in found))
+    members = list(dict.fromkeys(code.member for code in found))
+    more = f" and {len(members) - 1:,} more" * (len(members) > 1)
+    count = counted(sum(code.count for code in found), "code object")
+    return f"{count} ({labels}) {places}: {members[0]}{more}"
+
+
+def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
+    """Why a verdict on `gpu` may be wrong, or nothing if no such code could change it."""
+    own = [code for code in found if code.vendor == gpu.vendor]
+    if not own:
+        return ""
+    fits = "some" if any(code.may_run_on(gpu) for code in own) else "none"
+    return f"the verdict on {gpu} leaves out {describe(own)}; {fits} of them fit it"

@@ -1,0 +1,1 @@
+"""Options, checked once, whether they come from flags, a file or the Python API."""

@@ -1,0 +1,134 @@
+"""The options, in groups. Each stage is given only the group that concerns it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from wheelslim.gpu.archlist import ArchSpec
+from wheelslim.gpu.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
+
+Strip = Literal["debug", "all", "none"]
+Effort = Literal["fast", "default", "max"]
+Naming = Literal["local", "name", "variant"]
+
+
+class Levels(NamedTuple):
+    """The compression levels of one --effort."""
+
+    lz4: int
+    zstd: int
+    deflate: int
+
+
+LEVELS = {"fast": Levels(3, 3, 5), "default": Levels(6, 9, 7), "max": Levels(12, 22, 12)}
+
+
+@dataclass(frozen=True)
+class LibraryOptions:
+    """What may be done to one library."""
+
+    strip: Strip = "debug"
+    arch: tuple[ArchSpec, ...] = ()
+    drop_arch: tuple[ArchSpec, ...] = ()
+    require: tuple[ArchSpec, ...] = ()
+    allow_gpu_loss: bool = False
+    keep_unreachable: bool = False
+    min_driver: tuple[int, ...] = ()
+    remove_signature: bool = False
+    ignore_checksums: bool = False
+
+    @property
+    def allows_zstd(self) -> bool:
+        """Whether --min-driver gives up the drivers that cannot read zstd."""
+        return self.min_driver == (ZSTD_DRIVER,) or self.min_driver >= ZSTD_DRIVER_EXACT
+
+
+class Override(NamedTuple):
+    """Other values of `LibraryOptions` for the members that match a glob."""
+
+    members: str
+    values: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Slimming:
+    """How to slim one input."""
+
+    defaults: LibraryOptions = LibraryOptions()
+    overrides: tuple[Override, ...] = ()
+    exclude: tuple[str, ...] = ()
+    effort: Effort = "default"
+    max_size: int | None = None
+
+    def with_defaults(self, **values: Any) -> Slimming:
+        """The same, with these values for the libraries that no override speaks for."""
+        return replace(self, defaults=replace(self.defaults, **values))
+
+    def excludes(self, member: str) -> bool:
+        """Whether --exclude names this member."""
+        return any(matches(member, pattern) for pattern in self.exclude)
+
+    def for_member(self, member: str) -> LibraryOptions:
+        """The defaults, with every override that matches this member."""
+        options = self.defaults
+        for override in self.overrides:
+            if matches(member, override.members):
+                options = replace(options, **dict(override.values))
+        return options
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """What happens to a wheel before it is read."""
+
+    auditwheel: bool = False
+    auditwheel_args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where the results go."""
+
+    wheel_dir: Path = Path("wheelhouse")
+    in_place: bool = False
+    debug_dir: Path | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """The groups of `split`, and how their wheels are named."""
+
+    naming: Naming = "local"
+    variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """What `check` demands, beyond a sound wheel."""
+
+    max_size: int | None = None
+    require: tuple[ArchSpec, ...] = ()
+    allow_partial: bool = False
+    against: Path | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every group. One table of the configuration file serves all commands."""
+
+    input: InputOptions
+    slimming: Slimming
+    output: OutputOptions
+    split: SplitOptions
+    check: CheckOptions
+    kernels: bool = False
+    jobs: int | None = None
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether a glob matches a member's path or its base name."""
+    return fnmatchcase(path, pattern) or fnmatchcase(path.rpartition("/")[2], pattern)

@@ -1,0 +1,174 @@
+"""The pass that `repair` and `split` share: read, plan, build, verify, publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from wheelslim.analysis.repair_report import RepairReporter
+from wheelslim.build.builder import Builder
+from wheelslim.build.debug_files import stage_debug_files
+from wheelslim.build.deflater import Deflater
+from wheelslim.build.model import Destination, Package, SetbackError
+from wheelslim.build.publish import Staging, staging
+from wheelslim.build.wheel_destination import WheelDestination
+from wheelslim.errors import concerning, in_wheel
+from wheelslim.gpu.targets import Target
+from wheelslim.inventory.auditwheel import prepare_wheel
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.left_alone import Cause, LeftAlone
+from wheelslim.inventory.reader import read_inventory
+from wheelslim.inventory.sources import WheelSource, open_wheel
+from wheelslim.options.model import Options, Slimming
+from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import make_plan
+from wheelslim.plan.refusals import refuse_if_harmful
+from wheelslim.reports.repair import RepairReport
+from wheelslim.support.spans import stream
+from wheelslim.support.workers import Progress
+from wheelslim.support.workspace import Workspace, open_workspace
+from wheelslim.verification import verifier_for, wheel_request
+from wheelslim.wheel.identity import Identity
+
+Result = TypeVar("Result")
+
+
+class Slimmer:
+    """Plans and builds outputs from one inventory, as many as are asked for."""
+
+    def __init__(self, inventory: Inventory, builder: Builder) -> None:
+        self.inventory = inventory
+        self._builder = builder
+        self._malformed: dict[str, LeftAlone] = {}
+
+    def make(
+        self,
+        destination: Destination,
+        slimming: Slimming,
+        given_up: frozenset[Target] = frozenset(),
+    ) -> Package:
+        """Plan, build and pack one output."""
+        return self._planned(
+            slimming,
+            given_up,
+            lambda plan: destination.pack(self._builder.build(plan, destination)),
+        )
+
+    def plan(self, slimming: Slimming) -> Plan:
+        """A plan whose slices are known to be sound."""
+
+        def encoded(plan: Plan) -> Plan:
+            self._builder.encode(plan)
+            return plan
+
+        return self._planned(slimming, frozenset(), encoded)
+
+    def _planned(
+        self, slimming: Slimming, given_up: frozenset[Target], build: Callable[[Plan], Result]
+    ) -> Result:
+        """A build never changes its plan. If libraries defeat it, a new plan leaves them alone."""
+        setbacks = dict(self._malformed)
+        while True:
+            plan = make_plan(self.inventory, slimming, given_up, setbacks)
+            refuse_if_harmful(plan)
+            try:
+                return build(plan)
+            except SetbackError as error:
+                setbacks = {**setbacks, **error.setbacks}
+                self._malformed = {n: s for n, s in setbacks.items() if s.cause is Cause.MALFORMED}
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A wheel that has been read."""
+
+    path: Path  # as the user named it; with --auditwheel, `source` is another file
+    source: WheelSource
+    slimmer: Slimmer
+    workspace: Workspace
+    deflater: Deflater
+
+    def destination(self, identity: Identity | None = None) -> WheelDestination:
+        """A wheel like this one, under a new identity if one is given."""
+        return WheelDestination(self.source, self.workspace, self.deflater, identity)
+
+
+class Output(NamedTuple):
+    """A package, where it came from and where it goes."""
+
+    origin: Input
+    package: Package
+    path: Path
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """All that one run publishes: everything, or nothing."""
+
+    outputs: Sequence[Output]
+    # Files that other runs update too. Each is made last, under locks that it adds to the stack.
+    shared_files: Mapping[Path, Callable[[ExitStack], bytes]] = field(default_factory=dict)
+
+
+Made = TypeVar("Made", bound=Delivery)
+
+
+def run_pass(
+    wheels: Sequence[Path],
+    recipe: Callable[[Sequence[Input]], Made],
+    options: Options,
+    progress: Progress | None = None,
+) -> tuple[Made, list[RepairReport]]:
+    """Run the stages in order. `recipe` says which outputs to plan and build from the inputs."""
+    with (
+        concerning(wheels[0]),
+        open_workspace(options.jobs, progress) as workspace,
+        staging(workspace.folder if options.output.dry_run else None) as staged,
+    ):
+        inputs = _read(wheels, options, workspace)
+        delivery = recipe(inputs)
+        reports = _verify(delivery.outputs, options, workspace, staged)
+        if not options.output.dry_run:
+            _publish(delivery, workspace, staged)
+    return delivery, reports
+
+
+def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> list[Input]:
+    builder, deflater, inputs = Builder(workspace), Deflater(workspace), []
+    for wheel in wheels:
+        with in_wheel(wheel):
+            source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
+            slimmer = Slimmer(read_inventory(source, workspace), builder)
+        inputs.append(Input(wheel, source, slimmer, workspace, deflater))
+    return inputs
+
+
+def _verify(
+    outputs: Sequence[Output], options: Options, workspace: Workspace, staged: Staging
+) -> list[RepairReport]:
+    """Write each output under a temporary name, prove it, and report on it."""
+    origins = {output.origin for output in outputs}
+    verifiers = {o: verifier_for(o.source, o.slimmer.inventory, workspace) for o in origins}
+    reporter, reports = RepairReporter(workspace.workers, options.output.dry_run), []
+    debug_dir = None if options.output.dry_run else options.output.debug_dir
+    for origin, package, path in outputs:
+        with in_wheel(origin.path):
+            written = staged.add(path, stream(package.pieces))
+            proof = verifiers[origin].verify(written, wheel_request(package))
+            notes = (
+                stage_debug_files(package.build, debug_dir, staged, workspace) if debug_dir else []
+            )
+            reports.append(reporter.report(origin.path, path, package, proof, notes))
+    return reports
+
+
+def _publish(delivery: Delivery, workspace: Workspace, staged: Staging) -> None:
+    with ExitStack() as locks:
+        for path, make in delivery.shared_files.items():
+            staged.add(path, [make(locks)])
+        workspace.inputs.close()  # Windows cannot replace a file that is open
+        workspace.workers.progress("publish", 0, 1)
+        staged.commit()

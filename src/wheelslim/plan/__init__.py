@@ -1,0 +1,1 @@
+"""Plan: decide what happens to each slice. Nothing here writes a file."""

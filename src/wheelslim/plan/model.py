@@ -1,0 +1,103 @@
+"""A plan: what is to become of each library and each slice. Later stages never change it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.gpu.codecs import Codec
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.left_alone import LeftAlone
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.plan.codecs import allowed_codec
+
+# Libraries that an earlier try could not build, by member.
+Setbacks = Mapping[str, LeftAlone]
+
+
+class Fate(Enum):
+    """Where a slice goes."""
+
+    KEPT = auto()
+    UNREACHABLE = auto()  # dropped, since no GPU would load it
+    UNWANTED = auto()  # dropped for --arch, --drop-arch or a size limit
+
+
+class SlicePlan(NamedTuple):
+    """What becomes of one slice."""
+
+    fate: Fate
+    strip_debug: bool = False
+    codec: Codec | None = None  # the one that it may take instead of its own; None keeps its bytes
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryPlan:
+    """What becomes of the copies of one library that have the same options."""
+
+    names: tuple[str, ...]
+    options: LibraryOptions
+    gpus: Sequence[Gpu]
+    before: DeviceCode
+    after: DeviceCode
+    left_alone: LeftAlone | None = None
+
+    @property
+    def library(self) -> Library:
+        """The library as it came."""
+        return self.before.library
+
+    @property
+    def name(self) -> str:
+        """The name of its first copy."""
+        return self.names[0]
+
+    # Lazy, since the size search weighs thousands of plans and builds a few.
+    @cached_property
+    def slices(self) -> Mapping[Slice, SlicePlan]:
+        """The plan for each slice that the library came with."""
+        kept = set(self.after.slices())
+        reachable = self.before.loaded_by(self.gpus)
+        return {
+            slice_: self._kept(located, slice_)
+            if slice_ in kept
+            else SlicePlan(Fate.UNWANTED if slice_ in reachable else Fate.UNREACHABLE)
+            for located, slice_ in self.library.slices()
+        }
+
+    def _kept(self, located: LocatedContainer, slice_: Slice) -> SlicePlan:
+        codec = None if self.left_alone else allowed_codec(located, slice_, self.options)
+        return SlicePlan(Fate.KEPT, bool(codec) and self.options.strip != "none", codec)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What becomes of one input."""
+
+    inventory: Inventory
+    slimming: Slimming
+    given_up: frozenset[Target]  # by the size search
+    setbacks: Setbacks
+    libraries: tuple[LibraryPlan, ...]
+
+    @cached_property
+    def before(self) -> Coverage:
+        """How the input serves each GPU."""
+        return Coverage.of(self.inventory, (library.before for library in self.libraries))
+
+    @cached_property
+    def after(self) -> Coverage:
+        """How the kept slices would, in the codecs that they came in."""
+        return Coverage.of(self.inventory, (library.after for library in self.libraries))
+
+    def narrows(self, options: LibraryOptions) -> bool:
+        """Whether, with these options, slices that some GPU would load are to go."""
+        return bool(options.arch or options.drop_arch or self.given_up)

@@ -1,0 +1,119 @@
+"""Refuse a plan that does not give what was asked."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.service import Regression
+from wheelslim.errors import InputError, RequirementError
+from wheelslim.gpu import scan
+from wheelslim.gpu.archlist import ArchSpec
+from wheelslim.gpu.targets import Gpu, spell_targets
+from wheelslim.inventory.left_alone import Cause
+from wheelslim.plan.intent import Intent, intent_for
+from wheelslim.plan.model import LibraryPlan, Plan
+from wheelslim.support.wording import spell_kernels
+
+
+def refuse_if_harmful(plan: Plan) -> None:
+    """Raise an error that says why, unless the plan may be built."""
+    _refuse_malformed(plan)
+    _refuse_unmet_arch(plan)
+    _refuse_unmet_require(plan)
+    if not plan.slimming.defaults.allow_gpu_loss:
+        _refuse_gpu_loss(plan)
+
+
+def _refuse_malformed(plan: Plan) -> None:
+    for library in plan.libraries:
+        reason, options = library.left_alone, library.options
+        is_malformed = reason and reason.cause is Cause.MALFORMED
+        if is_malformed and (plan.narrows(options) or options.require) and _may_hold_code(library):
+            raise InputError(
+                f"its architectures cannot be chosen, because {reason}",
+                member=library.name,
+                hint="Leave it as it is with --exclude.",
+            )
+
+
+def _may_hold_code(plan: LibraryPlan) -> bool:
+    """A broken ELF file among test data thwarts nothing. A broken library might."""
+    named_so = re.search(r"\.(so|dll|pyd|fatbin)(\.|$)", plan.name)
+    return bool(named_so or plan.library.containers) or scan.has_traces(plan.library.data)
+
+
+def _refuse_unmet_arch(plan: Plan) -> None:
+    groups = defaultdict(list)
+    for library in plan.libraries:
+        if library.library.containers:
+            groups[library.options.arch].append(library)
+    for arch, libraries in (groups or {plan.slimming.defaults.arch: []}).items():
+        group = replace(plan, libraries=tuple(libraries))
+        _require_served(group.before, arch)
+        keeps_code = any(slices for code in group.after.codes for slices in code.kept.values())
+        if arch and not keeps_code and not plan.inventory.unmanaged:
+            spelt = ",".join(dict.fromkeys(spec.text for spec in arch))
+            raise RequirementError(f"--arch {spelt} would leave no device code at all")
+
+
+def _refuse_unmet_require(plan: Plan) -> None:
+    required = plan.slimming.defaults.require
+    _require_served(plan.before, [replace(spec, real=True) for spec in required])
+    for library in plan.libraries:
+        kept = set(library.after.slices())
+        for spec in required:
+            if not library.before.wanted_by([spec]) <= kept:
+                raise RequirementError(
+                    f"{spec.gpu} is required, but --arch or --drop-arch removes its code",
+                    member=library.name,
+                )
+
+
+def _require_served(coverage: Coverage, specs: Iterable[ArchSpec]) -> None:
+    for spec in specs:
+        statuses = (coverage.standing(gpu).status for gpu in spec.gpus)
+        if spec.real and not spec.optional and all(status == "cannot-run" for status in statuses):
+            held = coverage.spell_code()
+            raise RequirementError(f"{spec.gpu} cannot run this wheel, which holds {held}")
+
+
+def _refuse_gpu_loss(plan: Plan) -> None:
+    reasons: dict[Gpu, str] = {}
+    for library in plan.libraries:
+        arch = library.options.arch
+        named = [gpu for spec in arch for gpu in spec.gpus]
+        for gpu in (*named, *plan.inventory.gpus) if library.options.drop_arch else ():
+            is_kept = gpu.is_listed and intent_for(gpu, arch) is Intent.KEPT
+            if is_kept and gpu not in reasons and (reason := _why_lost(plan, library, gpu)):
+                reasons[gpu] = reason
+    if reasons:
+        lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
+        raise RequirementError(
+            f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
+            hint="Pass --allow-gpu-loss to drop them all the same.",
+        )
+
+
+def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
+    coverage = plan.after.only(library.after)
+    for located, regression in library.after.regressions(gpu).items():
+        before, after = (code.services(gpu)[located] for code in (library.before, library.after))
+        loaded = sorted({s.target for s in before.slices if s.target})
+        # What the size search gave up, it reports itself.
+        is_dropped = any(spec.names(t) for spec in library.options.drop_arch for t in loaded)
+        if regression is not Regression.LOST or not is_dropped:
+            continue
+        if after.lost_kernels:
+            moved_to = spell_targets(sorted({s.target for s in after.slices if s.target}))
+            kernels = spell_kernels(coverage.lost_kernels(gpu))
+            return f"it would load {moved_to}, which has no working code for the {kernels}"
+        reason = f"it loads {spell_targets(loaded)}, and nothing that remains fits it"
+        newer = [t for t in coverage.targets() if t.virtual and t.number > gpu.number]
+        if newer and gpu.vendor == newer[0].vendor:
+            reason += f"; {newer[0]} is PTX for newer GPUs, and PTX never runs on older ones"
+        return reason
+    return ""

@@ -1,0 +1,1 @@
+"""The reports. Each is a dataclass whose field names are the keys of its JSON."""

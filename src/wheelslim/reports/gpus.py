@@ -1,0 +1,66 @@
+"""How reports say that a GPU is served. `coverage` works these out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["native", "jit", "partial", "cannot-run", "unknown"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How a wheel serves one GPU. The counts are of fatbins; a device link is one."""
+
+    status: Status
+    native: int
+    jit: int
+    missing: int
+    targets: tuple[str, ...]
+    driver: int | None
+    lost_kernels: tuple[str, ...] = ()  # by a move to older code or PTX; their fatbins are missing
+
+
+@dataclass(frozen=True)
+class GpuChange:
+    """One GPU's standing before and after."""
+
+    gpu: str
+    names: str
+    before: Standing
+    after: Standing
+
+    @property
+    def changed(self) -> bool:
+        """Whether it is served differently. More fatbins that run alike are no change."""
+        old, new = ((s.status, s.missing, s.targets, s.driver) for s in (self.before, self.after))
+        return old != new and not self.before.status == self.after.status == "cannot-run"
+
+
+@dataclass(frozen=True)
+class GpuStanding:
+    """One GPU's standing."""
+
+    gpu: str
+    names: str
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class MissingFatbin:
+    """A fatbin that has no code for some GPU."""
+
+    member: str
+    offset: int
+    objects: int  # for a device link, how many relocatable objects stand behind it
+    kernels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Fatbins that the same GPUs lack, although those GPUs run other parts of the wheel."""
+
+    targets: tuple[str, ...]
+    runs_on: tuple[str, ...]
+    missing_on: tuple[str, ...]
+    fatbins: tuple[MissingFatbin, ...]

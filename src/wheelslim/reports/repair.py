@@ -1,0 +1,54 @@
+"""The report of `repair`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from wheelslim.reports.base import Report
+from wheelslim.reports.gpus import GpuChange
+from wheelslim.verify.proof import Verification
+
+
+@dataclass(frozen=True)
+class LibraryReport:
+    """What happened to one library."""
+
+    member: str
+    duplicates: tuple[str, ...]
+    changed: bool
+    size_before: int
+    size_after: int
+    installed_before: int
+    installed_after: int
+    slices_before: int
+    slices_after: int
+    driver_before: int | None
+    driver_after: int | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RepairReport(Report):
+    """One written wheel."""
+
+    wheel: str
+    output: str
+    dry_run: bool
+    changed: bool
+    effort: str
+    size_before: int
+    size_after: int
+    installed_before: int
+    installed_after: int
+    limit: int
+    room: int
+    savings: dict[str, int]
+    zstd_saving: int
+    driver_before: int | None
+    driver_after: int | None
+    given_up: tuple[str, ...]
+    gpus: tuple[GpuChange, ...]
+    libraries: tuple[LibraryReport, ...]
+    left_alone: dict[str, str]
+    verified: Verification
+    warnings: tuple[str, ...]

@@ -1,0 +1,115 @@
+"""Attribute every byte of an input, zipped and installed, to what it is."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Library
+from wheelslim.reports.show import CodecUse, MemberSize, Part, TargetCost
+from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.shares import apportion
+
+
+class _Kind(NamedTuple):
+    name: str
+    target: Target | None = None
+
+
+def zipped_sizes(inventory: Inventory, estimates: Estimates) -> dict[str, int]:
+    """Each member's zipped size: the real one, or outside a wheel, an estimate."""
+    if inventory.source.is_zipped:
+        return {name: file.stored_size for name, file in inventory.source.files.items()}
+    return {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
+
+
+def member_sizes(inventory: Inventory, estimates: Estimates) -> list[MemberSize]:
+    """The members, the largest first."""
+    files, zipped = inventory.source.files, zipped_sizes(inventory, estimates)
+    sizes = (MemberSize(name, size, files[name].size) for name, size in zipped.items())
+    return sorted(sizes, key=lambda member: -member.zipped)
+
+
+def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
+    """The bytes of each kind and target."""
+    source, sizes = inventory.source, zipped_sizes(inventory, estimates)
+    zipped, installed = Counter[_Kind](), Counter[_Kind]()
+    for library in inventory.libraries:
+        weights: dict[_Kind, float] = defaultdict(float)
+        for kind, weight, size in _library_parts(inventory, library, estimates):
+            weights[kind] += weight
+            installed[kind] += size * len(library.names)
+        for name in library.names:
+            zipped.update(apportion(sizes[name], weights))
+    parts = [
+        Part(kind.name, kind.target and str(kind.target), zipped[kind], installed[kind], True)
+        for kind in sorted(installed, key=lambda k: (bool(k.target), k.target or Target("", 0)))
+        if zipped[kind] or installed[kind]
+    ]
+    if source.zip_overhead is not None:
+        libraries = {name for library in inventory.libraries for name in library.names}
+        others = [file for name, file in source.files.items() if name not in libraries]
+        # A folder's entry can hold an empty deflate stream, which no file accounts for.
+        in_others = source.size - source.zip_overhead - sum(sizes[name] for name in libraries)
+        parts.append(Part("other_files", None, in_others, sum(f.size for f in others), False))
+        parts.append(Part("zip_headers", None, source.zip_overhead, 0, False))
+    return parts
+
+
+def _library_parts(
+    inventory: Inventory, library: Library, estimates: Estimates
+) -> Iterator[tuple[_Kind, int, int]]:
+    """Pieces of a library: their kind, estimated zipped size and installed size."""
+    host = estimates.hosts[library]
+    for name, size in host.installed.items():
+        yield _Kind(name), host.zipped[name], size
+    alive = DeviceCode(library).loaded_by(inventory.gpus)
+    for located, slice_ in library.slices():
+        cost = estimates.slices[slice_]
+        kind, share = _Kind("ptx" if slice_.is_ptx else "cubin", slice_.target), cost.debug_share
+        if slice_.opaque:
+            kind = _Kind("other_device_code")
+        elif slice_ not in alive and located.container.vendor == NVIDIA:
+            kind, share = _Kind("unreachable"), 0.0
+        debug_zipped, debug_size = int(cost.zipped * share), int(slice_.size * share)
+        yield kind, cost.zipped - debug_zipped, slice_.size - debug_size
+        yield _Kind("device_debug"), debug_zipped, debug_size
+
+
+def _slices_of_all_copies(inventory: Inventory) -> list[Slice]:
+    return [slice_ for library, _, slice_ in inventory.slices() for _ in library.names]
+
+
+def codec_use(inventory: Inventory) -> list[CodecUse]:
+    """The slices in each codec. The usual three are always listed."""
+    found: dict[str, list[Slice]] = {"raw": [], "lz4": [], "zstd": []}
+    for slice_ in _slices_of_all_copies(inventory):
+        if slice_.content_size:
+            found.setdefault(slice_.codec, []).append(slice_)
+    return [
+        CodecUse(codec, len(own), sum(s.size for s in own), sum(s.content_size for s in own))
+        for codec, own in found.items()
+    ]
+
+
+def target_costs(inventory: Inventory, estimates: Estimates) -> dict[Target, TargetCost]:
+    """The slices of each target."""
+    found: dict[Target, list[Slice]] = defaultdict(list)
+    for slice_ in _slices_of_all_copies(inventory):
+        if slice_.target:
+            found[slice_.target].append(slice_)
+    return {
+        target: TargetCost(
+            str(target),
+            len(slices),
+            sum(estimates.slices[slice_].zipped for slice_ in slices),
+            sum(slice_.size for slice_ in slices),
+            None,
+        )
+        for target, slices in sorted(found.items())
+    }

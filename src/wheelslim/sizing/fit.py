@@ -1,0 +1,141 @@
+"""Meet a size limit at the least cost, or say which options would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import get_args
+
+from wheelslim.build.model import Package
+from wheelslim.coverage.service import Regression
+from wheelslim.errors import Remedy, SizeError
+from wheelslim.gpu.targets import Target
+from wheelslim.options.model import Effort, Slimming
+from wheelslim.plan.model import Plan
+from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.measure import measure
+from wheelslim.sizing.target_search import candidates
+from wheelslim.sizing.tradeoffs import TRADEOFFS
+from wheelslim.support.sizes import exact
+from wheelslim.support.workers import Workers
+
+# Builds a real package from options and the targets to give up.
+Make = Callable[[Slimming, frozenset[Target]], Package]
+
+_NOTHING = frozenset[Target]()
+# The least that --effort max could leave of a library. Set well below anything measured.
+_FLOOR_WITH_ZSTD, _FLOOR_WITHOUT = 0.65, 0.85
+# A prediction this far over the limit is still worth a real build.
+_PREDICTION_SLACK = 1.04
+
+
+def fit(make: Make, slimming: Slimming, workers: Workers, is_variant: bool = False) -> Package:
+    """The package that meets `slimming.max_size` at the least cost. Its plan says what that was."""
+    if slimming.max_size is None:
+        return make(slimming, _NOTHING)
+    return _Search(make, slimming.max_size, workers, is_variant).fit(slimming)
+
+
+class _Search:
+    def __init__(self, make: Make, limit: int, workers: Workers, is_variant: bool) -> None:
+        self._make, self._limit, self._workers, self._is_variant = make, limit, workers, is_variant
+        self._estimates: Estimates | None = None
+
+    def fit(self, slimming: Slimming) -> Package:
+        lossless = self._at_rising_effort(slimming, _NOTHING)
+        if lossless.size <= self._limit:
+            return lossless
+        # Whatever is given up, --effort fast would give up more than is needed.
+        slimming = replace(slimming, effort="default") if slimming.effort == "fast" else slimming
+        if slimming.defaults.require and (package := self._giving_up(slimming, rise=True)):
+            return package
+        name = f"{lossless.file_name}: " if self._is_variant else ""
+        tried = lossless.plan.slimming.effort == "max"
+        error = SizeError(
+            f"{name}the lossless steps leave {exact(lossless.size)}, "
+            f"over the limit of {exact(self._limit)}"
+            + ("" if tried else ", and --effort max cannot close that gap")
+        )
+        error.remedies = tuple(self._remedies(slimming))
+        error.hint = self._hint(slimming, bool(error.remedies))
+        raise error
+
+    def _hint(self, slimming: Slimming, has_remedies: bool) -> str | None:
+        if self._limit < 1024:
+            return f"A size without a unit is in bytes. Did you mean {self._limit}MiB?"
+        if self._is_variant:
+            return (
+                "--variant LABEL=LIST sets smaller groups. --require LIST names the GPUs "
+                "of a group to keep, and lets wheelslim give up the others."
+            )
+        if not has_remedies:
+            return "No option makes it fit. Try wheelslim split, or wheelslim show to see why."
+        if not slimming.defaults.require:
+            return "--require LIST names the GPUs to keep, and lets wheelslim choose."
+        return None
+
+    def _at_rising_effort(self, slimming: Slimming, given_up: frozenset[Target]) -> Package:
+        package, efforts = self._make(slimming, given_up), get_args(Effort)
+        for effort in efforts[efforts.index(slimming.effort) + 1 :]:
+            if package.size <= self._limit or (effort == "max" and _floor(package) > self._limit):
+                break
+            package = self._make(replace(slimming, effort=effort), given_up)
+        return package
+
+    def _giving_up(self, slimming: Slimming, rise: bool = False) -> Package | None:
+        """The real package that fits at the least cost in GPUs. `rise` allows more effort."""
+        baseline = self._make(slimming, _NOTHING)
+        inventory = baseline.plan.inventory
+        self._estimates = self._estimates or measure(inventory, self._workers, slimming)
+        scale = baseline.size / self._estimates.predict(baseline.plan)
+        reach = _floor(baseline) / baseline.size if rise and slimming.effort != "max" else 1
+        found = [c for c in candidates(baseline.plan, self._estimates) if c.targets]
+        for candidate in found:
+            may_fit = candidate.size * scale * reach <= self._limit * _PREDICTION_SLACK
+            if may_fit or candidate is found[-1]:
+                make = self._at_rising_effort if rise else self._make
+                if (package := make(slimming, candidate.targets)).size <= self._limit:
+                    return package
+        return None
+
+    def _remedies(self, slimming: Slimming) -> Iterator[Remedy]:
+        """Each is built for real, so its size is exact."""
+        ways: list[tuple[tuple[str, ...], tuple[str, ...], Slimming]] = [((), (), slimming)]
+        current = self._make(slimming, _NOTHING).size
+        for flags, cost, apply in TRADEOFFS:
+            if self._make(apply(slimming), _NOTHING).size < current * 0.995:
+                ways += [((*f, *flags), (*c, cost), apply(s)) for f, c, s in ways]
+        fitting: list[set[str]] = []
+        for flags, costs, changed in ways:
+            if any(enough <= set(flags) for enough in fitting):
+                continue
+            # With --require, the plain search has failed already. Without it the remedy is
+            # --drop-arch, which would regroup a split's GPUs and reach into its other variants.
+            may_give_up = bool(flags) if slimming.defaults.require else not self._is_variant
+            if (size := self._make(changed, _NOTHING).size) <= self._limit:
+                fitting.append(set(flags))
+                yield Remedy(flags, size, costs)
+            elif may_give_up and "--strip" not in flags and (less := self._giving_up(changed)):
+                worse = describe_regressions(less.plan)
+                yield Remedy((*flags, *drop_flags(less.plan)), less.size, (*costs, *worse))
+
+
+def drop_flags(plan: Plan) -> tuple[str, ...]:
+    """The flags that make `repair` give up what this plan does."""
+    options = plan.slimming.defaults
+    if options.require:
+        return ()  # the same search runs again
+    targets = [*(spec.text for spec in options.drop_arch), *map(str, sorted(plan.given_up))]
+    loses = Regression.LOST in regressions(plan).values()
+    return "--drop-arch", ",".join(targets), *["--allow-gpu-loss"] * loses
+
+
+def _floor(package: Package) -> int:
+    """A size that --effort max will not get below, so that it is not tried in vain."""
+    total = 0.0
+    for plan in package.build.rewritten:
+        has_zstd = plan.options.allows_zstd or any(s.codec == "zstd" for s in plan.slices.values())
+        size = sum(package.stored_sizes[name] for name in plan.names)
+        total += size * (_FLOOR_WITH_ZSTD if has_zstd else _FLOOR_WITHOUT)
+    return int(total)

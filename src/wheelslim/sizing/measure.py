@@ -1,0 +1,119 @@
+"""Open every slice once, and estimate what it costs now and would cost after repair."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from wheelslim.build.encoder import encoding_for
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import recode
+from wheelslim.gpu.kernels import kernels_in
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import NVIDIA
+from wheelslim.gpu.zipped import estimate_by_samples, estimate_zipped, roughly_zipped, zipped_lz4
+from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.kernel_index import KernelSet
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.plan.codecs import allowed_codec
+from wheelslim.plan.model import Fate, SlicePlan
+from wheelslim.sizing.estimates import Estimates, HostCost, SliceCost
+from wheelslim.sizing.sampling import stand_ins
+from wheelslim.sizing.shares import apportion
+from wheelslim.support.spans import Span
+from wheelslim.support.workers import Workers
+
+
+def measure(
+    inventory: Inventory, workers: Workers, slimming: Slimming | None, kernels: bool = False
+) -> Estimates:
+    """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
+    batches, libraries = inventory.batches(), inventory.libraries
+    spared = stand_ins(inventory) if slimming else {}
+    results = workers.map(
+        "measure", lambda batch: _measure(batch, slimming, spared, kernels), batches, Batch.memory
+    )
+    slices = {}
+    faults: dict[Library, str] = {}
+    for batch, (costs, fault) in zip(batches, results, strict=True):
+        slices.update(costs)
+        if fault:
+            faults.setdefault(batch.library, fault)
+    for slice_, others in spared.items():
+        slices[slice_].follow([slices[other] for other in others])
+    hosts = workers.map("measure", _measure_host, libraries, lambda library: len(library.data) // 4)
+    estimates = Estimates(slices, dict(zip(libraries, hosts, strict=True)), faults)
+    for library in libraries if inventory.source.is_zipped else ():
+        _scale(estimates, library, inventory.source.files[library.name].stored_size)
+    return estimates
+
+
+def _measure(
+    batch: Batch, slimming: Slimming | None, spared: Collection[Slice], kernels: bool
+) -> tuple[dict[Slice, SliceCost], str]:
+    costs = {}
+    for slice_ in batch.slices:
+        zipped = _zipped(slice_)
+        costs[slice_] = SliceCost(zipped, zipped, zipped)
+    try:
+        for slice_, content in batch.decoded():
+            cost, found = costs[slice_], kernels_in(slice_, content)
+            cost.debug_share = recode.debug_share(slice_, content)
+            batch.library.kernels[slice_] = KernelSet.of(found)
+            if kernels:
+                cost.kernels = {name: code.size for name, code in found.items()}
+            if slimming and not (slice_.opaque or slice_ in spared):
+                sizes = _after_repair(batch.located, slice_, content, slimming) or [cost.zipped] * 2
+                cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in sizes)
+    except MalformedError as error:
+        return costs, str(error)
+    return costs, ""
+
+
+def _after_repair(
+    located: LocatedContainer, slice_: Slice, content: bytes, slimming: Slimming
+) -> tuple[int, int] | None:
+    """Its zipped size by default, and with zstd allowed. None if repair leaves its bytes."""
+    codec = allowed_codec(located, slice_, LibraryOptions())
+    plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", codec)
+    if not (encoding := encoding_for(plan, slimming.effort)):
+        return None
+    if located.container.vendor != NVIDIA:
+        size = estimate_by_samples(content) if codec == "raw" else slice_.size
+        return size, size
+    content = recode.strip(slice_, content, encoding).content
+    with_zstd = recode.estimate_zstd(content, encoding, share=6 if codec == "zstd" else 16)
+    return with_zstd if codec == "zstd" else recode.estimate_lz4(content, encoding), with_zstd
+
+
+def _zipped(slice_: Slice) -> int:
+    if slice_.codec in ("zstd", "zlib"):
+        return slice_.size
+    return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
+
+
+def _measure_host(library: Library) -> HostCost:
+    debug = library.strippable("debug")
+    symbols = [region for region in library.strippable("all") if region not in debug]
+    parts: dict[str, list[Span]] = {
+        "host_debug": [library.data.part(region.offset, region.size) for region in debug],
+        "symbols": [library.data.part(region.offset, region.size) for region in symbols],
+        "host_code": library.host_parts(),
+    }
+    installed = {kind: sum(map(len, spans)) for kind, spans in parts.items()}
+    # The containers' own headers and padding count as host code.
+    installed["host_code"] += sum(located.size for located in library.containers)
+    installed["host_code"] -= sum(slice_.size for _, slice_ in library.slices())
+    return HostCost(installed, {kind: roughly_zipped(spans) for kind, spans in parts.items()})
+
+
+def _scale(estimates: Estimates, library: Library, actual: int) -> None:
+    """Make a library's estimates add up to its real size in the zip."""
+    host = estimates.hosts[library].zipped
+    weights: dict[Slice | str, float] = {**{kind: size + 1e-9 for kind, size in host.items()}}
+    weights.update((slice_, estimates.slices[slice_].zipped) for _, slice_ in library.slices())
+    for key, share in apportion(actual, weights).items():
+        if isinstance(key, str):
+            host[key] = share
+        else:
+            estimates.slices[key].zipped = share

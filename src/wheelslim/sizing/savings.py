@@ -1,0 +1,81 @@
+"""Share what an output saved among the steps. The total is exact, and the shares are estimates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cache, partial
+
+from wheelslim.build.model import BuiltLibrary, Package
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.zipped import roughly_zipped
+from wheelslim.plan.model import Fate
+from wheelslim.sizing.shares import apportion
+from wheelslim.support.sizes import MIB
+from wheelslim.support.spans import total_size
+from wheelslim.support.workers import Workers
+
+STEPS = (
+    "host_debug",
+    "symbols",
+    "unreachable",
+    "architectures",
+    "device_debug",
+    "reencoding",
+    "repacking",
+)
+_DROPS = {Fate.UNREACHABLE: "unreachable", Fate.UNWANTED: "architectures"}
+
+
+class SavingsEstimator:
+    """Estimates each step's share. It remembers them, since variants drop much the same."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._zipped = cache(partial(roughly_zipped, share=4))
+
+    def savings(self, package: Package) -> dict[str, int]:
+        """The bytes that each of `STEPS` saved."""
+        source = package.plan.inventory.source
+        changed = [built for built in package.build.libraries if built.rewritten]
+        savings = dict.fromkeys(STEPS, 0)
+        results = self._workers.map("report", self._estimate, changed, lambda built: MIB)
+        for built, estimates in zip(changed, results, strict=True):
+            for name in built.plan.names:
+                saved = source.files[name].stored_size - package.stored_sizes[name]
+                rest = max(0, saved - sum(estimates.values())) if _was_reencoded(built) else 0
+                for step, share in apportion(saved, {**estimates, "reencoding": rest}).items():
+                    savings[step] += share
+        savings["repacking"] = source.size - package.size - sum(savings.values())
+        return savings
+
+    def _estimate(self, built: BuiltLibrary) -> dict[str, int]:
+        library, slices = built.plan.library, built.plan.slices
+        debug = set(library.strippable("debug"))
+        stripped = built.rewritten.outcome.stripped if built.rewritten else ()
+        estimates = Counter[str]()
+        for step, is_debug in (("host_debug", True), ("symbols", False)):
+            regions = [region for region in stripped if (region in debug) == is_debug]
+            estimates[step] = self._zipped(
+                tuple(library.data.part(r.offset, r.size) for r in regions)
+            )
+        for fate, step in _DROPS.items():
+            estimates[step] = self._cost([s for s, plan in slices.items() if plan.fate is fate])
+        shares = {
+            batch[0]: new.debug_share for batch, new in built.encoded.items() if new.debug_share
+        }
+        if shares:
+            mean = sum(s.size * share for s, share in shares.items()) / sum(s.size for s in shares)
+            estimates["device_debug"] = int(self._cost(list(shares)) * mean)
+        return dict(estimates)
+
+    def _cost(self, slices: list[Slice]) -> int:
+        """zstd and zlib leave deflate nothing to gain."""
+        others = tuple(s.payload for s in slices if s.codec in ("raw", "lz4"))
+        return sum(s.size for s in slices if s.codec in ("zstd", "zlib")) + self._zipped(others)
+
+
+def _was_reencoded(built: BuiltLibrary) -> bool:
+    return any(
+        total_size(new.pieces) < sum(slice_.size for slice_ in batch)
+        for batch, new in built.encoded.items()
+    )

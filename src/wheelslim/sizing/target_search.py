@@ -1,0 +1,122 @@
+"""Search for the targets whose loss saves the most while it serves the fewest GPUs worse."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, permutations
+from typing import NamedTuple
+
+from wheelslim.coverage.service import Regression
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import AMD, Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
+from wheelslim.inventory.left_alone import Cause
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import make_plan
+from wheelslim.plan.regressions import regressions
+from wheelslim.sizing.estimates import Estimates, SliceCost
+
+_LARGEST_GROUP = 5
+_FRONTIER_SIZE = 60
+
+
+class Candidate(NamedTuple):
+    """Targets to give up, with what that costs and leaves."""
+
+    cost: tuple[int, int, int]  # GPUs that are lost, that move to JIT, that load older code
+    size: int  # predicted
+    targets: frozenset[Target]
+
+
+def candidates(baseline: Plan, estimates: Estimates) -> list[Candidate]:
+    """What `baseline` could give up, from the least cost to the most. Each saves more."""
+    inventory, estimates = _condensed(baseline.inventory, estimates)
+    malformed = {n: why for n, why in baseline.setbacks.items() if why.cause is Cause.MALFORMED}
+
+    def judge(targets: frozenset[Target]) -> Candidate | None:
+        plan = make_plan(inventory, baseline.slimming, targets, malformed)
+        if not plan.after.targets():
+            return None
+        worse = list(regressions(plan).values())
+        lost, jit, older = map(worse.count, (Regression.LOST, Regression.JIT, Regression.OLDER))
+        return Candidate((lost, jit, older), estimates.predict(plan), targets)
+
+    targets = sorted({s.target for _, _, s in inventory.slices() if s.target and not s.opaque})
+    ptx = [target for target in targets if target.virtual]
+    groups = _groups([*ptx[_LARGEST_GROUP:], *(t for t in targets if not t.virtual)])
+    found = []
+    # Every family falls back on the PTX. Once that is fixed, families do not affect one another.
+    for dropped in (frozenset[Target](), *_subsets(ptx[:_LARGEST_GROUP])):
+        frontier = list(filter(None, [judge(dropped)]))
+        for group in groups:
+            tried = (judge(old.targets | more) for old in frontier for more in _subsets(group))
+            frontier = _undominated([*frontier, *filter(None, tried)])
+        found += frontier
+    return _undominated(found)
+
+
+def _groups(targets: Sequence[Target]) -> list[Sequence[Target]]:
+    """Targets that stand in for one another."""
+    families = defaultdict(list)
+    for target in targets:
+        families[target.number if target.vendor == AMD else target.number // 10].append(target)
+    return [
+        family[start : start + _LARGEST_GROUP]
+        for family in families.values()
+        for start in range(0, len(family), _LARGEST_GROUP)
+    ]
+
+
+def _subsets(group: Sequence[Target]) -> Iterator[frozenset[Target]]:
+    for size in range(1, len(group) + 1):
+        yield from map(frozenset, combinations(group, size))
+
+
+def _undominated(found: list[Candidate]) -> list[Candidate]:
+    frontier: list[Candidate] = []
+    for candidate in sorted(
+        found, key=lambda c: (c.cost, c.size, len(c.targets), sorted(c.targets))
+    ):
+        if not frontier or candidate.size < frontier[-1].size:
+            frontier.append(candidate)
+    step = -(-len(frontier) // _FRONTIER_SIZE) or 1
+    return frontier[:-1:step] + frontier[-1:]
+
+
+def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, Estimates]:
+    """Let one container stand for all that GPUs would treat alike, at their summed cost."""
+    costs: dict[Slice, SliceCost] = {}
+    hosts = {}
+    for library in inventory.libraries:
+        deputies: dict[object, LocatedContainer] = {}
+        stood_for = defaultdict(list)
+        for located in library.containers:
+            deputy = deputies.setdefault(_kind_of(library, located), located)
+            for own, other in zip(located.container.slices, deputy.container.slices, strict=True):
+                stood_for[other].append(own)
+        kernels = KernelIndex(())
+        for slice_, slices in stood_for.items():
+            kernels[slice_] = KernelSet.union(library.kernels[s] for s in slices)
+            own_costs = [estimates.slices[s] for s in slices]
+            costs[slice_] = SliceCost(
+                sum(cost.zipped for cost in own_costs),
+                sum(cost.repaired for cost in own_costs),
+                sum(cost.with_zstd for cost in own_costs),
+            )
+        if deputies or library.strippable("all"):
+            condensed = replace(library, containers=tuple(deputies.values()), kernels=kernels)
+            hosts[condensed] = estimates.hosts[library]
+    return replace(inventory, libraries=tuple(hosts)), Estimates(costs, hosts, {})
+
+
+def _kind_of(library: Library, located: LocatedContainer) -> object:
+    """Equal for containers with the same targets, in which the same moves lose kernels."""
+    slices = located.container.slices
+    kernels = [library.kernels[slice_] for slice_ in slices]
+    losses = tuple(bool(old.lost_in(new)) for old, new in permutations(kernels, 2))
+    shape = tuple((slice_.target, slice_.opaque) for slice_ in slices)
+    return located.role, located.stray, located.container.inert, shape, losses

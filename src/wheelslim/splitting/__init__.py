@@ -1,0 +1,1 @@
+"""The ways in which `split` shares a wheel among several."""
