@@ -5,7 +5,8 @@ Each imports its operation when it is called, so that importing wheelslim loads 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,16 +42,28 @@ def repair(
 
 
 def split(
-    wheel: StrPath,
+    wheel: StrPath | Sequence[StrPath],
     *,
     variants: Mapping[str, ArchList] | None = None,
     naming: Naming = "local",
+    device_name: str | None = None,
+    cpu_extra: str = "cpu",
     **options: Unpack[SlimOptions],
 ) -> SplitReport:
-    """Write one slimmed wheel for each group of GPUs: all of them, or none."""
+    """Write one slimmed wheel for each group of GPUs: all of them, or none.
+
+    With `naming="extras"`, `wheel` may list all the wheels of a release.
+    """
     from wheelslim.operations import split as operation
 
-    return operation.split(Path(wheel), _slim_options(options, variants=variants, naming=naming))
+    wheels = [wheel] if isinstance(wheel, str | os.PathLike) else wheel
+    own = {
+        "variants": variants,
+        "naming": naming,
+        "device_name": device_name,
+        "cpu_extra": cpu_extra,
+    }
+    return operation.split(list(map(Path, wheels)), _slim_options(options, **own))
 
 
 def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:

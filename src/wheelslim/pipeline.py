@@ -137,7 +137,11 @@ def run_pass(
 
 
 def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> list[Input]:
-    builder, deflater, inputs = Builder(workspace), Deflater(workspace), []
+    builder, deflater, inputs = (
+        Builder(workspace, options.cache_dir),
+        Deflater(workspace, options.cache_dir),
+        [],
+    )
     for wheel in wheels:
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)

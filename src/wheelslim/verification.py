@@ -44,6 +44,7 @@ def library_request(plan: Plan, member: str) -> LibraryRequest:
         given_up=tuple(map(_exactly, sorted(plan.given_up))),
         allow_gpu_loss=options.allow_gpu_loss,
         keep_unreachable=options.keep_unreachable,
+        keep_twins=options.keep_twins,
         min_driver=options.min_driver,
         excluded=plan.slimming.excludes(member),
     )

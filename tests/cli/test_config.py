@@ -22,6 +22,11 @@ SPELLINGS = {
     "keep-unreachable": ("true", "repair --keep-unreachable"),
     "allow-partial": ("true", "check --allow-partial"),
     "remove-signature": ("true", "repair --remove-signature"),
+    "keep-twins": ("true", "repair --keep-twins"),
+    "cache-dir": ('"cache"', "repair --cache-dir cache"),
+    "remove": ('["*.a", "*.pdb"]', "repair --remove *.a --remove *.pdb"),
+    "device-name": ('"demo-gpu"', "split --device-name demo-gpu"),
+    "cpu-extra": ('"nogpu"', "split --cpu-extra nogpu"),
     "ignore-checksums": ("true", "repair --ignore-checksums"),
     "auditwheel": ("true", "repair --auditwheel"),
     "auditwheel-args": (

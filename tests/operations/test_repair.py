@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.images import needs_loader
 from support.loader import registered_targets
+from support.programs import run
 from support.wheels import DEMO_WHEEL, fixture, members
 
 import wheelslim
@@ -110,3 +112,11 @@ def test_the_slimmed_demo_installs_and_loads(demo, tmp_path, installer):
     library = tmp_path / "site" / "demo" / "libdemo.so"
     assert library.read_bytes() == members(demo.output)["demo/libdemo.so"]
     assert [len(each) for each in registered_targets(library)] == [4, 4]
+
+
+def test_the_output_does_not_depend_on_the_hash_seed():
+    for seed in "0145":
+        run(
+            sys.executable, "-m", "wheelslim", "repair", DEMO_WHEEL, "-w", seed, PYTHONHASHSEED=seed
+        )
+    assert len({Path(seed, DEMO_WHEEL.name).read_bytes() for seed in "0145"}) == 1

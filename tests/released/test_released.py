@@ -80,7 +80,7 @@ def fields(value, path=""):
 
 
 @pytest.mark.usefixtures("shared_lief")
-@pytest.mark.parametrize(("words", "old"), zip(COMMANDS, DOCUMENTS, strict=True), ids=range(7))
+@pytest.mark.parametrize(("words", "old"), [*zip(COMMANDS, DOCUMENTS, strict=True)], ids=range(7))
 def test_json_keeps_its_fields_and_old_documents_stay_valid(words, old, capsys):
     jsonschema.validate(old, SCHEMA)
     wheelslim.repair(DEMO_WHEEL, arch="H100", wheel_dir="h")

@@ -2,9 +2,13 @@
 
 import struct
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
+
 from support.fatbins import SIGNATURE, make_fatbin, slices
+from wheelslim import VerificationError
 from wheelslim.support.spans import write_file
 from wheelslim.support.workers import Workers
 from wheelslim.verify.libraries import LibraryVerifier
@@ -18,6 +22,11 @@ def verify(old: bytes, new: bytes, platform="linux_x86_64", elsewhere=None, **re
     edit = LibraryEdit("a.so", *spans, LibraryRequest(**request), platform, elsewhere or {})
     (proof,) = LibraryVerifier(Workers(2)).verify([edit])
     return proof
+
+
+def refused(message):
+    """Expects that failure, or with no message, success."""
+    return pytest.raises(VerificationError, match=message) if message else nullcontext()
 
 
 def sm(*numbers: int, **more) -> tuple[Architecture, ...]:

@@ -3,26 +3,19 @@
 import hashlib
 import struct
 import zlib
-from contextlib import nullcontext
 
 import pytest
-from support.edits import edited, sm, verify, without
+from support.edits import edited, refused, sm, verify, without
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice, slices
 from support.synthetic import bundle_of, code, fatbin_of, flipped, make_cubin, patched
 from support.wheels import fixture
 
-from wheelslim import VerificationError
 from wheelslim.support.spans import Span
 from wheelslim.verify import containers
 from wheelslim.verify.request import Architecture
 
 TEXT = code("text", 300) * 20
-
-
-def refused(message):
-    """Expects that failure, or with no message, success."""
-    return pytest.raises(VerificationError, match=message) if message else nullcontext()
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ def _notes(built: BuiltLibrary) -> Iterator[str]:
         if outcome.zeroed >= MIB // 16:
             zeroed = human(outcome.zeroed)
             yield f"{zeroed} of freed space could not be cut out safely, and is zeroed"
+    if library.host and library.host.external_code:
+        yield library.host.external_code
     if library.unmanaged:
         yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
     if strays := sum(located.stray for located in library.containers):

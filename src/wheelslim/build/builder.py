@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 
-from wheelslim.build.encoder import Encoder
+from wheelslim.build.encoder import EncodedBatches, Encoder
 from wheelslim.build.model import Build, BuiltLibrary, Destination, Rewritten, SetbackError
 from wheelslim.build.rewrite import rewrite
 from wheelslim.errors import MalformedError
@@ -19,14 +20,14 @@ _NO_GAIN = LeftAlone(Cause.NO_GAIN, "it is already compressed better than its ed
 class Builder:
     """Carries plans out. Its methods raise `SetbackError` for libraries that defeat them."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
         self._workspace = workspace
         self._encoder = Encoder(workspace)
         self._rewritten: dict[Hashable, Rewritten | MalformedError | None] = {}
 
-    def encode(self, plan: Plan) -> None:
-        """Only encode the kept slices, which shows whether they are sound."""
-        self._encoder.encode(plan.libraries, plan.slimming.effort)
+    def encode(self, plan: Plan) -> dict[LibraryPlan, EncodedBatches]:
+        """Only encode the kept slices, which also shows whether they are sound."""
+        return self._encoder.encode(plan.libraries, plan.slimming.effort)
 
     def build(self, plan: Plan, destination: Destination) -> Build:
         """Build every library so that it costs no more in `destination` than it did."""
@@ -54,7 +55,14 @@ class Builder:
     def _build(self, plans: Sequence[LibraryPlan], effort: Effort) -> list[BuiltLibrary]:
         encoded = self._encoder.encode(plans, effort)
         keys = {
-            plan: (plan.library, plan.left_alone, plan.options.strip, effort, *plan.slices.values())
+            plan: (
+                plan.library,
+                plan.left_alone,
+                plan.options.strip,
+                effort,
+                plan.detach and plan.detach.soname,
+                *plan.slices.values(),
+            )
             for plan in plans
         }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from wheelslim.build.model import Content
 from wheelslim.options.model import LEVELS
@@ -16,7 +17,7 @@ STRONGEST = LEVELS["max"].deflate
 class Deflater:
     """Compresses in parallel, into the workspace's spool."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
         self._workspace = workspace
         self._done: dict[tuple[bytes, int], Span] = {}
 

@@ -27,7 +27,7 @@ def rewrite(plan: LibraryPlan, encoded: EncodedBatches, path: Path) -> Rewritten
     if not changed and not library.strippable(plan.options.strip):
         return None
     edit, zeroed = Edit(plan.options.strip), 0
-    for region in {located.region for located in changed if located.region}:
+    for region in dict.fromkeys(located.region for located in changed if located.region):
         inside = [located for located in library.containers if located.region == region]
         zeroed += _pack(region, inside, changed, edit)
     for located, pieces in changed.items():

@@ -96,7 +96,14 @@ def build_parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--naming",
         choices=get_args(Naming),
-        help="local: 1.0+sm90 (default); name: demo-sm90; variant: PEP 825, experimental",
+        help="extras: demo[sm90], for PyPI; local: 1.0+sm90 (default); name: demo-sm90; "
+        "variant: PEP 825, experimental",
+    )
+    group.add_argument(
+        "--device-name", metavar="NAME", help="the device wheels' project (default: NAME-device)"
+    )
+    group.add_argument(
+        "--cpu-extra", metavar="NAME", help="the extra that installs no GPU code (default: cpu)"
     )
     _add_slimming(split, in_place=False)
 
@@ -157,6 +164,7 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     _add_list(group, "--drop-arch", "remove these targets, unless a GPU would stop running")
     _add_switch(group, "--allow-gpu-loss", "let --drop-arch stop GPUs from running")
     _add_switch(group, "--keep-unreachable", "keep slices that no GPU would load")
+    _add_switch(group, "--keep-twins", "keep cubins that only repeat the code of an older target")
     group.add_argument(
         "--strip",
         choices=get_args(Strip),
@@ -164,6 +172,9 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     )
     group.add_argument(
         "--exclude", action="append", metavar="GLOB", help="leave these members alone; repeatable"
+    )
+    group.add_argument(
+        "--remove", action="append", metavar="GLOB", help="leave these members out; repeatable"
     )
     _add_switch(group, "--remove-signature", "edit signed Windows libraries, which unsigns them")
     _add_switch(group, "--ignore-checksums", "edit libraries whose checksum the wheel holds")
@@ -173,6 +184,7 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     group.add_argument(
         "--effort", choices=get_args(Effort), help="how hard to compress; max is slow"
     )
+    group.add_argument("--cache-dir", metavar="DIR", help="keep encoded slices for later runs")
     group.add_argument("--max-size", metavar="SIZE", help=f"meet this limit or fail: {_SIZE}")
     _add_list(group, "--require", "GPUs that keep their code; --max-size may give up the others")
 

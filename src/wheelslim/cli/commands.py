@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +20,17 @@ from wheelslim.support.workers import Progress
 
 
 class Call(NamedTuple):
-    """One input of a command line, with all that applies to it."""
+    """One input of a command line, or all the wheels of a release, with what applies to them."""
 
-    path: Path
+    paths: Sequence[Path]
     options: Options
     settings: Mapping[str, Any]  # the flags and configuration, unparsed
     progress: Progress | None
+
+    @property
+    def path(self) -> Path:
+        """The only input, or the first."""
+        return self.paths[0]
 
     @property
     def verbose(self) -> bool:
@@ -53,7 +58,7 @@ def _repair(call: Call) -> Result:
 def _split(call: Call) -> Result:
     from wheelslim.operations.split import split
 
-    report = split(call.path, call.options, call.progress)
+    report = split(call.paths, call.options, call.progress)
     return Result(report, list(split_lines(report, call.verbose)), split_warnings(report))
 
 

@@ -21,7 +21,7 @@ else:
 SWITCHES = ("json", "quiet", "verbose", "markdown")
 _OUTPUT_KEYS = (*SWITCHES, "html")
 _OPPOSITES = {"quiet": "verbose", "verbose": "quiet", "json": "markdown", "markdown": "json"}
-_PATH_KEYS = ("wheel_dir", "debug_dir", "against", "html")
+_PATH_KEYS = ("wheel_dir", "debug_dir", "cache_dir", "against", "html")
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -45,25 +46,38 @@ class _Run:
         config.options(flags)  # a bad flag is reported once, not for each wheel
         if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)
+        paths = list(_expand(flags.get("wheels") or [flags["new"]]))
+        if flags["command"] == "split" and config.options(flags).split.naming == "extras":
+            self._one(paths, config.options(flags))  # a release is split as a whole
+            return
         names: set[str] = set()
-        for path in _expand(flags.get("wheels") or [flags["new"]]):
-            try:
-                options = config.options(flags, path)
-                in_place = options.output.in_place and flags["command"] == "repair"
-                if flags["command"] in _WRITERS and not in_place and path.name in names:
-                    raise InputError("another input has the same file name", wheel=str(path))
-                names.add(path.name)
-                self._one(path, options)
-            except WheelslimError as error:
-                self.fail(error)
+        with ExitStack() as stack:
+            # The wheels of a release often hold the same device code, which is encoded once.
+            shares_work = flags["command"] in _WRITERS and len(paths) > 1
+            cache = (
+                Path(stack.enter_context(TemporaryDirectory(prefix="wheelslim-")))
+                if shares_work
+                else None
+            )
+            for path in paths:
+                try:
+                    options = config.options(flags, path)
+                    in_place = options.output.in_place and flags["command"] == "repair"
+                    if flags["command"] in _WRITERS and not in_place and path.name in names:
+                        raise InputError("another input has the same file name", wheel=str(path))
+                    names.add(path.name)
+                    self._one([path], replace(options, cache_dir=options.cache_dir or cache))
+                except WheelslimError as error:
+                    self.fail(error)
 
-    def _one(self, path: Path, options: Options) -> None:
+    def _one(self, paths: Sequence[Path], options: Options) -> None:
+        path = paths[0]
         settings, command = self.settings, self.settings["command"]
         quiet = settings.get("quiet", False)
         talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
         try:
             with progress_for(str(path), talkative) as progress:
-                result = COMMANDS[command](Call(path, options, settings, progress))
+                result = COMMANDS[command](Call(paths, options, settings, progress))
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from wheelslim.analysis import comparison, soundness
 from wheelslim.errors import concerning, in_wheel
-from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import WheelSource, open_source
+from wheelslim.inventory.inspection import inspect_input
+from wheelslim.inventory.sources import WheelSource
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import Options
 from wheelslim.reports.check import CheckReport, Finding
@@ -50,5 +50,5 @@ def check(path: Path, options: Options, progress: Progress | None = None) -> Che
 
 def _decode(path: Path, workspace: Workspace, identify: bool) -> soundness.DecodedInput:
     with in_wheel(path):
-        inventory = read_inventory(open_source(path, workspace), workspace, to_edit=False)
+        inventory = inspect_input(path, workspace)
         return soundness.decode_all(inventory, workspace.workers, identify)

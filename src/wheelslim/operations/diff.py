@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.errors import concerning, in_wheel
-from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import open_source
+from wheelslim.errors import concerning
+from wheelslim.inventory.inspection import inspect_input
 from wheelslim.options.model import Options
 from wheelslim.reports.diff import Change, DiffReport
 from wheelslim.sizing.breakdown import member_sizes, target_costs
@@ -55,10 +54,8 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
 
 
 def _measure(path: Path, workspace: Workspace) -> _Side:
-    with in_wheel(path):
-        source = open_source(path, workspace)
-        inventory = read_inventory(source, workspace, to_edit=False)
-        estimates = measure(inventory, workspace.workers, None, kernels=True)
+    inventory = inspect_input(path, workspace)
+    source, estimates = inventory.source, measure(inventory, workspace.workers, None, kernels=True)
     members = member_sizes(inventory, estimates)
     targets = target_costs(inventory, estimates).values()
     templates = kernel_table(inventory, estimates).templates

@@ -11,10 +11,9 @@ from wheelslim.analysis.gaps import find_gaps
 from wheelslim.analysis.repair_report import opaque_notes
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import concerning
+from wheelslim.inventory.inspection import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
-from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import open_source
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
 from wheelslim.reports.gpus import GpuStanding
@@ -36,7 +35,7 @@ def show(
 ) -> ShowReport:
     """Explain a wheel or library. `predict` estimates what repair would save, which is slow."""
     with concerning(path), open_workspace(options.jobs, progress) as workspace:
-        inventory = read_inventory(open_source(path, workspace), workspace, to_edit=predict)
+        inventory = inspect_input(path, workspace, to_edit=predict)
         slimming = Slimming() if predict else None
         estimates = measure(inventory, workspace.workers, slimming, options.kernels)
         coverage, parts = Coverage.of(inventory), parts_of(inventory, estimates)

@@ -22,8 +22,11 @@ _NAMING_NOTES = {
 }
 
 
-def split(wheel: Path, options: Options, progress: Progress | None = None) -> SplitReport:
+def split(
+    wheels: Sequence[Path], options: Options, progress: Progress | None = None
+) -> SplitReport:
     """Split a wheel, and publish all the variants or none."""
+    (wheel,) = wheels
     made, reports = run_pass(
         [wheel], lambda inputs: make_whole_wheels(inputs[0], options), options, progress
     )

@@ -12,7 +12,7 @@ from wheelslim.gpu.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 
 Strip = Literal["debug", "all", "none"]
 Effort = Literal["fast", "default", "max"]
-Naming = Literal["local", "name", "variant"]
+Naming = Literal["local", "name", "variant", "extras"]
 
 
 class Levels(NamedTuple):
@@ -36,6 +36,7 @@ class LibraryOptions:
     require: tuple[ArchSpec, ...] = ()
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
+    keep_twins: bool = False
     min_driver: tuple[int, ...] = ()
     remove_signature: bool = False
     ignore_checksums: bool = False
@@ -60,6 +61,7 @@ class Slimming:
     defaults: LibraryOptions = LibraryOptions()
     overrides: tuple[Override, ...] = ()
     exclude: tuple[str, ...] = ()
+    remove: tuple[str, ...] = ()
     effort: Effort = "default"
     max_size: int | None = None
 
@@ -70,6 +72,10 @@ class Slimming:
     def excludes(self, member: str) -> bool:
         """Whether --exclude names this member."""
         return any(matches(member, pattern) for pattern in self.exclude)
+
+    def removes(self, member: str) -> bool:
+        """Whether --remove names this member."""
+        return any(matches(member, pattern) for pattern in self.remove)
 
     def for_member(self, member: str) -> LibraryOptions:
         """The defaults, with every override that matches this member."""
@@ -104,6 +110,8 @@ class SplitOptions:
 
     naming: Naming = "local"
     variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()
+    device_name: str | None = None  # by default, the project's name with "-device"
+    cpu_extra: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,7 @@ class Options:
     check: CheckOptions
     kernels: bool = False
     jobs: int | None = None
+    cache_dir: Path | None = None
 
 
 def matches(path: str, pattern: str) -> bool:

@@ -30,7 +30,8 @@ from wheelslim.support.sizes import parse_size
 Group = TypeVar("Group")
 
 MEMBER_KEYS = (
-    "strip", "arch", "drop_arch", "keep_unreachable", "remove_signature", "ignore_checksums",
+    "strip", "arch", "drop_arch", "keep_unreachable", "keep_twins", "remove_signature",
+    "ignore_checksums",
 )  # fmt: skip
 
 
@@ -117,6 +118,14 @@ def _driver(value: Any) -> tuple[int, ...]:
     return tuple(map(int, str(value).split(".")))
 
 
+def _name(value: Any) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]+([-_.]+[A-Za-z0-9]+)*", _expect(value, str, "a name")):
+        raise InputError(
+            f"{value!r} is no valid name: use letters and digits, with -, _ or . between"
+        )
+    return str(value)
+
+
 def _jobs(value: Any) -> int:
     if _expect(value, int, "a number") < 1:
         raise InputError(f"expected 1 or more, not {value}")
@@ -153,15 +162,16 @@ def _overrides(value: Any) -> tuple[Override, ...]:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("wheel_dir", "debug_dir", "against"), _path),
+    **dict.fromkeys(("wheel_dir", "debug_dir", "cache_dir", "against"), _path),
     **dict.fromkeys(("arch", "drop_arch", "require"), _arch_specs),
     **dict.fromkeys(("in_place", "allow_gpu_loss", "keep_unreachable", "allow_partial"), _boolean),
-    **dict.fromkeys(("remove_signature", "ignore_checksums"), _boolean),
+    **dict.fromkeys(("keep_twins", "remove_signature", "ignore_checksums"), _boolean),
     **dict.fromkeys(("auditwheel", "kernels", "dry_run"), _boolean),
     "strip": _one_of(get_args(Strip)),
     "effort": _one_of(get_args(Effort)),
     "naming": _one_of(get_args(Naming)),
-    "exclude": _strings,
+    **dict.fromkeys(("exclude", "remove"), _strings),
+    **dict.fromkeys(("device_name", "cpu_extra"), _name),
     "min_driver": _driver,
     "max_size": parse_size,
     "auditwheel_args": _arguments,

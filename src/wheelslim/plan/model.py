@@ -8,6 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
+from wheelslim.binary.model import Detach
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.gpu.codecs import Codec
@@ -27,6 +28,7 @@ class Fate(Enum):
     """Where a slice goes."""
 
     KEPT = auto()
+    DETACHED = auto()  # kept, in a device library
     UNREACHABLE = auto()  # dropped, since no GPU would load it
     UNWANTED = auto()  # dropped for --arch, --drop-arch or a size limit
 
@@ -49,6 +51,7 @@ class LibraryPlan:
     before: DeviceCode
     after: DeviceCode
     left_alone: LeftAlone | None = None
+    detach: Detach | None = None  # the containers that move to a device library
 
     @property
     def library(self) -> Library:
@@ -75,7 +78,8 @@ class LibraryPlan:
 
     def _kept(self, located: LocatedContainer, slice_: Slice) -> SlicePlan:
         codec = None if self.left_alone else allowed_codec(located, slice_, self.options)
-        return SlicePlan(Fate.KEPT, bool(codec) and self.options.strip != "none", codec)
+        fate = Fate.DETACHED if self.detach and located.offset in self.detach.symbols else Fate.KEPT
+        return SlicePlan(fate, bool(codec) and self.options.strip != "none", codec)
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,3 +52,4 @@ class RepairReport(Report):
     left_alone: dict[str, str]
     verified: Verification
     warnings: tuple[str, ...]
+    removed: tuple[str, ...] = ()  # members that were left out

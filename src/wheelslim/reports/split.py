@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wheelslim.reports.base import Report
+from wheelslim.reports.gpus import GpuChange
 from wheelslim.reports.repair import RepairReport
 
 
@@ -12,9 +13,54 @@ from wheelslim.reports.repair import RepairReport
 class Variant:
     """One wheel of a split."""
 
-    label: str | None  # None for the fallback of --naming variant
+    label: str | None  # None for the fallback of --naming variant, and for host wheels
     gpus: tuple[str, ...]
     report: RepairReport
+
+
+@dataclass(frozen=True)
+class DeviceWheel:
+    """One wheel of device libraries."""
+
+    output: str
+    project: str
+    version: str
+    extra: str | None  # None for the one that serves every GPU
+    size: int
+    installed: int
+
+
+@dataclass(frozen=True)
+class Install:
+    """What one install command gets, where the installer picks this host wheel."""
+
+    command: str
+    extra: str | None
+    host: str
+    device_wheels: tuple[str, ...]
+    download: int
+    gpus: tuple[GpuChange, ...]
+
+
+@dataclass(frozen=True)
+class KeptInHost:
+    """Device code that could not leave a host wheel, so that everybody downloads it."""
+
+    host: str
+    member: str
+    installed: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Release:
+    """The result of --naming extras, beside the host wheels."""
+
+    projects: tuple[str, ...]  # the new names, which have to be owned on the index
+    device_wheels: tuple[DeviceWheel, ...]
+    installs: tuple[Install, ...]
+    kept_in_host: tuple[KeptInHost, ...]
+    upload_order: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -29,3 +75,4 @@ class SplitReport(Report):
     left_out: tuple[str, ...]
     note: str
     warnings: tuple[str, ...]
+    release: Release | None = None

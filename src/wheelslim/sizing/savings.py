@@ -22,8 +22,13 @@ STEPS = (
     "device_debug",
     "reencoding",
     "repacking",
+    "detached",
 )
-_DROPS = {Fate.UNREACHABLE: "unreachable", Fate.UNWANTED: "architectures"}
+_DROPS = {
+    Fate.UNREACHABLE: "unreachable",
+    Fate.UNWANTED: "architectures",
+    Fate.DETACHED: "detached",
+}
 
 
 class SavingsEstimator:

@@ -1,4 +1,4 @@
-"""What a slice's content holds, and whether two hold the same code, debug sections aside."""
+"""What a slice's content holds, and whether two hold the same code, debug info aside."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wheelslim.verify.containers import Slice
 from wheelslim.verify.device_elf import DeviceElf, read_device_elf
 from wheelslim.verify.gpus import AMD
+from wheelslim.verify.ptx import without_line_info
 
 _PTX_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
 _PTX_DEFINITIONS = (b".entry", b".func", b".global", b".const")
@@ -49,10 +50,17 @@ def definitions(slice_: Slice) -> Definitions:
 
 
 def fingerprint(content: bytes) -> bytes:
-    """A digest that stripping a cubin, or padding PTX, does not change."""
+    """A digest that stripping a cubin or PTX, or padding PTX, does not change."""
     if elf := read_device_elf(content):
         return _elf_fingerprint(elf)
-    return hashlib.sha256(content.rstrip(b"\0")).digest()
+    return hashlib.sha256((without_line_info(content) or content).rstrip(b"\0")).digest()
+
+
+def lost_only_line_info(old: bytes, new: bytes) -> bool:
+    """Whether `new` is the PTX `old` without its line information. It may be padded anew."""
+    code = without_line_info(old)
+    terminated = new.endswith(b"\0") or not old.endswith(b"\0")
+    return code is not None and terminated and code.rstrip(b"\0") == new.rstrip(b"\0")
 
 
 def lost_only_debug_sections(old: bytes, new: bytes) -> bool:

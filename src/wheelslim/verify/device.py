@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
 from wheelslim.verify.containers import Container, Slice
-from wheelslim.verify.content import lost_only_debug_sections
+from wheelslim.verify.content import lost_only_debug_sections, lost_only_line_info
 from wheelslim.verify.gpus import NVIDIA
 from wheelslim.verify.layout import Site
 
@@ -115,6 +115,8 @@ class Contents:
 
 def _is_stripped(old: Slice, before: bytes, after: bytes) -> bool:
     target = old.target
-    if not target or target.vendor != NVIDIA or target.ptx:
+    if not target or target.vendor != NVIDIA:
         return False
+    if target.ptx:
+        return lost_only_line_info(before, after)
     return target.number < _FIRST_UNSTRIPPED and lost_only_debug_sections(before, after)

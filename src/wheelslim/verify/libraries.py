@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,11 +14,15 @@ from wheelslim.verify import device
 from wheelslim.verify.containers import Container, Slice
 from wheelslim.verify.content import Definitions, definitions
 from wheelslim.verify.drivers import DriverRule
+from wheelslim.verify.fatbins import search_fatbins
+from wheelslim.verify.gpus import Gpu, Target
 from wheelslim.verify.host import verify_host
 from wheelslim.verify.layout import Layout, Site, edited_strays, follow, read_layout
+from wheelslim.verify.moves import check_move
 from wheelslim.verify.reader import read_image
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.verify.service import Service, check_move
+from wheelslim.verify.service import Fallback, Service, not_loaded
+from wheelslim.verify.twins import Likeness, compare_cubins
 
 STAGE = "verify"
 
@@ -45,6 +49,15 @@ class _Followed(NamedTuple):
     comparisons: list[device.Comparison]
 
 
+class _Judged(NamedTuple):
+    """A library that is proved, but for the rule that spans all of them."""
+
+    name: str
+    proof: LibraryProof
+    targets: set[Target | None]  # that stay
+    cub_twins: set[Target | None]  # whose twins went with CUB's empty kernel in them
+
+
 @contextmanager
 def _blaming(name: str) -> Iterator[None]:
     """What cannot be read back has failed verification, whichever reader says so."""
@@ -63,12 +76,23 @@ class LibraryVerifier:
         self._originals: dict[Span, _Original] = {}
         self._contents = device.Contents()
         self._definitions: dict[Slice, Definitions] = {}
+        self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
+        self._targets: dict[Span, set[Target | None]] = {}
 
-    def verify(self, edits: Sequence[LibraryEdit]) -> list[LibraryProof]:
-        """Raise `VerificationError` unless each edit is one that its request allows."""
+    def verify(
+        self, edits: Sequence[LibraryEdit], neighbours: Callable[[], Iterable[Span]] = tuple
+    ) -> list[LibraryProof]:
+        """Raise `VerificationError` unless each edit is one that its request allows.
+
+        The edits are of one package. `neighbours` gives its other files that may hold fatbins,
+        and is called only if a twin with CUB's empty kernel is gone.
+        """
         libraries = self._workers.map(STAGE, self._follow, edits, lambda edit: len(edit.old) // 64)
         equal = self._compare([library for library in libraries if library])
-        return [self._judge(library, equal) if library else LibraryProof() for library in libraries]
+        judged = [self._judge(library, equal) if library else None for library in libraries]
+        excluded = [edit.old for edit in edits if edit.request.excluded]
+        self._check_cub(list(filter(None, judged)), lambda: [*excluded, *neighbours()])
+        return [library.proof if library else LibraryProof() for library in judged]
 
     def _follow(self, edit: LibraryEdit) -> _Followed | None:
         with _blaming(edit.name):
@@ -86,7 +110,8 @@ class LibraryVerifier:
                 containers = {site: site.container for site in layout.sites}
             else:
                 new = read_image(edit.new)
-                verify_host(layout.image, new, edited_strays(layout, new), edit.request.strip)
+                strays = edited_strays(layout, new)
+                verify_host(layout.image, new, strays, edit.request.strip, edit.device_library)
                 containers = follow(layout, new, edit.elsewhere)
             comparisons = [
                 comparison
@@ -110,7 +135,7 @@ class LibraryVerifier:
                 equal[job.new].add(job.old)
         return equal
 
-    def _judge(self, library: _Followed, equal: Mapping[Slice, set[Slice]]) -> LibraryProof:
+    def _judge(self, library: _Followed, equal: Mapping[Slice, set[Slice]]) -> _Judged:
         edit, (layout, drivers), containers, _ = library
         with _blaming(edit.name):
             kept = {site: device.pair_slices(site, new, equal) for site, new in containers.items()}
@@ -120,12 +145,43 @@ class LibraryVerifier:
                     drivers.check(site, old, new, edit.request.min_driver)
             arm = _may_be_arm(edit.platform) if layout.is_arm is None else layout.is_arm
             service = Service(layout, kept, edit.request, arm)
-            service.check()
+            fallbacks = service.check()
+            cub_twins = self._prove_twins(fallbacks)
+            for site, gone, instead in fallbacks:
+                drivers.check(site, gone, kept[site][instead], edit.request.min_driver)
             moves = service.moves()
             self._read_definitions({s for move in moves for s in (*move.before, *move.after)})
             for move in moves:
                 check_move(move, self._definitions)
-        return LibraryProof(len(kept), len(pairs), sum(old.is_compressed for _, old, _ in pairs))
+        proof = LibraryProof(len(kept), len(pairs), sum(old.is_compressed for _, old, _ in pairs))
+        return _Judged(edit.name, proof, {old.target for _, old, _ in pairs}, cub_twins)
+
+    def _prove_twins(self, fallbacks: Mapping[Fallback, Gpu]) -> set[Target | None]:
+        """Returns the targets of the twins that held CUB's empty kernel."""
+        pairs = list({(gone, instead) for _, gone, instead in fallbacks} - self._likenesses.keys())
+        found = self._workers.map(
+            STAGE, lambda pair: compare_cubins(*pair), pairs, lambda p: sum(s.memory for s in p)
+        )
+        self._likenesses.update(zip(pairs, found, strict=True))
+        for (site, gone, instead), gpu in fallbacks.items():
+            if not self._likenesses[gone, instead].is_twin:
+                raise not_loaded(gpu, site, gone)
+        return {f.gone.target for f in fallbacks if self._likenesses[f.gone, f.instead].guides_cub}
+
+    def _check_cub(self, judged: Sequence[_Judged], others: Callable[[], Sequence[Span]]) -> None:
+        """CUB picks launch shapes by its empty kernel's target, for code in any other fatbin."""
+        if not any(library.cub_twins for library in judged):
+            return
+        staying = {target for library in judged for target in library.targets}
+        for data in others():
+            if data not in self._targets:
+                fatbins = search_fatbins(data)
+                self._targets[data] = {s.target for fatbin in fatbins for s in fatbin.slices}
+            staying |= self._targets[data]
+        for library in judged:
+            for target in sorted(map(str, library.cub_twins & staying)):
+                message = f"a twin with CUB's empty kernel is gone, while other {target} code stays"
+                raise VerificationError(message, member=library.name)
 
     def _read_definitions(self, slices: set[Slice]) -> None:
         unread = list(slices - self._definitions.keys())

@@ -32,6 +32,7 @@ class LibraryRequest:
     given_up: tuple[Architecture, ...] = ()  # by the size search, which may lose GPUs
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
+    keep_twins: bool = False
     min_driver: tuple[int, ...] = ()
     excluded: bool = False  # it must stay byte for byte
 
@@ -48,6 +49,7 @@ class LibraryEdit:
     # Containers that left the file, by their offset in `old`: the bytes that each now starts.
     # Whoever names one answers for the pointer that leads there.
     elsewhere: Mapping[int, Span] = field(default_factory=dict)
+    device_library: str | None = None  # the soname through which its wrappers reach those
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,18 @@ from typing import NamedTuple
 from wheelslim.errors import VerificationError
 from wheelslim.verify import gpus
 from wheelslim.verify.containers import Slice
-from wheelslim.verify.content import Definitions
 from wheelslim.verify.gpus import Gpu, Offer, Target
 from wheelslim.verify.layout import Layout, Role, Site
+from wheelslim.verify.moves import Move
 from wheelslim.verify.request import Architecture, LibraryRequest
 
 
-class Move(NamedTuple):
-    """A GPU that --drop-arch moved from some slices to others, or to none."""
+class Fallback(NamedTuple):
+    """A cubin that is gone though a kept GPU loads it, and one that it must be a twin of."""
 
-    gpu: Gpu
-    before: tuple[Slice, ...]
-    after: tuple[Slice, ...]
+    site: Site
+    gone: Slice
+    instead: Slice
 
 
 class _Fate(NamedTuple):
@@ -75,24 +75,32 @@ class Service:
         for vendor in sorted({target.vendor for target in targets} - self._narrowed):
             self._promised += gpus.all_gpus(vendor, targets, arm)
 
-    def check(self) -> None:
-        """Raise unless only slices are gone that the user let go, or that no kept GPU loads."""
+    def check(self) -> dict[Fallback, Gpu]:
+        """Raise unless only slices are gone that the user let go, or that no kept GPU loads.
+
+        A cubin may also be gone as a twin. Those are returned, to be proved by their contents.
+        """
         request, let_go = self._request, (*self._request.drop_arch, *self._request.given_up)
         # A slice that is not understood is never trusted to stand in for another.
         original = self._offers(lambda fate: fate.understood)
         allowed = self._offers(lambda fate: fate.understood and not _is_dropped(fate, let_go))
-        for gpu in _gpus_of(request.require):
-            self._check_gpu(gpu, original)
-        for gpu in self._promised:
-            self._check_gpu(gpu, allowed)
+        fallbacks: dict[Fallback, Gpu] = {}
+        for promised, offers in ((_gpus_of(request.require), original), (self._promised, allowed)):
+            for gpu in promised:
+                for fallback in self._check_gpu(gpu, offers):
+                    fallbacks.setdefault(fallback, gpu)
         for architectures, offers in ((request.require, original), (request.arch, allowed)):
             for architecture in architectures:
                 if architecture.ptx:
                     _check_ptx(architecture, offers)
+        twins = {fallback.gone for fallback in fallbacks if not fallback.site.stray}
         for group in self._groups:
-            for fate, target in zip(group.fates, allowed[group], strict=True):
-                if target and not fate.kept and not self._may_go_unloaded(group, target):
+            slices = group.sites[0].container.slices
+            for slice_, fate, target in zip(slices, group.fates, allowed[group], strict=True):
+                is_gone = not fate.kept and slice_ not in twins
+                if target and is_gone and not self._may_go_unloaded(group, target):
                     raise VerificationError(f"a {target} slice is gone, though none was to go")
+        return fallbacks
 
     def _offers(self, counts: Callable[[_Fate], bool]) -> _Offers:
         return {group: group.offer(counts) for group in self._groups}
@@ -102,17 +110,23 @@ class Service:
         unreachable_go = not (self._request.keep_unreachable or group.stray)
         return target.vendor in self._narrowed or (unreachable_go and target.vendor == gpus.NVIDIA)
 
-    def _check_gpu(self, gpu: Gpu, offers: _Offers) -> None:
+    def _check_gpu(self, gpu: Gpu, offers: _Offers) -> Iterator[Fallback]:
         reads_objects = self._may_read_objects(gpu, offers)
         for group, offer in offers.items():
             if group.role == "object" and not reads_objects:
                 continue
             for position in gpus.picks(offer, gpu):
                 if not group.fates[position].kept:
-                    raise VerificationError(
-                        f"{gpu} would not load the {offer[position]} code that it should",
-                        offset=group.sites[0].container.span.offset,
-                    )
+                    yield from self._fallbacks(gpu, group, position)
+
+    def _fallbacks(self, gpu: Gpu, group: _Group, position: int) -> Iterator[Fallback]:
+        instead = gpus.picks(group.offer(lambda fate: fate.kept), gpu)
+        if self._request.keep_twins or gpu.vendor != gpus.NVIDIA or not instead:
+            site = group.sites[0]
+            raise not_loaded(gpu, site, site.container.slices[position])
+        for site in group.sites:
+            slices = site.container.slices
+            yield from (Fallback(site, slices[position], slices[other]) for other in instead)
 
     def _may_read_objects(self, gpu: Gpu, offers: _Offers) -> bool:
         """The driver links anew where a link has no cubin. Whose object each is, nothing says."""
@@ -155,6 +169,12 @@ class Service:
         return relinked if all(relinked.values()) else {}
 
 
+def not_loaded(gpu: Gpu, site: Site, gone: Slice) -> VerificationError:
+    """The error for a slice that a GPU needs and that is gone."""
+    message = f"{gpu} would not load the {gone.label} code that it should"
+    return VerificationError(message, offset=site.container.span.offset)
+
+
 def _gpus_of(architectures: Iterable[Architecture]) -> list[Gpu]:
     return [gpu for item in architectures if item.real for gpu in gpus.gpus_meant_by(item)]
 
@@ -189,18 +209,3 @@ def _slices(serving: Mapping[_Group, frozenset[int]], own: _Group, site: Site) -
         for holder in ([site] if group is own else group.sites)
         for position in sorted(picked)
     )
-
-
-def check_move(move: Move, defined: Mapping[Slice, Definitions]) -> None:
-    """Raise if a GPU that was moved has lost its code, or a kernel of it."""
-    had = [defined[slice_] for slice_ in move.before]
-    if not move.after and not all(definitions.is_empty for definitions in had):
-        raise VerificationError(f"{move.gpu} would not load any code for a fatbin that served it")
-    has = [defined[slice_].kernels for slice_ in move.after]
-    if None in has:
-        return
-    lost = {name for definitions in had for name in definitions.kernels or ()}
-    lost.difference_update(*filter(None, has))
-    if lost:
-        name = min(lost)[:200].decode("ascii", "replace")
-        raise VerificationError(f"{move.gpu} would lose the kernel {name}")

@@ -6,7 +6,7 @@ import csv
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from wheelslim.verify.request import InputWheel, LibraryEdit, LibraryRequest, Wh
 from wheelslim.verify.zip_rules import check_zip, is_bomb
 from wheelslim.verify.zips import Zip
 
+_BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
 _READ_FAULTS = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, ValueError, MalformedError)
 
 
@@ -70,7 +71,7 @@ class Verifier:
                     libraries = self._read_members(output)
                 except _READ_FAULTS as error:
                     raise VerificationError(f"it does not read back: {error}") from error
-            proofs = self._prove(libraries, platform=output.naming.file_name.tags[-1])
+            proofs = self._prove(libraries, output)
         except VerificationError as error:
             error.message = f"verification failed: {error.message}"
             error.hint = "Nothing was published. --exclude leaves a member as it is."
@@ -155,16 +156,27 @@ class Verifier:
             raise VerificationError("its unpacked original is not what the input holds")
         return data
 
-    def _prove(self, libraries: list[_Library], platform: str) -> list[LibraryProof]:
+    def _binaries(self, names: Iterable[str]) -> list[Span]:
+        """Those of these members of the input that are libraries or fatbins, unpacked."""
+        return [
+            self._original(name)
+            for name in names
+            if name in self._input.members and self._input.head(name).startswith(_BINARY_STARTS)
+        ]
+
+    def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest], LibraryEdit] = {}
+        platform = output.naming.file_name.tags[-1]
         for name, old, copy, digest, request in libraries:
             if (old, digest, request.strip) not in self._proved_hosts:
                 edit = LibraryEdit(
                     name, old, Span.of_file(copy) if copy else old, request, platform
                 )
                 edits.setdefault((old, digest, request), edit)
-        proofs = self._libraries.verify(list(edits.values()))
+        examined = {library.name for library in libraries}
+        others = (name for name in output.names if name not in examined)
+        proofs = self._libraries.verify(list(edits.values()), lambda: self._binaries(others))
         for (old, digest, request), proof in zip(edits, proofs, strict=True):
             if not proof.fatbins:
                 self._proved_hosts.add((old, digest, request.strip))

@@ -6,8 +6,8 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from wheelslim.support.spans import CHUNK, Span
 
@@ -76,16 +76,26 @@ class Zip:
     def _open(self) -> zipfile.ZipFile:
         return zipfile.ZipFile(io.BufferedReader(_SpanFile(self.data)))
 
-    def chunks(self, name: str) -> Iterator[bytes]:
-        """A member's content. Its CRC is checked by the time this ends."""
+    @contextmanager
+    def _member(self, name: str) -> Iterator[IO[bytes]]:
         try:
             archive = self._idle.pop()
         except IndexError:
             archive = self._open()
         with archive.open(self.members[name]) as member:
+            yield member
+        self._idle.append(archive)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A member's content. Its CRC is checked by the time this ends."""
+        with self._member(name) as member:
             while chunk := member.read(CHUNK):
                 yield chunk
-        self._idle.append(archive)
+
+    def head(self, name: str) -> bytes:
+        """A member's first bytes."""
+        with self._member(name) as member:
+            return member.read(16)
 
     def read(self, name: str) -> bytes:
         """A small member's content."""

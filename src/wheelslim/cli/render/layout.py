@@ -26,6 +26,9 @@ PARTS = {
     "architectures": "architectures",
     "reencoding": "re-encoding",
     "repacking": "repacking",
+    "detached": "moved to device wheels",
+    "twins": "twin cubins",
+    "removed": "removed members",
 }
 
 
