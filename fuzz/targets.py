@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from wheelslim.binary.elf import Elf
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.binary.model import Edit
-from wheelslim.binary.modeller import Modeller
 from wheelslim.binary.pe import Pe, is_pe64
 from wheelslim.errors import InputError
 from wheelslim.gpu import cubin, kernels, scan
@@ -21,7 +21,7 @@ from wheelslim.wheel import pypi, record
 from wheelslim.wheel.archive import Archive
 
 ENCODING = Encoding("lz4", 3, 3, strip_debug=True, only_changed=True)
-_MODELLER = Modeller()
+_LIEF = LiefProcess()
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -54,8 +54,8 @@ def host(data: bytes) -> None:
     """ELF and PE libraries, through LIEF's process and our writers."""
     path = Path(_SCRATCH.name, "input")
     path.write_bytes(data)
-    library = (Pe if is_pe64(Span.of_bytes(data)) else Elf)(path, _MODELLER)
-    if not library.obstacle:
+    library = (Pe if is_pe64(Span.of_bytes(data)) else Elf)(path, _LIEF)
+    if not library.why_left_alone:
         used = {region: region.size // 16 * 8 for region in library.device_regions}
         library.write(Edit("all", used=used), path.with_name("output"))
 

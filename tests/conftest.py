@@ -7,7 +7,7 @@ import pytest
 from support.wheels import assert_record_valid, make_wheel, members
 
 import wheelslim
-from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.inventory import reader
 
 
@@ -25,23 +25,23 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-class _LastingModeller(Modeller):
+class _LastingLief(LiefProcess):
     def close(self):
         pass
 
 
 @pytest.fixture(scope="session")
-def _lasting_modeller():
-    modeller = _LastingModeller()
-    yield modeller
-    Modeller.close(modeller)
+def _lasting_lief():
+    lief = _LastingLief()
+    yield lief
+    LiefProcess.close(lief)
 
 
 @pytest.fixture(scope="module")
-def shared_lief(_lasting_modeller):
+def shared_lief(_lasting_lief):
     """One LIEF process for all of a module's runs, since each start takes half a second."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "Modeller", lambda: _lasting_modeller)
+        patch.setattr(reader, "LiefProcess", lambda: _lasting_lief)
         yield
 
 

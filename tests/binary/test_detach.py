@@ -96,10 +96,10 @@ def test_both_files_read_back_and_a_repair_leaves_the_host(slim, host_of, tmp_pa
     symbols = plan(original)[0].detach.symbols
     host = host_of(result.path.read_bytes())
     assert [w.symbol for w in host.wrappers] == [symbols[w.target] for w in original.wrappers]
-    assert (host.obstacle, list(host.needed)) == ("", [*original.needed, SONAME])
+    assert (host.why_left_alone, list(host.needed)) == ("", [*original.needed, SONAME])
 
     library = host_of(result.path.with_name(SONAME).read_bytes())
-    assert (library.obstacle, library.exports.keys()) == ("", set(symbols.values()))
+    assert (library.why_left_alone, library.exports.keys()) == ("", set(symbols.values()))
     assert library.pinned == set(library.exports.values())
     for offset, symbol in symbols.items():
         assert library.data.read(library.exports[symbol], 999) == original.data.read(offset, 999)
@@ -139,7 +139,7 @@ def test_many_symbols_and_identical_fatbins(host_of, tmp_path):
         (make_library([fatbin_of("sm_80", size=8)]), "cannot move into the room"),
         (fixture("plain.so") + b"a payload", "appended"),
     ],
-    ids=["dll", "fixed address", "machine", "no room", "obstacle"],
+    ids=["dll", "fixed address", "machine", "no room", "left alone"],
 )
 def test_what_cannot_be_detached_says_why(host_of, library, reason):
     host = host_of(library)

@@ -134,8 +134,8 @@ def test_a_pinned_fatbin_shrinks_in_place_and_its_old_length_stays_loaded(slim):
 def test_a_section_that_is_walked_from_end_to_end_is_left_alone(host_of):
     library = make_library(FATBINS[:1], FATBINS[1:])
     walked = library.replace(b"fixture_static_helper\0", b"__stop___nv_relfatbin\0")
-    assert host_of(library).obstacle == ""
-    assert "__stop___nv_relfatbin" in host_of(walked).obstacle
+    assert host_of(library).why_left_alone == ""
+    assert "__stop___nv_relfatbin" in host_of(walked).why_left_alone
 
 
 def test_a_library_whose_link_is_in_another_says_so(host_of):

@@ -11,7 +11,7 @@ from support.synthetic import fatbin_of, patched
 from support.wheels import fixture
 
 from wheelslim.binary.detect import open_host
-from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.lief_process import LiefProcess
 
 PAYLOAD = b"found by its offset in the file"
 LIBRARY = make_library([fatbin_of("sm_80", "sm_90", size=20_000)], debug_size=5000)
@@ -76,16 +76,16 @@ def test_a_kpack_library_is_sound_and_is_stripped(slim, kind):
         "malformed" in text or "byte for byte" in text for text in result.report.warnings
     )
     assert ".debug_info" not in sections(result.after["a.so"])
-    modeller = Modeller()
-    host = open_host(result.extract("a.so"), modeller)
-    modeller.close()
+    lief = LiefProcess()
+    host = open_host(result.extract("a.so"), lief)
+    lief.close()
     assert (host.external_code, list(host.wrappers)) == ("its AMD code is in .kpack files", [])
 
 
 @pytest.mark.parametrize("name", ["host.so", "host32.so", "windows_loader.exe"])
 def test_lief_is_not_asked_about_a_file_without_device_code(tmp_path, name):
-    closed = Modeller()
+    closed = LiefProcess()
     closed.close()
     (tmp_path / name).write_bytes(fixture(name))
     host = open_host(tmp_path / name, closed)
-    assert (host.obstacle, bool(host.strippable("debug"))) == ("", name.endswith(".so"))
+    assert (host.why_left_alone, bool(host.strippable("debug"))) == ("", name.endswith(".so"))

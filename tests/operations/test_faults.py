@@ -16,7 +16,7 @@ from support.synthetic import code
 from support.wheels import DEMO_WHEEL, assert_record_valid, make_wheel, members
 
 import wheelslim
-from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.build.publish import staging
 from wheelslim.cli.main import main
 from wheelslim.operations.repair import repair
@@ -269,7 +269,7 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
     """The signal reaches LIEF's process while it loads, or before it gets the first library."""
     hit = []
 
-    def model(self, kind, path, real=Modeller.model):
+    def model(self, kind, path, real=LiefProcess.model):
         if not hit:
             if ready:
                 real(self, kind, path)
@@ -280,7 +280,7 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
         return real(self, kind, path)
 
     scene.use(DEMO_WHEEL)
-    monkeypatch.setattr(Modeller, "model", model)
+    monkeypatch.setattr(LiefProcess, "model", model)
     return repair(scene.wheel, parse_options({"in_place": True, "jobs": 1}))
 
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from support.programs import tool
 from wheelslim.binary.detect import open_host
-from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.lief_process import LiefProcess
 
 
 @contextlib.contextmanager
 def host_opener():
     """Gives a function from a library's bytes to its `Host`. Files go in the current folder."""
-    with contextlib.closing(Modeller()) as modeller:
+    with contextlib.closing(LiefProcess()) as lief:
 
         def open_bytes(data):
             path = Path(tempfile.mkdtemp(dir=Path.cwd()), "library")
             path.write_bytes(data)
-            return open_host(path, modeller)
+            return open_host(path, lief)
 
         yield open_bytes
 

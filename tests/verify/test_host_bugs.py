@@ -139,7 +139,7 @@ BUGS = {
     ),
     "a dll's overlay is not seen": (
         fixture("windows.dll") + b"found by its file offset",
-        replacing(pe.Pe, "_find_obstacle", lambda self: ""),
+        replacing(pe.Pe, "_check_ownership", lambda self: ""),
         "which nothing owns",
     ),
 }

@@ -5,13 +5,13 @@ from __future__ import annotations
 import struct
 from pathlib import Path
 
-from wheelslim.binary import elf, pe
+from wheelslim.binary import elf, elf_sections, pe
 from wheelslim.binary.bare import Bare
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.binary.model import Host
-from wheelslim.binary.modeller import Modeller
 from wheelslim.support.spans import Span
 
-RELOCATABLE_SECTIONS = (elf.RELOCATABLE_SECTION, pe.RELOCATABLE_SECTION)
+RELOCATABLE_SECTIONS = (elf_sections.RELOCATABLE_SECTION, pe.RELOCATABLE_SECTION)
 _FATBIN = b"\x50\xed\x55\xba"
 _DEVICE_MACHINES = (190, 224)  # CUDA, AMDGPU
 _MACHINES = {
@@ -53,11 +53,11 @@ def why_left_alone(name: str, head: bytes) -> str:
     return ""
 
 
-def open_host(path: Path, modeller: Modeller) -> Host | None:
+def open_host(path: Path, lief: LiefProcess) -> Host | None:
     data = Span.of_file(path)
     head = data.peek(0, 4)
     if head == _FATBIN:
         return Bare(data)
     if head == b"\x7fELF":
-        return elf.Elf(path, modeller)
-    return pe.Pe(path, modeller) if head[:2] == b"MZ" and pe.is_pe64(data) else None
+        return elf.Elf(path, lief)
+    return pe.Pe(path, lief) if head[:2] == b"MZ" and pe.is_pe64(data) else None

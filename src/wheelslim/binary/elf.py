@@ -12,9 +12,11 @@ from wheelslim.binary.elf_detach import Imports, NotDetachableError, import_cont
 from wheelslim.binary.elf_dynamic import Dynamic
 from wheelslim.binary.elf_layout import Layout, Planner
 from wheelslim.binary.elf_pointers import WRAPPER_SECTIONS, Pointers
+from wheelslim.binary.elf_sections import RELOCATABLE_SECTION
 from wheelslim.binary.elf_segments import PAGE, Hole
 from wheelslim.binary.elf_unowned import is_amid_host_data, unowned_ranges
 from wheelslim.binary.elf_writer import with_tables, write_elf
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.binary.model import (
     KPACK_MAGIC,
     Detach,
@@ -26,7 +28,6 @@ from wheelslim.binary.model import (
     Strip,
     moved_wrappers,
 )
-from wheelslim.binary.modeller import Modeller
 from wheelslim.errors import MalformedError
 from wheelslim.support.elf_tables import (
     EM_AARCH64,
@@ -40,9 +41,6 @@ from wheelslim.support.elf_tables import (
 )
 from wheelslim.support.spans import Piece, Span
 
-RELOCATABLE_SECTION = "__nv_relfatbin"
-DEVICE_SECTIONS = (".nv_fatbin", RELOCATABLE_SECTION, ".hip_fatbin")
-
 _LARGEST_PAGE = 2**16
 # An emptied section keeps these bytes, since strip and patchelf misplace sections without any.
 _SMALLEST_SECTION = 8
@@ -51,7 +49,7 @@ _SMALLEST_SECTION = 8
 class Elf(Host):
     """An ELF file. LIEF is asked about it only if it has device code."""
 
-    def __init__(self, path: Path, modeller: Modeller) -> None:
+    def __init__(self, path: Path, lief: LiefProcess) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = Tables(self.data)
         self.is_arm = tables.header.machine in (EM_ARM, EM_AARCH64)
@@ -59,7 +57,7 @@ class Elf(Host):
         self.loads = [segment for segment in tables.segments if segment.type == PT_LOAD]
         self._unowned: list[tuple[int, int]] = []
         self._pointers: Pointers | None = None
-        self.obstacle = self._check_layout()
+        self.why_left_alone = self._check_layout()
         if not tables.sections or self._is_debug_file():
             return
         self.loaded_span = self.loads[-1].address + self.loads[-1].memory_size
@@ -74,7 +72,7 @@ class Elf(Host):
         if self._is_kpack():
             self.external_code = "its AMD code is in .kpack files"
         if device := list(self._device_sections()):
-            self._follow_pointers(device, modeller.model("elf", path))
+            self._follow_pointers(device, lief.model("elf", path))
 
     def _is_debug_file(self) -> bool:
         rows = zip(self.tables.names, self.tables.sections, strict=True)
@@ -123,13 +121,12 @@ class Elf(Host):
         return ""
 
     def _device_sections(self) -> Iterator[int]:
-        for index, row in enumerate(self.tables.sections):
-            name = self.regions[index].name
-            if name in DEVICE_SECTIONS and elf_sections.has_bytes(row):
-                ends = map(self.tables.offset_of, (row.address, row.address + row.size - 1))
-                if list(ends) != [row.offset, row.end - 1] or row.address >= 2**62:
-                    raise MalformedError(f"{name} does not lie in a loaded segment")
-                yield index
+        for index in elf_sections.device_sections(self.tables):
+            row = self.tables.sections[index]
+            ends = map(self.tables.offset_of, (row.address, row.address + row.size - 1))
+            if list(ends) != [row.offset, row.end - 1] or row.address >= 2**62:
+                raise MalformedError(f"{self.regions[index].name} does not lie in a loaded segment")
+            yield index
 
     def _follow_pointers(self, device: list[int], model: dict[str, Any]) -> None:
         # The writer copies raw rows, so they have to be the rows that LIEF saw.
@@ -141,7 +138,7 @@ class Elf(Host):
         self._pointers = pointers = Pointers(self._dynamic, device, model["relocations"])
         self.wrappers, self.pinned = pointers.wrappers, pointers.pinned
         self.links_elsewhere, self.exports = pointers.links_elsewhere, pointers.exports
-        self.obstacle = self.obstacle or self._why_walked()
+        self.why_left_alone = self.why_left_alone or self._why_walked()
 
     def _why_walked(self) -> str:
         """Linkers define these symbols only on request. A walk would stop at the first gap."""
@@ -153,13 +150,13 @@ class Elf(Host):
         return ""
 
     def strippable(self, strip: Strip) -> list[Region]:
-        if self.obstacle:
+        if self.why_left_alone:
             return []
         return [self.regions[index] for index in sorted(elf_sections.removable(self.tables, strip))]
 
     def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
-        if self.obstacle:
-            return self.obstacle
+        if self.why_left_alone:
+            return self.why_left_alone
         try:
             self._plan(used, self._imports(detach))
         except NotDetachableError as error:

@@ -22,10 +22,18 @@ from wheelslim.support.elf_tables import (
     Tables,
 )
 
+RELOCATABLE_SECTION = "__nv_relfatbin"
+_DEVICE_SECTIONS = (b".nv_fatbin", RELOCATABLE_SECTION.encode(), b".hip_fatbin")
 _SHF_INFO_LINK = 0x40
 _SHT_GROUP, _SHT_SYMTAB_SHNDX = 17, 18
 _DEBUG_PREFIXES = (b".debug_", b".zdebug_", b".gdb_index", b".stab", b".gnu.debuglto_")
 _NULL = Section(*[0] * 10)
+
+
+def device_sections(tables: Tables) -> list[int]:
+    """The indices of the sections that hold nothing but containers."""
+    rows = enumerate(zip(tables.names, tables.sections, strict=True))
+    return [index for index, (name, row) in rows if name in _DEVICE_SECTIONS and has_bytes(row)]
 
 
 def is_debug_name(name: bytes) -> bool:
@@ -122,7 +130,7 @@ def _symbols(
     indexed: bool,
 ) -> tuple[bytes, int]:
     """`indexed` says that relocations count on the symbols' positions, so none may go."""
-    device = {i for i, name in enumerate(tables.names) if b"fatbin" in name}
+    device = device_sections(tables)
     changed = {i for i, row in enumerate(rows) if row != tables.sections[i]}
     dynamic = {
         tables.sections[i].address: rows[i].address for i in changed if rows[i].type == SHT_DYNAMIC

@@ -72,7 +72,7 @@ class Host(ABC):
 
     data: Span
     is_arm: bool | None = None
-    obstacle: str = ""  # why it must stay as it is
+    why_left_alone: str = ""  # empty if it may be edited
     signed: bool = False
     links_elsewhere: bool = False  # its relocatable code is device-linked by another library
     build_id: str = ""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wheelslim.binary import pins
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.binary.model import (
     Edit,
     Host,
@@ -18,7 +19,6 @@ from wheelslim.binary.model import (
     find_wrappers,
     moved_wrappers,
 )
-from wheelslim.binary.modeller import Modeller
 from wheelslim.binary.references.model import Loaded, Machine, Program
 from wheelslim.errors import MalformedError
 from wheelslim.support.spans import Piece, Span, align_up, gaps, stream, write_file
@@ -66,7 +66,7 @@ def checksum(data: Span) -> int:
 class Pe(Host):
     """A 64-bit PE file. LIEF is asked about it only if it has device code."""
 
-    def __init__(self, path: Path, modeller: Modeller) -> None:
+    def __init__(self, path: Path, lief: LiefProcess) -> None:
         self.data = data = Span.of_file(path)
         (self.start,) = data.unpack(_U32, 0x3C)
         _, machine, count, _, self.symbols, _, optional_size, _ = data.unpack(
@@ -105,11 +105,11 @@ class Pe(Host):
             for s in self.sections
             if s.name in DEVICE_SECTIONS and s.size
         ]
-        self.obstacle = self._find_obstacle()
+        self.why_left_alone = self._check_ownership()
         if self.device_regions:
-            self._follow_pointers(modeller.model("pe", path), _MACHINES.get(machine, "other"))
+            self._follow_pointers(lief.model("pe", path), _MACHINES.get(machine, "other"))
 
-    def _find_obstacle(self) -> str:
+    def _check_ownership(self) -> str:
         last = max(s.offset + s.size for s in self.sections)
         owned = [(0, self.headers_size), *((r.offset, r.end) for r in self.device_regions)]
         owned += [

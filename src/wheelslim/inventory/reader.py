@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.binary import detect
-from wheelslim.binary.modeller import Modeller
+from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.errors import InputError, MalformedError
 from wheelslim.gpu import bare_code
 from wheelslim.inventory.inventory import Inventory
@@ -51,7 +51,7 @@ def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -
     def weight(name: str) -> int:
         return source.files[name].size
 
-    with closing(Modeller()) as lief:
+    with closing(LiefProcess()) as lief:
         # Only device code needs LIEF, and only a long wait for it is worth loading it in advance.
         if any(weight(name) > _LARGE_LIBRARY and _LIBRARY_NAME.search(name) for name in names):
             lief.start()
@@ -135,7 +135,7 @@ def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator
 
 
 def _open_library(
-    names: tuple[str, ...], path: Path, platform: str | None, lief: Modeller
+    names: tuple[str, ...], path: Path, platform: str | None, lief: LiefProcess
 ) -> Library | None:
     """None if the file only starts like a library."""
     data = Span.of_file(path)
@@ -144,7 +144,7 @@ def _open_library(
         if not host:
             return None
         containers = locate_containers(host)
-        reason = host.obstacle or _why_foreign(data, platform, bool(containers))
+        reason = host.why_left_alone or _why_foreign(data, platform, bool(containers))
         library = Library(
             names,
             data,

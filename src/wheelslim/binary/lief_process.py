@@ -21,7 +21,9 @@ _KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
 _PATIENCE_SECONDS = 300
 
 
-class Modeller:
+class LiefProcess:
+    """A worker process that reads libraries with LIEF, started when it is first needed."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._ready = False
@@ -44,6 +46,7 @@ class Modeller:
         return self._process
 
     def model(self, kind: str, path: Path) -> dict[str, Any]:
+        """The sections, segments and relocations of a file. `kind` is "elf" or "pe"."""
         with self._lock:
             process = self.start()
             assert process.stdin and process.stdout
@@ -73,6 +76,7 @@ class Modeller:
         return model
 
     def close(self) -> None:
+        """End the worker for good."""
         self._closed = True
         self._stop()
 
