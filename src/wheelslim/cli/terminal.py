@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,11 +11,13 @@ from typing import TextIO
 
 from wheelslim.support.workers import Progress
 
+LONGEST_SILENCE = 8.0  # seconds
 _STAGES = {
     "auditwheel": "running auditwheel",
     "read": "reading",
     "scan": "finding device code",
     "measure": "measuring",
+    "twins": "comparing cubins",
     "check": "checking slices",
     "encode": "encoding slices",
     "rewrite": "rewriting libraries",
@@ -43,24 +46,52 @@ def emit(lines: Iterable[str], stream: TextIO | None = None) -> None:
 
 @contextmanager
 def progress_for(name: str, enabled: bool) -> Iterator[Progress | None]:
-    """A bar on a terminal, and a plain line for each stage in a log."""
+    """A bar on a terminal, and plain lines in a log."""
     if not enabled:
         yield None
     elif sys.stderr.isatty():
         with _bar() as report:
             yield report
     else:
-        started, seen = time.monotonic(), set[str]()
+        with _Log(name) as log:
+            yield log.report
 
-        def log(stage: str, done: int, total: int) -> None:
-            if stage not in seen:
-                heading = [] if seen else [f"wheelslim: {name}"]
-                seen.add(stage)
-                emit(
-                    [*heading, f"  {time.monotonic() - started:5.1f}s {_STAGES[stage]}"], sys.stderr
-                )
 
-        yield log
+class _Log:
+    """A line when a stage first starts, and another whenever the log has been silent too long."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._state = name, ""
+        self._started = self._written = time.monotonic()
+        self._seen: set[str] = set()
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._break_silences, daemon=True)
+
+    def __enter__(self) -> _Log:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        self._state = f"{_STAGES[stage]}, {done:,} of {total:,} done"
+        if stage not in self._seen:
+            self._write(_STAGES[stage], stage)
+
+    def _break_silences(self) -> None:
+        while not self._ended.wait(self._written + LONGEST_SILENCE - time.monotonic()):
+            if time.monotonic() - self._written >= LONGEST_SILENCE:
+                self._write(self._state or "starting", "")
+
+    def _write(self, text: str, stage: str) -> None:
+        with self._lock:
+            heading = [] if self._seen else [f"wheelslim: {self._name}"]
+            self._seen.add(stage)
+            self._written = time.monotonic()
+            emit([*heading, f"  {self._written - self._started:5.1f}s {text}"], sys.stderr)
 
 
 @contextmanager

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import get_args
 
 from wheelslim.build.model import Package
 from wheelslim.coverage.service import Regression
 from wheelslim.errors import Remedy, SizeError
-from wheelslim.gpu.targets import Target
+from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
 from wheelslim.options.model import Effort, Slimming
 from wheelslim.plan.model import Plan
 from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.sizing.effort import least_at_max_effort
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.measure import measure
 from wheelslim.sizing.target_search import candidates
@@ -24,8 +25,11 @@ from wheelslim.support.workers import Workers
 Make = Callable[[Slimming, frozenset[Target]], Package]
 
 _NOTHING = frozenset[Target]()
-# The least that --effort max could leave of a library. Set well below anything measured.
-_FLOOR_WITH_ZSTD, _FLOOR_WITHOUT = 0.65, 0.85
+# T4, A100, RTX 30, L4 and RTX 40, H100; MI250, MI300X, RX 7900.
+_MOST_USED = frozenset(
+    [Gpu(NVIDIA, number) for number in (75, 80, 86, 89, 90)]
+    + [Gpu(AMD, number) for number in (0x90A, 0x942, 0x1100)]
+)
 # A prediction this far over the limit is still worth a real build.
 _PREDICTION_SLACK = 1.04
 
@@ -41,6 +45,7 @@ class _Search:
     def __init__(self, make: Make, limit: int, workers: Workers, is_variant: bool) -> None:
         self._make, self._limit, self._workers, self._is_variant = make, limit, workers, is_variant
         self._estimates: Estimates | None = None
+        self._reaches: dict[Slimming, float] = {}
 
     def fit(self, slimming: Slimming) -> Package:
         lossless = self._at_rising_effort(slimming, _NOTHING)
@@ -78,19 +83,30 @@ class _Search:
     def _at_rising_effort(self, slimming: Slimming, given_up: frozenset[Target]) -> Package:
         package, efforts = self._make(slimming, given_up), get_args(Effort)
         for effort in efforts[efforts.index(slimming.effort) + 1 :]:
-            if package.size <= self._limit or (effort == "max" and _floor(package) > self._limit):
+            if package.size <= self._limit:
+                break
+            if effort == "max" and package.size * self._reach(package) > self._limit:
                 break
             package = self._make(replace(slimming, effort=effort), given_up)
         return package
 
-    def _giving_up(self, slimming: Slimming, rise: bool = False) -> Package | None:
+    def _reach(self, package: Package) -> float:
+        """The least share of a package that --effort max might leave, whatever it gives up."""
+        slimming = package.plan.slimming
+        if slimming not in self._reaches:
+            self._reaches[slimming] = least_at_max_effort(package, self._workers) / package.size
+        return self._reaches[slimming]
+
+    def _giving_up(
+        self, slimming: Slimming, rise: bool = False, favoured: Collection[Gpu] = ()
+    ) -> Package | None:
         """The real package that fits at the least cost in GPUs. `rise` allows more effort."""
         baseline = self._make(slimming, _NOTHING)
         inventory = baseline.plan.inventory
         self._estimates = self._estimates or measure(inventory, self._workers, slimming)
         scale = baseline.size / self._estimates.predict(baseline.plan)
-        reach = _floor(baseline) / baseline.size if rise and slimming.effort != "max" else 1
-        found = [c for c in candidates(baseline.plan, self._estimates) if c.targets]
+        reach = self._reach(baseline) if rise and slimming.effort != "max" else 1
+        found = [c for c in candidates(baseline.plan, self._estimates, favoured) if c.targets]
         for candidate in found:
             may_fit = candidate.size * scale * reach <= self._limit * _PREDICTION_SLACK
             if may_fit or candidate is found[-1]:
@@ -100,13 +116,14 @@ class _Search:
         return None
 
     def _remedies(self, slimming: Slimming) -> Iterator[Remedy]:
-        """Each is built for real, so its size is exact."""
+        """Those that keep every GPU come first. Each is built for real, so its size is exact."""
         ways: list[tuple[tuple[str, ...], tuple[str, ...], Slimming]] = [((), (), slimming)]
         current = self._make(slimming, _NOTHING).size
         for flags, cost, apply in TRADEOFFS:
             if self._make(apply(slimming), _NOTHING).size < current * 0.995:
                 ways += [((*f, *flags), (*c, cost), apply(s)) for f, c, s in ways]
         fitting: list[set[str]] = []
+        lossy: list[Remedy] = []
         for flags, costs, changed in ways:
             if any(enough <= set(flags) for enough in fitting):
                 continue
@@ -116,9 +133,20 @@ class _Search:
             if (size := self._make(changed, _NOTHING).size) <= self._limit:
                 fitting.append(set(flags))
                 yield Remedy(flags, size, costs)
-            elif may_give_up and "--strip" not in flags and (less := self._giving_up(changed)):
-                worse = describe_regressions(less.plan)
-                yield Remedy((*flags, *drop_flags(less.plan)), less.size, (*costs, *worse))
+            elif may_give_up and "--strip" not in flags:
+                for less in self._losses(changed):
+                    worse = describe_regressions(less.plan)
+                    remedy = Remedy((*flags, *drop_flags(less.plan)), less.size, (*costs, *worse))
+                    lossy.append(remedy)
+        yield from dict.fromkeys(lossy)
+
+    def _losses(self, slimming: Slimming) -> Iterator[Package]:
+        """What fits and spares the most used GPUs, then what fits and harms the fewest."""
+        # With --require a remedy names no targets, so it has to be what that search finds.
+        for favoured in [()] if slimming.defaults.require else [_MOST_USED, frozenset[Gpu]()]:
+            if not (package := self._giving_up(slimming, favoured=favoured)):
+                return
+            yield package
 
 
 def drop_flags(plan: Plan) -> tuple[str, ...]:
@@ -129,13 +157,3 @@ def drop_flags(plan: Plan) -> tuple[str, ...]:
     targets = [*(spec.text for spec in options.drop_arch), *map(str, sorted(plan.given_up))]
     loses = Regression.LOST in regressions(plan).values()
     return "--drop-arch", ",".join(targets), *["--allow-gpu-loss"] * loses
-
-
-def _floor(package: Package) -> int:
-    """A size that --effort max will not get below, so that it is not tried in vain."""
-    total = 0.0
-    for plan in package.build.rewritten:
-        has_zstd = plan.options.allows_zstd or any(s.codec == "zstd" for s in plan.slices.values())
-        size = sum(package.stored_sizes[name] for name in plan.names)
-        total += size * (_FLOOR_WITH_ZSTD if has_zstd else _FLOOR_WITHOUT)
-    return int(total)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wheelslim.gpu.model import Slice
 from wheelslim.inventory.inventory import Inventory
@@ -25,15 +25,16 @@ def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
         stride = sum(slice_.size for slice_ in slices) // _PICKS
         small = sorted((s for s in slices if s.size < stride), key=lambda s: s.size)
         if len(small) > _PICKS:
-            picks = _by_size(small, min(stride, sum(s.size for s in small) // (_PICKS // 2)))
+            stride = min(stride, sum(s.size for s in small) // (_PICKS // 2))
+            picks = by_size(small, stride, lambda s: s.size)
             found |= {slice_: picks for slice_ in small if slice_ not in picks}
     return found
 
 
-def _by_size(slices: Sequence[Slice], stride: int) -> list[Slice]:
+def by_size(slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]) -> list[Slice]:
     """The slice at every `stride` bytes, so that each pick speaks for as many bytes."""
     picks, position = [], stride // 2
     for slice_ in slices:
-        count, position = divmod(position + slice_.size, max(stride, 1))
+        count, position = divmod(position + size(slice_), max(stride, 1))
         picks += [slice_] * count
     return picks

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations
 from typing import NamedTuple
 
 from wheelslim.coverage.service import Regression
 from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import AMD, Target
+from wheelslim.gpu.targets import AMD, Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
 from wheelslim.inventory.left_alone import Cause
@@ -27,13 +27,18 @@ _FRONTIER_SIZE = 60
 class Candidate(NamedTuple):
     """Targets to give up, with what that costs and leaves."""
 
-    cost: tuple[int, int, int]  # GPUs that are lost, that move to JIT, that load older code
+    cost: tuple[int, ...]  # GPUs that are lost, that move to JIT, that load older code
     size: int  # predicted
     targets: frozenset[Target]
 
 
-def candidates(baseline: Plan, estimates: Estimates) -> list[Candidate]:
-    """What `baseline` could give up, from the least cost to the most. Each saves more."""
+def candidates(
+    baseline: Plan, estimates: Estimates, favoured: Collection[Gpu] = ()
+) -> list[Candidate]:
+    """What `baseline` could give up, from the least cost to the most. Each saves more.
+
+    Harm to a `favoured` GPU costs more than the same harm to any number of others.
+    """
     inventory, estimates = _condensed(baseline.inventory, estimates)
     malformed = {n: why for n, why in baseline.setbacks.items() if why.cause is Cause.MALFORMED}
 
@@ -41,9 +46,10 @@ def candidates(baseline: Plan, estimates: Estimates) -> list[Candidate]:
         plan = make_plan(inventory, baseline.slimming, targets, malformed)
         if not plan.after.targets():
             return None
-        worse = list(regressions(plan).values())
-        lost, jit, older = map(worse.count, (Regression.LOST, Regression.JIT, Regression.OLDER))
-        return Candidate((lost, jit, older), estimates.predict(plan), targets)
+        worse = Counter((harm, gpu in favoured) for gpu, harm in regressions(plan).items())
+        harms = (Regression.LOST, Regression.JIT, Regression.OLDER)
+        cost = tuple(worse[harm, is_favoured] for harm in harms for is_favoured in (True, False))
+        return Candidate(cost, estimates.predict(plan), targets)
 
     targets = sorted({s.target for _, _, s in inventory.slices() if s.target and not s.opaque})
     ptx = [target for target in targets if target.virtual]
