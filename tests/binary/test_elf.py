@@ -74,6 +74,13 @@ def test_a_slimmed_library_can_be_cut_again(slim, name):
     assert registered_targets(second.extract(name)) == [["sm_80"]] * 2
 
 
+def test_a_fixed_program_is_left_no_room_that_patchelf_would_take_for_its_dynamic_section(slim):
+    binary = read_elf(slim({"a": fixture("program")}, arch="8.0").after["a"])
+    first = min(section["sh_offset"] for section in binary.iter_sections() if section["sh_size"])
+    assert binary.num_segments() == read_elf(fixture("program")).num_segments() + 1
+    assert first - (64 + 56 * binary.num_segments()) < 56
+
+
 def test_a_note_that_the_library_points_at_keeps_its_address(slim):
     def address_of_note(data):
         return read_elf(data).get_section_by_name(".note.gnu.build-id")["sh_addr"]

@@ -54,6 +54,17 @@ def test_loaded_bytes_without_a_section_keep_their_offset(slim, name):
     assert b"the fatbins" in after[start : start + 22]
 
 
+def test_the_header_that_patchelf_copies_along_with_molds_bss_is_no_payload(host_of):
+    library = fixture("patched.so")
+    offset = end_of(library, ".dynsym") + 200
+    section = read_elf(library).get_section_by_name(".dynsym")
+    address = offset - section["sh_offset"] + section["sh_addr"]
+    library = patched(library, offset, library[:64])
+    assert "no ELF structure" in host_of(library).obstacle
+    moved = with_section_field(library, ".bss", 16, struct.pack("<QQ", address, offset))
+    assert host_of(moved).obstacle == ""
+
+
 def test_a_payload_between_a_dlls_sections_leaves_it_alone(slim):
     dll = fixture("windows.dll")
     (section,) = (s for s in pefile.PE(data=dll).sections if s.Name.startswith(b".rdata"))

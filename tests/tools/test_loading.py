@@ -10,7 +10,7 @@ import pytest
 from support.loader import registered_targets
 from support.programs import run, tool
 from support.samples import fixture_wheel, unpack
-from support.wheels import FIXTURES
+from support.wheels import FIXTURES, fixture
 
 import wheelslim
 
@@ -58,7 +58,9 @@ def slimmed(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("loading")
     wheel = fixture_wheel(folder, request.param)
     report = wheelslim.repair(wheel, arch="A100", wheel_dir=folder / "out")
-    assert report.installed_after < report.installed_before / 2
+    # Code has the address of padded.so's first fatbin, so all of its old length stays loaded.
+    staying = len(fixture("kernels.fatbin")) if request.param == "padded.so" else 0
+    assert report.installed_after - staying < (report.installed_before - staying) / 2
     return Slimmed(wheel, report.output, unpack(report.output, folder) / request.param)
 
 

@@ -16,6 +16,7 @@ from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.binary.elf_segments import Hole, sections_in, split_around, with_needed_permissions
 from wheelslim.binary.elf_unowned import FILLERS
 from wheelslim.support.elf_tables import (
+    ET_EXEC,
     PF_R,
     PF_W,
     PT_DYNAMIC,
@@ -85,10 +86,7 @@ class Planner:
         if extra_rows and max(loaded_ends, default=0) < new_end:
             return None
         moving = set(self._in_range(end, new_end)) | self._grown
-        # patchelf grows the table too, but clears the way only if the sections are in file order.
-        offsets = [row.offset for row in tables.sections if has_bytes(row) and row.offset >= end]
-        in_order = offsets[:1] == sorted(offsets)[:1] and not moving
-        if self.dynamic.entries and (extra_rows or moving) and not in_order:
+        if self._needs_spare_rows(bool(extra_rows), moving):
             notes = sum(row.type == SHT_NOTE for row in tables.sections)
             moving |= set(self._in_range(end, new_end + (notes + 2) * row_size))
         if any(low < new_end and end < high for low, high in self.unowned):
@@ -106,6 +104,19 @@ class Planner:
                 groups |= dict.fromkeys(joined, sorted(joined, key=self._offset))
         runs = sorted({tuple(group) for group in groups.values()})
         return [list(run) for run in runs] if all(map(self._can_move, groups)) else None
+
+    def _needs_spare_rows(self, grows: bool, moving: Collection[int]) -> bool:
+        """patchelf grows the table too, and clears the way only if sections are in file order.
+
+        In a program with fixed addresses it sorts them first. There, it would take any room behind
+        the table for the dynamic section, though that room is read-only.
+        """
+        tables = self._tables
+        if not self.dynamic.entries or tables.header.type == ET_EXEC:
+            return False
+        end = tables.header_ranges[1][1]
+        offsets = [row.offset for row in tables.sections if has_bytes(row) and row.offset >= end]
+        return bool(moving) or (grows and offsets[:1] != sorted(offsets)[:1])
 
     def _has_bytes_of_its_own(self, segment: Segment, held: Sequence[int]) -> bool:
         """Old versions of patchelf leave segments behind that hold only filler."""

@@ -10,12 +10,14 @@ from itertools import pairwise
 
 from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.support.elf_tables import (
+    MAGIC,
     PT_DYNAMIC,
     PT_INTERP,
     PT_LOAD,
     PT_NOTE,
     SHF_ALLOC,
     SHF_EXECINSTR,
+    SHT_NOBITS,
     SHT_PROGBITS,
     Section,
     Tables,
@@ -34,6 +36,13 @@ def unowned_ranges(tables: Tables) -> list[tuple[int, int]]:
     owned = tables.header_ranges + [(row.offset, row.end) for row in rows]
     owned += [
         (s.offset, s.end) for s in tables.segments if s.type in (PT_NOTE, PT_INTERP, PT_DYNAMIC)
+    ]
+    # mold gives sections without bytes the offset 0, and patchelf moves them with what lies there.
+    owned += [
+        (row.offset, row.end)
+        for row in tables.sections
+        if row.type == SHT_NOBITS and tables.offset_of(row.address) == row.offset
+        if tables.data.peek(row.offset, len(MAGIC)) == MAGIC
     ]
     code_ends = {row.end for row in rows if row.flags & SHF_EXECINSTR}
     edges = {edge for s in tables.segments if s.type == PT_LOAD for edge in (s.offset, s.end)}

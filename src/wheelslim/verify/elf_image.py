@@ -57,7 +57,7 @@ def read_elf(data: Span, path: Path) -> Image:
     _check_overlaps(image)
     entry = ("<" if binary.little_endian else ">") + ("QQ" if binary.elfclass == 64 else "II")
     _read_segments(image, segments, struct.Struct(entry))
-    _find_payloads(image, segments)
+    _find_payloads(image, segments, rows)
     if is_wide:
         _follow_wrappers(image)
     return image
@@ -134,12 +134,17 @@ def _read_segments(image: Image, segments: Sequence[Any], entry: struct.Struct) 
     image.facts["notes"], image.facts["program headers"] = notes, others
 
 
-def _find_payloads(image: Image, segments: Sequence[Any]) -> None:
+def _find_payloads(image: Image, segments: Sequence[Any], rows: Sequence[Any]) -> None:
     owned = [(s.data.offset, s.data.offset + len(s.data)) for s in image.sections]
     owned += [
         (s["p_offset"], s["p_offset"] + s["p_filesz"])
         for s in segments
         if s["p_type"] in (*_MOVABLE_SEGMENTS, "PT_DYNAMIC")
+    ]
+    owned += [
+        (row["sh_offset"], row["sh_offset"] + row["sh_size"])
+        for row in rows
+        if row["sh_type"] == "SHT_NOBITS" and image.address_of(row["sh_offset"]) == row["sh_addr"]
     ]
     # What follows code is the linker's padding: no-operations and traps.
     code_ends = {s.data.offset + len(s.data) for s in image.sections if s.permissions & EXECUTABLE}
