@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from wheelslim.analysis.repair_report import RepairReporter
 from wheelslim.build.builder import Builder
 from wheelslim.build.debug_files import stage_debug_files
 from wheelslim.build.deflater import Deflater
+from wheelslim.build.encoder import EncodedBatches
 from wheelslim.build.model import Destination, Package, SetbackError
 from wheelslim.build.publish import Staging, staging
 from wheelslim.build.wheel_destination import WheelDestination
@@ -23,17 +24,28 @@ from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.inventory.sources import WheelSource, open_wheel
 from wheelslim.options.model import Options, Slimming
-from wheelslim.plan.model import Plan
+from wheelslim.plan.detaching import Detachments, with_detachments
+from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.refusals import refuse_if_harmful
 from wheelslim.reports.repair import RepairReport
-from wheelslim.support.spans import stream
+from wheelslim.support.spans import Piece, stream
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import Workspace, open_workspace
 from wheelslim.verification import verifier_for, wheel_request
+from wheelslim.verify.device_wheels import DeviceIndex
+from wheelslim.verify.request import HostRequest
+from wheelslim.verify.verifier import failing_clearly
 from wheelslim.wheel.identity import Identity
 
 Result = TypeVar("Result")
+
+
+class EncodedPlan(NamedTuple):
+    """A plan whose slices are encoded, and so are known to be sound."""
+
+    plan: Plan
+    encoded: Mapping[LibraryPlan, EncodedBatches]
 
 
 class Slimmer:
@@ -49,22 +61,19 @@ class Slimmer:
         destination: Destination,
         slimming: Slimming,
         given_up: frozenset[Target] = frozenset(),
+        detachments: Detachments | None = None,
     ) -> Package:
         """Plan, build and pack one output."""
-        return self._planned(
-            slimming,
-            given_up,
-            lambda plan: destination.pack(self._builder.build(plan, destination)),
-        )
 
-    def plan(self, slimming: Slimming) -> Plan:
-        """A plan whose slices are known to be sound."""
+        def build(plan: Plan) -> Package:
+            plan = with_detachments(plan, detachments or {})
+            return destination.pack(self._builder.build(plan, destination))
 
-        def encoded(plan: Plan) -> Plan:
-            self._builder.encode(plan)
-            return plan
+        return self._planned(slimming, given_up, build)
 
-        return self._planned(slimming, frozenset(), encoded)
+    def encode(self, slimming: Slimming, given_up: frozenset[Target] = frozenset()) -> EncodedPlan:
+        """Plan, and encode the slices, but write no library."""
+        return self._planned(slimming, given_up, lambda p: EncodedPlan(p, self._builder.encode(p)))
 
     def _planned(
         self, slimming: Slimming, given_up: frozenset[Target], build: Callable[[Plan], Result]
@@ -102,6 +111,7 @@ class Output(NamedTuple):
     origin: Input
     package: Package
     path: Path
+    as_host: HostRequest | None = None  # if it requires device wheels
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,7 @@ class Delivery:
     outputs: Sequence[Output]
     # Files that other runs update too. Each is made last, under locks that it adds to the stack.
     shared_files: Mapping[Path, Callable[[ExitStack], bytes]] = field(default_factory=dict)
+    device_wheels_by_path: Mapping[Path, Sequence[Piece]] = field(default_factory=dict)
 
 
 Made = TypeVar("Made", bound=Delivery)
@@ -130,7 +141,7 @@ def run_pass(
     ):
         inputs = _read(wheels, options, workspace)
         delivery = recipe(inputs)
-        reports = _verify(delivery.outputs, options, workspace, staged)
+        reports = _verify(delivery, options, workspace, staged)
         if not options.output.dry_run:
             _publish(delivery, workspace, staged)
     return delivery, reports
@@ -151,17 +162,22 @@ def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> lis
 
 
 def _verify(
-    outputs: Sequence[Output], options: Options, workspace: Workspace, staged: Staging
+    delivery: Delivery, options: Options, workspace: Workspace, staged: Staging
 ) -> list[RepairReport]:
     """Write each output under a temporary name, prove it, and report on it."""
-    origins = {output.origin for output in outputs}
+    devices = delivery.device_wheels_by_path.items()
+    staged_devices = {path.name: staged.add(path, stream(pieces)) for path, pieces in devices}
+    with failing_clearly():
+        index = DeviceIndex(staged_devices, workspace.workers, workspace.new_path)
+    origins = {output.origin for output in delivery.outputs}
     verifiers = {o: verifier_for(o.source, o.slimmer.inventory, workspace) for o in origins}
     reporter, reports = RepairReporter(workspace.workers, options.output.dry_run), []
     debug_dir = None if options.output.dry_run else options.output.debug_dir
-    for origin, package, path in outputs:
+    for origin, package, path, as_host in delivery.outputs:
         with in_wheel(origin.path):
             written = staged.add(path, stream(package.pieces))
-            proof = verifiers[origin].verify(written, wheel_request(package))
+            request = replace(wheel_request(package), as_host=as_host)
+            proof = verifiers[origin].verify(written, request, index)
             notes = (
                 stage_debug_files(package.build, debug_dir, staged, workspace) if debug_dir else []
             )

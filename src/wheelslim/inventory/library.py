@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,6 +16,8 @@ from wheelslim.support.spans import Span, gaps
 
 # With -rdc, each object has a fatbin of relocatable code, and the device link has another.
 Role = Literal["plain", "linked", "object"]
+# The name that `plan.detaching` gives a device library. The number at its end is the part's.
+DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}\.so\.\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,16 @@ class Library:
     def is_editable(self) -> bool:
         """Whether any options could change it."""
         return not self.left_alone and bool(self.containers or self.strippable("all"))
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether it finds device code in a device library."""
+        return bool(self.host and any(wrapper.symbol for wrapper in self.host.wrappers))
+
+    @property
+    def is_device_library(self) -> bool:
+        """Whether it is a device library, or a part of one."""
+        return bool(DEVICE_LIBRARY.fullmatch(self.name.rpartition("/")[2]))
 
     def slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
         """Every slice, with its container."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from wheelslim.errors import InputError
 from wheelslim.gpu.targets import Gpu
 from wheelslim.options.model import Options
 from wheelslim.pipeline import run_pass
 from wheelslim.reports.split import SplitReport, Variant
+from wheelslim.splitting.extras import make_release
+from wheelslim.splitting.release_checks import SDIST_ENDING, sdist_warnings
 from wheelslim.splitting.whole_wheels import make_whole_wheels
 from wheelslim.support.workers import Progress
 
@@ -25,7 +28,11 @@ _NAMING_NOTES = {
 def split(
     wheels: Sequence[Path], options: Options, progress: Progress | None = None
 ) -> SplitReport:
-    """Split a wheel, and publish all the variants or none."""
+    """Split a wheel, or with --naming extras a release. All the files appear, or none."""
+    if options.split.naming == "extras":
+        return _split_release(wheels, options, progress)
+    if len(wheels) != 1:
+        raise InputError("give one wheel; only --naming extras takes a whole release")
     (wheel,) = wheels
     made, reports = run_pass(
         [wheel], lambda inputs: make_whole_wheels(inputs[0], options), options, progress
@@ -42,6 +49,32 @@ def split(
         left_out=_ids(made.left_out),
         note=_NAMING_NOTES[options.split.naming],
         warnings=made.warnings,
+    )
+
+
+def _split_release(
+    given: Sequence[Path], options: Options, progress: Progress | None
+) -> SplitReport:
+    wheels = sorted((p for p in given if not p.name.endswith(SDIST_ENDING)), key=lambda p: p.name)
+    if not wheels:
+        raise InputError("there is no wheel among the inputs")
+    made, reports = run_pass(
+        wheels, lambda inputs: make_release(inputs, options), options, progress
+    )
+    return SplitReport(
+        wheel=str(wheels[0]),
+        naming="extras",
+        dry_run=options.output.dry_run,
+        variants=tuple(
+            Variant(None, _ids(gpus), report)
+            for gpus, report in zip(made.gpus, reports, strict=True)
+        ),
+        index=None,
+        left_out=_ids(made.left_out),
+        note=f"Before a host wheel goes up, own {' and '.join(made.release.projects)} on the index: "
+        "whoever registers such a name first would be installed by your users.",
+        warnings=(*made.warnings, *sdist_warnings(given, made.project)),
+        release=made.release,
     )
 
 

@@ -40,7 +40,7 @@ class WholeWheels(Delivery):
 def make_whole_wheels(origin: Input, options: Options) -> WholeWheels:
     """Build the wheels of one input."""
     split, archive, folder = options.split, origin.source.archive, options.output.wheel_dir
-    whole = origin.slimmer.plan(options.slimming).after
+    whole = origin.slimmer.encode(options.slimming).plan.after
     groups = make_groups(whole, split, options.slimming.defaults)
     _refuse_unnameable(origin, groups, options)
     warnings = list(_own_name_lookups(archive)) if split.naming == "name" else []

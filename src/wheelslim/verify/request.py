@@ -63,6 +63,15 @@ class InputWheel:
 
 
 @dataclass(frozen=True)
+class HostRequest:
+    """How a host wheel may hand device code to the wheels of another project."""
+
+    device_project: str
+    sonames: Mapping[str, str]  # by member, the device library that it may come to need
+    extras: Mapping[str, Mapping[str, LibraryRequest]]  # what each new extra asks of those members
+
+
+@dataclass(frozen=True)
 class WheelRequest:
     """How an output may differ from the input. Members go by their names in the input."""
 
@@ -70,3 +79,4 @@ class WheelRequest:
     libraries: Mapping[str, LibraryRequest] = field(default_factory=dict)  # no others may change
     written: Mapping[str, bytes] = field(default_factory=dict)  # added or replaced, as a whole
     removed: frozenset[str] = frozenset()
+    as_host: HostRequest | None = None

@@ -6,9 +6,11 @@ import csv
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
@@ -17,10 +19,19 @@ from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.support.spans import OpenFile, Span, write_file
 from wheelslim.support.workers import Workers
 from wheelslim.verify import archive
+from wheelslim.verify.device_wheels import DeviceIndex, installed_path
+from wheelslim.verify.hosts import added_requirements, imported_containers
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier
 from wheelslim.verify.naming import Naming, check_renamed_metadata, expected_naming
 from wheelslim.verify.proof import Verification
-from wheelslim.verify.request import InputWheel, LibraryEdit, LibraryRequest, WheelRequest
+from wheelslim.verify.reader import read_image
+from wheelslim.verify.request import (
+    HostRequest,
+    InputWheel,
+    LibraryEdit,
+    LibraryRequest,
+    WheelRequest,
+)
 from wheelslim.verify.zip_rules import check_zip, is_bomb
 from wheelslim.verify.zips import Zip
 
@@ -36,6 +47,8 @@ class _Library(NamedTuple):
     copy: Path | None  # of the output's; None if it is the input's
     digest: bytes  # of the output's
     request: LibraryRequest
+    device_library: str | None = None
+    elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
 
 
 class _Output(NamedTuple):
@@ -44,6 +57,20 @@ class _Output(NamedTuple):
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, archive.Listed]
+
+
+@contextmanager
+def failing_clearly() -> Iterator[None]:
+    """Say that verification failed, also when the output cannot even be read."""
+    try:
+        try:
+            yield
+        except _READ_FAULTS as error:
+            raise VerificationError(f"it does not read back: {error}") from error
+    except VerificationError as error:
+        error.message = f"verification failed: {error.message}"
+        error.hint = "Nothing was published. --exclude leaves a member as it is."
+        raise
 
 
 class Verifier:
@@ -62,20 +89,20 @@ class Verifier:
     def _input(self) -> Zip:
         return Zip(self._source.data)
 
-    def verify(self, path: Path, request: WheelRequest) -> Verification:
-        """Raise `VerificationError` unless the file at `path` is what `request` allows."""
-        try:
-            with path.open("rb") as file:
-                try:
-                    output = self._open(Span(OpenFile(file), 0, path.stat().st_size), request)
-                    libraries = self._read_members(output)
-                except _READ_FAULTS as error:
-                    raise VerificationError(f"it does not read back: {error}") from error
-            proofs = self._prove(libraries, output)
-        except VerificationError as error:
-            error.message = f"verification failed: {error.message}"
-            error.hint = "Nothing was published. --exclude leaves a member as it is."
-            raise
+    def verify(
+        self, path: Path, request: WheelRequest, index: DeviceIndex | None = None
+    ) -> Verification:
+        """Raise `VerificationError` unless the file at `path` is what `request` allows.
+
+        A host wheel is joined with what it would get from `index`, with each extra and with none.
+        """
+        with failing_clearly(), path.open("rb") as file:
+            output = self._open(Span(OpenFile(file), 0, path.stat().st_size), request)
+            libraries = self._read_members(output)
+            if request.as_host and index:
+                proofs = self._prove_host(libraries, output, request.as_host, index)
+            else:
+                proofs = self._prove(libraries, output)
         copies = [library.copy for library in libraries if library.copy]
         for copy in copies:
             copy.unlink()
@@ -120,7 +147,10 @@ class Verifier:
         copy = self._new_path() if edited else None
         with in_member(path):
             digest = archive.read_member(wheel, path, hashes.get(path), copy)
-            if name == f"{naming.old_dist_info}/METADATA" and naming.is_renamed:
+            is_metadata = name == f"{naming.old_dist_info}/METADATA"
+            if is_metadata and request.as_host:
+                added_requirements(self._input.read(name), wheel.read(path), request.as_host)
+            elif is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
@@ -164,20 +194,50 @@ class Verifier:
             if name in self._input.members and self._input.head(name).startswith(_BINARY_STARTS)
         ]
 
+    def _prove_host(
+        self, libraries: list[_Library], output: _Output, host: HostRequest, index: DeviceIndex
+    ) -> list[LibraryProof]:
+        """Prove each way to install it. The proofs are those of the install without an extra."""
+        metadata, wheel_file = (
+            f"{output.naming.dist_info}/{name}" for name in ("METADATA", "WHEEL")
+        )
+        added = added_requirements(self._input.read(metadata), output.wheel.read(metadata), host)
+        images = {
+            library.name: (read_image(library.old), read_image(Span.of_file(library.copy)))
+            for library in libraries
+            if library.copy and library.name in host.sonames
+        }
+        proofs = {}
+        for extra in (None, *host.extras):
+            installed = index.install(added, output.naming.file_name, extra)
+            joined = []
+            for library in libraries:
+                if library.name in images:
+                    path = installed_path(library.name, output.wheel.read(wheel_file))
+                    with in_member(library.name):
+                        elsewhere = imported_containers(*images[library.name], path, installed)
+                    library = library._replace(
+                        request=host.extras[extra][library.name] if extra else library.request,
+                        device_library=host.sonames[library.name],
+                        elsewhere=elsewhere,
+                    )
+                joined.append(library)
+            proofs[extra] = self._prove(joined, output)
+        return proofs[None]
+
     def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
-        edits: dict[tuple[Span, bytes, LibraryRequest], LibraryEdit] = {}
+        edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
         platform = output.naming.file_name.tags[-1]
-        for name, old, copy, digest, request in libraries:
+        for name, old, copy, digest, request, soname, elsewhere in libraries:
             if (old, digest, request.strip) not in self._proved_hosts:
-                edit = LibraryEdit(
-                    name, old, Span.of_file(copy) if copy else old, request, platform
-                )
-                edits.setdefault((old, digest, request), edit)
+                new = Span.of_file(copy) if copy else old
+                edit = LibraryEdit(name, old, new, request, platform, elsewhere, soname)
+                edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
         examined = {library.name for library in libraries}
         others = (name for name in output.names if name not in examined)
         proofs = self._libraries.verify(list(edits.values()), lambda: self._binaries(others))
-        for (old, digest, request), proof in zip(edits, proofs, strict=True):
+        for (old, digest, request, _), proof in zip(edits, proofs, strict=True):
             if not proof.fatbins:
                 self._proved_hosts.add((old, digest, request.strip))
         return proofs

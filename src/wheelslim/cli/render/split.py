@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from wheelslim.cli.render.layout import (
     status,
     wrapped,
 )
+from wheelslim.cli.render.release import release_lines
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.reports.split import SplitReport
 from wheelslim.support.sizes import human
@@ -15,6 +17,10 @@ from wheelslim.support.wording import counted
 
 
 def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
+    """Each variant with its size and GPUs."""
+    if report.release:
+        yield from release_lines(report, report.release, verbose)
+        return
     first = report.variants[0].report
     names = {change.gpu: change.names.split(", ")[0] for change in first.gpus}
 
@@ -55,5 +61,6 @@ def split_warnings(report: SplitReport) -> tuple[str, ...]:
     for variant in report.variants:
         for text in variant.report.warnings:
             shared = all(text in other.report.warnings for other in report.variants)
-            found.append(text if shared else f"{variant.label or 'fallback'}: {text}")
+            unlabelled = Path(variant.report.output).name if report.release else "fallback"
+            found.append(text if shared else f"{variant.label or unlabelled}: {text}")
     return tuple(dict.fromkeys(found))

@@ -1,0 +1,78 @@
+"""The report of `split --naming extras`, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from wheelslim.cli.render.layout import table, wrapped
+from wheelslim.cli.render.repair import repair_lines
+from wheelslim.cli.terminal import printable
+from wheelslim.reports.gpus import GpuChange
+from wheelslim.reports.split import Install, Release, SplitReport
+from wheelslim.support.sizes import human
+from wheelslim.support.wording import counted
+
+_SHOWN = 5
+
+
+def release_lines(report: SplitReport, release: Release, verbose: bool) -> Iterator[str]:
+    """The commands that users run, the files in the order of upload, and what stays in hosts."""
+    hosts = {variant.report.output: variant.report for variant in report.variants}
+    for host, installs in groupby(release.installs, lambda install: install.host):
+        own = list(installs)
+        if verbose:
+            yield from repair_lines(hosts[host], verbose)
+        yield f"{Path(host).name} (was {human(hosts[host].size_before)})"
+        yield from _install_lines(own if own[0].device_wheels else own[:1])
+    if release.kept_in_host:
+        yield "Device code that stays in a host wheel, for all GPUs"
+        kept = list(dict.fromkeys((k.member, k.installed, k.reason) for k in release.kept_in_host))
+        kept.sort(key=lambda row: -row[1])
+        for member, size, reason in kept if verbose else kept[:_SHOWN]:
+            yield from wrapped(printable(f"{human(size)} in {member}: {reason}"))
+        if len(kept) > _SHOWN and not verbose:
+            yield f"  and {len(kept) - _SHOWN} more, which -v shows"
+    sizes = {wheel.output: wheel.size for wheel in release.device_wheels}
+    sizes |= {output: host.size_after for output, host in hosts.items()}
+    folder = Path(release.upload_order[0]).parent
+    verb = "Would write" if report.dry_run else "Wrote"
+    yield f"{verb} {counted(len(sizes), 'wheel')} to {folder}. Upload them in this order:"
+    yield from table([(human(sizes[path]), Path(path).name) for path in release.upload_order], "><")
+    yield from wrapped(
+        "Verified: with each extra and with none, the installed files join, and every GPU that "
+        "it is for loads the same code as before.",
+        "",
+    )
+    yield from wrapped(report.note, "", "")
+
+
+def _install_lines(installs: Sequence[Install]) -> Iterator[str]:
+    width = max(len(install.command) for install in installs)
+    for install in installs:
+        yield f"  {install.command:<{width}}  {human(install.download):>10}"
+        yield from wrapped(_gpus(install), "    ")
+
+
+def _gpus(install: Install) -> str:
+    had_code = [change for change in install.gpus if change.before.targets]
+    served = list(filter(_is_served_in_full, had_code))
+    if install.extra is None and served == had_code:
+        return "everything that the wheel had"
+    native = [change for change in served if change.after.jit <= change.before.jit]
+    by_jit = [change for change in served if change not in native]
+    parts = [_named(native)] if native else []
+    parts += [f"by JIT, {_named(by_jit)}"] if by_jit else []
+    return "; ".join(parts) or "no GPU"
+
+
+def _is_served_in_full(change: GpuChange) -> bool:
+    return bool(change.after.targets) and change.after.missing <= change.before.missing
+
+
+def _named(changes: Sequence[GpuChange]) -> str:
+    return ", ".join(
+        f"{change.names.split(', ')[0]} ({change.gpu})" if change.names else change.gpu
+        for change in changes
+    )
