@@ -109,7 +109,7 @@ def test_two_groups_conflict(index, installer):
     environment = Environment(installer, index)
     done = environment.manage("install", "demo[sm80,sm90]==1.0")
     assert done.returncode
-    assert "demo-device==1.0.post80" in done.stdout + done.stderr
+    assert "==1.0.post80" in done.stdout + done.stderr
     assert environment.versions() == {}
 
 

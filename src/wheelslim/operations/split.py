@@ -61,6 +61,7 @@ def _split_release(
     made, reports = run_pass(
         wheels, lambda inputs: make_release(inputs, options), options, progress
     )
+    projects = " and ".join(made.release.projects)
     return SplitReport(
         wheel=str(wheels[0]),
         naming="extras",
@@ -71,7 +72,7 @@ def _split_release(
         ),
         index=None,
         left_out=_ids(made.left_out),
-        note=f"Before a host wheel goes up, own {' and '.join(made.release.projects)} on the index: "
+        note=f"Before a host wheel goes up, own {projects} on the index: "
         "whoever registers such a name first would be installed by your users.",
         warnings=(*made.warnings, *sdist_warnings(given, made.project)),
         release=made.release,

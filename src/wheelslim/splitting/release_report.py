@@ -75,4 +75,4 @@ def ungrouped_warnings(hosts: Sequence[HostWheel]) -> Iterator[str]:
     }
     if left:
         gpus = "; ".join(map(str, sorted(left)))
-        yield f"these GPUs are in no group, so only the install without an extra is for them: {gpus}"
+        yield f"these GPUs are in no group, and have to install without an extra: {gpus}"

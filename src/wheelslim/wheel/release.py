@@ -65,10 +65,11 @@ class DeviceProject:
         machines = " or ".join(f'platform_machine == "{machine}"' for machine in self.machines)
         where = f'sys_platform == "linux" and {f"({machines})" if self.machines[1:] else machines}'
         lowest, highest = self.version(self.cpu_extra), self.version(None)
-        lines = [f"Requires-Dist: {self.name}>={lowest},<={highest}; {where}"]
+        lines = []
         for extra in self.extras:
             pin = f'{self.name}=={self.version(extra)}; {where} and extra == "{extra}"'
             lines += [f"Provides-Extra: {extra}", f"Requires-Dist: {pin}"]
+        lines.append(f"Requires-Dist: {self.name}>={lowest},<={highest}; {where}")
         return _with_headers(metadata, lines)
 
     def device_metadata(self, host: bytes, extra: str | None, part: int, parts: int) -> bytes:
