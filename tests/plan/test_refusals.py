@@ -1,7 +1,9 @@
 """Plans that are refused or warned of, and each GPU's standing."""
 
 import pytest
+from support.elf import make_library
 from support.fatbins import targets
+from support.samples import fatbin
 from support.wheels import fixture
 
 from wheelslim import RequirementError
@@ -25,11 +27,15 @@ def test_gpu_loss_can_be_allowed(slim):
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "warning"),
-    [("plain.so", "sm_90", "moves to JIT: H100"), ("mixed.so", "86", "loads older code: A10")],
+    ("library", "target", "warning"),
+    [
+        (fixture("plain.so"), "sm_90", "moves to JIT: H100"),
+        (make_library([fatbin("sm_80 sm_86")]), "86", "loads older code: A10"),
+    ],
+    ids=["to PTX", "to an older cubin"],
 )
-def test_a_change_of_code_is_allowed_with_a_warning(slim, name, target, warning):
-    warnings = slim({name: fixture(name)}, drop_arch=target).report.warnings
+def test_a_change_of_code_is_allowed_with_a_warning(slim, library, target, warning):
+    warnings = slim({"a.so": library}, drop_arch=target).report.warnings
     assert any(warning in text for text in warnings)
 
 

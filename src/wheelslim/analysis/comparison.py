@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, repeat
 
 from wheelslim.analysis.soundness import DecodedInput
@@ -25,9 +26,10 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
         if code.library.name in by_name
     ]
     raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
+    distinct = cache(lambda: before.without_twins(after.targets()))
     for gpu in before.listed_gpus():
-        services = zip(_ranked(before, gpu), chain(_ranked(after, gpu), repeat(NO_SERVICE)))  # noqa: B905
-        if any(new.regression_from(old) for old, new in services):
+        # Finding twins decodes cubins, so only a GPU that seems to be worse off asks for them.
+        if _is_worse(before, after, gpu) and _is_worse(distinct(), after, gpu):
             was, now = _loads(before.standing(gpu)), _loads(after.standing(gpu))
             yield Finding(
                 "gpu", None, f"{gpu} is served worse: it loaded {was}, and now loads {now}"
@@ -40,6 +42,11 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
         for (had, needs), gpus in rises.items() if member or len(raised) == 1 else ():
             message = f"driver {needs} is needed, where {had or 'an older one'} was enough"
             yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
+
+
+def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
+    services = zip(_ranked(before, gpu), chain(_ranked(after, gpu), repeat(NO_SERVICE)))  # noqa: B905
+    return any(new.regression_from(old) for old, new in services)
 
 
 def _ranked(coverage: Coverage, gpu: Gpu) -> list[Service]:
@@ -73,16 +80,23 @@ def _toolkits(coverage: Coverage) -> set[int]:
 
 
 def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
-    """Each slice that a GPU could load, or that is not understood, has to be somewhere still."""
+    """Each slice that a GPU could load, or that is not understood, has to be somewhere still.
+
+    A cubin also survives in the twin that its GPU falls back to.
+    """
     present = {(slice_.target, digest) for slice_, digest in after.fingerprints.items()}
     for code in before.coverage.codes:
         alive = code.loaded_by(before.coverage.gpus)
-        lost = Counter(
-            slice_.label
+        gone = {
+            slice_
             for slice_ in code.slices()
             if (slice_ in alive or slice_.opaque) and slice_ in before.fingerprints
             if (slice_.target, before.fingerprints[slice_]) not in present
-        )
+        }
+        if gone:
+            (distinct,) = before.coverage.only(code).without_twins(after.coverage.targets()).codes
+            gone &= set(distinct.slices())
+        lost = Counter(slice_.label for slice_ in code.slices() if slice_ in gone)
         for label, count in lost.items():
             message = f"{counted(count, f'{label} slice')} of the original did not survive"
             yield Finding("survival", code.library.name, message)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.coverage.service import Level, Service
+from wheelslim.coverage.twins import spare_twins
 from wheelslim.gpu.kernels import demangle
 from wheelslim.gpu.targets import Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
@@ -86,6 +87,40 @@ class Coverage:
             for gpu in gpus
             if before.lists(gpu) or self.lists(gpu)
         )
+
+    def code_changes_from(self, before: Coverage, gpus: Iterable[Gpu]) -> tuple[GpuChange, ...]:
+        """The GPUs that are served differently. A move between twins is no difference."""
+        gpus = list(gpus)
+        changes = [change for change in self.changes_from(before, gpus) if change.changed]
+        if not changes:
+            return ()
+        distinct = self.without_twins().changes_from(before.without_twins(), gpus)
+        differing = {change.gpu for change in distinct if change.changed}
+        return tuple(change for change in changes if change.gpu in differing)
+
+    def without_twins(self, staying: Collection[Target] = ()) -> Coverage:
+        """The same code with no cubin twice, but for the twins of `staying` that guide CUB."""
+
+        def distinct(code: DeviceCode) -> DeviceCode:
+            guides_cub = code.library.kernels.twins.guides_cub
+            twins = spare_twins(
+                code, self.gpus, lambda _, s, __: not (s.target in staying and guides_cub(s))
+            )
+            return DeviceCode(code.library, code.without(twins).kept)
+
+        return replace(self, codes=tuple(map(distinct, self.codes)))
+
+    def twin_targets(self) -> dict[Target, list[Target]]:
+        """Each target of which every cubin is a spare twin, with the targets that stand in."""
+        distinct = self.without_twins()
+        left = set(distinct.targets())
+        found: dict[Target, set[Target]] = {t: set() for t in self.targets() if t not in left}
+        for code in distinct.codes:
+            for located, kept in code.kept.items():
+                for gone, instead in code.library.kernels.twins.pairs(located.container):
+                    if gone.target in found and instead in kept and instead.target:
+                        found[gone.target].add(instead.target)
+        return {target: sorted(instead) for target, instead in found.items()}
 
     def lost_kernels(self, gpu: Gpu) -> tuple[str, ...]:
         """The kernels that the code which `gpu` was moved to lacks, or holds only as stubs."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from wheelslim.coverage.service import NO_SERVICE, Level, Regression, Service
 from wheelslim.gpu import drivers
@@ -51,6 +51,12 @@ class DeviceCode:
     def narrowed(self, kept: Kept) -> DeviceCode:
         """The same library with only these slices."""
         return self if kept == self.kept else DeviceCode(self.library, kept, self._original or self)
+
+    def without(self, gone: Collection[Slice]) -> DeviceCode:
+        """The same library, less these slices."""
+        return self.narrowed(
+            {at: tuple(s for s in slices if s not in gone) for at, slices in self.kept.items()}
+        )
 
     def recoded(self, codecs: Mapping[Slice, Codec]) -> DeviceCode:
         """The same slices, some of them in other codecs."""
@@ -154,7 +160,15 @@ class DeviceCode:
         level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
         driver = drivers.for_slice(located.container, best, self._codecs.get(best, best.codec))
         driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
-        return Service(level, best.target.number if best.target else 0, (best,), driver)
+        return Service(level, self._tuned_for(located, best, gpu), (best,), driver)
+
+    def _tuned_for(self, located: LocatedContainer, loaded: Slice, gpu: Gpu) -> float:
+        """The number of a slice's target, or of the twin that `gpu` loaded before."""
+        if self._original and len(self.kept[located]) < len(self._original.kept[located]):
+            before = self._original._own_service(located, gpu)
+            if any(self.library.kernels.twins.are_twins(old, loaded) for old in before.slices):
+                return before.number
+        return loaded.target.number if loaded.target else 0
 
     def _relinked(self, gpu: Gpu) -> Service:
         services = [self._own_service(located, gpu) for located in self._objects]

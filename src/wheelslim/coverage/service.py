@@ -30,7 +30,9 @@ class Service(NamedTuple):
     """How one fatbin, or one device link, serves a GPU."""
 
     level: Level
-    number: float = 0  # of the target that is loaded; for a relink, the mean
+    number: float = (
+        0  # of the target that is loaded, or of its twin that was; for a relink, the mean
+    )
     slices: tuple[Slice, ...] = ()
     driver: int = 0
     lost_kernels: frozenset[str] = frozenset()  # which the slices that it loaded before had

@@ -38,7 +38,7 @@ class FatbinWriter(ContainerWriter):
             (header, choice.payload, bytes(-len(choice.payload) % 8)),
             choice.codec,
             debug_removed=stripped.debug if stripped.changed else 0,
-            debug_share=stripped.debug / slice_.content_size if stripped.changed else 0,
+            debug_share=stripped.share,
             debug_kept=0 if stripped.changed else stripped.debug,
             zstd_saving=choice.zstd_saving,
         )

@@ -8,6 +8,7 @@ from wheelslim.gpu import cubin
 from wheelslim.gpu.codecs import Codec, encode_lz4, encode_zstd
 from wheelslim.gpu.encoding import Encoding
 from wheelslim.gpu.model import Slice
+from wheelslim.gpu.ptx import strip_line_info
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.gpu.zipped import (
     estimate_by_samples,
@@ -26,8 +27,9 @@ class Stripped(NamedTuple):
     """A slice's content without its debug info."""
 
     content: bytes
-    debug: int = 0  # bytes of debug sections that the cubin came with
+    debug: int = 0  # bytes of debug sections or line information that it came with
     changed: bool = False
+    share: float = 0.0  # about how much of the stored slice was removed
 
 
 class Choice(NamedTuple):
@@ -41,15 +43,28 @@ class Choice(NamedTuple):
 def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
     """Remove a slice's debug info, if the encoding asks for that and it is safe."""
     target = slice_.target
-    if not encoding.strip_debug or not target or target.virtual:
+    if not encoding.strip_debug or not target:
         return Stripped(content)
+    if target.virtual:
+        return _strip_ptx(content)
     if not (tables := cubin.read_tables(content)):
         return Stripped(content)
     debug = sum(row.size for row in cubin.debug_sections(tables).values())
     if not debug or target.number >= cubin.FIRST_UNTESTED:
         return Stripped(content, debug)
     stripped = cubin.strip_debug(content, tables)
-    return Stripped(stripped, debug, stripped is not content)
+    if stripped is content:
+        return Stripped(content, debug)
+    return Stripped(stripped, debug, True, debug / len(content))
+
+
+def _strip_ptx(content: bytes) -> Stripped:
+    stripped = strip_line_info(content)
+    if not (removed := len(content) - len(stripped)):
+        return Stripped(content)
+    # Line information repeats itself, so its share of the text says little.
+    share = 1 - len(encode_lz4(stripped, 0)) / len(encode_lz4(content, 0))
+    return Stripped(stripped, removed, True, max(0.0, share))
 
 
 def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
@@ -115,10 +130,12 @@ def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
 
 
 def debug_share(slice_: Slice, content: bytes) -> float:
-    """About how much of a slice, as it is stored, is debug sections."""
+    """About how much of a slice, as it is stored, is debug info."""
     if slice_.opaque or not slice_.target or slice_.target.vendor != NVIDIA:
         return 0.0
-    tables = None if slice_.target.virtual else cubin.read_tables(content)
+    if slice_.is_ptx:
+        return _strip_ptx(content).share
+    tables = cubin.read_tables(content)
     rows = cubin.debug_sections(tables).values() if tables else ()
     if not rows:
         return 0.0

@@ -16,14 +16,14 @@ _AMD_FEATURES = ("sramecc", "xnack")
 @lru_cache(maxsize=2**16)
 def choose(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
     """The positions of the slices that `gpu` may load. Several when the choice is unsure."""
-    chosen = {*_best(shape, gpu, apart=False), *_best(shape, gpu, apart=True)}
+    chosen = {*best_fits(shape, gpu, apart=False), *best_fits(shape, gpu, apart=True)}
     return tuple(sorted(chosen))
 
 
 @lru_cache(maxsize=2**16)
 def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
     """As `choose`, but without the slices that only a hopeful reading of Jetsons would load."""
-    return tuple(_best(shape, gpu, apart=True))
+    return tuple(best_fits(shape, gpu, apart=True))
 
 
 def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
@@ -32,7 +32,8 @@ def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
     return choose(tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape), gpu)
 
 
-def _best(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
+def best_fits(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
+    """The positions that rank first. With `apart`, Jetsons share no cubins with their major."""
     if gpu.vendor == AMD:
         return sorted({position for mode in _modes(gpu) for position in _best_amd(shape, mode)})
     ranks = {
@@ -46,7 +47,6 @@ def _best(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
 
 
 def _rank(target: Target, gpu: Gpu, apart: bool) -> Rank | None:
-    """`apart` is the reading under which Jetson chips share no cubins with their major."""
     if target.number > gpu.number or (target.suffix == "a" and target.number != gpu.number):
         return None
     if not target.virtual or target.suffix == "f":

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError
 from wheelslim.gpu.kernels import KernelCode, kernels_in
 from wheelslim.gpu.model import Container, Slice
+from wheelslim.inventory.twin_index import TwinIndex
 
 
 class KernelSet(NamedTuple):
@@ -41,7 +42,8 @@ class KernelSet(NamedTuple):
 class KernelIndex:
     """A library's kernels by slice. A slice is decoded when it is first asked about."""
 
-    def __init__(self, containers: Iterable[Container]) -> None:
+    def __init__(self, containers: Iterable[Container], twins: TwinIndex | None = None) -> None:
+        self.twins = twins or TwinIndex()  # the slices whose kernels are the very same code
         self._containers = {slice_: own for own in containers for slice_ in own.slices}
         self._sets: dict[Slice, KernelSet] = {}
         self._lost: dict[tuple[tuple[Slice, ...], ...], frozenset[str]] = {}
@@ -61,6 +63,11 @@ class KernelIndex:
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:
         """The kernels that a GPU loses if it loads `after` in place of `before`."""
         if before == after or any(slice_.opaque for slice_ in after):
+            return frozenset()
+        if len(before) == len(after) and all(
+            old is new or self.twins.are_twins(old, new)
+            for old, new in zip(before, after, strict=True)
+        ):
             return frozenset()
         if (before, after) not in self._lost:
             old, new = (KernelSet.union(self[s] for s in slices) for slices in (before, after))

@@ -21,6 +21,11 @@ def allowed_codec(
         return container.codec  # another form of bundle may need a newer runtime
     if slice_.opaque:
         return None
+    return "zstd" if may_take_zstd(located, slice_, options) else "lz4"
+
+
+def may_take_zstd(located: LocatedContainer, slice_: Slice, options: LibraryOptions) -> bool:
+    """Whether every wanted driver that loads this slice of a fatbin also reads zstd."""
     # The driver reads only the slice that it chooses, so its neighbours do not count.
-    is_free = drivers.for_slice(container, slice_, slice_.codec) >= drivers.ZSTD_DRIVER
-    return "zstd" if is_free or options.allows_zstd else "lz4"
+    needed = drivers.for_slice(located.container, slice_, slice_.codec)
+    return options.allows_zstd or needed >= drivers.ZSTD_DRIVER

@@ -30,6 +30,7 @@ class Fate(Enum):
     KEPT = auto()
     DETACHED = auto()  # kept, in a device library
     UNREACHABLE = auto()  # dropped, since no GPU would load it
+    TWIN = auto()  # dropped, since its GPUs fall back to the same code
     UNWANTED = auto()  # dropped for --arch, --drop-arch or a size limit
 
 
@@ -52,6 +53,7 @@ class LibraryPlan:
     after: DeviceCode
     left_alone: LeftAlone | None = None
     detach: Detach | None = None  # the containers that move to a device library
+    twins: frozenset[Slice] = frozenset()  # the cubins that `after` lacks as twins
 
     @property
     def library(self) -> Library:
@@ -69,10 +71,14 @@ class LibraryPlan:
         """The plan for each slice that the library came with."""
         kept = set(self.after.slices())
         reachable = self.before.loaded_by(self.gpus)
+
+        def dropped(slice_: Slice) -> Fate:
+            if slice_ in self.twins:
+                return Fate.TWIN
+            return Fate.UNWANTED if slice_ in reachable else Fate.UNREACHABLE
+
         return {
-            slice_: self._kept(located, slice_)
-            if slice_ in kept
-            else SlicePlan(Fate.UNWANTED if slice_ in reachable else Fate.UNREACHABLE)
+            slice_: self._kept(located, slice_) if slice_ in kept else SlicePlan(dropped(slice_))
             for located, slice_ in self.library.slices()
         }
 

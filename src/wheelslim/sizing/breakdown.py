@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
@@ -11,6 +11,8 @@ from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
+from wheelslim.options.model import Slimming
+from wheelslim.plan.planner import make_plan
 from wheelslim.reports.show import CodecUse, MemberSize, Part, TargetCost
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.shares import apportion
@@ -39,9 +41,10 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
     """The bytes of each kind and target."""
     source, sizes = inventory.source, zipped_sizes(inventory, estimates)
     zipped, installed = Counter[_Kind](), Counter[_Kind]()
+    twins = {twin for plan in make_plan(inventory, Slimming()).libraries for twin in plan.twins}
     for library in inventory.libraries:
         weights: dict[_Kind, float] = defaultdict(float)
-        for kind, weight, size in _library_parts(inventory, library, estimates):
+        for kind, weight, size in _library_parts(inventory, library, estimates, twins):
             weights[kind] += weight
             installed[kind] += size * len(library.names)
         for name in library.names:
@@ -62,7 +65,7 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
 
 
 def _library_parts(
-    inventory: Inventory, library: Library, estimates: Estimates
+    inventory: Inventory, library: Library, estimates: Estimates, twins: Collection[Slice]
 ) -> Iterator[tuple[_Kind, int, int]]:
     """Pieces of a library: their kind, estimated zipped size and installed size."""
     host = estimates.hosts[library]
@@ -76,6 +79,8 @@ def _library_parts(
             kind = _Kind("other_device_code")
         elif slice_ not in alive and located.container.vendor == NVIDIA:
             kind, share = _Kind("unreachable"), 0.0
+        elif slice_ in twins:
+            kind, share = _Kind("twins"), 0.0
         debug_zipped, debug_size = int(cost.zipped * share), int(slice_.size * share)
         yield kind, cost.zipped - debug_zipped, slice_.size - debug_size
         yield _Kind("device_debug"), debug_zipped, debug_size

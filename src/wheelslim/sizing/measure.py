@@ -14,6 +14,7 @@ from wheelslim.gpu.zipped import estimate_by_samples, estimate_zipped, roughly_z
 from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.twin_index import possible_twins
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.plan.codecs import allowed_codec
 from wheelslim.plan.model import Fate, SlicePlan
@@ -30,8 +31,9 @@ def measure(
     """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
     batches, libraries = inventory.batches(), inventory.libraries
     spared = stand_ins(inventory) if slimming else {}
+    twins = possible_twins(located.container for lib in libraries for located in lib.containers)
     results = workers.map(
-        "measure", lambda batch: _measure(batch, slimming, spared, kernels), batches, Batch.memory
+        "measure", lambda b: _measure(b, slimming, spared, twins, kernels), batches, Batch.memory
     )
     slices = {}
     faults: dict[Library, str] = {}
@@ -49,7 +51,11 @@ def measure(
 
 
 def _measure(
-    batch: Batch, slimming: Slimming | None, spared: Collection[Slice], kernels: bool
+    batch: Batch,
+    slimming: Slimming | None,
+    spared: Collection[Slice],
+    twins: Collection[Slice],
+    kernels: bool,
 ) -> tuple[dict[Slice, SliceCost], str]:
     costs = {}
     for slice_ in batch.slices:
@@ -60,6 +66,8 @@ def _measure(
             cost, found = costs[slice_], kernels_in(slice_, content)
             cost.debug_share = recode.debug_share(slice_, content)
             batch.library.kernels[slice_] = KernelSet.of(found)
+            if slice_ in twins:
+                batch.library.kernels.twins.learn(slice_, content)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
             if slimming and not (slice_.opaque or slice_ in spared):

@@ -18,6 +18,7 @@ STEPS = (
     "host_debug",
     "symbols",
     "unreachable",
+    "twins",
     "architectures",
     "device_debug",
     "reencoding",
@@ -26,6 +27,7 @@ STEPS = (
 )
 _DROPS = {
     Fate.UNREACHABLE: "unreachable",
+    Fate.TWIN: "twins",
     Fate.UNWANTED: "architectures",
     Fate.DETACHED: "detached",
 }

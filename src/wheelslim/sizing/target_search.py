@@ -104,7 +104,7 @@ def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, E
             deputy = deputies.setdefault(_kind_of(library, located), located)
             for own, other in zip(located.container.slices, deputy.container.slices, strict=True):
                 stood_for[other].append(own)
-        kernels = KernelIndex(())
+        kernels = KernelIndex((), library.kernels.twins)
         for slice_, slices in stood_for.items():
             kernels[slice_] = KernelSet.union(library.kernels[s] for s in slices)
             own_costs = [estimates.slices[s] for s in slices]
@@ -120,9 +120,14 @@ def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, E
 
 
 def _kind_of(library: Library, located: LocatedContainer) -> object:
-    """Equal for containers with the same targets, in which the same moves lose kernels."""
+    """Equal for containers with the same targets and twins, where the same moves lose kernels."""
     slices = located.container.slices
     kernels = [library.kernels[slice_] for slice_ in slices]
     losses = tuple(bool(old.lost_in(new)) for old, new in permutations(kernels, 2))
     shape = tuple((slice_.target, slice_.opaque) for slice_ in slices)
-    return located.role, located.stray, located.container.inert, shape, losses
+    index = library.kernels.twins
+    twins = tuple(
+        (slices.index(gone), slices.index(instead), index.guides_cub(gone), gone.codec)
+        for gone, instead in index.pairs(located.container)
+    )
+    return located.role, located.stray, located.container.inert, shape, losses, twins

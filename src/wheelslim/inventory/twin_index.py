@@ -1,0 +1,82 @@
+"""Which cubins of a library are twins of one another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import combinations
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.gpu.fatbin import decode
+from wheelslim.gpu.model import Container, Slice
+from wheelslim.gpu.targets import NVIDIA
+from wheelslim.gpu.twins import has_empty_kernel, may_be_twins, twin_digest
+
+
+class _Identity(NamedTuple):
+    digest: bytes | None  # None if the cubin is not understood
+    guides_cub: bool
+
+
+class TwinIndex:
+    """Answers by digests, each made once. A cubin is decoded when it is first asked about."""
+
+    def __init__(self) -> None:
+        self._identities: dict[Slice, _Identity] = {}
+        self._pairs: dict[Container, tuple[tuple[Slice, Slice], ...]] = {}
+
+    def learn(self, slice_: Slice, content: bytes | None = None) -> None:
+        """Take a cubin's digest ahead of any question. Threads may call this together."""
+        try:
+            content = decode(slice_) if content is None else content
+        except MalformedError:
+            content = b""  # whoever encodes or checks the slice reports that
+        self._identities[slice_] = _Identity(twin_digest(content), has_empty_kernel(content))
+
+    def are_twins(self, one: Slice, other: Slice) -> bool:
+        """Whether these are cubins for two targets, with the same instructions and data."""
+        if not _are_candidates(one, other):
+            return False
+        digest = self._identity(one).digest
+        return digest is not None and digest == self._identity(other).digest
+
+    def pairs(self, container: Container) -> tuple[tuple[Slice, Slice], ...]:
+        """The twins in a container, each pair both ways round."""
+        if container not in self._pairs:
+            found = [pair for pair in combinations(_cubins(container), 2) if self.are_twins(*pair)]
+            self._pairs[container] = (*found, *((other, one) for one, other in found))
+        return self._pairs[container]
+
+    def guides_cub(self, slice_: Slice) -> bool:
+        """Whether a cubin holds the empty kernel by whose architecture CUB picks launch shapes."""
+        return self._identity(slice_).guides_cub
+
+    def _identity(self, slice_: Slice) -> _Identity:
+        if slice_ not in self._identities:
+            self.learn(slice_)
+        return self._identities[slice_]
+
+
+def possible_twins(containers: Iterable[Container]) -> set[Slice]:
+    """The cubins that their headers alone do not rule out."""
+    pairs = (pair for container in containers for pair in combinations(_cubins(container), 2))
+    return {slice_ for pair in pairs if _are_candidates(*pair) for slice_ in pair}
+
+
+def _cubins(container: Container) -> list[Slice]:
+    """None in a fatbin that repeats a target, since nothing says which copy a GPU takes."""
+    cubins = [s for s in container.slices if s.target and not s.is_ptx and not s.opaque]
+    is_plain = container.vendor == NVIDIA and len({s.target for s in cubins}) == len(cubins)
+    return cubins if is_plain else []
+
+
+def _are_candidates(one: Slice, other: Slice) -> bool:
+    if not (one.target and other.target) or one.opaque or other.opaque:
+        return False
+    return (
+        one.target.vendor == other.target.vendor == NVIDIA
+        and not (one.is_ptx or other.is_ptx)
+        and one.target != other.target
+        and one.target.number // 10 == other.target.number // 10
+        and may_be_twins(one.content_size, other.content_size)
+    )
