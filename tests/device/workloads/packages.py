@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import importlib
 import io
 import json
 import sys
@@ -92,6 +93,15 @@ def xgboost(site):
     return bytes(model.save_raw("json"))
 
 
+def cupy(site):
+    import cupy
+
+    values = cupy.asarray(RANDOM.integers(0, 10**6, 100_000))
+    # Thrust sorts, and CUB sums and scans. Both are compiled into the wheel.
+    results = cupy.sort(values), cupy.argsort(values), values.sum(), cupy.cumsum(values)
+    return b"".join(result.get().tobytes() for result in results)
+
+
 def pytorch(site):
     import torch
 
@@ -108,7 +118,13 @@ def pytorch(site):
 if __name__ == "__main__":
     site = Path(sys.argv[2]).resolve()
     sys.path.insert(0, str(site))
+    package = {"pytorch": "torch", "nvjpeg": "torch"}.get(sys.argv[1], sys.argv[1])
+    started = time.perf_counter()
+    importlib.import_module(package)
+    imported = time.perf_counter() - started
     digest = hashlib.sha256(globals()[sys.argv[1]](site)).hexdigest()
     mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     loaded = sorted(Path(path).name for path in mapped if path.startswith(str(site)))
-    print(json.dumps({"digest": digest, "loaded": loaded, "first_use": first_use}))
+    print(
+        json.dumps({"digest": digest, "loaded": loaded, "first_use": first_use, "import": imported})
+    )

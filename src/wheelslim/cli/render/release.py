@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -20,12 +21,18 @@ _SHOWN = 5
 def release_lines(report: SplitReport, release: Release, verbose: bool) -> Iterator[str]:
     """The commands that users run, the files in the order of upload, and what stays in hosts."""
     hosts = {variant.report.output: variant.report for variant in report.variants}
-    for host, installs in groupby(release.installs, lambda install: install.host):
-        own = list(installs)
+    by_host = {host: list(own) for host, own in groupby(release.installs, lambda i: i.host)}
+    sharing = defaultdict(list)
+    for host, installs in by_host.items():
+        sharing[host if verbose else installs[0].device_wheels or host].append(host)
+    for host, *others in sharing.values():
         if verbose:
             yield from repair_lines(hosts[host], verbose)
         yield f"{Path(host).name} (was {human(hosts[host].size_before)})"
-        yield from _install_lines(own if own[0].device_wheels else own[:1])
+        if others:
+            yield f"  and {counted(len(others), 'more wheel')} with the same device wheels"
+        installs = by_host[host]
+        yield from _install_lines(installs if installs[0].device_wheels else installs[:1])
     if release.kept_in_host:
         yield "Device code that stays in a host wheel, for all GPUs"
         kept = list(dict.fromkeys((k.member, k.installed, k.reason) for k in release.kept_in_host))
