@@ -22,7 +22,7 @@ class Builder:
 
     def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
         self._workspace = workspace
-        self._encoder = Encoder(workspace)
+        self._encoder = Encoder(workspace, cache_dir)
         self._rewritten: dict[Hashable, Rewritten | MalformedError | None] = {}
 
     def encode(self, plan: Plan) -> dict[LibraryPlan, EncodedBatches]:

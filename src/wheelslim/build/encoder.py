@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.build.cache import Cache
+from wheelslim.build.encoded_entry import as_entry, from_entry
 from wheelslim.build.model import SetbackError
 from wheelslim.errors import MalformedError
 from wheelslim.gpu.encoding import Encoded, Encoding
@@ -31,6 +35,17 @@ class _Task(NamedTuple):
         level = self.encoding.zstd_level if self.encoding else 0
         return working_memory(self.container, self.batch, level)
 
+    def digest(self) -> bytes | None:
+        """Equal for tasks that have the same result. None for one that is too quick to share."""
+        origin = writer_for(self.container).origin(self.batch)
+        if not (origin and self.encoding):
+            return None
+        entries = self.container.slices if self.container.codec != "raw" else ()
+        digest = hashlib.sha256(repr((self.encoding, [s in self.batch for s in entries])).encode())
+        for chunk in origin.chunks():
+            digest.update(chunk)
+        return digest.digest()
+
 
 def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
     """How to encode a slice with this plan. None leaves its bytes as they are."""
@@ -43,8 +58,10 @@ def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
 class Encoder:
     """Encodes the slices that plans keep, none of them twice."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
         self._workspace = workspace
+        self._cache = Cache(cache_dir, workspace) if cache_dir else None
+        self._by_content: dict[bytes | _Task, Encoded | MalformedError] = {}
         self._done: dict[_Task, Encoded | MalformedError] = {}
 
     def encode(
@@ -52,9 +69,7 @@ class Encoder:
     ) -> dict[LibraryPlan, EncodedBatches]:
         """The kept slices of each plan. Raises `SetbackError` if some do not decode."""
         tasks = {plan: list(_tasks(plan, effort)) for plan in plans}
-        todo = list({t: None for own in tasks.values() for t in own if t not in self._done})
-        results = self._workspace.workers.map("encode", self._encode, todo, _Task.memory)
-        self._done |= zip(todo, results, strict=True)
+        self._run(list({t: None for own in tasks.values() for t in own if t not in self._done}))
         encoded: dict[LibraryPlan, dict[tuple[Slice, ...], Encoded]] = {plan: {} for plan in tasks}
         setbacks: dict[str, LeftAlone] = {}
         for plan, own in tasks.items():
@@ -68,11 +83,38 @@ class Encoder:
             raise SetbackError(setbacks)
         return dict(encoded)
 
-    def _encode(self, task: _Task) -> Encoded | MalformedError:
+    def _run(self, tasks: Sequence[_Task]) -> None:
+        """Do one task of each set that has the same bytes to work from."""
+        workers = self._workspace.workers
+        digests = workers.map("encode", _Task.digest, tasks, lambda task: 0)
+        keys = {task: digest or task for task, digest in zip(tasks, digests, strict=True)}
+        todo = {key: task for task, key in keys.items() if key not in self._by_content}
+        results = workers.map(
+            "encode",
+            lambda key: self._encode(todo[key], key),
+            list(todo),
+            lambda k: todo[k].memory(),
+        )
+        self._by_content |= zip(todo, results, strict=True)
+        for task, key in keys.items():
+            result = self._by_content[key]
+            is_about_another = isinstance(result, MalformedError) and todo.get(key) != task
+            self._done[task] = self._encode(task, task) if is_about_another else result
+        if self._cache:
+            self._cache.trim()
+
+    def _encode(self, task: _Task, key: bytes | _Task) -> Encoded | MalformedError:
+        writer = writer_for(task.container)
+        origin = writer.origin(task.batch)
+        entry = self._cache.get(key) if self._cache and isinstance(key, bytes) else None
+        if entry and origin and (known := from_entry(entry, origin)):
+            return known
         try:
-            encoded = writer_for(task.container).encode(task.batch, task.encoding)
+            encoded = writer.encode(task.batch, task.encoding)
         except MalformedError as error:
             return error.with_traceback(None)
+        if self._cache and origin and isinstance(key, bytes):
+            self._cache.put(key, as_entry(encoded, origin))
         spool = self._workspace.spool
         pieces = (
             piece

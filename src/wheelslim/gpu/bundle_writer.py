@@ -19,7 +19,7 @@ from wheelslim.gpu.bundle import (
 )
 from wheelslim.gpu.encoding import ContainerWriter, Encoded, Encoding
 from wheelslim.gpu.model import Slice
-from wheelslim.support.spans import Piece, align_up, stream, total_size
+from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 _STRONGEST_ZLIB = 12
 
@@ -50,6 +50,9 @@ class BundleWriter(ContainerWriter):
         raise MalformedError(
             "a bundle does not fit its place once edited", offset=self._bundle.span.offset
         )
+
+    def origin(self, batch: Sequence[Slice]) -> Span | None:
+        return self._bundle.span if self._bundle.version else None
 
     def _lay_out(self, kept: Sequence[Slice]) -> list[Piece]:
         table = [HEADER.pack(MAGIC, len(kept))]

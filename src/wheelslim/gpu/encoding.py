@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from wheelslim.gpu.codecs import Codec
 from wheelslim.gpu.model import Slice
-from wheelslim.support.spans import Piece
+from wheelslim.support.spans import Piece, Span
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class ContainerWriter(ABC):
     @abstractmethod
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
         """Encode a batch. With no encoding, prove that it decodes and leave it as it is."""
+
+    @abstractmethod
+    def origin(self, batch: Sequence[Slice]) -> Span | None:
+        """The stored bytes from which `encode` works. None if it would only copy them."""
 
     def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
         """The encoded batches, less those encodings that do not pay beside their neighbours."""

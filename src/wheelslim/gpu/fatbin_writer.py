@@ -43,6 +43,10 @@ class FatbinWriter(ContainerWriter):
             zstd_saving=choice.zstd_saving,
         )
 
+    def origin(self, batch: Sequence[Slice]) -> Span | None:
+        (slice_,) = batch
+        return None if slice_.opaque else _as_it_is(slice_)[0]
+
     def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
         # Small raw slices deflate against their siblings, which judging each alone misses.
         spared = [
@@ -75,6 +79,6 @@ def _body(encoded: Iterable[Encoded]) -> list[Piece]:
     return [piece for slice_ in encoded for piece in slice_.pieces]
 
 
-def _as_it_is(slice_: Slice) -> tuple[Piece, ...]:
+def _as_it_is(slice_: Slice) -> tuple[Span]:
     payload = slice_.payload
     return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)
