@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 from pathlib import Path
 
@@ -53,3 +54,8 @@ def test_a_misspelt_keyword_is_suggested_as_python_spells_it():
     with pytest.raises(wheelslim.InputError, match="'max_sise'") as caught:
         wheelslim.repair(sample_wheel(), max_sise=1)
     assert caught.value.hint == "Did you mean max_size?"
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert wheelslim.__version__ == importlib.metadata.version("wheelslim")
+    assert not hasattr(wheelslim, "version")

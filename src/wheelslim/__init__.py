@@ -33,3 +33,14 @@ __all__ = [
     "show",
     "split",
 ]
+
+__version__: str
+
+
+def __getattr__(name: str) -> str:
+    """`__version__` is looked up when it is asked for, since that takes longer than the import."""
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib.metadata import version
+
+    return version(__name__)

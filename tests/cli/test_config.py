@@ -166,3 +166,12 @@ def test_a_named_file_has_to_hold_settings(cli):
     assert cli("check", wheel).status == 0
     assert "no [tool.wheelslim]" in cli("check", wheel, "--config", "pyproject.toml").err
     assert "no such configuration file" in cli("check", wheel, "--config", "absent.toml").err
+
+
+def test_values_take_any_letter_case(cli):
+    Path("pyproject.toml").write_text(
+        '[tool.wheelslim]\nstrip = "None"\neffort = "FAST"\nnaming = "Name"\nmax-size = "PyPI"\n'
+    )
+    (report,) = cli("split", "--json", sample_wheel()).document["reports"]
+    assert (report["naming"], report["variants"][0]["report"]["effort"]) == ("name", "fast")
+    assert cli("repair", "--effort", "Max", "--strip", "ALL", sample_wheel()).status == 0

@@ -4,7 +4,17 @@ import sys
 
 from support.programs import run
 
-HEAVY = {"lz4", "zstandard", "deflate", "zlib_ng", "elftools", "pefile", "lief", "numpy", "rich"}
+HEAVY = {
+    "cramjam",
+    "zstandard",
+    "deflate",
+    "zlib_ng",
+    "elftools",
+    "pefile",
+    "lief",
+    "numpy",
+    "rich",
+}
 
 
 def test_help_imports_no_codec_and_no_reader():

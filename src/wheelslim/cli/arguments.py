@@ -95,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--naming",
+        type=str.lower,
         choices=get_args(Naming),
         help="extras: demo[sm90], for PyPI; local: 1.0+sm90 (default); name: demo-sm90; "
         "variant: PEP 825, experimental",
@@ -167,6 +168,7 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     _add_switch(group, "--keep-twins", "keep cubins that only repeat the code of an older target")
     group.add_argument(
         "--strip",
+        type=str.lower,
         choices=get_args(Strip),
         help="debug: debug info (default); all: static symbols too",
     )
@@ -182,7 +184,10 @@ def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
     group = parser.add_argument_group("size")
     group.add_argument("--min-driver", metavar="VERSION", help="550 or more allows zstd everywhere")
     group.add_argument(
-        "--effort", choices=get_args(Effort), help="how hard to compress; max is slow"
+        "--effort",
+        type=str.lower,
+        choices=get_args(Effort),
+        help="how hard to compress; max is slow",
     )
     group.add_argument("--cache-dir", metavar="DIR", help="keep encoded slices for later runs")
     group.add_argument("--max-size", metavar="SIZE", help=f"meet this limit or fail: {_SIZE}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 from typing import Literal
 
+import cramjam
 import deflate
-import lz4.block
 import zstandard
 
 from wheelslim.errors import MalformedError
@@ -35,7 +35,7 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
         content = {"lz4": _decode_lz4, "zstd": _decode_zstd, "zlib": _decode_zlib}[codec](
             data, size
         )
-    except (lz4.block.LZ4BlockError, zstandard.ZstdError, zlib.error) as error:
+    except (cramjam.DecompressionError, zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"a slice's {codec} data does not decompress") from error
     if len(content) != size:
         raise MalformedError(f"a slice's {codec} data does not hold the {size:,} bytes it claims")
@@ -45,7 +45,8 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
 def _decode_lz4(data: bytes, size: int) -> bytes:
     if size > len(data) * _LZ4_MAX_RATIO:
         return b""
-    return bytes(lz4.block.decompress(data, uncompressed_size=size))
+    # With output_len in place of this prefix, cramjam would pad a short block with zeros.
+    return bytes(cramjam.lz4.decompress_block(size.to_bytes(4, "little") + data))
 
 
 def _decode_zstd(data: bytes, size: int) -> bytes:
@@ -73,8 +74,10 @@ def encode_zlib(content: bytes, level: int) -> bytes:
 
 def encode_lz4(content: bytes, level: int) -> bytes:
     """Level 0 is the fast encoder, and the others are LZ4-HC."""
-    mode = "high_compression" if level else "default"
-    return bytes(lz4.block.compress(content, mode=mode, compression=level, store_size=False))
+    mode: Literal["high_compression", "default"] = "high_compression" if level else "default"
+    return bytes(
+        cramjam.lz4.compress_block(content, mode=mode, compression=level or None, store_size=False)
+    )
 
 
 def encode_zstd(content: bytes, level: int, whole_window: bool = False) -> bytes:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import platform
 import re
+import sys
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
-
-import pydemumble
 
 from wheelslim.errors import MalformedError
 from wheelslim.gpu import cubin, stubs
@@ -15,11 +15,19 @@ from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import AMD, Target
 from wheelslim.support.elf_tables import SHT_SYMTAB, Tables, string_at
 
+# No demangler has wheels for every platform. These are the markers of our dependencies.
+if sys.version_info < (3, 11):
+    from pydemumble import demangle as _demangle
+elif sys.platform == "win32" and platform.machine() == "ARM64":
+    from demangle import demangle as _demangle
+else:
+    from pycxxfilt import demangle as _demangle
+
 _FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
 _PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
 _BRACKET = re.compile(r"[<>()]|[^<>()]+")
 # CUB and Thrust spell the version and targets of each build into an inline namespace.
-_ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V_\d\w*|(?:CUB|THRUST)_\d\w*_NS)::")
+_ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V|CUB|THRUST)_\d\w*::")
 _LONGEST_NAME = 2**16
 
 
@@ -79,12 +87,21 @@ def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[by
 
 @lru_cache(maxsize=2**14)
 def demangle(name: str) -> str:
+    """A kernel's name as it was written. One that is not understood comes back as it is."""
     # nvcc puts a prefix before the mangled name of a static kernel in relocatable code.
     start = name.find("_Z") if name.startswith("__nv_static_") else 0
     mangled = name[max(start, 0) :]
     if not mangled.startswith("_Z") or len(mangled) > _LONGEST_NAME:
         return name
-    return str(pydemumble.demangle(mangled)) or name
+    try:
+        return str(_demangle(mangled) or name)
+    except ValueError:
+        return name
+
+
+def without_build_namespaces(demangled: str) -> str:
+    """A name that stays the same when the list of targets, or the version of CUB, changes."""
+    return _ABI_NAMESPACE.sub("", demangled)
 
 
 @lru_cache(maxsize=2**14)
@@ -98,4 +115,4 @@ def template_of(name: str) -> str:
             depth = max(0, depth - 1)
         elif not depth:
             outside.append(token)
-    return _ABI_NAMESPACE.sub("", "".join(outside)).removeprefix("void ").strip() or name
+    return without_build_namespaces("".join(outside)).removeprefix("void ").strip() or name

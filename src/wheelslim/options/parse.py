@@ -90,9 +90,9 @@ def _path(value: Any) -> Path:
 
 def _one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if value not in choices:
+        if not isinstance(value, str) or value.lower() not in choices:
             raise InputError(f"expected one of {', '.join(choices)}, not {value!r}")
-        return str(value)
+        return value.lower()
 
     return parse
 

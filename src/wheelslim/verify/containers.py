@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-import lz4.block
+import cramjam
 import zstandard
 
 from wheelslim.errors import MalformedError
@@ -58,11 +58,12 @@ class Slice:
             raise fault
         try:
             if self.codec == "lz4":
-                content: bytes = lz4.block.decompress(stored, uncompressed_size=self.size)
+                sized = self.size.to_bytes(4, "little") + stored  # so that nothing is padded
+                content = bytes(cramjam.lz4.decompress_block(sized))
             else:
                 decoder = zstandard.ZstdDecompressor(max_window_size=2**31)
                 content = decoder.stream_reader(stored, read_across_frames=True).read(self.size + 1)
-        except (lz4.block.LZ4BlockError, zstandard.ZstdError) as error:
+        except (cramjam.DecompressionError, zstandard.ZstdError) as error:
             raise fault from error
         if len(content) != self.size:
             raise fault

@@ -1,0 +1,27 @@
+"""wheelslim installs without a compiler on the 64-bit platforms for which LIEF has a wheel."""
+
+from pathlib import Path
+
+import pytest
+from support.programs import run, tool
+
+pytestmark = pytest.mark.tools
+
+PROJECT = Path(__file__).resolve().parents[2] / "pyproject.toml"
+SYSTEMS = ("manylinux_2_28", "unknown-linux-musl", "apple-darwin", "pc-windows-msvc")
+CASES = [
+    (f"{machine}-{system}", f"3.{minor}")
+    for machine in ("x86_64", "aarch64")
+    for system in SYSTEMS
+    for minor in range(10, 16)
+    if (machine, system, minor) != ("aarch64", "pc-windows-msvc", 10)  # there is no such Python
+]
+
+
+@pytest.mark.parametrize(("platform", "python"), CASES)
+def test_every_dependency_has_a_wheel(platform, python):
+    target = ("--python-platform", platform, "--python-version", python)
+    pins = run(tool("uv"), "pip", "compile", PROJECT, "--only-binary", ":all:", *target)
+    names = {line.partition("==")[0] for line in pins.splitlines()}
+    assert "lief" in names
+    assert len(names & {"demangle", "pycxxfilt", "pydemumble"}) == 1
