@@ -17,6 +17,7 @@ def _clean_environment():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
         patch.delenv("SOURCE_DATE_EPOCH", raising=False)
+        patch.setenv("COLUMNS", "80")
         yield
 
 

@@ -19,6 +19,7 @@ from wheelslim.cli.config import Config, load_config
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = ("README", "tutorial", "size-limit", "cibuildwheel", "splitting", "json", "api")
+RUNNABLE += ("pull-requests",)
 
 
 def each_page(pages):
@@ -51,7 +52,7 @@ def outline(line):
 @pytest.fixture
 def demo(shared_lief):
     (wheel,) = (ROOT / "fixtures").glob("demo-*.whl")
-    for folder in ("fixtures", "dist"):
+    for folder in ("fixtures", "dist", "baseline"):
         Path(folder).mkdir()
         shutil.copy(wheel, folder)
 

@@ -88,10 +88,13 @@ def check(
     require: ArchList | None = None,
     allow_partial: bool = False,
     against: StrPath | None = None,
+    baseline: StrPath | None = None,
+    max_growth: int | str | None = None,
     jobs: int | None = None,
 ) -> CheckReport:
     """Check a wheel or library. Findings are returned, not raised."""
     from wheelslim.operations import check as operation
 
     given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
-    return operation.check(Path(path), parse_options({**given, "against": against, "jobs": jobs}))
+    compared = {"against": against, "baseline": baseline, "max_growth": max_growth}
+    return operation.check(Path(path), parse_options({**given, **compared, "jobs": jobs}))

@@ -20,6 +20,8 @@ SPELLINGS = {
     "in-place": ("true", "repair --in-place"),
     "allow-gpu-loss": ("true", "repair --allow-gpu-loss"),
     "keep-unreachable": ("true", "repair --keep-unreachable"),
+    "baseline": ('"old"', "check --baseline old"),
+    "max-growth": ('"5%"\nbaseline = "old"', "check --baseline old --max-growth 5%"),
     "allow-partial": ("true", "check --allow-partial"),
     "remove-signature": ("true", "repair --remove-signature"),
     "keep-twins": ("true", "repair --keep-twins"),

@@ -18,7 +18,7 @@ from support.wheels import DEMO_WHEEL
         ("repair WHEEL --min-driver 12.4", 2, "not the CUDA version"),
         ("repair WHEEL --max-size 100.5", 2, "is not a size"),
         ("repair WHEEL --max-size 100", 1, "Did you mean 100MiB?"),
-        ("repair dist", 2, "it is a folder"),
+        ("diff dist missing", 2, "no such file"),
         ("repair demo-1.0.tar.gz", 2, "does not end in .whl"),
         ("check WHEEL --require V100", 1, "cannot run it: it holds sm_75"),
     ],

@@ -14,7 +14,8 @@ CASES = [
     for machine in ("x86_64", "aarch64")
     for system in SYSTEMS
     for minor in range(10, 16)
-    if (machine, system, minor) != ("aarch64", "pc-windows-msvc", 10)  # there is no such Python
+    # For Python 3.10, LIEF has no wheel for Windows on Arm, and lz4 none for musl.
+    if minor > 10 or not ("musl" in system or (machine, system) == ("aarch64", "pc-windows-msvc"))
 ]
 
 

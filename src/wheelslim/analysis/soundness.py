@@ -7,19 +7,15 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import MalformedError, VerificationError
-from wheelslim.gpu.archlist import without_unserved
 from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import Gpu
 from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.sources import WheelSource
-from wheelslim.inventory.unmanaged import describe
-from wheelslim.options.model import CheckOptions
 from wheelslim.reports.check import Finding
-from wheelslim.support.wording import counted
 from wheelslim.support.workers import Workers
 from wheelslim.verify.content import fingerprint
 from wheelslim.verify.reader import read_image
 from wheelslim.wheel import pypi
+from wheelslim.wheel.names import escaped
 from wheelslim.wheel.naming import naming_faults
 
 
@@ -76,23 +72,12 @@ def layout_findings(inventory: Inventory) -> Iterator[Finding]:
         yield from (Finding("layout", library.name, fault) for fault in dict.fromkeys(faults))
 
 
-def required_gpu_findings(coverage: Coverage, options: CheckOptions) -> Iterator[Finding]:
-    """The GPUs of --require that do not run it."""
-    required = without_unserved(options.require, coverage.served_gpus())
-    for gpu in dict.fromkeys(spec.gpu for spec in required):
-        standing = coverage.standing(gpu)
-        if standing.status == "cannot-run":
-            yield Finding("gpu", None, f"{gpu} cannot run it: it holds {coverage.spell_code()}")
-        elif standing.status == "unknown":
-            yield Finding("gpu", None, f"{gpu} may not run it: {_why_unknown(coverage, gpu)}")
-        elif standing.status == "partial" and not options.allow_partial:
-            message = f"{gpu} has no code in {counted(standing.missing, 'fatbin')}"
-            yield Finding("gpu", None, f"{message} (--allow-partial accepts that)")
-
-
-def _why_unknown(coverage: Coverage, gpu: Gpu) -> str:
-    if any(service.level for service in coverage.services(gpu)):
-        return "a Jetson and the other GPUs of its major may not load one another's cubins"
-    if fitting := [code for code in coverage.unmanaged if code.may_run_on(gpu)]:
-        return f"no fatbin serves it, only {describe(fitting)}"
-    return "its device code is not understood"
+def is_device_wheel(inventory: Inventory, device_name: str | None) -> bool:
+    """Whether `split --naming extras` made it to hold device code. Its host is judged for it."""
+    if not isinstance(inventory.source, WheelSource):
+        return False
+    if hosts := [library.host for library in inventory.libraries if library.host]:
+        return all(host.exports and not host.wrappers for host in hosts)
+    # One that only requires its parts has no library to tell it by.
+    project = escaped(inventory.source.path.name.partition("-")[0])
+    return project == escaped(device_name) if device_name else project.endswith("_device")

@@ -109,19 +109,19 @@ def build_parser() -> argparse.ArgumentParser:
     _add_slimming(split, in_place=False)
 
     show = command("show", "explain where the bytes are, and which GPUs can run them", lists=False)
-    show.add_argument("wheels", nargs=1, metavar="WHEEL", help="a wheel or a bare library")
+    show.add_argument("wheels", nargs=1, metavar="WHEEL", help="a wheel, a library or a folder")
     _add_switch(show, "--kernels", "list the largest kernels, templates and duplicates instead")
     show.add_argument("--html", metavar="FILE", help="also write a page with a treemap")
 
     diff = command(
         "diff", "show what grew or shrank, and which GPUs are served differently", lists=False
     )
-    diff.add_argument("old", metavar="OLD", help="a wheel or a bare library")
+    diff.add_argument("old", metavar="OLD", help="a wheel, a library or a folder")
     diff.add_argument("new", metavar="NEW", help="the one to compare with it")
     _add_switch(diff, "--markdown", "write Markdown, for a pull request or a job summary")
 
     check = command("check", "test wheels for CI, and write nothing")
-    check.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels or bare libraries")
+    check.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels, libraries or folders")
     check.add_argument("--max-size", metavar="SIZE", help=f"fail above this size: {_SIZE}")
     _add_list(check, "--require", "fail unless these GPUs run it, natively or by JIT")
     _add_switch(check, "--allow-partial", "accept a required GPU that lacks some fatbins")
@@ -129,6 +129,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--against",
         metavar="ORIGINAL",
         help="fail if a GPU is served worse, a newer driver is needed, or a slice did not survive",
+    )
+    check.add_argument(
+        "--baseline",
+        metavar="PATH",
+        help="an earlier build; fail if a GPU is served worse or needs a newer driver",
+    )
+    check.add_argument(
+        "--max-growth", metavar="AMOUNT", help="fail if it grew more since then: 5%%, or a size"
     )
     for subparser in (repair, split, show, diff, check):
         _add_common(subparser)
@@ -152,7 +160,7 @@ def _add_list(parser: argparse._ActionsContainer, flag: str, text: str) -> None:
 
 
 def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
-    parser.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels, or patterns")
+    parser.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels, patterns or folders")
     group = parser.add_argument_group("output")
     group.add_argument("-w", "--wheel-dir", metavar="DIR", help="the folder (default: wheelhouse)")
     if in_place:

@@ -26,6 +26,8 @@ class Call(NamedTuple):
     options: Options
     settings: Mapping[str, Any]  # the flags and configuration, unparsed
     progress: Progress | None
+    peers: Sequence[Path] = ()  # for `check`, wheels that may be of the same split
+    old: Path = Path()  # for `diff`, what to compare with
 
     @property
     def path(self) -> Path:
@@ -65,16 +67,24 @@ def _split(call: Call) -> Result:
 def _check(call: Call) -> Result:
     from wheelslim.operations.check import check
 
-    report = check(call.path, call.options, call.progress)
+    report = check(call.path, call.options, call.progress, call.peers)
     return Result(report, list(check_lines(report)), report.warnings, int(not report.ok))
 
 
 def _diff(call: Call) -> Result:
     from wheelslim.operations.diff import diff
 
-    report = diff(Path(call.settings["old"]), call.path, call.options, call.progress)
+    report = diff(call.old, call.path, call.options, call.progress)
     render = diff_markdown if call.settings.get("markdown") else diff_lines
-    return Result(report, list(render(report, call.verbose)))
+    lines = list(render(report, call.verbose))
+    if call.path != Path(call.settings["new"]) or call.old != Path(call.settings["old"]):
+        # The command line does not tell which two these are.
+        lines = (
+            [*lines, ""]
+            if render is diff_markdown
+            else [report.old, f"-> {report.new}", *lines, ""]
+        )
+    return Result(report, lines)
 
 
 def _show(call: Call) -> Result:

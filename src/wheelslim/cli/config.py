@@ -21,7 +21,7 @@ else:
 SWITCHES = ("json", "quiet", "verbose", "markdown")
 _OUTPUT_KEYS = (*SWITCHES, "html")
 _OPPOSITES = {"quiet": "verbose", "verbose": "quiet", "json": "markdown", "markdown": "json"}
-_PATH_KEYS = ("wheel_dir", "debug_dir", "cache_dir", "against", "html")
+_PATH_KEYS = ("wheel_dir", "debug_dir", "cache_dir", "against", "baseline", "html")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Config:
                 values |= override
         if not {**values, **flags}.get("auditwheel"):
             values.pop("auditwheel_args", None)  # they are for the runs that use auditwheel
+        if not {**values, **flags}.get("baseline"):
+            values.pop("max_growth", None)  # likewise
         values["overrides"] = [
             {key: value for key, value in table.items() if key not in flags}
             for table in values.get("overrides", [])

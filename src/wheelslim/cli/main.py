@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
@@ -18,12 +18,14 @@ from typing import Any, NoReturn
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.commands import COMMANDS, Call
 from wheelslim.cli.config import load_config
+from wheelslim.cli.inputs import expand, pair, unclaimed
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.errors import error_lines
 from wheelslim.cli.terminal import emit, progress_for
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
 from wheelslim.reports.base import SCHEMA_VERSION
+from wheelslim.wheel.folders import wheels_in
 
 _WRITERS = ("repair", "split")
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
@@ -37,6 +39,9 @@ class _Run:
         self.settings: Mapping[str, Any] = {"json": "--json" in argv}
         self.reports: list[dict[str, Any]] = []
         self.errors: list[dict[str, Any]] = []
+        self.unpaired: list[Path] = []
+        self.partners: dict[Path, Path] = {}  # of `diff`: the old input for each new one
+        self.peers: list[Path] = []
         self.status = 0
 
     def execute(self, argv: Sequence[str]) -> None:
@@ -46,7 +51,7 @@ class _Run:
         config.options(flags)  # a bad flag is reported once, not for each wheel
         if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)
-        paths = list(_expand(flags.get("wheels") or [flags["new"]]))
+        paths = self._inputs(flags)
         if flags["command"] == "split" and config.options(flags).split.naming == "extras":
             self._one(paths, config.options(flags))  # a release is split as a whole
             return
@@ -69,6 +74,33 @@ class _Run:
                     self._one([path], replace(options, cache_dir=options.cache_dir or cache))
                 except WheelslimError as error:
                     self.fail(error)
+        self._name_unpaired()
+
+    def _inputs(self, flags: Mapping[str, Any]) -> list[Path]:
+        if flags["command"] == "diff":
+            self.partners, self.unpaired = pair(flags["old"], flags["new"])
+            return list(self.partners)
+        paths = expand(flags["wheels"])
+        if flags["command"] == "show" and self.settings.get("html") and len(paths) > 1:
+            raise InputError(f"--html writes the page of one wheel, and there are {len(paths)}")
+        if flags["command"] == "check":
+            # A configured list is for the whole release, even if one wheel of it is checked.
+            folders = () if "require" in flags else dict.fromkeys(path.parent for path in paths)
+            self.peers = list(dict.fromkeys(chain(paths, *map(wheels_in, folders))))
+            for folder in filter(None, map(self.settings.get, ("against", "baseline"))):
+                self.unpaired += unclaimed(wheels_in(Path(folder)), paths)
+        return paths
+
+    def _name_unpaired(self) -> None:
+        for wheel in self.unpaired:
+            _add_to_job_summary(markdown.unpaired(wheel) + "\n\n")
+            if self.settings.get("markdown") and self.settings["command"] == "diff":
+                emit([markdown.unpaired(wheel), ""])
+            else:
+                emit(
+                    [f"wheelslim: warning: {wheel} has no partner, and was not compared"],
+                    sys.stderr,
+                )
 
     def _one(self, paths: Sequence[Path], options: Options) -> None:
         path = paths[0]
@@ -77,7 +109,10 @@ class _Run:
         talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
         try:
             with progress_for(str(path), talkative) as progress:
-                result = COMMANDS[command](Call(paths, options, settings, progress))
+                old = self.partners.get(path, path)
+                result = COMMANDS[command](
+                    Call(paths, options, settings, progress, self.peers, old)
+                )
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:
@@ -113,20 +148,10 @@ class _Run:
                 "command": self.settings.get("command"),
                 "reports": self.reports,
                 "errors": self.errors,
+                "unpaired": list(map(str, self.unpaired)),
             }
             print(json.dumps(document, indent=2), flush=True)
         return self.status
-
-
-def _expand(patterns: Sequence[str]) -> Iterator[Path]:
-    """Expand what the shell did not. A pattern without a match is reported as a missing file."""
-    seen = set()
-    for pattern in patterns:
-        found = [] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-        for path in map(Path, found or [pattern]):
-            if path.absolute() not in seen:
-                seen.add(path.absolute())
-                yield path
 
 
 def _add_to_job_summary(text: str) -> None:

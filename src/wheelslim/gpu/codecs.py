@@ -5,11 +5,11 @@ from __future__ import annotations
 import zlib
 from typing import Literal
 
-import cramjam
 import deflate
 import zstandard
 
 from wheelslim.errors import MalformedError
+from wheelslim.support import lz4_block
 from wheelslim.support.limits import MAX_SLICE_BYTES
 
 Codec = Literal["raw", "lz4", "zstd", "zlib"]  # zlib is for HIP bundles alone
@@ -35,7 +35,7 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
         content = {"lz4": _decode_lz4, "zstd": _decode_zstd, "zlib": _decode_zlib}[codec](
             data, size
         )
-    except (cramjam.DecompressionError, zstandard.ZstdError, zlib.error) as error:
+    except (lz4_block.Lz4Error, zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"a slice's {codec} data does not decompress") from error
     if len(content) != size:
         raise MalformedError(f"a slice's {codec} data does not hold the {size:,} bytes it claims")
@@ -45,8 +45,7 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
 def _decode_lz4(data: bytes, size: int) -> bytes:
     if size > len(data) * _LZ4_MAX_RATIO:
         return b""
-    # With output_len in place of this prefix, cramjam would pad a short block with zeros.
-    return bytes(cramjam.lz4.decompress_block(size.to_bytes(4, "little") + data))
+    return lz4_block.decompress(data, size)
 
 
 def _decode_zstd(data: bytes, size: int) -> bytes:
@@ -74,10 +73,7 @@ def encode_zlib(content: bytes, level: int) -> bytes:
 
 def encode_lz4(content: bytes, level: int) -> bytes:
     """Level 0 is the fast encoder, and the others are LZ4-HC."""
-    mode: Literal["high_compression", "default"] = "high_compression" if level else "default"
-    return bytes(
-        cramjam.lz4.compress_block(content, mode=mode, compression=level or None, store_size=False)
-    )
+    return lz4_block.compress(content, level)
 
 
 def encode_zstd(content: bytes, level: int, whole_window: bool = False) -> bytes:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import concerning
+from wheelslim.gpu.targets import Target
 from wheelslim.inventory.inspection import inspect_input
+from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
-from wheelslim.reports.diff import Change, DiffReport
+from wheelslim.reports.diff import Change, CodecChange, DiffReport
 from wheelslim.sizing.breakdown import member_sizes, target_costs
 from wheelslim.sizing.kernel_table import kernel_table
 from wheelslim.sizing.measure import measure
@@ -31,6 +34,7 @@ class _Side(NamedTuple):
     members: Mapping[str, _Amount]
     targets: Mapping[str, _Amount]
     templates: Mapping[str, _Amount]
+    codecs: Mapping[Target, tuple[str, ...]]
 
 
 def diff(old: Path, new: Path, options: Options, progress: Progress | None = None) -> DiffReport:
@@ -50,6 +54,7 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
         targets=_compare(before.targets, after.targets),
         templates=_compare(before.templates, after.templates),
         gpus=tuple(change for change in changes if change.changed),
+        codecs=_codec_changes(before, after),
     )
 
 
@@ -66,6 +71,26 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
         {source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
         {t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},
         {t.name: _Amount(t.zipped, t.size, t.instantiations) for t in templates},
+        _codecs(inventory),
+    )
+
+
+def _codecs(inventory: Inventory) -> dict[Target, tuple[str, ...]]:
+    found = defaultdict(set)
+    for _, located, slice_ in inventory.slices():
+        if slice_.target:
+            found[slice_.target].add(
+                located.container.codec if slice_.codec == "raw" else slice_.codec
+            )
+    return {target: tuple(sorted(codecs)) for target, codecs in found.items()}
+
+
+def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
+    found = defaultdict(list)
+    for target in sorted(before.codecs.keys() & after.codecs.keys()):
+        found[before.codecs[target], after.codecs[target]].append(str(target))
+    return tuple(
+        CodecChange(old, new, tuple(own)) for (old, new), own in found.items() if old != new
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -114,6 +115,14 @@ class SplitOptions:
     cpu_extra: str = "cpu"
 
 
+class Growth(NamedTuple):
+    """How much larger than its baseline a wheel may be."""
+
+    text: str
+    size: int = 0
+    share: Fraction = Fraction(0)
+
+
 @dataclass(frozen=True)
 class CheckOptions:
     """What `check` demands, beyond a sound wheel."""
@@ -122,6 +131,8 @@ class CheckOptions:
     require: tuple[ArchSpec, ...] = ()
     allow_partial: bool = False
     against: Path | None = None
+    baseline: Path | None = None
+    max_growth: Growth | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -15,6 +16,7 @@ from wheelslim.gpu.archlist import ArchSpec, parse_list
 from wheelslim.options.model import (
     CheckOptions,
     Effort,
+    Growth,
     InputOptions,
     LibraryOptions,
     Naming,
@@ -118,6 +120,18 @@ def _driver(value: Any) -> tuple[int, ...]:
     return tuple(map(int, str(value).split(".")))
 
 
+def _growth(value: Any) -> Growth:
+    text = str(_expect(value, (str, int), "a percentage such as 5%, or a size")).strip()
+    if percentage := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *%", text):
+        return Growth(text, share=Fraction(percentage[1]) / 100)
+    try:
+        return Growth(
+            f"{text} B" if text.isdigit() else text, 0 if text == "0" else parse_size(text)
+        )
+    except InputError as error:
+        raise InputError(f"expected a percentage such as 5%, or a size, not {value!r}") from error
+
+
 def _name(value: Any) -> str:
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.]+[A-Za-z0-9]+)*", _expect(value, str, "a name")):
         raise InputError(
@@ -162,7 +176,7 @@ def _overrides(value: Any) -> tuple[Override, ...]:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("wheel_dir", "debug_dir", "cache_dir", "against"), _path),
+    **dict.fromkeys(("wheel_dir", "debug_dir", "cache_dir", "against", "baseline"), _path),
     **dict.fromkeys(("arch", "drop_arch", "require"), _arch_specs),
     **dict.fromkeys(("in_place", "allow_gpu_loss", "keep_unreachable", "allow_partial"), _boolean),
     **dict.fromkeys(("keep_twins", "remove_signature", "ignore_checksums"), _boolean),
@@ -174,6 +188,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("device_name", "cpu_extra"), _name),
     "min_driver": _driver,
     "max_size": parse_size,
+    "max_growth": _growth,
     "auditwheel_args": _arguments,
     "variants": _variants,
     "overrides": _overrides,

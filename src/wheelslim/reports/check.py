@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from wheelslim.reports.base import Report
 
@@ -11,7 +11,7 @@ from wheelslim.reports.base import Report
 class Finding:
     """One thing that is wrong."""
 
-    check: str  # record, zip, layout, slice, size, gpu, driver or survival
+    check: str  # record, zip, layout, slice, size, gpu, driver, survival, growth or partner
     member: str | None
     message: str
 
@@ -29,3 +29,7 @@ class CheckReport(Report):
     compressed_slices: int
     findings: tuple[Finding, ...]
     warnings: tuple[str, ...] = ()  # what the verdict does not cover
+    against: str | None = None  # the inputs that it was compared with
+    baseline: str | None = None
+    # For a required GPU that another wheel of the same split serves, that wheel.
+    served_elsewhere: dict[str, str] = field(default_factory=dict)

@@ -22,6 +22,15 @@ class Change:
 
 
 @dataclass(frozen=True)
+class CodecChange:
+    """Targets whose slices are compressed in another way."""
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class DiffReport(Report):
     """What differs between two inputs."""
 
@@ -35,3 +44,4 @@ class DiffReport(Report):
     targets: tuple[Change, ...]
     templates: tuple[Change, ...]
     gpus: tuple[GpuChange, ...]
+    codecs: tuple[CodecChange, ...] = ()

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-import cramjam
 import zstandard
 
 from wheelslim.errors import MalformedError
+from wheelslim.support import lz4_block
 from wheelslim.support.limits import MAX_SLICE_BYTES
 from wheelslim.support.spans import Span
 from wheelslim.verify.gpus import Target
@@ -58,12 +58,11 @@ class Slice:
             raise fault
         try:
             if self.codec == "lz4":
-                sized = self.size.to_bytes(4, "little") + stored  # so that nothing is padded
-                content = bytes(cramjam.lz4.decompress_block(sized))
+                content = lz4_block.decompress(stored, self.size)
             else:
                 decoder = zstandard.ZstdDecompressor(max_window_size=2**31)
                 content = decoder.stream_reader(stored, read_across_frames=True).read(self.size + 1)
-        except (cramjam.DecompressionError, zstandard.ZstdError) as error:
+        except (lz4_block.Lz4Error, zstandard.ZstdError) as error:
             raise fault from error
         if len(content) != self.size:
             raise fault

@@ -29,3 +29,7 @@ def check_lines(report: CheckReport) -> Iterator[str]:
             f"{counted(report.libraries, 'library', 'libraries')}, "
             f"{counted(report.compressed_slices, 'compressed slice')}"
         )
+    for other in filter(None, (report.against, report.baseline)):
+        yield from wrapped(printable(f"compared with {other}"))
+    for gpu, wheel in report.served_elsewhere.items():
+        yield from wrapped(printable(f"{gpu} is served by {Path(wheel).name}, of the same split"))

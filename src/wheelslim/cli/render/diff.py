@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from wheelslim.cli.render.layout import (
+    CODECS,
     gpu_runs,
     gpu_table,
     signed,
     sizes,
     status,
     table,
+    wrapped,
 )
 from wheelslim.reports.diff import Change, DiffReport
 from wheelslim.reports.gpus import GpuChange, Standing
@@ -52,9 +54,20 @@ def changed_standings(change: GpuChange) -> tuple[str, str]:
     return detail(change.before, change.after), detail(change.after, change.before)
 
 
+def codec_changes(report: DiffReport) -> Iterator[str]:
+    """As in "raw -> zstd, in sm_80, sm_90"."""
+    for change in report.codecs:
+        old, new = (
+            " and ".join(map(CODECS.__getitem__, own)) for own in (change.before, change.after)
+        )
+        yield f"{old} -> {new}, in {', '.join(change.targets)}"
+
+
 def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
     yield f"size       {sizes(report.size_before, report.size_after)}"
     yield f"installed  {sizes(report.installed_before, report.installed_after)}"
+    for text in codec_changes(report):
+        yield from wrapped(f"codec      {text}", "", " " * 11)
     for heading, changes in diff_sections(report):
         shown = changes if verbose else changes[:_LIST_ROWS]
         yield ""

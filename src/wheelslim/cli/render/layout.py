@@ -1,7 +1,8 @@
-"""Plain-text tables and phrases that fit 80 columns."""
+"""Plain-text tables and phrases that fit the terminal."""
 
 from __future__ import annotations
 
+import shutil
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -12,7 +13,8 @@ from wheelslim.reports.gpus import Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import counted
 
-WIDTH = 80
+CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
+_NARROWEST = 40
 STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}
 PARTS = {
     "host_code": "host code",
@@ -42,6 +44,11 @@ class HasGpu(Protocol):
 Row = TypeVar("Row", bound=HasGpu)
 
 
+def line_width() -> int:
+    """COLUMNS, or the terminal's width, or 80."""
+    return max(_NARROWEST, shutil.get_terminal_size().columns)
+
+
 def table(
     rows: Sequence[Sequence[str]],
     align: str,
@@ -53,7 +60,7 @@ def table(
     rows = [[printable(text) for text in row] for row in rows]  # escapes take room too
     widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
     if flexible is not None:
-        excess = sum(widths) + 2 * len(widths) - WIDTH
+        excess = sum(widths) + 2 * len(widths) - line_width()
         widths[flexible] = max(12, widths[flexible] - max(0, excess))
     cells = (zip(row, align, widths, strict=True) for row in rows)
     return [
@@ -83,7 +90,7 @@ def clipped(items: Sequence[str], separator: str, width: int) -> str:
 def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
     return textwrap.wrap(
         text,
-        WIDTH,
+        line_width(),
         initial_indent=indent,
         subsequent_indent=indent + hanging,
         break_long_words=False,

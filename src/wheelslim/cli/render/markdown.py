@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from wheelslim.cli.render.diff import change_cells, changed_standings, diff_sections
+from wheelslim.cli.render.diff import change_cells, changed_standings, codec_changes, diff_sections
 from wheelslim.cli.render.layout import gpu_runs, shortened, sizes
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.diff import DiffReport
@@ -36,6 +36,7 @@ def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
     yield ""
     yield f"- Size: {sizes(report.size_before, report.size_after)}"
     yield f"- Installed: {sizes(report.installed_before, report.installed_after)}"
+    yield from (f"- Codec: {text}" for text in codec_changes(report))
     if report.gpus:
         rows = gpu_runs(report.gpus, changed_standings, merge=False)
         yield from _table(("GPU", "names", "before", "after"), rows)
@@ -48,6 +49,11 @@ def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
         )
         if len(shown) < len(changes):
             yield from ("", f"And {len(changes) - len(shown):,} more.")
+
+
+def unpaired(wheel: Path) -> str:
+    """A paragraph on a wheel that only one side of a diff has."""
+    return f"{_code(str(wheel))} has no partner, and was not compared."
 
 
 def summary(command: str, wheel: str, lines: Iterable[str]) -> str:

@@ -10,12 +10,13 @@ from itertools import zip_longest
 from pathlib import Path
 
 from wheelslim.cli.render.layout import (
+    CODECS,
     PARTS,
-    WIDTH,
     against_limit,
     clipped,
     gpu_runs,
     gpu_table,
+    line_width,
     shortened,
     status,
     table,
@@ -27,14 +28,13 @@ from wheelslim.reports.show import ShowReport, Suggestion
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted
 
-CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
 _PLACES = {"embedded": "embedded in host data", "archive": "in archives", "file": "loose files"}
 _QUALIFIER = re.compile(r"^void |(?:\w+|\(anonymous namespace\))::")
 _PART_ROWS, _LIST_ROWS, _NAME_WIDTH = 16, 10, 46
 
 
 def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
-    yield shortened(Path(report.wheel).name, WIDTH)
+    yield shortened(Path(report.wheel).name, line_width())
     limit = against_limit(report.size, report.limit, "PyPI's limit")
     yield f"  {human(report.size)} zipped, {human(report.installed)} installed; {limit}"
     if report.kernels:
@@ -52,10 +52,13 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             if verbose:
                 for fatbin in gap.fatbins:
                     yield f"    {fatbin.member} at {fatbin.offset:#x}"
-                    yield from (f"      {shortened(name, WIDTH - 6)}" for name in fatbin.kernels)
+                    yield from (
+                        f"      {shortened(name, line_width() - 6)}" for name in fatbin.kernels
+                    )
             elif kernels:
                 yield shortened(
-                    f"    {counted(len(kernels), 'kernel')}, such as {min(kernels, key=len)}", WIDTH
+                    f"    {counted(len(kernels), 'kernel')}, such as {min(kernels, key=len)}",
+                    line_width(),
                 )
         if len(report.gaps) > 2 and not verbose:
             yield f"  and {counted(len(report.gaps) - 2, 'more such group')}, which -v shows"
@@ -71,7 +74,7 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             yield f"  {command}  saves {human(suggestion.saving)}"
             harmless = f"keeps every GPU and driver, and leaves {human(suggestion.size)}"
             costs = " | ".join(suggestion.costs) or harmless
-            brief = f"    {clipped(costs.split('; '), '; ', WIDTH - 4)}"
+            brief = f"    {clipped(costs.split('; '), '; ', line_width() - 4)}"
             yield from wrapped(costs, "    ") if verbose else [brief]
 
 
