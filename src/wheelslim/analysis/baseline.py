@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from wheelslim.analysis.alternatives import Alternatives, rank
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.gpu import drivers
 from wheelslim.gpu.targets import Gpu
 from wheelslim.options.model import Growth
 from wheelslim.reports.check import Finding
@@ -37,14 +38,16 @@ def standing_findings(before: Coverage, after: Coverage) -> Iterator[Finding]:
         if code.library.name in by_name
     }
     old, new = Alternatives(before), Alternatives(after)
+    # A toolkit that was unknown before and can be read now is no new demand.
+    revealed = set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else set()
     found: dict[Finding, list[Gpu]] = defaultdict(list)
     for gpu in before.listed_gpus():
         findings = [
             finding
             for member, (was, now) in pairs.items()
-            if (finding := _compare(member, was.standing(gpu), now.standing(gpu)))
+            if (finding := _compare(member, was.standing(gpu), now.standing(gpu), revealed))
         ]
-        whole = _compare(None, old.standing(gpu), new.standing(gpu))
+        whole = _compare(None, old.standing(gpu), new.standing(gpu), revealed)
         for finding in findings or filter(None, [whole]):
             found[finding].append(gpu)
     for finding, gpus in found.items():
@@ -52,10 +55,21 @@ def standing_findings(before: Coverage, after: Coverage) -> Iterator[Finding]:
         yield Finding(finding.check, finding.member, message)
 
 
-def _compare(member: str | None, was: Standing, now: Standing) -> Finding | None:
+def _toolkits(coverage: Coverage) -> set[int]:
+    return {located.container.toolkit for code in coverage.codes for located in code.kept}
+
+
+def _compare(
+    member: str | None, was: Standing, now: Standing, revealed: set[int]
+) -> Finding | None:
     if rank(now) < rank(was) or (was.status == now.status and _has_slipped(was, now)):
         return Finding("gpu", member, f"it loaded {_loads(was)}, and now loads {_loads(now)}")
-    if was.status in _RUNNING and was.driver and (now.driver or 0) > was.driver:
+    if (
+        was.status in _RUNNING
+        and was.driver
+        and (now.driver or 0) > was.driver
+        and now.driver not in revealed
+    ):
         message = f"driver {now.driver} is needed, where {was.driver} was enough"
         return Finding("driver", member, message)
     return None

@@ -8,8 +8,8 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.cli.render.layout import PARTS, against_limit, shortened, status
-from wheelslim.cli.render.show import CODECS, gap_text
+from wheelslim.cli.render.layout import CODECS, PARTS, against_limit, shortened, status
+from wheelslim.cli.render.show import gap_text
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.show import ShowReport
 from wheelslim.support.sizes import human
