@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 from support.fatbins import make_fatbin, make_slice
-from support.samples import MEMBER, fatbin, sample_wheel
+from support.samples import MEMBER, fatbin, fixture_wheel, sample_wheel
+from support.twins import cubin_for
 from support.wheels import make_wheel
 
 import wheelslim
@@ -161,3 +162,21 @@ def test_diff_names_a_change_of_codec(cli):
     assert "LZ4 -> zstd, in sm_80, sm_90\n" in cli("diff", old, new).out
     assert "LZ4 -> zstd" in cli("diff", old, new, "--markdown").out
     assert cli("diff", old, old, "--json").document["reports"][0]["codecs"] == []
+
+
+@pytest.mark.parametrize("is_twin", [True, False])
+def test_an_older_cubin_is_worse_unless_it_is_a_twin(is_twin):
+    sm86 = make_slice("sm_86", cubin_for(86))
+    sm89 = make_slice("sm_89", cubin_for(89, kernel=b"scale" if is_twin else b"other"))
+    old = make_wheel(Path("old"), {MEMBER: make_fatbin([sm86, sm89])})
+    new = make_wheel(Path("new"), {MEMBER: make_fatbin([sm86])})
+    assert wheelslim.check(new, baseline=old).ok == is_twin
+    assert [change.gpu for change in wheelslim.diff(old, new).gpus] == ["8.9"] * (not is_twin)
+
+
+def test_require_does_not_apply_to_device_wheels(cli):
+    Path("pyproject.toml").write_text('[tool.wheelslim]\nrequire = ["A100", "H100"]')
+    assert cli("split", fixture_wheel("dist", "plain.so"), "--naming", "extras").status == 0
+    device_wheels = list(Path("wheelhouse").glob("demo_device*"))
+    assert len(device_wheels) > 2
+    assert cli("check", *device_wheels).status == 0

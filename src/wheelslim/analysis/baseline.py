@@ -5,20 +5,20 @@ Kernels and fatbins come and go between builds, so only each GPU's standing is c
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from wheelslim.analysis.alternatives import Alternatives, rank
+from wheelslim.analysis.comparison import revealed_drivers
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.gpu import drivers
 from wheelslim.gpu.targets import Gpu
 from wheelslim.options.model import Growth
 from wheelslim.reports.check import Finding
 from wheelslim.reports.gpus import Standing
 from wheelslim.support.sizes import exact
 from wheelslim.support.wording import counted
-
-_RUNNING = ("native", "jit", "partial")
 
 
 def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Finding]:
@@ -32,53 +32,59 @@ def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Findin
 def standing_findings(before: Coverage, after: Coverage) -> Iterator[Finding]:
     """The GPUs that are served worse or need a newer driver, by library where it has one name."""
     by_name = {name: code for code in after.codes if code.kept for name in code.library.names}
-    pairs = {
-        code.library.name: (before.only(code), after.only(by_name[code.library.name]))
+    libraries = [
+        _Pair(code.library.name, before.only(code), after.only(by_name[code.library.name]))
         for code in before.codes
         if code.library.name in by_name
-    }
-    old, new = Alternatives(before), Alternatives(after)
-    # A toolkit that was unknown before and can be read now is no new demand.
-    revealed = set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else set()
+    ]
+    whole = _Pair(None, before, after)
     found: dict[Finding, list[Gpu]] = defaultdict(list)
     for gpu in before.listed_gpus():
-        findings = [
-            finding
-            for member, (was, now) in pairs.items()
-            if (finding := _compare(member, was.standing(gpu), now.standing(gpu), revealed))
-        ]
-        whole = _compare(None, old.standing(gpu), new.standing(gpu), revealed)
-        for finding in findings or filter(None, [whole]):
+        findings = list(filter(None, (library.compare(gpu) for library in libraries)))
+        for finding in findings or filter(None, [whole.compare(gpu)]):
             found[finding].append(gpu)
     for finding, gpus in found.items():
         message = f"{finding.message}, on {'; '.join(map(str, gpus))}"
         yield Finding(finding.check, finding.member, message)
 
 
-def _toolkits(coverage: Coverage) -> set[int]:
-    return {located.container.toolkit for code in coverage.codes for located in code.kept}
+class _Pair:
+    """A library, or with no member the whole input, in both builds."""
+
+    def __init__(self, member: str | None, before: Coverage, after: Coverage) -> None:
+        self.member, self.before, self.after = member, Alternatives(before), Alternatives(after)
+        self.revealed = revealed_drivers(before, after)
+
+    @cached_property
+    def _before_without_twins(self) -> Alternatives:
+        return Alternatives(self.before.coverage.without_twins())
+
+    def compare(self, gpu: Gpu) -> Finding | None:
+        was, now = self.before.standing(gpu), self.after.standing(gpu)
+        is_older = (
+            was.status == now.status == "native"
+            and _newest(now) < _newest(was)
+            and _newest(now) < _newest(self._before_without_twins.standing(gpu))
+        )
+        if is_older or rank(now) < rank(was) or _has_slipped(was, now):
+            message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
+            return Finding("gpu", self.member, message)
+        if was.driver and (now.driver or 0) > was.driver and now.driver not in self.revealed:
+            message = f"driver {now.driver} is needed, where {was.driver} was enough"
+            return Finding("driver", self.member, message)
+        return None
 
 
-def _compare(
-    member: str | None, was: Standing, now: Standing, revealed: set[int]
-) -> Finding | None:
-    if rank(now) < rank(was) or (was.status == now.status and _has_slipped(was, now)):
-        return Finding("gpu", member, f"it loaded {_loads(was)}, and now loads {_loads(now)}")
-    if (
-        was.status in _RUNNING
-        and was.driver
-        and (now.driver or 0) > was.driver
-        and now.driver not in revealed
-    ):
-        message = f"driver {now.driver} is needed, where {was.driver} was enough"
-        return Finding("driver", member, message)
-    return None
+def _newest(standing: Standing) -> int:
+    """The highest architecture among the cubins that are loaded."""
+    return max(map(int, re.findall(r"sm_(\d+)", " ".join(standing.targets))), default=0)
 
 
 def _has_slipped(was: Standing, now: Standing) -> bool:
     """Whether fatbins that ran are missing, or that were native need JIT."""
     lost = now.missing > was.missing and now.native + now.jit < was.native + was.jit
-    return lost or (now.jit > was.jit and now.native < was.native)
+    slower = now.jit > was.jit and now.native < was.native
+    return was.status == now.status and (lost or slower)
 
 
 def _loads(standing: Standing) -> str:

@@ -69,10 +69,14 @@ def _driver_rise(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[int, int]
         sorted((service.driver for service in side.services(gpu) if service.runs), reverse=True)
         for side in (before, after)
     )
-    # A toolkit that was unknown before and can be read now is no new demand.
-    revealed = set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else ()
+    revealed = revealed_drivers(before, after)
     pairs = zip(had, needs, strict=False)
     return next(((old, new) for old, new in pairs if new > old and new not in revealed), None)
+
+
+def revealed_drivers(before: Coverage, after: Coverage) -> set[int]:
+    """The drivers of toolkits that were unknown before and can be read now: no new demand."""
+    return set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else set()
 
 
 def _toolkits(coverage: Coverage) -> set[int]:

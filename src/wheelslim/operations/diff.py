@@ -42,7 +42,6 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
     with concerning(new), open_workspace(options.jobs, progress) as workspace:
         before, after = _measure(old, workspace), _measure(new, workspace)
     gpus = sorted({*before.coverage.gpus, *after.coverage.gpus})
-    changes = after.coverage.changes_from(before.coverage, gpus)
     return DiffReport(
         old=str(old),
         new=str(new),
@@ -53,7 +52,7 @@ def diff(old: Path, new: Path, options: Options, progress: Progress | None = Non
         members=_compare(before.members, after.members, exact=True),
         targets=_compare(before.targets, after.targets),
         templates=_compare(before.templates, after.templates),
-        gpus=tuple(change for change in changes if change.changed),
+        gpus=after.coverage.code_changes_from(before.coverage, gpus),
         codecs=_codec_changes(before, after),
     )
 
