@@ -10,7 +10,11 @@ from wheelslim.gpu.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.sources import WheelSource
 from wheelslim.plan.model import Plan
+from wheelslim.plan.removals import removals
+from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
+from wheelslim.verify.libraries import STAGE
+from wheelslim.verify.removals import RemovalVerifier, check_removal
 from wheelslim.verify.request import Architecture, InputWheel, LibraryRequest, WheelRequest
 from wheelslim.verify.verifier import Verifier
 
@@ -19,7 +23,7 @@ def verifier_for(source: WheelSource, inventory: Inventory, workspace: Workspace
     """The verifier of the wheels made from `source`, whose libraries it need not unpack again."""
     unpacked = {name: library.data for library in inventory.libraries for name in library.names}
     wheel = InputWheel(source.path.name, source.archive.data, unpacked)
-    return Verifier(wheel, workspace.workers, workspace.new_path)
+    return RemovalVerifier(wheel, workspace.workers, workspace.new_path)
 
 
 def wheel_request(package: Package) -> WheelRequest:
@@ -30,7 +34,27 @@ def wheel_request(package: Package) -> WheelRequest:
         if not plan.left_alone and (plan.library.containers or plan in package.build.rewritten)
         for name in plan.names
     }
-    return WheelRequest(package.file_name, libraries, written=package.written)
+    # What --remove does not name has to be proved a file of code that the options give up.
+    libraries = {name: own for name, own in libraries.items() if name not in package.removed}
+    libraries |= _requests_for_code(package.plan, package.removed)
+    return WheelRequest(package.file_name, libraries, package.written, package.removed)
+
+
+def verify_removed_files(plan: Plan, workers: Workers) -> None:
+    """Raise `VerificationError` unless the options allow all that a plan removes from a folder."""
+    source, requests = plan.inventory.source, _requests_for_code(plan, removals(plan).names)
+    workers.map(
+        STAGE,
+        lambda name: check_removal(name, b"".join(source.chunks(name)), requests[name]),
+        list(requests),
+        lambda name: 2 * source.files[name].size,
+    )
+
+
+def _requests_for_code(plan: Plan, removed: Iterable[str]) -> dict[str, LibraryRequest]:
+    slimming = plan.slimming
+    unnamed = (name for name in removed if not slimming.removes(name) or slimming.excludes(name))
+    return {name: library_request(plan, name) for name in sorted(unnamed)}
 
 
 def library_request(plan: Plan, member: str) -> LibraryRequest:

@@ -19,7 +19,7 @@ from support.wheels import DEMO_WHEEL
         ("repair WHEEL --max-size 100.5", 2, "is not a size"),
         ("repair WHEEL --max-size 100", 1, "Did you mean 100MiB?"),
         ("diff dist missing", 2, "no such file"),
-        ("repair demo-1.0.tar.gz", 2, "does not end in .whl"),
+        ("repair demo-1.0.tar.gz", 2, "neither a wheel nor"),
         ("check WHEEL --require V100", 1, "cannot run it: it holds sm_75"),
     ],
 )

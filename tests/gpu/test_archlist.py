@@ -67,7 +67,7 @@ def test_spelling(text, expected):
         "8.0+",
         "gfx",
         "gfx90a:",
-        "native",
+        "natively",
         "arch=compute_80",
         "RTX 2000",
         "nvidia",

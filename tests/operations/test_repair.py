@@ -50,6 +50,11 @@ def test_a_dry_run_reports_the_real_size_and_writes_nothing(wheel, demo, tmp_pat
     assert wheel.read_bytes() == DEMO_WHEEL.read_bytes()
 
 
+def test_a_dry_run_overwrites_nothing_and_so_is_not_refused(wheel):
+    assert wheelslim.repair(wheel, wheel_dir=".", dry_run=True).changed
+    assert wheel.read_bytes() == DEMO_WHEEL.read_bytes()
+
+
 def test_in_place_replaces_the_input_and_keeps_its_mode(wheel, demo, tmp_path):
     wheel.chmod(0o640)
     mode = wheel.stat().st_mode

@@ -4,26 +4,38 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from wheelslim.build.model import BuiltLibrary, Package
 from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
+from wheelslim.plan.removals import removals
 from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport
 from wheelslim.sizing.savings import SavingsEstimator
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
+from wheelslim.support.spans import total_size
 from wheelslim.support.wording import counted
 from wheelslim.support.workers import Workers
 from wheelslim.verify.proof import Verification
+
+
+class _SavingsOnDisk(SavingsEstimator):
+    """Where nothing is zipped, bytes cost their number, and none has to be read."""
+
+    def __init__(self, workers: Workers) -> None:
+        super().__init__(workers)
+        self._zipped = cache(total_size)
 
 
 class RepairReporter:
     """Reports on the outputs of one run."""
 
     def __init__(self, workers: Workers, dry_run: bool) -> None:
-        self._savings, self._dry_run = SavingsEstimator(workers), dry_run
+        self._zipped, self._on_disk = SavingsEstimator(workers), _SavingsOnDisk(workers)
+        self._dry_run = dry_run
 
     def report(
         self,
@@ -35,7 +47,7 @@ class RepairReporter:
     ) -> RepairReport:
         """The report on a verified package. `warnings` are added to those that it finds."""
         plan, build, inventory = package.plan, package.build, package.plan.inventory
-        limit = plan.slimming.max_size or PYPI_LIMIT
+        limit = (plan.slimming.max_size or PYPI_LIMIT) if inventory.source.is_zipped else 0
         left_alone = {**inventory.left_alone}
         left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
         return RepairReport(
@@ -49,8 +61,8 @@ class RepairReporter:
             installed_before=inventory.source.installed_size,
             installed_after=package.installed_size,
             limit=limit,
-            room=limit - package.size,
-            savings=self._savings.savings(package),
+            room=limit - package.size if limit else 0,
+            savings=self._savings(package),
             zstd_saving=sum(
                 encoded.zstd_saving * len(built.plan.names)
                 for built in build.libraries
@@ -60,26 +72,53 @@ class RepairReporter:
             driver_after=build.coverage.oldest_driver(),
             given_up=tuple(map(str, sorted(plan.given_up))),
             gpus=build.coverage.changes_from(plan.before, inventory.gpus),
-            libraries=tuple(_library_report(built, package) for built in build.libraries),
-            left_alone={name: str(reason) for name, reason in left_alone.items()},
+            libraries=tuple(
+                _library_report(built, package)
+                for built in build.libraries
+                if not package.removed.issuperset(built.plan.names)
+            ),
+            left_alone={n: str(why) for n, why in left_alone.items() if n not in package.removed},
             verified=proof,
             warnings=(
                 *package.warnings,
                 *_outdated_digests(package),
                 *plan_warnings(plan, build.coverage),
+                *_removed_code(package),
                 *warnings,
             ),
+            removed=tuple(sorted(package.removed)),
+        )
+
+    def _savings(self, package: Package) -> dict[str, int]:
+        source, code = package.plan.inventory.source, removals(package.plan).code
+        savings = (self._zipped if source.is_zipped else self._on_disk).savings(package)
+        savings.setdefault("removed", 0)
+        for name in package.removed:
+            size = source.files[name].stored_size
+            savings["architectures" if name in code else "removed"] += size
+            savings["repacking"] -= size
+        return savings
+
+
+def _removed_code(package: Package) -> Iterator[str]:
+    files = removals(package.plan).code
+    if found := [code for name in sorted(package.removed) for code in files.get(name, ())]:
+        yield (
+            f"removed {describe(found)}; no GPU that is kept could run them, "
+            "but the package may look for them by name"
         )
 
 
 def _library_report(built: BuiltLibrary, package: Package) -> LibraryReport:
-    plan, old = built.plan, package.plan.inventory.source.files[built.plan.name]
+    plan = built.plan
+    name, *duplicates = (name for name in plan.names if name not in package.removed)
+    old = package.plan.inventory.source.files[name]
     return LibraryReport(
-        member=plan.name,
-        duplicates=plan.names[1:],
+        member=name,
+        duplicates=tuple(duplicates),
         changed=built.rewritten is not None,
         size_before=old.stored_size,
-        size_after=package.stored_sizes[plan.name],
+        size_after=package.stored_sizes[name],
         installed_before=old.size,
         installed_after=len(built.rewritten.content.data) if built.rewritten else old.size,
         slices_before=len(plan.slices),
@@ -98,7 +137,7 @@ def _notes(built: BuiltLibrary) -> Iterator[str]:
         yield from outcome.notes
         if outcome.zeroed >= MIB // 16:
             zeroed = human(outcome.zeroed)
-            yield f"{zeroed} of freed space could not be cut out safely, and is zeroed"
+            yield f"{zeroed} that was freed stays in the file, zeroed; zeros compress to nothing"
     if library.host and library.host.external_code:
         yield library.host.external_code
     if library.unmanaged:
@@ -107,7 +146,7 @@ def _notes(built: BuiltLibrary) -> Iterator[str]:
         fatbins = counted(strays, "fatbin")
         yield f"{fatbins} outside the usual sections: edited only for --arch and --drop-arch"
     if debug := sum(encoded.debug_kept for encoded in built.encoded.values()):
-        yield f"{human(debug)} of device debug info is kept (untested from sm_100 up)"
+        yield f"{human(debug)} of device debug info stays: it is stripped only below sm_100"
 
 
 def opaque_notes(library: Library) -> Iterator[str]:
@@ -120,6 +159,8 @@ def opaque_notes(library: Library) -> Iterator[str]:
 def _outdated_digests(package: Package) -> Iterator[str]:
     vouchers = package.plan.inventory.vouchers
     for name in (name for plan in package.build.rewritten for name in plan.names):
+        if name in package.removed:
+            continue
         if voucher := vouchers.binding.get(name):
             yield f"{name} was edited, although {voucher}"
         if sbom := vouchers.sboms.get(name):

@@ -18,6 +18,7 @@ from wheelslim.gpu.encoding import Encoded
 from wheelslim.gpu.model import Slice
 from wheelslim.options.model import Effort
 from wheelslim.plan.model import LibraryPlan, Plan, Setbacks
+from wheelslim.plan.removals import removals, without
 from wheelslim.support.spans import Piece, Span, total_size
 
 
@@ -64,7 +65,7 @@ class BuiltLibrary:
     encoded: Mapping[tuple[Slice, ...], Encoded]  # by batch; empty if it was left alone
     rewritten: Rewritten | None = None  # None if nothing changed
 
-    @property
+    @cached_property
     def code(self) -> DeviceCode:
         """Its device code as it now is."""
         return self.plan.after.recoded(self.rewritten.codecs if self.rewritten else {})
@@ -85,7 +86,17 @@ class Build:
     @cached_property
     def coverage(self) -> Coverage:
         """How the result serves each GPU."""
-        return Coverage.of(self.plan.inventory, (built.code for built in self.libraries))
+        rest = without(self.plan, removals(self.plan).names)
+        staying = set(rest.libraries)
+        return Coverage.of(rest.inventory, (b.code for b in self.libraries if b.plan in staying))
+
+    def discarding(self, removed: frozenset[str]) -> Build:
+        """The same, without the edits of libraries whose every copy is removed."""
+        libraries = tuple(
+            BuiltLibrary(built.plan, {}) if removed.issuperset(built.plan.names) else built
+            for built in self.libraries
+        )
+        return Build(self.plan, libraries) if removed else self
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +107,11 @@ class Package:
     file_name: str
     pieces: tuple[Piece, ...]
     installed_size: int
-    stored_sizes: Mapping[str, int]  # by the members' names in the input
+    stored_sizes: Mapping[str, int]  # by the names in the input; a removed member's old size
     written: Mapping[str, bytes]  # members other than libraries that were added or replaced
     changed: bool
     warnings: tuple[str, ...]
+    removed: frozenset[str] = frozenset()  # members of the input that it lacks
 
     @property
     def plan(self) -> Plan:

@@ -25,21 +25,14 @@ class Staging:
     def add(self, destination: Path, chunks: Iterable[bytes]) -> Path:
         """Write a file that is to become `destination`. Returns its temporary path."""
         if self._rehearsal:
-            write_file(temporary := _temporary_name(self._rehearsal / "dry-run"), chunks)
+            write_file(temporary := temporary_name(self._rehearsal / "dry-run"), chunks)
             return temporary
         folder = destination.parent
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is not a folder")
         folder.mkdir(parents=True, exist_ok=True)
-        temporary = self.files[destination] = _temporary_name(destination)
-        try:
-            with temporary.open("xb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            error.filename = str(folder)
-            raise
+        temporary = self.files[destination] = temporary_name(destination)
+        write_durably(temporary, chunks)
         if destination.is_file():
             shutil.copymode(destination, temporary)
         return temporary
@@ -69,14 +62,27 @@ class Staging:
                 temporary.unlink()
 
 
-def _temporary_name(destination: Path) -> Path:
-    return destination.with_name(f".wheelslim-{secrets.token_hex(8)}.partial")
+def temporary_name(destination: Path, token: str = "") -> Path:
+    """A hidden name beside `destination`, with a random token unless one is given."""
+    return destination.with_name(f".wheelslim-{token or secrets.token_hex(8)}.partial")
+
+
+def write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
+    """Write a new file through to the disk, so that renaming it survives a power cut."""
+    try:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = str(path.parent)
+        raise
 
 
 def _back_up(destination: Path) -> Path | None:
     if not destination.is_file():
         return None
-    backup = _temporary_name(destination)
+    backup = temporary_name(destination)
     try:
         os.link(destination, backup)
     except OSError:

@@ -12,6 +12,7 @@ from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.sources import WheelSource
 from wheelslim.options.model import LEVELS, Effort
 from wheelslim.plan.model import LibraryPlan
+from wheelslim.plan.removals import removals
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workspace import Workspace
 from wheelslim.wheel import pypi, record
@@ -51,9 +52,11 @@ class WheelDestination(Destination):
         is_stale = bool(audit.problems or audit.untidy)
         needs_mending = is_stale or not self._archive.names_are_flagged
         needs_mending = needs_mending or bool(pypi.zip_violations(self._archive.data))
-        members, digests = self._members(build)
+        removed = removals(build.plan).names
+        build = build.discarding(removed)
+        members, digests = self._members(build, removed)
         changed = members != self._archive.members or needs_mending
-        if build.rewritten or identity.contents or is_stale:
+        if build.rewritten or identity.contents or is_stale or removed:
             members = self._with_record(members, digests)
         members = {old: replace(new, name=identity.path(old)) for old, new in members.items()}
         if changed and not pypi.bomb_shortfall(source.size, source.installed_size):
@@ -63,10 +66,12 @@ class WheelDestination(Destination):
             identity.file_name,
             zipped(members, self._date_time) if changed else (self._archive.data,),
             sum(member.size for member in members.values()),
-            {name: len(member.data) for name, member in members.items()},
+            {name: len(member.data) for name, member in members.items()}
+            | {name: source.files[name].stored_size for name in removed},
             identity.contents,
             changed,
             warnings=(),
+            removed=removed,
         )
         if package.size > source.size:
             self._refuse_growth(package, may_grow=needs_mending or bool(identity.contents))
@@ -81,14 +86,18 @@ class WheelDestination(Destination):
         limits = {content: self._old_size(plan) for plan, content in libraries.items()}
         return self._deflater.deflate_within(limits, LEVELS[effort].deflate)
 
-    def _members(self, build: Build) -> tuple[dict[str, Member], dict[str, bytes]]:
+    def _members(
+        self, build: Build, removed: frozenset[str]
+    ) -> tuple[dict[str, Member], dict[str, bytes]]:
         """The entries and their digests, by their names in the input."""
-        slimming, members = build.plan.slimming, dict(self._archive.members)
+        slimming = build.plan.slimming
+        members = {name: old for name, old in self._archive.members.items() if name not in removed}
         libraries = {plan: new.content for plan, new in build.rewritten.items()}
         written = {
             n: Content.of(Span.of_bytes(data)) for n, data in self._identity.contents.items()
         }
-        contents = {name: new for plan, new in libraries.items() for name in plan.names} | written
+        contents = {name: new for plan, new in libraries.items() for name in plan.names}
+        contents = {name: new for name, new in contents.items() if name not in removed} | written
         unedited = {
             name: self._unpacked(member, build.plan.inventory.digests)
             for name, member in members.items()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from wheelslim.errors import InputError
 from wheelslim.gpu import products
@@ -45,6 +47,7 @@ _NVCC_SYNTAX = re.compile(
     r"|arch=compute_\d+[af]?(?=,\s*code=)|code=|--?(?:arch|gpu-architecture)[=\s]\s*(?=all))",
     re.IGNORECASE,
 )
+_NATIVE = re.compile(r"(?<![\w-])(?:--?(?:arch|gpu-architecture)[=\s]\s*)?native(?![\w+-])", re.I)
 _QUOTING = re.compile(r"""[\[\]"'\\]""")
 _LONGEST_NAME = 5  # words
 
@@ -84,6 +87,60 @@ class ArchSpec:
 def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]:
     """The specs of a list, given as one text or as its items."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
+    if not _NATIVE.search(text):
+        return _parse(text)
+    others = _NATIVE.sub("", text)
+    return _WithNative(_parse(others) if re.search(r"\w", others) else ())
+
+
+class _WithNative(tuple[ArchSpec, ...]):
+    """A list that names `native`. The machine is asked only once the list is looked into.
+
+    A configuration file is checked whole, also for commands and machines that have no use for it.
+    """
+
+    def __iter__(self) -> Iterator[ArchSpec]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._specs[index]
+
+    def __contains__(self, spec: object) -> bool:
+        return spec in self._specs
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other)
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self)
+
+    def __eq__(self, other: object) -> bool:
+        return self._specs == (tuple(other) if isinstance(other, tuple) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._specs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @cached_property
+    def _specs(self) -> tuple[ArchSpec, ...]:
+        from wheelslim.gpu.native import native_gpus
+
+        gpus = native_gpus()
+        # Beside an NVIDIA card, a CPU's built-in AMD graphics need not be served.
+        is_mixed = len({gpu.vendor for gpu in gpus}) > 1
+        own = (ArchSpec(gpu.id, gpu, exact=gpu.vendor == AMD, optional=is_mixed) for gpu in gpus)
+        return (*super().__iter__(), *own)
+
+
+def _parse(text: str) -> tuple[ArchSpec, ...]:
     specs: list[ArchSpec] = []
     for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
         words = products.trimmed(group).split()
@@ -119,7 +176,7 @@ def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
         return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
-    names = (*products.BY_NAME, *map(str.title, _GENERATIONS))
+    names = ("native", *products.BY_NAME, *map(str.title, _GENERATIONS))
     known = {products.squeezed(name): name for name in names}
     close = difflib.get_close_matches(products.squeezed(word), known, n=1)
     guess = f"Did you mean {known[close[0]]}? " if close else ""

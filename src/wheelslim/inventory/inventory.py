@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from wheelslim.gpu.targets import Gpu, gpus_for
 from wheelslim.inventory.left_alone import LeftAlone
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.sources import Source
-from wheelslim.inventory.unmanaged import UnmanagedCode
+from wheelslim.inventory.unmanaged import UnmanagedCode, is_code_file_name
 from wheelslim.inventory.vouchers import Vouchers
 from wheelslim.wheel.names import platform_is_arm
 
@@ -49,6 +50,29 @@ class Inventory:
     def unmanaged(self) -> tuple[UnmanagedCode, ...]:
         """All the device code outside containers."""
         return (*(code for lib in self.libraries for code in lib.unmanaged), *self.loose_code)
+
+    @cached_property
+    def code_files(self) -> Mapping[str, Sequence[UnmanagedCode]]:
+        """The members that are nothing but device code, all of it for known targets."""
+        found = defaultdict(list)
+        for code in self.loose_code:
+            if code.place == "file" and is_code_file_name(code.member):
+                found[code.member].append(code)
+        return {name: own for name, own in found.items() if all(code.target for code in own)}
+
+    @property
+    def has_device_code(self) -> bool:
+        """Whether any was found, in containers or outside them."""
+        return bool(self.unmanaged) or any(library.containers for library in self.libraries)
+
+    def without(self, names: frozenset[str]) -> Inventory:
+        """The same, less the libraries and the code of these members."""
+        return replace(
+            self,
+            libraries=tuple(lib for lib in self.libraries if not names.issuperset(lib.names)),
+            left_alone={name: why for name, why in self.left_alone.items() if name not in names},
+            loose_code=tuple(code for code in self.loose_code if code.member not in names),
+        )
 
     def slices(self) -> Iterator[tuple[Library, LocatedContainer, Slice]]:
         """Every slice, with its library and container."""

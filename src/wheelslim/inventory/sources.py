@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
+import re
+import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.inventory.folder_walk import Listing, walk
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.wheel import record
 from wheelslim.wheel.archive import Archive, open_archive, open_input
+from wheelslim.wheel.installed import is_ledger
 from wheelslim.wheel.names import platform_tags
+
+_VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
+_LONGEST_CHAIN = 40  # of symbolic links, as in Linux
 
 
 class StoredFile(NamedTuple):
@@ -25,6 +36,7 @@ class StoredFile(NamedTuple):
 class Source(ABC):
     """An input: some files, each under a name."""
 
+    noun: str  # what messages call it
     path: Path
     size: int
     files: Mapping[str, StoredFile]
@@ -50,6 +62,23 @@ class Source(ABC):
         """Where a member lies on disk, if it needs no unpacking."""
         return None
 
+    @cached_property
+    def link_targets(self) -> Mapping[str, str]:
+        """By symbolic link, the member that it names, for those that name one."""
+        links = (name for name, file in self.files.items() if file.is_link)
+        targets = {name: self._link_target(name) for name in links}
+        return {name: target for name, target in targets.items() if target in self.files}
+
+    def _link_target(self, name: str) -> str:
+        text = next(self.chunks(name), b"").decode(errors="replace")
+        return posixpath.normpath(posixpath.join(posixpath.dirname(name), text))
+
+    def final_target(self, name: str) -> str:
+        """The member itself, or the one that its symbolic links lead to."""
+        for _ in range(_LONGEST_CHAIN if name in self.link_targets else 0):
+            name = self.link_targets.get(name, name)
+        return name
+
     @abstractmethod
     def unversioned(self, name: str) -> str:
         """The name under which a member meets its counterpart in another version."""
@@ -57,6 +86,8 @@ class Source(ABC):
 
 class WheelSource(Source):
     """A wheel."""
+
+    noun = "wheel"
 
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
@@ -86,21 +117,80 @@ class WheelSource(Source):
         return self._audit
 
 
-class FileSource(Source):
-    """One library by itself."""
+class DiskSource(Source):
+    """Files that lie unpacked, under the folder `root`."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self.path, self.size = path, size
-        self.files = {path.name: StoredFile(size, size)}
+    def __init__(self, path: Path, root: Path, listing: Listing) -> None:
+        self.path, self.root, self.listing = path, root, listing
+        self.files = {
+            name: StoredFile(status.st_size, status.st_size, stat.S_ISLNK(status.st_mode))
+            for name, status in listing.files.items()
+        }
+        self.size = self.installed_size
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        return Span.of_file(self.path).chunks()
+        if self.files[name].is_link:
+            return iter([os.fsencode((self.root / name).readlink())])
+        return Span.of_file(self.root / name).chunks()
 
-    def path_of(self, name: str) -> Path:
-        return self.path
+    def path_of(self, name: str) -> Path | None:
+        return None if self.files[name].is_link else self.root / name
+
+    def status(self, name: str) -> os.stat_result:
+        """A member's status when it was listed."""
+        return self.listing.files[name]
+
+    def link_groups(self, names: Iterable[str]) -> list[list[str]]:
+        """These members, with those together that are hard links to one another."""
+        groups = defaultdict(list)
+        for name in names:
+            status = self.status(name)
+            groups[(status.st_dev, status.st_ino) if status.st_nlink > 1 else name].append(name)
+        return list(groups.values())
+
+    @abstractmethod
+    def covers(self, name: str) -> bool:
+        """Whether a file of this name would be a member, if it were there."""
+
+
+class FileSource(DiskSource):
+    """One library by itself."""
+
+    noun = "library"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, path.parent.resolve(), Listing({path.name: path.stat()}))
+
+    def covers(self, name: str) -> bool:
+        return name in self.files
 
     def unversioned(self, name: str) -> str:
         return "(library)"
+
+
+class FolderSource(DiskSource):
+    """A folder, such as an installed environment, with all that lies in it."""
+
+    noun = "folder"
+    platform = "any"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, path.resolve(), walk(path.resolve()))
+        self.rewritten = frozenset(
+            name for name, file in self.files.items() if is_ledger(name) and not file.is_link
+        )
+
+    def covers(self, name: str) -> bool:
+        return not any(f"{name}/".startswith(f"{other}/") for other in self.listing.skipped)
+
+    def _link_target(self, name: str) -> str:
+        link = self.root / name
+        target = link.parent / link.readlink()
+        target = Path(os.path.realpath(target.parent), target.name)
+        return target.relative_to(self.root).as_posix() if self.root in target.parents else ""
+
+    def unversioned(self, name: str) -> str:
+        return _VERSION.sub("-*", name)
 
 
 def open_wheel(path: Path, workspace: Workspace) -> WheelSource:
@@ -109,7 +199,15 @@ def open_wheel(path: Path, workspace: Workspace) -> WheelSource:
 
 
 def open_source(path: Path, workspace: Workspace) -> Source:
-    """Open a wheel or a library, whichever the file is."""
-    with open_input(path) as (file, size):
-        is_wheel = path.suffix == ".whl" or file.read(0, 2) == b"PK"
-    return open_wheel(path, workspace) if is_wheel else FileSource(path, size)
+    """Open a wheel, a library or a folder, whichever lies at `path`."""
+    if is_wheel(path):
+        return open_wheel(path, workspace)
+    return FolderSource(path) if path.is_dir() else FileSource(path)
+
+
+def is_wheel(path: Path) -> bool:
+    """Whether the input is to be read as a wheel. Raises `InputError` if it cannot be read."""
+    if path.is_dir():
+        return False
+    with open_input(path) as (file, _):
+        return path.suffix == ".whl" or file.read(0, 2) == b"PK"

@@ -20,6 +20,7 @@ _PLACES = {
     "archive": "in static archives or object files",
     "file": "in files of their own",
 }
+_CODE_SUFFIXES = (".cubin", ".ptx", ".hsaco", ".co")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class UnmanagedCode:
     def may_run_on(self, gpu: Gpu) -> bool:
         """Whether `gpu` could run it, were the package to pick it."""
         return self.vendor == gpu.vendor and (not self.target or bool(choose((self.target,), gpu)))
+
+
+def is_code_file_name(name: str) -> bool:
+    """Whether a member's name says that it is device code, and not a source that quotes some."""
+    return name.lower().endswith(_CODE_SUFFIXES)
 
 
 def find_unmanaged(member: str, place: Place, parts: Iterable[Span]) -> tuple[UnmanagedCode, ...]:

@@ -7,28 +7,33 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.service import Regression
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpu import scan
 from wheelslim.gpu.archlist import ArchSpec
 from wheelslim.gpu.targets import Gpu, spell_targets
 from wheelslim.inventory.left_alone import Cause
+from wheelslim.inventory.sources import FolderSource
 from wheelslim.plan.intent import Intent, intent_for
 from wheelslim.plan.model import LibraryPlan, Plan
+from wheelslim.plan.removal_refusals import refuse_harmful_removals, refuse_lost_gpus
+from wheelslim.plan.removals import removals, without
 from wheelslim.support.wording import spell_kernels
 
 
 def refuse_if_harmful(plan: Plan) -> None:
     """Raise an error that says why, unless the plan may be built."""
-    _refuse_malformed(plan)
+    refuse_harmful_removals(plan)
+    plan = without(plan, removals(plan).named)
+    refuse_malformed(plan)
     _refuse_unmet_arch(plan)
     _refuse_unmet_require(plan)
     if not plan.slimming.defaults.allow_gpu_loss:
         _refuse_gpu_loss(plan)
 
 
-def _refuse_malformed(plan: Plan) -> None:
+def refuse_malformed(plan: Plan) -> None:
+    """Raise an error if architectures are to be chosen in a library that cannot be read."""
     for library in plan.libraries:
         reason, options = library.left_alone, library.options
         is_malformed = reason and reason.cause is Cause.MALFORMED
@@ -47,22 +52,27 @@ def _may_hold_code(plan: LibraryPlan) -> bool:
 
 
 def _refuse_unmet_arch(plan: Plan) -> None:
+    # One of many wheels may well be pure Python, but a folder without device code is a mistake.
+    if not plan.inventory.has_device_code and not isinstance(plan.inventory.source, FolderSource):
+        return
     groups = defaultdict(list)
     for library in plan.libraries:
         if library.library.containers:
             groups[library.options.arch].append(library)
     for arch, libraries in (groups or {plan.slimming.defaults.arch: []}).items():
         group = replace(plan, libraries=tuple(libraries))
-        _require_served(group.before, arch)
+        _require_served(group, arch)
         keeps_code = any(slices for code in group.after.codes for slices in code.kept.values())
-        if arch and not keeps_code and not plan.inventory.unmanaged:
+        removed = removals(plan).code
+        keeps_files = any(code.member not in removed for code in plan.inventory.unmanaged)
+        if arch and not keeps_code and not keeps_files:
             spelt = ",".join(dict.fromkeys(spec.text for spec in arch))
             raise RequirementError(f"--arch {spelt} would leave no device code at all")
 
 
 def _refuse_unmet_require(plan: Plan) -> None:
     required = plan.slimming.defaults.require
-    _require_served(plan.before, [replace(spec, real=True) for spec in required])
+    _require_served(plan, [replace(spec, real=True) for spec in required])
     for library in plan.libraries:
         kept = set(library.after.slices())
         for spec in required:
@@ -73,12 +83,13 @@ def _refuse_unmet_require(plan: Plan) -> None:
                 )
 
 
-def _require_served(coverage: Coverage, specs: Iterable[ArchSpec]) -> None:
+def _require_served(plan: Plan, specs: Iterable[ArchSpec]) -> None:
+    coverage, noun = plan.before, plan.inventory.source.noun
     for spec in specs:
         statuses = (coverage.standing(gpu).status for gpu in spec.gpus)
         if spec.real and not spec.optional and all(status == "cannot-run" for status in statuses):
             held = coverage.spell_code()
-            raise RequirementError(f"{spec.gpu} cannot run this wheel, which holds {held}")
+            raise RequirementError(f"{spec.gpu} cannot run this {noun}, which holds {held}")
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:
@@ -90,12 +101,7 @@ def _refuse_gpu_loss(plan: Plan) -> None:
             is_kept = gpu.is_listed and intent_for(gpu, arch) is Intent.KEPT
             if is_kept and gpu not in reasons and (reason := _why_lost(plan, library, gpu)):
                 reasons[gpu] = reason
-    if reasons:
-        lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
-        raise RequirementError(
-            f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
-            hint="Pass --allow-gpu-loss to drop them all the same.",
-        )
+    refuse_lost_gpus(reasons)
 
 
 def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:

@@ -8,32 +8,48 @@ from dataclasses import replace
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpu.archlist import ArchSpec
 from wheelslim.gpu.targets import spell_targets
+from wheelslim.inventory.checksum_lists import lists_naming
 from wheelslim.inventory.left_alone import Cause
-from wheelslim.inventory.unmanaged import describe, doubt_about
+from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.intent import intent_for
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.regressions import describe_regressions
+from wheelslim.plan.removals import removals, without
 from wheelslim.support.wording import counted, spell_kernels
 
 
 def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     """The warnings about a plan, whose built slices give the coverage `result`."""
-    yield from _about_arch(plan)
+    yield from _about_globs(plan)
+    yield from _about_checksum_lists(plan)
+    whole, plan = plan, without(plan, removals(plan).named)
+    if plan.inventory.has_device_code:
+        yield from _about_arch(plan)
     yield from _about_drop_arch(plan)
     yield from _about_require(plan)
-    unmanaged = plan.inventory.unmanaged
+    unmanaged = _not_chosen_among(whole)
     options = [plan.slimming.defaults, *(library.options for library in plan.libraries)]
     if unmanaged and any(map(plan.narrows, options)):
         yield f"architectures are not chosen among {describe(unmanaged)}; they are kept"
     yield from _about_min_driver(plan)
-    yield from _about_globs(plan)
     if plan.given_up or any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
     for library in plan.libraries:
         if _is_left_unexpectedly(plan, library):
             yield f"{library.name} was kept byte for byte: {library.left_alone}"
     yield from _about_raised_drivers(plan, result)
+
+
+def _not_chosen_among(plan: Plan) -> list[UnmanagedCode]:
+    decided = removals(plan).names.union(plan.inventory.code_files if not plan.given_up else ())
+    return [code for code in plan.inventory.unmanaged if code.member not in decided]
+
+
+def _about_checksum_lists(plan: Plan) -> Iterator[str]:
+    for holder, names in lists_naming(plan.inventory.source, removals(plan).names).items():
+        files = counted(len(names), "removed file")
+        yield f"the checksum list {holder} still names {files}, such as {names[0]}"
 
 
 def _scopes(
@@ -63,21 +79,31 @@ def _about_arch(plan: Plan) -> Iterator[str]:
 
 
 def _about_drop_arch(plan: Plan) -> Iterator[str]:
+    files, removed = plan.inventory.code_files, removals(plan).code
+    loose = {code.target for own in files.values() for code in own if code.target}
+    left = {c.target for name in files.keys() - removed.keys() for c in files[name] if c.target}
     for spec, scope in _scopes(plan, lambda options: options.drop_arch):
-        if not spec.optional and not any(map(spec.names, scope.before.targets())):
+        if not spec.optional and not any(map(spec.names, (*scope.before.targets(), *loose))):
             is_flag = spec in plan.slimming.defaults.drop_arch
-            holder = "wheel holds" if is_flag else "override's members hold"
+            holder = f"{plan.inventory.source.noun} holds" if is_flag else "override's members hold"
             held = scope.before.spell_code()
             yield f"--drop-arch {spec.text} matches nothing; the {holder} {held}"
         elif stayed := list(filter(spec.names, scope.after.targets())):
             yield f"--drop-arch {spec.text}: some {spell_targets(stayed)} had to be kept"
+        elif stayed := sorted(filter(spec.names, left)):
+            yield (
+                f"--drop-arch {spec.text}: some {spell_targets(stayed)} files had to be kept"
+                + "; --allow-gpu-loss removes those that a GPU may look for by name"
+                * bool(removals(plan).held_back)
+            )
 
 
 def _about_require(plan: Plan) -> Iterator[str]:
     for gpu in (spec.gpu for spec in plan.slimming.defaults.require if not spec.optional):
         standing = plan.before.standing(gpu)
         if standing.status == "unknown":
-            yield f"{gpu} is required, but whether it runs this wheel is unknown"
+            noun = plan.inventory.source.noun
+            yield f"{gpu} is required, but whether it runs this {noun} is unknown"
         elif standing.missing:
             yield f"{gpu} is required, but never ran {counted(standing.missing, 'fatbin')}"
         if doubt := doubt_about(plan.inventory.unmanaged, gpu):
@@ -96,6 +122,7 @@ def _about_min_driver(plan: Plan) -> Iterator[str]:
 
 def _about_globs(plan: Plan) -> Iterator[str]:
     globs = [("--exclude", pattern) for pattern in plan.slimming.exclude]
+    globs += [("--remove", pattern) for pattern in plan.slimming.remove]
     globs += [("the override for", override.members) for override in plan.slimming.overrides]
     for origin, pattern in globs:
         if not any(matches(name, pattern) for name in plan.inventory.digests):

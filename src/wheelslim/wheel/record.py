@@ -39,10 +39,15 @@ def _encode(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
+def hash_field(sha256: bytes) -> str:
+    """A digest as a row of RECORD spells it."""
+    return f"sha256={_encode(sha256)}"
+
+
 def write_record(record_name: str, files: Iterable[tuple[str, bytes, int]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows((name, f"sha256={_encode(digest)}", size) for name, digest, size in files)
+    writer.writerows((name, hash_field(digest), size) for name, digest, size in files)
     writer.writerow((record_name, "", ""))
     return text.getvalue().encode()
 

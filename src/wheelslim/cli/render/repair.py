@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from wheelslim.cli.render.layout import (
@@ -30,21 +31,17 @@ def room(report: RepairReport) -> str:
 
 def proof(report: RepairReport) -> str:
     verified = report.verified
-    text = f"RECORD and {counted(verified.members, 'member')}"
+    parts = [f"RECORD and {counted(verified.members, 'member')}"] * bool(verified.members)
     if verified.libraries:
-        text += f"; host code of {counted(verified.libraries, 'library', 'libraries')} unchanged"
+        libraries = counted(verified.libraries, "library", "libraries")
+        parts.append(f"host code of {libraries} unchanged")
     if verified.slices:
-        text += (
-            f"; {counted(verified.slices, 'kept slice')} in {counted(verified.fatbins, 'fatbin')}"
-            " with the same content"
+        slices, fatbins = (
+            counted(verified.slices, "kept slice"),
+            counted(verified.fatbins, "fatbin"),
         )
-        compressed = verified.compressed_slices
-        text += (
-            f"; {compressed:,} of {compressed:,} that were compressed are there and decompress"
-            if compressed
-            else "; none of them was compressed"
-        )
-    return text
+        parts.append(f"{slices} in {fatbins} with the same content")
+    return "; ".join(parts)
 
 
 def standings(change: GpuChange) -> tuple[str, str]:
@@ -69,16 +66,23 @@ def _drivers(report: RepairReport) -> str:
 
 
 def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    yield f"{'Would write' if report.dry_run else 'Wrote'} {report.output}"
+    """The report, line by line. Only a wheel has a limit."""
+    is_edited = not report.limit and report.output == report.wheel
+    done, planned = ("Slimmed", "Would slim") if is_edited else ("Wrote", "Would write")
+    yield f"{planned if report.dry_run else done} {report.output}"
     if not report.changed:
-        yield "  nothing to slim: passed through"
+        yield f"  nothing to slim: {'left as it was' if is_edited else 'passed through'}"
     yield f"  size       {sizes(report.size_before, report.size_after)}"
-    yield f"  installed  {sizes(report.installed_before, report.installed_after)}"
-    yield f"  room       {room(report)}"
+    if report.limit:
+        yield f"  installed  {sizes(report.installed_before, report.installed_after)}"
+        yield f"  room       {room(report)}"
+    if report.removed:
+        files = counted(len(report.removed), "file")
+        yield f"  removed    {files}{'' if verbose else ', which -v lists'}"
     if report.driver_before or report.driver_after:
         yield f"  driver     {_drivers(report)}"
     if report.given_up:
-        given_up = f"given up   {', '.join(report.given_up)}, to meet the limit"
+        given_up = f"dropped    {', '.join(report.given_up)}, to meet the limit"
         yield from wrapped(given_up, hanging=" " * 11)
     if report.zstd_saving > max(MIB, report.size_after // 20):
         yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
@@ -99,22 +103,34 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
             for library in report.libraries
         ]
         yield from table(libraries, "<<", flexible=0)
-    notes = [f"{name} is left alone: {reason}" for name, reason in report.left_alone.items()]
-    notes += [
-        f"{change.names} ({change.gpu}) loses the {spell_kernels(change.after.lost_kernels)}"
-        for change in report.gpus
-        if change.after.lost_kernels
-    ]
-    for library in report.libraries:
-        if library.duplicates:
-            notes.append(
-                f"{library.member} has identical duplicates: {', '.join(library.duplicates)}"
-            )
-    notes += [f"{library.member}: {note}" for library in report.libraries for note in library.notes]
-    if notes:
+    if verbose and report.removed:
+        yield "Removed"
+        yield from (f"  {name}" for name in report.removed)
+    if notes := list(_notes(report, verbose)):
         yield "Notes"
         for note in notes if verbose else notes[:_SHOWN]:
             yield from wrapped(printable(note))
         if len(notes) > _SHOWN and not verbose:
             yield f"  and {len(notes) - _SHOWN} more, which -v shows"
-    yield from wrapped(f"Verified: {proof(report)}", "")
+    if verified := proof(report):
+        yield from wrapped(f"Verified: {verified}", "")
+
+
+def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """The notes, those that matter most first, since only a few are shown."""
+    for change in report.gpus:
+        if lost := change.after.lost_kernels:
+            yield f"{change.names} ({change.gpu}) loses the {spell_kernels(lost)}"
+    libraries = {name for own in report.libraries for name in (own.member, *own.duplicates)}
+    others = defaultdict(list)
+    for name, reason in report.left_alone.items():
+        if name in libraries or verbose:
+            yield f"{name} is left alone: {reason}"
+        else:
+            others[reason].append(name)
+    for reason, (name, *more) in others.items():
+        yield f"{name} is left alone{f', as are {len(more):,} more' * bool(more)}: {reason}"
+    yield from (f"{own.member}: {note}" for own in report.libraries for note in own.notes)
+    for library in report.libraries:
+        if library.duplicates:
+            yield f"{library.member} has identical duplicates: {', '.join(library.duplicates)}"

@@ -1,0 +1,80 @@
+"""Which members the loader needs for others."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from wheelslim.binary.elf import Elf
+from wheelslim.binary.elf_dynamic import DT_SONAME, Dynamic, name_at
+from wheelslim.binary.pe import Pe
+from wheelslim.errors import MalformedError
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Library
+from wheelslim.support.spans import NamedFile
+
+
+class Need(NamedTuple):
+    """A member, and another that does not work without it."""
+
+    member: str
+    user: str
+
+
+def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[Need]:
+    """Those of the members `leaving` that a remaining link or library needs."""
+    source = inventory.source
+    for link, target in source.link_targets.items():
+        if target in leaving and link not in leaving:
+            yield Need(target, link)
+    libraries = {name: library for library in inventory.libraries for name in library.names}
+    loadable = [name for name in leaving if name in libraries or source.files[name].is_link]
+    if not loadable:
+        return
+    users = {
+        needed: name
+        for name, library in libraries.items()
+        if name not in leaving
+        for needed in _needed_by(library)
+    }
+    staying = {PurePosixPath(name).name for name in source.files if name not in leaving}
+    for name in loadable:
+        base, library = PurePosixPath(name).name, libraries.get(name)
+        known_as = [base.lower() if library and isinstance(library.host, Pe) else base]
+        # A package may load a file by its path, which then stands in for its soname.
+        if library and (soname := _soname(library)) not in staying:
+            known_as.append(soname)
+        yield from (Need(name, users[alias]) for alias in known_as if alias in users)
+
+
+def _needed_by(library: Library) -> list[str]:
+    """The file names of the libraries that it loads; in lower case on Windows."""
+    if isinstance(library.host, Pe):
+        return _windows_imports(library)
+    return [PurePosixPath(name).name for name in library.host.needed] if library.host else []
+
+
+def _windows_imports(library: Library) -> list[str]:
+    import pefile
+
+    assert isinstance(library.data.source, NamedFile)
+    kinds = ("DIRECTORY_ENTRY_IMPORT", "DIRECTORY_ENTRY_DELAY_IMPORT")
+    try:
+        with pefile.PE(str(library.data.source.path), fast_load=True) as image:
+            image.parse_data_directories([pefile.DIRECTORY_ENTRY[f"IMAGE_{k}"] for k in kinds])
+            entries = [entry for kind in kinds for entry in getattr(image, kind, ())]
+            return [entry.dll.decode(errors="replace").lower() for entry in entries]
+    except pefile.PEFormatError:
+        return []
+
+
+def _soname(library: Library) -> str:
+    if not isinstance(library.host, Elf):
+        return ""
+    try:
+        dynamic = Dynamic(library.host.tables)
+        offset = dynamic.values.get(DT_SONAME)
+        return "" if offset is None else name_at(dynamic.strings(), offset)
+    except MalformedError:
+        return ""

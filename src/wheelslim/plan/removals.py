@@ -1,0 +1,98 @@
+"""The members that a plan leaves out: for --remove, or as code that no kept GPU could run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from wheelslim.gpu.archlist import ArchSpec
+from wheelslim.gpu.selection import choose
+from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.unmanaged import UnmanagedCode
+from wheelslim.options.model import LibraryOptions
+from wheelslim.plan.intent import Intent, intent_for
+from wheelslim.plan.model import Plan
+
+CodeFiles = Mapping[str, Sequence[UnmanagedCode]]
+
+
+class Removals(NamedTuple):
+    """The members to leave out."""
+
+    named: frozenset[str]  # by --remove
+    code: CodeFiles  # for --arch and --drop-arch
+    held_back: CodeFiles  # not left out: --drop-arch names them, but a kept GPU could run them
+
+    @property
+    def names(self) -> frozenset[str]:
+        """All of them."""
+        return self.named.union(self.code)
+
+
+_KNOWN: WeakKeyDictionary[Plan, Removals] = WeakKeyDictionary()
+
+
+def removals(plan: Plan) -> Removals:
+    """What the plan leaves out. --exclude wins over everything."""
+    if plan not in _KNOWN:
+        _KNOWN[plan] = _decide(plan)
+    return _KNOWN[plan]
+
+
+def _decide(plan: Plan) -> Removals:
+    inventory, slimming = plan.inventory, plan.slimming
+    named = frozenset(
+        name for name in inventory.digests if slimming.removes(name) and not slimming.excludes(name)
+    )
+    links = inventory.source.link_targets
+    linked = {target for link, target in links.items() if link not in named}
+
+    @cache
+    def is_in_use(target: Target, options: LibraryOptions) -> bool:
+        return not options.allow_gpu_loss and bool(kept_runners(inventory, target, options))
+
+    code: dict[str, Sequence[UnmanagedCode]] = {}
+    held_back: dict[str, Sequence[UnmanagedCode]] = {}
+    for name, found in inventory.code_files.items():
+        options = slimming.for_member(name)
+        if name in named or name in linked or slimming.excludes(name):
+            continue
+        wanted = [own.target for own in found if own.target and _is_wanted(own.target, options)]
+        if all(any(spec.names(target) for spec in options.drop_arch) for target in wanted):
+            is_held = any(is_in_use(target, options) for target in wanted)
+            (held_back if is_held else code)[name] = found
+    return Removals(named, code, held_back)
+
+
+def _is_wanted(target: Target, options: LibraryOptions) -> bool:
+    """Which of several files that fit a GPU the package picks is unknown, so all of them stay."""
+    specs = [spec for spec in options.arch if spec.gpu.vendor == target.vendor]
+    return not specs or any(_asks_for(spec, target) for spec in specs)
+
+
+def _asks_for(spec: ArchSpec, target: Target) -> bool:
+    fits = any(choose((target,), gpu) for gpu in spec.gpus)
+    fits_newer = target.number > spec.gpu.number
+    return (spec.real and fits) or (spec.virtual and target.virtual and (fits or fits_newer))
+
+
+def kept_runners(inventory: Inventory, target: Target, options: LibraryOptions) -> list[Gpu]:
+    """The GPUs that --arch keeps, and that could run code for `target`."""
+    named = [gpu for spec in options.arch for gpu in spec.gpus]
+    return [
+        gpu
+        for gpu in dict.fromkeys((*named, *inventory.gpus))
+        if gpu.is_listed and intent_for(gpu, options.arch) is Intent.KEPT and choose((target,), gpu)
+    ]
+
+
+def without(plan: Plan, leaving: frozenset[str]) -> Plan:
+    """The plan for an input that never had these members."""
+    if not leaving:
+        return plan
+    libraries = tuple(own for own in plan.libraries if not leaving.issuperset(own.names))
+    return replace(plan, inventory=plan.inventory.without(leaving), libraries=libraries)
