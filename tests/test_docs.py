@@ -19,7 +19,7 @@ from wheelslim.cli.config import Config, load_config
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = ("README", "tutorial", "size-limit", "cibuildwheel", "splitting", "json", "api")
-RUNNABLE += ("pull-requests",)
+RUNNABLE += ("pull-requests", "fixing-the-build")
 
 
 def each_page(pages):

@@ -71,7 +71,7 @@ def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> Sh
     from wheelslim.operations import show as operation
 
     options = parse_options({"kernels": kernels, "jobs": jobs})
-    return operation.show(Path(path), options, predict=not kernels)
+    return operation.show(Path(path), options)
 
 
 def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:

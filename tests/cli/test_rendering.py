@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 from html.parser import HTMLParser
 from itertools import combinations
@@ -9,7 +10,8 @@ from markdown_it import MarkdownIt
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.cli.render.page import Box, squarify
+from wheelslim.cli.render.kernels import told_apart
+from wheelslim.cli.render.treemap import Box, squarify
 
 MARKUP = "demo/<img src=x> [red]a|b ``` [link](x) @someone ##[error] \u202e\x9b.fatbin"
 
@@ -148,3 +150,29 @@ def test_a_markdown_diff_goes_into_the_job_summary_as_it_is(cli, summary):
 def test_a_job_summary_out_of_reach_is_no_failure(cli, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "no/such/folder/summary.md")
     assert cli("check", sample_wheel()).status == 0
+
+
+@pytest.mark.parametrize("columns", [72, 140])
+def test_reports_follow_columns(cli, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    wheel = make_wheel(Path("dist"), {f"demo/{'deep/' * 30}k.fatbin": fixture("kernels.fatbin")})
+    for words in (["show", wheel], ["diff", sample_wheel("old"), wheel]):
+        assert max(map(len, cli(*words).out.splitlines())) == columns
+
+
+def test_long_kernel_names_keep_what_tells_them_apart():
+    names = [
+        f"void faiss::gpu::select<faiss::Policy<{'Long, ' * 20}>, {size}, {'Same, ' * 9}{kind}>(int)"
+        for size in (64, 1024)
+        for kind in ("float", "half")
+    ]
+    brief = told_apart(names, 50)
+    assert max(map(len, brief)) <= 50
+    assert [re.findall("select|64|1024|float|half", text) for text in brief] == [
+        ["select", size, kind] for size in ("64", "1024") for kind in ("float", "half")
+    ]
+
+
+def test_kernel_sizes_say_whether_they_are_zipped(cli):
+    out = cli("show", "--kernels", FIXTURES / "sm80.so").out
+    assert re.search(r"Extra copies of 1 kernel take .* uncompressed, ~.* zipped", out)

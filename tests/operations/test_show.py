@@ -114,7 +114,7 @@ def test_who_can_run_it(names, expected):
 def test_a_bare_library_and_its_gaps():
     report = wheelslim.show(FIXTURES / "partial.so")
     assert sum(part.installed for part in report.parts) == len(fixture("partial.so"))
-    assert report.suggestions == ()  # repair takes wheels only
+    assert report.suggestions[0].command.startswith("wheelslim repair -w slim ")
     assert statuses(report)["9.0"] == "partial"
     (gap,) = report.gaps
     assert (gap.targets, gap.runs_on, gap.missing_on) == (

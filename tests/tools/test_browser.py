@@ -27,17 +27,26 @@ function measure(page) {
     title: page.title,
     images: page.images.length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    tiles: all("#treemap div").map(tile => area(tile) / area(tile.parentNode)),
+    levels: [0, 1, 2].map(depth => {
+      const level = all("#treemap > .level, [open] > .level")[depth];
+      const tiles = [...level.querySelectorAll(":scope > .tile, :scope > details > .tile")];
+      const box = tiles[0].getBoundingClientRect();
+      const seen = page.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+      const shown = tiles.map(tile => [tile.title, area(tile) / area(level)]);
+      if (seen.closest(".tile") !== tiles[0]) return "hidden";
+      (tiles.find(tile => /rdc|sm_90, unr/.test(tile.title)) || tiles[0]).click();
+      return shown;
+    }),
     rows: all("tr").map(row => [...row.cells].map(cell => cell.innerText)),
   });
 }
 </script><pre></pre>
-<iframe src="page.html" width="1000" onload="measure(this.contentDocument)"></iframe>"""
+<iframe src="page.html" width="1000" height="900" onload="measure(this.contentDocument)"></iframe>"""
 
 
 def test_the_page_in_chromium(tmp_path):
     browser = tool("chromium", "chromium-browser", "google-chrome")
-    wheel = make_wheel(Path("dist"), {NAME: fixture("debug.so"), "demo/b.so": fixture("rdc.so")})
+    wheel = make_wheel(Path("dist"), {NAME: fixture("debug.so"), "demo/rdc.so": fixture("rdc.so")})
     assert main(["show", str(wheel), "--html", "page.html"]) == 0
     Path("frame.html").write_text(FRAME)
     flags = [*FLAGS.split(), f"--user-data-dir={tmp_path / 'profile'}"]
@@ -52,5 +61,12 @@ def test_the_page_in_chromium(tmp_path):
     assert rows["9.0"][:3] == ["H100, H200, GH200", "native", "sm_90"]
     assert rows["7.5"][1] == "partial, 2 of 3"
     report = wheelslim.show(wheel)
-    shares = sorted((p.zipped / report.size for p in report.parts if p.zipped), reverse=True)
-    assert seen["tiles"] == pytest.approx(shares, abs=0.002)
+    libraries, targets, templates = (
+        {title.rpartition(": ")[0]: share for title, share in level} for level in seen["levels"]
+    )
+    for member in report.members[:2]:
+        assert libraries[member.member] == pytest.approx(member.zipped / report.size, abs=0.002)
+    assert {"sm_80", "sm_90, unreachable", "compute_80", "host code"} <= targets.keys()
+    assert {"scramble", "finish", "device debug info"} <= templates.keys()
+    for level in (libraries, targets, templates):
+        assert sum(level.values()) == pytest.approx(1, abs=0.005)

@@ -1,5 +1,9 @@
 """The example, built and repaired as cibuildwheel would, but without its container."""
 
+import os
+import re
+from tempfile import mkdtemp
+import wheelslim
 import shutil
 import sys
 from pathlib import Path
@@ -8,7 +12,7 @@ import pytest
 from support.fatbins import targets
 from support.programs import run, tool
 from support.samples import fixture_wheel, has_debug_info, kept, unpack
-from support.wheels import assert_record_valid, members
+from support.wheels import assert_record_valid, fixture, make_wheel, members
 
 pytestmark = pytest.mark.tools
 
@@ -35,8 +39,9 @@ def repair_as_cibuildwheel_does(project, wheel):
     repaired.mkdir()
     # As after pipx or uv tool: our script alone, and no patchelf.
     (scripts / "wheelslim").symlink_to(tool("wheelslim"))
-    command = prepare_command(options.repair_command, wheel=wheel.resolve(), dest_dir=repaired)
-    run(tool("sh"), "-c", command, cwd=project, PATH=str(scripts))
+    places = {"wheel": wheel.resolve(), "dest_dir": repaired, "package": project}
+    command = prepare_command(options.repair_command, **places)
+    run(tool("sh"), "-c", command, cwd=project.parent, PATH=str(scripts))
     (output,) = repaired.iterdir()
     assert "manylinux" in output.name
     assert_record_valid(output)
@@ -46,6 +51,63 @@ def repair_as_cibuildwheel_does(project, wheel):
 def test_the_repair_command_on_a_built_fixture(project):
     output = repair_as_cibuildwheel_does(project, fixture_wheel("dist", "debug.so"))
     assert not has_debug_info(members(output)["demo/debug.so"])
+
+
+def test_the_repair_command_reads_the_options_of_a_package_in_a_subfolder(project):
+    settings = project / "pyproject.toml"
+    settings.write_text(settings.read_text().replace("max-size", 'strip = "none"\nmax-size'))
+    output = repair_as_cibuildwheel_does(project, fixture_wheel("dist", "debug.so"))
+    assert has_debug_info(members(output)["demo/debug.so"])
+
+
+def test_actionlint_accepts_the_workflows():
+    workflows = list(EXAMPLE.parent.glob("*/.github/workflows/*.yml"))
+    assert workflows
+    assert run(tool("actionlint"), *workflows) == ""
+
+
+def test_the_commands_of_the_workflow_run(project, monkeypatch):
+    text = (EXAMPLE / ".github/workflows/wheels.yml").read_text()
+    monkeypatch.chdir(project)
+    for folder in ("baseline", "wheelhouse"):
+        make_wheel(project / folder, {EXTENSION: fixture("plain.so")}, name="saxpy")
+    commands = re.findall(r"(?m)^[ -]*(?:run: )?((?:wheelslim|mkdir) .*)", text)
+    assert [command.split()[1] for command in commands] == ["check", "diff", "check", "split", "device"]
+    path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
+    run(tool("sh"), "-ec", "\n".join(commands), PATH=path)
+    assert [wheel.name.partition("-")[0] for wheel in Path("dist").iterdir()] == ["saxpy"]
+    assert len(list(Path("device").iterdir())) == 4
+
+
+def test_a_rebuild_with_the_advice_is_as_small_as_foretold(project):
+    tool("nvcc")
+    script = (project / "setup.py").read_text()
+
+    def build(flags):
+        given = re.sub("GENCODE = .*", f"GENCODE = {flags!r}", script.replace('"-g", ', ""))
+        (project / "setup.py").write_text(given)
+        shutil.rmtree(project / "build", ignore_errors=True)
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", folder := Path(mkdtemp(dir=".")).resolve(), cwd=project)
+        return next(folder.iterdir())
+
+    # One small kernel would vanish beside the CUDA runtime.
+    with (project / "src/native.cu").open("a") as source:
+        source.write("template <int N> __global__ void wave(float *x) { *x = N * powf(*x, sinf(x[N])); }\n")
+        source.writelines(f"template __global__ void wave<{n}>(float *);\n" for n in range(12))
+    targets = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in (80, 90)]
+    wasteful = build([*targets, "-g", "-lineinfo", "--cudart=shared"])
+    advice = {c.change: c for c in wheelslim.show(wasteful).build_changes if c.helps}
+    assert advice.keys() == {"build without compute_80", "drop -g", "drop -lineinfo", "add --compress-mode=size"}
+
+    shorter = advice["build without compute_80"]
+    first = build([*shorter.nvcc.split(), "--cudart=shared"])
+    saved = wasteful.stat().st_size - first.stat().st_size
+    foretold = sum(advice[key].saving for key in (shorter.change, "drop -g", "drop -lineinfo"))
+    assert saved == pytest.approx(foretold, rel=0.3)
+    second = build([*shorter.nvcc.split(), advice["add --compress-mode=size"].nvcc, "--cudart=shared"])
+    assert second.stat().st_size < first.stat().st_size
+    assert wheelslim.check(second, baseline=wasteful, max_growth="0%").ok
+    assert [change for change in wheelslim.show(second).build_changes if change.helps] == []
 
 
 def test_build_graft_slim_and_split(project, tmp_path):

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, get_args
 
-from wheelslim.gpu.targets import Target
+from wheelslim.coverage.service import Regression
+from wheelslim.gpu.archlist import ArchSpec
+from wheelslim.gpu.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
-from wheelslim.plan.regressions import describe_regressions
+from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.reports.advice import Harm
 from wheelslim.reports.show import Suggestion
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.fit import drop_flags
 from wheelslim.sizing.tradeoffs import TRADEOFFS
+from wheelslim.support.sizes import PYPI_LIMIT
 
-_WORTH_SUGGESTING = 0.01
+WORTH_SUGGESTING = 0.01  # of the input's size
+_HARMS: dict[Regression, Harm] = {
+    Regression.NONE: "none",
+    Regression.OLDER: "speed",
+    Regression.JIT: "speed",
+    Regression.LOST: "gpu",
+}
 
 
 class Advice(NamedTuple):
@@ -27,25 +38,77 @@ class Advice(NamedTuple):
     suggestions: tuple[Suggestion, ...]
 
 
-def advise(inventory: Inventory, estimates: Estimates, size: int) -> Advice:
-    """Weigh a plain repair, each trade-off and the loss of each target."""
-    defaults = Slimming()
-    plain = make_plan(inventory, defaults)
+def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Slimming) -> Advice:
+    """Weigh a plain repair, a split, each trade-off and the loss of each target."""
+    plain = make_plan(inventory, Slimming())
     repaired = estimates.predict(plain)
+    required = {gpu for spec in _kept_gpus(configured) for gpu in spec.gpus}
 
-    def suggestion(flags: Sequence[str], plan: Plan, costs: Sequence[str]) -> Suggestion:
-        command = shlex.join(["wheelslim", "repair", *flags, str(inventory.source.path)])
+    def suggestion(
+        flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
+    ) -> Suggestion:
         left = estimates.predict(plan)
-        return Suggestion(command, (repaired if flags else size) - left, left, tuple(costs))
+        saving = (repaired if flags else size) - left
+        return Suggestion(_command(inventory, "repair", *flags), saving, left, tuple(costs), harm)
 
-    drops = {}
+    found, savings = [suggestion((), plain, (), "none")], {}
+    limit = configured.max_size or PYPI_LIMIT
+    if size > limit and inventory.source.is_zipped:
+        found += _split(plain, estimates, limit)
+    for tradeoff in TRADEOFFS:
+        plan = make_plan(inventory, tradeoff.apply(plain.slimming))
+        harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
+        found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
     for target in plain.before.targets():
-        plan = make_plan(inventory, defaults, given_up=frozenset({target}))
-        drops[target] = suggestion(drop_flags(plan), plan, describe_regressions(plan))
-    further = list(drops.values())
-    for flags, cost, apply in TRADEOFFS:
-        further.append(suggestion(flags, make_plan(inventory, apply(defaults)), [cost]))
-    found = [suggestion((), plain, ()), *sorted(further, key=lambda s: -s.saving)]
-    worthwhile = tuple(s for s in found if s.saving > size * _WORTH_SUGGESTING)
-    savings = {target: drop.saving for target, drop in drops.items()}
-    return Advice(savings, worthwhile if inventory.source.is_zipped else ())
+        plan = make_plan(inventory, plain.slimming, given_up=frozenset({target}))
+        worse = regressions(plan)
+        harm = _HARMS[max(worse.values(), default=Regression.NONE)]
+        drop = suggestion(drop_flags(plan), plan, describe_regressions(plan), harm)
+        savings[target] = drop.saving
+        if not any(
+            gpu.includes(other) or other.includes(gpu) for gpu in required for other in worse
+        ):
+            found.append(drop)
+    worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
+    # The plain repair comes first whatever it saves, since the others are measured from it.
+    worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
+    return Advice(savings, () if is_split(inventory) else tuple(worthwhile))
+
+
+def is_split(inventory: Inventory) -> bool:
+    """Whether it is a host wheel or a device wheel of `split --naming extras`."""
+    return any(
+        any(wrapper.symbol for wrapper in host.wrappers) or (host.exports and not host.wrappers)
+        for library in inventory.libraries
+        if (host := library.host)
+    )
+
+
+def _kept_gpus(configured: Slimming) -> tuple[ArchSpec, ...]:
+    return configured.defaults.require + configured.defaults.arch
+
+
+def _command(inventory: Inventory, *words: str) -> str:
+    path = inventory.source.path
+    output = ["--in-place"] if path.is_dir() else [] if inventory.source.is_zipped else ["-w", "slim"]
+    return shlex.join(["wheelslim", *words, *output, str(path)])
+
+
+def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:
+    """Its size is that of the largest download for one family of GPUs."""
+    inventory = plain.inventory
+    families: dict[tuple[str, int], list[Gpu]] = defaultdict(list)
+    for gpu in plain.before.served_gpus():
+        families[gpu.vendor, gpu.family].append(gpu)
+    lists = [tuple(ArchSpec(gpu.id, gpu) for gpu in gpus) for gpus in families.values()]
+    plans = (make_plan(inventory, plain.slimming.with_defaults(arch=arch)) for arch in lists)
+    if not (largest := max(map(estimates.predict, plans), default=0)):
+        return
+    # Only ELF libraries can give up their fatbins.
+    if (inventory.source.platform or "").startswith("win"):
+        flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
+    else:
+        flags = ["--naming", "extras", "--max-size", "pypi" if limit == PYPI_LIMIT else str(limit)]
+        cost = "a host wheel plus device wheels, and no GPU is lost"
+    saving = estimates.predict(plain) - largest
+    yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")

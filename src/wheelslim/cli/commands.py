@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,12 +97,13 @@ def _show(call: Call) -> Result:
         refuse_overwrite(call.path, page, "Give --html another file name.")
         if page.is_dir():
             raise InputError(f"--html needs a file name, and {page} is a folder")
-    predict = bool(page) or not call.options.kernels
-    report = show(call.path, call.options, call.progress, predict)
+    report = show(call.path, call.options, call.progress, for_page=bool(page))
     if page:
         with concerning(page), staging() as staged:
             staged.add(page, [render_page(report).encode()])
             staged.commit()
+    if not call.options.kernels:
+        report = replace(report, kernels=None)
     return Result(report, list(show_lines(report, call.verbose)), report.warnings)
 
 

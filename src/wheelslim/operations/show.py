@@ -6,16 +6,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from wheelslim.analysis.advice import Advice, advise
+from wheelslim.analysis.advice import WORTH_SUGGESTING, advise, is_split
+from wheelslim.analysis.alternatives import Alternatives
+from wheelslim.analysis.build_flags import build_changes
 from wheelslim.analysis.gaps import find_gaps
 from wheelslim.analysis.repair_report import opaque_notes
+from wheelslim.analysis.spare_members import find_spare_members
+from wheelslim.analysis.tiles import tiles_of
+from wheelslim.analysis.unreachable import explain_unreachable
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.errors import concerning
 from wheelslim.inventory.inspection import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
+from wheelslim.plan.planner import make_plan
 from wheelslim.reports.gpus import GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
 from wheelslim.sizing.breakdown import codec_use, member_sizes, parts_of, target_costs
@@ -31,52 +38,84 @@ _LINK_WARNING_SHARE = 0.75
 
 
 def show(
-    path: Path, options: Options, progress: Progress | None = None, predict: bool = True
+    path: Path, options: Options, progress: Progress | None = None, for_page: bool = False
 ) -> ShowReport:
-    """Explain a wheel or library. `predict` estimates what repair would save, which is slow."""
+    """Explain an input. With --kernels, advice is left out unless a page needs it: it is slow."""
+    advises = for_page or not options.kernels
     with concerning(path), open_workspace(options.jobs, progress) as workspace:
-        inventory = inspect_input(path, workspace, to_edit=predict)
-        slimming = Slimming() if predict else None
-        estimates = measure(inventory, workspace.workers, slimming, options.kernels)
+        inventory = inspect_input(path, workspace, to_edit=advises)
+        slimming = Slimming() if advises else None
+        estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
         coverage, parts = Coverage.of(inventory), parts_of(inventory, estimates)
-        size = sum(part.zipped for part in parts)
-        advice = advise(inventory, estimates, size) if predict else Advice({}, ())
-        return ShowReport(
+        size, alternatives = sum(part.zipped for part in parts), Alternatives(coverage)
+        report = ShowReport(
             wheel=str(path),
             size=size,
             installed=inventory.source.installed_size,
             limit=PYPI_LIMIT,
             parts=tuple(parts),
             members=tuple(member_sizes(inventory, estimates)),
-            targets=tuple(
-                replace(cost, saving=advice.savings.get(target))
-                for target, cost in target_costs(inventory, estimates).items()
-            ),
-            libraries=tuple(
-                _facts(code.library, coverage.only(code).oldest_driver()) for code in coverage.codes
-            ),
+            targets=tuple(target_costs(inventory, estimates).values()),
+            libraries=tuple(_facts(code, alternatives) for code in coverage.codes),
             gpus=tuple(
-                GpuStanding(gpu.id, gpu.names, coverage.standing(gpu))
+                GpuStanding(gpu.id, gpu.names, alternatives.standing(gpu))
                 for gpu in coverage.listed_gpus()
             ),
-            gaps=tuple(find_gaps(coverage)),
+            gaps=tuple(gap for own in alternatives.apart() for gap in find_gaps(own)),
             compression=tuple(codec_use(inventory)),
-            suggestions=advice.suggestions,
-            kernels=kernel_table(inventory, estimates) if options.kernels else None,
+            suggestions=(),
+            kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
             warnings=tuple(_warnings(inventory, estimates)),
             unmanaged=tuple(
                 UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
                 for code in inventory.unmanaged
             ),
+            unreachable=tuple(explain_unreachable(coverage, estimates)),
+            spare_members=tuple(find_spare_members(inventory, size * WORTH_SUGGESTING)),
+            tiles=tiles_of(inventory, estimates, size) if for_page else (),
         )
+        return _with_advice(report, inventory, estimates, options.slimming) if advises else report
 
 
-def _facts(library: Library, driver: int | None = None) -> LibraryFacts:
-    span = library.host.loaded_span if library.host else 0
-    fatbin_bytes = sum(located.size for located in library.containers)
-    return LibraryFacts(
-        library.name, library.names[1:], len(library.containers), driver, span, fatbin_bytes
+def _with_advice(
+    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
+) -> ShowReport:
+    advice = advise(inventory, estimates, report.size, configured)
+    savings = {str(target): saving for target, saving in advice.savings.items()}
+    changes = (
+        []
+        if is_split(inventory)
+        else build_changes(inventory, estimates, report.size * WORTH_SUGGESTING)
     )
+    return replace(
+        report,
+        targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
+        suggestions=advice.suggestions,
+        build_changes=tuple(changes),
+    )
+
+
+def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
+    library, alone = code.library, alternatives.coverage.only(code)
+    gpus = alternatives.coverage.listed_gpus() if library.containers else []
+    return LibraryFacts(
+        library.name,
+        library.names[1:],
+        len(library.containers),
+        alone.oldest_driver(),
+        _loaded_span(library),
+        _fatbin_bytes(library),
+        tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
+        alternatives.of(code),
+    )
+
+
+def _loaded_span(library: Library) -> int:
+    return library.host.loaded_span if library.host else 0
+
+
+def _fatbin_bytes(library: Library) -> int:
+    return sum(located.size for located in library.containers)
 
 
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
@@ -86,12 +125,11 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
         yield from (f"{library.name}: {note}" for note in opaque_notes(library))
-        facts = _facts(library)
-        if (span := facts.loaded_span) >= LINK_LIMIT * _LINK_WARNING_SHARE:
+        if (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
                 "which 32-bit relocations stop it from linking; "
-                f"{facts.fatbin_bytes / span:.0%} of it is fatbin. "
+                f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
                 "Slimming does not help the linker. These do: -Xfatbin -compress-all, "
                 "--compress-mode=size, fewer -gencode targets, no -lineinfo, -mcmodel=large."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from wheelslim.reports.advice import BuildChange, Harm, SpareMembers, UnreachableCode
 from wheelslim.reports.base import Report
 from wheelslim.reports.gpus import Gap, GpuStanding
 from wheelslim.reports.kernels import KernelTable
@@ -58,6 +59,7 @@ class Suggestion:
     saving: int
     size: int
     costs: tuple[str, ...]
+    harm: Harm = "none"
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,18 @@ class LibraryFacts:
     driver: int | None
     loaded_span: int
     fatbin_bytes: int
+    gpus: tuple[GpuStanding, ...] = ()  # by this library alone
+    alternatives: tuple[str, ...] = ()  # libraries that seem to be loaded in its place
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A library, a target or a kernel template, with the tiles that it is made of."""
+
+    name: str
+    kind: str
+    zipped: int
+    tiles: tuple[Tile, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,3 +116,7 @@ class ShowReport(Report):
     kernels: KernelTable | None
     warnings: tuple[str, ...]
     unmanaged: tuple[UnmanagedCount, ...] = ()
+    unreachable: tuple[UnreachableCode, ...] = ()
+    spare_members: tuple[SpareMembers, ...] = ()
+    build_changes: tuple[BuildChange, ...] = ()
+    tiles: tuple[Tile, ...] = ()  # only for --html

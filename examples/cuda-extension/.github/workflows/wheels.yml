@@ -2,7 +2,9 @@ name: Wheels
 
 on:
   push:
+    branches: [main] # these wheels are the baseline of pull requests
     tags: ["v*"]
+  pull_request:
   workflow_dispatch:
 
 permissions:
@@ -26,12 +28,80 @@ jobs:
       - run: docker build --build-arg CUDA_IMAGE --build-arg MANYLINUX_IMAGE -t saxpy-builder .
       - name: Build once, for every GPU
         run: cibuildwheel --output-dir wheelhouse
-      # The repair command must leave exactly one wheel, so splitting comes afterwards.
-      - name: Split by GPU
-        run: wheelslim split wheelhouse/*.whl -w variants
+      # cibuildwheel overwrites its own step's summary, so the report needs another step.
+      - run: wheelslim check wheelhouse
       - uses: actions/upload-artifact@v4
         with:
           name: wheels
+          path: wheelhouse/
+
+  compare:
+    if: github.event_name == 'pull_request'
+    needs: wheels
+    runs-on: ubuntu-latest
+    permissions:
+      actions: read
+      contents: read
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install "$WHEELSLIM_SOURCE"
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels
+          path: wheelhouse
+      - name: Fetch the last wheels of the base branch
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          id=$(gh run list --workflow wheels.yml --branch "$GITHUB_BASE_REF" --event push \
+            --status success --limit 1 --json databaseId --jq '.[0].databaseId // empty')
+          gh run download "${id:?the base branch has no wheels yet}" --name wheels --dir baseline
+      - run: wheelslim diff baseline wheelhouse --markdown
+      # pyproject.toml has the GPUs that are required, and the growth that is allowed.
+      - run: wheelslim check wheelhouse --baseline baseline
+
+  split:
+    if: github.ref_type == 'tag'
+    needs: wheels
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install "$WHEELSLIM_SOURCE"
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels
+          path: wheelhouse
+      - run: wheelslim split wheelhouse/*.whl --naming extras --max-size pypi -w dist
+      - run: mkdir device && mv dist/saxpy_device*.whl device/
+      - uses: actions/upload-artifact@v4
+        with:
+          name: release
           path: |
-            wheelhouse/
-            variants/
+            device/
+            dist/
+
+  publish:
+    needs: split
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: release
+      # A host wheel cannot be installed until the device wheels that it requires are there.
+      - name: Upload the device wheels
+        uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          packages-dir: device/
+      - name: Upload the host wheels
+        uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          packages-dir: dist/

@@ -8,6 +8,7 @@ from wheelslim.cli.render.layout import (
     CODECS,
     gpu_runs,
     gpu_table,
+    more_rows,
     signed,
     sizes,
     status,
@@ -72,8 +73,7 @@ def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
         shown = changes if verbose else changes[:_LIST_ROWS]
         yield ""
         yield from table([heading, *map(change_cells, shown)], "<>>>", None if verbose else 0)
-        if len(shown) < len(changes):
-            yield f"  and {len(changes) - len(shown):,} more, which -v shows"
+        yield from more_rows(len(changes) - len(shown))
     yield ""
     if report.gpus:
         rows = [("GPU", "", "before", "after"), *gpu_runs(report.gpus, changed_standings, False)]

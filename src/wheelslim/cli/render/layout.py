@@ -6,6 +6,7 @@ import shutil
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from pathlib import PurePosixPath
 from typing import Protocol, TypeVar
 
 from wheelslim.cli.terminal import printable
@@ -89,13 +90,27 @@ def clipped(items: Sequence[str], separator: str, width: int) -> str:
 
 def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
     return textwrap.wrap(
-        text,
+        printable(text),
         line_width(),
         initial_indent=indent,
         subsequent_indent=indent + hanging,
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def more_rows(count: int) -> list[str]:
+    """A line on the rows that were left out, if any were."""
+    return [f"  and {count:,} more, which -v shows"] if count > 0 else []
+
+
+def file_names(members: Sequence[str], most: int = 2) -> str:
+    """As in "a.so, b.so and 3 more". Folders are given only where names would be alike."""
+    paths = list(dict.fromkeys(members))
+    names = [PurePosixPath(path).name for path in paths]
+    names = names if len(set(names)) == len(names) else paths
+    rest = f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(shortened(name, line_width() - 8) for name in names[:most]) + rest
 
 
 def signed(size: int) -> str:
