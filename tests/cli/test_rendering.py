@@ -162,7 +162,7 @@ def test_reports_follow_columns(cli, monkeypatch, columns):
 
 def test_long_kernel_names_keep_what_tells_them_apart():
     names = [
-        f"void faiss::gpu::select<faiss::Policy<{'Long, ' * 20}>, {size}, {'Same, ' * 9}{kind}>(int)"
+        f"void faiss::gpu::select<faiss::Policy<{'Long, ' * 20}>, {size}, {'T, ' * 20}{kind}>(int)"
         for size in (64, 1024)
         for kind in ("float", "half")
     ]

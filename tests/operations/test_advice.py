@@ -5,8 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support.elf import make_library
-from support.fatbins import make_fatbin, make_slice, slices
+from support.fatbins import make_fatbin, make_slice
 from support.samples import MEMBER, fatbin, fixture_wheel, sample_wheel
 from support.synthetic import code
 from support.twins import cubin_for
@@ -42,7 +41,11 @@ def test_the_list_of_targets_loses_what_is_shadowed():
         "-gencode=arch=compute_80,code=compute_80",
     ]
     (why,) = report.unreachable
-    assert (why.target, why.cause, why.shadowed_by) == ("compute_75", "shadowed", ("sm_75", "sm_80", "compute_80"))
+    assert (why.target, why.cause, why.shadowed_by) == (
+        "compute_75",
+        "shadowed",
+        ("sm_75", "sm_80", "compute_80"),
+    )
 
 
 def test_the_list_of_targets_loses_twins():
@@ -52,7 +55,9 @@ def test_the_list_of_targets_loses_twins():
 
 
 def test_no_one_list_is_given_for_files_that_have_their_own():
-    (change,) = changes(wheel_of(fatbin("sm_80 compute_80 compute_75 sm_75"), fatbin("sm_90a")), "targets")
+    (change,) = changes(
+        wheel_of(fatbin("sm_80 compute_80 compute_75 sm_75"), fatbin("sm_90a")), "targets"
+    )
     assert (change.helps, change.cmake, change.nvcc) == (True, None, None)
 
 
@@ -67,7 +72,10 @@ def test_suffixes_and_ptx_without_its_cubin():
 
 def test_relocatable_cubins_are_explained_but_stay_in_the_list():
     report = wheelslim.show(FIXTURES / "rdc.so")
-    assert {(row.target, row.cause) for row in report.unreachable} == {("sm_80", "linked"), ("sm_90", "linked")}
+    assert {(row.target, row.cause) for row in report.unreachable} == {
+        ("sm_80", "linked"),
+        ("sm_90", "linked"),
+    }
     assert [c.helps for c in report.build_changes if c.topic == "targets"] == [False]
 
 
@@ -78,7 +86,12 @@ def test_code_for_a_jetson_is_unreachable_on_x86():
 
 @pytest.mark.parametrize(
     ("name", "advised"),
-    [("plain.so", []), ("lineinfo.so", ["drop -lineinfo"]), ("device_debug.so", ["drop -G"]), ("debug.so", ["drop -g"])],
+    [
+        ("plain.so", []),
+        ("lineinfo.so", ["drop -lineinfo"]),
+        ("device_debug.so", ["drop -G"]),
+        ("debug.so", ["drop -g"]),
+    ],
 )
 def test_debug_flags(name, advised):
     found = [c for c in wheelslim.show(FIXTURES / name).build_changes if "debug" in c.topic]
@@ -161,13 +174,22 @@ def test_suggestions_are_ordered_by_harm_and_spare_required_gpus(capsys):
 
 
 def test_alternative_libraries_are_judged_apart(capsys):
-    files = {"demo/libk_cuda126.so": fixture("cuda12.so"), "demo/libk_cuda130.so": fixture("suffixed.so")}
+    files = {
+        "demo/libk_cuda126.so": fixture("cuda12.so"),
+        "demo/libk_cuda130.so": fixture("suffixed.so"),
+    }
     wheel = make_wheel(Path("dist"), files)
     report = wheelslim.show(wheel)
     rows = {row.gpu: (row.standing.status, row.standing.driver) for row in report.gpus}
-    assert [rows[gpu] for gpu in ("7.0", "9.0", "10.0")] == [("native", 525), ("native", 525), ("native", 580)]
+    assert [rows[gpu] for gpu in ("7.0", "9.0", "10.0")] == [
+        ("native", 525),
+        ("native", 525),
+        ("native", 580),
+    ]
     assert report.gaps == ()
-    assert [library.alternatives for library in report.libraries] == [(name,) for name in files][::-1]
+    assert [library.alternatives for library in report.libraries] == [(name,) for name in files][
+        ::-1
+    ]
     main(["show", str(wheel)])
     assert "libk_cuda130.so: native 9.0-12.1; JIT future; driver 580+" in capsys.readouterr().out
     (finding,) = wheelslim.check(wheel, require="V100").findings

@@ -41,7 +41,8 @@ function measure(page) {
   });
 }
 </script><pre></pre>
-<iframe src="page.html" width="1000" height="900" onload="measure(this.contentDocument)"></iframe>"""
+<iframe src="page.html" width="1000" height="900"
+onload="measure(this.contentDocument)"></iframe>"""
 
 
 def test_the_page_in_chromium(tmp_path):

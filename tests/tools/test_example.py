@@ -2,17 +2,18 @@
 
 import os
 import re
-from tempfile import mkdtemp
-import wheelslim
 import shutil
 import sys
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 from support.fatbins import targets
 from support.programs import run, tool
 from support.samples import fixture_wheel, has_debug_info, kept, unpack
 from support.wheels import assert_record_valid, fixture, make_wheel, members
+
+import wheelslim
 
 pytestmark = pytest.mark.tools
 
@@ -72,7 +73,13 @@ def test_the_commands_of_the_workflow_run(project, monkeypatch):
     for folder in ("baseline", "wheelhouse"):
         make_wheel(project / folder, {EXTENSION: fixture("plain.so")}, name="saxpy")
     commands = re.findall(r"(?m)^[ -]*(?:run: )?((?:wheelslim|mkdir) .*)", text)
-    assert [command.split()[1] for command in commands] == ["check", "diff", "check", "split", "device"]
+    assert [command.split()[1] for command in commands] == [
+        "check",
+        "diff",
+        "check",
+        "split",
+        "device",
+    ]
     path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
     run(tool("sh"), "-ec", "\n".join(commands), PATH=path)
     assert [wheel.name.partition("-")[0] for wheel in Path("dist").iterdir()] == ["saxpy"]
@@ -87,24 +94,41 @@ def test_a_rebuild_with_the_advice_is_as_small_as_foretold(project):
         given = re.sub("GENCODE = .*", f"GENCODE = {flags!r}", script.replace('"-g", ', ""))
         (project / "setup.py").write_text(given)
         shutil.rmtree(project / "build", ignore_errors=True)
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", folder := Path(mkdtemp(dir=".")).resolve(), cwd=project)
+        run(
+            sys.executable,
+            "-m",
+            "build",
+            "--wheel",
+            "--outdir",
+            folder := Path(mkdtemp(dir=".")).resolve(),
+            cwd=project,
+        )
         return next(folder.iterdir())
 
     # One small kernel would vanish beside the CUDA runtime.
     with (project / "src/native.cu").open("a") as source:
-        source.write("template <int N> __global__ void wave(float *x) { *x = N * powf(*x, sinf(x[N])); }\n")
+        source.write(
+            "template <int N> __global__ void wave(float *x) { *x = N * powf(*x, sinf(x[N])); }\n"
+        )
         source.writelines(f"template __global__ void wave<{n}>(float *);\n" for n in range(12))
     targets = [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in (80, 90)]
     wasteful = build([*targets, "-g", "-lineinfo", "--cudart=shared"])
     advice = {c.change: c for c in wheelslim.show(wasteful).build_changes if c.helps}
-    assert advice.keys() == {"build without compute_80", "drop -g", "drop -lineinfo", "add --compress-mode=size"}
+    assert advice.keys() == {
+        "build without compute_80",
+        "drop -g",
+        "drop -lineinfo",
+        "add --compress-mode=size",
+    }
 
     shorter = advice["build without compute_80"]
     first = build([*shorter.nvcc.split(), "--cudart=shared"])
     saved = wasteful.stat().st_size - first.stat().st_size
     foretold = sum(advice[key].saving for key in (shorter.change, "drop -g", "drop -lineinfo"))
     assert saved == pytest.approx(foretold, rel=0.3)
-    second = build([*shorter.nvcc.split(), advice["add --compress-mode=size"].nvcc, "--cudart=shared"])
+    second = build(
+        [*shorter.nvcc.split(), advice["add --compress-mode=size"].nvcc, "--cudart=shared"]
+    )
     assert second.stat().st_size < first.stat().st_size
     assert wheelslim.check(second, baseline=wasteful, max_growth="0%").ok
     assert [change for change in wheelslim.show(second).build_changes if change.helps] == []

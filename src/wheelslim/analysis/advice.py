@@ -90,7 +90,9 @@ def _kept_gpus(configured: Slimming) -> tuple[ArchSpec, ...]:
 
 def _command(inventory: Inventory, *words: str) -> str:
     path = inventory.source.path
-    output = ["--in-place"] if path.is_dir() else [] if inventory.source.is_zipped else ["-w", "slim"]
+    output = (
+        ["--in-place"] if path.is_dir() else [] if inventory.source.is_zipped else ["-w", "slim"]
+    )
     return shlex.join(["wheelslim", *words, *output, str(path)])
 
 

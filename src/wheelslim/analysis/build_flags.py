@@ -12,9 +12,9 @@ from wheelslim.gpu.codecs import encode_lz4
 from wheelslim.gpu.model import Container, Slice
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.gpu.zipped import estimate_zipped
-from wheelslim.plan.model import Fate, LibraryPlan, Plan
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
+from wheelslim.plan.model import Fate, LibraryPlan
 from wheelslim.plan.planner import make_plan
 from wheelslim.reports.advice import BuildChange
 from wheelslim.sizing.estimates import Estimates
@@ -42,7 +42,9 @@ class _Piece(NamedTuple):
 def build_changes(inventory: Inventory, estimates: Estimates, least: float) -> list[BuildChange]:
     """The changes that save more than `least` bytes, the largest first; then the futile ones."""
     # A signature or a checksum stops a repair, but not a rebuild.
-    plain = make_plan(inventory, Slimming().with_defaults(remove_signature=True, ignore_checksums=True))
+    plain = make_plan(
+        inventory, Slimming().with_defaults(remove_signature=True, ignore_checksums=True)
+    )
     # NVIDIA's own libraries are not the maintainer's to rebuild.
     plans = [plan for plan in plain.libraries if not nvidia_package_of(plan.name)]
     pieces = [

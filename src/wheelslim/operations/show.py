@@ -22,7 +22,6 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
-from wheelslim.plan.planner import make_plan
 from wheelslim.reports.gpus import GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
 from wheelslim.sizing.breakdown import codec_use, member_sizes, parts_of, target_costs

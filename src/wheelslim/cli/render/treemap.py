@@ -27,7 +27,7 @@ box-sizing:border-box;border:1px solid #fff;overflow:hidden;display:block}
 .tile span{display:block;padding:.15rem .35rem;overflow-wrap:anywhere}
 .tile b{display:block}.tile.small span{display:none}
 summary.tile{cursor:zoom-in}summary.tile:hover{filter:brightness(.93)}
-summary.tile b::before{content:"\\25b8  "}
+summary.tile b::before{content:"\\25b8\\a0"}
 [open]>summary.tile{inset:0;width:100%;height:1.8rem;z-index:1;cursor:zoom-out}
 [open]>summary.tile span{display:block;white-space:nowrap}
 [open]>summary.tile b{display:inline}[open]>summary.tile b::before{content:"\\25be  "}
@@ -103,7 +103,8 @@ def _tile(tile: Tile, box: Box, is_open: bool) -> str:
     )
     small = " small" * (box.width < 7 or box.height < 3.5)
     attributes = f'class="tile {tile.kind}{small}" style="{place}" title="{name}: {size}"'
-    label = f"<span><b>{name}</b> {size}</span>"
+    brief = as_text(tile.name.rpartition("/")[2]) if tile.kind == "library" else name
+    label = f"<span><b>{brief}</b> {size}</span>"
     if not tile.tiles:
         return f"<div {attributes}>{label}</div>"
     summary = f"<summary {attributes}>{label}</summary>"
