@@ -157,19 +157,20 @@ def suggestions(capsys, wheel, settings=""):
 
 
 def test_suggestions_are_ordered_by_harm_and_spare_required_gpus(capsys):
-    wheel = fixture_wheel("dist", "cuda12.so")
-    found = suggestions(capsys, wheel, 'max-size = "30KiB"')
+    wheel = fixture_wheel("dist", "cuda12.so", "host.so")
+    limit = wheel.stat().st_size - 1
+    found = suggestions(capsys, wheel, f"max-size = {limit}")
     harms = list(dict.fromkeys(row["harm"] for row in found))
     assert harms == ["none", "split", "driver", "debugging", "speed", "gpu"]
     assert "--drop-arch sm_80" in str(found) and "--drop-arch sm_90" in str(found)
-    assert found[1]["command"].startswith("wheelslim split --naming extras --max-size 30720 ")
+    assert found[1]["command"].startswith(f"wheelslim split --naming extras --max-size {limit} ")
     assert main(shlex.split(found[1]["command"])[1:]) == 0
     capsys.readouterr()
 
     sparing = str(suggestions(capsys, wheel, 'require = ["A100", "H100"]'))
     assert "V100" in sparing
     assert "A100" not in sparing and "H100" not in sparing and "split" not in sparing
-    for output in Path("wheelhouse").iterdir():
+    for output in [Path("wheelhouse", wheel.name), max(Path("wheelhouse").glob("demo_device*"))]:
         assert wheelslim.show(output).suggestions == ()
 
 

@@ -41,13 +41,15 @@ class Advice(NamedTuple):
 def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Slimming) -> Advice:
     """Weigh a plain repair, a split, each trade-off and the loss of each target."""
     plain = make_plan(inventory, Slimming())
-    repaired = estimates.predict(plain)
+    # A repair never grows a wheel, though on a small one the estimate may.
+    excess = max(0, estimates.predict(plain) - size)
+    repaired = estimates.predict(plain) - excess
     required = {gpu for spec in _kept_gpus(configured) for gpu in spec.gpus}
 
     def suggestion(
         flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
     ) -> Suggestion:
-        left = estimates.predict(plan)
+        left = estimates.predict(plan) - excess
         saving = (repaired if flags else size) - left
         return Suggestion(_command(inventory, "repair", *flags), saving, left, tuple(costs), harm)
 

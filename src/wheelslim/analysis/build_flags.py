@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from wheelslim.analysis.build_targets import target_changes
+from wheelslim.analysis.build_targets import Built, target_changes
 from wheelslim.analysis.spare_members import nvidia_package_of
+from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpu import drivers
 from wheelslim.gpu.codecs import encode_lz4
 from wheelslim.gpu.model import Container, Slice
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.gpu.zipped import estimate_zipped
-from wheelslim.inventory.inventory import Inventory
-from wheelslim.options.model import Slimming
-from wheelslim.plan.model import Fate, LibraryPlan
-from wheelslim.plan.planner import make_plan
 from wheelslim.reports.advice import BuildChange
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.support.sizes import human
@@ -28,55 +25,53 @@ _SAMPLES, _SAMPLE_BYTES = 16, 2**20
 
 
 class _Piece(NamedTuple):
-    """A slice of a fatbin, with its container and the plan for its library."""
+    """A slice of a fatbin, with its container and its library."""
 
-    plan: LibraryPlan
+    built: Built
     container: Container
     slice: Slice
 
-    @property
-    def is_kept(self) -> bool:
-        return self.plan.slices[self.slice].fate is Fate.KEPT
 
-
-def build_changes(inventory: Inventory, estimates: Estimates, least: float) -> list[BuildChange]:
+def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> list[BuildChange]:
     """The changes that save more than `least` bytes, the largest first; then the futile ones."""
-    # A signature or a checksum stops a repair, but not a rebuild.
-    plain = make_plan(
-        inventory, Slimming().with_defaults(remove_signature=True, ignore_checksums=True)
-    )
     # NVIDIA's own libraries are not the maintainer's to rebuild.
-    plans = [plan for plan in plain.libraries if not nvidia_package_of(plan.name)]
+    builds = [
+        Built.of(code, coverage)
+        for code in coverage.codes
+        if not nvidia_package_of(code.library.name)
+    ]
     pieces = [
-        _Piece(plan, located.container, slice_)
-        for plan in plans
-        for located, slice_ in plan.library.slices()
+        _Piece(built, located.container, slice_)
+        for built in builds
+        for located, slice_ in built.library.slices()
         if located.container.vendor == NVIDIA and not slice_.opaque
     ]
-    found = [_host_debug(plans, estimates)] if plans else []
+    found = [_host_debug(builds, estimates)] if builds else []
     if pieces:
-        found += target_changes(list(dict.fromkeys(piece.plan for piece in pieces)), estimates)
+        found += target_changes(list(dict.fromkeys(piece.built for piece in pieces)), estimates)
         found += (*_device_debug(pieces, estimates), *_compression(pieces, estimates))
 
     def weighed(change: BuildChange) -> BuildChange:
         if not change.helps or change.saving > least:
             return change
         why = f"it would save only about {human(max(change.saving, 0))}"
-        return BuildChange(change.topic, change.change, False, why, members=change.members)
+        return BuildChange(
+            change.topic, change.change.removeprefix("add "), False, why, members=change.members
+        )
 
     return sorted(map(weighed, found), key=lambda change: -change.saving)
 
 
 def _members(pieces: Sequence[_Piece]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for piece in pieces for name in piece.plan.names))
+    return tuple(dict.fromkeys(name for piece in pieces for name in piece.built.names))
 
 
-def _host_debug(plans: Sequence[LibraryPlan], estimates: Estimates) -> BuildChange:
+def _host_debug(builds: Sequence[Built], estimates: Estimates) -> BuildChange:
     sizes = {
         name: size
-        for plan in plans
-        for name in plan.names
-        if (size := estimates.hosts[plan.library].zipped["host_debug"])
+        for built in builds
+        for name in built.names
+        if (size := estimates.hosts[built.library].zipped["host_debug"])
     }
     if not sizes:
         return BuildChange("host_debug", "dropping -g", False, "there is no host debug info")
@@ -105,7 +100,7 @@ def _device_debug(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bu
         own = [
             p for p in having if bool(p.slice.header[_FLAGS_AT] & _BUILT_WITH_G) == (flag == "-G")
         ]
-        costs = [(estimates.slices[piece.slice], len(piece.plan.names)) for piece in own]
+        costs = [(estimates.slices[piece.slice], len(piece.built.names)) for piece in own]
         if own:
             yield BuildChange(
                 "device_debug",
@@ -122,13 +117,13 @@ def _device_debug(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bu
 
 def _compression(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[BuildChange]:
     """Each toolkit has flags of its own, and a wheel may hold builds by several."""
-    newest: dict[LibraryPlan, tuple[int, int]] = {}
+    newest: dict[Built, tuple[int, int]] = {}
     for piece in pieces:
-        newest[piece.plan] = max(newest.get(piece.plan, (0, 0)), _ptx_version_at_least(piece))
-    with_zstd = [piece for piece in pieces if newest[piece.plan] >= (9, 0)]
-    with_lz4 = [piece for piece in pieces if newest[piece.plan] < (9, 0)]
-    with_mode = [piece for piece in with_lz4 if newest[piece.plan] >= _FIRST_PTX_WITH_MODE]
-    older = [piece for piece in with_lz4 if newest[piece.plan] < _FIRST_PTX_WITH_MODE]
+        newest[piece.built] = max(newest.get(piece.built, (0, 0)), _ptx_version_at_least(piece))
+    with_zstd = [piece for piece in pieces if newest[piece.built] >= (9, 0)]
+    with_lz4 = [piece for piece in pieces if newest[piece.built] < (9, 0)]
+    with_mode = [piece for piece in with_lz4 if newest[piece.built] >= _FIRST_PTX_WITH_MODE]
+    older = [piece for piece in with_lz4 if newest[piece.built] < _FIRST_PTX_WITH_MODE]
     driver = f"needs driver {drivers.ZSTD_DRIVER} or newer"
     for own, cost in (
         (with_zstd, "the build takes longer; CUDA 13 needs no newer driver for it"),
@@ -166,9 +161,14 @@ def _adding(flag: str, pieces: Sequence[_Piece], saving: float, cost: str) -> Bu
 
 
 def _compress_mode(pieces: Sequence[_Piece], estimates: Estimates, cost: str) -> BuildChange:
-    costs = [(estimates.slices[p.slice], len(p.plan.names)) for p in pieces if p.is_kept]
-    saving = sum(max(0, own.stripped - own.with_zstd) * copies for own, copies in costs)
-    return _adding(_COMPRESS_MODE, pieces, saving, cost)
+    def saving(piece: _Piece) -> float:
+        own = estimates.slices[piece.slice]
+        return max(0, own.stripped - own.with_zstd - len(piece.slice.header)) * len(
+            piece.built.names
+        )
+
+    needed = (piece for piece in pieces if piece.built.needs(piece.slice))
+    return _adding(_COMPRESS_MODE, pieces, sum(map(saving, needed)), cost)
 
 
 def _all_compressed(pieces: Sequence[_Piece]) -> BuildChange:
@@ -187,7 +187,7 @@ def _compress_all_with_lz4(pieces: Sequence[_Piece], estimates: Estimates) -> Bu
     before, after = (
         sum(estimate_zipped(Span.of_bytes(data)) for data in own) for own in (samples, packed)
     )
-    zipped = sum(estimates.slices[piece.slice].zipped * len(piece.plan.names) for piece in raw)
+    zipped = sum(estimates.slices[piece.slice].zipped * len(piece.built.names) for piece in raw)
     saving = zipped * (1 - after / max(before, 1))
     if saving > 0:
         return _adding(_COMPRESS_ALL, raw, saving, "loading takes a little longer")

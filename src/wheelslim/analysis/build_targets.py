@@ -6,12 +6,40 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from wheelslim.analysis.unreachable import unreachable_slices
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Target, spell_targets
-from wheelslim.plan.model import Fate, LibraryPlan
+from wheelslim.inventory.library import Library
 from wheelslim.reports.advice import BuildChange
 from wheelslim.sizing.estimates import Estimates
 
 _MOST = 0.9  # of a library's device code; the rest often comes from a static library of others
+
+
+class Built(NamedTuple):
+    """A library, and the slices that a build need not have made. A repair may have to keep them."""
+
+    library: Library
+    unreachable: frozenset[Slice]
+    twins: frozenset[Slice]
+
+    @classmethod
+    def of(cls, code: DeviceCode, coverage: Coverage) -> Built:
+        """Judge one of the libraries of `coverage`."""
+        (distinct,) = coverage.only(code).without_twins().codes
+        unreachable = frozenset(unreachable_slices(code, coverage.gpus))
+        return cls(code.library, unreachable, frozenset(code.slices()) - set(distinct.slices()))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the library's copies."""
+        return self.library.names
+
+    def needs(self, slice_: Slice) -> bool:
+        """Whether some GPU would be served worse without this slice."""
+        return slice_ not in self.unreachable and slice_ not in self.twins
 
 
 class _Verdict(NamedTuple):
@@ -22,47 +50,47 @@ class _Verdict(NamedTuple):
     remaining: tuple[Target, ...]  # empty if its files are built for different lists
 
 
-def target_changes(plans: Sequence[LibraryPlan], estimates: Estimates) -> Iterator[BuildChange]:
+def target_changes(builds: Sequence[Built], estimates: Estimates) -> Iterator[BuildChange]:
     """For the libraries that share a list, that list without the targets which add nothing."""
     groups = defaultdict(list)
-    for plan in plans:
-        groups[_judge(plan)].append(plan)
+    for built in builds:
+        groups[_judge(built)].append(built)
     changes = [
         _change(verdict, own, estimates)
         for verdict, own in groups.items()
         if verdict.unreachable or verdict.twins
     ]
     yield from changes
-    if plans and not changes:
+    if builds and not changes:
         why = "some GPU would be served worse without any one of them"
         yield BuildChange("targets", "a shorter list of targets", False, why)
 
 
-def _judge(plan: LibraryPlan) -> _Verdict:
-    fates = defaultdict(set)
+def _judge(built: Built) -> _Verdict:
+    by_target = defaultdict(set)
     lists = Counter[frozenset[Target]]()
-    for located in plan.library.containers:
+    for located in built.library.containers:
         container = located.container
         if container.vendor != NVIDIA or container.inert:
             continue
         known = {s: s.target for s in container.slices if s.target}
         for slice_, target in known.items():
-            fates[target].add(plan.slices[slice_].fate)
+            by_target[target].add(slice_)
         if located.role != "linked":  # a device link has no PTX, whatever the list
             lists[frozenset(known.values())] += located.size
-    spare = {target for target, own in fates.items() if Fate.KEPT not in own}
-    unreachable = {target for target in spare if fates[target] == {Fate.UNREACHABLE}}
+    spare = {target for target, own in by_target.items() if not any(map(built.needs, own))}
+    unreachable = {target for target in spare if by_target[target] <= built.unreachable}
     common = [own for own, size in lists.items() if size >= _MOST * lists.total()]
     remaining = common[0] - spare if common else ()
     return _Verdict(*(tuple(sorted(own)) for own in (unreachable, spare - unreachable, remaining)))
 
 
-def _change(verdict: _Verdict, plans: Sequence[LibraryPlan], estimates: Estimates) -> BuildChange:
+def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) -> BuildChange:
     spare, remaining = sorted(verdict.unreachable + verdict.twins), verdict.remaining
     saving = sum(
-        estimates.slices[slice_].zipped * len(plan.names)
-        for plan in plans
-        for slice_ in plan.slices
+        estimates.slices[slice_].zipped * len(built.names)
+        for built in builds
+        for _, slice_ in built.library.slices()
         if slice_.target in spare
     )
     reasons = [f"no GPU loads {spell_targets(verdict.unreachable)}"] * bool(verdict.unreachable)
@@ -76,7 +104,7 @@ def _change(verdict: _Verdict, plans: Sequence[LibraryPlan], estimates: Estimate
         True,
         f"no GPU is served worse: {'; '.join(reasons)}",
         saving,
-        tuple(name for plan in plans for name in plan.names),
+        tuple(name for built in builds for name in built.names),
         *((for_cmake(remaining), for_pytorch(remaining), for_nvcc(remaining)) if remaining else ()),
     )
 

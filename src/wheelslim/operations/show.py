@@ -84,7 +84,7 @@ def _with_advice(
     changes = (
         []
         if is_split(inventory)
-        else build_changes(inventory, estimates, report.size * WORTH_SUGGESTING)
+        else build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
     )
     return replace(
         report,

@@ -121,6 +121,10 @@ def _build_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
             yield from wrapped(
                 f"{change.change}{_where(change.members, report, True)}: {change.note}"
             )
+    elif flags := [change.change for change in futile if change.topic == "compression"]:
+        yield from wrapped(
+            f"Flags that would not help (-v says why): {'; '.join(dict.fromkeys(flags))}", ""
+        )
 
 
 def _where(members: Sequence[str], report: ShowReport, verbose: bool) -> str:

@@ -97,7 +97,7 @@ def _advice(report: ShowReport) -> Iterator[str]:
 def render_page(report: ShowReport) -> str:
     """The whole page."""
     name = as_text(Path(report.wheel).name)
-    limit = against_limit(report.size, report.limit, "PyPI's limit")
+    limit = as_text(against_limit(report.size, report.limit, "PyPI's limit"))
     gpus = (
         (g.gpu, g.names, status(g.standing), ", ".join(g.standing.targets), g.standing.driver or "")
         for g in report.gpus
@@ -109,7 +109,7 @@ def render_page(report: ShowReport) -> str:
     templates = report.kernels.templates[:_ROWS] if report.kernels else ()
     sections = [
         f"<h1>{name}</h1>",
-        f"<p>{human(report.size)} zipped, {human(report.installed)} installed; {as_text(limit)}.</p>",
+        f"<p>{human(report.size)} zipped, {human(report.installed)} installed; {limit}.</p>",
         *(f"<p><b>Warning:</b> {as_text(warning)}</p>" for warning in report.warnings),
         "<h2>Where the zipped bytes are (~ marks an estimate)</h2>",
         "<p>Click a library or a target to open it, and its bar to close it.</p>",
