@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from pathlib import Path
 
-from wheelslim.binary import elf, elf_sections, pe
+from wheelslim.binary import archive, elf, elf_sections, pe
 from wheelslim.binary.bare import Bare
 from wheelslim.binary.lief_process import LiefProcess
 from wheelslim.binary.model import Host
+from wheelslim.binary.unlinked import THIN_ARCHIVE, Unlinked
 from wheelslim.support.spans import Span
 
 RELOCATABLE_SECTIONS = (elf_sections.RELOCATABLE_SECTION, pe.RELOCATABLE_SECTION)
@@ -20,10 +22,14 @@ _MACHINES = {
 }  # fmt: skip
 ARCHIVE, CODE_OBJECT = "it is a static archive", "it is a bare code object"
 OBJECT_FILE = "it is an object file, not a linked library"
+UNLINKED = (ARCHIVE, THIN_ARCHIVE, OBJECT_FILE)
+_MACH_O = (b"\xfe\xed\xfa\xce", b"\xfe\xed\xfa\xcf", b"\xce\xfa\xed\xfe", b"\xcf\xfa\xed\xfe")
+# Java's classes start alike, but go on with a version from 45 up instead of a count of machines.
+_UNIVERSAL = re.compile(rb"\xca\xfe\xba[\xbe\xbf]\0\0\0[\x01-\x2c]")
 
 
 def may_be_binary(head: bytes) -> bool:
-    return head.startswith((b"\x7fELF", b"MZ", _FATBIN))
+    return head.startswith((b"\x7fELF", b"MZ", _FATBIN, archive.MAGIC, archive.THIN_MAGIC))
 
 
 def machine_of(head: bytes) -> str:
@@ -41,8 +47,10 @@ def _elf_identity(head: bytes) -> tuple[int, int]:
 
 def why_left_alone(name: str, head: bytes) -> str:
     """The reason that a file which looks like a library is not one to edit, if there is one."""
-    if head.startswith((b"!<arch>\n", b"!<thin>\n")):
-        return ARCHIVE
+    if head.startswith((archive.MAGIC, archive.THIN_MAGIC)):
+        return ARCHIVE if head.startswith(archive.MAGIC) else THIN_ARCHIVE
+    if head.startswith(_MACH_O) or _UNIVERSAL.match(head):
+        return "it is a Mach-O file, and those are not edited"
     if head.startswith(b"\x7fELF") and len(head) >= 20:
         kind, machine = _elf_identity(head)
         if machine in _DEVICE_MACHINES:
@@ -54,7 +62,10 @@ def why_left_alone(name: str, head: bytes) -> str:
 
 
 def open_host(path: Path, lief: LiefProcess) -> Host | None:
+    """Open a file by its content. None if it is of no kind that is edited."""
     data = Span.of_file(path)
+    if why_left_alone("", data.peek(0, 20)) in UNLINKED:
+        return Unlinked(data)
     head = data.peek(0, 4)
     if head == _FATBIN:
         return Bare(data)

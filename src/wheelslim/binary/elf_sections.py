@@ -12,11 +12,13 @@ from wheelslim.support.elf_tables import (
     SHN_LORESERVE,
     SHT_DYNAMIC,
     SHT_DYNSYM,
+    SHT_GROUP,
     SHT_NOBITS,
     SHT_NULL,
     SHT_REL,
     SHT_RELA,
     SHT_SYMTAB,
+    SHT_SYMTAB_SHNDX,
     Section,
     Symbol,
     Tables,
@@ -25,7 +27,6 @@ from wheelslim.support.elf_tables import (
 RELOCATABLE_SECTION = "__nv_relfatbin"
 _DEVICE_SECTIONS = (b".nv_fatbin", RELOCATABLE_SECTION.encode(), b".hip_fatbin")
 _SHF_INFO_LINK = 0x40
-_SHT_GROUP, _SHT_SYMTAB_SHNDX = 17, 18
 _DEBUG_PREFIXES = (b".debug_", b".zdebug_", b".gdb_index", b".stab", b".gnu.debuglto_")
 _NULL = Section(*[0] * 10)
 
@@ -49,7 +50,7 @@ def why_unsupported(tables: Tables) -> str:
     if any(row.type == SHT_SYMTAB and row.size % tables.symbol_row.size for row in tables.sections):
         raise MalformedError("a symbol table ends in the middle of a symbol")
     if count >= SHN_LORESERVE or any(
-        row.type in (_SHT_GROUP, _SHT_SYMTAB_SHNDX) for row in tables.sections
+        row.type in (SHT_GROUP, SHT_SYMTAB_SHNDX) for row in tables.sections
     ):
         return "it has section groups or extended section numbers"
     return ""

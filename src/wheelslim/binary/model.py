@@ -1,17 +1,19 @@
-"""What ELF and PE libraries have in common."""
+"""What libraries, objects and archives have in common."""
 
 from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.support.spans import Piece, Span
+from wheelslim.support.spans import Piece, Span, gaps
 
 Strip = Literal["none", "debug", "all"]
 
@@ -74,6 +76,7 @@ class Host(ABC):
     is_arm: bool | None = None
     why_left_alone: str = ""  # empty if it may be edited
     signed: bool = False
+    is_linked: bool = True  # an object or an archive is not
     links_elsewhere: bool = False  # its relocatable code is device-linked by another library
     build_id: str = ""
     loaded_span: int = 0
@@ -87,6 +90,11 @@ class Host(ABC):
     def strippable(self, strip: Strip) -> list[Region]:
         """The sections that this level of stripping removes."""
         return []
+
+    def host_data(self) -> Iterable[tuple[int, int]]:
+        """The file ranges in which stray fatbins are looked for."""
+        taken = [(r.offset, r.end) for r in (*self.device_regions, *self.strippable("all"))]
+        return gaps(taken, 0, len(self.data))
 
     def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
         """Why `write` could not make this edit, or nothing if it can."""
@@ -118,11 +126,13 @@ class Patched:
 
     def __init__(self, beneath: Span | Patched, patches: Sequence[tuple[int, Piece]]) -> None:
         self.beneath = beneath
-        self.patches = sorted(patches, key=lambda patch: patch[0])
+        self.patches = sorted(((at, piece) for at, piece in patches if piece), key=itemgetter(0))
+        self._offsets = [offset for offset, _ in self.patches]
 
     def between(self, start: int, end: int) -> Iterator[Piece]:
         """The patched bytes of a range."""
-        for offset, piece in self.patches:
+        first = max(bisect_right(self._offsets, start) - 1, 0)
+        for offset, piece in self.patches[first : bisect_left(self._offsets, end)]:
             low, high = max(offset, start), min(offset + len(piece), end)
             if low < high:
                 yield from self._unpatched(start, low)

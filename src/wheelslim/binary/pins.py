@@ -36,12 +36,16 @@ def device_section(
     position = data.skip_zeros()
     while position < len(data):
         starts.add(address + position)
-        header = data.peek(position, _FATBIN.size).ljust(_FATBIN.size)
-        magic, header_size, size = _FATBIN.unpack(header)
-        if magic != _FATBIN_MAGIC or header_size < _FATBIN.size:
+        if not (size := fatbin_size(data.peek(position, _FATBIN.size))):
             break
-        position = data.skip_zeros(position + header_size + size)
+        position = data.skip_zeros(position + size)
     return DeviceSection(address, data, sorted(starts), shares_end)
+
+
+def fatbin_size(header: bytes) -> int:
+    """The size of the fatbin that starts with these 16 bytes, or 0 if none does."""
+    magic, header_size, size = _FATBIN.unpack(header.ljust(_FATBIN.size))
+    return header_size + size if magic == _FATBIN_MAGIC and header_size >= _FATBIN.size else 0
 
 
 def pinned_addresses(

@@ -13,7 +13,6 @@ from wheelslim.errors import MalformedError
 from wheelslim.gpu import scan
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.inventory.library import LocatedContainer, Role
-from wheelslim.support.spans import gaps
 
 _LINKED_WRAPPER = 2
 
@@ -41,14 +40,16 @@ def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
             if region.name in RELOCATABLE_SECTIONS:
                 role = "object"
             elif versions.get(start) == _LINKED_WRAPPER and container.vendor == NVIDIA:
-                role = "linked"
+                # Which objects will join an unfinished link is unknown, so it is judged alone.
+                role = "linked" if host.is_linked else "plain"
             movable = followed and start in versions and not is_pinned
-            yield LocatedContainer(container, region, role, movable, stray=region.name == BARE)
+            # A later link may choose any relocatable slice, so those go only on request.
+            stray = region.name == BARE or (role == "object" and not host.is_linked)
+            yield LocatedContainer(container, region, role, movable, stray)
 
 
 def _strays(host: Host) -> Iterator[LocatedContainer]:
-    taken = [(r.offset, r.end) for r in (*host.device_regions, *host.strippable("all"))]
-    for start, end in gaps(taken, 0, len(host.data)):
+    for start, end in host.host_data():
         for container in scan.search(host.data.part(start, end - start)):
             yield LocatedContainer(container, stray=True)
 

@@ -23,14 +23,14 @@ from wheelslim.inventory.locate import locate_containers
 from wheelslim.inventory.sources import FileSource, Source
 from wheelslim.inventory.unmanaged import Place, UnmanagedCode, find_unmanaged
 from wheelslim.inventory.vouchers import Vouchers, find_vouchers
+from wheelslim.options.model import Slimming
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workspace import Workspace
 
 _LIBRARY_NAME = re.compile(r"\.(?:so|dll|pyd)\b")
 _LARGE_LIBRARY = 8 * 2**20
 _PLACES: dict[str, Place] = {
-    detect.ARCHIVE: "archive",
-    detect.OBJECT_FILE: "archive",
+    **dict.fromkeys(detect.UNLINKED, "archive"),
     detect.CODE_OBJECT: "file",
 }
 
@@ -44,8 +44,13 @@ class _Member(NamedTuple):
     code: tuple[UnmanagedCode, ...] = ()
 
 
-def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -> Inventory:
-    """Take stock of a source. Only `to_edit` searches for what vouches for its libraries."""
+def read_inventory(
+    source: Source, workspace: Workspace, to_edit: bool = True, slimming: Slimming | None = None
+) -> Inventory:
+    """Take stock of a source. Only `to_edit` searches for what vouches for its libraries.
+
+    Objects and archives among other files count as libraries only where `slimming` narrows them.
+    """
     workers, names = workspace.workers, list(source.files)
 
     def weight(name: str) -> int:
@@ -58,7 +63,7 @@ def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -
         # Streaming holds little. The size still counts, so that large members start first.
         read = workers.map(
             "read",
-            lambda name: _read_member(source, name, workspace),
+            lambda name: _read_member(source, name, workspace, _narrows(slimming, name)),
             names,
             lambda name: weight(name) // 1024,
         )
@@ -69,10 +74,20 @@ def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -
             list(_distinct_libraries(source, members)),
             lambda copies: weight(copies.names[0]),
         )
-    libraries = tuple(filter(None, opened))
+    # An archive that cannot be edited stays the file that it is in any other run.
+    libraries = tuple(
+        library
+        for library in opened
+        if library and (library.is_editable or not members[library.name].left_alone)
+    )
     if isinstance(source, FileSource) and not libraries:
-        raise InputError("it is neither a wheel nor an ELF library, a PE library or a fatbin")
+        raise InputError(
+            "it is neither a wheel nor an ELF library, a PE library, an object, an archive "
+            "or a fatbin"
+        )
     digests = {name: member.digest for name, member in members.items()}
+    taken = {name for library in libraries for name in library.names}
+    members = {name: member for name, member in members.items() if name not in taken}
     return Inventory(
         source,
         digests,
@@ -83,7 +98,14 @@ def read_inventory(source: Source, workspace: Workspace, to_edit: bool = True) -
     )
 
 
-def _read_member(source: Source, name: str, workspace: Workspace) -> _Member:
+def _narrows(slimming: Slimming | None, name: str) -> bool:
+    if not slimming or slimming.excludes(name):
+        return False
+    options = slimming.for_member(name)
+    return bool(options.arch or options.drop_arch)
+
+
+def _read_member(source: Source, name: str, workspace: Workspace, narrowed: bool) -> _Member:
     chunks, digest = source.chunks(name), hashlib.sha256()
     head = next(chunks, b"")
 
@@ -96,6 +118,8 @@ def _read_member(source: Source, name: str, workspace: Workspace) -> _Member:
 
     is_link = source.files[name].is_link
     reason = "" if is_link else detect.why_left_alone(name, head)
+    if isinstance(source, FileSource) and reason in detect.UNLINKED:
+        reason = ""  # it was named, so it is meant
     is_library = detect.may_be_binary(head) and not (reason or is_link)
     place = "file" if bare_code.looks_like_ptx(head[:4096]) else _PLACES.get(reason)
     path = source.path_of(name)
@@ -109,6 +133,8 @@ def _read_member(source: Source, name: str, workspace: Workspace) -> _Member:
     if not (place and path):
         return _Member(digest.digest(), path if is_library else None, reason)
     code = find_unmanaged(name, place, [Span.of_file(path)])
+    if narrowed and code and reason in detect.UNLINKED:
+        return _Member(digest.digest(), path, reason, code)
     if scratch:
         scratch.unlink()
     return _Member(digest.digest(), None, reason, code)
@@ -153,8 +179,8 @@ def _open_library(
             LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
             kernels=KernelIndex(located.container for located in containers),
         )
-        embedded = find_unmanaged(library.name, "embedded", library.host_parts())
-        return replace(library, unmanaged=embedded)
+        place: Place = "embedded" if host.is_linked else "archive"
+        return replace(library, unmanaged=find_unmanaged(library.name, place, library.host_parts()))
     except MalformedError as error:
         return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
 

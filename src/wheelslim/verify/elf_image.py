@@ -22,7 +22,7 @@ from wheelslim.verify.image import (
 )
 
 WRAPPER_SECTIONS = (".nvFatBinSegment", ".hipFatBinSegment")
-_DEVICE_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
+DEVICE_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
 _MACHINES = {"EM_X86_64": "x86-64", "EM_AARCH64": "aarch64"}
 # These may follow their sections to another address, so it is their content that is compared.
 _MOVABLE_SEGMENTS = ("PT_NOTE", "PT_GNU_PROPERTY", "PT_INTERP")
@@ -44,6 +44,7 @@ def read_elf(data: Span, path: Path) -> Image:
     is_wide = binary.elfclass == 64 and binary.little_endian
     machine = _MACHINES.get(header["e_machine"], "other") if is_wide else "other"
     image = Image(data, [], machine=machine, has_plain_addresses=header["e_type"] == "ET_EXEC")
+    image.machine_number = int.from_bytes(data.read(18, 2), "little")
     image.facts["header"] = [header[key] for key in ("e_type", "e_machine", "e_entry", "e_flags")]
     table = header["e_phoff"], header["e_phoff"] + len(segments) * header["e_phentsize"]
     section_table = header["e_shoff"], header["e_shoff"] + len(rows) * header["e_shentsize"]
@@ -88,7 +89,7 @@ def _read_sections(image: Image, names: Sequence[str], rows: Sequence[Any]) -> N
         image.sections.append(section)
         if loaded and size and image.address_of(row["sh_offset"]) != section.address:
             image.faults.append(f"the offset and address of {name} disagree")
-        if name in _DEVICE_SECTIONS:
+        if name in DEVICE_SECTIONS:
             image.device_ranges.append((section.address, section.end))
         elif loaded:
             image.host_sections[index] = section

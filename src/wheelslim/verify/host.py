@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import gaps
+from wheelslim.verify.host_objects import verify_unlinked
 from wheelslim.verify.host_pointers import verify_pointers
 from wheelslim.verify.host_tables import Table, verify_tables
 from wheelslim.verify.image import EXECUTABLE, WRITABLE, Image, Mapping, SectionView
@@ -26,6 +27,11 @@ def verify_host(
     `strays` are the file ranges of edited fatbins outside the usual sections. `device_library` is
     the soname of the library in which wrappers may have come to find their containers.
     """
+    if old.is_linked != new.is_linked:
+        raise VerificationError("it has become another kind of file")
+    if not old.is_linked:
+        verify_unlinked(old.data, new.data, list(strays))
+        return
     for fault in new.faults:
         if fault not in old.faults or "checksum" in fault:
             raise VerificationError(fault)

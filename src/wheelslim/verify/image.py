@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from wheelslim.support.spans import CHUNK, Span, gaps
@@ -63,13 +65,19 @@ class Image:
     dynamic: list[tuple[int, int]] = field(default_factory=list)  # ELF's tags and values
     other_pointers: list[int] = field(default_factory=list)  # into the device ranges, in PE
     unowned: list[tuple[int, int]] = field(default_factory=list)  # file ranges with a payload
+    is_linked: bool = True  # an object or an archive is not
+    machine_number: int | None = None  # ELF's or PE's; None for a file without host code
 
     def address_of(self, offset: int) -> int | None:
         found = (m for m in self.mappings if 0 <= offset - m.offset < m.file_size)
         return next((offset - m.offset + m.address for m in found), None)
 
     def mapping_at(self, address: int) -> Mapping | None:
-        return next((m for m in self.mappings if 0 <= address - m.address < m.memory_size), None)
+        candidates = self.mappings
+        if not self.is_linked:  # an archive has very many, which ascend
+            position = bisect_right(candidates, address, key=attrgetter("address"))
+            candidates = candidates[max(position - 1, 0) : position]
+        return next((m for m in candidates if 0 <= address - m.address < m.memory_size), None)
 
     def bytes_from(self, address: int) -> Span:
         """The file's bytes from `address` to the end of its mapping."""

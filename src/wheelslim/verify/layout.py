@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class Layout:
 
 def read_layout(image: Image) -> Layout:
     """Walk the device sections, and search all other bytes for stray fatbins."""
-    machine = _machine(image.data)
+    machine = image.machine_number
     layout = Layout(image, is_arm=None if machine is None else machine in _ARM_MACHINES)
     slots = defaultdict(list)
     for slot, address in image.pointers.items():
@@ -63,19 +64,21 @@ def read_layout(image: Image) -> Layout:
         walked.append((section.offset, section.offset + len(section)))
         for address, container in _walk(section, start, layout):
             own = tuple(slots.get(address, ()))
-            role: Role = "link" if any(_is_link_wrapper(image, slot) for slot in own) else "plain"
-            role = "object" if start in objects else role
-            layout.sites.append(Site(container, address, own, role, True, stray=machine is None))
+            is_link = image.is_linked and any(_is_link_wrapper(image, slot) for slot in own)
+            role: Role = "object" if start in objects else "link" if is_link else "plain"
+            stray = machine is None or (role == "object" and not image.is_linked)
+            layout.sites.append(Site(container, address, own, role, True, stray))
     for start, end in gaps(walked, 0, len(image.data)):
         for container in search_fatbins(image.data.part(start, end - start)):
             layout.sites.append(
                 Site(container, image.address_of(container.span.offset), stray=True)
             )
-    layout.is_linked_elsewhere = bool(objects) and _imports_a_link(image)
+    layout.is_linked_elsewhere = bool(objects) and (not image.is_linked or _imports_a_link(image))
     return layout
 
 
-def _read_container(data: Span) -> Container:
+def read_container(data: Span) -> Container:
+    """Read the fatbin or the bundle that `data` starts with."""
     return read_bundle(data) if starts_bundle(data) else read_fatbin(data)
 
 
@@ -83,21 +86,12 @@ def _walk(section: Span, address: int, layout: Layout) -> Iterator[tuple[int, Co
     position = 0
     while (position := section.skip_zeros(position)) < len(section):
         try:
-            container = _read_container(section.part(position))
+            container = read_container(section.part(position))
         except MalformedError:
             layout.unread[address + position] = section.part(position)
             return
         yield address + position, container
         position += len(container.span)
-
-
-def _machine(data: Span) -> int | None:
-    head = data.peek(0, 64)
-    if head.startswith(b"\x7fELF"):
-        return int.from_bytes(head[18:20], "little")
-    if head.startswith(b"MZ"):
-        return int.from_bytes(data.peek(int.from_bytes(head[60:], "little") + 4, 2), "little")
-    return None
 
 
 def _is_link_wrapper(image: Image, slot: int) -> bool:
@@ -126,7 +120,7 @@ def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
 
 def follow(layout: Layout, new: Image, elsewhere: Mapping[int, Span]) -> dict[Site, Container]:
     """Read each container where its wrappers now point. One without any must lie where it lay."""
-    found, taken = {}, []
+    found, taken, ranges = {}, [], sorted(new.device_ranges)
     for site in layout.sites:
         old = site.container
         if old.span.offset in elsewhere:
@@ -135,7 +129,8 @@ def follow(layout: Layout, new: Image, elsewhere: Mapping[int, Span]) -> dict[Si
             address = _new_address(site, new)
             found[site] = _read_again(old, new.bytes_from(address))
             end = address + len(found[site].span)
-            if not any(low <= address and end <= high for low, high in new.device_ranges):
+            below = bisect_left(ranges, (address + 1,))
+            if not below or end > ranges[below - 1][1]:
                 raise VerificationError("a fatbin lies outside its section", offset=old.span.offset)
             taken.append((address, end))
         elif (place := _stray_place(site, layout.image, new)) is not None:
@@ -190,14 +185,16 @@ def _read_again(old: Container, data: Span) -> Container:
     if _starts_with(data, old.span):
         return old
     try:
-        return _read_container(data)
+        return read_container(data)
     except MalformedError as error:
         raise VerificationError(f"a wrapper points at no well-formed fatbin: {error}") from error
 
 
 def _check_zeros_between(new: Image, taken: list[tuple[int, int]]) -> None:
+    taken = sorted(taken)
     for low, high in new.device_ranges:
-        for start, end in gaps(taken, low, high):
+        inside = taken[bisect_left(taken, (low,)) : bisect_left(taken, (high,))]
+        for start, end in gaps(inside, low, high):
             rest = new.bytes_from(start)
             if len(rest) < end - start or not rest.part(0, end - start).is_zero():
                 raise VerificationError(f"stray bytes lie between its fatbins at {start:#x}")

@@ -25,6 +25,7 @@ def read_pe(data: Span, path: Path) -> Image:
         optional = binary.OPTIONAL_HEADER
         machine = _MACHINES.get(binary.FILE_HEADER.Machine, "other")
         image = Image(data, [], machine=machine, has_plain_addresses=True)
+        image.machine_number = binary.FILE_HEADER.Machine
         owned = [(0, optional.SizeOfHeaders)]
         for row in binary.sections:
             name = row.Name.rstrip(b"\0").decode("latin-1")

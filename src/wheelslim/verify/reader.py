@@ -9,14 +9,17 @@ from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.verify.elf_image import read_elf
 from wheelslim.verify.image import Image, Mapping
+from wheelslim.verify.object_image import is_unlinked, read_unlinked
 from wheelslim.verify.pe_image import read_pe
 
 
 def read_image(data: Span) -> Image:
-    """Read a file on disk: an ELF or PE library, or else bare device code."""
+    """Read a file on disk: an ELF or PE file, an archive, or else bare device code."""
     assert isinstance(data.source, NamedFile)
     head = data.peek(0, 4)
     try:
+        if is_unlinked(data):
+            return read_unlinked(data)
         if head == b"\x7fELF":
             return read_elf(data, data.source.path)
         if head[:2] == b"MZ":
