@@ -10,7 +10,7 @@ import pytest
 from support.loader import registered_targets
 from support.programs import run, tool
 from support.samples import fixture_wheel, unpack
-from support.wheels import FIXTURES, fixture
+from support.wheels import FIXTURES, fixture, make_wheel
 
 import wheelslim
 
@@ -107,13 +107,26 @@ def test_gdb_finds_the_saved_debug_info_by_build_id(tmp_path, name):
 
 
 def test_wine_loads_a_slimmed_dll(tmp_path):
-    wheel = fixture_wheel("dist", "windows.dll", tag="py3-none-win_amd64")
+    # With a debug link behind it, the DWARF is not last.
+    link = f"--add-gnu-debuglink={FIXTURES / 'host.so'}"
+    run(tool("x86_64-w64-mingw32-objcopy"), link, FIXTURES / "windows_debug.dll", "linked.dll")
+    stripped = {
+        "last.dll": fixture("windows_debug.dll"),
+        "amid.dll": Path("linked.dll").read_bytes(),
+    }
+    files = {f"demo/{n}": data for n, data in {**stripped, "a.dll": fixture("windows.dll")}.items()}
+    wheel = make_wheel(Path("dist"), files, tag="py3-none-win_amd64")
     folder = unpack(wheelslim.repair(wheel, arch="90").output, tmp_path)
     settings = {
         "WINEPREFIX": str(tmp_path / "wine"),
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=",  # no downloads, no menu entries
     }
-    out = run(tool("wine"), FIXTURES / "windows_loader.exe", folder / "windows.dll", **settings)
+    out = run(tool("wine"), FIXTURES / "windows_loader.exe", folder / "a.dll", **settings)
     assert re.findall(r"fatbin \d: (.*)", out) == ["compute_90 sm_90"] * 2
+    for name in stripped:
+        assert ".debug_" not in run(tool("x86_64-w64-mingw32-objdump"), "-h", folder / name)
+        assert "fixture_answer" in run(tool("x86_64-w64-mingw32-nm"), folder / name)
+        out = run(tool("wine"), FIXTURES / "windows_loader.exe", folder / name, **settings)
+        assert re.findall(r"fatbin \d: (.*)", out) == ["sm_90"] * 2
     shutil.rmtree(tmp_path / "wine", ignore_errors=True)  # it is large

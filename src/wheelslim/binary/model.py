@@ -79,6 +79,7 @@ class Host(ABC):
     is_linked: bool = True  # an object or an archive is not
     links_elsewhere: bool = False  # its relocatable code is device-linked by another library
     build_id: str = ""
+    debug_link: str = ""  # the file that a PE file names, with a checksum, for its debug info
     loaded_span: int = 0
     device_regions: Sequence[Region] = ()
     wrappers: Sequence[Wrapper] = ()

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from wheelslim.binary import detect
 from wheelslim.binary.lief_process import LiefProcess
+from wheelslim.binary.model import Host
+from wheelslim.binary.pe import Pe
 from wheelslim.errors import InputError, MalformedError
 from wheelslim.gpu import bare_code
 from wheelslim.inventory.inventory import Inventory
@@ -28,6 +30,7 @@ from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workspace import Workspace
 
 _LIBRARY_NAME = re.compile(r"\.(?:so|dll|pyd)\b")
+_WINDOWS = re.compile(r"\bwin")
 _LARGE_LIBRARY = 8 * 2**20
 _PLACES: dict[str, Place] = {
     **dict.fromkeys(detect.UNLINKED, "archive"),
@@ -170,7 +173,7 @@ def _open_library(
         if not host:
             return None
         containers = locate_containers(host)
-        reason = host.why_left_alone or _why_foreign(data, platform, bool(containers))
+        reason = host.why_left_alone or _why_foreign(host, platform, bool(containers))
         library = Library(
             names,
             data,
@@ -185,9 +188,12 @@ def _open_library(
         return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
 
 
-def _why_foreign(data: Span, platform: str | None, has_device_code: bool) -> str:
+def _why_foreign(host: Host, platform: str | None, has_device_code: bool) -> str:
     """A file for another machine is data, like firmware, whose readers may need any byte."""
-    machine = detect.machine_of(data.peek(0, 20))
+    if isinstance(host, Pe) and platform and not _WINDOWS.search(platform):
+        is_data = host.strippable("all") and not has_device_code
+        return "it is for Windows, and the wheel is not" if is_data else ""
+    machine = detect.machine_of(host.data.peek(0, 20))
     if not machine or platform is None:
         return ""
     if platform == "any":
