@@ -1,4 +1,7 @@
-"""Repair very large inputs, each at a tenth of its size and at full size."""
+"""Repair very large inputs, each at a tenth of its size and at full size.
+
+The case link-2GiB slims objects that are too large to link, and links them.
+"""
 
 import argparse
 import base64
@@ -28,6 +31,13 @@ def filler(seed: int, size: int) -> bytes:
     return b"".join(noise[at : at + 64] * 3 for at in range(0, len(noise), 64))[:size]
 
 
+def wrapped_fatbin(file: str) -> list[str]:
+    """The lines of assembly that embed a fatbin as nvcc does."""
+    fatbin = ['.section .nv_fatbin,"a"', ".balign 8", f'at_{file}: .incbin "{file}"']
+    wrapper = ['.section .nvFatBinSegment,"aw"', ".balign 8", ".long 0x466243B1, 1"]
+    return [*fatbin, *wrapper, f".quad at_{file}, 0"]
+
+
 def large_library(scale: int) -> Members:
     """Code cannot reach across 2 GiB, so the linker has to put the fatbins last."""
     block, assembly = filler(0, 8 * MIB), ['.section .note.GNU-stack,""']
@@ -38,9 +48,7 @@ def large_library(scale: int) -> Members:
             content = b"%8d" % number + block
             slices = [make_slice(target, content) for target in targets]
             (folder / str(number)).write_bytes(make_fatbin(slices))
-            assembly += ['.section .nv_fatbin,"a"', f'fatbin{number}: .incbin "{number}"']
-            assembly += ['.section .nvFatBinSegment,"aw"', ".balign 8", ".long 0x466243B1, 1"]
-            assembly += [f".quad fatbin{number}, 0"]
+            assembly += wrapped_fatbin(str(number))
         (folder / "large.s").write_text("\n".join([*assembly, ""]))
         script = "SECTIONS { .nv_fatbin ALIGN(4096) + 4096 : { *(.nv_fatbin) } } INSERT AFTER .bss"
         (folder / "last.ld").write_text(script)
@@ -89,6 +97,7 @@ CASES: dict[str, Callable[[int], Members]] = {
     "fatbins-10000": many_fatbins,
     "sections-70000": many_sections,
 }
+LINK_CASE = "link-2GiB"
 
 
 def with_metadata(members: Members) -> Iterator[tuple[str, Iterable[bytes]]]:
@@ -116,6 +125,11 @@ def write_wheel(folder: Path, members: Members) -> Path:
     return path
 
 
+def load(library: Path) -> None:
+    script = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, library], check=True)
+
+
 def repair(wheel: Path, folder: Path, install: bool) -> list[object]:
     seconds, peak = measure("wheelslim", "repair", "-w", folder / "out", wheel)
     output = folder / "out" / wheel.name
@@ -125,21 +139,46 @@ def repair(wheel: Path, folder: Path, install: bool) -> list[object]:
         command = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-cache", "--no-index"]
         subprocess.run([*command, "--target", folder / "site", output], check=True)
         for library in folder.glob("site/demo/*.so"):
-            load = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
-            subprocess.run([sys.executable, "-c", load, library], check=True)
+            load(library)
     sizes = f"{wheel.stat().st_size / MIB:.1f} to {output.stat().st_size / MIB:.1f}"
     return [sizes, largest // MIB, peak // MIB, round(seconds, 1)]
 
 
+def overflowing_link(folder: Path) -> list[object]:
+    """Each object has code that reaches its data across all the objects' fatbins."""
+    block, objects = filler(0, 16 * MIB), [folder / f"{number}.o" for number in range(17)]
+    targets = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "compute_120")
+    assembly = ['.section .note.GNU-stack,""', ".bss", "data: .quad 0"]
+    assembly += [".text", "lea data(%rip), %rax", *wrapped_fatbin("fatbin")]
+    (folder / "unit.s").write_text("\n".join([*assembly, ""]))
+    for number, path in enumerate(objects):
+        slices = [make_slice(t, f"{number:8}{t:16}".encode() + block) for t in targets]
+        (folder / "fatbin").write_bytes(make_fatbin(slices))
+        subprocess.run(["gcc", "-c", "unit.s", "-o", path], cwd=folder, check=True)
+    link = ["gcc", "-shared", "-o", folder / "linked.so", *objects]
+    refused = subprocess.run(link, capture_output=True, text=True)
+    if "relocation truncated to fit" not in refused.stderr:
+        sys.exit(f"the link was to overflow, but gave: {refused.stderr}")
+    before = [path.stat().st_size for path in objects]
+    seconds, peak = measure("wheelslim", "repair", "--in-place", "--arch", "H100", *objects)
+    subprocess.run(link, check=True)
+    load(folder / "linked.so")
+    sizes = f"{sum(before) / MIB:.1f} to {sum(path.stat().st_size for path in objects) / MIB:.1f}"
+    return [sizes, max(before) // MIB, peak // MIB, round(seconds, 1)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "cublas", "torch"])
+    parser.add_argument("cases", nargs="*", default=[*CASES, LINK_CASE, "cublas", "torch"])
     rows = []
     for name in parser.parse_args().cases:
         results = []
         for scale in (1, 10) if name in CASES else (0,):
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
+                if name == LINK_CASE:
+                    results.append(overflowing_link(folder))
+                    continue
                 wheel = write_wheel(folder, CASES[name](scale)) if scale else fetch(name)
                 results.append(repair(wheel, folder, install=scale == 10))
         rows.append([name, *results[-1], results[0][-1] if name in CASES else ""])

@@ -11,7 +11,8 @@ from support.loader import registered_targets
 from support.oracle import FUTURE, PRESENT, loaded
 from support.wheels import FIXTURES, fixture, make_wheel
 
-ALL = sorted(path.name for path in FIXTURES.iterdir() if path.suffix not in (".o", ".a"))
+TESTED_APART = {"joined.o", "rdc.a", "strays.so"}
+ALL = sorted({path.name for path in FIXTURES.iterdir()} - TESTED_APART)
 ELF = [name for name in ALL if fixture(name).startswith(b"\x7fELF")]
 CUDA = [name for name in ALL if targets(fixture(name))]
 RELOCATABLE = ["rdc.so", "rdc_relink.so", "rdc_ptx.so", "lto.so"]

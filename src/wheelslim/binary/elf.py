@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from wheelslim.binary import elf_sections
+from wheelslim.binary.elf_blanks import Blank, find_blanks
 from wheelslim.binary.elf_detach import Imports, NotDetachableError, import_containers
 from wheelslim.binary.elf_dynamic import Dynamic
 from wheelslim.binary.elf_layout import Layout, Planner
@@ -165,7 +166,9 @@ class Elf(Host):
 
     def write(self, edit: Edit, path: Path) -> Outcome:
         imports = self._imports(edit.detach) if edit.detach else None
-        layout = self._plan(edit.used, imports)
+        fixed = max((end for _, end in self._unowned), default=0)
+        blanks = find_blanks(self.tables, self.needed, edit.patches, self.page_size)
+        layout = self._plan(edit.used, imports, [b for b in blanks if b.start >= fixed])
         moves: dict[int, int] = {}
         patches = [
             *edit.patches,
@@ -173,9 +176,8 @@ class Elf(Host):
             *(imports.patches if imports else ()),
         ]
         source = with_tables(self._dynamic, Patched(self.data, patches), layout, imports)
-        fixed = max((end for _, end in self._unowned), default=0)
         write_elf(self.tables, source, layout, edit.strip, moves, fixed, path)
-        return Outcome(tuple(self.strippable(edit.strip)), layout.uncut)
+        return Outcome(tuple(self.strippable(edit.strip)), layout.uncut, blanked=layout.blanked)
 
     def _imports(self, detach: Detach) -> Imports:
         names = {
@@ -191,7 +193,9 @@ class Elf(Host):
             raise NotDetachableError("its device code is not reached through wrappers alone")
         return imports
 
-    def _plan(self, used: Mapping[Region, int], imports: Imports | None) -> Layout:
+    def _plan(
+        self, used: Mapping[Region, int], imports: Imports | None, blanks: Sequence[Blank] = ()
+    ) -> Layout:
         pointers, dynamic = self._pointers, self._dynamic
         holes = []
         for region, size in used.items():
@@ -209,7 +213,10 @@ class Elf(Host):
         def is_addressed(indices: Collection[int]) -> bool:
             return bool(pointers and pointers.points_at_any(indices))
 
-        layout = Planner(dynamic, holes, self._unowned, is_addressed, self.page_size, sizes).plan()
+        planner = Planner(
+            dynamic, holes, self._unowned, is_addressed, self.page_size, sizes, blanks
+        )
+        layout = planner.plan()
         if not layout:
             raise NotDetachableError("its dynamic tables cannot move into the room that is freed")
         freed = sum(region.size - size for region, size in used.items())

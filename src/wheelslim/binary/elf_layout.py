@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
+from wheelslim.binary.elf_blanks import Blank, split_segments
 from wheelslim.binary.elf_dynamic import Dynamic
 from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.binary.elf_segments import Hole, sections_in, split_around, with_needed_permissions
@@ -43,6 +45,11 @@ class Layout(NamedTuple):
     segments: list[Segment]
     moved: list[int]  # the indices of the sections that have a new address
     uncut: int  # freed bytes that stay in the file
+    blanks: Sequence[Blank] = ()  # the segments are split at these, and the sections not yet
+
+    @property
+    def blanked(self) -> int:
+        return sum(blank.size for blank in self.blanks)
 
 
 @dataclass
@@ -55,6 +62,7 @@ class Planner:
     is_addressed: Callable[[Collection[int]], bool]  # the program points at one of these sections
     page_size: int
     sizes: Mapping[int, int] = field(default_factory=dict)  # of tables with new content
+    blanks: Sequence[Blank] = ()
 
     def __post_init__(self) -> None:
         self._tables = tables = self.dynamic.tables
@@ -66,13 +74,14 @@ class Planner:
     def plan(self) -> Layout | None:
         """None if the tables that grew have no place to go."""
         layouts = []
-        for extra_rows in range(len(self.holes) + len(self._appended) + 1):
-            groups = self._groups_to_move(extra_rows)
+        counts = range(len(self.holes) + len(self._appended) + 1)
+        for blanks, extra_rows in product([(), self.blanks] if self.blanks else [()], counts):
+            groups = self._groups_to_move(extra_rows + len(blanks))
             if groups is not None:
                 homes = self.holes if groups else [None]
-                layouts += [self._lay_out(extra_rows, groups, home) for home in homes]
+                layouts += [self._lay_out(extra_rows, groups, home, blanks) for home in homes]
         possible = (layout for layout in layouts if layout)
-        for layout in sorted(possible, key=lambda layout: layout.uncut):
+        for layout in sorted(possible, key=lambda new: new.uncut - new.blanked):
             if not layout.moved or not self.is_addressed(layout.moved):
                 return layout
         return None
@@ -144,7 +153,11 @@ class Planner:
         return is_table or row.type == SHT_NOTE or (row.offset, row.end) in interpreters
 
     def _lay_out(
-        self, extra_rows: int, groups: Sequence[Sequence[int]], home: Hole | None
+        self,
+        extra_rows: int,
+        groups: Sequence[Sequence[int]],
+        home: Hole | None,
+        blanks: Sequence[Blank],
     ) -> Layout | None:
         tables = self._tables
         rows = [
@@ -174,6 +187,7 @@ class Planner:
             if hole == home or hole.section in cuts:
                 row = rows[hole.section]
                 rows[hole.section] = row._replace(size=hole.start - row.offset)
+        segments = split_segments(segments, blanks)
         size = len(segments) * tables.segment_row.size
         segments = [
             s._replace(file_size=size, memory_size=size)
@@ -182,7 +196,7 @@ class Planner:
             for s in segments
         ]
         freed = sum(hole.end - hole.start for hole in self.holes)
-        return Layout(rows, segments, moved, freed - sum(cuts.values()))
+        return Layout(rows, segments, moved, freed - sum(cuts.values()), blanks)
 
     def _settle(self, rows: list[Section], groups: Sequence[Sequence[int]], home: Hole) -> Hole:
         """Give the groups places at the start of a hole, and return the rest of it."""

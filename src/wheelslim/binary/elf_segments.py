@@ -35,6 +35,23 @@ def is_program(tables: Tables) -> bool:
     return tables.header.type == ET_EXEC or any(s.type == PT_INTERP for s in tables.segments)
 
 
+def cut_unit(segments: Sequence[Segment], end: int) -> int:
+    """The pieces of a cut must never share a page, and later segments must be able to follow."""
+    return max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
+
+
+def piece_from(segment: Segment, offset: int) -> Segment:
+    """The rest of a segment."""
+    skipped = offset - segment.offset
+    return segment._replace(
+        offset=offset,
+        address=segment.address + skipped,
+        physical_address=segment.physical_address + skipped,
+        file_size=segment.file_size - skipped,
+        memory_size=segment.memory_size - skipped,
+    )
+
+
 def split_around(
     given: Sequence[Segment], holes: Sequence[Hole], most_rows: int
 ) -> tuple[list[Segment], dict[int, int]]:
@@ -45,20 +62,12 @@ def split_around(
     segments, cuts = list(given), {}
     for section, start, end in sorted(holes, key=lambda hole: hole.start - hole.end):
         owners = [s for s in segments if s.offset < end and start < s.end]
-        # The pieces must never share a page, and later segments must be able to follow.
-        unit = max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
+        unit = cut_unit(segments, end)
         if len(owners) != 1 or end - start < unit:
             continue
         (owner,) = owners
         head = owner._replace(file_size=start - owner.offset, memory_size=start - owner.offset)
-        skipped = end - owner.offset
-        tail = owner._replace(
-            offset=end,
-            address=owner.address + skipped,
-            physical_address=owner.physical_address + skipped,
-            file_size=owner.file_size - skipped,
-            memory_size=owner.memory_size - skipped,
-        )
+        tail = piece_from(owner, end)
         if not tail.memory_size or len(segments) < most_rows:
             position = segments.index(owner)
             segments[position : position + 1] = [head, tail] if tail.memory_size else [head]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.binary import elf_sections
+from wheelslim.binary.elf_blanks import split_sections
 from wheelslim.binary.elf_detach import Imports
 from wheelslim.binary.elf_dynamic import Dynamic
 from wheelslim.binary.elf_layout import Layout
@@ -69,6 +70,7 @@ def write_elf(
     removed = elf_sections.removable(tables, strip)
     rows, contents, names_index = elf_sections.without(tables, layout.sections, removed, moves)
     patches: list[tuple[int, Piece]] = [(rows[i].offset, data) for i, data in contents.items()]
+    rows = split_sections(rows, layout.blanks)
 
     blocks = _blocks(tables, rows, layout.segments)
     starts, shifts, cursor = [block.start for block in blocks], [], 0

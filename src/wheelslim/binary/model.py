@@ -67,6 +67,7 @@ class Outcome(NamedTuple):
     stripped: tuple[Region, ...] = ()
     zeroed: int = 0  # freed bytes that could not be cut out
     notes: tuple[str, ...] = ()
+    blanked: int = 0  # bytes of the edit's patches of zeros that are left to the loader
 
 
 class Host(ABC):

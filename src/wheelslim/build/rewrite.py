@@ -44,7 +44,7 @@ def rewrite(plan: LibraryPlan, encoded: EncodedBatches, path: Path) -> Rewritten
     if not edit.patches and not library.strippable(plan.options.strip):
         return None
     outcome = library.host.write(edit, path)
-    outcome = outcome._replace(zeroed=outcome.zeroed + zeroed)
+    outcome = outcome._replace(zeroed=outcome.zeroed + zeroed - outcome.blanked)
     return Rewritten(Content.of(Span.of_file(path)), outcome, codecs)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import gaps
+from wheelslim.verify.blanks import refill
 from wheelslim.verify.host_objects import verify_unlinked
 from wheelslim.verify.host_pointers import verify_pointers
 from wheelslim.verify.host_tables import Table, verify_tables
@@ -32,6 +33,7 @@ def verify_host(
     if not old.is_linked:
         verify_unlinked(old.data, new.data, list(strays))
         return
+    new = refill(old, new)
     for fault in new.faults:
         if fault not in old.faults or "checksum" in fault:
             raise VerificationError(fault)

@@ -11,6 +11,7 @@ from typing import Literal
 
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import Span, gaps
+from wheelslim.verify.blanks import refill
 from wheelslim.verify.bundles import read_bundle, starts_bundle
 from wheelslim.verify.containers import Container
 from wheelslim.verify.device_elf import read_symbols
@@ -108,6 +109,7 @@ def _imports_a_link(image: Image) -> bool:
 
 def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
     """The file ranges, in the input, of the fatbins among host data that have changed."""
+    new = refill(layout.image, new)
     spans = (
         site.container.span
         for site in layout.sites
@@ -120,6 +122,7 @@ def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
 
 def follow(layout: Layout, new: Image, elsewhere: Mapping[int, Span]) -> dict[Site, Container]:
     """Read each container where its wrappers now point. One without any must lie where it lay."""
+    new = refill(layout.image, new)
     found, taken, ranges = {}, [], sorted(new.device_ranges)
     for site in layout.sites:
         old = site.container
