@@ -60,9 +60,9 @@ def test_the_header_that_patchelf_copies_along_with_molds_bss_is_no_payload(host
     section = read_elf(library).get_section_by_name(".dynsym")
     address = offset - section["sh_offset"] + section["sh_addr"]
     library = patched(library, offset, library[:64])
-    assert "no ELF structure" in host_of(library).obstacle
+    assert "no ELF structure" in host_of(library).why_left_alone
     moved = with_section_field(library, ".bss", 16, struct.pack("<QQ", address, offset))
-    assert host_of(moved).obstacle == ""
+    assert host_of(moved).why_left_alone == ""
 
 
 def test_a_payload_between_a_dlls_sections_leaves_it_alone(slim):
