@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.fatbins import make_fatbin, make_slice
-from support.samples import MEMBER, fatbin, fixture_wheel, sample_wheel
+from support.samples import MEMBER, fatbin, fixture_wheel, has_debug_info, sample_wheel
 from support.synthetic import code
 from support.twins import cubin_for
 from support.wheels import FIXTURES, fixture, make_wheel
@@ -208,3 +208,13 @@ def test_libraries_with_other_kernels_are_no_alternatives(capsys):
     assert {row.gpu: row.standing.status for row in report.gpus}["9.0"] == "partial"
     main(["show", str(wheel)])
     assert "1 fatbin in fa2.fatbin (sm_80) runs only on 8.x" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("given", ["site", "site/debug.so"])
+def test_the_first_suggestion_for_a_folder_or_a_library_runs(given):
+    Path("site").mkdir()
+    Path("site/debug.so").write_bytes(fixture("debug.so"))
+    Path("site/a.py").write_text("pass")
+    assert wheelslim.check(given).members == (2 if given == "site" else 0)
+    assert main(shlex.split(wheelslim.show(given).suggestions[0].command)[1:]) == 0
+    assert not has_debug_info(Path("site" if given == "site" else "slim", "debug.so").read_bytes())

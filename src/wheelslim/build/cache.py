@@ -15,11 +15,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import lz4
 import zstandard
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import MachineError, MalformedError
+from wheelslim.support import lz4_block
 from wheelslim.support.spans import CHUNK, Piece, Span, stream, total_size, write_file
 from wheelslim.support.workspace import Workspace
 
@@ -27,7 +27,7 @@ SIZE_LIMIT = 2 * 2**30
 _BLOCK = 4096  # what even the smallest file takes on a disk
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(?:\.[0-9a-f]{32})?")
-_ENCODERS = ("deflate", "lz4", "zlib-ng", "zstandard")
+_ENCODERS = ("deflate", lz4_block.BINDING, "zlib-ng", "zstandard")
 _OWN_CODE = ("gpu/*.py", "support/*.py", "wheel/compress.py", "build/encod*.py", "build/cache.py")
 
 
@@ -105,7 +105,7 @@ def _makers() -> bytes:
     """A digest of all the code that decides an entry's bytes."""
     from importlib.metadata import version
 
-    native = (lz4.library_version_number(), zstandard.ZSTD_VERSION, zlib_ng.ZLIBNG_RUNTIME_VERSION)
+    native = (zstandard.ZSTD_VERSION, zlib_ng.ZLIBNG_RUNTIME_VERSION)
     digest = hashlib.sha256(repr((native, *map(version, _ENCODERS))).encode())
     for pattern in _OWN_CODE:
         for path in sorted(Path(__file__).parents[1].glob(pattern)):

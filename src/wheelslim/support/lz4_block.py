@@ -20,6 +20,8 @@ else:
 
 __all__ = ["Lz4Error", "compress", "decompress"]
 
+BINDING = "cramjam" if sys.version_info >= (3, 11) else "lz4"  # its distribution
+
 
 def compress(content: bytes, level: int) -> bytes:
     """Level 0 is the fast encoder, and the others are LZ4-HC."""
