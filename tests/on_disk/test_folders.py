@@ -73,6 +73,14 @@ def test_installers_uninstall_it_cleanly(tool):
     assert list(site.iterdir()) == []
 
 
+def test_archives_are_edited_only_for_chosen_gpus():
+    record = install(SITE, {"rdc.a": fixture("rdc.a")})
+    assert not wheelslim.repair(SITE, in_place=True).changed
+    assert for_h100().changed
+    assert {own for held in targets((SITE / "rdc.a").read_bytes()) for own in held} == {"sm_90"}
+    assert_record_true(record)
+
+
 def test_a_library_for_other_gpus_is_left_with_a_note(record, capsys):
     install(SITE, {"old.bin": fatbin("sm_75 sm_80")}, "old")
     assert main(["repair", "--in-place", "--arch", "H100", "venv"]) == 0

@@ -28,7 +28,8 @@ def run_disk_pass(
     source: DiskSource, output: Path | None, options: Options, workspace: Workspace
 ) -> RepairReport:
     """Slim the source in place, or a single library into the file `output`."""
-    inventory, slimming = read_inventory(source, workspace), options.slimming
+    slimming = options.slimming
+    inventory = read_inventory(source, workspace, slimming=slimming)
     plan = make_plan(inventory, slimming, setbacks=spared(inventory, source, slimming))
     refuse_if_harmful(plan)
     verify_removed_files(plan, workspace.workers)
