@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support.fatbins import targets
+from support.fatbins import make_fatbin, make_slice, targets
 from support.images import needs_loader, read_elf
 from support.programs import run, tool
-from support.wheels import fixture
+from support.wheels import FIXTURES, fixture
 
 from wheelslim import VerificationError
 from wheelslim.binary import elf, elf_blanks, elf_writer
@@ -44,8 +45,8 @@ def test_the_file_shrinks_and_the_report_says_so(slim, zeroed, eager):
     assert len(after) < len(zeroed.after["a.so"]) - 3 * 2**14
     assert targets(after) == [["sm_80"]] * 5
     assert read_elf(after).num_sections() == read_elf(zeroed.after["a.so"]).num_sections() + 6
-    assert "is zeroed" in " ".join(zeroed.library("a.so").notes)
-    assert "is zeroed" not in " ".join(result.library("a.so").notes)
+    assert "zeroed" in " ".join(zeroed.library("a.so").notes)
+    assert "zeroed" not in " ".join(result.library("a.so").notes)
     assert not slim({"a.so": after}, arch="A100").report.changed
 
 
@@ -109,3 +110,24 @@ def test_the_verifier_catches_bugs(slim, eager, monkeypatch, message):
     monkeypatch.setattr(*BUGS[message])
     with pytest.raises(VerificationError, match=message):
         slim({"a.so": LIBRARY}, arch="A100")
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("later", ["true", "strip --strip-all", "patchelf --set-rpath /a/b/c"])
+def test_a_segment_with_code_and_huge_pages(slim, later):
+    """As older linkers lay out cuBLASLt. Cutting .nv_fatbin parts the strays from the code."""
+    Path("big").write_bytes(make_fatbin([make_slice("sm_90", bytes(3 * 2**20))]))
+    Path("small").write_bytes(make_fatbin([make_slice("sm_90", bytes(2**19))]))
+    source = (FIXTURES.parent / "src" / "strays.c").read_text()
+    source = source.replace(".section .rodata", '.section .resources,\\"a\\"')
+    Path("a.c").write_text(source.replace("FIRST", '"small"'))
+    flags = ['-DFIRST="big"', '-DSECOND="big"', f"-I{FIXTURES.parent / 'src'}", "-fPIC", "-shared"]
+    flags += ["-Wl,--no-as-needed,-z,noseparate-code,-z,max-page-size=0x200000"]
+    run(tool("gcc"), *flags, "a.c", "-o", "a.so")
+    result = slim({"a.so": Path("a.so").read_bytes()}, drop_arch="sm_90", allow_gpu_loss=True)
+    loads = list(read_elf(result.after["a.so"]).iter_segments("PT_LOAD"))
+    assert [s["p_flags"] for s in loads if s["p_memsz"] > s["p_filesz"] + 2**18] == [4] * 3
+    path, (program, *words) = result.extract("a.so"), later.split()
+    run(tool(program), *words, path)
+    emptied = make_fatbin([]).ljust(Path("small").stat().st_size, b"\0")
+    assert strays_in_memory(path) == b"".join(emptied + b"after stray %d" % n for n in range(3))

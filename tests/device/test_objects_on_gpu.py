@@ -57,8 +57,9 @@ def test_nvjpeg_is_smaller_than_nvprune_makes_it_and_decodes_the_same():
     assert not decoded(slimmed(original, arch="sm_80")).startswith("decoded")
 
 
-@pytest.mark.parametrize("name", ["rdc.a", "joined.o"])
-def test_slimmed_objects_link_and_compute_the_same(name):
+# Without a fitting cubin the driver tries to link relocatable code, and reports that failure.
+@pytest.mark.parametrize(("name", "refusal"), [("rdc.a", 500), ("joined.o", 209)])
+def test_slimmed_objects_link_and_compute_the_same(name, refusal):
     Path("main.c").write_text(MAIN)
 
     def computed(objects, target="sm_90"):
@@ -69,4 +70,4 @@ def test_slimmed_objects_link_and_compute_the_same(name):
     expected = computed(original)
     assert expected.startswith("error 0,")
     assert computed(slimmed(original)) == computed(slimmed(original, arch="H100")) == expected
-    assert computed(slimmed(original, arch="A100"), "sm_80").startswith("error 209,")
+    assert computed(slimmed(original, arch="A100"), "sm_80").startswith(f"error {refusal},")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from wheelslim.binary.elf_sections import device_sections
-from wheelslim.binary.elf_segments import cut_unit, is_program, piece_from
+from wheelslim.binary.elf_segments import is_program, piece_from
 from wheelslim.support.elf_tables import (
     PF_R,
     PT_LOAD,
@@ -60,24 +60,30 @@ def find_blanks(
         if len(piece) < _SMALLEST or not any(r.offset <= offset and end <= r.end for r in rows):
             continue
         owners = [s for s in tables.segments if s.offset < end and offset < s.end]
-        is_plain = [(s.type, s.flags, s.alignment >= page_size) for s in owners]
-        if is_plain == [(PT_LOAD, PF_R, True)] and isinstance(piece, Span) and piece.is_zero():
-            unit = cut_unit(tables.segments, end)
-            blank = Blank(align_up(offset + _KEPT_ZEROS, unit), (end - 1) // unit * unit)
+        is_plain = [(s.type, s.alignment >= page_size) for s in owners] == [(PT_LOAD, True)]
+        if is_plain and isinstance(piece, Span) and piece.is_zero():
+            start = align_up(offset + _KEPT_ZEROS, page_size)
+            blank = Blank(start, (end - 1) // page_size * page_size)
             found += [blank] if blank.size >= _SMALLEST else []
     found = sorted(found, key=lambda blank: -blank.size)[:_MOST]
     return sorted(found) if sum(blank.size for blank in found) >= _SMALLEST_TOTAL else []
 
 
-def split_segments(given: Sequence[Segment], blanks: Sequence[Blank]) -> list[Segment]:
-    """The segments, with one more for each blank."""
+def in_read_only(segments: Sequence[Segment], blanks: Sequence[Blank]) -> list[Blank]:
+    """The blanks that may be cut. A security policy may refuse executable pages of zeros."""
+    plain = [s for s in segments if (s.type, s.flags) == (PT_LOAD, PF_R)]
+    return [blank for blank in blanks if any(s.offset < blank.start < s.end for s in plain)]
+
+
+def split_segments(given: Sequence[Segment], blanks: Sequence[Blank], page: int) -> list[Segment]:
+    """The segments, with one more for each blank. Only a first piece keeps a larger alignment."""
     segments = []
     for segment in given:
         for start, end in blanks if segment.type == PT_LOAD else ():
             if segment.offset < start < segment.end:
                 sizes = {"file_size": start - segment.offset, "memory_size": end - segment.offset}
                 segments.append(segment._replace(**sizes))
-                segment = piece_from(segment, end)
+                segment = piece_from(segment, end)._replace(alignment=page)
         segments.append(segment)
     return segments
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
-from wheelslim.binary.elf_blanks import Blank, split_segments
+from wheelslim.binary.elf_blanks import Blank, in_read_only, split_segments
 from wheelslim.binary.elf_dynamic import Dynamic
 from wheelslim.binary.elf_sections import has_bytes
 from wheelslim.binary.elf_segments import Hole, sections_in, split_around, with_needed_permissions
@@ -187,12 +187,12 @@ class Planner:
             if hole == home or hole.section in cuts:
                 row = rows[hole.section]
                 rows[hole.section] = row._replace(size=hole.start - row.offset)
-        segments = split_segments(segments, blanks)
+        segments = [with_needed_permissions(tables, segment, rows) for segment in segments]
+        blanks = in_read_only(segments, blanks)
+        segments = split_segments(segments, blanks, self.page_size)
         size = len(segments) * tables.segment_row.size
         segments = [
-            s._replace(file_size=size, memory_size=size)
-            if s.type == PT_PHDR
-            else with_needed_permissions(tables, s, rows)
+            s._replace(file_size=size, memory_size=size) if s.type == PT_PHDR else s
             for s in segments
         ]
         freed = sum(hole.end - hole.start for hole in self.holes)

@@ -35,11 +35,6 @@ def is_program(tables: Tables) -> bool:
     return tables.header.type == ET_EXEC or any(s.type == PT_INTERP for s in tables.segments)
 
 
-def cut_unit(segments: Sequence[Segment], end: int) -> int:
-    """The pieces of a cut must never share a page, and later segments must be able to follow."""
-    return max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
-
-
 def piece_from(segment: Segment, offset: int) -> Segment:
     """The rest of a segment."""
     skipped = offset - segment.offset
@@ -62,7 +57,8 @@ def split_around(
     segments, cuts = list(given), {}
     for section, start, end in sorted(holes, key=lambda hole: hole.start - hole.end):
         owners = [s for s in segments if s.offset < end and start < s.end]
-        unit = cut_unit(segments, end)
+        # The pieces must never share a page, and later segments must be able to follow.
+        unit = max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
         if len(owners) != 1 or end - start < unit:
             continue
         (owner,) = owners

@@ -90,7 +90,7 @@ def _find_blanks(old: Image, new: Image) -> Iterator[_Blank]:
         start, size = head.address + head.file_size, head.memory_size - head.file_size
         if size > 0 and start + size == tail.address and len(old.bytes_from(start)):
             adjoins = head.offset + head.file_size == tail.offset
-            alike = head.flags == tail.flags == _READ_ONLY and head.alignment == tail.alignment
+            alike = head.flags == tail.flags == _READ_ONLY and tail.alignment >= page
             if not (adjoins and alike) or start % page or size % page:
                 raise VerificationError(f"the segment at {start:#x} is not split at whole pages")
             yield _Blank(start, tail.offset, size)
