@@ -110,18 +110,6 @@ class Coverage:
 
         return replace(self, codes=tuple(map(distinct, self.codes)))
 
-    def twin_targets(self) -> dict[Target, list[Target]]:
-        """Each target of which every cubin is a spare twin, with the targets that stand in."""
-        distinct = self.without_twins()
-        left = set(distinct.targets())
-        found: dict[Target, set[Target]] = {t: set() for t in self.targets() if t not in left}
-        for code in distinct.codes:
-            for located, kept in code.kept.items():
-                for gone, instead in code.library.kernels.twins.pairs(located.container):
-                    if gone.target in found and instead in kept and instead.target:
-                        found[gone.target].add(instead.target)
-        return {target: sorted(instead) for target, instead in found.items()}
-
     def lost_kernels(self, gpu: Gpu) -> tuple[str, ...]:
         """The kernels that the code which `gpu` was moved to lacks, or holds only as stubs."""
         names = {name for service in self.services(gpu) for name in service.lost_kernels}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from wheelslim.support.spans import Span
@@ -23,6 +23,8 @@ _RARE_ALGORITHMS = {
 }
 _WORD = 8
 _LONGEST_FORM = 128
+_SIEVE_BITS = 22
+_MIXER = 0x9E3779B97F4A7C15  # odd, so that every bit of a word counts in the product's top bits
 
 
 def algorithms_named_in(text: bytes) -> list[str]:
@@ -41,7 +43,10 @@ class DigestSearch(Generic[Owner]):
         sha256: Mapping[Owner, bytes],
         algorithms: Sequence[str],
         workers: Workers,
+        with_numpy: bool = False,
     ) -> None:
+        """`with_numpy` searches several times as fast, after an import that takes a while."""
+
         def digest(job: tuple[Owner, str]) -> bytes:
             owner, algorithm = job
             return sha256[owner] if algorithm == "sha256" else _digest(files[owner], algorithm)
@@ -56,13 +61,16 @@ class DigestSearch(Generic[Owner]):
                 for start in range(_WORD):
                     self._by_word[_words(form[start:])[0]].append((form, owner))
         self._words = frozenset(self._by_word)
+        self._suspects: Callable[[bytes], Iterable[int]] = (
+            _sieve(self._words) if with_numpy else _words
+        )
 
     def owners_in(self, chunks: Iterable[bytes]) -> set[Owner]:
         """The owners of the digests that this stream holds."""
         owners, window = set(), b""
         for chunk in chunks:
             window = window[-_LONGEST_FORM:] + chunk
-            for word in self._words.intersection(_words(window)):
+            for word in self._words.intersection(self._suspects(window)):
                 owners |= {owner for form, owner in self._by_word[word] if form in window}
         return owners
 
@@ -77,6 +85,21 @@ def _digest(data: Span, algorithm: str) -> bytes:
 def _forms(digest: bytes) -> set[bytes]:
     texts = (base64.b64encode(digest), base64.urlsafe_b64encode(digest), base64.b16encode(digest))
     return {digest, digest.hex().encode(), *(text.rstrip(b"=") for text in texts)}
+
+
+def _sieve(wanted: frozenset[int]) -> Callable[[bytes], Iterable[int]]:
+    """A function that gives the words of some data which may be `wanted`, and few others."""
+    import numpy as np
+
+    mixer, shift = np.uint64(_MIXER), np.uint64(64 - _SIEVE_BITS)
+    table = np.zeros(2**_SIEVE_BITS, np.bool_)
+    table[np.fromiter(wanted, np.uint64) * mixer >> shift] = True
+
+    def suspects(data: bytes) -> Iterable[int]:
+        words = np.frombuffer(data, np.uint64, len(data) // _WORD)
+        return set(words[table.take((words * mixer >> shift).view(np.int64))].tolist())
+
+    return suspects
 
 
 def _words(data: bytes) -> memoryview:

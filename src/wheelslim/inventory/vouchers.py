@@ -96,7 +96,10 @@ def _digest_holders(
 
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
         known = {library: digests[library.name] for library in editable}
-        search = DigestSearch({lib: lib.data for lib in editable}, known, algorithms, workers)
+        files = {library: library.data for library in editable}
+        # Editing device code loads numpy anyway.
+        with_numpy = any(library.containers for library in editable)
+        search = DigestSearch(files, known, algorithms, workers, with_numpy)
         results = workers.map(
             "scan", lambda name: search.owners_in(chunks(name)), names, lambda name: 0
         )

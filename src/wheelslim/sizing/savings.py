@@ -38,7 +38,7 @@ class SavingsEstimator:
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._zipped = cache(partial(roughly_zipped, share=4))
+        self._zipped = cache(partial(roughly_zipped, share=12))
 
     def savings(self, package: Package) -> dict[str, int]:
         """The bytes that each of `STEPS` saved."""
