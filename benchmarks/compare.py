@@ -1,9 +1,12 @@
-"""Run wheelslim and `auditwheel repair --strip` side by side on six real wheels."""
+"""Measure wheelslim on real wheels, and `auditwheel repair --strip` beside it."""
 
 import argparse
+import compileall
 import importlib.util
+import statistics
 import tempfile
 import zipfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +14,22 @@ from chart import write_chart
 from corpus import fetch
 from measure import MIB, measure, print_table
 
+import wheelslim
+
 NAMES = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "torchvision", "nvjpeg12")
-PEER = "auditwheel --strip"
+# With those, every wheel of the corpus that has fatbins and is under 300 MiB, for one Python each.
+OTHER_CUDA_WHEELS = (
+    *("catboost", "faiss", "flash-attn-jax", "libcuml", "spconv", "vllm", "torchvision-old"),
+    *("nvjpeg11", "nvjpeg12-aarch64", "nvjpeg12-windows"),
+)
+RELEASE = ("cupy12-py311", "cupy12", "cupy12-py313", "cupy12-py314")
+PEER, ZSTD = "auditwheel --strip", "--min-driver 550"
 RUNS = {
     PEER: ["auditwheel", "repair", "--strip", "--exclude", "*", "--plat", "manylinux_2_39_x86_64"],
     "fast": ["wheelslim", "repair", "--effort", "fast"],
     "default": ["wheelslim", "repair"],
-    "--min-driver 550": ["wheelslim", "repair", "--min-driver", "550"],
+    ZSTD: ["wheelslim", "repair", "--min-driver", "550"],
+    "max": ["wheelslim", "repair", "--effort", "max"],
 }
 
 
@@ -33,44 +45,47 @@ def sizes(wheel: Path) -> tuple[float, float]:
         return wheel.stat().st_size / MIB, sum(row.file_size for row in archive.infolist()) / MIB
 
 
-def run(command: list[str], wheel: Path) -> Result:
+def run(command: list[str], *wheels: Path) -> Result:
+    """Run a command once. The sizes are those of all that it writes."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = measure(*command, "-w", folder, wheel)
-        return Result(*sizes(next(Path(folder).glob("*.whl"))), seconds, peak / MIB)
+        seconds, peak = measure(*command, "-w", folder, *wheels)
+        size, installed = map(sum, zip(*map(sizes, Path(folder).glob("*.whl")), strict=True))
+        return Result(size, installed, seconds, peak / MIB)
 
 
-def compare_split(repair_seconds: float) -> None:
-    seconds = run(["wheelslim", "split"], fetch("cupy12")).seconds
-    print(f"\nSplitting cupy12: {seconds:.1f} s, {seconds / repair_seconds:.2f} times one repair")
+@cache
+def result_of(label: str, name: str) -> Result:
+    """One of `RUNS` on one wheel, which sections share."""
+    return run(RUNS[label], fetch(name))
 
 
-def compare_kernels() -> None:
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(fetch("xgboost")) as archive:
-        library = archive.extract("xgboost/lib/libxgboost.so", folder)
-        commands = [["wheelslim", "show", "--kernels"]]
-        commands += [["cubloaty"]] if importlib.util.find_spec("cubloaty") else []
-        for command in commands:
-            best = min(measure(*command, library).seconds for _ in range(3))
-            print(f"{' '.join(command)} on xgboost's library: {best:.2f} s, best of three")
+def compare_sizes(arguments: argparse.Namespace) -> None:
+    """What the default saves on each CUDA wheel."""
+    rows: list[list[object]] = []
+    savings = []
+    for name in (*NAMES, *OTHER_CUDA_WHEELS):
+        shipped, left = sizes(fetch(name))[0], result_of("default", name).size
+        savings.append(1 - left / shipped)
+        rows.append([name, f"{shipped:.1f}", f"{left:.1f}", f"{savings[-1]:.0%}"])
+    print_table(["wheel, MiB", "shipped", "default", "saved"], rows)
+    median, least, most = statistics.median(savings), min(savings), max(savings)
+    print(f"\nThe median saving is {median:.0%}, and the range {least:.0%} to {most:.0%}.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max", action="store_true", help="also run --effort max, which is slow")
-    parser.add_argument("--chart", type=Path, metavar="SVG", help="write the README's chart")
-    arguments = parser.parse_args()
-    runs = RUNS | ({"max": ["wheelslim", "repair", "--effort", "max"]} if arguments.max else {})
-    results = {}
-    for name in NAMES:
-        wheel = fetch(name)
-        results[name] = {"shipped": Result(*sizes(wheel))}
-        results[name] |= {label: run(command, wheel) for label, command in runs.items()}
-
+def compare_times(arguments: argparse.Namespace) -> None:
+    """Sizes, times and memory of six wheels, beside auditwheel."""
+    labels = [PEER, "default"] if arguments.default_only else [PEER, "fast", "default", ZSTD]
+    labels += ["max"] * arguments.max
+    results = {
+        name: {"shipped": Result(*sizes(fetch(name)))}
+        | {label: result_of(label, name) for label in labels}
+        for name in NAMES
+    }
     for title, field, columns in (
-        ("wheel, MiB", "size", ["shipped", *runs]),
-        ("installed, MiB", "installed", ["shipped", *runs]),
-        ("seconds", "seconds", list(runs)),
-        ("peak memory, MiB", "peak", list(runs)),
+        ("wheel, MiB", "size", ["shipped", *labels]),
+        ("installed, MiB", "installed", ["shipped", *labels]),
+        ("seconds", "seconds", labels),
+        ("peak memory, MiB", "peak", labels),
     ):
         rows: list[list[object]] = [
             [name, *(f"{getattr(own[column], field):.1f}" for column in columns)]
@@ -81,13 +96,92 @@ def main() -> None:
             rows.append(["total", *(f"{total:.1f}" for total in totals)])
             rows.append(["against auditwheel", *(f"{total / totals[0]:.2f}" for total in totals)])
         print_table([title, *columns], rows)
-    compare_split(results["cupy12"]["default"].seconds)
-    compare_kernels()
     if arguments.chart:
-        bars = ("shipped", PEER, "default", "--min-driver 550")
-        write_chart(
-            arguments.chart, {n: {b: own[b].size for b in bars} for n, own in results.items()}
-        )
+        bars = {
+            name: {"shipped": own["shipped"].size}
+            | {label: result_of(label, name).size for label in (PEER, "default", ZSTD)}
+            for name, own in results.items()
+        }
+        write_chart(arguments.chart, bars)
+
+
+def compare_small(arguments: argparse.Namespace) -> None:
+    """A small wheel without device code, where starting up is most of the work."""
+    own, peer = (
+        min(run(RUNS[label], fetch("pyyaml")).seconds for _ in range(5))
+        for label in ("default", PEER)
+    )
+    print(f"\npyyaml, best of five: {own:.2f} s, {own / peer:.2f} times auditwheel's {peer:.2f} s")
+
+
+def compare_release(arguments: argparse.Namespace) -> None:
+    """One command for a release's four wheels, beside auditwheel on each."""
+    own = run(RUNS["default"], *map(fetch, RELEASE)).seconds
+    peer = sum(result_of(PEER, name).seconds for name in RELEASE)
+    print(
+        f"\ncupy12 for four Pythons: {own:.1f} s, {own / peer:.2f} times auditwheel's {peer:.1f} s"
+    )
+
+
+def compare_cache(arguments: argparse.Namespace) -> None:
+    """The same slow command twice, with one cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*RUNS["max"], "--cache-dir", folder]
+        cold, warm = (run(command, fetch("xgboost")).seconds for _ in range(2))
+    print(
+        f"\n--effort max on xgboost: {cold:.1f} s, then {warm:.1f} s, {warm / cold:.3f} times that"
+    )
+
+
+def compare_split(arguments: argparse.Namespace) -> None:
+    """Splitting beside one repair."""
+    repair = result_of("default", "cupy12").seconds
+    print()
+    for naming in ("extras", "local"):
+        seconds = run(["wheelslim", "split", "--naming", naming], fetch("cupy12")).seconds
+        print(f"split --naming {naming} on cupy12: {seconds:.1f} s, {seconds / repair:.2f} repairs")
+
+
+def compare_kernels(arguments: argparse.Namespace) -> None:
+    """`show --kernels` beside cubloaty."""
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(fetch("xgboost")) as archive:
+        library = archive.extract("xgboost/lib/libxgboost.so", folder)
+        commands = [["wheelslim", "show", "--kernels"]]
+        commands += [["cubloaty"]] if importlib.util.find_spec("cubloaty") else []
+        for command in commands:
+            best = min(measure(*command, library).seconds for _ in range(3))
+            print(f"{' '.join(command)} on xgboost's library: {best:.2f} s, best of three")
+
+
+SECTIONS = {
+    "sizes": compare_sizes,
+    "times": compare_times,
+    "small": compare_small,
+    "release": compare_release,
+    "split": compare_split,
+    "kernels": compare_kernels,
+    "cache": compare_cache,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"any of {', '.join(SECTIONS)} (default: all, but cache only with --max)",
+    )
+    parser.add_argument("--max", action="store_true", help="also run --effort max, which is slow")
+    parser.add_argument("--default-only", action="store_true", help="time no other options")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="write the README's chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    # An installer compiles a package, as it did auditwheel. A checkout may not have been.
+    compileall.compile_dir(Path(wheelslim.__file__).parent, quiet=1)
+    for name in arguments.sections or [s for s in SECTIONS if s != "cache" or arguments.max]:
+        SECTIONS[name](arguments)
 
 
 if __name__ == "__main__":
