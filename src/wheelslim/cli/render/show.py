@@ -31,7 +31,8 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
     """About a screen of text, or with `verbose`, everything."""
     yield shortened(Path(report.wheel).name, line_width())
     limit = against_limit(report.size, report.limit, "PyPI's limit")
-    yield from wrapped(f"{human(report.size)} zipped, {human(report.installed)} installed; {limit}")
+    totals = f"{human(report.size)} zipped, {human(report.installed)} installed"
+    yield from wrapped(f"{totals}; {limit}" if report.wheel.endswith(".whl") else totals)
     if report.kernels:
         yield from kernel_lines(report.kernels, None if verbose else _LIST_ROWS)
         return
