@@ -97,7 +97,7 @@ def test_variants_come_from_the_file_unless_flags_give_some(cli):
         return [variant["label"] for variant in cli(*words).document["reports"][0]["variants"]]
 
     assert labels() == ["sm80", "sm90"]
-    assert labels("--variant", "turing=T4") == ["turing"]
+    assert labels("--variant", "turing=T4", "--require", "T4") == ["turing"]
 
 
 def test_overrides_by_wheel(cli):
