@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from wheelslim.build.model import BuiltLibrary, Package
-from wheelslim.gpu.model import HOST_ENTRY
+from wheelslim.gpu.model import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.plan.removals import removals
@@ -125,11 +125,11 @@ def _library_report(built: BuiltLibrary, package: Package) -> LibraryReport:
         slices_after=len(list(plan.after.slices())),
         driver_before=package.plan.before.only(plan.before).oldest_driver(),
         driver_after=package.plan.before.only(built.code).oldest_driver(),
-        notes=tuple(_notes(built)),
+        notes=tuple(_notes(built, package.plan.narrows(plan.options))),
     )
 
 
-def _notes(built: BuiltLibrary) -> Iterator[str]:
+def _notes(built: BuiltLibrary, is_narrowed: bool) -> Iterator[str]:
     library = built.plan.library
     yield from opaque_notes(library)
     if built.rewritten:
@@ -142,9 +142,9 @@ def _notes(built: BuiltLibrary) -> Iterator[str]:
         yield library.host.external_code
     if library.unmanaged:
         yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
-    if strays := sum(located.stray for located in library.containers):
+    if not is_narrowed and (strays := sum(located.stray for located in library.containers)):
         fatbins = counted(strays, "fatbin")
-        yield f"{fatbins} outside the usual sections: edited only for --arch and --drop-arch"
+        yield f"{fatbins} among its host data: only --arch and --drop-arch edit those"
     if debug := sum(encoded.debug_kept for encoded in built.encoded.values()):
         yield f"{human(debug)} of device debug info stays: it is stripped only below sm_100"
 
@@ -152,7 +152,9 @@ def _notes(built: BuiltLibrary) -> Iterator[str]:
 def opaque_notes(library: Library) -> Iterator[str]:
     """A line for each reason why slices of this library are not understood."""
     for reason, count in Counter(slice_.opaque for _, slice_ in library.slices()).items():
-        if reason and reason != HOST_ENTRY:
+        if reason == LTO_IR:
+            yield f"{counted(count, 'slice')} of {LTO_IR} kept, since it may be linked at run time"
+        elif reason and reason != HOST_ENTRY:
             yield f"{counted(count, 'slice')} not understood, and kept: {reason}"
 
 
