@@ -20,7 +20,7 @@ from wheelslim.reports.show import Suggestion
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.fit import drop_flags
 from wheelslim.sizing.tradeoffs import TRADEOFFS
-from wheelslim.support.sizes import PYPI_LIMIT
+from wheelslim.support.sizes import PYPI_LIMIT, as_option
 
 WORTH_SUGGESTING = 0.01  # of the input's size
 _HARMS: dict[Regression, Harm] = {
@@ -74,16 +74,7 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
     worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
     # The plain repair comes first whatever it saves, since the others are measured from it.
     worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
-    return Advice(savings, () if is_split(inventory) else tuple(worthwhile))
-
-
-def is_split(inventory: Inventory) -> bool:
-    """Whether it is a host wheel or a device wheel of `split --naming extras`."""
-    return any(
-        any(wrapper.symbol for wrapper in host.wrappers) or (host.exports and not host.wrappers)
-        for library in inventory.libraries
-        if (host := library.host)
-    )
+    return Advice(savings, tuple(worthwhile))
 
 
 def _kept_gpus(configured: Slimming) -> tuple[ArchSpec, ...]:
@@ -112,7 +103,7 @@ def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion
     if (inventory.source.platform or "").startswith("win"):
         flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
     else:
-        flags = ["--naming", "extras", "--max-size", "pypi" if limit == PYPI_LIMIT else str(limit)]
+        flags = ["--naming", "extras", "--max-size", as_option(limit)]
         cost = "a host wheel plus device wheels, and no GPU is lost"
     saving = estimates.predict(plain) - largest
     yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")

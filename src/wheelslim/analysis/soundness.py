@@ -76,8 +76,8 @@ def is_device_wheel(inventory: Inventory, device_name: str | None) -> bool:
     """Whether `split --naming extras` made it to hold device code. Its host is judged for it."""
     if not isinstance(inventory.source, WheelSource):
         return False
-    if hosts := [library.host for library in inventory.libraries if library.host]:
-        return all(host.exports and not host.wrappers for host in hosts)
+    if inventory.libraries:
+        return all(library.is_device_library for library in inventory.libraries)
     # One that only requires its parts has no library to tell it by.
     project = escaped(inventory.source.path.name.partition("-")[0])
     return project == escaped(device_name) if device_name else project.endswith("_device")

@@ -31,7 +31,7 @@ def tiles_of(inventory: Inventory, estimates: Estimates, size: int) -> tuple[Til
 def _parts(inventory: Inventory, library: Library, estimates: Estimates) -> tuple[Tile, ...]:
     unreachable = unreachable_slices(DeviceCode(library), inventory.gpus)
     groups = defaultdict(list)
-    for _, slice_ in library.slices():
+    for _, slice_ in library.own_slices():
         if slice_ in unreachable:
             groups[f"{slice_.label}, unreachable", "unreachable"].append(slice_)
         else:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from wheelslim.binary import elf_dynamic as tags
 from wheelslim.binary.elf import Elf
-from wheelslim.binary.elf_detach import ORIGIN, add_string
+from wheelslim.binary.elf_detach import add_string
+from wheelslim.binary.elf_dynamic import ORIGIN
 from wheelslim.binary.model import Host
 from wheelslim.support import elf_tables as elf
 from wheelslim.support.elf_tables import Header, Section, Segment, Symbol

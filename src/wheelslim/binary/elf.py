@@ -42,6 +42,7 @@ from wheelslim.support.elf_tables import (
 )
 from wheelslim.support.spans import Piece, Span
 
+_DRIVER = "libcuda.so.1"
 _LARGEST_PAGE = 2**16
 # An emptied section keeps these bytes, since strip and patchelf misplace sections without any.
 _SMALLEST_SECTION = 8
@@ -155,9 +156,15 @@ class Elf(Host):
             return []
         return [self.regions[index] for index in sorted(elf_sections.removable(self.tables, strip))]
 
-    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
+    def why_not_detachable(
+        self, detach: Detach, used: Mapping[Region, int], neighbours: Collection[str]
+    ) -> str:
         if self.why_left_alone:
             return self.why_left_alone
+        # The runtime opens the driver by name, which goes by the same search path.
+        shadows = sorted({*self.needed, _DRIVER}.intersection(neighbours))
+        if shadows and not self._dynamic.searches_own_folder():
+            return f"looking in its own folder would make it load the {shadows[0]} there"
         try:
             self._plan(used, self._imports(detach))
         except NotDetachableError as error:

@@ -13,11 +13,10 @@ from wheelslim.binary.elf_dynamic import (
     DT_RELA,
     DT_RELACOUNT,
     DT_RELR,
-    DT_RPATH,
-    DT_RUNPATH,
     DT_STRTAB,
     DT_SYMTAB,
     DT_VERSYM,
+    ORIGIN,
     RELA,
     Dynamic,
     Entry,
@@ -30,11 +29,9 @@ from wheelslim.support.elf_tables import (
     ET_EXEC,
     GLOBAL_OBJECT,
     Symbol,
-    string_at,
 )
 from wheelslim.support.spans import Piece
 
-ORIGIN = b"$ORIGIN"
 _ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}
 _DF_1_PIE = 0x08000000
 _ANY_VERSION = b"\1\0"
@@ -135,12 +132,10 @@ def _entries(dynamic: Dynamic, soname: str, strings: bytearray) -> list[Entry]:
     last_needed = max((n for n, entry in enumerate(entries) if entry.tag == DT_NEEDED), default=-1)
     if soname not in dynamic.needed():
         entries.insert(last_needed + 1, Entry(DT_NEEDED, add_string(strings, soname.encode())))
-    # A new DT_RUNPATH would switch off the DT_RPATH of this library and of those that load it.
-    tag = DT_RUNPATH if DT_RUNPATH in dynamic.values else DT_RPATH
-    path = string_at(bytes(strings), dynamic.values[tag]) if tag in dynamic.values else b""
-    folders = path.split(b":") if path else []
-    if {ORIGIN, b"${ORIGIN}"} & {folder.removesuffix(b"/.").rstrip(b"/") for folder in folders}:
+    if dynamic.searches_own_folder():
         return entries
+    # A new DT_RUNPATH would switch off the DT_RPATH of this library and of those that load it.
+    tag, folders = dynamic.search_path()
     longer = Entry(tag, add_string(strings, b":".join([*folders, ORIGIN])))
     if tag not in dynamic.values:
         return [*entries, longer]

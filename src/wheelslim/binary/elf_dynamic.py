@@ -22,6 +22,7 @@ from wheelslim.support.elf_tables import (
 )
 
 DT_NEEDED, DT_PLTGOT, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA = 1, 3, 4, 5, 6, 7
+ORIGIN = b"$ORIGIN"
 DT_STRSZ, DT_SYMENT, DT_SONAME, DT_RPATH, DT_RUNPATH, DT_RELR = 10, 11, 14, 15, 29, 36
 DT_GNU_HASH, DT_VERSYM, DT_RELACOUNT, DT_FLAGS_1 = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFF9, 0x6FFFFFFB
 _DT_PLTRELSZ, _DT_RELASZ, _DT_REL, _DT_RELSZ, _DT_JMPREL, _DT_RELRSZ = 2, 8, 17, 18, 23, 35
@@ -103,6 +104,17 @@ class Dynamic:
         offsets = [entry.value for entry in self.entries if entry.tag == DT_NEEDED]
         strings = self.strings() if offsets else b""
         return [name_at(strings, offset) for offset in offsets] if strings else []
+
+    def search_path(self) -> tuple[int, list[bytes]]:
+        """The tag that names folders to look for libraries in, and those folders."""
+        tag = DT_RUNPATH if DT_RUNPATH in self.values else DT_RPATH
+        path = string_at(self.strings(), self.values[tag]) if tag in self.values else b""
+        return tag, path.split(b":") if path else []
+
+    def searches_own_folder(self) -> bool:
+        """Whether the loader looks for its libraries beside it."""
+        folders = {folder.removesuffix(b"/.").rstrip(b"/") for folder in self.search_path()[1]}
+        return bool({ORIGIN, b"${ORIGIN}"} & folders)
 
     def relocations(self) -> Iterator[Relocation]:
         """The loaded relocations that carry their addends."""

@@ -9,7 +9,7 @@ from functools import cached_property
 from wheelslim.binary import pins
 from wheelslim.binary.elf_dynamic import DT_PLTGOT, Dynamic, Relocation, name_at
 from wheelslim.binary.elf_sections import has_bytes
-from wheelslim.binary.model import Wrapper, find_wrappers
+from wheelslim.binary.model import HIP_MAGIC, Wrapper, find_wrappers
 from wheelslim.binary.references.model import Loaded, Machine, Program, Range, Sought
 from wheelslim.errors import MalformedError
 from wheelslim.support.elf_tables import (
@@ -102,7 +102,8 @@ class Pointers:
             number = self.relocations[slot].symbol if slot in self.relocations else 0
             is_imported = number and not symbols[number].section
             name = name_at(strings, symbols[number].name) if is_imported else ""
-            self.wrappers.append(Wrapper(slot, version, target, name))
+            is_hip = self._stored(slot - 8) & 0xFFFFFFFF == HIP_MAGIC
+            self.wrappers.append(Wrapper(slot, version, target, name, is_hip))
             if pointer:
                 yield pointer
 

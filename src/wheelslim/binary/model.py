@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -18,7 +18,8 @@ from wheelslim.support.spans import Piece, Span, gaps
 Strip = Literal["none", "debug", "all"]
 
 _WRAPPER = struct.Struct("<IIQQ")
-_WRAPPER_MAGICS = (0x466243B1, 0x48495046)  # CUDA, HIP
+HIP_MAGIC = 0x48495046
+_WRAPPER_MAGICS = (0x466243B1, HIP_MAGIC)
 KPACK_MAGIC = b"HIPK"  # of a wrapper that names files instead of pointing at a bundle
 
 
@@ -41,6 +42,7 @@ class Wrapper(NamedTuple):
     version: int
     target: int | None  # the file offset that it points at, if it can be followed
     symbol: str = ""  # the undefined symbol through which another library supplies its container
+    is_hip: bool = False
 
 
 class Detach(NamedTuple):
@@ -98,8 +100,10 @@ class Host(ABC):
         taken = [(r.offset, r.end) for r in (*self.device_regions, *self.strippable("all"))]
         return gaps(taken, 0, len(self.data))
 
-    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
-        """Why `write` could not make this edit, or nothing if it can."""
+    def why_not_detachable(
+        self, detach: Detach, used: Mapping[Region, int], neighbours: Collection[str]
+    ) -> str:
+        """Why this edit cannot be made, in a folder with files of these names. Empty if it can."""
         return "it is not an ELF library"
 
     @abstractmethod

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.gpu.memory import working_memory
@@ -45,6 +46,7 @@ class Inventory:
     left_alone: Mapping[str, LeftAlone]  # members that only look like libraries
     loose_code: tuple[UnmanagedCode, ...]  # in members that are no libraries
     vouchers: Vouchers
+    device_files: tuple[Path, ...] = ()  # beside the source, holding its detached containers
 
     @cached_property
     def unmanaged(self) -> tuple[UnmanagedCode, ...]:
@@ -64,6 +66,11 @@ class Inventory:
     def has_device_code(self) -> bool:
         """Whether any was found, in containers or outside them."""
         return bool(self.unmanaged) or any(library.containers for library in self.libraries)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it holds a host library or a device library of `split --naming extras`."""
+        return any(library.is_detached or library.is_device_library for library in self.libraries)
 
     def without(self, names: frozenset[str]) -> Inventory:
         """The same, less the libraries and the code of these members."""

@@ -29,6 +29,7 @@ class LocatedContainer:
     role: Role = "plain"
     movable: bool = False  # nothing but wrappers points at it
     stray: bool = False  # outside the usual sections, so edited only on request
+    detached: bool = False  # it lies in a device library, and `offset` is its place there
 
     @property
     def offset(self) -> int:
@@ -72,7 +73,12 @@ class Library:
     @property
     def is_detached(self) -> bool:
         """Whether it finds device code in a device library."""
-        return bool(self.host and any(wrapper.symbol for wrapper in self.host.wrappers))
+        return bool(self.device_libraries) and not self.is_device_library
+
+    @property
+    def device_libraries(self) -> list[str]:
+        """The names by which it asks the loader for device libraries."""
+        return list(filter(DEVICE_LIBRARY.fullmatch, self.host.needed if self.host else ()))
 
     @property
     def is_device_library(self) -> bool:
@@ -83,12 +89,22 @@ class Library:
         """Every slice, with its container."""
         return ((located, s) for located in self.containers for s in located.container.slices)
 
+    def own_containers(self) -> list[LocatedContainer]:
+        """The containers that lie in its own file."""
+        return [located for located in self.containers if not located.detached]
+
+    def own_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
+        """The slices that lie in its own file, with their containers."""
+        return (pair for pair in self.slices() if not pair[0].detached)
+
     def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
         """The host's sections that this --strip mode removes."""
         return self.host.strippable(strip) if self.host else []
 
     def host_parts(self) -> list[Span]:
         """Its bytes other than containers, debug info and symbols."""
-        taken = [(located.offset, located.offset + located.size) for located in self.containers]
+        taken = [
+            (located.offset, located.offset + located.size) for located in self.own_containers()
+        ]
         taken += [(region.offset, region.end) for region in self.strippable("all")]
         return [self.data.part(start, end - start) for start, end in gaps(taken, 0, len(self.data))]

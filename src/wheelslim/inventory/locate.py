@@ -14,7 +14,7 @@ from wheelslim.gpu import scan
 from wheelslim.gpu.targets import NVIDIA
 from wheelslim.inventory.library import LocatedContainer, Role
 
-_LINKED_WRAPPER = 2
+LINKED_WRAPPER = 2
 
 
 def locate_containers(host: Host) -> tuple[LocatedContainer, ...]:
@@ -39,7 +39,7 @@ def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
             role: Role = "plain"
             if region.name in RELOCATABLE_SECTIONS:
                 role = "object"
-            elif versions.get(start) == _LINKED_WRAPPER and container.vendor == NVIDIA:
+            elif versions.get(start) == LINKED_WRAPPER and container.vendor == NVIDIA:
                 # Which objects will join an unfinished link is unknown, so it is judged alone.
                 role = "linked" if host.is_linked else "plain"
             movable = followed and start in versions and not is_pinned

@@ -23,7 +23,7 @@ from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.locate import locate_containers
 from wheelslim.inventory.sources import FileSource, Source
-from wheelslim.inventory.unmanaged import Place, UnmanagedCode, find_unmanaged
+from wheelslim.inventory.unmanaged import Place, UnmanagedCode, find_unmanaged, in_device_wheels
 from wheelslim.inventory.vouchers import Vouchers, find_vouchers
 from wheelslim.options.model import Slimming
 from wheelslim.support.spans import Span, write_file
@@ -79,7 +79,7 @@ def read_inventory(
         )
     # An archive that cannot be edited stays the file that it is in any other run.
     libraries = tuple(
-        library
+        _with_absent_code(library, source)
         for library in opened
         if library and (library.is_editable or not members[library.name].left_alone)
     )
@@ -99,6 +99,15 @@ def read_inventory(
         tuple(code for member in members.values() for code in member.code),
         find_vouchers(source, libraries, digests, workers) if to_edit else Vouchers({}, {}),
     )
+
+
+def _with_absent_code(library: Library, source: Source) -> Library:
+    if not (library.host and library.is_detached):
+        return library
+    if any(name.rpartition("/")[2] in library.device_libraries for name in source.files):
+        return library  # as in an installed package
+    absent = in_device_wheels(library.name, library.host.wrappers)
+    return replace(library, unmanaged=(*library.unmanaged, *absent))
 
 
 def _narrows(slimming: Slimming | None, name: str) -> bool:

@@ -1,4 +1,7 @@
-"""Device code that the runtime does not choose among: in host data, archives or loose files."""
+"""Device code that the runtime does not choose among: in host data, archives or loose files.
+
+The code of a host wheel counts as such too, while its device wheels are not at hand.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from wheelslim.binary.model import Wrapper
 from wheelslim.gpu import bare_code, scan
 from wheelslim.gpu.bare_code import CodeObject
 from wheelslim.gpu.selection import choose
-from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
 from wheelslim.support.spans import Span, gaps
 from wheelslim.support.wording import counted
 
-Place = Literal["embedded", "archive", "file"]
+Place = Literal["embedded", "archive", "file", "device_wheel"]
 _PLACES = {
     "embedded": "embedded in host data",
     "archive": "in static archives or object files",
     "file": "in files of their own",
+    "device_wheel": "in device wheels",
 }
 _CODE_SUFFIXES = (".cubin", ".ptx", ".hsaco", ".co")
 
@@ -69,6 +74,12 @@ def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
                 yield CodeObject(container.vendor, slice_.target, slice_.size)
     for start, end in gaps(taken, 0, len(data)):
         yield from bare_code.search(data.part(start, end - start))
+
+
+def in_device_wheels(member: str, wrappers: Iterable[Wrapper]) -> Iterator[UnmanagedCode]:
+    """The containers that a host library imports, of which only the number is known."""
+    counts = Counter(AMD if w.is_hip else NVIDIA for w in wrappers if w.symbol)
+    return (UnmanagedCode(member, "device_wheel", v, None, n, 0) for v, n in counts.items())
 
 
 def describe(found: Sequence[UnmanagedCode]) -> str:

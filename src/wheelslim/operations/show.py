@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from wheelslim.analysis.advice import WORTH_SUGGESTING, advise, is_split
+from wheelslim.analysis.advice import WORTH_SUGGESTING, advise
 from wheelslim.analysis.alternatives import Alternatives
 from wheelslim.analysis.build_flags import build_changes
 from wheelslim.analysis.gaps import find_gaps
@@ -29,6 +29,7 @@ from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.kernel_table import kernel_table
 from wheelslim.sizing.measure import measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
+from wheelslim.support.wording import counted
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import open_workspace
 
@@ -43,6 +44,7 @@ def show(
     advises = for_page or not options.kernels
     with concerning(path), open_workspace(options.jobs, progress) as workspace:
         inventory = inspect_input(path, workspace, to_edit=advises)
+        advises &= not inventory.is_split  # it is the original that could be made smaller
         slimming = Slimming() if advises else None
         estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
         coverage, parts = Coverage.of(inventory), parts_of(inventory, estimates)
@@ -72,6 +74,7 @@ def show(
             unreachable=tuple(explain_unreachable(coverage, estimates)),
             spare_members=tuple(find_spare_members(inventory, size * WORTH_SUGGESTING)),
             tiles=tiles_of(inventory, estimates, size) if for_page else (),
+            device_files=tuple(map(str, inventory.device_files)),
         )
         return _with_advice(report, inventory, estimates, options.slimming) if advises else report
 
@@ -81,11 +84,7 @@ def _with_advice(
 ) -> ShowReport:
     advice = advise(inventory, estimates, report.size, configured)
     savings = {str(target): saving for target, saving in advice.savings.items()}
-    changes = (
-        []
-        if is_split(inventory)
-        else build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
-    )
+    changes = build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
     return replace(
         report,
         targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
@@ -114,11 +113,17 @@ def _loaded_span(library: Library) -> int:
 
 
 def _fatbin_bytes(library: Library) -> int:
-    return sum(located.size for located in library.containers)
+    return sum(located.size for located in library.own_containers())
 
 
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
-    if unmanaged := inventory.unmanaged:
+    for code in inventory.unmanaged:
+        if code.place == "device_wheel":
+            yield (
+                f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
+                "Put the device wheels beside it to see who can run it."
+            )
+    if unmanaged := [code for code in inventory.unmanaged if code.place != "device_wheel"]:
         yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
     for library in inventory.libraries:
         if fault := library.fault or estimates.faults.get(library):

@@ -120,3 +120,4 @@ class ShowReport(Report):
     spare_members: tuple[SpareMembers, ...] = ()
     build_changes: tuple[BuildChange, ...] = ()
     tiles: tuple[Tile, ...] = ()  # only for --html
+    device_files: tuple[str, ...] = ()  # beside a host, from which its device code was read

@@ -72,7 +72,7 @@ def _library_parts(
     for name, size in host.installed.items():
         yield _Kind(name), host.zipped[name], size
     alive = DeviceCode(library).loaded_by(inventory.gpus)
-    for located, slice_ in library.slices():
+    for located, slice_ in library.own_slices():
         cost = estimates.slices[slice_]
         kind, share = _Kind("ptx" if slice_.is_ptx else "cubin", slice_.target), cost.debug_share
         if slice_.opaque:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from wheelslim.gpu.model import Slice
 from wheelslim.inventory.library import Library
+from wheelslim.options.model import LibraryOptions
+from wheelslim.plan.detaching import why_it_stays
 from wheelslim.plan.model import LibraryPlan, Plan
 
 
@@ -50,7 +52,7 @@ class Estimates:
 
     def zipped(self, library: Library) -> int:
         """The zipped size of a library as it came."""
-        device = sum(self.slices[slice_].zipped for _, slice_ in library.slices())
+        device = sum(self.slices[slice_].zipped for _, slice_ in library.own_slices())
         return device + sum(self.hosts[library].zipped.values())
 
     def predict(self, plan: Plan) -> int:
@@ -63,12 +65,26 @@ class Estimates:
             for library in plan.libraries
         )
 
+    def predict_detachable(self, plan: Plan) -> int:
+        """About how much of the plan's wheel `split --naming extras` could move out of it."""
+        return sum(
+            self._after(slice_, library.options) * len(library.names)
+            for library in plan.libraries
+            if not why_it_stays(library)
+            for located, slices in library.after.kept.items()
+            if located.movable
+            for slice_ in slices
+        )
+
+    def _after(self, slice_: Slice, options: LibraryOptions) -> int:
+        cost = self.slices[slice_]
+        return cost.with_zstd if options.allows_zstd else cost.repaired
+
     def _predict_library(self, plan: LibraryPlan) -> int:
         if plan.left_alone:
             return self.zipped(plan.library)
         host, options = self.hosts[plan.library].zipped, plan.options
-        costs = (self.slices[slice_] for slice_ in plan.after.slices())
-        size = sum(cost.with_zstd if options.allows_zstd else cost.repaired for cost in costs)
+        size = sum(self._after(slice_, options) for slice_ in plan.after.slices())
         size += host["host_code"]
         size += host["host_debug"] if options.strip == "none" else 0
         return size + (host["symbols"] if options.strip != "all" else 0)

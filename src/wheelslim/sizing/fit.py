@@ -18,7 +18,7 @@ from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.measure import measure
 from wheelslim.sizing.target_search import candidates
 from wheelslim.sizing.tradeoffs import TRADEOFFS
-from wheelslim.support.sizes import exact
+from wheelslim.support.sizes import as_option, exact, human
 from wheelslim.support.workers import Workers
 
 # Builds a real package from options and the targets to give up.
@@ -61,10 +61,29 @@ class _Search:
             f"{name}the lossless steps leave {exact(lossless.size)}, "
             f"over the limit of {exact(self._limit)}"
             + ("" if tried else ", and --effort max cannot close that gap")
+            + self._offer_to_split(lossless)
         )
         error.remedies = tuple(self._remedies(slimming))
         error.hint = self._hint(slimming, bool(error.remedies))
         raise error
+
+    def _offer_to_split(self, package: Package) -> str:
+        """Nothing, unless the host that `split --naming extras` leaves is likely to fit."""
+        plan = package.plan
+        if "linux" not in (plan.inventory.source.platform or ""):
+            return ""
+        estimates = self._measured(plan)
+        host = package.size * (1 - estimates.predict_detachable(plan) / estimates.predict(plan))
+        if host > self._limit:
+            return ""
+        return (
+            f"\n`wheelslim split --naming extras --max-size {as_option(self._limit)}` keeps every "
+            f"GPU: a host wheel of about {human(int(host))}, plus device wheels."
+        )
+
+    def _measured(self, plan: Plan) -> Estimates:
+        self._estimates = self._estimates or measure(plan.inventory, self._workers, plan.slimming)
+        return self._estimates
 
     def _hint(self, slimming: Slimming, has_remedies: bool) -> str | None:
         if self._limit < 1024:
@@ -75,7 +94,7 @@ class _Search:
                 "of a group to keep, and lets wheelslim give up the others."
             )
         if not has_remedies:
-            return "No option makes it fit. Try wheelslim split, or wheelslim show to see why."
+            return "No option makes it fit in one wheel. wheelslim show says where the bytes are."
         if not slimming.defaults.require:
             return "--require LIST names the GPUs to keep, and lets wheelslim choose."
         return None
@@ -102,11 +121,10 @@ class _Search:
     ) -> Package | None:
         """The real package that fits at the least cost in GPUs. `rise` allows more effort."""
         baseline = self._make(slimming, _NOTHING)
-        inventory = baseline.plan.inventory
-        self._estimates = self._estimates or measure(inventory, self._workers, slimming)
-        scale = baseline.size / self._estimates.predict(baseline.plan)
+        estimates = self._measured(baseline.plan)
+        scale = baseline.size / estimates.predict(baseline.plan)
         reach = self._reach(baseline) if rise and slimming.effort != "max" else 1
-        found = [c for c in candidates(baseline.plan, self._estimates, favoured) if c.targets]
+        found = [c for c in candidates(baseline.plan, estimates, favoured) if c.targets]
         for candidate in found:
             may_fit = candidate.size * scale * reach <= self._limit * _PREDICTION_SLACK
             if may_fit or candidate is found[-1]:

@@ -110,8 +110,8 @@ def _measure_host(library: Library) -> HostCost:
     }
     installed = {kind: sum(map(len, spans)) for kind, spans in parts.items()}
     # The containers' own headers and padding count as host code.
-    installed["host_code"] += sum(located.size for located in library.containers)
-    installed["host_code"] -= sum(slice_.size for _, slice_ in library.slices())
+    installed["host_code"] += sum(located.size for located in library.own_containers())
+    installed["host_code"] -= sum(slice_.size for _, slice_ in library.own_slices())
     return HostCost(installed, {kind: roughly_zipped(spans) for kind, spans in parts.items()})
 
 
@@ -119,7 +119,7 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
     """Make a library's estimates add up to its real size in the zip."""
     host = estimates.hosts[library].zipped
     weights: dict[Slice | str, float] = {**{kind: size + 1e-9 for kind, size in host.items()}}
-    weights.update((slice_, estimates.slices[slice_].zipped) for _, slice_ in library.slices())
+    weights.update((slice_, estimates.slices[slice_].zipped) for _, slice_ in library.own_slices())
     for key, share in apportion(actual, weights).items():
         if isinstance(key, str):
             host[key] = share

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from email.parser import BytesHeaderParser
 from typing import NamedTuple
@@ -43,10 +44,16 @@ def choose_detachments(origin: Input, whole: EncodedPlan, project: str) -> Choic
         if not reason:
             detach = name_detachment(library, project)
             layout = lay_out(replace(library, detach=detach), whole.encoded[library])
-            if not (reason := host.why_not_detachable(detach, layout.edit.used)):
+            neighbours = _neighbours(library.names, origin.source.files)
+            if not (reason := host.why_not_detachable(detach, layout.edit.used, neighbours)):
                 detachments[library.name] = detach
         reasons[library.name] = reason
     return Choice(detachments, reasons)
+
+
+def _neighbours(names: Iterable[str], members: Iterable[str]) -> set[str]:
+    folders = set(map(posixpath.dirname, names))
+    return {name for folder, name in map(posixpath.split, members) if folder in folders}
 
 
 def kept_in_host(package: Package, choice: Choice) -> Iterator[tuple[str, int, str]]:

@@ -38,3 +38,10 @@ def human(size: int) -> str:
 def exact(size: int) -> str:
     """As in "1.5 MiB (1,572,864 bytes)"."""
     return f"{human(size)} ({size:,} bytes)"
+
+
+def as_option(size: int) -> str:
+    """A size as a user would type it."""
+    if size == PYPI_LIMIT:
+        return "pypi"
+    return str(size) if size % MIB else f"{size // MIB}MiB"

@@ -9,9 +9,12 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from email.parser import HeaderParser
 
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 _CPU, _FIRST_UNNUMBERED, _EVERY_GPU, _NUMBERS = 1, 1000, 9999, 10_000
@@ -98,6 +101,16 @@ class DeviceProject:
         return (
             f'pip install "{self.host_name}[{extra}]"' if extra else f"pip install {self.host_name}"
         )
+
+
+def requires(metadata: bytes, project: str, version: Version) -> bool:
+    """Whether any requirement in a METADATA file admits this version of a project."""
+    for line in HeaderParser().parsestr(metadata.decode("latin-1")).get_all("Requires-Dist", []):
+        with suppress(InvalidRequirement):
+            wanted = Requirement(line)
+            if canonicalize_name(wanted.name) == project and version in wanted.specifier:
+                return True
+    return False
 
 
 def _metadata_version(metadata: bytes) -> Version:

@@ -19,6 +19,7 @@ from wheelslim.cli.render.layout import (
     table,
     wrapped,
 )
+from wheelslim.cli.terminal import printable
 from wheelslim.reports.show import ShowReport
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted
@@ -38,22 +39,25 @@ def show_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         return
     yield from _byte_lines(report, verbose)
     yield from unreachable_lines(report, verbose)
+    for path in report.device_files:
+        yield from wrapped(f"Device code is read from {printable(Path(path).name)}")
     if not report.gpus:
         yield "No GPU code"
     else:
         yield from gpu_lines(report, verbose)
         uses = (f"{u.slices:,} {CODECS[u.codec]} ({human(u.stored)})" for u in report.compression)
         yield from wrapped(f"Slices: {', '.join(uses)}", "")
-    if report.unmanaged:
+    if rows := list(_unmanaged_rows(report)):
         yield "Code outside fatbins, which the package picks from by itself"
-        yield from table(list(_unmanaged_rows(report)), "<<>>")
+        yield from table(rows, "<<>>")
     yield from advice_lines(report, verbose)
 
 
 def _unmanaged_rows(report: ShowReport) -> Iterator[tuple[str, ...]]:
     groups = defaultdict(list)
     for code in report.unmanaged:
-        groups[code.target, code.place].append(code)
+        if code.place in _PLACES:
+            groups[code.target, code.place].append(code)
     for (target, place), codes in sorted(groups.items()):
         count = counted(sum(code.count for code in codes), "object")
         yield target, _PLACES[place], count, human(sum(code.installed for code in codes))

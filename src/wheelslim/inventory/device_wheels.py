@@ -1,0 +1,102 @@
+"""Give a host's libraries the containers that lie in the device wheels beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from wheelslim.errors import in_wheel
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.kernel_index import KernelIndex
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.locate import LINKED_WRAPPER
+from wheelslim.inventory.reader import read_inventory
+from wheelslim.inventory.sources import FileSource, WheelSource, open_source, open_wheel
+from wheelslim.support.workspace import Workspace
+from wheelslim.wheel.release import requires
+from wheelslim.wheel.tags import Tags
+
+# Containers, by the symbol that a host finds each by.
+Exports = Mapping[str, LocatedContainer]
+
+
+def join_device_code(inventory: Inventory, workspace: Workspace) -> Inventory:
+    """The inventory as an install without an extra has it, as far as those files are at hand."""
+    source = inventory.source
+    sonames = {n for lib in inventory.libraries if lib.is_detached for n in lib.device_libraries}
+    if not sonames:
+        return inventory
+    paths: list[Path] = []
+    if isinstance(source, WheelSource):
+        paths = _device_wheels(source, sonames, workspace)
+    elif isinstance(source, FileSource):
+        stems = (name.removesuffix("1") for name in sonames)
+        paths = [path for stem in stems for path in sorted(source.path.parent.glob(f"{stem}*"))]
+    exports: dict[str, LocatedContainer] = {}
+    for path in paths:
+        with in_wheel(path):
+            device = read_inventory(open_source(path, workspace), workspace, to_edit=False)
+        for library in device.libraries:
+            exports |= _exports(library)
+    libraries = tuple(_joined(library, exports) for library in inventory.libraries)
+    return replace(inventory, libraries=libraries, device_files=tuple(paths))
+
+
+def _device_wheels(host: WheelSource, sonames: set[str], workspace: Workspace) -> list[Path]:
+    """The highest version in the host's range that holds its libraries, with its further parts."""
+    metadata = host.archive.read(f"{host.archive.dist_info}/METADATA")
+    beside = dict(_wheels_in(host.path.parent))
+    for path, (project, version) in sorted(beside.items(), key=lambda w: w[1][1], reverse=True):
+        if not requires(metadata, project, version):
+            continue
+        with in_wheel(path):
+            held = {name.rpartition("/")[2] for name in open_wheel(path, workspace).files}
+        if sonames <= held:
+            return [
+                other
+                for other, (name, number) in beside.items()
+                if re.fullmatch(rf"{re.escape(project)}(-\d+)?", name)
+                if (number, Tags.of(other.name)) == (version, Tags.of(path.name))
+            ]
+    return []
+
+
+def _wheels_in(folder: Path) -> Iterator[tuple[Path, tuple[str, Version]]]:
+    for path in sorted(folder.glob("*.whl")):
+        with suppress(InvalidWheelFilename):
+            project, version, _, _ = parse_wheel_filename(path.name)
+            yield path, (project, version)
+
+
+def _exports(library: Library) -> Exports:
+    by_offset = {located.offset: located for located in library.containers}
+    symbols = library.host.exports if library.host else {}
+    return {symbol: by_offset[offset] for symbol, offset in symbols.items() if offset in by_offset}
+
+
+def _joined(library: Library, exports: Exports) -> Library:
+    wrappers = library.host.wrappers if library.host else ()
+    versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}
+    if not versions or not versions.keys() <= exports.keys():
+        return library
+    imported = (
+        replace(
+            exports[symbol],
+            role="linked" if version == LINKED_WRAPPER else exports[symbol].role,
+            detached=True,
+        )
+        for symbol, version in versions.items()
+    )
+    containers = (*library.containers, *imported)
+    return replace(
+        library,
+        containers=containers,
+        kernels=KernelIndex(located.container for located in containers),
+        unmanaged=tuple(code for code in library.unmanaged if code.place != "device_wheel"),
+    )
