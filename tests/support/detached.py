@@ -68,7 +68,7 @@ class Detached:
 def detach(host, folder: Path, staying=(), parts=0) -> Detached:
     """Write the host as `host.so`, and its device libraries, into a new folder."""
     edit, exported = plan(host, staying)
-    assert host.why_not_detachable(edit.detach, edit.used) == ""
+    assert host.why_not_detachable(edit.detach, edit.used, ()) == ""
     folder.mkdir()
     host.write(edit, folder / "host.so")
     (folder / "host.so").chmod(0o755)
