@@ -156,7 +156,8 @@ def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> lis
     for wheel in wheels:
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
-            slimmer = Slimmer(read_inventory(source, workspace), builder)
+            inventory = read_inventory(source, workspace, slimming=options.slimming)
+            slimmer = Slimmer(inventory, builder)
         inputs.append(Input(wheel, source, slimmer, workspace, deflater))
     return inputs
 

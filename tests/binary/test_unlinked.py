@@ -138,3 +138,20 @@ def test_a_wheel_is_judged_without_its_archives(slim):
     (code,) = wheelslim.show(make_wheel(Path("dist"), files)).unmanaged
     assert (code.member, code.place, code.count) == ("a.a", "archive", 1)
     assert slim(files, arch="H100").report.changed
+
+
+def test_archives_among_other_files_are_edited_when_architectures_are_chosen(slim):
+    files = {"a.so": fixture("plain.so"), "a.a": make_archive([("a.o", OBJECT)]), "b.o": OBJECT}
+    files["old.o"] = make_object([fatbin_of("sm_80")])
+    result = slim(files, arch="H100", exclude="b.o")
+    assert result.after["a.a"] == make_archive([("a.o", for_hopper(OBJECT))])
+    assert (result.after["b.o"], targets(result.after["old.o"])) == (OBJECT, [[]])
+    assert list(result.report.left_alone) == ["b.o"]
+    dropped = slim({"a.o": OBJECT}, drop_arch="sm_80", allow_gpu_loss=True)
+    assert wrapped_targets(dropped.after["a.o"]) == [["sm_90"]] * 3
+
+    Path("tree").mkdir()
+    Path("tree/a.o").write_bytes(OBJECT)
+    assert not wheelslim.repair("tree", in_place=True).changed
+    wheelslim.repair("tree", in_place=True, arch="H100")
+    assert Path("tree/a.o").read_bytes() == for_hopper(OBJECT)
