@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from support.fatbins import bundle_targets, targets
+from support.edits import refused, verify
+from support.fatbins import bundle_targets, slices, targets
 from support.images import read_elf
 from support.objects import make_archive, make_object, slim_file, wrapped_targets
 from support.synthetic import bundle_of, fatbin_of, patched
@@ -155,3 +156,19 @@ def test_archives_among_other_files_are_edited_when_architectures_are_chosen(sli
     assert not wheelslim.repair("tree", in_place=True).changed
     wheelslim.repair("tree", in_place=True, arch="H100")
     assert Path("tree/a.o").read_bytes() == for_hopper(OBJECT)
+
+
+def test_relocatable_code_is_stripped_and_encoded_anew():
+    after = slim_file("a.a", fixture("rdc.a"))[0]
+    assert targets(after) == targets(fixture("rdc.a"))
+    assert len(after) < len(fixture("rdc.a"))
+    assert not any(b".loc\t" in slice_.content for fatbin in slices(after) for slice_ in fatbin)
+
+
+def test_the_verifier_misses_relocatable_code_that_no_gpu_would_load():
+    def unit(*names):
+        return make_object([fatbin_of(*names)], section="__nv_relfatbin")
+
+    before = unit("sm_80", "compute_80", "compute_90")
+    with refused("compute_80 slice is gone"):
+        verify(before, slim_file("a.o", before, drop_arch="compute_80")[0])

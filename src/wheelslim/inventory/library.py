@@ -30,6 +30,7 @@ class LocatedContainer:
     movable: bool = False  # nothing but wrappers points at it
     stray: bool = False  # outside the usual sections, so edited only on request
     detached: bool = False  # it lies in a device library, and `offset` is its place there
+    awaits_link: bool = False  # a later device link may choose any of its slices
 
     @property
     def offset(self) -> int:

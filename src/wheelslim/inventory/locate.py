@@ -43,9 +43,10 @@ def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
                 # Which objects will join an unfinished link is unknown, so it is judged alone.
                 role = "linked" if host.is_linked else "plain"
             movable = followed and start in versions and not is_pinned
-            # A later link may choose any relocatable slice, so those go only on request.
-            stray = region.name == BARE or (role == "object" and not host.is_linked)
-            yield LocatedContainer(container, region, role, movable, stray)
+            awaits_link = role == "object" and not host.is_linked
+            yield LocatedContainer(
+                container, region, role, movable, region.name == BARE, awaits_link
+            )
 
 
 def _strays(host: Host) -> Iterator[LocatedContainer]:

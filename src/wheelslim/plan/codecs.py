@@ -9,6 +9,8 @@ from wheelslim.gpu.targets import NVIDIA
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
 
+_CUDA_13 = 13
+
 
 def allowed_codec(
     located: LocatedContainer, slice_: Slice, options: LibraryOptions
@@ -28,4 +30,6 @@ def may_take_zstd(located: LocatedContainer, slice_: Slice, options: LibraryOpti
     """Whether every wanted driver that loads this slice of a fatbin also reads zstd."""
     # The driver reads only the slice that it chooses, so its neighbours do not count.
     needed = drivers.for_slice(located.container, slice_, slice_.codec)
+    if located.awaits_link:  # nvlink reads it first, and may be as old as its toolkit
+        return slice_.codec == "zstd" or located.container.toolkit >= _CUDA_13
     return options.allows_zstd or needed >= drivers.ZSTD_DRIVER

@@ -31,6 +31,7 @@ def select(
     # AMD has no list of future GPUs to prove a slice dead, since generic targets grow.
     if NVIDIA not in vendors and not options.keep_unreachable:
         alive = code.loaded_by(gpus)
+        alive |= {s for at, slices in code.kept.items() if at.awaits_link for s in slices}
         code = _keeping(code, lambda at, s: at.stray or at.container.vendor != NVIDIA or s in alive)
     return _with_a_cubin_in_inert_fatbins(original, code)
 

@@ -77,7 +77,7 @@ def _library_parts(
         kind, share = _Kind("ptx" if slice_.is_ptx else "cubin", slice_.target), cost.debug_share
         if slice_.opaque:
             kind = _Kind("other_device_code")
-        elif slice_ not in alive and located.container.vendor == NVIDIA:
+        elif slice_ not in alive and located.container.vendor == NVIDIA and not located.awaits_link:
             kind, share = _Kind("unreachable"), 0.0
         elif slice_ in twins:
             kind, share = _Kind("twins"), 0.0

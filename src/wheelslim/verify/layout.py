@@ -67,8 +67,7 @@ def read_layout(image: Image) -> Layout:
             own = tuple(slots.get(address, ()))
             is_link = image.is_linked and any(_is_link_wrapper(image, slot) for slot in own)
             role: Role = "object" if start in objects else "link" if is_link else "plain"
-            stray = machine is None or (role == "object" and not image.is_linked)
-            layout.sites.append(Site(container, address, own, role, True, stray))
+            layout.sites.append(Site(container, address, own, role, True, stray=machine is None))
     for start, end in gaps(walked, 0, len(image.data)):
         for container in search_fatbins(image.data.part(start, end - start)):
             layout.sites.append(

@@ -68,6 +68,7 @@ class Service:
         self._links = [group for group in self._groups if group.role == "link"]
         self._objects = [group for group in self._groups if group.role == "object"]
         self._is_linked_elsewhere = layout.is_linked_elsewhere
+        self._is_linked = layout.image.is_linked
         self._request = request
         self._narrowed = {architecture.vendor for architecture in request.arch}
         targets = {fate.target for group in self._groups for fate in group.fates if fate.target}
@@ -108,6 +109,7 @@ class Service:
     def _may_go_unloaded(self, group: _Group, target: Target) -> bool:
         """Generic AMD targets gain members, so no list of GPUs shows their code to be dead."""
         unreachable_go = not (self._request.keep_unreachable or group.stray)
+        unreachable_go &= self._is_linked or group.role != "object"
         return target.vendor in self._narrowed or (unreachable_go and target.vendor == gpus.NVIDIA)
 
     def _check_gpu(self, gpu: Gpu, offers: _Offers) -> Iterator[Fallback]:
