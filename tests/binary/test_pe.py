@@ -165,3 +165,8 @@ def test_the_report_names_mach_o_files(slim, start, is_mach_o):
     result = slim({"a.dylib": bytes.fromhex(start) + bytes(100)})
     assert not result.report.changed
     assert ("Mach-O" in result.report.left_alone.get("a.dylib", "")) == is_mach_o
+
+
+def test_the_debug_folder_gets_the_stripped_dwarf(slim):
+    for_windows(slim, {"a.dll": PLAIN_DLL}, debug_dir="debug")
+    assert [path.read_bytes() for path in Path("debug").iterdir()] == [PLAIN_DLL]

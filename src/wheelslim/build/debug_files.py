@@ -19,7 +19,7 @@ def stage_debug_files(
     warnings = []
     for plan, rewritten in build.rewritten.items():
         host = plan.library.host
-        if not rewritten.outcome.stripped or not isinstance(host, Elf):
+        if not rewritten.outcome.stripped or not host:
             continue
         if host.build_id:
             path = folder / debug_file_name(host.build_id)
@@ -32,6 +32,9 @@ def stage_debug_files(
         # Symbols alone must not replace the debug info that an earlier run saved.
         outdone = not host.strippable("debug") and path.exists()
         if path not in staged.files and not outdone:
-            write_debug_file(host, scratch := workspace.new_path())
-            staged.add(path, Span.of_file(scratch).chunks())
+            content = host.data  # a debugger takes a whole PE file for its own debug file
+            if isinstance(host, Elf):
+                write_debug_file(host, scratch := workspace.new_path())
+                content = Span.of_file(scratch)
+            staged.add(path, content.chunks())
     return warnings

@@ -134,6 +134,6 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
                 "which 32-bit relocations stop it from linking; "
                 f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
-                "Slimming does not help the linker. These do: -Xfatbin -compress-all, "
+                "Repair its objects before they are linked, or use -Xfatbin -compress-all, "
                 "--compress-mode=size, fewer -gencode targets, no -lineinfo, -mcmodel=large."
             )
