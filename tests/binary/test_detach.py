@@ -144,17 +144,19 @@ def test_many_symbols_and_identical_fatbins(host_of, tmp_path):
 def test_what_cannot_be_detached_says_why(host_of, library, reason):
     host = host_of(library)
     edit, _ = plan(host)
-    assert reason in host.why_not_detachable(edit.detach, edit.used)
+    assert reason in host.why_not_detachable(edit.detach, edit.used, ())
 
 
 def test_a_fatbin_that_is_pinned_or_has_no_wrapper_cannot_leave(host_of):
     host = host_of(make_library(FATBINS, pointers=lambda starts: [starts[0] + 8], unwrapped=[1]))
     assert pinned_wrappers(host) == [0]
     edit, _ = plan(host, staying=[0])
-    assert host.why_not_detachable(edit.detach, edit.used) == ""
+    assert host.why_not_detachable(edit.detach, edit.used, ()) == ""
     for index in (0, 1):
         offset = host.device_regions[0].offset + index * len(FATBINS[0])
-        assert "wrappers alone" in host.why_not_detachable(Detach(SONAME, {offset: "a"}), edit.used)
+        assert "wrappers alone" in host.why_not_detachable(
+            Detach(SONAME, {offset: "a"}), edit.used, ()
+        )
 
 
 def test_a_dynamic_section_that_is_pointed_at_does_not_move(host_of):
@@ -165,7 +167,7 @@ def test_a_dynamic_section_that_is_pointed_at_does_not_move(host_of):
     for pointer, is_detachable in ((address + 8, True), (address, False)):
         host = host_of(library(pointer))
         edit, _ = plan(host)
-        assert (host.why_not_detachable(edit.detach, edit.used) == "") == is_detachable
+        assert (host.why_not_detachable(edit.detach, edit.used, ()) == "") == is_detachable
 
 
 def test_a_hash_table_that_claims_too_much_is_refused(host_of):
@@ -173,4 +175,4 @@ def test_a_hash_table_that_claims_too_much_is_refused(host_of):
     start = read_elf(library).get_section_by_name(".hash")["sh_offset"]
     host = host_of(patched(library, start, struct.pack("<I", 2**31)))
     edit, _ = plan(host)
-    assert "hash table" in host.why_not_detachable(edit.detach, edit.used)
+    assert "hash table" in host.why_not_detachable(edit.detach, edit.used, ())

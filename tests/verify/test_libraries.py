@@ -271,13 +271,13 @@ def test_an_excluded_library_stays():
 
 
 def test_equal_stored_slices_are_not_decoded_over_and_over(monkeypatch):
-    sizes, real = [], containers.lz4.block.decompress
+    sizes, real = [], containers.lz4_block.decompress
 
-    def decompress(data, uncompressed_size):
-        sizes.append(uncompressed_size)
-        return real(data, uncompressed_size=uncompressed_size)
+    def decompress(data, size):
+        sizes.append(size)
+        return real(data, size)
 
     library = make_library([make_fatbin([make_slice("sm_80", TEXT, "lz4")])] * 20)
-    monkeypatch.setattr(containers.lz4.block, "decompress", decompress)
+    monkeypatch.setattr(containers.lz4_block, "decompress", decompress)
     assert verify(library, library).compressed_slices == 20
     assert 1 <= len(sizes) <= 2  # each of two threads may meet it first

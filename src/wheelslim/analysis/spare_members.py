@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.sources import FileSource
 from wheelslim.reports.advice import SpareMembers
 from wheelslim.support.wording import counted
 
@@ -39,6 +40,8 @@ def nvidia_package_of(member: str) -> str | None:
 
 def find_spare_members(inventory: Inventory, least: float) -> list[SpareMembers]:
     """The groups of members that take more than `least` bytes, the largest first."""
+    if isinstance(inventory.source, FileSource):
+        return []
     found = [*_copies(inventory), *_by_suffix(inventory), *_nvidia_libraries(inventory)]
     return sorted((row for row in found if row.saving > least), key=lambda row: -row.saving)
 
