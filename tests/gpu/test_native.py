@@ -68,7 +68,7 @@ def test_it_fails_clearly_without_a_gpu(machine, capsys, nvidia, status, cause):
 def test_the_machine_is_not_asked_in_vain(machine):
     machine("9.0")
     Path("pyproject.toml").write_text('[tool.wheelslim]\narch = "native"\n')
-    assert main(["show", str(sample_wheel())]) == 0
+    assert main(["check", str(sample_wheel())]) == 0
     assert main(["repair", str(sample_wheel()), "--arch", "A100"]) == 0
     assert not Path("asked").exists()
     assert main(["repair", str(sample_wheel())]) == 0 and Path("asked").exists()

@@ -222,11 +222,11 @@ def test_a_read_only_folder(scene, monkeypatch, capsys, flags):
     folder.chmod(0o555)
     if os.access(folder, os.W_OK):  # root ignores the mode
 
-        def guarded(path, mode="r", *rest, real=Path.open, **named):
-            refused = path.absolute().parent == folder and "r" not in mode
-            return (failing(errno.EACCES) if refused else real)(path, mode, *rest, **named)
+        def guarded(path, how, *rest, real=os.open, **named):
+            refused = Path(path).absolute().parent == folder and how & os.O_CREAT
+            return (failing(errno.EACCES) if refused else real)(path, how, *rest, **named)
 
-        monkeypatch.setattr(Path, "open", guarded)
+        monkeypatch.setattr(os, "open", guarded)
     try:
         assert main([*scene.arguments, *flags]) == 3
     finally:
