@@ -23,6 +23,7 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.inventory.sources import WheelSource, open_wheel
+from wheelslim.inventory.twin_search import find_twins
 from wheelslim.options.model import Options, Slimming
 from wheelslim.plan.detaching import Detachments, with_detachments
 from wheelslim.plan.model import LibraryPlan, Plan
@@ -157,8 +158,9 @@ def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> lis
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
             inventory = read_inventory(source, workspace, slimming=options.slimming)
-            slimmer = Slimmer(inventory, builder)
-        inputs.append(Input(wheel, source, slimmer, workspace, deflater))
+            if not options.slimming.defaults.keep_twins:
+                find_twins(inventory, workspace.workers)
+        inputs.append(Input(wheel, source, Slimmer(inventory, builder), workspace, deflater))
     return inputs
 
 

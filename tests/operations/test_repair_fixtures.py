@@ -19,11 +19,12 @@ RELOCATABLE = ["rdc.so", "rdc_relink.so", "rdc_ptx.so", "lto.so"]
 UNLOADABLE = ["aarch64.so", "musl.so", "host32.so", "libcudart_stub.so"]
 LOADABLE = [name for name in ELF if name.endswith(".so") and name not in UNLOADABLE]
 PLATFORMS = {"aarch64.so": "linux_aarch64", "host32.so": "linux_i686"}
+TWINS = {"mixed.so": "sm_86", "suffixed.so": "sm_90a"}
 NATIVE = "linux_x86_64"
 MODES = {
     "default": {},
     "all": {"strip": "all"},
-    "none": {"strip": "none"},
+    "none": {"strip": "none", "keep_twins": True},
     "arch": {"arch": "H100"},
 }
 
@@ -117,9 +118,10 @@ def test_every_gpu_loads_the_same_code_by_default(results, name):
         ]
 
     assert choices(results("none", name).after[name]) == choices(fixture(name))
-    assert targets(results("default", name).after[name]) == targets(
-        results("none", name).after[name]
-    )
+    expected = targets(results("none", name).after[name])
+    assert targets(results("default", name).after[name]) == [
+        [target for target in held if target != TWINS.get(name)] for held in expected
+    ]
 
 
 @pytest.mark.parametrize("name", sorted(set(CUDA) - set(RELOCATABLE)))

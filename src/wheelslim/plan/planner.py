@@ -10,7 +10,8 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
 from wheelslim.plan.left_alone import why_left_alone
 from wheelslim.plan.model import LibraryPlan, Plan, Setbacks
-from wheelslim.plan.selection import select
+from wheelslim.plan.selection import select, without_named
+from wheelslim.plan.twins import without_twins
 
 
 def make_plan(
@@ -30,4 +31,5 @@ def make_plan(
         for (options, reason), names in groups.items():
             after = code if reason else select(code, options, gpus, given_up)
             plans.append(LibraryPlan(tuple(names), options, gpus, code, after, reason))
-    return Plan(inventory, slimming, given_up, setbacks, tuple(plans))
+    chosen = tuple(map(without_named, without_twins(inventory, plans)))
+    return Plan(inventory, slimming, given_up, setbacks, chosen)

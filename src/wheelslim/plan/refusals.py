@@ -74,7 +74,7 @@ def _refuse_unmet_require(plan: Plan) -> None:
     required = plan.slimming.defaults.require
     _require_served(plan, [replace(spec, real=True) for spec in required])
     for library in plan.libraries:
-        kept = set(library.after.slices())
+        kept = {*library.after.slices(), *library.twins}
         for spec in required:
             if not library.before.wanted_by([spec]) <= kept:
                 raise RequirementError(

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.gpu.model import Slice
 from wheelslim.gpu.targets import NVIDIA, Gpu, Target
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
+from wheelslim.plan.model import LibraryPlan
 
 
 def select(
     code: DeviceCode, options: LibraryOptions, gpus: Sequence[Gpu], given_up: Collection[Target]
 ) -> DeviceCode:
-    """Drop the named targets, then what --arch does not ask for, then what no GPU would load."""
+    """Drop the named targets, then what --arch does not ask for, then what no GPU would load.
+
+    What --require asks for outlasts --drop-arch here, since it may yet go as a twin.
+    """
     original = code
     if options.drop_arch or given_up:
         required = code.wanted_by(options.require)
 
         def is_dropped(slice_: Slice, target: Target) -> bool:
             named = any(spec.names(target) for spec in options.drop_arch)
-            return named or (target in given_up and slice_ not in required)
+            return (named or target in given_up) and slice_ not in required
 
         code = _keeping(code, lambda _, s: not (s.target and is_dropped(s, s.target)))
     vendors = {spec.gpu.vendor for spec in options.arch}
@@ -34,6 +39,15 @@ def select(
         alive |= {s for at, slices in code.kept.items() if at.awaits_link for s in slices}
         code = _keeping(code, lambda at, s: at.stray or at.container.vendor != NVIDIA or s in alive)
     return _with_a_cubin_in_inert_fatbins(original, code)
+
+
+def without_named(plan: LibraryPlan) -> LibraryPlan:
+    """The plan less what --drop-arch names and `select` spared. Any such loss is refused later."""
+    named = plan.options.drop_arch
+    if plan.left_alone or not (named and plan.options.require):
+        return plan
+    code = _keeping(plan.after, lambda _, s: not any(s.target and n.names(s.target) for n in named))
+    return replace(plan, after=_with_a_cubin_in_inert_fatbins(plan.before, code))
 
 
 def _keeping(code: DeviceCode, keep: Callable[[LocatedContainer, Slice], bool]) -> DeviceCode:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.targets import spell_targets
+from wheelslim.gpu.targets import Gpu, spell_targets
 from wheelslim.inventory.checksum_lists import lists_naming
 from wheelslim.inventory.left_alone import Cause
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
@@ -136,11 +136,19 @@ def _is_left_unexpectedly(plan: Plan, library: LibraryPlan) -> bool:
     return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.VOUCHED_FOR)
 
 
+def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
+    """A move to a twin does not count."""
+    before, after = (
+        {(s.level, s.number) for s in side.services(gpu)} for side in (plan.before, plan.after)
+    )
+    return before != after
+
+
 def _about_raised_drivers(plan: Plan, result: Coverage) -> Iterator[str]:
     """PTX needs the driver of its own toolkit release, which a cubin does not."""
     for gpu in plan.before.listed_gpus():
         before, after = plan.before.standing(gpu), result.standing(gpu)
         had, needs = before.driver or 0, after.driver or 0
-        is_moved = after.targets != before.targets
-        if 0 < had < needs and is_moved and intent_for(gpu, plan.slimming.defaults.arch):
+        is_raised = 0 < had < needs and intent_for(gpu, plan.slimming.defaults.arch)
+        if is_raised and _loads_other_code(plan, gpu):
             yield f"{gpu} now needs driver {needs}, where {had} was enough"

@@ -1,0 +1,61 @@
+"""Choose the twins that go. The rule for CUB makes that one choice for a whole wheel."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from wheelslim.coverage.twins import spare_twins
+from wheelslim.gpu.model import Slice
+from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import LocatedContainer
+from wheelslim.plan.codecs import may_take_zstd
+from wheelslim.plan.model import LibraryPlan
+
+
+def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[LibraryPlan]:
+    """The same plans, less the cubins whose GPUs fall back to the same code.
+
+    CUB picks launch shapes for all fatbins by the architecture of one empty kernel. So a twin
+    that holds that kernel goes only if no cubin of its target stays anywhere.
+    """
+    unsafe: set[Target | None] = set()
+    while True:
+        spare = {plan: _spare(plan, unsafe) for plan in plans}
+        guides = {
+            slice_.target
+            for plan, twins in spare.items()
+            for slice_ in twins
+            if plan.library.kernels.twins.guides_cub(slice_)
+        }
+        if guides and not any(library.fault for library in inventory.libraries):
+            staying = {s.target for p in plans for s in p.after.slices() if s not in spare[p]}
+            staying |= {code.target for code in inventory.unmanaged if code.place == "archive"}
+            guides &= staying
+        if not guides:
+            return [_without(plan, twins) for plan, twins in spare.items()]
+        unsafe |= guides
+
+
+def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Slice]:
+    options, index = plan.options, plan.library.kernels.twins
+    if plan.left_alone or options.keep_twins:
+        return frozenset()
+    is_narrowed = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
+
+    def permits(located: LocatedContainer, gone: Slice, instead: Slice) -> bool:
+        return not (
+            (located.stray and not is_narrowed)
+            or located.awaits_link  # the link asks for a target by name
+            or (located.role == "object" and options.keep_unreachable)  # it may never be loaded
+            or (instead.codec == "zstd" and not may_take_zstd(located, gone, options))
+            or (gone.target in unsafe and index.guides_cub(gone))
+        )
+
+    named = (gpu for spec in (*options.arch, *options.require) for gpu in spec.gpus)
+    return spare_twins(plan.after, [*plan.gpus, *named], permits)
+
+
+def _without(plan: LibraryPlan, twins: frozenset[Slice]) -> LibraryPlan:
+    return replace(plan, after=plan.after.without(twins), twins=twins) if twins else plan
