@@ -145,6 +145,15 @@ def test_cubs_empty_kernel_goes_only_with_its_whole_target():
     assert left(wheel_of(cub, other=make_library([plain])[:-100])) == pair
 
 
+def test_cubs_empty_kernel_stays_in_a_device_wheel_and_in_an_object():
+    original = wheel_of(fatbin(kernel=CUB), tag="py3-none-linux_x86_64")
+    release = wheelslim.split([original], naming="extras", keep_twins=True).release
+    (device,) = release.installs[0].device_wheels
+    assert wheelslim.repair(device, wheel_dir="again").savings["twins"] == 0
+    slimmed, _ = slim_file("a.o", make_object([fatbin(kernel=CUB)]))
+    assert targets(slimmed) == [["sm_80", "sm_86", "sm_89"]]
+
+
 def test_show_names_the_twins_and_predicts_their_removal():
     wheel = wheel_of()
     report = wheelslim.show(wheel)

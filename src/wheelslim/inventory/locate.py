@@ -45,7 +45,7 @@ def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
             movable = followed and start in versions and not is_pinned
             awaits_link = role == "object" and not host.is_linked
             yield LocatedContainer(
-                container, region, role, movable, region.name == BARE, awaits_link
+                container, region, role, movable, region.name == BARE, awaits_link=awaits_link
             )
 
 

@@ -29,13 +29,21 @@ def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[Li
             for slice_ in twins
             if plan.library.kernels.twins.guides_cub(slice_)
         }
-        if guides and not any(library.fault for library in inventory.libraries):
+        if guides and _sees_every_cubin(inventory):
             staying = {s.target for p in plans for s in p.after.slices() if s not in spare[p]}
             staying |= {code.target for code in inventory.unmanaged if code.place == "archive"}
             guides &= staying
         if not guides:
             return [_without(plan, twins) for plan, twins in spare.items()]
         unsafe |= guides
+
+
+def _sees_every_cubin(inventory: Inventory) -> bool:
+    """One file of a split lacks the others' cubins, and an object those that its link brings."""
+    return not inventory.is_split and not any(
+        library.fault or (library.host and not library.host.is_linked and library.containers)
+        for library in inventory.libraries
+    )
 
 
 def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Slice]:
