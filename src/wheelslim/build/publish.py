@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -64,7 +63,7 @@ class Staging:
 
 def temporary_name(destination: Path, token: str = "") -> Path:
     """A hidden name beside `destination`, with a random token unless one is given."""
-    return destination.with_name(f".wheelslim-{token or secrets.token_hex(8)}.partial")
+    return destination.with_name(f".wheelslim-{token or os.urandom(8).hex()}.partial")
 
 
 def write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:

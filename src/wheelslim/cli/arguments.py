@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import importlib.metadata
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn, get_args
 
@@ -143,9 +143,24 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _PrintVersion(argparse.Action):
+    """argparse's own action wants the version in advance, and looking it up is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        sys.stdout.write(f"wheelslim {version('wheelslim')}\n")
+        parser.exit()
+
+
 def _add_version(parser: argparse._ActionsContainer) -> None:
-    version = f"wheelslim {importlib.metadata.version('wheelslim')}"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument(
+        "--version",
+        action=_PrintVersion,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="print the version",
+    )
 
 
 def _add_switch(parser: argparse._ActionsContainer, flag: str, text: str) -> None:

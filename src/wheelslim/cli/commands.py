@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from wheelslim.cli.render.check import check_lines
 from wheelslim.cli.render.diff import diff_lines
 from wheelslim.cli.render.markdown import diff_markdown
-from wheelslim.cli.render.page import render_page
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.cli.render.show import show_lines
 from wheelslim.cli.render.split import split_lines, split_warnings
@@ -90,6 +89,7 @@ def _diff(call: Call) -> Result:
 
 def _show(call: Call) -> Result:
     from wheelslim.build.publish import refuse_overwrite, staging
+    from wheelslim.cli.render.page import render_page
     from wheelslim.operations.show import show
 
     page = Path(call.settings["html"]) if call.settings.get("html") else None

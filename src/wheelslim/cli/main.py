@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -192,13 +193,17 @@ def _open_closed_streams() -> None:
 
 def run() -> NoReturn:
     """The console script."""
+    # Imports and inventories make many objects that stay, and hardly any cycles.
+    gc.set_threshold(20_000, 50)
     _open_closed_streams()
     for stop in _STOPS:
         under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
         if not under_nohup:
             signal.signal(stop, _stop)
     try:
-        sys.exit(main())
+        status = main()
+        gc.freeze()  # or the interpreter would search them all for cycles on its way out
+        sys.exit(status)
     except _Stopped as stopped:
         with suppress(OSError):  # after a hang-up there is no terminal to tell
             emit(["wheelslim: stopped"], sys.stderr)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -65,6 +64,8 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
 
 def _patchelf_folders() -> list[str]:
     """pipx and uv put only our own script on PATH, not the patchelf installed beside it."""
+    import importlib.metadata
+
     try:
         files = importlib.metadata.files("patchelf") or []
     except importlib.metadata.PackageNotFoundError:

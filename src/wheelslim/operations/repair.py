@@ -12,7 +12,6 @@ from wheelslim.inventory.sources import FileSource, FolderSource, is_wheel
 from wheelslim.options.model import Options, OutputOptions
 from wheelslim.pipeline import Delivery, Input, Output, run_pass
 from wheelslim.reports.repair import RepairReport
-from wheelslim.sizing.fit import fit
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import open_workspace
 
@@ -62,9 +61,13 @@ def _repair_wheel(wheel: Path, options: Options, progress: Progress | None) -> R
         (origin,) = inputs
         path = _output_path(wheel, origin.source.path.name, options.output)
         make = partial(origin.slimmer.make, origin.destination())
-        return Delivery(
-            [Output(origin, fit(make, options.slimming, origin.workspace.workers), path)]
-        )
+        if options.slimming.max_size is None:
+            package = make(options.slimming, frozenset())
+        else:
+            from wheelslim.sizing.fit import fit
+
+            package = fit(make, options.slimming, origin.workspace.workers)
+        return Delivery([Output(origin, package, path)])
 
     if not options.input.auditwheel:
         _output_path(wheel, wheel.name, options.output)  # refuse before the work, not after it

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from email.parser import BytesHeaderParser
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -20,6 +19,9 @@ from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.naming import FileName
 from wheelslim.verify.zip_rules import check_zip, is_bomb
 from wheelslim.verify.zips import Zip
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 
 class _Wheel(NamedTuple):
@@ -69,7 +71,7 @@ class DeviceIndex:
 
     def _install(self, requirements: list[str], tag: Tag, extra: str | None) -> dict[str, Span]:
         environment = {**_platform_markers(tag), "extra": extra or ""}
-        wanted = [Requirement(text) for text in requirements]
+        wanted = _parsed(requirements)
         wanted = [r for r in wanted if not r.marker or r.marker.evaluate(environment)]
         files: dict[str, Span] = {}
         for wheel in self._resolve(wanted, tag):
@@ -93,7 +95,13 @@ class DeviceIndex:
                 raise VerificationError(f"no wheel of {project} meets its requirements on {tag}")
             best = max(fitting, key=lambda wheel: (Version(wheel.name.version), tag in wheel.tags))
             yield best
-            yield from self._resolve(list(map(Requirement, best.requirements)), tag)
+            yield from self._resolve(_parsed(best.requirements), tag)
+
+
+def _parsed(requirements: Iterable[str]) -> list[Requirement]:
+    from packaging.requirements import Requirement
+
+    return list(map(Requirement, requirements))
 
 
 def _tags(name: FileName) -> frozenset[Tag]:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping
 from email.parser import HeaderParser
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError
@@ -22,6 +21,8 @@ _FATBIN_ALIGNMENT, _BUNDLE_ALIGNMENT = 8, 4096
 
 def added_requirements(old: bytes, new: bytes, request: HostRequest) -> list[str]:
     """Raise unless METADATA gained just the extras and requirements on the device project."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
     before, after = (HeaderParser().parsestr(data.decode("latin-1")) for data in (old, new))
     kept, fields = (
         [(key, value) for key, value in message.items() if key.lower() != "metadata-version"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pefile
 
+from wheelslim.errors import MalformedError
 from wheelslim.support.spans import Span
 from wheelslim.verify.image import EXECUTABLE, Image, Mapping, SectionView, payloads, wrapper_slots
 
@@ -22,6 +23,13 @@ _DISCARDABLE, _USES = 0x02, 0xA2  # in the top byte of a section's flags; also w
 
 def read_pe(data: Span, path: Path) -> Image:
     """Read a 64-bit PE file. Its addresses count from the image's base."""
+    try:
+        return _read(data, path)
+    except pefile.PEFormatError as error:
+        raise MalformedError(str(error)) from error
+
+
+def _read(data: Span, path: Path) -> Image:
     with pefile.PE(str(path), fast_load=True) as binary:
         binary.parse_data_directories([pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_DEBUG"]])
         optional = binary.OPTIONAL_HEADER

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pefile
 from elftools.common.exceptions import ELFError
 
 from wheelslim.errors import MalformedError, VerificationError
@@ -10,7 +9,6 @@ from wheelslim.support.spans import NamedFile, Span
 from wheelslim.verify.elf_image import read_elf
 from wheelslim.verify.image import Image, Mapping
 from wheelslim.verify.object_image import is_unlinked, read_unlinked
-from wheelslim.verify.pe_image import read_pe
 
 
 def read_image(data: Span) -> Image:
@@ -23,7 +21,9 @@ def read_image(data: Span) -> Image:
         if head == b"\x7fELF":
             return read_elf(data, data.source.path)
         if head[:2] == b"MZ":
+            from wheelslim.verify.pe_image import read_pe
+
             return read_pe(data, data.source.path)
-    except (ELFError, pefile.PEFormatError, MalformedError, ArithmeticError, ValueError) as error:
+    except (ELFError, MalformedError, ArithmeticError, ValueError) as error:
         raise VerificationError(f"its headers cannot be read: {error}") from error
     return Image(data, [Mapping(0, 0, len(data), len(data), 0)], device_ranges=[(0, len(data))])
