@@ -72,3 +72,15 @@ def test_the_machine_is_not_asked_in_vain(machine):
     assert main(["repair", str(sample_wheel()), "--arch", "A100"]) == 0
     assert not Path("asked").exists()
     assert main(["repair", str(sample_wheel())]) == 0 and Path("asked").exists()
+
+
+@pytest.mark.parametrize(("key", "other"), [("arch", "require"), ("require", "arch")])
+def test_show_goes_on_without_a_gpu_and_heeds_the_other_list(machine, capsys, key, other):
+    machine()
+    wheel, outputs = str(sample_wheel()), []
+    for settings in ("", f'{other} = "A100"', f'{other} = "A100"\n{key} = "native"'):
+        Path("pyproject.toml").write_text(f"[tool.wheelslim]\n{settings}\n")
+        assert main(["show", "--json", wheel]) == 0
+        outputs.append(capsys.readouterr().out)
+    unconfigured, without_native, with_native = outputs
+    assert with_native == without_native != unconfigured

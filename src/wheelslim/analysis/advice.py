@@ -5,9 +5,11 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple, get_args
 
 from wheelslim.coverage.service import Regression
+from wheelslim.errors import InputError
 from wheelslim.gpu.archlist import ArchSpec
 from wheelslim.gpu.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
@@ -77,8 +79,10 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
     return Advice(savings, tuple(worthwhile))
 
 
-def _kept_gpus(configured: Slimming) -> tuple[ArchSpec, ...]:
-    return configured.defaults.require + configured.defaults.arch
+def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:
+    for specs in (configured.defaults.require, configured.defaults.arch):
+        with suppress(InputError):  # the list names `native`, and this machine has no GPU
+            yield from specs
 
 
 def _command(inventory: Inventory, *words: str) -> str:
