@@ -238,3 +238,11 @@ def test_a_variant_over_the_limit_is_not_offered_a_drop_that_would_regroup():
         wheelslim.split(sample_wheel(), max_size=4000)
     assert caught.value.remedies == ()
     assert "--variant" in caught.value.hint
+
+
+def test_a_dry_run_overwrites_nothing_and_so_is_not_refused():
+    wheel = sample_wheel()
+    before = {path: path.read_bytes() for path in wheel.parent.iterdir()}
+    report = wheelslim.split(wheel, naming="variant", wheel_dir=wheel.parent, dry_run=True)
+    assert Path(report.variants[-1].report.output).name == wheel.name
+    assert {path: path.read_bytes() for path in wheel.parent.iterdir()} == before

@@ -77,6 +77,8 @@ def _refuse_unnameable(origin: Input, groups: Sequence[Group], options: Options)
     names = [_identity(origin.source.archive, group, options.split).file_name for group in groups]
     if len(set(names)) < len(names):
         raise InputError("two labels give the same file name")
+    if options.output.dry_run:
+        return
     for name in names + [origin.source.path.name] * is_variant:
         refuse_overwrite(origin.path, options.output.wheel_dir / name, "Choose another -w folder.")
 
