@@ -23,7 +23,13 @@ from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.locate import locate_containers
 from wheelslim.inventory.sources import FileSource, Source
-from wheelslim.inventory.unmanaged import Place, UnmanagedCode, find_unmanaged, in_device_wheels
+from wheelslim.inventory.unmanaged import (
+    Place,
+    UnmanagedCode,
+    find_unmanaged,
+    in_device_wheels,
+    is_bundle_file,
+)
 from wheelslim.inventory.vouchers import Vouchers, find_vouchers
 from wheelslim.options.model import Slimming
 from wheelslim.support.spans import Span, write_file
@@ -133,7 +139,8 @@ def _read_member(source: Source, name: str, workspace: Workspace, narrowed: bool
     if isinstance(source, FileSource) and reason in detect.UNLINKED:
         reason = ""  # it was named, so it is meant
     is_library = detect.may_be_binary(head) and not (reason or is_link)
-    place = "file" if bare_code.looks_like_ptx(head[:4096]) else _PLACES.get(reason)
+    is_code = bare_code.looks_like_ptx(head[:4096]) or (is_bundle_file(name, head) and not is_link)
+    place = "file" if is_code else _PLACES.get(reason)
     path = source.path_of(name)
     scratch = workspace.new_path() if (is_library or place) and not path else None
     if scratch:

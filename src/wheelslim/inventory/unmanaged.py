@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wheelslim.binary.model import Wrapper
-from wheelslim.gpu import bare_code, scan
+from wheelslim.errors import MalformedError
+from wheelslim.gpu import bare_code, bundle, scan
 from wheelslim.gpu.bare_code import CodeObject
+from wheelslim.gpu.model import HOST_ENTRY
 from wheelslim.gpu.selection import choose
 from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
 from wheelslim.support.spans import Span, gaps
@@ -54,14 +56,37 @@ def is_code_file_name(name: str) -> bool:
     return name.lower().endswith(_CODE_SUFFIXES)
 
 
+def is_bundle_file(name: str, head: bytes) -> bool:
+    """Whether a member that starts so is a file of HIP bundles, as `hipcc --genco` writes."""
+    return is_code_file_name(name) and head.startswith((bundle.MAGIC, bundle.COMPRESSED_MAGIC))
+
+
 def find_unmanaged(member: str, place: Place, parts: Iterable[Span]) -> tuple[UnmanagedCode, ...]:
     """Search these parts of a member, and total what is found by target."""
     counts, sizes = Counter[tuple[str, Target | None]](), Counter[tuple[str, Target | None]]()
     for part in parts:
-        for vendor, target, size in _code_objects(part, with_fatbins=place != "embedded"):
+        if place == "file" and is_bundle_file(member, part.peek(0, len(bundle.MAGIC))):
+            found = _bundle_entries(part)
+        else:
+            found = _code_objects(part, with_fatbins=place != "embedded")
+        for vendor, target, size in found:
             counts[vendor, target] += 1
             sizes[vendor, target] += size
     return tuple(UnmanagedCode(member, place, *key, counts[key], sizes[key]) for key in counts)
+
+
+def _bundle_entries(file: Span) -> Iterator[CodeObject]:
+    """Whatever is not understood counts as code of unknown target, which keeps the file."""
+    unread = len(file)
+    try:
+        for container in scan.walk(file):
+            unread -= len(container.span)
+            for entry in container.slices:
+                if entry.opaque != HOST_ENTRY or entry.content_size:
+                    target = entry.target if container.vendor == AMD else None
+                    yield CodeObject(container.vendor, target, entry.size)
+    except MalformedError:
+        yield CodeObject(AMD, None, unread)
 
 
 def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from wheelslim.errors import VerificationError, in_member
+from wheelslim.errors import MalformedError, VerificationError, in_member
+from wheelslim.support.spans import Span
+from wheelslim.verify.bundles import read_bundle, starts_bundle
 from wheelslim.verify.device_elf import DeviceElf, read_device_elf
 from wheelslim.verify.device_wheels import DeviceIndex
 from wheelslim.verify.gpus import NVIDIA, Target, all_gpus, amd_target, gpus_meant_by, names, picks
@@ -73,6 +75,8 @@ def _serves(target: Target, items: Iterable[Architecture]) -> bool:
 
 
 def _targets_of(content: bytes) -> set[Target | None]:
+    if starts_bundle(data := Span.of_bytes(content)):
+        return _bundle_targets(data)
     if not content.startswith(b"\x7fELF"):
         return {
             Target(NVIDIA, int(number), True, suffix.decode())
@@ -85,6 +89,20 @@ def _targets_of(content: bytes) -> set[Target | None]:
     if elf.header.machine == _EM_CUDA:
         return {_cubin_target(elf, notes)}
     return {amd_target(target_id.decode()) for target_id in _AMD_ISA.findall(notes)}
+
+
+def _bundle_targets(file: Span) -> set[Target | None]:
+    """None stands for anything but GPU code, empty host entries and zeros between bundles."""
+    targets: set[Target | None] = set()
+    position = 0
+    while position < len(file):
+        try:
+            bundle = read_bundle(file.part(position))
+        except MalformedError:
+            return {None}
+        targets |= {e.target for e in bundle.slices if e.size or not e.holds_no_gpu_code}
+        position = file.skip_zeros(position + len(bundle.span))
+    return targets
 
 
 def _cubin_target(elf: DeviceElf, notes: bytes) -> Target | None:
