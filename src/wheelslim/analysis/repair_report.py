@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from wheelslim.build.model import BuiltLibrary, Package
@@ -16,25 +15,17 @@ from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport
 from wheelslim.sizing.savings import SavingsEstimator
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
-from wheelslim.support.spans import total_size
 from wheelslim.support.wording import counted
 from wheelslim.support.workers import Workers
 from wheelslim.verify.proof import Verification
-
-
-class _SavingsOnDisk(SavingsEstimator):
-    """Where nothing is zipped, bytes cost their number, and none has to be read."""
-
-    def __init__(self, workers: Workers) -> None:
-        super().__init__(workers)
-        self._zipped = cache(total_size)
 
 
 class RepairReporter:
     """Reports on the outputs of one run."""
 
     def __init__(self, workers: Workers, dry_run: bool) -> None:
-        self._zipped, self._on_disk = SavingsEstimator(workers), _SavingsOnDisk(workers)
+        self._zipped = SavingsEstimator(workers)
+        self._on_disk = SavingsEstimator(workers, is_zipped=False)
         self._dry_run = dry_run
 
     def report(

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
+from wheelslim.inventory.checksum_lists import checksum_lists
 from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.sources import Source
@@ -21,13 +22,7 @@ _SIDECAR = re.compile(
     r"(?:\.txt|\.json)?",
     re.IGNORECASE,
 )
-_LIST = re.compile(
-    r"(?:.*[-_.])?(?:(?:md5|sha\d*|b[23]|ck|check)[-_]?sums?|hashes|digests)(?:\.\w+)?",
-    re.IGNORECASE,
-)
 _SBOM = re.compile(r"\.dist-info/sboms/|\.(?:cdx|spdx)(?:\.\w+)?$|(?:^|[/_.-])s?bom\.\w+$", re.I)
-_WORD = re.compile(rb"[^\s/\\*\"',:=()]+")
-_LARGEST_LIST = 64 * 2**20
 # Strings that only a module with a FIPS integrity test holds.
 _SELF_TESTS = {
     (b"OSSL_provider_init", b"module-mac"): "OpenSSL's FIPS provider",
@@ -115,13 +110,11 @@ def _digest_holders(
 def _checksum_files(editable: Sequence[Library], source: Source) -> Iterator[tuple[str, str]]:
     """Keyed hashes and signatures can't be recognised by content, only by their file's name."""
     sidecars: dict[str, str] = {}
-    lists: dict[bytes, str] = {}
-    for member, file in source.files.items():
+    lists = {word: member for member, words in checksum_lists(source) for word in words}
+    for member in source.files:
         path = PurePosixPath(member)
         if match := _SIDECAR.fullmatch(path.name):
             sidecars[match[1]] = sidecars[f"{path.parent}/{match[1]}"] = member
-        if _LIST.fullmatch(path.name) and path.suffix != ".py" and file.size <= _LARGEST_LIST:
-            lists |= dict.fromkeys(_WORD.findall(b"".join(source.chunks(member))), member)
     for name in (name for library in editable for name in library.names):
         path = PurePosixPath(name)
         if holder := sidecars.get(path.name) or sidecars.get(f"{path.parent}/{path.stem}"):

@@ -36,9 +36,10 @@ _DROPS = {
 class SavingsEstimator:
     """Estimates each step's share. It remembers them, since variants drop much the same."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, is_zipped: bool = True) -> None:
         self._workers = workers
-        self._zipped = cache(partial(roughly_zipped, share=12))
+        # Where nothing is zipped, bytes cost their number, and none has to be read.
+        self._stored_size = cache(partial(roughly_zipped, share=12) if is_zipped else total_size)
 
     def savings(self, package: Package) -> dict[str, int]:
         """The bytes that each of `STEPS` saved."""
@@ -62,7 +63,7 @@ class SavingsEstimator:
         estimates = Counter[str]()
         for step, is_debug in (("host_debug", True), ("symbols", False)):
             regions = [region for region in stripped if (region in debug) == is_debug]
-            estimates[step] = self._zipped(
+            estimates[step] = self._stored_size(
                 tuple(library.data.part(r.offset, r.size) for r in regions)
             )
         for fate, step in _DROPS.items():
@@ -78,7 +79,9 @@ class SavingsEstimator:
     def _cost(self, slices: list[Slice]) -> int:
         """zstd and zlib leave deflate nothing to gain."""
         others = tuple(s.payload for s in slices if s.codec in ("raw", "lz4"))
-        return sum(s.size for s in slices if s.codec in ("zstd", "zlib")) + self._zipped(others)
+        return sum(s.size for s in slices if s.codec in ("zstd", "zlib")) + self._stored_size(
+            others
+        )
 
 
 def _was_reencoded(built: BuiltLibrary) -> bool:
