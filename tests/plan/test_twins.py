@@ -174,6 +174,15 @@ def test_check_accepts_a_twin_and_nothing_else():
     assert findings([cub, distinct], [cub_less, distinct]) == {"gpu", "survival"}
 
 
+def test_check_and_diff_see_past_a_cubin_that_no_gpu_loads():
+    # sm_87 is for a Jetson, which cannot install this wheel.
+    wheel = wheel_of(fatbin("sm_86 sm_87 sm_89", odd="sm_87"), tag="py3-none-linux_x86_64")
+    output = wheelslim.repair(wheel).output
+    assert kept(output, LIBRARY) == "sm_86"
+    assert wheelslim.check(output, against=wheel).findings == ()
+    assert wheelslim.diff(wheel, output).gpus == ()
+
+
 def test_a_move_between_twins_is_no_change():
     after = coverage_of(wheel_of(fatbin("sm_80 sm_86")))
     twins, distinct = coverage_of(wheel_of()), coverage_of(wheel_of(fatbin(odd="sm_80 sm_89")))

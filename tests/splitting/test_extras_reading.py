@@ -126,3 +126,28 @@ def test_code_stays_where_a_new_search_path_would_find_a_stub_of_the_driver():
     wheel = wheel_of(**{"demo/libcuda.so.1": b"a stub"})
     with pytest.raises(InputError, match=r"would make it load the libcuda\.so\.1"):
         split(wheel)
+
+
+def test_check_names_a_device_wheel_that_is_missing():
+    host, devices = split(wheel_of())
+    assert wheelslim.check(host).warnings == ()
+    Path(devices["sm90"][0]).unlink()
+    (warning,) = wheelslim.check(host).warnings
+    assert "demo-device==1.0.post90" in warning
+
+
+def test_device_wheels_of_an_earlier_split_are_named():
+    wheel = wheel_of()
+    for _ in range(2):
+        assert wheelslim.split([wheel], naming="extras").warnings == ()
+    report = wheelslim.split([wheel], naming="extras", variants={"sm80": "8.0,9.0"})
+    assert any("earlier split" in line and "post90-" in line for line in report.warnings)
+
+
+def test_an_installed_device_library_is_left_alone():
+    host, devices = split(wheel_of())
+    for wheel in (host, *devices[None]):
+        package = unpack(wheel, Path("site"))
+    report = wheelslim.repair(package, in_place=True, arch="H100")
+    assert not report.changed
+    assert any("with an extra" in reason for reason in report.left_alone.values())

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, get_args
 
+from wheelslim.coverage.default_groups import default_lists
 from wheelslim.coverage.service import Regression
 from wheelslim.errors import InputError
 from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.gpu.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
 from wheelslim.plan.model import Plan
@@ -94,12 +94,12 @@ def _command(inventory: Inventory, *words: str) -> str:
 
 
 def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:
-    """Its size is that of the largest download for one family of GPUs."""
+    """Its size is that of the largest download for one group of GPUs."""
     inventory = plain.inventory
-    families: dict[tuple[str, int], list[Gpu]] = defaultdict(list)
-    for gpu in plain.before.served_gpus():
-        families[gpu.vendor, gpu.family].append(gpu)
-    lists = [tuple(ArchSpec(gpu.id, gpu) for gpu in gpus) for gpus in families.values()]
+    try:
+        lists = default_lists(plain.after.targets(), plain.before.served_gpus(), ()).values()
+    except InputError:
+        return  # PTX alone is the same for every GPU
     plans = (make_plan(inventory, plain.slimming.with_defaults(arch=arch)) for arch in lists)
     if not (largest := max(map(estimates.predict, plans), default=0)):
         return

@@ -37,6 +37,8 @@ def gpu_findings(coverage: Coverage, gpu: Gpu, options: CheckOptions) -> Iterato
 def _why_unknown(coverage: Coverage, gpu: Gpu) -> str:
     if any(service.level for service in coverage.services(gpu)):
         return "a Jetson and the other GPUs of its major may not load one another's cubins"
+    if any(code.place == "device_wheel" for code in coverage.unmanaged):
+        return "its code is in device wheels, and they do not lie beside it"
     if fitting := [code for code in coverage.unmanaged if code.may_run_on(gpu)]:
         return f"no fatbin serves it, only {describe(fitting)}"
     return "its device code is not understood"

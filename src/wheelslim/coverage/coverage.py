@@ -9,7 +9,7 @@ from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.coverage.service import Level, Service
 from wheelslim.coverage.twins import spare_twins
 from wheelslim.gpu.kernels import demangle
-from wheelslim.gpu.targets import Gpu, Target, spell_targets
+from wheelslim.gpu.targets import NVIDIA, Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe
 from wheelslim.reports.gpus import GpuChange, Standing, Status
@@ -102,7 +102,10 @@ class Coverage:
         """The same code with no cubin twice, but for the twins of `staying` that guide CUB."""
 
         def distinct(code: DeviceCode) -> DeviceCode:
-            guides_cub = code.library.kernels.twins.guides_cub
+            guides_cub, alive = code.library.kernels.twins.guides_cub, code.loaded_by(self.gpus)
+            # As in a repair, a cubin that no GPU loads does not stand between two twins.
+            dead = {s for s in code.slices() if s not in alive and s.target not in staying}
+            code = code.without({s for s in dead if s.target and s.target.vendor == NVIDIA})
             twins = spare_twins(
                 code, self.gpus, lambda _, s, __: not (s.target in staying and guides_cub(s))
             )
@@ -129,7 +132,9 @@ class Coverage:
 
     def spell_code(self) -> str:
         """All the device code that there is, for a message."""
-        targets = self.targets()
+        containers = [pair for code in self.codes for pair in code.kept.items()]
+        working = [pair for pair in containers if not pair[0].container.inert] or containers
+        targets = sorted({s.target for _, slices in working for s in slices if s.target})
         parts = [spell_targets(targets)] if targets or not self.unmanaged else []
         return ", and ".join([*parts, *([describe(self.unmanaged)] if self.unmanaged else [])])
 

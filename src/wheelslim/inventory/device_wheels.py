@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-from packaging.version import Version
 
 from wheelslim.errors import in_wheel
 from wheelslim.inventory.inventory import Inventory
@@ -18,8 +13,9 @@ from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.locate import LINKED_WRAPPER
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.inventory.sources import FileSource, WheelSource, open_source, open_wheel
+from wheelslim.support.wording import counted
 from wheelslim.support.workspace import Workspace
-from wheelslim.wheel.release import requires
+from wheelslim.wheel.release import is_part_of, named_wheels_in, requirements_on
 from wheelslim.wheel.tags import Tags
 
 # Containers, by the symbol that a host finds each by.
@@ -50,10 +46,9 @@ def join_device_code(inventory: Inventory, workspace: Workspace) -> Inventory:
 
 def _device_wheels(host: WheelSource, sonames: set[str], workspace: Workspace) -> list[Path]:
     """The highest version in the host's range that holds its libraries, with its further parts."""
-    metadata = host.archive.read(f"{host.archive.dist_info}/METADATA")
-    beside = dict(_wheels_in(host.path.parent))
+    metadata, beside = _metadata(host), named_wheels_in(host.path.parent)
     for path, (project, version) in sorted(beside.items(), key=lambda w: w[1][1], reverse=True):
-        if not requires(metadata, project, version):
+        if not any(version in wanted.specifier for wanted in requirements_on(project, metadata)):
             continue
         with in_wheel(path):
             held = {name.rpartition("/")[2] for name in open_wheel(path, workspace).files}
@@ -61,17 +56,36 @@ def _device_wheels(host: WheelSource, sonames: set[str], workspace: Workspace) -
             return [
                 other
                 for other, (name, number) in beside.items()
-                if re.fullmatch(rf"{re.escape(project)}(-\d+)?", name)
+                if is_part_of(project, name)
                 if (number, Tags.of(other.name)) == (version, Tags.of(path.name))
             ]
     return []
 
 
-def _wheels_in(folder: Path) -> Iterator[tuple[Path, tuple[str, Version]]]:
-    for path in sorted(folder.glob("*.whl")):
-        with suppress(InvalidWheelFilename):
-            project, version, _, _ = parse_wheel_filename(path.name)
-            yield path, (project, version)
+def absent_device_code(inventory: Inventory) -> Iterator[str]:
+    """Warnings about the device code that a host needs, and that does not lie beside it."""
+    for code in inventory.unmanaged:
+        if code.place == "device_wheel":
+            yield (
+                f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
+                "Put the device wheels beside it to see who can run it."
+            )
+    host = inventory.source
+    if isinstance(host, WheelSource) and inventory.device_files:
+        beside = named_wheels_in(host.path.parent)
+        project, machine = beside[inventory.device_files[0]][0], _machine(host.path)
+        versions = [v for w, (n, v) in beside.items() if (n, _machine(w)) == (project, machine)]
+        for wanted in requirements_on(project, _metadata(host)):
+            if not any(version in wanted.specifier for version in versions):
+                yield f"it may require {project}{wanted.specifier}, which does not lie beside it"
+
+
+def _machine(wheel: Path) -> str | None:
+    return Tags.of(wheel.name).linux_machine
+
+
+def _metadata(wheel: WheelSource) -> bytes:
+    return wheel.archive.read(f"{wheel.archive.dist_info}/METADATA")
 
 
 def _exports(library: Library) -> Exports:

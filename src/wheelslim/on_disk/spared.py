@@ -12,6 +12,9 @@ from wheelslim.inventory.sources import DiskSource
 from wheelslim.options.model import Slimming
 from wheelslim.plan.model import Setbacks
 
+# Its symbols pin each fatbin, so an edit would cost GPUs and free no disk.
+_DEVICE_LIBRARY = "it is from a device wheel; install its package with an extra, such as [sm90]"
+
 
 def spared(inventory: Inventory, source: DiskSource, slimming: Slimming) -> Setbacks:
     """The libraries to leave alone, beyond those that a wheel's plan would."""
@@ -21,6 +24,7 @@ def spared(inventory: Inventory, source: DiskSource, slimming: Slimming) -> Setb
         for name, reason in (
             *_linked_to_other_options(library, inventory, source, slimming),
             *_for_other_gpus(library, slimming),
+            *((name, _DEVICE_LIBRARY) for name in library.names if library.is_device_library),
         )
         if library.is_editable
     }

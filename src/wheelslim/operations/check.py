@@ -10,6 +10,7 @@ from wheelslim.analysis.required import gpu_findings, unmet_gpus
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpu.targets import Gpu
+from wheelslim.inventory.device_wheels import absent_device_code
 from wheelslim.inventory.inspection import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.sources import FileSource, WheelSource
@@ -47,8 +48,9 @@ def check(
             findings.append(Finding("partner", None, _no_partner(demands.against)))
         if earlier:
             findings += _baseline_findings(inspect_input(earlier, workspace), decoded, demands)
+        warnings = list(absent_device_code(inventory))
     required = dict.fromkeys(spec.gpu for spec in demands.require)
-    warnings = list(filter(None, (doubt_about(inventory.unmanaged, gpu) for gpu in required)))
+    warnings += filter(None, (doubt_about(inventory.unmanaged, gpu) for gpu in required))
     if demands.baseline and not earlier:
         warnings.append(f"it was not compared: {_no_partner(demands.baseline)}")
     return CheckReport(

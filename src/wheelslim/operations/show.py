@@ -17,6 +17,7 @@ from wheelslim.analysis.unreachable import explain_unreachable
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.errors import concerning
+from wheelslim.inventory.device_wheels import absent_device_code
 from wheelslim.inventory.inspection import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
@@ -29,7 +30,6 @@ from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.kernel_table import kernel_table
 from wheelslim.sizing.measure import measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
-from wheelslim.support.wording import counted
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import open_workspace
 
@@ -117,12 +117,7 @@ def _fatbin_bytes(library: Library) -> int:
 
 
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
-    for code in inventory.unmanaged:
-        if code.place == "device_wheel":
-            yield (
-                f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
-                "Put the device wheels beside it to see who can run it."
-            )
+    yield from absent_device_code(inventory)
     if unmanaged := [code for code in inventory.unmanaged if code.place != "device_wheel"]:
         yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
     for library in inventory.libraries:

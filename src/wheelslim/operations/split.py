@@ -11,13 +11,13 @@ from wheelslim.options.model import Options
 from wheelslim.pipeline import run_pass
 from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.splitting.extras import make_release
-from wheelslim.splitting.release_checks import SDIST_ENDING, sdist_warnings
+from wheelslim.splitting.release_checks import SDIST_ENDING, sdist_warnings, stale_warnings
 from wheelslim.splitting.whole_wheels import make_whole_wheels
 from wheelslim.support.workers import Progress
 
 _NAMING_NOTES = {
-    "local": "PyPI refuses local versions. Installers take the highest label, not the right one, "
-    "so give each label its own index, or have users pin it exactly.",
+    "local": "PyPI refuses local versions; --naming extras is for PyPI. Installers take the "
+    "highest label, not the right one, so give each label its own index, or have users pin it.",
     "name": "These projects own the same files, so only one of them can be installed at a time.",
     "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "
     "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that. "
@@ -61,6 +61,7 @@ def _split_release(
     made, reports = run_pass(
         wheels, lambda inputs: make_release(inputs, options), options, progress
     )
+    stale = stale_warnings(options.output.wheel_dir, made.project, made.release.upload_order)
     projects = " and ".join(made.release.projects)
     return SplitReport(
         wheel=str(wheels[0]),
@@ -74,7 +75,7 @@ def _split_release(
         left_out=_ids(made.left_out),
         note=f"Before a host wheel goes up, own {projects} on the index: "
         "whoever registers such a name first would be installed by your users.",
-        warnings=(*made.warnings, *sdist_warnings(given, made.project)),
+        warnings=(*made.warnings, *sdist_warnings(given, made.project), *stale),
         release=made.release,
     )
 

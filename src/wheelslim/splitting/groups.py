@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.errors import InputError, RequirementError
+from wheelslim.coverage.default_groups import default_lists
+from wheelslim.errors import RequirementError
 from wheelslim.gpu.archlist import ArchSpec, without_unserved
-from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpu.targets import Gpu
 from wheelslim.options.model import LibraryOptions, Slimming, SplitOptions
 
 
@@ -37,7 +38,7 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
     """The groups of --variant, or the default ones. Each GPU of --require has to be in one."""
     served = coverage.served_gpus()
     lists = {label: without_unserved(arch, served) for label, arch in split.variants}
-    lists = lists or _default_lists(
+    lists = lists or default_lists(
         coverage.targets(), served, without_unserved(options.arch, served)
     )
     groups = [group_of(label, arch, served) for label, arch in lists.items()]
@@ -46,33 +47,6 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
         if spec.gpu not in grouped and spec.gpu.vendor in {gpu.vendor for gpu in grouped}:
             raise RequirementError(f"{spec.gpu} is required, but no variant lists it")
     return groups
-
-
-def _default_lists(
-    targets: Sequence[Target], served: Sequence[Gpu], arch: Sequence[ArchSpec]
-) -> dict[str, tuple[ArchSpec, ...]]:
-    """One group for each major with cubins. A GPU that runs by JIT joins the nearest older one."""
-    real = [target for target in targets if not target.virtual]
-    vendor = NVIDIA if any(target.vendor == NVIDIA for target in real) else AMD
-    gpus = [gpu for gpu in served if gpu.vendor == vendor]
-    present = {gpu.family for gpu in gpus if not gpu.is_future}
-    lowest: dict[int, Target] = {}
-    for target in real:
-        if target.vendor == vendor and (family := Gpu(vendor, target.number).family) in present:
-            lowest.setdefault(family, target)
-    if not lowest:
-        raise InputError(
-            "it holds no cubins or AMD code objects to split by",
-            hint="Name the groups with --variant LABEL=LIST." if targets else None,
-        )
-    lists: dict[str, tuple[ArchSpec, ...]] = {}
-    listed = [spec for spec in arch if spec.gpu.vendor == vendor]
-    for spec in listed or [ArchSpec(gpu.id, gpu) for gpu in gpus]:
-        older = (family for family in lowest if family <= spec.gpu.family)
-        number = lowest[max(older, default=min(lowest))].number
-        label = f"gfx{number:x}" if vendor == AMD else f"sm{number}"
-        lists[label] = (*lists.get(label, ()), spec)
-    return lists
 
 
 def group_of(label: str, arch: Sequence[ArchSpec], served: Sequence[Gpu]) -> Group:

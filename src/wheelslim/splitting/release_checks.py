@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
@@ -11,10 +11,11 @@ from packaging.version import Version
 
 from wheelslim.errors import InputError, in_wheel
 from wheelslim.pipeline import Input
+from wheelslim.support.wording import counted
 from wheelslim.wheel.identity import metadata_field
 from wheelslim.wheel.names import escaped, without_variant_label
 from wheelslim.wheel.naming import naming_faults
-from wheelslim.wheel.release import DeviceProject
+from wheelslim.wheel.release import DeviceProject, is_part_of, named_wheels_in
 
 SDIST_ENDING = ".tar.gz"
 
@@ -91,3 +92,18 @@ def sdist_warnings(given: Sequence[Path], project: DeviceProject) -> Iterator[st
                 "made from its metadata installs a host that cannot load; leave the sdist out of "
                 "this release"
             )
+
+
+def stale_warnings(folder: Path, project: DeviceProject, written: Iterable[str]) -> Iterator[str]:
+    """A warning if the folder holds device wheels of this release that were not written now."""
+    versions = Version(project.version(project.cpu_extra)), Version(project.version(None))
+    names = {Path(path).name for path in written}
+    stale = [
+        path.name
+        for path, (name, version) in named_wheels_in(folder).items()
+        if is_part_of(canonicalize_name(project.name), name) and path.name not in names
+        if versions[0] <= version <= versions[1]
+    ]
+    if stale:
+        wheels = counted(len(stale), "device wheel")
+        yield f"do not upload {wheels} that an earlier split left in {folder}: {', '.join(stale)}"

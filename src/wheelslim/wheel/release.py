@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from email.parser import HeaderParser
+from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 _CPU, _FIRST_UNNUMBERED, _EVERY_GPU, _NUMBERS = 1, 1000, 9999, 10_000
@@ -103,14 +104,26 @@ class DeviceProject:
         )
 
 
-def requires(metadata: bytes, project: str, version: Version) -> bool:
-    """Whether any requirement in a METADATA file admits this version of a project."""
+def is_part_of(project: str, name: str) -> bool:
+    """Whether `name` is this device project, or that of a further part."""
+    return bool(re.fullmatch(rf"{re.escape(project)}(-\d+)?", name))
+
+
+def named_wheels_in(folder: Path) -> dict[Path, tuple[str, Version]]:
+    """The project and version of each wheel in a folder that has a valid name."""
+    found: dict[Path, tuple[str, Version]] = {}
+    for path in sorted(folder.glob("*.whl")):
+        with suppress(InvalidWheelFilename):
+            found[path] = parse_wheel_filename(path.name)[:2]
+    return found
+
+
+def requirements_on(project: str, metadata: bytes) -> Iterator[Requirement]:
+    """What a METADATA file requires of one project, under any marker."""
     for line in HeaderParser().parsestr(metadata.decode("latin-1")).get_all("Requires-Dist", []):
         with suppress(InvalidRequirement):
-            wanted = Requirement(line)
-            if canonicalize_name(wanted.name) == project and version in wanted.specifier:
-                return True
-    return False
+            if canonicalize_name((wanted := Requirement(line)).name) == project:
+                yield wanted
 
 
 def _metadata_version(metadata: bytes) -> Version:

@@ -25,7 +25,7 @@ def command_of(suggestion: Suggestion, report: ShowReport) -> str:
 def outcome_of(suggestion: Suggestion, report: ShowReport) -> str:
     """The size that it leads to."""
     if suggestion.harm == "split":
-        return f"one family of GPUs then needs at most {human(suggestion.size)}"
+        return f"one group of GPUs then needs at most {human(suggestion.size)}"
     is_plain = suggestion.size + suggestion.saving == report.size and not suggestion.costs
     saves = f"saves {human(suggestion.saving)}{' more' * (not is_plain)}"
     return f"{saves}, leaves {human(suggestion.size)}"

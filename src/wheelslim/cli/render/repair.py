@@ -69,6 +69,8 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     """The report, line by line. Only a wheel has a limit."""
     is_edited = not report.limit and report.output == report.wheel
     done, planned = ("Slimmed", "Would slim") if is_edited else ("Wrote", "Would write")
+    if is_edited and not report.changed:
+        done = planned = "Unchanged:"
     yield f"{planned if report.dry_run else done} {report.output}"
     if not report.changed:
         yield f"  nothing to slim: {'left as it was' if is_edited else 'passed through'}"
