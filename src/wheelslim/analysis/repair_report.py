@@ -128,7 +128,7 @@ def _notes(built: BuiltLibrary, is_narrowed: bool) -> Iterator[str]:
         yield from outcome.notes
         if outcome.zeroed >= MIB // 16:
             zeroed = human(outcome.zeroed)
-            yield f"{zeroed} that was freed stays in the file as zeros, which a zip compresses away"
+            yield f"{zeroed} that was freed stays in the file, zeroed; a zip compresses that away"
     if library.host and library.host.external_code:
         yield library.host.external_code
     if library.unmanaged:
