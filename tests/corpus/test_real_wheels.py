@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pefile
@@ -25,7 +26,16 @@ large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELS
 MIB = 2**20
 LARGE = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm", "catboost", "faiss")
 LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm")
-BENCHMARK_ONLY = ("torch", "cublas", "cublas12", "flashinfer-cubin", "cupy12-py311", "spconv-py311")
+BENCHMARK_ONLY = (
+    "cupy12-py313",
+    "cupy12-py314",
+    "torch",
+    "cublas",
+    "cublas12",
+    "flashinfer-cubin",
+    "cupy12-py311",
+    "spconv-py311",
+)
 NAMES = [
     pytest.param(name, marks=[large] * (name in LARGE))
     for name in WHEELS
@@ -60,7 +70,10 @@ def test_default_repair_is_valid_lossless_and_final(tmp_path, name):
     report = wheelslim.repair(fetch(name), wheel_dir=tmp_path / "once")
     assert_record_valid(Path(report.output))
     assert report.size_after <= report.size_before
-    assert all(gpu.before == gpu.after for gpu in report.gpus)
+    # A GPU may load a twin now. That it is one is for --against to confirm.
+    for gpu in report.gpus:
+        assert replace(gpu.after, targets=gpu.before.targets) == gpu.before
+        assert gpu.after.targets == gpu.before.targets or report.savings["twins"]
     assert wheelslim.check(report.output, against=fetch(name)).findings == ()
     again = wheelslim.repair(report.output, wheel_dir=tmp_path / "twice")
     assert Path(again.output).read_bytes() == Path(report.output).read_bytes()
