@@ -117,7 +117,6 @@ def test_comments_that_pypi_refuses_are_dropped(slim, tmp_path):
 
 
 def test_a_member_deflated_in_pieces_is_one_stream(slim, monkeypatch):
-    monkeypatch.setattr(compress, "WHOLE_LIMIT", 1000)
     monkeypatch.setattr(compress, "PIECE", 40_000)
     files = {"a.so": fixture("debug.so")}
     one, many = slim(files, jobs=1), slim(files, jobs=4)

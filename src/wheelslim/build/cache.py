@@ -28,7 +28,10 @@ _BLOCK = 4096  # what even the smallest file takes on a disk
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(?:\.[0-9a-f]{32})?")
 _ENCODERS = ("deflate", lz4_block.BINDING, "zlib-ng", "zstandard")
-_OWN_CODE = ("gpu/*.py", "support/*.py", "wheel/compress.py", "build/encod*.py", "build/cache.py")
+_OWN_CODE = (
+    *("gpu/*.py", "support/*.py", "build/encod*.py", "build/cache.py"),
+    *("wheel/compress.py", "wheel/open_stream.py"),
+)
 
 
 class Cache:
