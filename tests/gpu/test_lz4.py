@@ -22,3 +22,10 @@ def test_blocks_are_as_small_as_those_of_the_reference(level):
 def test_a_block_has_to_be_bare_and_of_the_size_claimed(error, prefixed):
     with pytest.raises(MalformedError):
         decode("lz4", lz4.block.compress(CONTENT, store_size=prefixed), len(CONTENT) + error)
+
+
+def test_a_block_whose_first_bytes_look_like_a_length_is_read():
+    content = bytes(2**17)
+    block = encode_lz4(content, 6)
+    assert int.from_bytes(block[:4], "little") <= len(content)
+    assert decode("lz4", block, len(content)) == content

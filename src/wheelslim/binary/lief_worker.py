@@ -17,7 +17,7 @@ from typing import Any
 import lief
 
 
-def _model_elf(file: BufferedReader) -> dict[str, Any] | None:
+def _model_elf(file: str | BufferedReader) -> dict[str, Any] | None:
     config = lief.ELF.ParserConfig()
     config.parse_symtab_symbols = config.parse_symbol_versions = False
     config.parse_notes = config.parse_overlay = config.parse_dyn_symbols = False
@@ -34,7 +34,7 @@ def _model_elf(file: BufferedReader) -> dict[str, Any] | None:
     }
 
 
-def _model_pe(file: BufferedReader) -> dict[str, Any] | None:
+def _model_pe(file: str | BufferedReader) -> dict[str, Any] | None:
     config = lief.PE.ParserConfig()
     config.parse_exports = config.parse_imports = config.parse_rsrc = False
     config.parse_signature = config.parse_exceptions = False
@@ -66,9 +66,11 @@ def main() -> None:
         kind, path = json.loads(line)
         model: object
         try:
-            # LIEF opens a path as a narrow string, which fails for accented names on Windows.
             with Path(path).open("rb") as file:
-                model = (_model_elf if kind == "elf" else _model_pe)(file)
+                # LIEF reads twice as fast by name, but cannot open an accented one on Windows.
+                model = (_model_elf if kind == "elf" else _model_pe)(
+                    path if path.isascii() else file
+                )
         except MemoryError:
             model = "out of memory"
         except Exception:

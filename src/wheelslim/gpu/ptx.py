@@ -17,11 +17,8 @@ _FUNCTION_NAMES = re.compile(
 )
 _DEBUG_TARGET = re.compile(rb"\.target\b[^.]*\bdebug\b")
 _STRING = re.compile(rb'"[^"\n]*"')
-# Separate patterns are searched much faster than one with alternatives.
-_REMAINS = [
-    re.compile(pattern)
-    for pattern in (rb"\.loc\b", rb"\.file\b", rb"\.section\b", rb"\.debug_", rb"info_string\d")
-]
+_REMAINS = re.compile(rb"\.(?:loc\b|file\b|section\b|debug_)")
+_NAME_OF_STRING = re.compile(rb"info_string\d")
 
 
 def strip_line_info(content: bytes) -> bytes:
@@ -40,4 +37,4 @@ def strip_line_info(content: bytes) -> bytes:
         line_start = stripped.rfind(b"\n", 0, names.start()) + 1
         if not stripped[line_start : names.start()].strip(b" \t"):
             stripped = stripped[:line_start] + stripped[names.end() :]
-    return content if any(pattern.search(stripped) for pattern in _REMAINS) else stripped
+    return content if _REMAINS.search(stripped) or _NAME_OF_STRING.search(stripped) else stripped

@@ -63,8 +63,13 @@ def _strip_ptx(content: bytes) -> Stripped:
     if not (removed := len(content) - len(stripped)):
         return Stripped(content)
     # Line information repeats itself, so its share of the text says little.
-    share = 1 - len(encode_lz4(stripped, 0)) / len(encode_lz4(content, 0))
+    share = 1 - _roughly_packed(stripped) / _roughly_packed(content)
     return Stripped(stripped, removed, True, max(0.0, share))
+
+
+def _roughly_packed(text: bytes) -> int:
+    parts = samples(Span.of_bytes(text), 4, _SMALLEST_SAMPLE)
+    return extrapolate(len(text), parts, len, lambda part: len(encode_lz4(part, 0)))
 
 
 def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:

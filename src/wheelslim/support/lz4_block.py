@@ -5,6 +5,7 @@ cramjam has wheels for more platforms than lz4, but its releases for Python 3.10
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Any
 
@@ -12,7 +13,19 @@ if sys.version_info >= (3, 11):
     from cramjam import DecompressionError as Lz4Error
     from cramjam import lz4
 
-    _compress, _decompress = lz4.compress_block, lz4.decompress_block
+    _compress = lz4.compress_block
+
+    def _decompress(block: bytes, size: int) -> bytes:
+        if int.from_bytes(block[:4], "little") <= size:
+            # The call below would take these bytes for a length if the block did not decode.
+            return bytes(lz4.decompress_block(size.to_bytes(4, "little") + block))
+        # A BytesIO hands its bytes over without a copy, and a slice can be hundreds of megabytes.
+        output = io.BytesIO(bytes(size))
+        with output.getbuffer() as view:
+            written = lz4.decompress_block_into(block, view, output_len=size)
+        output.truncate(written)
+        return output.getvalue()
+
 else:
     from lz4.block import LZ4BlockError as Lz4Error
     from lz4.block import compress as _compress
@@ -30,5 +43,5 @@ def compress(content: bytes, level: int) -> bytes:
 
 
 def decompress(block: bytes, size: int) -> bytes:
-    """At most `size` bytes. Given as an argument, cramjam would pad the result to that size."""
-    return bytes(_decompress(size.to_bytes(4, "little") + block))
+    """The block's content, which is at most `size` bytes."""
+    return bytes(_decompress(block, size))

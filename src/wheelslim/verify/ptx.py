@@ -8,10 +8,11 @@ from itertools import filterfalse
 
 # A line that is one directive and nothing else: no statement, and no edge of a comment.
 _IS_LINE_DIRECTIVE = re.compile(rb'[ \t]*\.(?:loc[ \t][\w$ \t,+]*|file[ \t][^*\n]*"[\d, \t]*)\r?\n')
-_MENTIONS = (re.compile(rb"\.loc(?!\w)"), re.compile(rb"\.file(?!\w)"), re.compile(rb"\.debug_"))
+_MENTION = re.compile(rb"\.(?:loc(?!\w)|file(?!\w)|debug_)")
 _TARGET_OPTIONS = re.compile(rb"\.target([\w\s,]*)")
 _QUOTED = re.compile(rb'"[^"]*"')
 _LABEL = re.compile(rb"([\w$]+):")
+_BYTES = re.compile(rb"\.b8[ \t][\d, \t]*")
 _NUMBERS = b"0123456789, \t\r\n"
 
 
@@ -26,7 +27,7 @@ def without_line_info(ptx: bytes) -> bytes | None:
     output = io.BytesIO()
     output.writelines(filterfalse(_IS_LINE_DIRECTIVE.fullmatch, io.BytesIO(ptx)))
     code = _without_strings_section(output.getvalue())
-    return None if code is None or any(word.search(code) for word in _MENTIONS) else code
+    return None if code is None or _MENTION.search(code) else code
 
 
 def _without_strings_section(ptx: bytes) -> bytes | None:
@@ -39,7 +40,8 @@ def _without_strings_section(ptx: bytes) -> bytes | None:
     end_of_line, _, after = rest.partition(b"\n")
     before = before.rstrip(b" \t")
     on_own_lines = before.endswith(b"\n") and not end_of_line.strip()
-    only_strings = not _LABEL.sub(b"", body).replace(b".b8", b"").translate(None, _NUMBERS)
+    body = _BYTES.sub(b" ", body)
+    only_strings = not _LABEL.sub(b"", body).translate(None, _NUMBERS)
     if len(sections) > 1 or name.strip() != b".debug_str" or not (on_own_lines and only_strings):
         return None
     code = before + after
