@@ -1,4 +1,6 @@
+import random
 import shutil
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,8 +9,11 @@ from support.wheels import fixture, make_wheel
 
 import wheelslim
 from wheelslim.build import cache
+from wheelslim.build.deflater import Deflater
+from wheelslim.build.model import Content
 from wheelslim.cli import main
-from wheelslim.gpu import codecs, recode
+from wheelslim.gpu import codecs, fatbin, recode
+from wheelslim.support.spans import Span
 from wheelslim.support.workspace import open_workspace
 from wheelslim.wheel import compress
 
@@ -38,7 +43,7 @@ def work(monkeypatch):
 
     count(recode, "choose")
     count(codecs, "encode_zstd")
-    count(compress, "_run", lambda job: job.size >= 2**14)
+    count(compress, "deflated", lambda content, *_: len(content) >= 2**14)
     return done
 
 
@@ -55,7 +60,7 @@ def entries():
 def test_a_second_run_encodes_nothing_and_gives_the_same(wheel, work, options):
     repaired(wheel, cache_dir="cache", strip="none")  # whose entries must not be taken
     plain = repaired(wheel, **options)
-    assert set(work) == {"choose", "encode_zstd", "_run"}
+    assert set(work) == {"choose", "encode_zstd", "deflated"}
     assert repaired(wheel, cache_dir="cache", **options) == plain
     work.clear()
     assert repaired(wheel, cache_dir="cache", **options) == plain
@@ -72,6 +77,17 @@ def test_equal_slices_are_encoded_once_in_a_command(work):
     ]
     assert main(["repair", *map(str, wheels)]) == 0
     assert work.count("choose") == 2 * once > 0
+
+
+def test_equal_device_code_is_deflated_once_at_any_offset(monkeypatch, work):
+    monkeypatch.setattr(compress, "STRETCH", 2**14)
+    shared = fatbin.MAGIC + random.Random(0).randbytes(10 * 2**14 - len(fatbin.MAGIC))
+    with open_workspace() as workspace:
+        for before in (b"one build", b"another one's host code"):
+            content = Content.of(Span.of_bytes(before + shared))
+            stream = Deflater(workspace, Path("cache")).deflate([content], 7)[content]
+            assert zlib.decompress(stream.read(), -15) == before + shared
+    assert work == ["deflated"] * 10
 
 
 @pytest.mark.parametrize(

@@ -259,7 +259,7 @@ def test_running_out_of_memory(scene, monkeypatch):
     def exhausted(*given):
         raise MemoryError
 
-    monkeypatch.setattr(compress, "_run", exhausted)
+    monkeypatch.setattr(compress, "deflated", exhausted)
     with pytest.raises(wheelslim.MachineError, match="out of memory"):
         wheelslim.repair(scene.wheel, arch="A100", in_place=True)
     scene.assert_nothing_left()

@@ -1,4 +1,4 @@
-"""Deflate streams that are joined from pieces, read back with the standard library's zlib."""
+"""Deflate streams that are joined from stretches, read back with the standard library's zlib."""
 
 import random
 import zlib
@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wheelslim.support.spans import Span
-from wheelslim.support.workspace import open_workspace
 from wheelslim.wheel import compress
 from wheelslim.wheel.open_stream import reopened
 
@@ -70,15 +69,16 @@ def test_an_edit_that_gives_other_content_is_not_taken():
     assert reopened(finished(content), content[:-1] + bytes([content[-1] ^ 1])) is None
 
 
-STRETCHES = st.tuples(st.sampled_from([words, noise, bytes]), st.integers(0, 60_000))
+RUNS = st.tuples(st.sampled_from([words, noise, bytes]), st.integers(0, 60_000))
 
 
 @settings(max_examples=40, deadline=None)
-@given(st.lists(STRETCHES, max_size=5), st.integers(3_000, 100_000))
-def test_any_content_in_any_pieces_is_one_stream(stretches, piece):
-    content = b"".join(make(size) for make, size in stretches)
-    with pytest.MonkeyPatch.context() as patch, open_workspace() as workspace:
-        patch.setattr(compress, "PIECE", piece)
-        spans = [Span.of_bytes(content)]
-        (stream,) = compress.deflate_all(spans, 7, workspace.workers, workspace.spool)
-        assert inflated(stream.read()) == content
+@given(st.lists(RUNS, max_size=5), st.integers(3_000, 100_000), st.integers(1, 70_000))
+def test_any_content_in_any_stretches_is_one_stream(runs, length, chunk):
+    content = b"".join(make(size) for make, size in runs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compress, "STRETCH", length)
+        stretches = compress.stretches(Span.of_bytes(content), landmark=bytes(8))
+    parts = [compress.deflated(data.read(), is_last, 7) for data, is_last in stretches]
+    stream = Span.of_parts(list(map(Span.of_bytes, parts)))
+    assert inflated(b"".join(stream.chunks(chunk))) == content

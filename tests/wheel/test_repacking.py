@@ -117,7 +117,7 @@ def test_comments_that_pypi_refuses_are_dropped(slim, tmp_path):
 
 
 def test_a_member_deflated_in_pieces_is_one_stream(slim, monkeypatch):
-    monkeypatch.setattr(compress, "PIECE", 40_000)
+    monkeypatch.setattr(compress, "STRETCH", 40_000)
     files = {"a.so": fixture("debug.so")}
     one, many = slim(files, jobs=1), slim(files, jobs=4)
     assert one.output.read_bytes() == many.output.read_bytes()

@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,13 @@ _PATIENCE_SECONDS = 300
 class LiefProcess:
     """A worker process that reads libraries with LIEF, started when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, meanwhile: Callable[[Path], None] = lambda path: None) -> None:
+        """`meanwhile` is other work on a file, for the time that LIEF takes to load and read it."""
+        self._meanwhile = meanwhile
         self._process: subprocess.Popen[str] | None = None
         self._ready = False
         self._closed = False
-        self._lock = threading.Lock()
+        self._asker = ThreadPoolExecutor(1)
 
     def start(self) -> subprocess.Popen[str]:
         """Start the worker. Calling this early lets LIEF load while a wheel unpacks."""
@@ -47,33 +51,37 @@ class LiefProcess:
 
     def model(self, kind: str, path: Path) -> dict[str, Any]:
         """The sections, segments and relocations of a file. `kind` is "elf" or "pe"."""
-        with self._lock:
-            process = self.start()
-            assert process.stdin and process.stdout
-            self._ready = self._ready or process.stdout.readline() == "ready\n"
-            watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                with contextlib.suppress(OSError):
-                    print(json.dumps([kind, os.fspath(path)]), file=process.stdin, flush=True)
-                answer = process.stdout.readline()
-            finally:
-                watchdog.cancel()
-            if not answer.endswith("\n"):
-                status = process.wait()
-                self._stop()
-                if not self._ready or status in _KILLED_FROM_OUTSIDE:
-                    hint = None if self._ready else "See what `python -c 'import lief'` says."
-                    message = f"the worker that runs LIEF died (status {status})"
-                    raise MachineError(message, hint=hint)
-                raise MalformedError("LIEF crashed on it")
-        model: dict[str, Any] | str | None = json.loads(answer)
+        answer = self._asker.submit(self._ask, kind, path)
+        self._meanwhile(path)
+        model: dict[str, Any] | str | None = json.loads(answer.result())
         if isinstance(model, str):
             raise MemoryError
         if model is None:
             raise MalformedError("LIEF cannot read it")
         return model
+
+    def _ask(self, kind: str, path: Path) -> str:
+        process = self.start()
+        assert process.stdin and process.stdout
+        self._ready = self._ready or process.stdout.readline() == "ready\n"
+        watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            with contextlib.suppress(OSError):
+                print(json.dumps([kind, os.fspath(path)]), file=process.stdin, flush=True)
+            answer = process.stdout.readline()
+        finally:
+            watchdog.cancel()
+        if not answer.endswith("\n"):
+            status = process.wait()
+            self._stop()
+            if not self._ready or status in _KILLED_FROM_OUTSIDE:
+                hint = None if self._ready else "See what `python -c 'import lief'` says."
+                message = f"the worker that runs LIEF died (status {status})"
+                raise MachineError(message, hint=hint)
+            raise MalformedError("LIEF crashed on it")
+        return answer
 
     def close(self) -> None:
         """End the worker for good."""

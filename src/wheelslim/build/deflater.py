@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 
 from wheelslim.build.cache import Cache
 from wheelslim.build.model import Content
+from wheelslim.gpu import fatbin
 from wheelslim.options.model import LEVELS
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
-from wheelslim.wheel.compress import deflate_all
+from wheelslim.wheel import compress
 
 STRONGEST = LEVELS["max"].deflate
 _SMALLEST_CACHED = 2**14
@@ -22,23 +25,25 @@ class Deflater:
     def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
         self._workspace = workspace
         self._cache = Cache(cache_dir, workspace) if cache_dir else None
-        self._done: dict[bytes, Span] = {}
+        self._done: dict[tuple[int, bytes], Span] = {}
 
     def deflate(self, contents: Iterable[Content], level: int) -> dict[Content, Span]:
         """Each content as a deflate stream."""
-        keys = {content: b"deflate %d %b" % (level, content.digest) for content in contents}
+        keys = {content: (level, content.digest) for content in contents}
         todo = {key: content.data for content, key in keys.items() if key not in self._done}
-        workers, spool = self._workspace.workers, self._workspace.spool
-        cached = [key for key, data in todo.items() if len(data) >= _SMALLEST_CACHED]
+        # Builds for several Pythons hold the same device code, each at an offset of its own.
+        cut = {key: compress.stretches(data, fatbin.MAGIC) for key, data in todo.items()}
+        streams = iter(
+            self._workspace.workers.map(
+                "pack",
+                lambda stretch: self._deflate(stretch, level),
+                [stretch for own in cut.values() for stretch in own],
+                lambda stretch: 3 * len(stretch.data),
+            )
+        )
+        for key, own in cut.items():
+            self._done[key] = Span.of_parts(list(islice(streams, len(own))))
         if self._cache:
-            entries = workers.map("pack", self._cache.get, cached, lambda key: 0)
-            self._done |= {key: entry for key, entry in zip(cached, entries, strict=True) if entry}
-            todo = {key: data for key, data in todo.items() if key not in self._done}
-        streams = deflate_all(list(todo.values()), level, workers, spool)
-        self._done |= zip(todo, streams, strict=True)
-        if self._cache:
-            for key in todo.keys() & cached:
-                self._cache.put(key, [self._done[key]])
             self._cache.trim()
         return {content: self._done[key] for content, key in keys.items()}
 
@@ -49,3 +54,13 @@ class Deflater:
             over = [content for content, limit in limits.items() if len(streams[content]) > limit]
             streams |= self.deflate(over, stronger)
         return streams
+
+    def _deflate(self, stretch: compress.Stretch, level: int) -> Span:
+        content, spool = stretch.data.read(), self._workspace.spool
+        if not self._cache or len(content) < _SMALLEST_CACHED:
+            return spool.append(compress.deflated(content, stretch.is_last, level))
+        key = b"deflate %d %d %b" % (level, stretch.is_last, hashlib.sha256(content).digest())
+        if not (stream := self._cache.get(key)):
+            stream = spool.append(compress.deflated(content, stretch.is_last, level))
+            self._cache.put(key, [stream])
+        return stream

@@ -149,7 +149,7 @@ class DeviceWheelPacker:
             entry = Member(member, 0, 0, 0, Span.of_zeros(0), date_time)
             entry = replace(entry, attributes=_LIBRARY_MODE) if member in libraries else entry
             members[member] = with_content(entry, new, streams[new])
-        pieces = zipped(padded_against_bomb_rule(members, self.workspace.spool), source_date())
+        pieces = zipped(padded_against_bomb_rule(members), source_date())
         installed = sum(len(new.data) for new in contents.values())
         return DeviceWheelFile(name, version, extra, f"{stem}-{self.tags}.whl", pieces, installed)
 

@@ -60,7 +60,7 @@ class WheelDestination(Destination):
             members = self._with_record(members, digests)
         members = {old: replace(new, name=identity.path(old)) for old, new in members.items()}
         if changed and not pypi.bomb_shortfall(source.size, source.installed_size):
-            members = padded_against_bomb_rule(members, self._workspace.spool)
+            members = padded_against_bomb_rule(members)
         package = Package(
             build,
             identity.file_name,

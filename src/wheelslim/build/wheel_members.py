@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from wheelslim.build.model import Content
-from wheelslim.support.spans import OpenFile, Piece, Span, total_size
+from wheelslim.support.spans import Piece, Span, total_size
 from wheelslim.wheel import pypi
 from wheelslim.wheel.archive import Member
 from wheelslim.wheel.compress import padded
@@ -31,7 +31,7 @@ def zipped(members: Mapping[str, Member], date_time: DateTime | None = None) -> 
     return tuple(zip_pieces(list(members.values()), date_time))
 
 
-def padded_against_bomb_rule(members: Mapping[str, Member], spool: OpenFile) -> dict[str, Member]:
+def padded_against_bomb_rule(members: Mapping[str, Member]) -> dict[str, Member]:
     """Zeros that could not be cut out may deflate too well for PyPI, so pad one member."""
     unpacked = sum(member.size for member in members.values())
     if not (shortfall := pypi.bomb_shortfall(total_size(zipped(members)), unpacked)):
@@ -40,5 +40,5 @@ def padded_against_bomb_rule(members: Mapping[str, Member], spool: OpenFile) -> 
     name = max(deflated, key=lambda name: members[name].size)
     return {
         **members,
-        name: replace(members[name], data=padded(members[name].data, shortfall, spool)),
+        name: replace(members[name], data=padded(members[name].data, shortfall)),
     }

@@ -195,6 +195,8 @@ def run() -> NoReturn:
     """The console script."""
     # Imports and inventories make many objects that stay, and hardly any cycles.
     gc.set_threshold(20_000, 50)
+    # numpy only searches here, and the threads of its linear algebra would spin as it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _open_closed_streams()
     for stop in _STOPS:
         under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN

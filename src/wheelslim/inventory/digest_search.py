@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
@@ -21,6 +22,8 @@ _RARE_ALGORITHMS = {
     (b"sha3_", b"sha3-"): ("sha3_256", "sha3_384", "sha3_512"),
     (b"blake2", b"b2sum"): ("blake2b", "blake2s"),
 }
+# The same names, by their first letters: a pattern with a fixed start is searched quickly.
+_RARE_NAMES = (re.compile(rb"sha(?:-?224|-?384|3[_-])"), re.compile(rb"b(?:lake2|2sum)"))
 _WORD = 8
 _LONGEST_FORM = 128
 _SIEVE_BITS = 22
@@ -30,8 +33,29 @@ _MIXER = 0x9E3779B97F4A7C15  # odd, so that every bit of a word counts in the pr
 def algorithms_named_in(text: bytes) -> list[str]:
     """The rare hash algorithms that this text mentions."""
     text = text.lower()
-    mentioned = (own for words, own in _RARE_ALGORITHMS.items() if any(w in text for w in words))
+    found = {name for pattern in _RARE_NAMES for name in pattern.findall(text)}
+    mentioned = (own for names, own in _RARE_ALGORITHMS.items() if found.intersection(names))
     return [algorithm for own in mentioned for algorithm in own]
+
+
+class FileDigests:
+    """The digests of files, each taken once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Span, str], bytes] = {}
+
+    def note_sha256(self, file: Span, digest: bytes) -> None:
+        """Remember a digest that was taken while the file was unpacked."""
+        self._known[file, "sha256"] = digest
+
+    def of(self, file: Span, algorithm: str) -> bytes:
+        """One digest of a file. Threads may call this together."""
+        if (file, algorithm) not in self._known:
+            state = hashlib.new(algorithm, usedforsecurity=False)
+            for chunk in file.chunks():
+                state.update(chunk)
+            self._known[file, algorithm] = state.digest()
+        return self._known[file, algorithm]
 
 
 class DigestSearch(Generic[Owner]):
@@ -40,19 +64,19 @@ class DigestSearch(Generic[Owner]):
     def __init__(
         self,
         files: Mapping[Owner, Span],
-        sha256: Mapping[Owner, bytes],
+        known: FileDigests,
         algorithms: Sequence[str],
         workers: Workers,
         with_numpy: bool = False,
     ) -> None:
         """`with_numpy` searches several times as fast, after an import that takes a while."""
-
-        def digest(job: tuple[Owner, str]) -> bytes:
-            owner, algorithm = job
-            return sha256[owner] if algorithm == "sha256" else _digest(files[owner], algorithm)
-
         jobs = [(owner, algorithm) for owner in files for algorithm in algorithms]
-        digests = workers.map("scan", digest, jobs, lambda job: len(files[job[0]]) // 1024)
+        digests = workers.map(
+            "scan",
+            lambda job: known.of(files[job[0]], job[1]),
+            jobs,
+            lambda job: len(files[job[0]]) // 1024,
+        )
         # Wherever a digest lies, one of its first eight words is aligned. Looking up the aligned
         # words of the data finds every digest in one pass.
         self._by_word: dict[int, list[tuple[bytes, Owner]]] = defaultdict(list)
@@ -73,13 +97,6 @@ class DigestSearch(Generic[Owner]):
             for word in self._words.intersection(self._suspects(window)):
                 owners |= {owner for form, owner in self._by_word[word] if form in window}
         return owners
-
-
-def _digest(data: Span, algorithm: str) -> bytes:
-    state = hashlib.new(algorithm, usedforsecurity=False)
-    for chunk in data.chunks():
-        state.update(chunk)
-    return state.digest()
 
 
 def _forms(digest: bytes) -> set[bytes]:

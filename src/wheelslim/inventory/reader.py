@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from wheelslim.binary.model import Host
 from wheelslim.binary.pe import Pe
 from wheelslim.errors import InputError, MalformedError
 from wheelslim.gpu import bare_code
+from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, FileDigests
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.left_alone import Cause, LeftAlone
@@ -65,7 +67,15 @@ def read_inventory(
     def weight(name: str) -> int:
         return source.files[name].size
 
-    with closing(LiefProcess()) as lief:
+    file_digests = FileDigests()
+
+    def while_lief_reads(path: Path) -> None:
+        """Do now what a library with device code will need next."""
+        import_module("wheelslim.binary.references.search")
+        for algorithm in USUAL_ALGORITHMS if to_edit and len(names) > 1 else ():
+            file_digests.of(Span.of_file(path), algorithm)
+
+    with closing(LiefProcess(while_lief_reads)) as lief:
         # Only device code needs LIEF, and only a long wait for it is worth loading it in advance.
         if any(weight(name) > _LARGE_LIBRARY and _LIBRARY_NAME.search(name) for name in names):
             lief.start()
@@ -77,10 +87,13 @@ def read_inventory(
             lambda name: weight(name) // 1024,
         )
         members = dict(zip(names, read, strict=True))
+        distinct = list(_distinct_libraries(source, members))
+        for copies in distinct:
+            file_digests.note_sha256(Span.of_file(copies.path), members[copies.names[0]].digest)
         opened = workers.map(
             "scan",
             lambda copies: _open_library(*copies, source.platform, lief),
-            list(_distinct_libraries(source, members)),
+            distinct,
             lambda copies: weight(copies.names[0]),
         )
     # An archive that cannot be edited stays the file that it is in any other run.
@@ -103,7 +116,7 @@ def read_inventory(
         libraries,
         {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in members.items() if m.left_alone},
         tuple(code for member in members.values() for code in member.code),
-        find_vouchers(source, libraries, digests, workers) if to_edit else Vouchers({}, {}),
+        find_vouchers(source, libraries, file_digests, workers) if to_edit else Vouchers({}, {}),
     )
 
 

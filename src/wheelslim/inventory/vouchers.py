@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.inventory.checksum_lists import checksum_lists
-from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
+from wheelslim.inventory.digest_search import (
+    USUAL_ALGORITHMS,
+    DigestSearch,
+    FileDigests,
+    algorithms_named_in,
+)
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.sources import Source
 from wheelslim.support.elf_tables import MAGIC, Tables
@@ -41,9 +46,9 @@ class Vouchers(NamedTuple):
 
 
 def find_vouchers(
-    source: Source, libraries: Sequence[Library], digests: Mapping[str, bytes], workers: Workers
+    source: Source, libraries: Sequence[Library], digests: FileDigests, workers: Workers
 ) -> Vouchers:
-    """Search the source's members, whose SHA-256 `digests` are known."""
+    """Search the source's members."""
     editable = [library for library in libraries if library.is_editable]
     found = Vouchers({}, {})
     if not editable:
@@ -67,7 +72,7 @@ def _digest_holders(
     editable: Sequence[Library],
     libraries: Sequence[Library],
     source: Source,
-    digests: Mapping[str, bytes],
+    digests: FileDigests,
     workers: Workers,
 ) -> Iterator[tuple[Library, str]]:
     by_name = {name: library for library in libraries for name in library.names}
@@ -90,11 +95,10 @@ def _digest_holders(
             yield chunk
 
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
-        known = {library: digests[library.name] for library in editable}
         files = {library: library.data for library in editable}
         # Editing device code loads numpy anyway.
         with_numpy = any(library.containers for library in editable)
-        search = DigestSearch(files, known, algorithms, workers, with_numpy)
+        search = DigestSearch(files, digests, algorithms, workers, with_numpy)
         results = workers.map(
             "scan", lambda name: search.owners_in(chunks(name)), names, lambda name: 0
         )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeAlias
 
@@ -62,6 +64,22 @@ class _Zeros:
         return bytes(size)
 
 
+class _Chain:
+    """Spans that follow one another."""
+
+    def __init__(self, parts: Sequence[Span]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def read(self, offset: int, size: int) -> bytes:
+        found, end = [], offset + size
+        first, last = bisect_right(self._starts, offset) - 1, bisect_left(self._starts, end)
+        for part, start in zip(self._parts[first:last], self._starts[first:last], strict=True):
+            inside = max(offset, start)
+            found.append(part.peek(inside - start, end - inside))
+        return b"".join(found)
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     source: Source
@@ -79,6 +97,10 @@ class Span:
     @classmethod
     def of_zeros(cls, size: int) -> Span:
         return cls(_Zeros(), 0, size)
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[Span]) -> Span:
+        return parts[0] if len(parts) == 1 else cls(_Chain(parts), 0, total_size(parts))
 
     def __len__(self) -> int:
         return self.size

@@ -1,43 +1,45 @@
-"""Deflate members. How a member is cut into jobs never depends on the number of workers."""
+"""Deflate a member in stretches, which workers share and which fit in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import deflate
 from zlib_ng import zlib_ng
 
-from wheelslim.support.spans import OpenFile, Piece, Span, stream
-from wheelslim.support.workers import Workers
+from wheelslim.support.spans import Span
 from wheelslim.wheel.open_stream import EMPTY_BLOCK, reopened
 
-# A larger member is deflated in pieces, which workers share and which fit in memory.
-PIECE = 8 * 2**20
+STRETCH = 4 * 2**20
 
 
-class _Job(NamedTuple):
-    owner: int
-    piece: Span
+class Stretch(NamedTuple):
+    """A part of a member that is deflated by itself. The results, in order, are one stream."""
+
+    data: Span
     is_last: bool
 
 
-def _jobs(owner: int, content: Span) -> list[_Job]:
-    count = max(1, -(-len(content) // PIECE))
-    cuts = [len(content) * index // count for index in range(count + 1)]
+def stretches(content: Span, landmark: bytes) -> list[Stretch]:
+    """Cut a large member at even steps, one of which falls on the first `landmark` in it.
+
+    So members that differ only before the landmark have their other stretches in common.
+    """
+    if len(content) <= 2 * STRETCH:
+        return [Stretch(content, is_last=True)]
+    first = next(content.find_all(landmark), 0) % STRETCH or STRETCH
+    cuts = [0, *range(first, len(content), STRETCH), len(content)]
     return [
-        _Job(owner, content.part(start, end - start), end == len(content))
+        Stretch(content.part(start, end - start), end == len(content))
         for start, end in pairwise(cuts)
     ]
 
 
-def _run(job: _Job, level: int) -> bytes:
-    content = job.piece.read()
+def deflated(content: bytes, is_last: bool, level: int) -> bytes:
+    """The content of one stretch as deflate blocks, at one of libdeflate's levels, 1 to 12."""
     finished = bytes(deflate.deflate_compress(content, level))
-    if job.is_last:
-        return finished
-    return reopened(finished, content) or _open_by_zlib(content, level)
+    return finished if is_last else reopened(finished, content) or _open_by_zlib(content, level)
 
 
 def _open_by_zlib(content: bytes, level: int) -> bytes:
@@ -45,25 +47,6 @@ def _open_by_zlib(content: bytes, level: int) -> bytes:
     return deflater.compress(content) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
 
 
-def deflate_all(
-    contents: Sequence[Span], level: int, workers: Workers, spool: OpenFile
-) -> list[Span]:
-    """Compress each of `contents` into the spool."""
-    jobs = [job for owner, content in enumerate(contents) for job in _jobs(owner, content)]
-    parts = workers.map(
-        "pack", lambda job: spool.append(_run(job, level)), jobs, lambda job: 3 * len(job.piece)
-    )
-    by_owner: list[list[Span]] = [[] for _ in contents]
-    for job, part in zip(jobs, parts, strict=True):
-        by_owner[job.owner].append(part)
-    return [own[0] if len(own) == 1 else _joined(own, spool) for own in by_owner]
-
-
-def padded(deflated: Span, extra: int, spool: OpenFile) -> Span:
+def padded(stream: Span, extra: int) -> Span:
     """A deflate stream of the same content that is `extra` bytes longer, or up to four more."""
-    return _joined([EMPTY_BLOCK * -(-extra // len(EMPTY_BLOCK)), deflated], spool)
-
-
-def _joined(parts: Sequence[Piece], spool: OpenFile) -> Span:
-    copies = [spool.append(chunk) for chunk in stream(parts)]
-    return Span(spool, copies[0].offset, sum(map(len, copies)))
+    return Span.of_parts([Span.of_bytes(EMPTY_BLOCK * -(-extra // len(EMPTY_BLOCK))), stream])

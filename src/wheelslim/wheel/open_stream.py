@@ -20,7 +20,7 @@ EMPTY_BLOCK = b"\0\0\0\xff\xff"  # a stored one, which ends on a byte boundary
 _ENDINGS = (EMPTY_BLOCK[1:], EMPTY_BLOCK)
 _PROBE, _PROBE_CONTENT = b"\x01\x01\x00\xfe\xff!", b"!"  # a final stored block
 _LONGEST_BLOCK, _LONGEST_STORED = 320_000, 2**16
-_STRETCH = 8192
+_SEARCHED = 8192  # bytes at a time, from the end
 _STEP = 16  # bytes: more than any symbol takes, and less than half of a usual block header
 
 
@@ -50,9 +50,9 @@ def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterato
     if stored := bisect_left(lengths, True, key=lambda size: not content.endswith(tail[-size:])):
         yield len(tail) - stored
     # While an inflater reads the code tables in a block's header, it gives nothing.
-    for start in reversed(range(0, len(tail), _STRETCH)):
+    for start in reversed(range(0, len(tail), _SEARCHED)):
         inflater, _ = _advanced(at_tail, tail[:start])
-        steps = range(start, min(start + _STRETCH, len(tail) - _STEP), _STEP)
+        steps = range(start, min(start + _SEARCHED, len(tail) - _STEP), _STEP)
         silent = {place for place in steps if not inflater.decompress(tail[place : place + _STEP])}
         yield from sorted((place for place in silent if place - _STEP not in silent), reverse=True)
 
