@@ -6,7 +6,8 @@ import importlib.util
 import statistics
 import tempfile
 import zipfile
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,19 @@ def result_of(label: str, name: str) -> Result:
     return run(RUNS[label], fetch(name))
 
 
+def quickest(rounds: int, runs: dict[str, Callable[[], Result]]) -> dict[str, Result]:
+    """The best of each run. They take turns, so that a slow minute of the machine hits all."""
+    results = [{label: own() for label, own in runs.items()} for _ in range(rounds)]
+    return {
+        label: min((own[label] for own in results), key=lambda result: result.seconds)
+        for label in runs
+    }
+
+
+def runs_of(labels: Iterable[str], *names: str) -> dict[str, Callable[[], Result]]:
+    return {label: partial(run, RUNS[label], *map(fetch, names)) for label in labels}
+
+
 def compare_sizes(arguments: argparse.Namespace) -> None:
     """What the default saves on each CUDA wheel."""
     rows: list[list[object]] = []
@@ -75,12 +89,14 @@ def compare_sizes(arguments: argparse.Namespace) -> None:
 def compare_times(arguments: argparse.Namespace) -> None:
     """Sizes, times and memory of six wheels, beside auditwheel."""
     labels = [PEER, "default"] if arguments.default_only else [PEER, "fast", "default", ZSTD]
-    labels += ["max"] * arguments.max
+    slow = ["max"] * arguments.max
     results = {
         name: {"shipped": Result(*sizes(fetch(name)))}
-        | {label: result_of(label, name) for label in labels}
+        | quickest(arguments.rounds, runs_of(labels, name))
+        | quickest(1, runs_of(slow, name))
         for name in NAMES
     }
+    labels += slow
     for title, field, columns in (
         ("wheel, MiB", "size", ["shipped", *labels]),
         ("installed, MiB", "installed", ["shipped", *labels]),
@@ -99,7 +115,10 @@ def compare_times(arguments: argparse.Namespace) -> None:
     if arguments.chart:
         bars = {
             name: {"shipped": own["shipped"].size}
-            | {label: result_of(label, name).size for label in (PEER, "default", ZSTD)}
+            | {
+                label: (own.get(label) or result_of(label, name)).size
+                for label in (PEER, "default", ZSTD)
+            }
             for name, own in results.items()
         }
         write_chart(arguments.chart, bars)
@@ -107,17 +126,16 @@ def compare_times(arguments: argparse.Namespace) -> None:
 
 def compare_small(arguments: argparse.Namespace) -> None:
     """A small wheel without device code, where starting up is most of the work."""
-    own, peer = (
-        min(run(RUNS[label], fetch("pyyaml")).seconds for _ in range(5))
-        for label in ("default", PEER)
-    )
+    best = quickest(5, runs_of(["default", PEER], "pyyaml"))
+    own, peer = best["default"].seconds, best[PEER].seconds
     print(f"\npyyaml, best of five: {own:.2f} s, {own / peer:.2f} times auditwheel's {peer:.2f} s")
 
 
 def compare_release(arguments: argparse.Namespace) -> None:
     """One command for a release's four wheels, beside auditwheel on each."""
-    own = run(RUNS["default"], *map(fetch, RELEASE)).seconds
-    peer = sum(result_of(PEER, name).seconds for name in RELEASE)
+    peers = {name: partial(run, RUNS[PEER], fetch(name)) for name in RELEASE}
+    best = quickest(arguments.rounds, runs_of(["default"], *RELEASE) | peers)
+    own, peer = best["default"].seconds, sum(best[name].seconds for name in RELEASE)
     print(
         f"\ncupy12 for four Pythons: {own:.1f} s, {own / peer:.2f} times auditwheel's {peer:.1f} s"
     )
@@ -135,10 +153,16 @@ def compare_cache(arguments: argparse.Namespace) -> None:
 
 def compare_split(arguments: argparse.Namespace) -> None:
     """Splitting beside one repair."""
-    repair = result_of("default", "cupy12").seconds
+    wheel = fetch("cupy12")
+    splits = {
+        naming: partial(run, ["wheelslim", "split", "--naming", naming], wheel)
+        for naming in ("extras", "local")
+    }
+    best = quickest(arguments.rounds, runs_of(["default"], "cupy12") | splits)
+    repair = best["default"].seconds
     print()
-    for naming in ("extras", "local"):
-        seconds = run(["wheelslim", "split", "--naming", naming], fetch("cupy12")).seconds
+    for naming in splits:
+        seconds = best[naming].seconds
         print(f"split --naming {naming} on cupy12: {seconds:.1f} s, {seconds / repair:.2f} repairs")
 
 
@@ -174,6 +198,7 @@ def main() -> None:
     )
     parser.add_argument("--max", action="store_true", help="also run --effort max, which is slow")
     parser.add_argument("--default-only", action="store_true", help="time no other options")
+    parser.add_argument("--rounds", type=int, default=3, help="a time is the best of so many")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="write the README's chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
