@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
+from functools import cache
 from typing import Literal
 
 import deflate
@@ -16,6 +18,7 @@ Codec = Literal["raw", "lz4", "zstd", "zlib"]  # zlib is for HIP bundles alone
 
 DRIVER_WINDOW_LOG = 23  # 8 MiB, the largest window that NVIDIA's own tools write
 _WHOLE_WINDOW_LOG = 27
+_STRONGEST_REUSED = 9  # the tables of stronger levels are too large for an idle thread to hold
 _LZ4_MAX_RATIO = 255
 _ZSTD_STEP = 32 * 2**20
 
@@ -76,8 +79,27 @@ def encode_lz4(content: bytes, level: int) -> bytes:
     return lz4_block.compress(content, level)
 
 
+class _Compressors(threading.local):
+    """Each thread's zstd compressors. New tables would cost a quick level a tenth of its time."""
+
+    def __init__(self) -> None:
+        self.at = cache(self._new)
+
+    @staticmethod
+    def _new(level: int) -> zstandard.ZstdCompressor:
+        parameters = zstandard.ZstdCompressionParameters(
+            compression_level=level, window_log=DRIVER_WINDOW_LOG
+        )
+        return zstandard.ZstdCompressor(compression_params=parameters)
+
+
+_compressors = _Compressors()
+
+
 def encode_zstd(content: bytes, level: int, whole_window: bool = False) -> bytes:
     """`whole_window` lets matches span the input, as in the HIP bundles that clang writes."""
+    if level <= _STRONGEST_REUSED and not whole_window:
+        return _compressors.at(level).compress(content)
     parameters = zstandard.ZstdCompressionParameters.from_level(
         level,
         source_size=len(content),
