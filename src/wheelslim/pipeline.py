@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from wheelslim.analysis.repair_report import RepairReporter
 from wheelslim.build.builder import Builder
@@ -23,7 +24,6 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.inventory.sources import WheelSource, open_wheel
-from wheelslim.inventory.twin_search import find_twins
 from wheelslim.options.model import Options, Slimming
 from wheelslim.plan.detaching import Detachments, with_detachments
 from wheelslim.plan.model import LibraryPlan, Plan
@@ -33,11 +33,11 @@ from wheelslim.reports.repair import RepairReport
 from wheelslim.support.spans import Piece, stream
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import Workspace, open_workspace
-from wheelslim.verification import verifier_for, wheel_request
-from wheelslim.verify.device_wheels import DeviceIndex
-from wheelslim.verify.request import HostRequest
-from wheelslim.verify.verifier import failing_clearly
 from wheelslim.wheel.identity import Identity
+
+if TYPE_CHECKING:
+    from wheelslim.verify.request import HostRequest
+    from wheelslim.verify.verifier import Verifier
 
 Result = TypeVar("Result")
 
@@ -105,6 +105,13 @@ class Input:
         """A wheel like this one, under a new identity if one is given."""
         return WheelDestination(self.source, self.workspace, self.deflater, identity)
 
+    @cached_property
+    def verifier(self) -> Verifier:
+        """The verifier of its outputs. It is imported late, so that reading starts sooner."""
+        from wheelslim.verification import verifier_for
+
+        return verifier_for(self.source, self.slimmer.inventory, self.workspace)
+
 
 class Output(NamedTuple):
     """A package, where it came from and where it goes."""
@@ -141,7 +148,8 @@ def run_pass(
         staging(workspace.folder if options.output.dry_run else None) as staged,
     ):
         inputs = _read(wheels, options, workspace)
-        delivery = recipe(inputs)
+        with workspace.workers.head_start(lambda: _study(inputs)):
+            delivery = recipe(inputs)
         reports = _verify(delivery, options, workspace, staged)
         if not options.output.dry_run:
             _publish(delivery, workspace, staged)
@@ -158,29 +166,35 @@ def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> lis
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
             inventory = read_inventory(source, workspace, slimming=options.slimming)
-            if not options.slimming.defaults.keep_twins:
-                find_twins(inventory, workspace.workers)
         inputs.append(Input(wheel, source, Slimmer(inventory, builder), workspace, deflater))
     return inputs
+
+
+def _study(inputs: Sequence[Input]) -> None:
+    for origin in inputs:
+        libraries = origin.slimmer.inventory.libraries
+        origin.verifier.study([library.name for library in libraries if library.containers])
 
 
 def _verify(
     delivery: Delivery, options: Options, workspace: Workspace, staged: Staging
 ) -> list[RepairReport]:
     """Write each output under a temporary name, prove it, and report on it."""
+    from wheelslim.verification import wheel_request
+    from wheelslim.verify.device_wheels import DeviceIndex
+    from wheelslim.verify.verifier import failing_clearly
+
     devices = delivery.device_wheels_by_path.items()
     staged_devices = {path.name: staged.add(path, stream(pieces)) for path, pieces in devices}
     with failing_clearly():
         index = DeviceIndex(staged_devices, workspace.workers, workspace.new_path)
-    origins = {output.origin for output in delivery.outputs}
-    verifiers = {o: verifier_for(o.source, o.slimmer.inventory, workspace) for o in origins}
     reporter, reports = RepairReporter(workspace.workers, options.output.dry_run), []
     debug_dir = None if options.output.dry_run else options.output.debug_dir
     for origin, package, path, as_host in delivery.outputs:
         with in_wheel(origin.path):
             written = staged.add(path, stream(package.pieces))
             request = replace(wheel_request(package), as_host=as_host)
-            proof = verifiers[origin].verify(written, request, index)
+            proof = origin.verifier.verify(written, request, index)
             notes = (
                 stage_debug_files(package.build, debug_dir, staged, workspace) if debug_dir else []
             )

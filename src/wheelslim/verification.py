@@ -37,7 +37,9 @@ def wheel_request(package: Package) -> WheelRequest:
     # What --remove does not name has to be proved a file of code that the options give up.
     libraries = {name: own for name, own in libraries.items() if name not in package.removed}
     libraries |= _requests_for_code(package.plan, package.removed)
-    return WheelRequest(package.file_name, libraries, package.written, package.removed)
+    rewritten = package.build.rewritten.items()
+    built = {name: new.content.data for plan, new in rewritten for name in plan.names}
+    return WheelRequest(package.file_name, libraries, package.written, package.removed, built=built)
 
 
 def verify_removed_files(plan: Plan, workers: Workers) -> None:

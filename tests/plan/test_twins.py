@@ -44,7 +44,7 @@ def left(wheel, **options):
 def coverage_of(wheel):
     with open_workspace() as workspace:
         inventory = inspect_input(Path(wheel), workspace)
-        find_twins(inventory, workspace.workers)
+        find_twins(inventory.libraries, workspace.workers)
     return Coverage.of(inventory)
 
 

@@ -14,6 +14,7 @@ from support.wheels import make_wheel
 from wheelslim import VerificationError
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
+from wheelslim.verify.libraries import LibraryVerifier
 from wheelslim.verify.request import InputWheel, LibraryRequest, WheelRequest
 from wheelslim.verify.verifier import Verifier
 
@@ -54,6 +55,38 @@ def test_only_listed_libraries_change():
     assert (proof.libraries, proof.fatbins, proof.slices) == (1, 1, 1)
     with pytest.raises(VerificationError, match="content changed"):
         verify(files)
+
+
+def verify_with_built(zipped, built):
+    name = "demo/a.fatbin"
+    return verify(
+        FILES | {name: zipped},
+        libraries={name: LibraryRequest(arch=sm(80))},
+        built={name: write_file(Path("built"), [built])},
+    )
+
+
+def test_what_counts_is_the_library_in_the_zip_and_not_the_one_that_was_built():
+    sound = without(FATBIN, "sm_75")
+    damaged = flipped(sound, len(sound) - 1)
+    assert verify_with_built(zipped=sound, built=damaged).slices == 1
+    assert verify_with_built(zipped=FATBIN, built=sound).slices == 2
+    for built in (sound, damaged):
+        with pytest.raises(VerificationError, match="content of a sm_80 slice changed"):
+            verify_with_built(zipped=damaged, built=built)
+
+
+def test_a_library_that_is_zipped_as_it_was_built_is_proved_once(monkeypatch):
+    proved, real = [], LibraryVerifier.verify
+
+    def counted(self, edits, neighbours):
+        proved.extend(edit.new.source.path.name for edit in edits)
+        return real(self, edits, neighbours)
+
+    monkeypatch.setattr(LibraryVerifier, "verify", counted)
+    sound = without(FATBIN, "sm_75")
+    assert verify_with_built(sound, sound).slices == 1
+    assert proved == ["built"]
 
 
 def test_an_unpacked_original_is_held_against_the_input():

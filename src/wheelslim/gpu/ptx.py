@@ -15,9 +15,8 @@ _FUNCTION_NAMES = re.compile(
     rb"(?:\s|[\w$]*info_string\d+:|\.b8[ \t][\d, ]+(?=\r?\n))*"
     rb"\}[ \t]*\r?\n"
 )
-_DEBUG_TARGET = re.compile(rb"\.target\b[^.]*\bdebug\b")
-_STRING = re.compile(rb'"[^"\n]*"')
-_REMAINS = re.compile(rb"\.(?:loc\b|file\b|section\b|debug_)")
+_STRING = re.compile(rb'"[^"\n]*("?)')  # gives its closing quote, if that is on the same line
+_REMAINS = re.compile(rb"\.(?:loc\b|file\b|section\b|debug_|target\b[^.]*\bdebug\b)")
 _NAME_OF_STRING = re.compile(rb"info_string\d")
 
 
@@ -28,9 +27,9 @@ def strip_line_info(content: bytes) -> bytes:
     built with -G, or if anything that stays could refer to them. The options in a slice's header
     need no change, since ptxas takes --generate-line-info for PTX that has none.
     """
-    if b".file" not in content or _DEBUG_TARGET.search(content) or b"@@DWARF" in content:
+    if content.rfind(b".file") < 0 or b"@@DWARF" in content:  # nvcc lists the files last
         return content
-    if 2 * len(_STRING.findall(content)) != content.count(b'"'):
+    if not all(_STRING.findall(content)):
         return content  # a string might run over several lines
     stripped = _DIRECTIVE_LINE.sub(b"", content)
     if names := _FUNCTION_NAMES.search(stripped):

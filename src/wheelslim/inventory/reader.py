@@ -25,6 +25,7 @@ from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.locate import locate_containers
 from wheelslim.inventory.sources import FileSource, Source
+from wheelslim.inventory.twin_search import find_twins
 from wheelslim.inventory.unmanaged import (
     Place,
     UnmanagedCode,
@@ -110,13 +111,18 @@ def read_inventory(
     digests = {name: member.digest for name, member in members.items()}
     taken = {name for library in libraries for name in library.names}
     members = {name: member for name, member in members.items() if name not in taken}
+    drops_twins = slimming and not slimming.defaults.keep_twins
+    with workers.head_start(lambda: find_twins(libraries if drops_twins else (), workers)):
+        vouchers = (
+            find_vouchers(source, libraries, file_digests, workers) if to_edit else Vouchers({}, {})
+        )
     return Inventory(
         source,
         digests,
         libraries,
         {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in members.items() if m.left_alone},
         tuple(code for member in members.values() for code in member.code),
-        find_vouchers(source, libraries, file_digests, workers) if to_edit else Vouchers({}, {}),
+        vouchers,
     )
 
 

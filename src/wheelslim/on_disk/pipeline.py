@@ -8,7 +8,6 @@ from pathlib import Path
 from wheelslim.analysis.repair_report import RepairReporter
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.inventory.sources import DiskSource
-from wheelslim.inventory.twin_search import find_twins
 from wheelslim.inventory.unmanaged import is_code_file_name
 from wheelslim.on_disk.destination import DiskDestination
 from wheelslim.on_disk.ledgers import update_ledgers
@@ -31,8 +30,6 @@ def run_disk_pass(
     """Slim the source in place, or a single library into the file `output`."""
     slimming = options.slimming
     inventory = read_inventory(source, workspace, slimming=slimming)
-    if not slimming.defaults.keep_twins:
-        find_twins(inventory, workspace.workers)
     plan = make_plan(inventory, slimming, setbacks=spared(inventory, source, slimming))
     refuse_if_harmful(plan)
     verify_removed_files(plan, workspace.workers)

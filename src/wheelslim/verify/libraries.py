@@ -94,6 +94,13 @@ class LibraryVerifier:
         self._check_cub(list(filter(None, judged)), lambda: [*excluded, *neighbours()])
         return [library.proof if library else LibraryProof() for library in judged]
 
+    def study(self, old: Span) -> _Original:
+        """Read an original, which needs no edit to exist yet."""
+        if old not in self._originals:
+            layout = read_layout(read_image(old))
+            self._originals.setdefault(old, _Original(layout, DriverRule(layout)))
+        return self._originals[old]
+
     def _follow(self, edit: LibraryEdit) -> _Followed | None:
         with _blaming(edit.name):
             unchanged = not edit.elsewhere and (edit.old == edit.new or _are_equal(edit))
@@ -101,10 +108,7 @@ class LibraryVerifier:
                 if not unchanged:
                     raise VerificationError("it changed, though it was to stay as it is")
                 return None
-            if not (original := self._originals.get(edit.old)):
-                layout = read_layout(read_image(edit.old))
-                fresh = _Original(layout, DriverRule(layout))
-                original = self._originals.setdefault(edit.old, fresh)
+            original = self.study(edit.old)
             layout = original.layout
             if unchanged:
                 containers = {site: site.container for site in layout.sites}

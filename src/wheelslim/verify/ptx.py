@@ -18,7 +18,7 @@ _NUMBERS = b"0123456789, \t\r\n"
 
 def without_line_info(ptx: bytes) -> bytes | None:
     """PTX less its .loc and .file lines and its .debug_str. None if it has none that may go."""
-    if b".file" not in ptx or b"@@DWARF" in ptx:
+    if ptx.rfind(b".file") < 0 or b"@@DWARF" in ptx:
         return None
     if any(b"debug" in options for options in _TARGET_OPTIONS.findall(ptx)):
         return None

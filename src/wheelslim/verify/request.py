@@ -80,3 +80,6 @@ class WheelRequest:
     written: Mapping[str, bytes] = field(default_factory=dict)  # added or replaced, as a whole
     removed: frozenset[str] = frozenset()
     as_host: HostRequest | None = None
+    # Edited libraries as they lie outside the zip. A proof of one counts only for a member that
+    # the verifier finds to have the same SHA-256.
+    built: Mapping[str, Span] = field(default_factory=dict)

@@ -6,8 +6,8 @@ import csv
 import hashlib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -44,8 +44,8 @@ class _Library(NamedTuple):
 
     name: str
     old: Span
-    copy: Path | None  # of the output's; None if it is the input's
-    digest: bytes  # of the output's
+    new: Span | None  # None if it is the same as the old
+    digest: bytes  # of the new, if there is one
     request: LibraryRequest
     device_library: str | None = None
     elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
@@ -84,10 +84,16 @@ class Verifier:
         self._crcs: dict[Span, int] = {}
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, bytes, str]] = set()
+        self._proved_sets: dict[object, list[LibraryProof]] = {}
 
     @cached_property
     def _input(self) -> Zip:
         return Zip(self._source.data)
+
+    def study(self, names: Sequence[str]) -> None:
+        """Read these libraries of the input now, so that `verify` has less to do."""
+        originals = [self._source.unpacked[name] for name in names]
+        self._workers.map("scan", self._libraries.study, originals, lambda old: len(old) // 64)
 
     def verify(
         self, path: Path, request: WheelRequest, index: DeviceIndex | None = None
@@ -96,19 +102,17 @@ class Verifier:
 
         A host wheel is joined with what it would get from `index`, with each extra and with none.
         """
-        with failing_clearly(), path.open("rb") as file:
+        with failing_clearly(), path.open("rb") as file, ExitStack() as copies:
             output = self._open(Span(OpenFile(file), 0, path.stat().st_size), request)
-            libraries = self._read_members(output)
+            with self._workers.head_start(lambda: self._prove_built(output)):
+                libraries = self._read_members(output, copies)
             if request.as_host and index:
                 proofs = self._prove_host(libraries, output, request.as_host, index)
             else:
                 proofs = self._prove(libraries, output)
-        copies = [library.copy for library in libraries if library.copy]
-        for copy in copies:
-            copy.unlink()
         return Verification(
             members=sum(not name.endswith("/") for name in output.wheel.members),
-            libraries=len(copies),
+            libraries=sum(library.new is not None for library in libraries),
             fatbins=sum(proof.fatbins for proof in proofs),
             slices=sum(proof.slices for proof in proofs),
             compressed_slices=sum(proof.compressed_slices for proof in proofs),
@@ -125,11 +129,11 @@ class Verifier:
         hashes = archive.read_record(wheel, naming.dist_info)
         return _Output(wheel, request, naming, names, hashes)
 
-    def _read_members(self, output: _Output) -> list[_Library]:
+    def _read_members(self, output: _Output, copies: ExitStack) -> list[_Library]:
         sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
         found = self._workers.map(
             STAGE,
-            lambda batch: [self._read_member(name, output) for name in batch],
+            lambda batch: [self._read_member(name, output, copies) for name in batch],
             list(archive.in_batches(output.names, sizes)),
             # Streaming holds little. The size still counts, so that large members start first.
             lambda batch: sum(sizes[name] for name in batch) // 1024,
@@ -137,7 +141,7 @@ class Verifier:
         by_name = {library.name: library for batch in found for library in batch if library}
         return [by_name[name] for name in output.names if name in by_name]
 
-    def _read_member(self, name: str, output: _Output) -> _Library | None:
+    def _read_member(self, name: str, output: _Output, copies: ExitStack) -> _Library | None:
         """Prove a member, or unpack it if it is a library that may have been edited."""
         wheel, request, naming, names, hashes = output
         path, own = names[name], request.libraries.get(name)
@@ -154,7 +158,21 @@ class Verifier:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
-            return _Library(name, self._original(name), copy, digest, own) if own else None
+            if own and copy:
+                copies.callback(copy.unlink)
+                return _Library(name, self._original(name), Span.of_file(copy), digest, own)
+            return _Library(name, self._original(name), None, b"", own) if own else None
+
+    def _prove_built(self, output: _Output) -> None:
+        """Prove the libraries as they were built, without waiting for them to be inflated."""
+        request, libraries = output.request, []
+        for name in output.names if request.built and not request.as_host else ():
+            if (own := request.libraries.get(name)) and not own.excluded:
+                new = request.built.get(name)
+                digest = b"" if new is None else _sha256(new)
+                libraries.append(_Library(name, self._original(name), new, digest, own))
+        if libraries:
+            self._prove(libraries, output)
 
     def _is_as_expected(self, name: str, digest: bytes, output: _Output) -> bool:
         folder, _, base = name.partition("/")
@@ -203,9 +221,9 @@ class Verifier:
         )
         added = added_requirements(self._input.read(metadata), output.wheel.read(metadata), host)
         images = {
-            library.name: (read_image(library.old), read_image(Span.of_file(library.copy)))
+            library.name: (read_image(library.old), read_image(library.new))
             for library in libraries
-            if library.copy and library.name in host.sonames
+            if library.new is not None and library.name in host.sonames
         }
         proofs = {}
         for extra in (None, *host.extras):
@@ -226,13 +244,24 @@ class Verifier:
         return proofs[None]
 
     def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
+        """Prove the libraries of one output together, unless the very same ones were."""
+        contents = (
+            (name, digest, request, soname, *elsewhere.items())
+            for name, _, _, digest, request, soname, elsewhere in libraries
+        )
+        key = (output.request.file_name, frozenset(output.names), *contents)
+        if key not in self._proved_sets:
+            self._proved_sets[key] = self._prove_distinct(libraries, output)
+        return self._proved_sets[key]
+
+    def _prove_distinct(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
         platform = output.naming.file_name.tags[-1]
-        for name, old, copy, digest, request, soname, elsewhere in libraries:
+        for name, old, new, digest, request, soname, elsewhere in libraries:
             if (old, digest, request.strip) not in self._proved_hosts:
-                new = Span.of_file(copy) if copy else old
-                edit = LibraryEdit(name, old, new, request, platform, elsewhere, soname)
+                after = old if new is None else new
+                edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname)
                 edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
         examined = {library.name for library in libraries}
         others = (name for name in output.names if name not in examined)
@@ -241,3 +270,10 @@ class Verifier:
             if not proof.fatbins:
                 self._proved_hosts.add((old, digest, request.strip))
         return proofs
+
+
+def _sha256(data: Span) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in data.chunks():
+        digest.update(chunk)
+    return digest.digest()
