@@ -68,7 +68,7 @@ def verify_with_built(zipped, built):
 
 def test_what_counts_is_the_library_in_the_zip_and_not_the_one_that_was_built():
     sound = without(FATBIN, "sm_75")
-    damaged = flipped(sound, len(sound) - 1)
+    damaged = flipped(sound, len(sound.rstrip(b"\0")) - 1)
     assert verify_with_built(zipped=sound, built=damaged).slices == 1
     assert verify_with_built(zipped=FATBIN, built=sound).slices == 2
     for built in (sound, damaged):
