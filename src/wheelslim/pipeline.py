@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from wheelslim.analysis.repair_report import RepairReporter
-from wheelslim.build.builder import Builder
+from wheelslim.build.builder import Builder, OnDraft
 from wheelslim.build.debug_files import stage_debug_files
 from wheelslim.build.deflater import Deflater
 from wheelslim.build.encoder import EncodedBatches
-from wheelslim.build.model import Destination, Package, SetbackError
+from wheelslim.build.model import Build, Destination, Package, SetbackError
 from wheelslim.build.publish import Staging, staging
 from wheelslim.build.wheel_destination import WheelDestination
 from wheelslim.errors import concerning, in_wheel
@@ -29,6 +30,7 @@ from wheelslim.plan.detaching import Detachments, with_detachments
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.refusals import refuse_if_harmful
+from wheelslim.plan.removals import removals
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.spans import Piece, stream
 from wheelslim.support.workers import Progress
@@ -63,12 +65,13 @@ class Slimmer:
         slimming: Slimming,
         given_up: frozenset[Target] = frozenset(),
         detachments: Detachments | None = None,
+        on_draft: OnDraft | None = None,
     ) -> Package:
         """Plan, build and pack one output."""
 
         def build(plan: Plan) -> Package:
             plan = with_detachments(plan, detachments or {})
-            return destination.pack(self._builder.build(plan, destination))
+            return destination.pack(self._builder.build(plan, destination, on_draft))
 
         return self._planned(slimming, given_up, build)
 
@@ -100,17 +103,20 @@ class Input:
     slimmer: Slimmer
     workspace: Workspace
     deflater: Deflater
+    verifier: Verifier
+    head_starts: ExitStack  # work that may go on until the outputs are verified
 
     def destination(self, identity: Identity | None = None) -> WheelDestination:
         """A wheel like this one, under a new identity if one is given."""
         return WheelDestination(self.source, self.workspace, self.deflater, identity)
 
-    @cached_property
-    def verifier(self) -> Verifier:
-        """The verifier of its outputs. It is imported late, so that reading starts sooner."""
-        from wheelslim.verification import verifier_for
+    def start_proving(self, build: Build) -> None:
+        """Let the verifier work on these libraries while they are packed and written."""
+        from wheelslim.verification import build_request
 
-        return verifier_for(self.source, self.slimmer.inventory, self.workspace)
+        request = build_request(build, self.source.path.name, removals(build.plan).names)
+        prove = partial(self.verifier.prove_built, request)
+        self.head_starts.enter_context(self.workspace.workers.head_start(prove))
 
 
 class Output(NamedTuple):
@@ -147,26 +153,33 @@ def run_pass(
         open_workspace(options.jobs, progress) as workspace,
         staging(workspace.folder if options.output.dry_run else None) as staged,
     ):
-        inputs = _read(wheels, options, workspace)
-        with workspace.workers.head_start(lambda: _study(inputs)):
-            delivery = recipe(inputs)
-        reports = _verify(delivery, options, workspace, staged)
+        head_start = workspace.workers.head_start
+        with ExitStack() as head_starts:
+            # The verifier is imported beside the reading, so that this starts sooner.
+            with head_start(lambda: import_module("wheelslim.verification")):
+                inputs = _read(wheels, options, workspace, head_starts)
+            with head_start(lambda: _study(inputs)):
+                delivery = recipe(inputs)
+            reports = _verify(delivery, options, workspace, staged)
         if not options.output.dry_run:
             _publish(delivery, workspace, staged)
     return delivery, reports
 
 
-def _read(wheels: Sequence[Path], options: Options, workspace: Workspace) -> list[Input]:
-    builder, deflater, inputs = (
-        Builder(workspace, options.cache_dir),
-        Deflater(workspace, options.cache_dir),
-        [],
-    )
+def _read(
+    wheels: Sequence[Path], options: Options, workspace: Workspace, head_starts: ExitStack
+) -> list[Input]:
+    builder = Builder(workspace, options.cache_dir)
+    deflater = Deflater(workspace, options.cache_dir)
+    inputs = []
     for wheel in wheels:
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
             inventory = read_inventory(source, workspace, slimming=options.slimming)
-        inputs.append(Input(wheel, source, Slimmer(inventory, builder), workspace, deflater))
+        from wheelslim.verification import verifier_for
+
+        slimmer, verifier = Slimmer(inventory, builder), verifier_for(source, inventory, workspace)
+        inputs.append(Input(wheel, source, slimmer, workspace, deflater, verifier, head_starts))
     return inputs
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from wheelslim.build.model import Package
+from wheelslim.build.model import Build, Package
 from wheelslim.gpu.archlist import ArchSpec
 from wheelslim.gpu.targets import Target
 from wheelslim.inventory.inventory import Inventory
@@ -28,18 +29,23 @@ def verifier_for(source: WheelSource, inventory: Inventory, workspace: Workspace
 
 def wheel_request(package: Package) -> WheelRequest:
     """The request for one output. A member that it does not list has to stay as it is."""
+    request = build_request(package.build, package.file_name, package.removed)
+    return replace(request, written=package.written)
+
+
+def build_request(build: Build, file_name: str, removed: frozenset[str]) -> WheelRequest:
+    """The part of that request which is known before the output is packed."""
     libraries = {
-        name: library_request(package.plan, name)
-        for plan in package.plan.libraries
-        if not plan.left_alone and (plan.library.containers or plan in package.build.rewritten)
+        name: library_request(build.plan, name)
+        for plan in build.plan.libraries
+        if not plan.left_alone and (plan.library.containers or plan in build.rewritten)
         for name in plan.names
     }
     # What --remove does not name has to be proved a file of code that the options give up.
-    libraries = {name: own for name, own in libraries.items() if name not in package.removed}
-    libraries |= _requests_for_code(package.plan, package.removed)
-    rewritten = package.build.rewritten.items()
-    built = {name: new.content.data for plan, new in rewritten for name in plan.names}
-    return WheelRequest(package.file_name, libraries, package.written, package.removed, built=built)
+    libraries = {name: own for name, own in libraries.items() if name not in removed}
+    libraries |= _requests_for_code(build.plan, removed)
+    built = {name: new.content.data for plan, new in build.rewritten.items() for name in plan.names}
+    return WheelRequest(file_name, libraries, removed=removed, built=built)
 
 
 def verify_removed_files(plan: Plan, workers: Workers) -> None:

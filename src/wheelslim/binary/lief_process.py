@@ -19,6 +19,8 @@ _WORKER = Path(__file__).with_name("lief_worker.py")
 # Take the parent's import path, without the worker's own folder.
 _START = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[2]); "
 _START += "runpy.run_path(sys.argv[1], run_name='__main__')"
+# LIEF copies a whole library into new memory, and much of its time goes to page faults.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
 _PATIENCE_SECONDS = 300
 
@@ -46,6 +48,7 @@ class LiefProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,
+                env=_HUGE_PAGES | os.environ,
             )
         return self._process
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from wheelslim.build.encoder import EncodedBatches, Encoder
@@ -14,6 +14,7 @@ from wheelslim.options.model import Effort
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.support.workspace import Workspace
 
+OnDraft = Callable[[Build], None]
 _NO_GAIN = LeftAlone(Cause.NO_GAIN, "it is already compressed better than its edit would be")
 
 
@@ -29,8 +30,11 @@ class Builder:
         """Only encode the kept slices, which also shows whether they are sound."""
         return self._encoder.encode(plan.libraries, plan.slimming.effort)
 
-    def build(self, plan: Plan, destination: Destination) -> Build:
-        """Build every library so that it costs no more in `destination` than it did."""
+    def build(self, plan: Plan, destination: Destination, on_draft: OnDraft | None = None) -> Build:
+        """Build every library so that it costs no more in `destination` than it did.
+
+        `on_draft` is shown the build before that cost is known. It is nearly always the result.
+        """
         effort = plan.slimming.effort
 
         def grown(libraries: Sequence[BuiltLibrary]) -> list[LibraryPlan]:
@@ -39,6 +43,8 @@ class Builder:
             return [library for library in contents if growth[library] > 0]
 
         full = self._build(plan.libraries, effort)
+        if on_draft:
+            on_draft(Build(plan, tuple(full)))
         # Re-encoded slices can zip worse, which need not cost the other savings.
         light = self._build(grown(full), "fast")
         still_grown = grown(light)

@@ -85,20 +85,20 @@ class Encoder:
 
     def _run(self, tasks: Sequence[_Task]) -> None:
         """Do one task of each set that has the same bytes to work from."""
-        workers = self._workspace.workers
-        digests = workers.map("encode", _Task.digest, tasks, lambda task: 0)
-        keys = {task: digest or task for task, digest in zip(tasks, digests, strict=True)}
-        todo = {key: task for task, key in keys.items() if key not in self._by_content}
-        results = workers.map(
-            "encode",
-            lambda key: self._encode(todo[key], key),
-            list(todo),
-            lambda k: todo[k].memory(),
-        )
-        self._by_content |= zip(todo, results, strict=True)
-        for task, key in keys.items():
+        doers: dict[bytes | _Task, _Task] = {}
+        results: dict[bytes | _Task, Encoded | MalformedError] = {}
+
+        def encode_if_first(task: _Task) -> bytes | _Task:
+            key = task.digest() or task
+            if key not in self._by_content and doers.setdefault(key, task) is task:
+                results[key] = self._encode(task, key)
+            return key
+
+        keys = self._workspace.workers.map("encode", encode_if_first, tasks, _Task.memory)
+        self._by_content |= results
+        for task, key in zip(tasks, keys, strict=True):
             result = self._by_content[key]
-            is_about_another = isinstance(result, MalformedError) and todo.get(key) != task
+            is_about_another = isinstance(result, MalformedError) and doers.get(key) != task
             self._done[task] = self._encode(task, task) if is_about_another else result
         if self._cache:
             self._cache.trim()

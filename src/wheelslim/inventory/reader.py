@@ -144,6 +144,8 @@ def _narrows(slimming: Slimming | None, name: str) -> bool:
 
 def _read_member(source: Source, name: str, workspace: Workspace, narrowed: bool) -> _Member:
     chunks, digest = source.chunks(name), hashlib.sha256()
+    if source.files[name].size > _LARGE_LIBRARY:
+        chunks = workspace.workers.read_ahead(chunks)
     head = next(chunks, b"")
 
     def hashed() -> Iterator[bytes]:

@@ -62,7 +62,7 @@ def _repair_wheel(wheel: Path, options: Options, progress: Progress | None) -> R
         path = _output_path(wheel, origin.source.path.name, options.output)
         make = partial(origin.slimmer.make, origin.destination())
         if options.slimming.max_size is None:
-            package = make(options.slimming, frozenset())
+            package = make(options.slimming, on_draft=origin.start_proving)
         else:
             from wheelslim.sizing.fit import fit
 

@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ Progress = Callable[[str, int, int], None]
 
 # Running tasks together hold at most this much. A heavier task runs alone.
 MEMORY_BUDGET = 700 * 2**20
+_READ_AHEAD = 8  # chunks
 _TICK = 0.1  # seconds between reports of progress
 
 
@@ -66,6 +68,17 @@ class Workers:
         if batch.errors:
             raise batch.errors[min(batch.errors)]
         return [batch.results[index] for index in range(len(items))]
+
+    def read_ahead(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """The same chunks, each made while the caller works on the one before it."""
+        if self.jobs == 1:
+            yield from chunks
+            return
+        with ThreadPoolExecutor(1) as reader:
+            coming = deque(reader.submit(next, chunks, None) for _ in range(_READ_AHEAD))
+            while (chunk := coming.popleft().result()) is not None:
+                coming.append(reader.submit(next, chunks, None))
+                yield chunk
 
     @contextmanager
     def head_start(self, prepare: Callable[[], object]) -> Iterator[None]:

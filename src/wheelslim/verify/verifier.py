@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import csv
 import hashlib
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from wheelslim.verify import archive
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
 from wheelslim.verify.hosts import added_requirements, imported_containers
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier
-from wheelslim.verify.naming import Naming, check_renamed_metadata, expected_naming
+from wheelslim.verify.naming import FileName, Naming, check_renamed_metadata, expected_naming
 from wheelslim.verify.proof import Verification
 from wheelslim.verify.reader import read_image
 from wheelslim.verify.request import (
@@ -51,12 +52,20 @@ class _Library(NamedTuple):
     elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
 
 
+class _Company(NamedTuple):
+    """The wheel that some libraries are in, as far as their proof depends on it."""
+
+    platform: str
+    members: frozenset[str]  # those of the input that it keeps
+
+
 class _Output(NamedTuple):
     wheel: Zip
     request: WheelRequest
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, archive.Listed]
+    company: _Company
 
 
 @contextmanager
@@ -85,6 +94,8 @@ class Verifier:
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, bytes, str]] = set()
         self._proved_sets: dict[object, list[LibraryProof]] = {}
+        self._built_digest = cache(_sha256)
+        self._proving_built = threading.Lock()
 
     @cached_property
     def _input(self) -> Zip:
@@ -95,6 +106,27 @@ class Verifier:
         originals = [self._source.unpacked[name] for name in names]
         self._workers.map("scan", self._libraries.study, originals, lambda old: len(old) // 64)
 
+    def prove_built(self, request: WheelRequest) -> None:
+        """Prove the libraries as they were built, which need not be in a zip yet.
+
+        `verify` can then skip the proof, if it finds the very same libraries in the output.
+        """
+        if request.as_host or not request.built:
+            return
+        names = [name for name in self._input.members if name not in request.removed]
+        with self._proving_built:
+            libraries = []
+            for name in names:
+                if (own := request.libraries.get(name)) and not own.excluded:
+                    new = request.built.get(name)
+                    digest = b"" if new is None else self._built_digest(new)
+                    libraries.append(_Library(name, self._original(name), new, digest, own))
+            self._prove(libraries, self._company(request, names))
+
+    def _company(self, request: WheelRequest, names: Iterable[str]) -> _Company:
+        platform = FileName.parse(request.file_name).tags[-1]
+        return _Company(platform, frozenset(self._input.members.keys() & names))
+
     def verify(
         self, path: Path, request: WheelRequest, index: DeviceIndex | None = None
     ) -> Verification:
@@ -104,12 +136,12 @@ class Verifier:
         """
         with failing_clearly(), path.open("rb") as file, ExitStack() as copies:
             output = self._open(Span(OpenFile(file), 0, path.stat().st_size), request)
-            with self._workers.head_start(lambda: self._prove_built(output)):
+            with self._workers.head_start(lambda: self.prove_built(request)):
                 libraries = self._read_members(output, copies)
             if request.as_host and index:
                 proofs = self._prove_host(libraries, output, request.as_host, index)
             else:
-                proofs = self._prove(libraries, output)
+                proofs = self._prove(libraries, output.company)
         return Verification(
             members=sum(not name.endswith("/") for name in output.wheel.members),
             libraries=sum(library.new is not None for library in libraries),
@@ -127,7 +159,7 @@ class Verifier:
         naming = expected_naming(self._input, self._source.file_name, request.file_name)
         names = archive.check_listing(self._input, wheel, naming, request)
         hashes = archive.read_record(wheel, naming.dist_info)
-        return _Output(wheel, request, naming, names, hashes)
+        return _Output(wheel, request, naming, names, hashes, self._company(request, names))
 
     def _read_members(self, output: _Output, copies: ExitStack) -> list[_Library]:
         sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
@@ -143,13 +175,18 @@ class Verifier:
 
     def _read_member(self, name: str, output: _Output, copies: ExitStack) -> _Library | None:
         """Prove a member, or unpack it if it is a library that may have been edited."""
-        wheel, request, naming, names, hashes = output
+        wheel, request, naming, names, hashes, _ = output
         path, own = names[name], request.libraries.get(name)
         own = None if own and own.excluded else own
         old, new = self._input.members.get(name), wheel.members[path]
         edited = own and old and (old.CRC, old.file_size) != (new.CRC, new.file_size)
-        copy = self._new_path() if edited else None
+        built = request.built.get(name) if edited else None
         with in_member(path):
+            if own and built:
+                digest = archive.read_member(wheel, path, hashes.get(path), None)
+                if digest == self._built_digest(built):
+                    return _Library(name, self._original(name), built, digest, own)
+            copy = self._new_path() if edited else None
             digest = archive.read_member(wheel, path, hashes.get(path), copy)
             is_metadata = name == f"{naming.old_dist_info}/METADATA"
             if is_metadata and request.as_host:
@@ -162,17 +199,6 @@ class Verifier:
                 copies.callback(copy.unlink)
                 return _Library(name, self._original(name), Span.of_file(copy), digest, own)
             return _Library(name, self._original(name), None, b"", own) if own else None
-
-    def _prove_built(self, output: _Output) -> None:
-        """Prove the libraries as they were built, without waiting for them to be inflated."""
-        request, libraries = output.request, []
-        for name in output.names if request.built and not request.as_host else ():
-            if (own := request.libraries.get(name)) and not own.excluded:
-                new = request.built.get(name)
-                digest = b"" if new is None else _sha256(new)
-                libraries.append(_Library(name, self._original(name), new, digest, own))
-        if libraries:
-            self._prove(libraries, output)
 
     def _is_as_expected(self, name: str, digest: bytes, output: _Output) -> bool:
         folder, _, base = name.partition("/")
@@ -209,7 +235,7 @@ class Verifier:
         return [
             self._original(name)
             for name in names
-            if name in self._input.members and self._input.head(name).startswith(_BINARY_STARTS)
+            if self._input.head(name).startswith(_BINARY_STARTS)
         ]
 
     def _prove_host(
@@ -240,31 +266,30 @@ class Verifier:
                         elsewhere=elsewhere,
                     )
                 joined.append(library)
-            proofs[extra] = self._prove(joined, output)
+            proofs[extra] = self._prove(joined, output.company)
         return proofs[None]
 
-    def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
+    def _prove(self, libraries: list[_Library], company: _Company) -> list[LibraryProof]:
         """Prove the libraries of one output together, unless the very same ones were."""
         contents = (
             (name, digest, request, soname, *elsewhere.items())
             for name, _, _, digest, request, soname, elsewhere in libraries
         )
-        key = (output.request.file_name, frozenset(output.names), *contents)
+        key = (company, *contents)
         if key not in self._proved_sets:
-            self._proved_sets[key] = self._prove_distinct(libraries, output)
+            self._proved_sets[key] = self._prove_distinct(libraries, company)
         return self._proved_sets[key]
 
-    def _prove_distinct(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
+    def _prove_distinct(self, libraries: list[_Library], company: _Company) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
-        platform = output.naming.file_name.tags[-1]
+        platform = company.platform
         for name, old, new, digest, request, soname, elsewhere in libraries:
             if (old, digest, request.strip) not in self._proved_hosts:
                 after = old if new is None else new
                 edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname)
                 edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
-        examined = {library.name for library in libraries}
-        others = (name for name in output.names if name not in examined)
+        others = sorted(company.members - {library.name for library in libraries})
         proofs = self._libraries.verify(list(edits.values()), lambda: self._binaries(others))
         for (old, digest, request, _), proof in zip(edits, proofs, strict=True):
             if not proof.fatbins:
