@@ -16,8 +16,8 @@ from typing import Any
 from wheelslim.errors import MachineError, MalformedError
 
 _WORKER = Path(__file__).with_name("lief_worker.py")
-# Take the parent's import path, without the worker's own folder.
-_START = "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[2]); "
+# Take the parent's import path, without the worker's own folder. Importing LIEF makes many objects.
+_START = "import gc, json, runpy, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[2]); "
 _START += "runpy.run_path(sys.argv[1], run_name='__main__')"
 # LIEF copies a whole library into new memory, and much of its time goes to page faults.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}

@@ -6,6 +6,7 @@ is native code that a malformed file can crash. It imports nothing from wheelsli
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -58,6 +59,8 @@ def _model_pe(file: str | BufferedReader) -> dict[str, Any] | None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     lief.logging.disable()
+    gc.freeze()
+    gc.enable()
     # Whatever native code prints must not land among the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -6,8 +6,10 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -73,8 +75,9 @@ def read_inventory(
     def while_lief_reads(path: Path) -> None:
         """Do now what a library with device code will need next."""
         import_module("wheelslim.binary.references.search")
-        for algorithm in USUAL_ALGORITHMS if to_edit and len(names) > 1 else ():
-            file_digests.of(Span.of_file(path), algorithm)
+        if to_edit and len(names) > 1:
+            with ThreadPoolExecutor(workers.jobs) as hashers:
+                list(hashers.map(partial(file_digests.of, Span.of_file(path)), USUAL_ALGORITHMS))
 
     with closing(LiefProcess(while_lief_reads)) as lief:
         # Only device code needs LIEF, and only a long wait for it is worth loading it in advance.
