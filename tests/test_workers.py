@@ -113,3 +113,26 @@ def test_one_core_takes_no_head_start():
     with workers.Workers(1).head_start(lambda: done.append("prepared")):
         done.append("block")
     assert done == ["block"]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_reading_ahead_keeps_the_order_and_fails_where_the_source_does(jobs):
+    chunks, read = [b"%d" % number for number in range(50)] + [b""], []
+
+    def damaged():
+        yield from chunks
+        raise ValueError("cut short")
+
+    pool = workers.Workers(jobs)
+    assert list(pool.read_ahead(iter(chunks))) == chunks
+    with pytest.raises(ValueError, match="cut short"):
+        read.extend(pool.read_ahead(damaged()))
+    assert read == chunks
+
+
+def test_reading_ahead_is_bounded():
+    numbers = iter(range(1000))
+    ahead = workers.Workers(2).read_ahead(b"%d" % number for number in numbers)
+    assert next(ahead) == b"0"
+    ahead.close()
+    assert 1 < next(numbers) < 20

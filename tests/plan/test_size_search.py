@@ -48,9 +48,9 @@ def test_max_effort_is_tried_only_where_samples_say_that_it_could_fit(monkeypatc
 
     efforts, build = set(), Builder.build
 
-    def noting_effort(self, plan, destination):
+    def noting_effort(self, plan, *rest):
         efforts.add(plan.slimming.effort)
-        return build(self, plan, destination)
+        return build(self, plan, *rest)
 
     monkeypatch.setattr(Builder, "build", noting_effort)
     remedies(wheel, int(least * 0.8))

@@ -89,6 +89,23 @@ def test_a_library_that_is_zipped_as_it_was_built_is_proved_once(monkeypatch):
     assert proved == ["built"]
 
 
+def test_an_early_proof_counts_only_for_the_same_bytes_and_the_same_request():
+    name, sound = "demo/a.fatbin", without(FATBIN, "sm_75")
+    verifier, built = verifier_of(make_wheel("in", FILES)), write_file(Path("built"), [sound])
+
+    def request(arch):
+        return WheelRequest(output.name, {name: LibraryRequest(arch=arch)}, built={name: built})
+
+    output = make_wheel("out", FILES | {name: sound})
+    verifier.prove_built(request(sm(80)))
+    assert verifier.verify(output, request(sm(80))).slices == 1
+    with pytest.raises(VerificationError, match=r"7\.5"):
+        verifier.verify(output, request(sm(75)))
+    damaged = make_wheel("damaged", FILES | {name: flipped(sound, len(sound.rstrip(b"\0")) - 1)})
+    with pytest.raises(VerificationError, match="content of a sm_80 slice changed"):
+        verifier.verify(damaged, request(sm(80)))
+
+
 def test_an_unpacked_original_is_held_against_the_input():
     other = flipped(FATBIN, len(FATBIN) - 1)
     unpacked = {"demo/a.fatbin": write_file(Path("unpacked"), [other])}
