@@ -33,12 +33,12 @@ class Deflater:
         todo = {key: content.data for content, key in keys.items() if key not in self._done}
         # Builds for several Pythons hold the same device code, each at an offset of its own.
         cut = {key: compress.stretches(data, fatbin.MAGIC) for key, data in todo.items()}
+        # A stretch cannot refer to the one before it. One level more makes up for that.
+        stronger = min(level + 1, STRONGEST)
+        jobs = [(part, stronger if len(own) > 1 else level) for own in cut.values() for part in own]
         streams = iter(
             self._workspace.workers.map(
-                "pack",
-                lambda stretch: self._deflate(stretch, level),
-                [stretch for own in cut.values() for stretch in own],
-                lambda stretch: 3 * len(stretch.data),
+                "pack", lambda job: self._deflate(*job), jobs, lambda job: 3 * len(job[0].data)
             )
         )
         for key, own in cut.items():

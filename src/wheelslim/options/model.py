@@ -24,7 +24,7 @@ class Levels(NamedTuple):
     deflate: int
 
 
-LEVELS = {"fast": Levels(3, 3, 5), "default": Levels(6, 9, 8), "max": Levels(12, 22, 12)}
+LEVELS = {"fast": Levels(3, 3, 5), "default": Levels(6, 9, 7), "max": Levels(12, 22, 12)}
 
 
 @dataclass(frozen=True)
