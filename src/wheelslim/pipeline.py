@@ -176,6 +176,7 @@ def _read(
         with in_wheel(wheel):
             source = open_wheel(prepare_wheel(wheel, options.input, workspace), workspace)
             inventory = read_inventory(source, workspace, slimming=options.slimming)
+        # Not before the reading, which would then wait for this import.
         from wheelslim.verification import verifier_for
 
         slimmer, verifier = Slimmer(inventory, builder), verifier_for(source, inventory, workspace)

@@ -59,6 +59,7 @@ def _model_pe(file: str | BufferedReader) -> dict[str, Any] | None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     lief.logging.disable()
+    # The parent turned the collector off for the import, whose many objects all stay.
     gc.freeze()
     gc.enable()
     # Whatever native code prints must not land among the answers.

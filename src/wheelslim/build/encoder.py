@@ -86,16 +86,14 @@ class Encoder:
     def _run(self, tasks: Sequence[_Task]) -> None:
         """Do one task of each set that has the same bytes to work from."""
         doers: dict[bytes | _Task, _Task] = {}
-        results: dict[bytes | _Task, Encoded | MalformedError] = {}
 
         def encode_if_first(task: _Task) -> bytes | _Task:
             key = task.digest() or task
             if key not in self._by_content and doers.setdefault(key, task) is task:
-                results[key] = self._encode(task, key)
+                self._by_content[key] = self._encode(task, key)
             return key
 
         keys = self._workspace.workers.map("encode", encode_if_first, tasks, _Task.memory)
-        self._by_content |= results
         for task, key in zip(tasks, keys, strict=True):
             result = self._by_content[key]
             is_about_another = isinstance(result, MalformedError) and doers.get(key) != task

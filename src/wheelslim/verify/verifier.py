@@ -65,7 +65,6 @@ class _Output(NamedTuple):
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, archive.Listed]
-    company: _Company
 
 
 @contextmanager
@@ -141,7 +140,7 @@ class Verifier:
             if request.as_host and index:
                 proofs = self._prove_host(libraries, output, request.as_host, index)
             else:
-                proofs = self._prove(libraries, output.company)
+                proofs = self._prove(libraries, self._company(request, output.names))
         return Verification(
             members=sum(not name.endswith("/") for name in output.wheel.members),
             libraries=sum(library.new is not None for library in libraries),
@@ -159,7 +158,7 @@ class Verifier:
         naming = expected_naming(self._input, self._source.file_name, request.file_name)
         names = archive.check_listing(self._input, wheel, naming, request)
         hashes = archive.read_record(wheel, naming.dist_info)
-        return _Output(wheel, request, naming, names, hashes, self._company(request, names))
+        return _Output(wheel, request, naming, names, hashes)
 
     def _read_members(self, output: _Output, copies: ExitStack) -> list[_Library]:
         sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
@@ -175,7 +174,7 @@ class Verifier:
 
     def _read_member(self, name: str, output: _Output, copies: ExitStack) -> _Library | None:
         """Prove a member, or unpack it if it is a library that may have been edited."""
-        wheel, request, naming, names, hashes, _ = output
+        wheel, request, naming, names, hashes = output
         path, own = names[name], request.libraries.get(name)
         own = None if own and own.excluded else own
         old, new = self._input.members.get(name), wheel.members[path]
@@ -266,7 +265,7 @@ class Verifier:
                         elsewhere=elsewhere,
                     )
                 joined.append(library)
-            proofs[extra] = self._prove(joined, output.company)
+            proofs[extra] = self._prove(joined, self._company(output.request, output.names))
         return proofs[None]
 
     def _prove(self, libraries: list[_Library], company: _Company) -> list[LibraryProof]:
