@@ -4,21 +4,22 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from wheelslim.binary.elf import Elf
-from wheelslim.binary.lief_process import LiefProcess
-from wheelslim.binary.model import Edit
-from wheelslim.binary.pe import Pe, is_pe64
 from wheelslim.errors import InputError
-from wheelslim.gpu import cubin, kernels, scan
-from wheelslim.gpu.encoding import Encoding
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA, Target
-from wheelslim.gpu.writers import writer_for
+from wheelslim.formats import kernels, scan
+from wheelslim.formats.containers import Encoding, Slice
+from wheelslim.formats.cuda import cubin
+from wheelslim.formats.elf.library import Elf
+from wheelslim.formats.host import Edit
+from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.pe.library import Pe, is_pe64
+from wheelslim.formats.scan import writer_for
+from wheelslim.gpus.targets import NVIDIA, Target
 from wheelslim.options.parse import parse_options
+from wheelslim.packages.wheel import record
+from wheelslim.packages.wheel.archive import Archive
 from wheelslim.support.spans import OpenFile, Span, stream
-from wheelslim.verify.content import fingerprint
-from wheelslim.wheel import pypi, record
-from wheelslim.wheel.archive import Archive
+from wheelslim.verify.judges import pypi
+from wheelslim.verify.same.content import fingerprint
 
 ENCODING = Encoding("lz4", 3, 3, strip_debug=True, only_changed=True)
 _LIEF = LiefProcess()

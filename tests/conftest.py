@@ -7,7 +7,7 @@ import pytest
 from support.wheels import assert_record_valid, make_wheel, members
 
 import wheelslim
-from wheelslim.binary.lief_process import LiefProcess
+from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.inventory import reader
 
 

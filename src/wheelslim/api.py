@@ -34,7 +34,7 @@ def repair(
     wheel: StrPath, *, in_place: bool = False, **options: Unpack[SlimOptions]
 ) -> RepairReport:
     """Slim one wheel, verify it, and write it to `wheel_dir` or over the input."""
-    from wheelslim.operations import repair as operation
+    from wheelslim.commands import repair as operation
 
     if in_place and options.get("wheel_dir") is not None:
         raise InputError("in_place and wheel_dir cannot be used together")
@@ -54,7 +54,7 @@ def split(
 
     With `naming="extras"`, `wheel` may list all the wheels of a release.
     """
-    from wheelslim.operations import split as operation
+    from wheelslim.commands.split import command as operation
 
     wheels = [wheel] if isinstance(wheel, str | os.PathLike) else wheel
     own = {
@@ -68,7 +68,7 @@ def split(
 
 def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:
     """Explain a wheel or library. With `kernels`, list them instead of predicting savings."""
-    from wheelslim.operations import show as operation
+    from wheelslim.commands.show import command as operation
 
     options = parse_options({"kernels": kernels, "jobs": jobs})
     return operation.show(Path(path), options)
@@ -76,7 +76,7 @@ def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> Sh
 
 def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:
     """Compare two wheels or libraries."""
-    from wheelslim.operations import diff as operation
+    from wheelslim.commands import diff as operation
 
     return operation.diff(Path(old), Path(new), parse_options({"jobs": jobs}))
 
@@ -93,7 +93,7 @@ def check(
     jobs: int | None = None,
 ) -> CheckReport:
     """Check a wheel or library. Findings are returned, not raised."""
-    from wheelslim.operations import check as operation
+    from wheelslim.commands.check import command as operation
 
     given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
     compared = {"against": against, "baseline": baseline, "max_growth": max_growth}

@@ -10,32 +10,32 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from wheelslim.analysis.repair_report import RepairReporter
-from wheelslim.build.builder import Builder, OnDraft
-from wheelslim.build.debug_files import stage_debug_files
-from wheelslim.build.deflater import Deflater
-from wheelslim.build.encoder import EncodedBatches
-from wheelslim.build.model import Build, Destination, Package, SetbackError
-from wheelslim.build.publish import Staging, staging
-from wheelslim.build.wheel_destination import WheelDestination
+from wheelslim.commands.repair_report import RepairReporter
 from wheelslim.errors import concerning, in_wheel
-from wheelslim.gpu.targets import Target
-from wheelslim.inventory.auditwheel import prepare_wheel
+from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.left_alone import Cause, LeftAlone
+from wheelslim.inventory.library import Cause, LeftAlone
 from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import WheelSource, open_wheel
 from wheelslim.options.model import Options, Slimming
+from wheelslim.packages.base import WheelSource, open_wheel
+from wheelslim.packages.wheel.auditwheel import prepare_wheel
+from wheelslim.packages.wheel.deflater import Deflater
+from wheelslim.packages.wheel.destination import WheelDestination
+from wheelslim.packages.wheel.identity import Identity
+from wheelslim.packing.builder import Builder, OnDraft
+from wheelslim.packing.debug_files import stage_debug_files
+from wheelslim.packing.encoder import EncodedBatches
+from wheelslim.packing.model import Build, Destination, Package, SetbackError
 from wheelslim.plan.detaching import Detachments, with_detachments
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.refusals import refuse_if_harmful
 from wheelslim.plan.removals import removals
+from wheelslim.publish import Staging, staging
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.spans import Piece, stream
 from wheelslim.support.workers import Progress
 from wheelslim.support.workspace import Workspace, open_workspace
-from wheelslim.wheel.identity import Identity
 
 if TYPE_CHECKING:
     from wheelslim.verify.request import HostRequest

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from wheelslim.build.model import Build, Package
-from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.targets import Target
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.sources import WheelSource
+from wheelslim.packages.base import WheelSource
+from wheelslim.packing.model import Build, Package
 from wheelslim.plan.model import Plan
 from wheelslim.plan.removals import removals
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.libraries import STAGE
-from wheelslim.verify.removals import RemovalVerifier, check_removal
 from wheelslim.verify.request import Architecture, InputWheel, LibraryRequest, WheelRequest
+from wheelslim.verify.same.removals import RemovalVerifier, check_removal
 from wheelslim.verify.verifier import Verifier
 
 

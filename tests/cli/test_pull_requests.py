@@ -9,7 +9,7 @@ from support.twins import cubin_for
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.wheel.folders import partner_of, wheels_in
+from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 
 LINUX, MANY = "cp312-cp312-linux_x86_64", "cp312-cp312-manylinux_2_28_x86_64"
 WINDOWS, OTHER_PYTHON = "cp312-cp312-win_amd64", "cp311-cp311-manylinux_2_28_x86_64"

@@ -23,4 +23,4 @@ def test_help_imports_no_codec_and_no_reader():
     script += "    wheelslim.cli.main(['--help'])\n"
     loaded = set(run(sys.executable, "-c", script + "print(*sys.modules)").split())
     assert "wheelslim.cli.arguments" in loaded
-    assert not loaded & {*HEAVY, "wheelslim.support.elf_tables", "wheelslim.binary"}
+    assert not loaded & {*HEAVY, "wheelslim.formats"}

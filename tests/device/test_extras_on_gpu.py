@@ -12,7 +12,7 @@ from corpus import fetch
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.splitting import extras
+from wheelslim.commands.split import extras
 
 pytestmark = pytest.mark.gpu
 

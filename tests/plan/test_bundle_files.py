@@ -8,8 +8,8 @@ from support.synthetic import bundle_of
 from support.wheels import fixture, make_wheel, members
 
 import wheelslim
-from wheelslim.gpu.bare_code import CodeObject
-from wheelslim.gpu.targets import AMD, Target
+from wheelslim.formats.bare_code import CodeObject
+from wheelslim.gpus.targets import AMD, Target
 from wheelslim.inventory import unmanaged
 from wheelslim.plan import removals
 

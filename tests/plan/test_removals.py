@@ -13,7 +13,7 @@ from support.synthetic import bundle_entries, make_cubin, patched
 from support.wheels import fixture, make_wheel, members
 
 import wheelslim
-from wheelslim.gpu import bare_code
+from wheelslim.formats import bare_code
 from wheelslim.plan import removals
 
 pytestmark = pytest.mark.usefixtures("shared_lief")

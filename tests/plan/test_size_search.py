@@ -9,8 +9,8 @@ from support.samples import sample_wheel
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.build.builder import Builder
 from wheelslim.cli import terminal
+from wheelslim.packing.builder import Builder
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

@@ -11,7 +11,7 @@ from support.wheels import make_wheel
 
 import wheelslim
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.inventory.inspection import inspect_input
+from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.twin_search import find_twins
 from wheelslim.support.workspace import open_workspace
 

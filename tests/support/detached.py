@@ -4,13 +4,13 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelslim.binary.device_library import Exported, device_library
-from wheelslim.binary.model import Detach, Edit
-from wheelslim.gpu import scan
+from wheelslim.formats import scan
+from wheelslim.formats.elf.device_library import Exported, device_library
+from wheelslim.formats.host import Detach, Edit
 from wheelslim.support.spans import Span, stream, write_file
-from wheelslim.verify.host import verify_host
-from wheelslim.verify.linker import join
-from wheelslim.verify.reader import read_image
+from wheelslim.verify.judges.linker import join
+from wheelslim.verify.read.library import read_image
+from wheelslim.verify.same.host_code import verify_host
 
 SONAME = "libdevice.so"
 

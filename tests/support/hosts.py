@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from support.programs import tool
-from wheelslim.binary.detect import open_host
-from wheelslim.binary.lief_process import LiefProcess
+from wheelslim.formats.detect import open_host
+from wheelslim.formats.lief_process import LiefProcess
 
 
 @contextlib.contextmanager

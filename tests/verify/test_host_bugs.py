@@ -12,9 +12,13 @@ from support.synthetic import fatbin_of, patched
 from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
-from wheelslim.binary import elf, elf_layout, elf_sections, pe, pins
-from wheelslim.binary.elf_dynamic import Dynamic
-from wheelslim.binary.elf_pointers import Pointers
+from wheelslim.formats.elf import layout as elf_layout
+from wheelslim.formats.elf import library as elf
+from wheelslim.formats.elf import sections as elf_sections
+from wheelslim.formats.elf.dynamic import Dynamic
+from wheelslim.formats.elf.pointers import Pointers
+from wheelslim.formats.pe import library as pe
+from wheelslim.formats.references import pins
 
 FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=9000) for n in range(3)]
 LIBRARY = make_library(FATBINS, debug_size=5000)

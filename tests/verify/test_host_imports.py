@@ -11,12 +11,14 @@ from support.synthetic import fatbin_of, flipped, patched
 from support.wheels import fixture
 
 from wheelslim import VerificationError
-from wheelslim.binary import device_library, elf_detach, pins
-from wheelslim.binary.elf_dynamic import DT_NEEDED, DT_RPATH, DT_RUNPATH
+from wheelslim.formats.elf import detach as elf_detach
+from wheelslim.formats.elf import device_library
+from wheelslim.formats.elf.dynamic import DT_NEEDED, DT_RPATH, DT_RUNPATH
+from wheelslim.formats.references import pins
 from wheelslim.support.spans import Span
-from wheelslim.verify.dynamic import DynamicTables
-from wheelslim.verify.host import verify_host
-from wheelslim.verify.reader import read_image
+from wheelslim.verify.read.dynamic import DynamicTables
+from wheelslim.verify.read.library import read_image
+from wheelslim.verify.same.host_code import verify_host
 
 FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=9000) for n in range(3)]
 LIBRARIES = {name: fixture(name) for name in ("plain.so", "patched.so", "relr.so", "lld.so")}

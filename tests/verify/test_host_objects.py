@@ -5,7 +5,8 @@ from support.objects import make_archive, make_object, slim_file
 from support.synthetic import fatbin_of
 
 from wheelslim import VerificationError
-from wheelslim.binary import archive, elf_object
+from wheelslim.formats import ar as archive
+from wheelslim.formats.elf import object_file as elf_object
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

@@ -12,7 +12,7 @@ from support.synthetic import bundle_of, code, fatbin_of, flipped, make_cubin, p
 from support.wheels import fixture
 
 from wheelslim.support.spans import Span
-from wheelslim.verify import containers
+from wheelslim.verify.read import containers
 from wheelslim.verify.request import Architecture
 
 TEXT = code("text", 300) * 20

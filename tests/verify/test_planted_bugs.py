@@ -11,8 +11,11 @@ from support.wheels import fixture, make_wheel
 import wheelslim
 from wheelslim import VerificationError, pipeline
 from wheelslim.coverage import device_code
-from wheelslim.gpu import codecs, cubin, fatbin, fatbin_writer, recode, selection
-from wheelslim.wheel import identity
+from wheelslim.formats import codecs
+from wheelslim.formats.cuda import cubin, fatbin, recode
+from wheelslim.formats.cuda import writer as fatbin_writer
+from wheelslim.gpus import selection
+from wheelslim.packages.wheel import identity
 
 TEXT = code("text", 300) * 40  # which compresses, and better with zstd than with LZ4
 

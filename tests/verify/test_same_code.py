@@ -12,8 +12,8 @@ from support.wheels import make_wheel
 
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify.content import fingerprint
 from wheelslim.verify.request import InputWheel, LibraryRequest, WheelRequest
+from wheelslim.verify.same.content import fingerprint
 from wheelslim.verify.verifier import Verifier
 
 EMPTY_KERNEL = b"_ZN3cub11EmptyKernelIvEEvv"

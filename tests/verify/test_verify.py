@@ -13,14 +13,15 @@ from support.synthetic import code, fatbin_of, flipped, make_cubin, patched
 from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
-from wheelslim.build import builder, wheel_members
-from wheelslim.build.model import Content
 from wheelslim.cli.main import main
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.gpu import cubin
+from wheelslim.formats.cuda import cubin
+from wheelslim.packages.wheel import record
+from wheelslim.packages.wheel import zip_writer as wheel_members
+from wheelslim.packing import builder
+from wheelslim.packing.model import Content
 from wheelslim.plan import planner
 from wheelslim.support.spans import Span, write_file
-from wheelslim.wheel import record
 
 LIBRARY = make_library(
     [

@@ -51,28 +51,28 @@ class Result(NamedTuple):
 
 # Each command imports its operation itself, so that --help loads no codec.
 def _repair(call: Call) -> Result:
-    from wheelslim.operations.repair import repair
+    from wheelslim.commands.repair import repair
 
     report = repair(call.path, call.options, call.progress)
     return Result(report, list(repair_lines(report, call.verbose)), report.warnings)
 
 
 def _split(call: Call) -> Result:
-    from wheelslim.operations.split import split
+    from wheelslim.commands.split.command import split
 
     report = split(call.paths, call.options, call.progress)
     return Result(report, list(split_lines(report, call.verbose)), split_warnings(report))
 
 
 def _check(call: Call) -> Result:
-    from wheelslim.operations.check import check
+    from wheelslim.commands.check.command import check
 
     report = check(call.path, call.options, call.progress, call.peers)
     return Result(report, list(check_lines(report)), report.warnings, int(not report.ok))
 
 
 def _diff(call: Call) -> Result:
-    from wheelslim.operations.diff import diff
+    from wheelslim.commands.diff import diff
 
     report = diff(call.old, call.path, call.options, call.progress)
     render = diff_markdown if call.settings.get("markdown") else diff_lines
@@ -88,9 +88,9 @@ def _diff(call: Call) -> Result:
 
 
 def _show(call: Call) -> Result:
-    from wheelslim.build.publish import refuse_overwrite, staging
     from wheelslim.cli.render.page import render_page
-    from wheelslim.operations.show import show
+    from wheelslim.commands.show.command import show
+    from wheelslim.publish import refuse_overwrite, staging
 
     page = Path(call.settings["html"]) if call.settings.get("html") else None
     if page:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wheelslim.errors import InputError
-from wheelslim.wheel.folders import partner_of, wheels_in
+from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 
 
 def expand(patterns: Sequence[str]) -> list[Path]:

@@ -21,12 +21,12 @@ from wheelslim.cli.commands import COMMANDS, Call
 from wheelslim.cli.config import load_config
 from wheelslim.cli.inputs import expand, pair, unclaimed
 from wheelslim.cli.render import markdown
-from wheelslim.cli.render.errors import error_lines
+from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
+from wheelslim.packages.wheel.pairing import wheels_in
 from wheelslim.reports.base import SCHEMA_VERSION
-from wheelslim.wheel.folders import wheels_in
 
 _WRITERS = ("repair", "split")
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.coverage.service import Level, Service
+from wheelslim.coverage.device_code import DeviceCode, Level, Service
 from wheelslim.coverage.twins import spare_twins
-from wheelslim.gpu.kernels import demangle
-from wheelslim.gpu.targets import NVIDIA, Gpu, Target, spell_targets
+from wheelslim.formats.kernels import demangle
+from wheelslim.gpus.targets import NVIDIA, Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe
-from wheelslim.reports.gpus import GpuChange, Standing, Status
+from wheelslim.reports.base import GpuChange, Standing, Status
 
 OLDEST_ALWAYS_LISTED = 60  # older NVIDIA GPUs are listed only where they are served
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.selection import Shape, best_fits
-from wheelslim.gpu.targets import Gpu
+from wheelslim.formats.containers import Slice
+from wheelslim.gpus.selection import Shape, best_fits
+from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.library import LocatedContainer
 
 # Whether, in this container, the first of two twins may give way to the second.

@@ -1,4 +1,4 @@
-"""Give a host's libraries the containers that lie in the device wheels beside it."""
+"""Read an input together with the device wheels beside it, for the commands that write nothing."""
 
 from __future__ import annotations
 
@@ -12,14 +12,21 @@ from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.locate import LINKED_WRAPPER
 from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import FileSource, WheelSource, open_source, open_wheel
+from wheelslim.packages.base import FileSource, WheelSource, open_source, open_wheel
+from wheelslim.packages.wheel.names import Tags
+from wheelslim.packages.wheel.release import is_part_of, named_wheels_in, requirements_on
 from wheelslim.support.wording import counted
 from wheelslim.support.workspace import Workspace
-from wheelslim.wheel.release import is_part_of, named_wheels_in, requirements_on
-from wheelslim.wheel.tags import Tags
 
 # Containers, by the symbol that a host finds each by.
 Exports = Mapping[str, LocatedContainer]
+
+
+def inspect_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inventory:
+    """The inventory of whatever lies at `path`. `to_edit` is for predicting a repair."""
+    with in_wheel(path):
+        inventory = read_inventory(open_source(path, workspace), workspace, to_edit)
+        return join_device_code(inventory, workspace)
 
 
 def join_device_code(inventory: Inventory, workspace: Workspace) -> Inventory:

@@ -9,15 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.gpu.memory import working_memory
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import Gpu, gpus_for
-from wheelslim.inventory.left_alone import LeftAlone
-from wheelslim.inventory.library import Library, LocatedContainer
-from wheelslim.inventory.sources import Source
+from wheelslim.formats.containers import Slice, working_memory
+from wheelslim.gpus.targets import Gpu, gpus_for
+from wheelslim.inventory.checksums import Vouchers
+from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
 from wheelslim.inventory.unmanaged import UnmanagedCode, is_code_file_name
-from wheelslim.inventory.vouchers import Vouchers
-from wheelslim.wheel.names import platform_is_arm
+from wheelslim.packages.base import Source
+from wheelslim.packages.wheel.names import platform_is_arm
 
 
 class Batch(NamedTuple):

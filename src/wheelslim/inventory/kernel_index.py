@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.gpu.kernels import KernelCode, kernels_in
-from wheelslim.gpu.model import Container, Slice
+from wheelslim.formats.containers import Container, Slice
+from wheelslim.formats.kernels import KernelCode, kernels_in
 from wheelslim.inventory.twin_index import TwinIndex
 
 

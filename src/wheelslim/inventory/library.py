@@ -1,16 +1,16 @@
-"""A library, and the containers of device code in it."""
+"""A library, the containers of device code in it, and why it may have to stay as it is."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
-from wheelslim.binary.model import Host, Region
-from wheelslim.gpu.model import Container, Slice
+from wheelslim.formats.containers import Container, Slice
+from wheelslim.formats.host import Host, Region
 from wheelslim.inventory.kernel_index import KernelIndex
-from wheelslim.inventory.left_alone import Cause, LeftAlone
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.support.spans import Span, gaps
 
@@ -18,6 +18,27 @@ from wheelslim.support.spans import Span, gaps
 Role = Literal["plain", "linked", "object"]
 # The name that `plan.detaching` gives a device library. The number at its end is the part's.
 DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}\.so\.\d+")
+
+
+class Cause(Enum):
+    """The kinds of reason, which refusals and warnings tell apart."""
+
+    EXCLUDED = auto()
+    MALFORMED = auto()
+    SIGNED = auto()
+    VOUCHED_FOR = auto()
+    UNSUPPORTED = auto()  # sound, but no library that can be edited safely
+    NO_GAIN = auto()
+
+
+class LeftAlone(NamedTuple):
+    """Why a member stays byte for byte."""
+
+    cause: Cause
+    detail: str
+
+    def __str__(self) -> str:
+        return f"it is malformed: {self.detail}" if self.cause is Cause.MALFORMED else self.detail
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,11 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from wheelslim.binary.bare import BARE
-from wheelslim.binary.detect import RELOCATABLE_SECTIONS
-from wheelslim.binary.model import Host
 from wheelslim.errors import MalformedError
-from wheelslim.gpu import scan
-from wheelslim.gpu.targets import NVIDIA
+from wheelslim.formats import scan
+from wheelslim.formats.detect import RELOCATABLE_SECTIONS
+from wheelslim.formats.host import BARE, Host
+from wheelslim.gpus.targets import NVIDIA
 from wheelslim.inventory.library import LocatedContainer, Role
 
 LINKED_WRAPPER = 2

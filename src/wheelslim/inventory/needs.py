@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from wheelslim.binary.elf import Elf
-from wheelslim.binary.elf_dynamic import DT_SONAME, Dynamic, name_at
-from wheelslim.binary.pe import Pe
 from wheelslim.errors import MalformedError
+from wheelslim.formats.elf.dynamic import DT_SONAME, Dynamic, name_at
+from wheelslim.formats.elf.library import Elf
+from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.support.spans import NamedFile

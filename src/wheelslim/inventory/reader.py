@@ -14,19 +14,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.binary import detect
-from wheelslim.binary.lief_process import LiefProcess
-from wheelslim.binary.model import Host
-from wheelslim.binary.pe import Pe
 from wheelslim.errors import InputError, MalformedError
-from wheelslim.gpu import bare_code
+from wheelslim.formats import bare_code, detect
+from wheelslim.formats.host import Host
+from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.pe.library import Pe
+from wheelslim.inventory.checksums import Vouchers, find_vouchers
 from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, FileDigests
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex
-from wheelslim.inventory.left_alone import Cause, LeftAlone
-from wheelslim.inventory.library import Library
+from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
-from wheelslim.inventory.sources import FileSource, Source
 from wheelslim.inventory.twin_search import find_twins
 from wheelslim.inventory.unmanaged import (
     Place,
@@ -35,8 +33,8 @@ from wheelslim.inventory.unmanaged import (
     in_device_wheels,
     is_bundle_file,
 )
-from wheelslim.inventory.vouchers import Vouchers, find_vouchers
 from wheelslim.options.model import Slimming
+from wheelslim.packages.base import FileSource, Source
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workspace import Workspace
 
@@ -74,7 +72,7 @@ def read_inventory(
 
     def while_lief_reads(path: Path) -> None:
         """Do now what a library with device code will need next."""
-        import_module("wheelslim.binary.references.search")
+        import_module("wheelslim.formats.references.search")
         if to_edit and len(names) > 1:
             with ThreadPoolExecutor(workers.jobs) as hashers:
                 list(hashers.map(partial(file_digests.of, Span.of_file(path)), USUAL_ALGORITHMS))

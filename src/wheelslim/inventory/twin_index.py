@@ -7,10 +7,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.gpu.fatbin import decode
-from wheelslim.gpu.model import Container, Slice
-from wheelslim.gpu.targets import NVIDIA
-from wheelslim.gpu.twins import has_empty_kernel, may_be_twins, twin_digest
+from wheelslim.formats.containers import Container, Slice
+from wheelslim.formats.cuda.fatbin import decode
+from wheelslim.formats.cuda.twins import has_empty_kernel, may_be_twins, twin_digest
+from wheelslim.gpus.targets import NVIDIA
 
 
 class _Identity(NamedTuple):

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from wheelslim.binary.model import Wrapper
 from wheelslim.errors import MalformedError
-from wheelslim.gpu import bare_code, bundle, scan
-from wheelslim.gpu.bare_code import CodeObject
-from wheelslim.gpu.model import HOST_ENTRY
-from wheelslim.gpu.selection import choose
-from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.formats import bare_code, scan
+from wheelslim.formats.bare_code import CodeObject
+from wheelslim.formats.containers import HOST_ENTRY
+from wheelslim.formats.hip import bundle
+from wheelslim.formats.host import Wrapper
+from wheelslim.gpus.selection import choose
+from wheelslim.gpus.targets import AMD, NVIDIA, Gpu, Target
 from wheelslim.support.spans import Span, gaps
 from wheelslim.support.wording import counted
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from wheelslim.build.model import Build, Content, Destination, Package
 from wheelslim.options.model import Effort
+from wheelslim.packing.model import Build, Content, Destination, Package
 from wheelslim.plan.model import LibraryPlan
 from wheelslim.plan.removals import removals
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 
-from wheelslim.inventory.sources import DiskSource
 from wheelslim.on_disk.replacing import replacing
-from wheelslim.wheel.installed import GONE, FileState, ledgers_above, update_ledger
+from wheelslim.packages.base import DiskSource
+from wheelslim.packages.folder.records import GONE, FileState, ledgers_above, update_ledger
 
 _NAMED_IN_A_WARNING = 5
 

@@ -9,27 +9,27 @@ from pathlib import Path
 from shutil import copymode
 from typing import NamedTuple
 
-from wheelslim.build.builder import Builder
-from wheelslim.build.debug_files import stage_debug_files
-from wheelslim.build.model import Build, BuiltLibrary, SetbackError
-from wheelslim.build.publish import Staging, staging
 from wheelslim.errors import VerificationError
-from wheelslim.inventory.sources import DiskSource
 from wheelslim.on_disk.destination import DiskDestination
 from wheelslim.on_disk.replacing import Replacement, replacing
 from wheelslim.options.model import Options
+from wheelslim.packages.base import DiskSource
+from wheelslim.packages.folder.records import FileState
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.debug_files import stage_debug_files
+from wheelslim.packing.model import Build, BuiltLibrary, SetbackError
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.refusals import refuse_malformed
 from wheelslim.plan.removals import removals
+from wheelslim.publish import Staging, staging
+from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import open_workspace
 from wheelslim.verification import library_request
 from wheelslim.verify.libraries import LibraryProof, LibraryVerifier
-from wheelslim.verify.proof import Verification
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.wheel.installed import FileState
 
 
 class _Ready(NamedTuple):

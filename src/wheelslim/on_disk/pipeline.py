@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from wheelslim.analysis.repair_report import RepairReporter
+from wheelslim.commands.repair_report import RepairReporter
 from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.sources import DiskSource
 from wheelslim.inventory.unmanaged import is_code_file_name
 from wheelslim.on_disk.destination import DiskDestination
 from wheelslim.on_disk.ledgers import update_ledgers
@@ -15,13 +14,14 @@ from wheelslim.on_disk.libraries import LibrarySlimmer
 from wheelslim.on_disk.replacing import remove_files
 from wheelslim.on_disk.spared import spared
 from wheelslim.options.model import Options
+from wheelslim.packages.base import DiskSource
+from wheelslim.packages.folder.records import FileState
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.refusals import refuse_if_harmful
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.workspace import Workspace
 from wheelslim.verification import verify_removed_files
-from wheelslim.wheel.installed import FileState
 
 
 def run_disk_pass(

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from wheelslim.build.publish import temporary_name, write_durably
 from wheelslim.errors import MachineError
-from wheelslim.inventory.folder_walk import Listing
+from wheelslim.packages.folder.source import Listing
+from wheelslim.publish import temporary_name, write_durably
 
 
 class Replacement:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.left_alone import Cause, LeftAlone
-from wheelslim.inventory.library import Library
-from wheelslim.inventory.sources import DiskSource
+from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import Slimming
+from wheelslim.packages.base import DiskSource
 from wheelslim.plan.model import Setbacks
 
 # Its symbols pin each fatbin, so an edit would cost GPUs and free no disk.

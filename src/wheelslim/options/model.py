@@ -8,8 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 
 Strip = Literal["debug", "all", "none"]
 Effort = Literal["fast", "default", "max"]

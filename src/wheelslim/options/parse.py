@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from wheelslim.errors import InputError
-from wheelslim.gpu.archlist import ArchSpec, parse_list
+from wheelslim.gpus.archlist import ArchSpec, parse_list
 from wheelslim.options.model import (
     CheckOptions,
     Effort,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from wheelslim.binary.model import Detach
+from wheelslim.formats.host import Detach
 from wheelslim.plan.model import LibraryPlan, Plan
 
 # By member. Copies of a library have the same one.

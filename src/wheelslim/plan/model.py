@@ -8,20 +8,20 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from wheelslim.binary.model import Detach
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.gpu.codecs import Codec
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.formats.codecs import Codec
+from wheelslim.formats.containers import Slice
+from wheelslim.formats.host import Detach
+from wheelslim.gpus import drivers
+from wheelslim.gpus.targets import NVIDIA, Gpu, Target
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.left_alone import LeftAlone
-from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
-from wheelslim.plan.codecs import allowed_codec
 
 # Libraries that an earlier try could not build, by member.
 Setbacks = Mapping[str, LeftAlone]
+_CUDA_13 = 13
 
 
 class Fate(Enum):
@@ -111,3 +111,26 @@ class Plan:
     def narrows(self, options: LibraryOptions) -> bool:
         """Whether, with these options, slices that some GPU would load are to go."""
         return bool(options.arch or options.drop_arch or self.given_up)
+
+
+def allowed_codec(
+    located: LocatedContainer, slice_: Slice, options: LibraryOptions
+) -> Codec | None:
+    """The codec that this slice may be encoded in. None if its bytes have to stay."""
+    container = located.container
+    if located.stray:
+        return None
+    if container.vendor != NVIDIA:
+        return container.codec  # another form of bundle may need a newer runtime
+    if slice_.opaque:
+        return None
+    return "zstd" if may_take_zstd(located, slice_, options) else "lz4"
+
+
+def may_take_zstd(located: LocatedContainer, slice_: Slice, options: LibraryOptions) -> bool:
+    """Whether every wanted driver that loads this slice of a fatbin also reads zstd."""
+    # The driver reads only the slice that it chooses, so its neighbours do not count.
+    needed = drivers.for_slice(located.container, slice_, slice_.codec)
+    if located.awaits_link:  # nvlink reads it first, and may be as old as its toolkit
+        return slice_.codec == "zstd" or located.container.toolkit >= _CUDA_13
+    return options.allows_zstd or needed >= drivers.ZSTD_DRIVER

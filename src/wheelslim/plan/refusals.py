@@ -7,18 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from wheelslim.coverage.service import Regression
+from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError, RequirementError
-from wheelslim.gpu import scan
-from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.targets import Gpu, spell_targets
-from wheelslim.inventory.left_alone import Cause
-from wheelslim.inventory.sources import FolderSource
-from wheelslim.plan.intent import Intent, intent_for
+from wheelslim.formats import scan
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.targets import Gpu, spell_targets
+from wheelslim.inventory.library import Cause
+from wheelslim.inventory.needs import needs_among
+from wheelslim.packages.base import FolderSource
+from wheelslim.packages.folder.records import is_metadata
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.removal_refusals import refuse_harmful_removals, refuse_lost_gpus
-from wheelslim.plan.removals import removals, without
+from wheelslim.plan.regressions import Intent, intent_for
+from wheelslim.plan.removals import kept_runners, removals, without
 from wheelslim.support.wording import spell_kernels
+
+_HINT = "Narrow the glob, or keep this member with --exclude."
 
 
 def refuse_if_harmful(plan: Plan) -> None:
@@ -123,3 +126,54 @@ def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
             reason += f"; {newer[0]} is PTX for newer GPUs, and PTX never runs on older ones"
         return reason
     return ""
+
+
+def refuse_harmful_removals(plan: Plan) -> None:
+    """Raise an error that says why, unless all that the plan leaves out may go."""
+    named = removals(plan).named
+    for name in filter(is_metadata, sorted(named)):
+        raise InputError("--remove names it, but it is metadata", member=name, hint=_HINT)
+    for name, user in needs_among(plan.inventory, named) if named else ():
+        raise InputError(f"--remove names it, but {user} needs it", member=name, hint=_HINT)
+    _refuse_required_files(plan)
+    _refuse_last_file(plan)
+
+
+def _refuse_required_files(plan: Plan) -> None:
+    for spec in plan.slimming.defaults.require:
+        for name, found in removals(plan).code.items():
+            if any(code.may_run_on(gpu) for code in found for gpu in spec.gpus):
+                message = f"{spec.gpu} is required, but --arch or --drop-arch removes its code"
+                raise RequirementError(message, member=name)
+
+
+def _refuse_last_file(plan: Plan) -> None:
+    """A GPU is lost if --drop-arch names all the files that it could run."""
+    inventory, (named, code, held_back) = plan.inventory, removals(plan)
+    leaving = named.union(code, held_back)
+    staying = {
+        c.target: c for n, own in inventory.code_files.items() if n not in leaving for c in own
+    }
+    examples = {
+        (own.target, plan.slimming.for_member(name)): name
+        for name, found in held_back.items()
+        for own in found
+        if own.target
+    }
+    lost: dict[Gpu, str] = {
+        gpu: f"it could run {name} ({target}), and no file that remains"
+        for (target, options), name in examples.items()
+        for gpu in kept_runners(inventory, target, options)
+        if not any(other.may_run_on(gpu) for other in staying.values())
+    }
+    refuse_lost_gpus(lost)
+
+
+def refuse_lost_gpus(reasons: dict[Gpu, str]) -> None:
+    """Raise the error of --drop-arch, if there is a GPU that it would stop."""
+    if reasons:
+        lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
+        raise RequirementError(
+            f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
+            hint="Pass --allow-gpu-loss to drop them all the same.",
+        )

@@ -8,14 +8,14 @@ from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.selection import choose
-from wheelslim.gpu.targets import Gpu, Target
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.selection import choose
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.options.model import LibraryOptions
-from wheelslim.plan.intent import Intent, intent_for
 from wheelslim.plan.model import Plan
+from wheelslim.plan.regressions import Intent, intent_for
 
 CodeFiles = Mapping[str, Sequence[UnmanagedCode]]
 

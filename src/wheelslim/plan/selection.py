@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA, Gpu, Target
+from wheelslim.formats.containers import Slice
+from wheelslim.gpus.targets import NVIDIA, Gpu, Target
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
 from wheelslim.plan.model import LibraryPlan

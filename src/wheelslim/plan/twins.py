@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from wheelslim.coverage.twins import spare_twins
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.formats.containers import Slice
+from wheelslim.gpus.targets import NVIDIA, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import LocatedContainer
-from wheelslim.plan.codecs import may_take_zstd
-from wheelslim.plan.model import LibraryPlan
+from wheelslim.plan.model import LibraryPlan, may_take_zstd
 
 
 def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[LibraryPlan]:

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.gpu.archlist import ArchSpec
-from wheelslim.gpu.targets import Gpu, spell_targets
-from wheelslim.inventory.checksum_lists import lists_naming
-from wheelslim.inventory.left_alone import Cause
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.targets import Gpu, spell_targets
+from wheelslim.inventory.checksums import lists_naming
+from wheelslim.inventory.library import Cause
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
-from wheelslim.plan.intent import intent_for
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.regressions import describe_regressions
+from wheelslim.plan.regressions import describe_regressions, intent_for
 from wheelslim.plan.removals import removals, without
 from wheelslim.support.wording import counted, spell_kernels
 

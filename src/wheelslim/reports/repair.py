@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wheelslim.reports.base import Report
-from wheelslim.reports.gpus import GpuChange
-from wheelslim.verify.proof import Verification
+from wheelslim.reports.base import GpuChange, Report
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What was re-read from the finished wheel and found right."""
+
+    members: int
+    libraries: int  # members that were edited
+    fatbins: int
+    slices: int
+    compressed_slices: int  # kept slices that were compressed in the input
 
 
 @dataclass(frozen=True)

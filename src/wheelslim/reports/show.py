@@ -3,11 +3,92 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from wheelslim.reports.advice import BuildChange, Harm, SpareMembers, UnreachableCode
-from wheelslim.reports.base import Report
-from wheelslim.reports.gpus import Gap, GpuStanding
-from wheelslim.reports.kernels import KernelTable
+from wheelslim.reports.base import Gap, GpuStanding, Report
+
+# What a suggestion costs, the least first.
+Harm = Literal["none", "split", "driver", "debugging", "speed", "gpu"]
+
+
+@dataclass(frozen=True)
+class BuildChange:
+    """A change that makes the next build smaller, or one that would not."""
+
+    topic: Literal["targets", "device_debug", "compression", "host_debug"]
+    change: str
+    helps: bool
+    note: str  # what it costs; or if it does not help, why
+    saving: int = 0  # zipped, and an estimate
+    members: tuple[str, ...] = ()
+    cmake: str | None = None
+    pytorch: str | None = None
+    nvcc: str | None = None
+
+
+@dataclass(frozen=True)
+class UnreachableCode:
+    """The slices of one target in one library that no GPU would load."""
+
+    member: str
+    target: str
+    slices: int
+    zipped: int
+    cause: Literal["shadowed", "linked", "no_gpu"]
+    shadowed_by: tuple[str, ...]  # what its GPUs load instead
+
+
+@dataclass(frozen=True)
+class SpareMembers:
+    """Whole members that the wheel may not need."""
+
+    kind: Literal["copies", "debug_files", "static_archives", "nvidia_library"]
+    members: tuple[str, ...]
+    saving: int
+    change: str
+    cost: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One kernel, over all its targets."""
+
+    name: str
+    mangled: str
+    template: str
+    size: int  # of its code for all targets, before compression
+    zipped: int  # its share of the slices that hold it
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Template:
+    """The kernels that one template gave."""
+
+    name: str
+    instantiations: int
+    size: int
+    zipped: int
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    """A kernel that several objects of a library repeat."""
+
+    name: str
+    member: str
+    copies: int
+    wasted: int  # bytes of code, before compression, in all copies but one
+    wasted_zipped: int
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    """Kernels by size, by template, and by how often they are repeated."""
+
+    kernels: tuple[Kernel, ...]
+    templates: tuple[Template, ...]
+    duplicates: tuple[Duplicate, ...]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wheelslim.reports.base import Report
-from wheelslim.reports.gpus import GpuChange
+from wheelslim.reports.base import GpuChange, Report
 from wheelslim.reports.repair import RepairReport
 
 

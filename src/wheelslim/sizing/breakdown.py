@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA, Target
+from wheelslim.formats.containers import Slice
+from wheelslim.gpus.targets import NVIDIA, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.options.model import Slimming
 from wheelslim.plan.planner import make_plan
 from wheelslim.reports.show import CodecUse, MemberSize, Part, TargetCost
 from wheelslim.sizing.estimates import Estimates
-from wheelslim.sizing.shares import apportion
+from wheelslim.support.sizes import apportion
 
 
 class _Kind(NamedTuple):

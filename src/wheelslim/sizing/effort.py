@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import deflate
 
-from wheelslim.build.model import BuiltLibrary, Package
-from wheelslim.gpu.codecs import Codec, encode_lz4, encode_zstd
-from wheelslim.gpu.memory import working_memory
-from wheelslim.gpu.model import Container, Slice
-from wheelslim.gpu.zipped import extrapolate, samples
+from wheelslim.formats.codecs import Codec, encode_lz4, encode_zstd
+from wheelslim.formats.containers import Container, Slice, working_memory
+from wheelslim.formats.zipped import extrapolate, samples
 from wheelslim.options.model import LEVELS, Levels
-from wheelslim.sizing.sampling import by_size
+from wheelslim.packing.model import BuiltLibrary, Package
+from wheelslim.sizing.measure import by_size
 from wheelslim.support.sizes import MIB
 from wheelslim.support.spans import Span, total_size
 from wheelslim.support.workers import Workers

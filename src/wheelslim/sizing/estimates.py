@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from wheelslim.gpu.model import Slice
+from wheelslim.formats.containers import Slice
 from wheelslim.inventory.library import Library
 from wheelslim.options.model import LibraryOptions
 from wheelslim.plan.detaching import why_it_stays

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
-from wheelslim.build.model import Package
-from wheelslim.coverage.service import Regression
+from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import Remedy, SizeError
-from wheelslim.gpu.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpus.drivers import ZSTD_DRIVER
+from wheelslim.gpus.targets import AMD, NVIDIA, Gpu, Target
 from wheelslim.options.model import Effort, Slimming
+from wheelslim.packing.model import Package
 from wheelslim.plan.model import Plan
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.sizing.effort import least_at_max_effort
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.measure import measure
 from wheelslim.sizing.target_search import candidates
-from wheelslim.sizing.tradeoffs import TRADEOFFS
 from wheelslim.support.sizes import as_option, exact, human
 from wheelslim.support.workers import Workers
 
@@ -32,6 +32,28 @@ _MOST_USED = frozenset(
 )
 # A prediction this far over the limit is still worth a real build.
 _PREDICTION_SLACK = 1.04
+
+
+class Tradeoff(NamedTuple):
+    """Flags, what they cost, and what they do to the options."""
+
+    flags: tuple[str, ...]
+    cost: str
+    apply: Callable[[Slimming], Slimming]
+
+
+TRADEOFFS = (
+    Tradeoff(
+        ("--min-driver", str(ZSTD_DRIVER)),
+        f"needs driver {ZSTD_DRIVER} or newer",
+        lambda slimming: slimming.with_defaults(min_driver=(ZSTD_DRIVER,)),
+    ),
+    Tradeoff(
+        ("--strip", "all"),
+        "backtraces lose the names of static functions",
+        lambda slimming: slimming.with_defaults(strip="all"),
+    ),
+)
 
 
 def fit(make: Make, slimming: Slimming, workers: Workers, is_variant: bool = False) -> Package:

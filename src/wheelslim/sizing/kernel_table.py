@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from wheelslim.gpu.kernels import demangle, template_of
+from wheelslim.formats.kernels import demangle, template_of
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.reports.kernels import Duplicate, Kernel, KernelTable, Template
+from wheelslim.reports.show import Duplicate, Kernel, KernelTable, Template
 from wheelslim.sizing.estimates import Estimates
 
 

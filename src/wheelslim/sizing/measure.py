@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 
-from wheelslim.build.encoder import encoding_for
 from wheelslim.errors import MalformedError
-from wheelslim.gpu import recode
-from wheelslim.gpu.kernels import kernels_in
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import NVIDIA
-from wheelslim.gpu.zipped import estimate_by_samples, estimate_zipped, roughly_zipped, zipped_lz4
+from wheelslim.formats.containers import Slice
+from wheelslim.formats.cuda import recode
+from wheelslim.formats.kernels import kernels_in
+from wheelslim.formats.zipped import (
+    estimate_by_samples,
+    estimate_zipped,
+    roughly_zipped,
+    zipped_lz4,
+)
+from wheelslim.gpus.targets import NVIDIA
 from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.twin_index import possible_twins
 from wheelslim.options.model import LibraryOptions, Slimming
-from wheelslim.plan.codecs import allowed_codec
-from wheelslim.plan.model import Fate, SlicePlan
+from wheelslim.packing.encoder import encoding_for
+from wheelslim.plan.model import Fate, SlicePlan, allowed_codec
 from wheelslim.sizing.estimates import Estimates, HostCost, SliceCost
-from wheelslim.sizing.sampling import stand_ins
-from wheelslim.sizing.shares import apportion
+from wheelslim.support.sizes import apportion
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
+
+_PICKS = 32
 
 
 def measure(
@@ -125,3 +131,30 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
             host[key] = share
         else:
             estimates.slices[key].zipped = share
+
+
+def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
+    """Each slice that need not be measured, with the slices that speak for it."""
+    kinds = defaultdict(list)
+    for library, located, slice_ in inventory.slices():
+        if not (located.stray or slice_.opaque):
+            codec = allowed_codec(located, slice_, LibraryOptions())
+            kinds[library, slice_.target, slice_.codec, codec].append(slice_)
+    found: dict[Slice, Sequence[Slice]] = {}
+    for slices in kinds.values():
+        stride = sum(slice_.size for slice_ in slices) // _PICKS
+        small = sorted((s for s in slices if s.size < stride), key=lambda s: s.size)
+        if len(small) > _PICKS:
+            stride = min(stride, sum(s.size for s in small) // (_PICKS // 2))
+            picks = by_size(small, stride, lambda s: s.size)
+            found |= {slice_: picks for slice_ in small if slice_ not in picks}
+    return found
+
+
+def by_size(slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]) -> list[Slice]:
+    """The slice at every `stride` bytes, so that each pick speaks for as many bytes."""
+    picks, position = [], stride // 2
+    for slice_ in slices:
+        count, position = divmod(position + size(slice_), max(stride, 1))
+        picks += [slice_] * count
+    return picks

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from functools import cache, partial
 
-from wheelslim.build.model import BuiltLibrary, Package
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.zipped import roughly_zipped
+from wheelslim.formats.containers import Slice
+from wheelslim.formats.zipped import roughly_zipped
+from wheelslim.packing.model import BuiltLibrary, Package
 from wheelslim.plan.model import Fate
-from wheelslim.sizing.shares import apportion
-from wheelslim.support.sizes import MIB
+from wheelslim.support.sizes import MIB, apportion
 from wheelslim.support.spans import total_size
 from wheelslim.support.workers import Workers
 

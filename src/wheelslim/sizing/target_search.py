@@ -8,13 +8,12 @@ from dataclasses import replace
 from itertools import combinations, permutations
 from typing import NamedTuple
 
-from wheelslim.coverage.service import Regression
-from wheelslim.gpu.model import Slice
-from wheelslim.gpu.targets import AMD, Gpu, Target
+from wheelslim.coverage.device_code import Regression
+from wheelslim.formats.containers import Slice
+from wheelslim.gpus.targets import AMD, Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
-from wheelslim.inventory.left_alone import Cause
-from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.library import Cause, Library, LocatedContainer
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import regressions

@@ -1,9 +1,11 @@
-"""Sizes as people write and read them."""
+"""Sizes: how people write and read them, and how a total is shared out."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import TypeVar
 
 from wheelslim.errors import InputError
 
@@ -11,6 +13,7 @@ MIB = 2**20
 PYPI_LIMIT = 100 * MIB
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmg])i?b?|b|bytes?)?")
 _UNITS = {None: 1, "k": 2**10, "m": MIB, "g": 2**30}
+Key = TypeVar("Key")
 
 
 def parse_size(size: str | int) -> int:
@@ -45,3 +48,13 @@ def as_option(size: int) -> str:
     if size == PYPI_LIMIT:
         return "pypi"
     return str(size) if size % MIB else f"{size // MIB}MiB"
+
+
+def apportion(total: int, weights: Mapping[Key, float]) -> dict[Key, int]:
+    """Whole numbers in proportion to the weights, that add up to `total` if any has weight."""
+    whole = sum(weights.values())
+    if not whole:
+        return dict.fromkeys(weights, 0)
+    shares = {key: int(total * weight / whole) for key, weight in weights.items()}
+    shares[max(weights, key=lambda key: weights[key])] += total - sum(shares.values())
+    return shares

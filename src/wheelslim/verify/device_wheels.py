@@ -14,11 +14,11 @@ from packaging.version import Version
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify import archive
 from wheelslim.verify.libraries import STAGE
-from wheelslim.verify.naming import FileName
+from wheelslim.verify.read.zips import Zip
+from wheelslim.verify.same import members
+from wheelslim.verify.same.naming import FileName
 from wheelslim.verify.zip_rules import check_zip, is_bomb
-from wheelslim.verify.zips import Zip
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -128,7 +128,7 @@ def _read_wheel(file_name: str, data: Span, new_path: Callable[[], Path]) -> _Wh
             f"{dist_info}/{base}" in wheel.members for base in ("METADATA", "WHEEL", "RECORD")
         ):
             raise VerificationError(f"its {dist_info} is incomplete")
-        hashes = archive.read_record(wheel, dist_info)
+        hashes = members.read_record(wheel, dist_info)
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
         metadata = BytesHeaderParser().parsebytes(wheel.read(f"{dist_info}/METADATA"))
         stated = name._replace(project=metadata["Name"] or "", version=metadata["Version"] or "")
@@ -138,7 +138,7 @@ def _read_wheel(file_name: str, data: Span, new_path: Callable[[], Path]) -> _Wh
         files = {}
         for member in wheel.members:
             copy = None if member.startswith(f"{dist_info}/") else new_path()
-            archive.read_member(wheel, member, hashes.get(member), copy)
+            members.read_member(wheel, member, hashes.get(member), copy)
             if copy:
                 files[installed_path(member, wheel_file)] = Span.of_file(copy)
     return _Wheel(name, _tags(name), tuple(metadata.get_all("Requires-Dist", ())), files)

@@ -10,19 +10,18 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify import device
-from wheelslim.verify.containers import Container, Slice
-from wheelslim.verify.content import Definitions, definitions
-from wheelslim.verify.drivers import DriverRule
-from wheelslim.verify.fatbins import search_fatbins
 from wheelslim.verify.gpus import Gpu, Target
-from wheelslim.verify.host import verify_host
-from wheelslim.verify.layout import Layout, Site, edited_strays, follow, read_layout
-from wheelslim.verify.moves import check_move
-from wheelslim.verify.reader import read_image
+from wheelslim.verify.read.containers import Container, Slice
+from wheelslim.verify.read.fatbins import search_fatbins
+from wheelslim.verify.read.layout import Layout, Site, edited_strays, follow, read_layout
+from wheelslim.verify.read.library import read_image
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.verify.service import Fallback, Service, not_loaded
-from wheelslim.verify.twins import Likeness, compare_cubins
+from wheelslim.verify.same import slices as device
+from wheelslim.verify.same.content import Definitions, definitions
+from wheelslim.verify.same.drivers import DriverRule
+from wheelslim.verify.same.host_code import verify_host
+from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
+from wheelslim.verify.same.twins import Likeness, compare_cubins
 
 STAGE = "verify"
 

@@ -17,15 +17,14 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import MalformedError, VerificationError, in_member
+from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import OpenFile, Span, write_file
 from wheelslim.support.workers import Workers
-from wheelslim.verify import archive
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
-from wheelslim.verify.hosts import added_requirements, imported_containers
+from wheelslim.verify.host_wheels import added_requirements, imported_containers
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier
-from wheelslim.verify.naming import FileName, Naming, check_renamed_metadata, expected_naming
-from wheelslim.verify.proof import Verification
-from wheelslim.verify.reader import read_image
+from wheelslim.verify.read.library import read_image
+from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import (
     HostRequest,
     InputWheel,
@@ -33,8 +32,9 @@ from wheelslim.verify.request import (
     LibraryRequest,
     WheelRequest,
 )
+from wheelslim.verify.same import members
+from wheelslim.verify.same.naming import FileName, Naming, check_renamed_metadata, expected_naming
 from wheelslim.verify.zip_rules import check_zip, is_bomb
-from wheelslim.verify.zips import Zip
 
 _BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
 _READ_FAULTS = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, ValueError, MalformedError)
@@ -64,7 +64,7 @@ class _Output(NamedTuple):
     request: WheelRequest
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
-    hashes: Mapping[str, archive.Listed]
+    hashes: Mapping[str, members.Listed]
 
 
 @contextmanager
@@ -156,8 +156,8 @@ class Verifier:
         if is_bomb(wheel) and not is_bomb(self._input):
             raise VerificationError("PyPI would take it for a zip bomb")
         naming = expected_naming(self._input, self._source.file_name, request.file_name)
-        names = archive.check_listing(self._input, wheel, naming, request)
-        hashes = archive.read_record(wheel, naming.dist_info)
+        names = members.check_listing(self._input, wheel, naming, request)
+        hashes = members.read_record(wheel, naming.dist_info)
         return _Output(wheel, request, naming, names, hashes)
 
     def _read_members(self, output: _Output, copies: ExitStack) -> list[_Library]:
@@ -165,7 +165,7 @@ class Verifier:
         found = self._workers.map(
             STAGE,
             lambda batch: [self._read_member(name, output, copies) for name in batch],
-            list(archive.in_batches(output.names, sizes)),
+            list(members.in_batches(output.names, sizes)),
             # Streaming holds little. The size still counts, so that large members start first.
             lambda batch: sum(sizes[name] for name in batch) // 1024,
         )
@@ -182,11 +182,11 @@ class Verifier:
         built = request.built.get(name) if edited else None
         with in_member(path):
             if own and built:
-                digest = archive.read_member(wheel, path, hashes.get(path), None)
+                digest = members.read_member(wheel, path, hashes.get(path), None)
                 if digest == self._built_digest(built):
                     return _Library(name, self._original(name), built, digest, own)
             copy = self._new_path() if edited else None
-            digest = archive.read_member(wheel, path, hashes.get(path), copy)
+            digest = members.read_member(wheel, path, hashes.get(path), copy)
             is_metadata = name == f"{naming.old_dist_info}/METADATA"
             if is_metadata and request.as_host:
                 added_requirements(self._input.read(name), wheel.read(path), request.as_host)
@@ -206,10 +206,10 @@ class Verifier:
             return True
         if name in output.request.written and not (is_own and base in ("METADATA", "WHEEL")):
             return digest == hashlib.sha256(output.request.written[name]).digest()
-        if archive.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
+        if members.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
             return True
         if name not in self._digests:
-            self._digests[name] = archive.read_member(self._input, name, None, None)
+            self._digests[name] = members.read_member(self._input, name, None, None)
         return digest == self._digests[name]
 
     def _original(self, name: str) -> Span:

@@ -8,7 +8,7 @@ import zipfile
 from collections import Counter
 
 from wheelslim.errors import VerificationError
-from wheelslim.verify.zips import Zip, raw_name
+from wheelslim.verify.read.zips import Zip, raw_name
 
 _DIRECTORY_ROW_SIZE = 46
 _END = struct.Struct("<4s6xHIIH")  # the directory's count, size and offset, the comment's size

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from wheelslim.cli.render.layout import clipped, file_names, line_width, more_rows, wrapped
-from wheelslim.reports.advice import BuildChange, UnreachableCode
-from wheelslim.reports.show import ShowReport, Suggestion
+from wheelslim.reports.show import BuildChange, ShowReport, Suggestion, UnreachableCode
 from wheelslim.support.sizes import human
 
 NEXT_STEPS = "What to do next, least harm first (estimates, which do not add up)"

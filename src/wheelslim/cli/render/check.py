@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheelslim.cli.render.layout import (
-    wrapped,
-)
+from wheelslim.cli.render.layout import wrapped
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.check import CheckReport
 from wheelslim.support.sizes import exact

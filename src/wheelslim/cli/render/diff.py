@@ -15,8 +15,8 @@ from wheelslim.cli.render.layout import (
     table,
     wrapped,
 )
+from wheelslim.reports.base import GpuChange, Standing
 from wheelslim.reports.diff import Change, DiffReport
-from wheelslim.reports.gpus import GpuChange, Standing
 
 _LIST_ROWS = 10
 

@@ -15,7 +15,7 @@ from wheelslim.cli.render.layout import (
     status,
     wrapped,
 )
-from wheelslim.reports.gpus import Gap, GpuStanding
+from wheelslim.reports.base import Gap, GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport
 from wheelslim.support.wording import counted
 

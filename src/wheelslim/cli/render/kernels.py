@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from wheelslim.cli.render.layout import line_width, shortened, table
 from wheelslim.cli.terminal import printable
-from wheelslim.reports.kernels import KernelTable
+from wheelslim.reports.show import KernelTable
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import counted
 

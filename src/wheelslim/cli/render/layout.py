@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,8 @@ from pathlib import PurePosixPath
 from typing import Protocol, TypeVar
 
 from wheelslim.cli.terminal import printable
-from wheelslim.reports.gpus import Standing
+from wheelslim.errors import SizeError, WheelslimError
+from wheelslim.reports.base import Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import counted
 
@@ -148,3 +150,17 @@ def gpu_runs(
 
 def sizes(before: int, after: int) -> str:
     return f"{human(before)} -> {human(after)} ({(after - before) / max(before, 1):+.0%})"
+
+
+def error_lines(error: WheelslimError) -> Iterator[str]:
+    # Only the message's own line breaks count; one in a name is escaped.
+    place = printable(str(error).removesuffix(error.message))
+    yield from f"wheelslim: error: {place}{error.message}".split("\n")
+    if isinstance(error, SizeError) and error.remedies:
+        yield "These options fit:"
+        for remedy in error.remedies:
+            yield f"  {human(remedy.size):>10}  {shlex.join(remedy.flags)}"
+            for cost in remedy.costs:
+                yield from wrapped(cost, " " * 14)
+    if error.hint:
+        yield f"hint: {error.hint}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from wheelslim.cli.render.layout import table, wrapped
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.cli.terminal import printable
-from wheelslim.reports.gpus import GpuChange
+from wheelslim.reports.base import GpuChange
 from wheelslim.reports.split import Install, Release, SplitReport
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import counted

@@ -16,7 +16,7 @@ from wheelslim.cli.render.layout import (
     wrapped,
 )
 from wheelslim.cli.terminal import printable
-from wheelslim.reports.gpus import GpuChange
+from wheelslim.reports.base import GpuChange
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, exact, human
 from wheelslim.support.wording import counted, spell_kernels

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheelslim.cli.render.layout import (
-    status,
-    wrapped,
-)
+from wheelslim.cli.render.layout import status, wrapped
 from wheelslim.cli.render.release import release_lines
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.reports.split import SplitReport

@@ -1,1 +1,0 @@
-"""Work out what the reports say, from inventories, plans and finished builds."""

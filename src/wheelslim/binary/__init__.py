@@ -1,1 +1,0 @@
-"""Host libraries, ELF and PE: where things lie in them, and edits of their layout."""

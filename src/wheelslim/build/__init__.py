@@ -1,1 +1,0 @@
-"""Build and publish: carry a plan out, and give the verified files their names."""

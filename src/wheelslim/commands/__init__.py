@@ -1,0 +1,1 @@
+"""The five commands, each with the analysis behind its report."""

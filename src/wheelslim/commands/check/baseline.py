@@ -1,0 +1,95 @@
+"""The findings of `check --baseline`, which compares with an earlier build of other code.
+
+Kernels and fatbins come and go between builds, so only each GPU's standing is compared.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from wheelslim.commands.check.comparison import revealed_drivers
+from wheelslim.commands.show.alternatives import Alternatives, rank
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.gpus.targets import Gpu
+from wheelslim.options.model import Growth
+from wheelslim.reports.base import Standing
+from wheelslim.reports.check import Finding
+from wheelslim.support.sizes import exact
+from wheelslim.support.wording import counted
+
+
+def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Finding]:
+    """A finding if the size rose by more than --max-growth."""
+    if after - before > allowed.size + allowed.share * before:
+        share = (after - before) / max(before, 1)
+        message = f"it grew by {exact(after - before)}, or {share:.1%}; {allowed.text} is allowed"
+        yield Finding("growth", None, message)
+
+
+def standing_findings(before: Coverage, after: Coverage) -> Iterator[Finding]:
+    """The GPUs that are served worse or need a newer driver, by library where it has one name."""
+    by_name = {name: code for code in after.codes if code.kept for name in code.library.names}
+    libraries = [
+        _Pair(code.library.name, before.only(code), after.only(by_name[code.library.name]))
+        for code in before.codes
+        if code.library.name in by_name
+    ]
+    whole = _Pair(None, before, after)
+    found: dict[Finding, list[Gpu]] = defaultdict(list)
+    for gpu in before.listed_gpus():
+        findings = list(filter(None, (library.compare(gpu) for library in libraries)))
+        for finding in findings or filter(None, [whole.compare(gpu)]):
+            found[finding].append(gpu)
+    for finding, gpus in found.items():
+        message = f"{finding.message}, on {'; '.join(map(str, gpus))}"
+        yield Finding(finding.check, finding.member, message)
+
+
+class _Pair:
+    """A library, or with no member the whole input, in both builds."""
+
+    def __init__(self, member: str | None, before: Coverage, after: Coverage) -> None:
+        self.member, self.before, self.after = member, Alternatives(before), Alternatives(after)
+        self.revealed = revealed_drivers(before, after)
+
+    @cached_property
+    def _before_without_twins(self) -> Alternatives:
+        return Alternatives(self.before.coverage.without_twins())
+
+    def compare(self, gpu: Gpu) -> Finding | None:
+        was, now = self.before.standing(gpu), self.after.standing(gpu)
+        is_older = (
+            was.status == now.status == "native"
+            and _newest(now) < _newest(was)
+            and _newest(now) < _newest(self._before_without_twins.standing(gpu))
+        )
+        if is_older or rank(now) < rank(was) or _has_slipped(was, now):
+            message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
+            return Finding("gpu", self.member, message)
+        if was.driver and (now.driver or 0) > was.driver and now.driver not in self.revealed:
+            message = f"driver {now.driver} is needed, where {was.driver} was enough"
+            return Finding("driver", self.member, message)
+        return None
+
+
+def _newest(standing: Standing) -> int:
+    """The highest architecture among the cubins that are loaded."""
+    return max(map(int, re.findall(r"sm_(\d+)", " ".join(standing.targets))), default=0)
+
+
+def _has_slipped(was: Standing, now: Standing) -> bool:
+    """Whether fatbins that ran are missing, or that were native need JIT."""
+    lost = now.missing > was.missing and now.native + now.jit < was.native + was.jit
+    slower = now.jit > was.jit and now.native < was.native
+    return was.status == now.status and (lost or slower)
+
+
+def _loads(standing: Standing) -> str:
+    if not standing.targets:
+        return "nothing"
+    details = [f"{counted(standing.jit, 'fatbin')} by JIT"] if standing.jit else []
+    details += [f"no code in {counted(standing.missing, 'fatbin')}"] if standing.missing else []
+    return ", ".join(standing.targets) + (f" ({', '.join(details)})" if details else "")

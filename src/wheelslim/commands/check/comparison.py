@@ -1,0 +1,113 @@
+"""The findings of `check --against`: what an input has lost beside its original."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain, repeat
+
+from wheelslim.commands.check.soundness import DecodedInput
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import NO_SERVICE, Service
+from wheelslim.gpus import drivers
+from wheelslim.gpus.targets import Gpu
+from wheelslim.reports.base import Standing
+from wheelslim.reports.check import Finding
+from wheelslim.support.wording import counted
+
+
+def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
+    """The GPUs that are served worse, or need a newer driver."""
+    by_name = {name: code for code in after.codes for name in code.library.names}
+    pairs = [(None, before, after)] + [
+        (code.library.name, before.only(code), after.only(by_name[code.library.name]))
+        for code in before.codes
+        if code.library.name in by_name
+    ]
+    raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
+    distinct = cache(lambda: before.without_twins(after.targets()))
+    for gpu in before.listed_gpus():
+        # Finding twins decodes cubins, so only a GPU that seems to be worse off asks for them.
+        if _is_worse(before, after, gpu) and _is_worse(distinct(), after, gpu):
+            was, now = _loads(before.standing(gpu)), _loads(after.standing(gpu))
+            yield Finding(
+                "gpu", None, f"{gpu} is served worse: it loaded {was}, and now loads {now}"
+            )
+            continue
+        for member, old, new in pairs:
+            if rise := _driver_rise(old, new, gpu):
+                raised[member].setdefault(rise, []).append(gpu)
+    for member, rises in raised.items():
+        for (had, needs), gpus in rises.items() if member or len(raised) == 1 else ():
+            message = f"driver {needs} is needed, where {had or 'an older one'} was enough"
+            yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
+
+
+def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
+    services = zip(_ranked(before, gpu), chain(_ranked(after, gpu), repeat(NO_SERVICE)))  # noqa: B905
+    return any(new.regression_from(old) for old, new in services)
+
+
+def _ranked(coverage: Coverage, gpu: Gpu) -> list[Service]:
+    """The fatbins of two wheels can't be paired by place, so they are paired by rank."""
+    services = (service for service in coverage.services(gpu) if service.level)
+    return sorted(services, key=lambda s: (s.level, s.native_share, s.number), reverse=True)
+
+
+def _loads(standing: Standing) -> str:
+    if not standing.targets:
+        return "nothing"
+    fatbins = counted(standing.native + standing.jit, "fatbin")
+    by_jit = f" ({standing.jit:,} by JIT)" if standing.jit else ""
+    return f"{', '.join(standing.targets)} in {fatbins}{by_jit}"
+
+
+def _driver_rise(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[int, int] | None:
+    """The old and new driver, if any fatbin needs a newer one on `gpu`."""
+    had, needs = (
+        sorted((service.driver for service in side.services(gpu) if service.runs), reverse=True)
+        for side in (before, after)
+    )
+    revealed = revealed_drivers(before, after)
+    pairs = zip(had, needs, strict=False)
+    return next(((old, new) for old, new in pairs if new > old and new not in revealed), None)
+
+
+def revealed_drivers(before: Coverage, after: Coverage) -> set[int]:
+    """The drivers of toolkits that were unknown before and can be read now: no new demand."""
+    return set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else set()
+
+
+def _toolkits(coverage: Coverage) -> set[int]:
+    return {located.container.toolkit for code in coverage.codes for located in code.kept}
+
+
+def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
+    """Each slice that a GPU could load, or that is not understood, has to be somewhere still.
+
+    A cubin also survives in the twin that its GPU falls back to.
+    """
+    present = {(slice_.target, digest) for slice_, digest in after.fingerprints.items()}
+    for code in before.coverage.codes:
+        alive = code.loaded_by(before.coverage.gpus)
+        gone = {
+            slice_
+            for slice_ in code.slices()
+            if (slice_ in alive or slice_.opaque) and slice_ in before.fingerprints
+            if (slice_.target, before.fingerprints[slice_]) not in present
+        }
+        if gone:
+            (distinct,) = before.coverage.only(code).without_twins(after.coverage.targets()).codes
+            gone &= set(distinct.slices())
+        lost = Counter(slice_.label for slice_ in code.slices() if slice_ in gone)
+        for label, count in lost.items():
+            message = f"{counted(count, f'{label} slice')} of the original did not survive"
+            yield Finding("survival", code.library.name, message)
+    missing = Counter[str]()
+    for side, sign in ((before, 1), (after, -1)):
+        for unmanaged in side.inventory.unmanaged:
+            missing[unmanaged.label] += sign * unmanaged.count
+    for label, count in (+missing).items():
+        objects = counted(count, f"{label} code object")
+        yield Finding("survival", None, f"{objects} outside fatbins did not survive")

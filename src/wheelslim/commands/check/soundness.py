@@ -1,0 +1,83 @@
+"""The findings of `check` about one input by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.errors import MalformedError, VerificationError
+from wheelslim.formats.containers import Slice
+from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.packages.base import WheelSource
+from wheelslim.packages.wheel.metadata import naming_faults
+from wheelslim.packages.wheel.names import escaped
+from wheelslim.reports.check import Finding
+from wheelslim.support.workers import Workers
+from wheelslim.verify.judges import pypi
+from wheelslim.verify.read.library import read_image
+from wheelslim.verify.same.content import fingerprint
+
+
+class DecodedInput(NamedTuple):
+    """An input whose slices have all been decoded."""
+
+    inventory: Inventory
+    coverage: Coverage
+    fingerprints: Mapping[Slice, bytes]  # of the slices that decode; empty unless asked for
+    findings: tuple[Finding, ...]  # the slices that do not
+
+
+def decode_all(inventory: Inventory, workers: Workers, identify: bool) -> DecodedInput:
+    """Decode every slice, and with `identify`, take its fingerprint."""
+    fingerprints = {}
+
+    def decode(batch: Batch) -> Finding | None:
+        try:
+            for slice_, content in batch.decoded():
+                fingerprints[slice_] = fingerprint(content) if identify else b""
+        except MalformedError as error:
+            return Finding("slice", batch.library.name, str(error))
+        return None
+
+    findings = workers.map("check", decode, inventory.batches(), Batch.memory)
+    return DecodedInput(
+        inventory, Coverage.of(inventory), fingerprints, tuple(filter(None, findings))
+    )
+
+
+def wheel_findings(source: WheelSource, digests: Mapping[str, bytes]) -> Iterator[Finding]:
+    """What is wrong with RECORD, and what PyPI would refuse."""
+    for name, problem in source.record_audit(digests).problems.items():
+        yield Finding("record", name, f"in RECORD, it {problem}")
+    for fault in naming_faults(source.archive):
+        yield Finding("zip", fault.member, fault.message)
+    for member, rule in pypi.zip_violations(source.archive.data):
+        yield Finding("zip", member, f"PyPI refuses it: {rule}")
+    if pypi.bomb_shortfall(source.size, source.installed_size):
+        yield Finding(
+            "zip", None, "PyPI refuses it: it unpacks to over 64 MiB and 50 times its size"
+        )
+
+
+def layout_findings(inventory: Inventory) -> Iterator[Finding]:
+    """The libraries that a loader would refuse."""
+    for library in inventory.libraries:
+        faults = [library.fault] if library.fault else []
+        if library.host and library.host.loaded_span:
+            try:
+                faults = read_image(library.data).faults
+            except VerificationError as error:
+                faults = [error.message]
+        yield from (Finding("layout", library.name, fault) for fault in dict.fromkeys(faults))
+
+
+def is_device_wheel(inventory: Inventory, device_name: str | None) -> bool:
+    """Whether `split --naming extras` made it to hold device code. Its host is judged for it."""
+    if not isinstance(inventory.source, WheelSource):
+        return False
+    if inventory.libraries:
+        return all(library.is_device_library for library in inventory.libraries)
+    # One that only requires its parts has no library to tell it by.
+    project = escaped(inventory.source.path.name.partition("-")[0])
+    return project == escaped(device_name) if device_name else project.endswith("_device")

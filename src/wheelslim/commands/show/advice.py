@@ -1,0 +1,111 @@
+"""What `show` suggests running next, with the size that each command would leave."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, get_args
+
+from wheelslim.coverage.device_code import Regression
+from wheelslim.errors import InputError
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.targets import Target
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.options.model import Slimming
+from wheelslim.plan.groups import default_lists
+from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import make_plan
+from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.reports.show import Harm, Suggestion
+from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.fit import TRADEOFFS, drop_flags
+from wheelslim.support.sizes import PYPI_LIMIT, as_option
+
+WORTH_SUGGESTING = 0.01  # of the input's size
+_HARMS: dict[Regression, Harm] = {
+    Regression.NONE: "none",
+    Regression.OLDER: "speed",
+    Regression.JIT: "speed",
+    Regression.LOST: "gpu",
+}
+
+
+class Advice(NamedTuple):
+    """What dropping each target saves beyond a plain repair, and the commands worth running."""
+
+    savings: Mapping[Target, int]
+    suggestions: tuple[Suggestion, ...]
+
+
+def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Slimming) -> Advice:
+    """Weigh a plain repair, a split, each trade-off and the loss of each target."""
+    plain = make_plan(inventory, Slimming())
+    # A repair never grows a wheel, though on a small one the estimate may.
+    excess = max(0, estimates.predict(plain) - size)
+    repaired = estimates.predict(plain) - excess
+    required = {gpu for spec in _kept_gpus(configured) for gpu in spec.gpus}
+
+    def suggestion(
+        flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
+    ) -> Suggestion:
+        left = estimates.predict(plan) - excess
+        saving = (repaired if flags else size) - left
+        return Suggestion(_command(inventory, "repair", *flags), saving, left, tuple(costs), harm)
+
+    found, savings = [suggestion((), plain, (), "none")], {}
+    limit = configured.max_size or PYPI_LIMIT
+    if size > limit and inventory.source.is_zipped:
+        found += _split(plain, estimates, limit)
+    for tradeoff in TRADEOFFS:
+        plan = make_plan(inventory, tradeoff.apply(plain.slimming))
+        harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
+        found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
+    for target in plain.before.targets():
+        plan = make_plan(inventory, plain.slimming, given_up=frozenset({target}))
+        worse = regressions(plan)
+        harm = _HARMS[max(worse.values(), default=Regression.NONE)]
+        drop = suggestion(drop_flags(plan), plan, describe_regressions(plan), harm)
+        savings[target] = drop.saving
+        if not any(
+            gpu.includes(other) or other.includes(gpu) for gpu in required for other in worse
+        ):
+            found.append(drop)
+    worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
+    # The plain repair comes first whatever it saves, since the others are measured from it.
+    worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
+    return Advice(savings, tuple(worthwhile))
+
+
+def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:
+    for specs in (configured.defaults.require, configured.defaults.arch):
+        with suppress(InputError):  # the list names `native`, and this machine has no GPU
+            yield from specs
+
+
+def _command(inventory: Inventory, *words: str) -> str:
+    path = inventory.source.path
+    output = (
+        ["--in-place"] if path.is_dir() else [] if inventory.source.is_zipped else ["-w", "slim"]
+    )
+    return shlex.join(["wheelslim", *words, *output, str(path)])
+
+
+def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:
+    """Its size is that of the largest download for one group of GPUs."""
+    inventory = plain.inventory
+    try:
+        lists = default_lists(plain.after.targets(), plain.before.served_gpus(), ()).values()
+    except InputError:
+        return  # PTX alone is the same for every GPU
+    plans = (make_plan(inventory, plain.slimming.with_defaults(arch=arch)) for arch in lists)
+    if not (largest := max(map(estimates.predict, plans), default=0)):
+        return
+    # Only ELF libraries can give up their fatbins.
+    if (inventory.source.platform or "").startswith("win"):
+        flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
+    else:
+        flags = ["--naming", "extras", "--max-size", as_option(limit)]
+        cost = "a host wheel plus device wheels, and no GPU is lost"
+    saving = estimates.predict(plain) - largest
+    yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")

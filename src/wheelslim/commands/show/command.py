@@ -1,0 +1,133 @@
+"""Explain an input: where its bytes are, who can run it, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from wheelslim.commands.repair_report import opaque_notes
+from wheelslim.commands.show.advice import WORTH_SUGGESTING, advise
+from wheelslim.commands.show.alternatives import Alternatives
+from wheelslim.commands.show.build_flags import build_changes
+from wheelslim.commands.show.gaps import find_gaps
+from wheelslim.commands.show.spare_members import find_spare_members
+from wheelslim.commands.show.tiles import tiles_of
+from wheelslim.commands.show.unreachable import explain_unreachable
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.errors import concerning
+from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Library
+from wheelslim.inventory.unmanaged import describe
+from wheelslim.options.model import Options, Slimming
+from wheelslim.reports.base import GpuStanding
+from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
+from wheelslim.sizing.breakdown import codec_use, member_sizes, parts_of, target_costs
+from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.kernel_table import kernel_table
+from wheelslim.sizing.measure import measure
+from wheelslim.support.sizes import PYPI_LIMIT, human
+from wheelslim.support.workers import Progress
+from wheelslim.support.workspace import open_workspace
+
+LINK_LIMIT = 2**31
+_LINK_WARNING_SHARE = 0.75
+
+
+def show(
+    path: Path, options: Options, progress: Progress | None = None, for_page: bool = False
+) -> ShowReport:
+    """Explain an input. With --kernels, advice is left out unless a page needs it: it is slow."""
+    advises = for_page or not options.kernels
+    with concerning(path), open_workspace(options.jobs, progress) as workspace:
+        inventory = inspect_input(path, workspace, to_edit=advises)
+        advises &= not inventory.is_split  # it is the original that could be made smaller
+        slimming = Slimming() if advises else None
+        estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
+        coverage, parts = Coverage.of(inventory), parts_of(inventory, estimates)
+        size, alternatives = sum(part.zipped for part in parts), Alternatives(coverage)
+        report = ShowReport(
+            wheel=str(path),
+            size=size,
+            installed=inventory.source.installed_size,
+            limit=PYPI_LIMIT,
+            parts=tuple(parts),
+            members=tuple(member_sizes(inventory, estimates)),
+            targets=tuple(target_costs(inventory, estimates).values()),
+            libraries=tuple(_facts(code, alternatives) for code in coverage.codes),
+            gpus=tuple(
+                GpuStanding(gpu.id, gpu.names, alternatives.standing(gpu))
+                for gpu in coverage.listed_gpus()
+            ),
+            gaps=tuple(gap for own in alternatives.apart() for gap in find_gaps(own)),
+            compression=tuple(codec_use(inventory)),
+            suggestions=(),
+            kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
+            warnings=tuple(_warnings(inventory, estimates)),
+            unmanaged=tuple(
+                UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
+                for code in inventory.unmanaged
+            ),
+            unreachable=tuple(explain_unreachable(coverage, estimates)),
+            spare_members=tuple(find_spare_members(inventory, size * WORTH_SUGGESTING)),
+            tiles=tiles_of(inventory, estimates, size) if for_page else (),
+            device_files=tuple(map(str, inventory.device_files)),
+        )
+        return _with_advice(report, inventory, estimates, options.slimming) if advises else report
+
+
+def _with_advice(
+    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
+) -> ShowReport:
+    advice = advise(inventory, estimates, report.size, configured)
+    savings = {str(target): saving for target, saving in advice.savings.items()}
+    changes = build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
+    return replace(
+        report,
+        targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
+        suggestions=advice.suggestions,
+        build_changes=tuple(changes),
+    )
+
+
+def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
+    library, alone = code.library, alternatives.coverage.only(code)
+    gpus = alternatives.coverage.listed_gpus() if library.containers else []
+    return LibraryFacts(
+        library.name,
+        library.names[1:],
+        len(library.containers),
+        alone.oldest_driver(),
+        _loaded_span(library),
+        _fatbin_bytes(library),
+        tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
+        alternatives.of(code),
+    )
+
+
+def _loaded_span(library: Library) -> int:
+    return library.host.loaded_span if library.host else 0
+
+
+def _fatbin_bytes(library: Library) -> int:
+    return sum(located.size for located in library.own_containers())
+
+
+def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
+    yield from absent_device_code(inventory)
+    if unmanaged := [code for code in inventory.unmanaged if code.place != "device_wheel"]:
+        yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
+    for library in inventory.libraries:
+        if fault := library.fault or estimates.faults.get(library):
+            yield f"{library.name} is malformed: {fault}"
+        yield from (f"{library.name}: {note}" for note in opaque_notes(library))
+        if (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
+            yield (
+                f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
+                "which 32-bit relocations stop it from linking; "
+                f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
+                "Repair its objects before they are linked, or use -Xfatbin -compress-all, "
+                "--compress-mode=size, fewer -gencode targets, no -lineinfo, -mcmodel=large."
+            )

@@ -1,0 +1,106 @@
+"""Whole members that a wheel may not need: copies, debug files, archives, NVIDIA's libraries."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.base import FileSource
+from wheelslim.reports.show import SpareMembers
+from wheelslim.support.wording import counted
+
+_DEBUG_SUFFIXES = (".pdb", ".debug", ".dbg", ".dwp", ".dwo")
+_ARCHIVE_SUFFIXES = (".a", ".lib")
+# By the start of a library's name, the package that NVIDIA publishes it in. The first match counts.
+_PACKAGES = {
+    "cublas": "cublas", "cudart": "cuda-runtime", "cudnn": "cudnn", "cudss": "cudss",
+    "cufft": "cufft", "cufile": "cufile", "cupti": "cuda-cupti", "curand": "curand",
+    "cusolver": "cusolver", "cusparselt": "cusparselt", "cusparse": "cusparse", "nccl": "nccl",
+    "npp": "npp", "nvjitlink": "nvjitlink", "nvjpeg2k": "nvjpeg2k", "nvjpeg": "nvjpeg",
+    "nvrtc": "cuda-nvrtc", "nvshmem_host": "nvshmem",
+}  # fmt: skip
+# The packages of the toolkit itself have no suffix from CUDA 13 on. These are released apart.
+_ALWAYS_SUFFIXED = ("cudnn", "cudss", "cusparselt", "nccl", "nvjpeg2k", "nvshmem")
+# As in libcublasLt-1a2b3c4d.so.12, libcudnn_ops.so.9, libnppig.so.12 and cufft64_11.dll.
+_NVIDIA_LIBRARY = re.compile(
+    rf"(?:lib)?(?P<start>{'|'.join(_PACKAGES)})"
+    r"(?:lt|w|mg|-builtins|(?<=cudnn)_[a-z_]+|(?<=npp)[a-z]{1,4})?"
+    r"(?:(?:-[0-9a-f]{8})*\.so[.\d]*|64_[\d_]+(?:-[0-9a-f]+)?\.dll)"
+)
+
+
+def nvidia_package_of(member: str) -> str | None:
+    """For one of NVIDIA's own libraries, the middle of its package's name, such as "cublas"."""
+    match = _NVIDIA_LIBRARY.fullmatch(PurePosixPath(member).name.lower())
+    return _PACKAGES[match["start"]] if match else None
+
+
+def find_spare_members(inventory: Inventory, least: float) -> list[SpareMembers]:
+    """The groups of members that take more than `least` bytes, the largest first."""
+    if isinstance(inventory.source, FileSource):
+        return []
+    found = [*_copies(inventory), *_by_suffix(inventory), *_nvidia_libraries(inventory)]
+    return sorted((row for row in found if row.saving > least), key=lambda row: -row.saving)
+
+
+def _size(inventory: Inventory, names: Iterable[str]) -> int:
+    return sum(inventory.source.files[name].stored_size for name in names)
+
+
+def _copies(inventory: Inventory) -> Iterator[SpareMembers]:
+    by_digest = defaultdict(list)
+    for name, digest in inventory.digests.items():
+        by_digest[digest].append(name)
+    # On disk, equal files may be links to one another, which take no room.
+    for names in by_digest.values() if inventory.source.is_zipped else ():
+        yield SpareMembers(
+            "copies",
+            tuple(names),
+            _size(inventory, names[1:]),
+            f"keep one of {len(names):,} identical copies",
+            "the other names stop working; of a library, keep the one that is its SONAME",
+        )
+
+
+def _by_suffix(inventory: Inventory) -> Iterator[SpareMembers]:
+    def ending_in(suffixes: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in inventory.source.files if name.endswith(suffixes))
+
+    def change(names: tuple[str, ...], noun: str) -> str:
+        suffixes = sorted({name.rpartition(".")[2] for name in names})
+        flags = " ".join(f"--remove '*.{suffix}'" for suffix in suffixes)
+        return f"leave out {counted(len(names), noun)} with {flags}"
+
+    if names := ending_in(_DEBUG_SUFFIXES):
+        cost = "debuggers need the files from elsewhere"
+        yield SpareMembers(
+            "debug_files", names, _size(inventory, names), change(names, "debug file"), cost
+        )
+    if names := ending_in(_ARCHIVE_SUFFIXES):
+        cost = "other projects, and code that is compiled at run time, cannot link to them"
+        yield SpareMembers(
+            "static_archives", names, _size(inventory, names), change(names, "static archive"), cost
+        )
+
+
+def _nvidia_libraries(inventory: Inventory) -> Iterator[SpareMembers]:
+    source = inventory.source
+    if not source.is_zipped or source.path.name.lower().startswith("nvidia_"):
+        return
+    by_package = defaultdict(list)
+    for name in source.files:
+        if package := nvidia_package_of(name):
+            by_package[package].append(name)
+    toolkit = max((at.container.toolkit for _, at, _ in inventory.slices()), default=0)
+    for package, names in by_package.items():
+        suffix = f"-cu{toolkit or 'NN'}" * (toolkit < 13 or package in _ALWAYS_SUFFIXED)
+        yield SpareMembers(
+            "nvidia_library",
+            tuple(names),
+            _size(inventory, names),
+            f"depend on nvidia-{package}{suffix} instead of bundling it",
+            "tell auditwheel or delvewheel to exclude it, and load it from that package",
+        )

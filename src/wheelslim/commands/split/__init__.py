@@ -1,0 +1,1 @@
+"""`split`: share a wheel among several."""

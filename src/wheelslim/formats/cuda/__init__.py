@@ -1,0 +1,1 @@
+"""NVIDIA's fatbins, and the cubins and PTX in them."""

@@ -1,0 +1,170 @@
+"""NVIDIA's fatbin container."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.formats import codecs
+from wheelslim.formats.codecs import Codec
+from wheelslim.formats.containers import LTO_IR, Container, Slice
+from wheelslim.formats.cuda import cubin
+from wheelslim.gpus import drivers
+from wheelslim.gpus.targets import CAPABILITIES, NVIDIA, Target
+from wheelslim.support.spans import Span
+
+MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
+HEADER = struct.Struct("<8sQ")
+SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
+
+_PTX, _CUBIN, _LTO = 1, 2, 8
+CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
+CODEC_MASK = 0xA000
+_OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
+# 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
+_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_A | _SUFFIX_F
+
+_PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
+_INERT_PROBE_LIMIT = 16 * 2**10
+_TOOLKIT_PROBE_LIMIT = 32 * 2**20
+
+
+class SliceFields(NamedTuple):
+    """The first 64 bytes of a slice."""
+
+    kind: int
+    format: int
+    header_size: int
+    stored_size: int
+    compressed_size: int
+    options_offset: int
+    minor: int
+    major: int
+    architecture: int
+    name_offset: int
+    name_size: int
+    flags: int
+    key: int
+    content_size: int
+
+
+def slice_fields(header: bytes) -> SliceFields:
+    """The fixed part of a slice's header."""
+    return SliceFields._make(SLICE.unpack_from(header))
+
+
+@dataclass(frozen=True, eq=False)
+class Fatbin(Container):
+    """A fatbin. Each of its slices is compressed by itself."""
+
+    vendor = NVIDIA
+    alignment = 8
+
+    def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
+        return map(decode, slices)
+
+    def batches(self, slices: Sequence[Slice]) -> list[tuple[Slice, ...]]:
+        return [(slice_,) for slice_ in slices]
+
+
+def decode(slice_: Slice) -> bytes:
+    """A slice's code, decompressed."""
+    if slice_.opaque:
+        return slice_.payload.read()
+    try:
+        return codecs.decode(slice_.codec, slice_.payload.read(), slice_.content_size)
+    except MalformedError as error:
+        error.message += f" ({slice_.label})"
+        error.offset = slice_.payload.offset
+        raise
+
+
+def parse(data: Span) -> Fatbin:
+    """Read the fatbin that `data` starts with."""
+    magic, size = data.unpack(HEADER)
+    if magic != MAGIC:
+        raise MalformedError("no fatbin of a known version starts here", offset=data.offset)
+    span = data.part(0, HEADER.size + size)
+    slices, position = [], HEADER.size
+    while position < len(span):
+        slices.append(_parse_slice(span.part(position)))
+        position += slices[-1].size
+    return _probed(Fatbin(span, tuple(slices), _toolkit_from_headers(slices)))
+
+
+def _parse_slice(data: Span) -> Slice:
+    header = data.peek(0, 512)
+    if len(header) < SLICE.size or (fields := slice_fields(header)).header_size < SLICE.size:
+        raise MalformedError("a slice's header is too short", offset=data.offset)
+    stored = data.part(fields.header_size, fields.stored_size)
+    header = header[: fields.header_size] if fields.header_size <= 512 else b""
+    header = header or data.read(0, fields.header_size)
+    size = fields.header_size + fields.stored_size
+    flags = fields.flags
+    codec: Codec = "zstd" if flags & 0x8000 else "lz4" if flags & 0x2000 else "raw"
+    target = None
+    if fields.kind in (_PTX, _CUBIN) and fields.architecture:
+        suffix = "a" if flags & _SUFFIX_A else "f" if flags & _SUFFIX_F else ""
+        target = Target(NVIDIA, fields.architecture, fields.kind == _PTX, suffix)
+    version = (fields.major, fields.minor) if fields.kind == _PTX else None
+    if (opaque := _why_opaque(fields)) or codec == "raw":
+        return Slice(target, opaque, codec, size, len(stored), header, stored, version)
+    if not 0 < fields.compressed_size <= fields.stored_size:
+        raise MalformedError("a slice's compressed size does not fit it", offset=data.offset)
+    codecs.check_claim(fields.content_size)
+    payload = stored.part(0, fields.compressed_size)
+    return Slice(target, "", codec, size, fields.content_size, header, payload, version)
+
+
+def _why_opaque(fields: SliceFields) -> str:
+    if fields.kind not in (_PTX, _CUBIN):
+        return LTO_IR if fields.kind == _LTO else f"unknown kind {fields.kind:#x}"
+    if fields.flags & _OBFUSCATED or fields.key:
+        return "obfuscated"
+    both = _SUFFIX_A | _SUFFIX_F
+    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (CODEC_MASK, both)):
+        return f"unknown flags {fields.flags:#x}"
+    if fields.architecture not in CAPABILITIES:
+        return f"unknown architecture {fields.architecture}"
+    return "unaligned size" if (fields.header_size | fields.stored_size) % 8 else ""
+
+
+def _toolkit_from_headers(slices: Sequence[Slice]) -> int:
+    versions = [0]
+    for fields in (slice_fields(slice_.header) for slice_ in slices if not slice_.opaque):
+        if fields.kind == _PTX:
+            versions.append(drivers.toolkit_of_ptx((fields.major, fields.minor)))
+        elif (fields.major, fields.minor) >= (1, 8) and fields.architecture < 100:
+            versions.append(13)
+    return max(versions)
+
+
+def _probed(fatbin: Fatbin) -> Fatbin:
+    """Open small cubins for what the slices' headers do not say."""
+    cubins = [s for s in fatbin.slices if s.target and not s.target.virtual and not s.opaque]
+    if not cubins:
+        return fatbin
+    toolkit = fatbin.toolkit
+    smallest = min(cubins, key=lambda slice_: slice_.content_size)
+    if not toolkit and smallest.content_size <= _TOOLKIT_PROBE_LIMIT:
+        tables = cubin.read_tables(decode(smallest))
+        toolkit = cubin.toolkit(tables) if tables else 0
+    small = all(not s.opaque and s.content_size <= _INERT_PROBE_LIMIT for s in fatbin.slices)
+    return replace(fatbin, toolkit=toolkit, inert=small and all(map(_is_inert, fatbin.slices)))
+
+
+def _is_inert(slice_: Slice) -> bool:
+    content = decode(slice_)
+    if slice_.target and slice_.target.virtual:
+        return not _PTX_DEFINITION.search(content)
+    tables = cubin.read_tables(content)
+    return tables is not None and cubin.is_inert(tables)
+
+
+def is_plausible(fatbin: Fatbin) -> bool:
+    """The stricter test for a fatbin that no section name or wrapper vouches for."""
+    return all(slice_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)

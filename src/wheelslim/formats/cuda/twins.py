@@ -1,0 +1,114 @@
+"""Twins: cubins for two targets that hold the same instructions and data.
+
+A GPU whose cubin is a twin of the one that it would fall back to runs the same code without it.
+Everything counts as a difference, except what is known to name only the target or the tools.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import NamedTuple
+
+from wheelslim.formats.cuda import cubin
+from wheelslim.formats.elf.tables import Section, Tables
+
+_EM_CUDA = 190
+_TOOL_NOTE = b".note.nv.tkinfo"  # the versions and command lines of ptxas and nvlink
+_TARGET_NOTES = (b".note.nv.cuinfo", b".note.nv.cuver")
+_TARGET_IN_NOTE = slice(26, 28)  # the architecture of the PTX that the cubin was made from
+_KERNEL_ATTRIBUTES = b".nv.info."
+_ERRATUM_RECORD = b"\x01\x35\x00\x00"  # which sm_86 gives each kernel, and sm_89 does not
+_SUFFIX_RECORD = b"\x02\x09"  # in .nv.compat, where CUDA 13 says whether the target ends in `a`
+_SIZED_FORMAT = 4  # a record whose value is the length of a payload
+_EMPTY_KERNEL = b"11EmptyKernelI"  # as the template's name is mangled
+
+
+class _FlagLayout(NamedTuple):
+    """Where the ELF header's flags name the target."""
+
+    architecture_shift: int
+    target_bits: int  # the real architecture, the virtual one, and the `a` suffix
+
+
+# By the OS ABI and its version, which are bytes 7 and 8 of the file.
+_FLAG_LAYOUTS = {b"\x33\x07": _FlagLayout(0, 0xFF08FF), b"\x41\x08": _FlagLayout(8, 0xFF08)}
+
+
+def may_be_twins(size: int, other_size: int) -> bool:
+    """A test by decoded sizes alone. Twins differ by four bytes a kernel, notes and padding."""
+    return abs(size - other_size) <= 2048 + min(size, other_size) // 128
+
+
+def has_empty_kernel(content: bytes) -> bool:
+    """Whether a cubin may hold the kernel by whose architecture CUB picks its launch shapes.
+
+    The linker keeps one such kernel for all objects. So a twin that holds it may go only
+    if no cubin of its target stays in the wheel.
+    """
+    return _EMPTY_KERNEL in content
+
+
+def twin_digest(content: bytes) -> bytes | None:
+    """A digest that twins share, and that stripping does not change. None if not understood."""
+    tables = cubin.read_tables(content)
+    if not tables or tables.header.machine != _EM_CUDA:
+        return None
+    header, view = tables.header, memoryview(content)
+    if not (layout := _FLAG_LAYOUTS.get(header.ident[7:9])):
+        return None
+    major = (header.flags >> layout.architecture_shift & 0xFF) // 10
+    header = header._replace(flags=header.flags & ~layout.target_bits, phoff=0, shoff=0)
+    digest, rows = hashlib.sha256(b"%d" % major + tables.header_row.pack(*header)), []
+    for name, section in zip(tables.names, tables.sections, strict=True):
+        size = section.size
+        if name == _TOOL_NOTE or cubin.is_debug_section(name):
+            size = 0
+        elif section.type not in cubin.BYTELESS_TYPES:
+            data = _telling_bytes(name, view[section.offset : section.end])
+            if data is None or section.end > len(content):
+                return None
+            digest.update(data)
+            size = len(data)
+        rows.append(section._replace(offset=0, size=size))
+    digest.update(tables.pack_sections(rows) + _segments(tables, rows))
+    return digest.digest()
+
+
+def _telling_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
+    """A section's bytes, less those that differ between twins."""
+    if name.startswith(_KERNEL_ATTRIBUTES):
+        return _without_record(bytes(data), _ERRATUM_RECORD)
+    if name == b".nv.compat":
+        return _without_record(bytes(data), _SUFFIX_RECORD)
+    if name in _TARGET_NOTES:
+        return bytes(data[: _TARGET_IN_NOTE.start]) + data[_TARGET_IN_NOTE.stop :]
+    return data
+
+
+def _without_record(records: bytes, unwanted: bytes) -> bytes | None:
+    """None if the records do not add up. A payload may hold the same bytes, so they are walked."""
+    kept, start, position = [], 0, 0
+    while position + 4 <= len(records):
+        if records[position] == _SIZED_FORMAT:
+            position += records[position + 2] | records[position + 3] << 8
+        elif records.startswith(unwanted, position):
+            kept.append(records[start:position])
+            start = position + 4
+        position += 4
+    return b"".join([*kept, records[start:]]) if position == len(records) else None
+
+
+def _segments(tables: Tables, compared: list[Section]) -> bytes:
+    """Segments by the sections that they hold, since their sizes include shifting padding."""
+    described = []
+    for segment in tables.segments:
+        held = [
+            index
+            for index, section in enumerate(tables.sections)
+            if segment.offset <= section.offset < segment.end
+            and compared[index].size
+            and section.type not in cubin.BYTELESS_TYPES
+        ]
+        beyond_file = segment.memory_size - segment.file_size
+        described.append((segment._replace(offset=0, file_size=0, memory_size=beyond_file), held))
+    return repr(described).encode()

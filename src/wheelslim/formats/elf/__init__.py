@@ -1,0 +1,1 @@
+"""ELF libraries, programs and objects."""

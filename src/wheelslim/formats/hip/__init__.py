@@ -1,0 +1,1 @@
+"""Clang's offload bundles, which hold AMD's device code."""

@@ -1,0 +1,118 @@
+"""The kernels in a slice, and their names as people wrote them."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.formats.containers import Slice
+from wheelslim.formats.cuda import cubin, stubs
+from wheelslim.formats.elf.tables import SHT_SYMTAB, Tables, string_at
+from wheelslim.gpus.targets import AMD, Target
+
+# No demangler has wheels for every platform. These are the markers of our dependencies.
+if sys.version_info < (3, 11):
+    from pydemumble import demangle as _demangle
+elif sys.platform == "win32" and platform.machine() == "ARM64":
+    from demangle import demangle as _demangle
+else:
+    from pycxxfilt import demangle as _demangle
+
+_FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
+_PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
+_BRACKET = re.compile(r"[<>()]|[^<>()]+")
+# CUB and Thrust spell the version and targets of each build into an inline namespace.
+_ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V|CUB|THRUST)_\d\w*::")
+_LONGEST_NAME = 2**16
+
+
+class KernelCode(NamedTuple):
+    """One kernel in one slice."""
+
+    size: int  # of its code, before compression
+    works: bool | None  # False for a stub, None where that is not known
+
+
+def kernels_in(slice_: Slice, content: bytes) -> dict[str, KernelCode]:
+    """The kernels of a decoded slice, by mangled name."""
+    if slice_.opaque or not slice_.target:
+        return {}
+    if slice_.target.virtual:
+        found = _ptx_kernels(content)
+    else:
+        tables = cubin.read_tables(content)
+        try:
+            found = _elf_kernels(tables, memoryview(content), slice_.target) if tables else {}
+        except MalformedError:
+            found = {}
+    return {name.decode("utf-8", "replace"): code for name, code in found.items() if code.size}
+
+
+def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
+    starts = [(match.start(), match[1]) for match in _PTX_ENTRY.finditer(ptx)]
+    found = {}
+    for (start, name), (following, _) in pairwise([*starts, (len(ptx), b"")]):
+        function = ptx.find(b".func ", start, following)
+        sections = ptx.find(b".section", start, following)
+        limit = min(offset for offset in (function, sections, following) if offset >= 0)
+        # Inline assembly has braces of its own, so the last one ends the kernel.
+        end = ptx.rfind(b"\n}", start, limit)
+        if end >= 0 and ptx.find(b"{", start, end) >= 0:
+            found[name] = KernelCode(end + 2 - start, stubs.ptx_works(ptx, start, end))
+    return found
+
+
+def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[bytes, KernelCode]:
+    amd, found = target.vendor == AMD, {}
+    for index, table in enumerate(tables.sections):
+        if table.type != (_DYNSYM if amd else SHT_SYMTAB):
+            continue
+        strings = tables.content(table.link)
+        for symbol in tables.symbols(index):
+            if symbol.info & 0xF != _FUNCTION or not 0 < symbol.section < len(tables.sections):
+                continue
+            if amd or symbol.other & _CUDA_ENTRY:
+                section = tables.sections[symbol.section]
+                start = section.offset + (symbol.value - section.address if amd else 0)
+                size = symbol.size if amd else section.size
+                works = stubs.machine_code_works(target, content[start : start + size])
+                found[string_at(strings, symbol.name)] = KernelCode(size, works)
+    return found
+
+
+@lru_cache(maxsize=2**14)
+def demangle(name: str) -> str:
+    """A kernel's name as it was written. One that is not understood comes back as it is."""
+    # nvcc puts a prefix before the mangled name of a static kernel in relocatable code.
+    start = name.find("_Z") if name.startswith("__nv_static_") else 0
+    mangled = name[max(start, 0) :]
+    if not mangled.startswith("_Z") or len(mangled) > _LONGEST_NAME:
+        return name
+    try:
+        return str(_demangle(mangled) or name)
+    except ValueError:
+        return name
+
+
+def without_build_namespaces(demangled: str) -> str:
+    """A name that stays the same when the list of targets, or the version of CUB, changes."""
+    return _ABI_NAMESPACE.sub("", demangled)
+
+
+@lru_cache(maxsize=2**14)
+def template_of(name: str) -> str:
+    """`void ns::scale<float>(float*)` belongs to the template `ns::scale`."""
+    depth, outside = 0, []
+    for token in _BRACKET.findall(demangle(name).replace("(anonymous namespace)", "{anonymous}")):
+        if token in ("<", "("):
+            depth += 1
+        elif token in (">", ")"):
+            depth = max(0, depth - 1)
+        elif not depth:
+            outside.append(token)
+    return without_build_namespaces("".join(outside)).removeprefix("void ").strip() or name

@@ -1,0 +1,1 @@
+"""Windows libraries and programs."""

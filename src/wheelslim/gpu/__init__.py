@@ -1,1 +1,0 @@
-"""Device code: targets, GPUs, fatbins, cubins and HIP bundles. Bytes in, bytes out."""

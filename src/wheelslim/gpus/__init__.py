@@ -1,0 +1,1 @@
+"""GPUs: the facts about them, lists of them, and which slice each one loads."""

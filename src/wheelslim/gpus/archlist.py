@@ -1,0 +1,202 @@
+"""Lists of GPUs and targets, in the spellings of nvcc, CMake, PyTorch, ROCm and shops."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from wheelslim.errors import InputError
+from wheelslim.gpus import products
+from wheelslim.gpus.targets import (
+    AMD,
+    CAPABILITIES,
+    FUTURE,
+    NEWEST,
+    NEXT_MAJOR,
+    NVIDIA,
+    Gpu,
+    Target,
+    amd_target,
+)
+
+_NUMBER = re.compile(
+    r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
+    r"(?P<suffix>[af]?)(?P<mode>-real|-virtual|\+ptx)?"
+)
+# As PyTorch reads them in TORCH_CUDA_ARCH_LIST.
+_GENERATIONS = {
+    "kepler": "3.5+PTX", "kepler+tesla": "3.7",
+    "maxwell": "5.0 5.2+PTX", "maxwell+tegra": "5.3", "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX", "volta+tegra": "7.2", "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX", "ampere+tegra": "8.7", "ada": "8.9+PTX", "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX", "blackwell+tegra": "11.0", "rubin": "10.7+PTX",
+}  # fmt: skip
+# nvcc's sets. all-major also has a toolkit's oldest GPU, and both have PTX for GPUs to come.
+_SETS = {
+    "all": (*CAPABILITIES, *FUTURE),
+    "all-major": (*(n for n in CAPABILITIES if n % 10 == 0 or n in (35, 75)), NEXT_MAJOR),
+}
+# The parts of nvcc's flags that name no code: in arch=compute_80,code=sm_80 no PTX is kept.
+_NVCC_SYNTAX = re.compile(
+    r"(?<![\w-])(?:--?(?:gencode|generate-code)\b=?"
+    r"|arch=compute_\d+[af]?(?=,\s*code=)|code=|--?(?:arch|gpu-architecture)[=\s]\s*(?=all))",
+    re.IGNORECASE,
+)
+_NATIVE = re.compile(r"(?<![\w-])(?:--?(?:arch|gpu-architecture)[=\s]\s*)?native(?![\w+-])", re.I)
+_QUOTING = re.compile(r"""[\[\]"'\\]""")
+_LONGEST_NAME = 5  # words
+
+
+@dataclass(frozen=True)
+class ArchSpec:
+    """One item of a list. It can be read as a GPU to serve, or as targets to drop."""
+
+    text: str
+    gpu: Gpu
+    real: bool = True
+    virtual: bool = False
+    suffix: str = ""
+    exact: bool = False  # sm_90 names one target, where 90 also covers 90a
+    optional: bool = False  # from "all": it counts only if the wheel serves its GPU
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPU, or with a family or generic target, the family."""
+        vendor, number, features = self.gpu
+        if vendor == AMD:
+            members = Target(AMD, number, suffix=self.suffix).processors
+            return tuple(Gpu(AMD, member, features) for member in members)
+        later = [n for n in CAPABILITIES if n > number and n // 10 == self.gpu.family]
+        return (self.gpu, *(Gpu(NVIDIA, n) for n in later if self.suffix == "f"))
+
+    def names(self, target: Target) -> bool:
+        """Whether dropping this entry drops the target."""
+        return (
+            (target.vendor, target.number) == self.gpu[:2]
+            and (self.virtual if target.virtual else self.real)
+            and (target.suffix == self.suffix or not (self.exact or self.suffix))
+            and set(self.gpu.features) <= set(target.features)
+        )
+
+
+def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]:
+    """The specs of a list, given as one text or as its items."""
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    if not _NATIVE.search(text):
+        return _parse(text)
+    others = _NATIVE.sub("", text)
+    return _WithNative(_parse(others) if re.search(r"\w", others) else ())
+
+
+class _WithNative(tuple[ArchSpec, ...]):
+    """A list that names `native`. The machine is asked only once the list is looked into.
+
+    A configuration file is checked whole, also for commands and machines that have no use for it.
+    """
+
+    def __iter__(self) -> Iterator[ArchSpec]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._specs[index]
+
+    def __contains__(self, spec: object) -> bool:
+        return spec in self._specs
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other)
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self)
+
+    def __eq__(self, other: object) -> bool:
+        return self._specs == (tuple(other) if isinstance(other, tuple) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._specs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @cached_property
+    def _specs(self) -> tuple[ArchSpec, ...]:
+        from wheelslim.gpus.native import native_gpus
+
+        gpus = native_gpus()
+        # Beside an NVIDIA card, a CPU's built-in AMD graphics need not be served.
+        is_mixed = len({gpu.vendor for gpu in gpus}) > 1
+        own = (ArchSpec(gpu.id, gpu, exact=gpu.vendor == AMD, optional=is_mixed) for gpu in gpus)
+        return (*super().__iter__(), *own)
+
+
+def _parse(text: str) -> tuple[ArchSpec, ...]:
+    specs: list[ArchSpec] = []
+    for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
+        words = products.trimmed(group).split()
+        while words:
+            if numbers := _SETS.get(words[0].lower()):
+                word = words.pop(0)
+                specs += (ArchSpec(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
+                continue
+            words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
+            count, spec = _first_spec(words)
+            specs.append(spec)
+            del words[:count]
+    if not specs:
+        raise InputError("the list of architectures is empty")
+    return tuple(specs)
+
+
+def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
+    """The specs that count for a wheel which serves these GPUs."""
+    return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
+
+
+def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
+    # Names such as "RTX 4090" hold spaces, so try the longest run of words first.
+    for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
+        text = " ".join(words[:count])
+        joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
+        if not joins_numbers and (gpu := products.gpu_named(text)):
+            return count, ArchSpec(text, gpu, exact=gpu.vendor == AMD)
+    word = words[0]
+    if spec := _numbered(word):
+        return 1, spec
+    if target := amd_target(word.lower()):
+        gpu = Gpu(AMD, target.number, target.features)
+        return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
+    names = ("native", *products.BY_NAME, *map(str.title, _GENERATIONS))
+    known = {products.squeezed(name): name for name in names}
+    close = difflib.get_close_matches(products.squeezed(word), known, n=1)
+    guess = f"Did you mean {known[close[0]]}? " if close else ""
+    raise InputError(
+        f"{word!r} is not a known GPU or architecture",
+        hint=f"{guess}Examples: A100, 8.6, sm_90a, compute_90, 80-real, 8.0+PTX, gfx942.",
+    )
+
+
+def _numbered(word: str) -> ArchSpec | None:
+    match = _NUMBER.fullmatch(word.lower())
+    if not match or (match["prefix"] and match["mode"]):
+        return None
+    number = int(match["number"] or match["major"] + match["minor"])
+    if number not in CAPABILITIES and not NEWEST < number < 200:
+        return None
+    prefix, mode = match["prefix"] or "", match["mode"]
+    only_virtual = prefix.startswith("compute") or mode == "-virtual"
+    both = mode == "+ptx" or not (prefix or mode or match["major"])
+    gpu = Gpu(NVIDIA, number)
+    return ArchSpec(
+        word, gpu, not only_virtual, only_virtual or both, match["suffix"], bool(prefix)
+    )

@@ -1,0 +1,189 @@
+"""Find checksum references: whatever holds a checksum or signature of a library's exact bytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.formats.elf.tables import MAGIC, Tables
+from wheelslim.inventory.digest_search import (
+    USUAL_ALGORITHMS,
+    DigestSearch,
+    FileDigests,
+    algorithms_named_in,
+)
+from wheelslim.inventory.library import Library
+from wheelslim.packages.base import Source
+from wheelslim.support.spans import Span, stream
+from wheelslim.support.workers import Workers
+
+_SUMS = r"(?:md5|sha\d*(?:[-_]\d+)?|b[23]|blake[23]\w?|crc(?:32)?|ck|check)(?:[-_]?sums?)?"
+_SIDECAR = re.compile(
+    rf"\.?(.+?)\.(?:{_SUMS}|hmac|chk|hash|digest|sums?|sig|sign|asc|p7s|minisig|sigstore)"
+    r"(?:\.txt|\.json)?",
+    re.IGNORECASE,
+)
+_SBOM = re.compile(r"\.dist-info/sboms/|\.(?:cdx|spdx)(?:\.\w+)?$|(?:^|[/_.-])s?bom\.\w+$", re.I)
+# Strings that only a module with a FIPS integrity test holds.
+_SELF_TESTS = {
+    (b"OSSL_provider_init", b"module-mac"): "OpenSSL's FIPS provider",
+    (b"OSSL_provider_init", b"Module_Integrity"): "OpenSSL's FIPS provider",
+    (b"FIPS_incore_fingerprint",): "OpenSSL's FIPS object module",
+    (b"BORINGSSL_integrity_test",): "the FIPS module of BoringSSL and AWS-LC",
+    (b".note.fdo.integrity",): "libgcrypt in FIPS mode",
+}
+_LIST = re.compile(
+    r"(?:.*[-_.])?(?:(?:md5|sha\d*|b[23]|ck|check)[-_]?sums?|hashes|digests)(?:\.\w+)?",
+    re.IGNORECASE,
+)
+_WORD = re.compile(rb"[^\s/\\*\"',:=()]+")
+_LARGEST_LIST = 64 * 2**20
+
+
+class Vouchers(NamedTuple):
+    """By library member: why it must keep its bytes, and the SBOM that lists its digest."""
+
+    binding: dict[str, str]
+    sboms: dict[str, str]
+
+
+def find_vouchers(
+    source: Source, libraries: Sequence[Library], digests: FileDigests, workers: Workers
+) -> Vouchers:
+    """Search the source's members."""
+    editable = [library for library in libraries if library.is_editable]
+    found = Vouchers({}, {})
+    if not editable:
+        return found
+    for library, holder in _digest_holders(editable, libraries, source, digests, workers):
+        for name in library.names:
+            if _SBOM.search(holder):
+                found.sboms.setdefault(name, holder)
+            else:
+                found.binding.setdefault(name, f"{holder} holds its digest")
+    for name, reason in (
+        *_checksum_files(editable, source),
+        *_debug_links(editable, libraries),
+        *_self_tests(editable, workers),
+    ):
+        found.binding.setdefault(name, reason)
+    return found
+
+
+def _digest_holders(
+    editable: Sequence[Library],
+    libraries: Sequence[Library],
+    source: Source,
+    digests: FileDigests,
+    workers: Workers,
+) -> Iterator[tuple[Library, str]]:
+    by_name = {name: library for library in libraries for name in library.names}
+    # A library can't hold its own digest, and its copies need no second look.
+    names = [
+        name
+        for name in source.files
+        if name not in source.rewritten
+        if name not in by_name or (name == by_name[name].name and editable != [by_name[name]])
+    ]
+    named: set[str] = set()
+
+    def chunks(name: str) -> Iterator[bytes]:
+        if name in by_name:
+            yield from stream(by_name[name].host_parts())
+            return
+        for number, chunk in enumerate(source.chunks(name)):
+            if not number:
+                named.update(algorithms_named_in(name.encode() + chunk))
+            yield chunk
+
+    def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
+        files = {library: library.data for library in editable}
+        # Editing device code loads numpy anyway.
+        with_numpy = any(library.containers for library in editable)
+        search = DigestSearch(files, digests, algorithms, workers, with_numpy)
+        results = workers.map(
+            "scan", lambda name: search.owners_in(chunks(name)), names, lambda name: 0
+        )
+        for name, owners in zip(names, results, strict=True):
+            yield from ((library, name) for library in owners)
+
+    if names:
+        yield from search_for(USUAL_ALGORITHMS)
+    if named:
+        yield from search_for(sorted(named))
+
+
+def _checksum_files(editable: Sequence[Library], source: Source) -> Iterator[tuple[str, str]]:
+    """Keyed hashes and signatures can't be recognised by content, only by their file's name."""
+    sidecars: dict[str, str] = {}
+    lists = {word: member for member, words in checksum_lists(source) for word in words}
+    for member in source.files:
+        path = PurePosixPath(member)
+        if match := _SIDECAR.fullmatch(path.name):
+            sidecars[match[1]] = sidecars[f"{path.parent}/{match[1]}"] = member
+    for name in (name for library in editable for name in library.names):
+        path = PurePosixPath(name)
+        if holder := sidecars.get(path.name) or sidecars.get(f"{path.parent}/{path.stem}"):
+            yield name, f"{holder} is its checksum or signature"
+        elif holder := lists.get(path.name.encode()):
+            yield name, f"the checksum list {holder} names it"
+
+
+def _debug_links(
+    editable: Sequence[Library], libraries: Sequence[Library]
+) -> Iterator[tuple[str, str]]:
+    """A stripped library names the file that has its debug info, with that file's CRC."""
+    linkers = {}
+    for library in libraries:
+        for link in _link_sections(library.data):
+            linkers[PurePosixPath(link.partition(b"\0")[0].decode(errors="replace")).name] = library
+    for library in editable:
+        for name in library.names:
+            linker = linkers.get(PurePosixPath(name).name, library)
+            if linker is not library and library.strippable("all"):
+                yield name, f"the debug link of {linker.name} names it, with a checksum"
+
+
+def _link_sections(data: Span) -> list[bytes]:
+    try:
+        tables = Tables(data) if data.peek(0, 4) == MAGIC else None
+        return [
+            data.peek(row.offset, min(row.size, 4096))
+            for name, row in (zip(tables.names, tables.sections, strict=True) if tables else ())
+            if name in (b".gnu_debuglink", b".gnu_debugaltlink")
+        ]
+    except MalformedError:
+        return []
+
+
+def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
+    def kind_of(library: Library) -> str:
+        parts, signs = library.host_parts(), {sign for own in _SELF_TESTS for sign in own}
+        held = {s for s in signs for part in parts if next(part.find_all(s), None) is not None}
+        return next((kind for own, kind in _SELF_TESTS.items() if held.issuperset(own)), "")
+
+    kinds = workers.map("scan", kind_of, editable, lambda library: len(library.data) // 1024)
+    for library, kind in zip(editable, kinds, strict=True):
+        if kind:
+            yield from ((name, f"it tests its own bytes, as {kind} does") for name in library.names)
+
+
+def checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:
+    """Each member that is a checksum list, with its words: the file names are among them."""
+    for member, file in source.files.items():
+        path = PurePosixPath(member)
+        if _LIST.fullmatch(path.name) and path.suffix != ".py" and file.size <= _LARGEST_LIST:
+            yield member, set(_WORD.findall(b"".join(source.chunks(member))))
+
+
+def lists_naming(source: Source, removed: Collection[str]) -> dict[str, list[str]]:
+    """By each list that stays, the removed members whose file names it holds."""
+    by_base = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
+    return {
+        member: sorted(by_base[word] for word in named)
+        for member, words in (checksum_lists(source) if removed else ())
+        if member not in removed and (named := by_base.keys() & words)
+    }

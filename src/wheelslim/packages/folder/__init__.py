@@ -1,0 +1,1 @@
+"""Installed files: a folder, or one library by itself."""

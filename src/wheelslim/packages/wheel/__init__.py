@@ -1,0 +1,1 @@
+"""Wheels: the zip, RECORD, names and metadata."""

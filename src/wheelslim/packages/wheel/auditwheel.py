@@ -1,0 +1,83 @@
+"""Run the real `auditwheel repair` ahead of slimming."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from wheelslim.errors import InputError, MachineError
+from wheelslim.options.model import InputOptions
+from wheelslim.packages.wheel.archive import open_archive
+from wheelslim.support.workspace import Workspace
+
+# As `python -m auditwheel`, without the current folder on the import path. It has to stay the
+# current folder, since auditwheel's arguments may hold relative paths.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module('auditwheel', run_name='__main__', alter_sys=True)"
+)
+
+
+def prepare_wheel(wheel: Path, options: InputOptions, workspace: Workspace) -> Path:
+    """The wheel to slim: this one, or with --auditwheel, what auditwheel makes of it."""
+    if options.auditwheel_args and not options.auditwheel:
+        raise InputError("--auditwheel-args needs --auditwheel")
+    return _run_auditwheel(wheel, options, workspace) if options.auditwheel else wheel
+
+
+def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) -> Path:
+    """The repaired wheel, in the workspace, or `wheel` itself if auditwheel wrote none."""
+    if sys.platform != "linux" or not importlib.util.find_spec("auditwheel"):
+        raise InputError(
+            "--auditwheel needs Linux, with auditwheel installed",
+            hint="On Windows, run delvewheel first and then wheelslim repair --in-place.",
+        )
+    with open_archive(wheel):
+        pass  # a bad wheel gets our message rather than auditwheel's traceback
+    folder = workspace.new_path()
+    folder.mkdir()
+    search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
+    workspace.workers.progress("auditwheel", 0, 1)
+    command = [sys.executable, "-c", _START, "repair", *options.auditwheel_args]
+    result = subprocess.run(
+        [*command, "-w", str(folder), str(wheel.resolve())],
+        env={**os.environ, "PATH": os.pathsep.join(search_path), "TMPDIR": str(workspace.folder)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    # A failed repair can leave a wheel behind, so only the status counts.
+    if result.returncode:
+        failure = MachineError if result.returncode < 0 else InputError
+        raise failure(f"auditwheel failed (status {result.returncode}):\n{_message(result.stdout)}")
+    wheels = list(folder.glob("*.whl"))
+    if len(wheels) > 1:
+        raise InputError(f"auditwheel wrote {len(wheels)} wheels, not one")
+    return wheels[0] if wheels else wheel
+
+
+def _patchelf_folders() -> list[str]:
+    """pipx and uv put only our own script on PATH, not the patchelf installed beside it."""
+    import importlib.metadata
+
+    try:
+        files = importlib.metadata.files("patchelf") or []
+    except importlib.metadata.PackageNotFoundError:
+        return []
+    return [str(Path(file.locate()).resolve().parent) for file in files if file.name == "patchelf"]
+
+
+def _message(output: str) -> str:
+    """auditwheel's words, without the frames of its tracebacks."""
+    kept, in_traceback = [], False
+    for line in output.splitlines():
+        in_traceback = line.startswith("Traceback (") or (in_traceback and line.startswith(" "))
+        if line.strip() and not in_traceback:
+            kept.append(f"  {line}")
+    return "\n".join(kept)

@@ -1,0 +1,1 @@
+"""Build: encode slices, rewrite libraries, and hand them to a destination."""

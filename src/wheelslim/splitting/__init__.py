@@ -1,1 +1,0 @@
-"""The ways in which `split` shares a wheel among several."""

@@ -1,0 +1,1 @@
+"""What indexes, installers and loaders demand."""

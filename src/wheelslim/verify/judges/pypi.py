@@ -1,0 +1,126 @@
+"""What PyPI demands of a wheel's zip, checked on the bytes and without a zip library."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError
+from wheelslim.formats.zip_records import (
+    CENTRAL,
+    DESCRIPTOR_FLAG,
+    END,
+    END64,
+    END64_LOCATOR,
+    LOCAL,
+    MAX_32,
+    ZIP64_EXTRA,
+)
+from wheelslim.support.spans import Span
+
+_BOMB_SIZE, _BOMB_RATIO = 64 * 2**20, 50
+_UNICODE_PATH_EXTRA = 0x7075
+
+
+class Violation(NamedTuple):
+    member: str | None
+    rule: str
+
+
+class _Entry(NamedTuple):
+    method: int
+    crc: int
+    size: int
+    zipped: int
+    offset: int
+
+
+def bomb_shortfall(zipped: int, unpacked: int) -> int:
+    """By how many bytes a wheel is too small for PyPI to believe what it unpacks to."""
+    return max(0, -(-unpacked // _BOMB_RATIO) - zipped) if unpacked > _BOMB_SIZE else 0
+
+
+def zip_violations(data: Span) -> list[Violation]:
+    found: list[Violation] = []
+    try:
+        found.extend(_walk(data))
+    except (MalformedError, struct.error):
+        found.append(Violation(None, "a zip record is cut short"))
+    return found
+
+
+def _walk(data: Span) -> Iterator[Violation]:
+    position, entries = 0, {}
+    while data.peek(position, 4) == b"PK\3\4":
+        _, _, flags, method, _, _, crc, zipped, size, name_size, extra_size = data.unpack(
+            LOCAL, position
+        )
+        tail = data.read(position + LOCAL.size, name_size + extra_size)
+        raw_name = tail[:name_size]
+        name = raw_name.decode("utf-8", "replace")
+        if flags & DESCRIPTOR_FLAG:
+            yield Violation(name, "it has a data descriptor")
+            return
+        if name.encode() != raw_name or any(byte < 0x20 or byte == 0x7F for byte in raw_name):
+            yield Violation(name, "its name is not UTF-8, or holds a control character")
+        if method not in (0, 8):
+            yield Violation(name, "it is neither stored nor deflated")
+        if raw_name in entries:
+            yield Violation(name, "its name occurs twice")
+        if (sizes := _widened(tail[name_size:], size, zipped)) is None:
+            yield Violation(name, "its extra fields are malformed or repeated")
+            return
+        entries[raw_name] = _Entry(method, crc, sizes[0], sizes[1], position)
+        position += LOCAL.size + len(tail) + sizes[1]
+
+    start, count = position, 0
+    while data.peek(position, 4) == b"PK\1\2":
+        row = data.unpack(CENTRAL, position)
+        name_size, extra_size, comment_size = row[10:13]
+        tail = data.read(position + CENTRAL.size, name_size + extra_size)
+        name = tail[:name_size].decode("utf-8", "replace")
+        if comment_size:
+            yield Violation(name, "it has a comment")
+        wide = _widened(tail[name_size:], row[9], row[8], row[16])
+        if not wide or entries.pop(tail[:name_size], None) != (row[4], row[7], *wide):
+            yield Violation(name, "its local and central headers disagree")
+        position += CENTRAL.size + len(tail) + comment_size
+        count += 1
+    if count and entries:
+        yield Violation(None, "a member is missing from the central directory")
+    yield from _check_end(data, position, (count, position - start, start))
+
+
+def _check_end(data: Span, position: int, directory: tuple[int, int, int]) -> Iterator[Violation]:
+    claimed = None
+    if data.peek(position, 4) == b"PK\6\6":
+        row = data.unpack(END64, position)
+        locator = data.unpack(END64_LOCATOR, position + END64.size)
+        if row[1] != 44 or locator[0] != b"PK\6\7" or locator[2] != position:
+            yield Violation(None, "its ZIP64 end records are malformed")
+        claimed = row[-3:]
+        position += END64.size + END64_LOCATOR.size
+    if data.peek(position, 4) != b"PK\5\6":
+        yield Violation(None, "bytes lie before or between its zip records")
+        return
+    end = data.unpack(END, position)
+    if (claimed or end[4:7]) != directory:
+        yield Violation(None, "its end record disagrees with its central directory")
+    if position + END.size + end[7] != len(data):
+        yield Violation(None, "bytes follow its last zip record")
+
+
+def _widened(extra: bytes, *values: int) -> tuple[int, ...] | None:
+    """Replace the values that overflowed with those of the ZIP64 extra. None if malformed."""
+    fields: dict[int, bytes] = {}
+    while extra:
+        kind, size = struct.unpack("<HH", extra[:4].ljust(4, b"\xff"))
+        if len(extra) < 4 + size or (kind in fields and kind in (ZIP64_EXTRA, _UNICODE_PATH_EXTRA)):
+            return None
+        fields[kind], extra = extra[4 : 4 + size], extra[4 + size :]
+    wide = fields.get(ZIP64_EXTRA, b"")
+    if len(wide) not in (0, 8, 16, 24, 28) or len(wide) < 8 * values.count(MAX_32):
+        return None
+    numbers = iter(struct.unpack_from(f"<{len(wide) // 8}Q", wide))
+    return tuple(next(numbers) if value == MAX_32 else value for value in values)

@@ -1,0 +1,1 @@
+"""What an edit must not change, and the proof of each."""

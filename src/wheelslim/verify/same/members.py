@@ -1,0 +1,114 @@
+"""Re-read a finished wheel's members, against its RECORD and against the input's."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+from wheelslim.errors import VerificationError
+from wheelslim.verify.read.zips import Zip
+from wheelslim.verify.request import WheelRequest
+from wheelslim.verify.same.naming import Naming
+
+_SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
+_STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
+    f"sha3_{bits}" for bits in (256, 384, 512)
+}
+_BATCH_BYTES = 4 * 2**20
+
+
+class Listed(NamedTuple):
+    """The hash that RECORD gives for a member."""
+
+    algorithm: str
+    value: str
+
+
+def check_listing(old: Zip, new: Zip, naming: Naming, request: WheelRequest) -> dict[str, str]:
+    """Raise unless the right members are there, with their modes. Returns them, old name to new."""
+    wanted = dict.fromkeys([*old.members, *request.written, f"{naming.old_dist_info}/RECORD"])
+    optional = {f"{naming.old_dist_info}/{name}" for name in _SIGNATURES}
+    names = {}
+    for name in wanted:
+        path = naming.path(name)
+        if name in request.removed or (name in optional and path not in new.members):
+            continue
+        if path not in new.members:
+            raise VerificationError("it is missing", member=path)
+        if name in old.members and _mode(old.members[name]) != _mode(new.members[path]):
+            raise VerificationError("its mode changed", member=path)
+        names[name] = path
+    for path in sorted(new.members.keys() - names.values()):
+        raise VerificationError("it was not in the input, or was to be removed", member=path)
+    return names
+
+
+def _mode(row: zipfile.ZipInfo) -> tuple[int, int]:
+    return row.create_system, row.external_attr
+
+
+def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
+    """Raise unless RECORD lists each file once, with its size. Returns the hashes to check."""
+    own_name = f"{dist_info}/RECORD"
+    unlisted = {name for name in wheel.members if not name.endswith("/")}
+    unlisted -= {f"{dist_info}/{name}" for name in _SIGNATURES}
+    hashes = {}
+    for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(own_name).decode(), newline="")):
+        name = spelt if spelt in wheel.members else spelt.replace("\\", "/")  # as PyPI reads it
+        if name not in unlisted:
+            raise VerificationError("RECORD lists it twice, or it is no file", member=name)
+        unlisted.remove(name)
+        if size != ("" if name == own_name else str(wheel.members[name].file_size)):
+            raise VerificationError("RECORD gives a wrong size for it", member=name)
+        algorithm, _, value = hash_.partition("=")
+        if name != own_name:
+            if algorithm not in _STRONG_HASHES:
+                raise VerificationError("RECORD gives no strong hash for it", member=name)
+            hashes[name] = Listed(algorithm, value)
+    if unlisted:
+        raise VerificationError("RECORD does not list it", member=min(unlisted))
+    return hashes
+
+
+def read_member(wheel: Zip, name: str, listed: Listed | None, copy_to: Path | None) -> bytes:
+    """Inflate a member, hold it against its hash in RECORD, and return its SHA-256."""
+    algorithms = {"sha256", listed.algorithm if listed else "sha256"}
+    digests = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
+    with copy_to.open("wb") if copy_to else nullcontext() as copy:
+        for chunk in wheel.chunks(name):
+            for digest in digests.values():
+                digest.update(chunk)
+            if copy:
+                copy.write(chunk)
+    if listed:
+        actual = base64.urlsafe_b64encode(digests[listed.algorithm].digest()).rstrip(b"=")
+        if actual.decode() != listed.value:
+            raise VerificationError("RECORD gives a wrong hash for it", member=name)
+    return digests["sha256"].digest()
+
+
+def is_zipped_alike(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
+    """Whether a member's compressed bytes were copied, so that the input need not be inflated."""
+    before, after = old.members[old_name], new.members[new_name]
+    traits = [(row.compress_type, row.compress_size, row.file_size) for row in (before, after)]
+    return traits[0] == traits[1] and old.zipped(before).equals(new.zipped(after))
+
+
+def in_batches(names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """Group small members, since each thread that joins in has to parse the zip's directory."""
+    batch, total = [], 0
+    for name in sorted(names, key=sizes.__getitem__):
+        batch.append(name)
+        total += sizes[name]
+        if total >= _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

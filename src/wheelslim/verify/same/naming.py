@@ -1,0 +1,109 @@
+"""Prove that a wheel's file name, folders and metadata state one project and version."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from email.parser import HeaderParser
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name, canonicalize_version
+
+from wheelslim.errors import VerificationError
+from wheelslim.verify.read.zips import Zip
+
+_DIST_INFO, _DATA = ".dist-info", ".data"
+
+
+class FileName(NamedTuple):
+    """The parts of a wheel's file name."""
+
+    project: str
+    version: str
+    tags: tuple[str, ...]  # the build tag too, if there is one
+    label: str  # of a variant
+
+    @classmethod
+    def parse(cls, file_name: str) -> FileName:
+        """Split a file name. `packaging` does not know variant labels."""
+        project, _, rest = file_name.removesuffix(".whl").partition("-")
+        version, *tags = rest.split("-")
+        count = 4 if tags and tags[0][:1].isdigit() else 3
+        if not file_name.endswith(".whl") or len(tags) not in (count, count + 1):
+            raise VerificationError(f"{file_name} is not the name of a wheel")
+        return cls(project, version, tuple(tags[:count]), "".join(tags[count:]))
+
+    @property
+    def release(self) -> tuple[str, str]:
+        """The project and version, in the form in which they are compared."""
+        return _release(self.project, self.version)
+
+
+def _release(project: str, version: str) -> tuple[str, str]:
+    return canonicalize_name(project), canonicalize_version(version, strip_trailing_zero=False)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Where the input's members belong in an output."""
+
+    file_name: FileName
+    is_renamed: bool
+    old_dist_info: str
+    folders: dict[str, str]  # top-level ones, old to new
+
+    @property
+    def dist_info(self) -> str:
+        """The output's .dist-info folder."""
+        return self.folders.get(self.old_dist_info, self.old_dist_info)
+
+    def path(self, name: str) -> str:
+        """The output's name for a member of the input."""
+        top, slash, rest = name.partition("/")
+        return f"{self.folders[top]}/{rest}" if slash and top in self.folders else name
+
+
+def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
+    """A wheel that keeps its project and version keeps its folders. Another's follow its name."""
+    before, after = FileName.parse(old_name), FileName.parse(new_name)
+    if before.tags != after.tags:
+        raise VerificationError("the tags in its file name are not those of its WHEEL file")
+    tops = {name.partition("/")[0] for name in old.members if "/" in name}
+    stems = [
+        top.removesuffix(_DIST_INFO)
+        for top in tops
+        if top.endswith(_DIST_INFO)
+        and canonicalize_name(top.removesuffix(_DIST_INFO).rpartition("-")[0])
+        == canonicalize_name(before.project)
+    ]
+    if len(stems) != 1:
+        raise VerificationError("the input has no .dist-info folder of its own")
+    (stem,), is_renamed, folders = stems, before.release != after.release, {}
+    if is_renamed:
+        new_stem = f"{after.project}-{after.version}"
+        folders[stem + _DIST_INFO] = new_stem + _DIST_INFO
+        for top in tops:
+            if top.endswith(_DATA) and canonicalize_name(top) == canonicalize_name(stem + _DATA):
+                folders[top] = new_stem + _DATA
+    return Naming(after, is_renamed, stem + _DIST_INFO, folders)
+
+
+def check_renamed_metadata(old: bytes, new: bytes, file_name: FileName) -> None:
+    """Raise unless `new` states the file name's project and version, and otherwise is `old`."""
+    from packaging.metadata import parse_email
+
+    fields, _ = parse_email(new)
+    name, version = fields.get("name", ""), fields.get("version", "")
+    if _release(name, version) != file_name.release:
+        raise VerificationError(
+            f"it says {name} {version}, but the wheel is {file_name.project} {file_name.version}"
+        )
+    if _other_metadata(old) != _other_metadata(new):
+        raise VerificationError("more than its name and version changed")
+
+
+def _other_metadata(metadata: bytes) -> tuple[list[tuple[str, str]], object]:
+    message = HeaderParser().parsestr(metadata.decode("latin-1"))
+    fields = [
+        (key, value) for key, value in message.items() if key.lower() not in ("name", "version")
+    ]
+    return fields, message.get_payload()
