@@ -13,8 +13,9 @@ from wheelslim.formats.host import Edit
 from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.formats.pe.library import Pe, is_pe64
 from wheelslim.formats.scan import writer_for
-from wheelslim.gpus.targets import NVIDIA, Target
-from wheelslim.options.parse import parse_options
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Target
+from wheelslim.options.table import parse_options
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
 from wheelslim.support.spans import OpenFile, Span, stream

@@ -42,7 +42,7 @@ def _lasting_lief():
 def shared_lief(_lasting_lief):
     """One LIEF process for all of a module's runs, since each start takes half a second."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "LiefProcess", lambda meanwhile: _lasting_lief)
+        patch.setattr(reader, "LiefProcess", lambda: _lasting_lief)
         yield
 
 

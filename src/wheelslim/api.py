@@ -1,44 +1,84 @@
 """The Python functions. They print nothing and read no configuration file.
 
-Each imports its operation when it is called, so that importing wheelslim loads no codec.
+Each imports its command when it is called, so that importing wheelslim loads no codec.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 from wheelslim.errors import InputError
-from wheelslim.options.keywords import ArchList, SlimOptions, StrPath
-from wheelslim.options.model import Naming, Options
-from wheelslim.options.parse import check_key, parse_options
+from wheelslim.options.model import Effort, Naming, Options, Strip
+from wheelslim.options.table import check_key, keywords_of, parse_options
 from wheelslim.reports.check import CheckReport
 from wheelslim.reports.diff import DiffReport
 from wheelslim.reports.repair import RepairReport
 from wheelslim.reports.show import ShowReport
 from wheelslim.reports.split import SplitReport
+from wheelslim.support.workspace import Invocation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def _slim_options(given: Mapping[str, Any], **own: Any) -> Options:
+Result = TypeVar("Result")
+StrPath: TypeAlias = "str | os.PathLike[str]"
+
+
+ArchList: TypeAlias = "str | Sequence[str]"
+
+
+class SlimOptions(TypedDict, total=False):
+    """Keyword arguments of `repair` and `split`. Each is the flag of the same name."""
+
+    wheel_dir: StrPath
+    strip: Strip
+    arch: ArchList | None
+    drop_arch: ArchList | None
+    allow_gpu_loss: bool
+    keep_unreachable: bool
+    keep_twins: bool
+    remove: str | Sequence[str]
+    cache_dir: StrPath | None
+    exclude: str | Sequence[str]
+    min_driver: int | str | None
+    effort: Effort
+    max_size: int | str | None
+    require: ArchList | None
+    debug_dir: StrPath | None
+    remove_signature: bool
+    ignore_checksums: bool
+    auditwheel: bool
+    auditwheel_args: str | Sequence[str]
+    overrides: Sequence[Mapping[str, Any]]
+    dry_run: bool
+    jobs: int | None
+
+
+def _run(command: Callable[..., Result], *arguments: object) -> Result:
+    with closing(Invocation()) as invocation:
+        return command(*arguments, invocation)
+
+
+def _slim_options(command: str, given: Mapping[str, Any]) -> Options:
     for key in given:
-        check_key(key, [*SlimOptions.__annotations__, *own], joiner="_")
-    return parse_options({**given, **own})
+        check_key(key, keywords_of(command), joiner="_")
+    return parse_options(given)
 
 
 def repair(
     wheel: StrPath, *, in_place: bool = False, **options: Unpack[SlimOptions]
 ) -> RepairReport:
     """Slim one wheel, verify it, and write it to `wheel_dir` or over the input."""
-    from wheelslim.commands import repair as operation
+    from wheelslim.commands.repair import repair
 
     if in_place and options.get("wheel_dir") is not None:
         raise InputError("in_place and wheel_dir cannot be used together")
-    return operation.repair(Path(wheel), _slim_options(options, in_place=in_place))
+    return _run(repair, Path(wheel), _slim_options("repair", {**options, "in_place": in_place}))
 
 
 def split(
@@ -54,31 +94,31 @@ def split(
 
     With `naming="extras"`, `wheel` may list all the wheels of a release.
     """
-    from wheelslim.commands.split import command as operation
+    from wheelslim.commands.split.command import split
 
     wheels = [wheel] if isinstance(wheel, str | os.PathLike) else wheel
-    own = {
+    named = {
         "variants": variants,
         "naming": naming,
         "device_name": device_name,
         "cpu_extra": cpu_extra,
     }
-    return operation.split(list(map(Path, wheels)), _slim_options(options, **own))
+    return _run(split, list(map(Path, wheels)), _slim_options("split", {**options, **named}))
 
 
 def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:
     """Explain a wheel or library. With `kernels`, list them instead of predicting savings."""
-    from wheelslim.commands.show import command as operation
+    from wheelslim.commands.show.command import show
 
     options = parse_options({"kernels": kernels, "jobs": jobs})
-    return operation.show(Path(path), options)
+    return _run(show, Path(path), options)
 
 
 def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:
     """Compare two wheels or libraries."""
-    from wheelslim.commands import diff as operation
+    from wheelslim.commands.diff import diff
 
-    return operation.diff(Path(old), Path(new), parse_options({"jobs": jobs}))
+    return _run(diff, Path(old), Path(new), parse_options({"jobs": jobs}))
 
 
 def check(
@@ -93,8 +133,8 @@ def check(
     jobs: int | None = None,
 ) -> CheckReport:
     """Check a wheel or library. Findings are returned, not raised."""
-    from wheelslim.commands.check import command as operation
+    from wheelslim.commands.check.command import check
 
     given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
     compared = {"against": against, "baseline": baseline, "max_growth": max_growth}
-    return operation.check(Path(path), parse_options({**given, **compared, "jobs": jobs}))
+    return _run(check, Path(path), parse_options({**given, **compared, "jobs": jobs}))

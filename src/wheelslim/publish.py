@@ -1,4 +1,4 @@
-"""Give verified files their names: all of them, or none."""
+"""The one way in which files get their names: those that the verifier passed, all or none."""
 
 from __future__ import annotations
 
@@ -9,64 +9,155 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from wheelslim.errors import InputError, MachineError
-from wheelslim.support.spans import write_file
-
-_LOCK_PATIENCE = 60  # seconds; a holder only renames a few files
+from wheelslim.packages.base import NewFile
+from wheelslim.packages.folder.replacing import copy_attributes, successor_name, temporary_name
+from wheelslim.support.spans import Span, joined, write_file
+from wheelslim.support.workspace import Workspace
+from wheelslim.verify.request import StagedFile
+from wheelslim.verify.verifier import Verified
 
 
 class Staging:
-    """Files under temporary names, each in the folder of its destination."""
+    """Files under temporary names, each in the folder that it is for. No old file is written to."""
 
-    def __init__(self, rehearsal: Path | None = None) -> None:
-        self.files: dict[Path, Path] = {}
-        self._rehearsal = rehearsal
+    def __init__(self, workspace: Workspace, is_dry_run: bool) -> None:
+        self._workspace, self._is_dry_run = workspace, is_dry_run
+        self._replaced = workspace.invocation.replaced
+        self._files: dict[StagedFile, NewFile] = {}
+        self._by_path: dict[Path, StagedFile] = {}
+        self._temporaries: list[Path] = []
 
-    def add(self, destination: Path, chunks: Iterable[bytes]) -> Path:
-        """Write a file that is to become `destination`. Returns its temporary path."""
-        if self._rehearsal:
-            write_file(temporary := temporary_name(self._rehearsal / "dry-run"), chunks)
+    def write(self, file: NewFile) -> StagedFile:
+        """Write a file under a temporary name. Several packages may bring the same one."""
+        if file.path not in self._by_path:
+            temporary = None if file.content is None else self._write(file, joined(file.content))
+            self._by_path[file.path] = StagedFile(file.path, file.kind, temporary, file.links)
+            self._files[self._by_path[file.path]] = file
+        return self._by_path[file.path]
+
+    def _write(self, file: NewFile, content: Span) -> Path:
+        if self._is_dry_run:
+            write_file(temporary := self._workspace.scratch.new_path(), content.chunks())
             return temporary
-        folder = destination.parent
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is not a folder")
-        folder.mkdir(parents=True, exist_ok=True)
-        temporary = self.files[destination] = temporary_name(destination)
-        write_durably(temporary, chunks)
-        if destination.is_file():
-            shutil.copymode(destination, temporary)
+        make_folder(file.path.parent)
+        temporary = self._temporary(temporary_name(file.path, under_lock=bool(file.replaces)))
+        twin = self._replaced.get(_identity(file.replaces)) if file.replaces else None
+        if twin and Span.of_file(twin).equals(content):
+            os.link(twin, temporary)  # it was a hard link to an earlier input, and stays one
+        elif file.replaces:
+            _write_durably(temporary, content.chunks(), mode=0o600)
+            copy_attributes(file.path, temporary)
+            os.utime(temporary, ns=(file.replaces.st_atime_ns, file.replaces.st_mtime_ns))
+        else:
+            _write_durably(temporary, content.chunks())
+            _inherit(file, temporary)
         return temporary
 
-    def commit(self) -> None:
-        """Give every file its name. If one fails, the others get their old content back."""
+    def _temporary(self, path: Path) -> Path:
+        self._temporaries.append(path)
+        return path
+
+    def publish(self, verified: Verified) -> None:
+        """Give each file its names. If one fails, the others get their old content back."""
+        if self._is_dry_run:
+            return
+        self._workspace.workers.progress("publish", 0, 1)
+        self._workspace.open_inputs.close()  # Windows cannot replace a file that is open
+        files = {staged: self._files[staged] for staged in verified.files}
+        # Every link exists before the first rename, so that a later run can finish a killed one.
+        moves = [move for staged, file in files.items() for move in self._moves(staged, file)]
         backups: dict[Path, Path | None] = {}
         try:
-            for destination, temporary in self.files.items():
-                # One rename is atomic by itself. Several need a way back.
-                if len(self.files) > 1:
-                    backups[destination] = _back_up(destination)
-                temporary.replace(destination)
+            for temporary, path, is_locked in moves:
+                if len(moves) > 1 or not temporary:  # one rename is atomic by itself
+                    backups[path] = self._back_up(path, is_locked, keep=bool(temporary))
+                if temporary:
+                    temporary.replace(path)
         except BaseException:
-            for destination, backup in backups.items():
+            for path, backup in backups.items():
                 with suppress(OSError):
-                    backup.replace(destination) if backup else destination.unlink()
+                    backup.replace(path) if backup else path.unlink()
             raise
-        finally:
-            for backup in filter(None, backups.values()):
-                backup.unlink(missing_ok=True)
+        self._replaced |= {_identity(f.replaces): f.path for f in files.values() if f.replaces}
+        self.discard()
+        # An emptied folder would keep its package importable.
+        for folder in (folder for file in files.values() for folder in file.prunes):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[tuple[Path | None, Path, bool]]:
+        for path in (file.path, *file.links):
+            if file.replaces and _identity(path.lstat()) != _identity(file.replaces):
+                raise MachineError(f"{path} was changed by another program", hint="Run again.")
+        yield staged.temporary, file.path, bool(file.replaces)
+        for path in file.links:
+            assert staged.temporary and file.replaces
+            os.link(staged.temporary, link := self._temporary(successor_name(path, file.replaces)))
+            yield link, path, True
+
+    def _back_up(self, path: Path, is_locked: bool, keep: bool) -> Path | None:
+        if not (path.is_file() or path.is_symlink()):
+            return None
+        backup = self._temporary(temporary_name(path, is_locked))
+        if not keep:
+            return path.replace(backup)
+        try:
+            os.link(path, backup)
+        except OSError:
+            shutil.copy2(path, backup)
+        return backup
 
     def discard(self) -> None:
-        """Remove the files that still have their temporary names."""
-        for temporary in self.files.values():
+        """Remove the files that still have temporary names."""
+        for temporary in self._temporaries:
             with suppress(OSError):
                 temporary.unlink()
 
 
-def temporary_name(destination: Path, token: str = "") -> Path:
-    """A hidden name beside `destination`, with a random token unless one is given."""
-    return destination.with_name(f".wheelslim-{token or os.urandom(8).hex()}.partial")
+@contextmanager
+def staging(workspace: Workspace, is_dry_run: bool) -> Iterator[Staging]:
+    """Stage files, and remove those that are not published."""
+    staged = Staging(workspace, is_dry_run)
+    try:
+        yield staged
+    finally:
+        staged.discard()
 
 
-def write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
+def save_report(path: Path, content: bytes) -> None:
+    """Write a report, so that it appears whole or not at all."""
+    make_folder(path.parent)
+    temporary = temporary_name(path, under_lock=False)
+    try:
+        _write_durably(temporary, [content])
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder for some outputs, unless it is there."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _inherit(file: NewFile, temporary: Path) -> None:
+    """An output takes the mode that it was given, or what it can of the file that it overwrites."""
+    if file.mode is not None:
+        temporary.chmod(file.mode)
+    elif file.path.is_file():
+        try:
+            copy_attributes(file.path, temporary)
+        except PermissionError:
+            shutil.copymode(file.path, temporary)
+
+
+def _write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
     """Write a new file through to the disk, so that renaming it survives a power cut."""
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -76,48 +167,3 @@ def write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> Non
     except OSError as error:
         error.filename = str(path.parent)
         raise
-
-
-def _back_up(destination: Path) -> Path | None:
-    if not destination.is_file():
-        return None
-    backup = temporary_name(destination)
-    try:
-        os.link(destination, backup)
-    except OSError:
-        shutil.copy2(destination, backup)
-    return backup
-
-
-@contextmanager
-def staging(rehearsal: Path | None = None) -> Iterator[Staging]:
-    """Stage files, and remove those that are not committed. A dry run names a scratch folder."""
-    staged = Staging(rehearsal)
-    try:
-        yield staged
-    finally:
-        staged.discard()
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other runs from updating the file at `path`, whose folder exists."""
-    import filelock
-
-    # A soft lock is a file that exists only while it is held, so nothing is left behind.
-    lock = filelock.SoftFileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        held = lock.acquire(timeout=_LOCK_PATIENCE)
-    except filelock.Timeout as error:
-        hint = f"If none is running, remove {lock.lock_file}."
-        raise MachineError(f"another run is updating {path}", hint=hint) from error
-    with held:
-        yield
-
-
-def refuse_overwrite(original: Path, output: Path, hint: str) -> None:
-    """Raise an error if writing `output` would destroy the input."""
-    # Resolved, since "missing/.." leads nowhere until its folders have been made.
-    real = Path(os.path.realpath(output))
-    if real.exists() and original.exists() and real.samefile(original):
-        raise InputError(f"the output {output} would overwrite the input", hint=hint)

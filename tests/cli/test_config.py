@@ -6,7 +6,8 @@ from support.wheels import make_wheel
 
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.config import load_config
-from wheelslim.options.parse import OPTION_KEYS, parse_options
+from wheelslim.options.model import Display
+from wheelslim.options.table import OPTION_KEYS, parse_options
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "cuda-extension"
 # For each option: its value in TOML, and a command line that means the same.
@@ -59,7 +60,10 @@ def repaired(cli, wheel, *flags):
 
 
 def test_every_option_is_covered():
-    assert {key.replace("-", "_") for key in SPELLINGS} == set(OPTION_KEYS) - {"overrides"}
+    assert {key.replace("-", "_") for key in SPELLINGS} == set(OPTION_KEYS) - {
+        "overrides",
+        *Display.__annotations__,
+    }
 
 
 @pytest.mark.parametrize("key", SPELLINGS)

@@ -15,7 +15,8 @@ import wheelslim
 from wheelslim.cli import main
 from wheelslim.commands.show.build_targets import for_cmake, for_nvcc, for_pytorch
 from wheelslim.commands.show.spare_members import nvidia_package_of
-from wheelslim.gpus.targets import NVIDIA, Target
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Target
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

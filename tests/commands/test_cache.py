@@ -5,18 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import zstandard
+from support.synthetic import fatbin_of
 from support.wheels import fixture, make_wheel
 
 import wheelslim
 from wheelslim.cli import main
 from wheelslim.formats import codecs
 from wheelslim.formats.cuda import fatbin, recode
-from wheelslim.packages.wheel import deflater as compress
+from wheelslim.packages.wheel import deflater
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packing.model import Content
 from wheelslim.support import cache
+from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
-from wheelslim.support.workspace import open_workspace
+from wheelslim.support.workspace import Invocation, open_workspace
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -44,7 +47,7 @@ def work(monkeypatch):
 
     count(recode, "choose")
     count(codecs, "encode_zstd")
-    count(compress, "deflated", lambda content, *_: len(content) >= 2**14)
+    count(deflater, "deflated", lambda content, *_: len(content) >= 2**14)
     return done
 
 
@@ -81,12 +84,12 @@ def test_equal_slices_are_encoded_once_in_a_command(work):
 
 
 def test_equal_device_code_is_deflated_once_at_any_offset(monkeypatch, work):
-    monkeypatch.setattr(compress, "STRETCH", 2**14)
+    monkeypatch.setattr(deflater, "CHUNK_SIZE", 2**14)
     shared = fatbin.MAGIC + random.Random(0).randbytes(10 * 2**14 - len(fatbin.MAGIC))
-    with open_workspace() as workspace:
+    with open_workspace(Invocation(), cache_dir=Path("cache")) as workspace:
         for before in (b"one build", b"another one's host code"):
             content = Content.of(Span.of_bytes(before + shared))
-            stream = Deflater(workspace, Path("cache")).deflate([content], 7)[content]
+            stream = Deflater().deflate([content], 7, workspace)[content]
             assert zlib.decompress(stream.read(), -15) == before + shared
     assert work == ["deflated"] * 10
 
@@ -124,13 +127,21 @@ def test_verification_catches_a_forged_entry(wheel, monkeypatch):
 
 
 def test_another_version_of_an_encoder_takes_no_entry(monkeypatch):
-    with open_workspace() as workspace:
-        store = cache.Cache(Path("cache"), workspace)
+    with cache.trimmed_afterwards(Path("cache")) as store:
         store.put(b"key", [b"value"])
-        monkeypatch.setattr(cache, "_makers", cache._makers.__wrapped__)
-        assert store.get(b"key").read() == b"value"
-        monkeypatch.setattr(cache.zstandard, "ZSTD_VERSION", (9, 9, 9))
-        assert store.get(b"key") is None
+        assert store.get(b"key", Scratch(Path())).read() == b"value"
+    monkeypatch.setattr(zstandard, "ZSTD_VERSION", (9, 9, 9))
+    with cache.trimmed_afterwards(Path("cache")) as store:
+        assert store.get(b"key", Scratch(Path())) is None
+
+
+def test_it_is_trimmed_once_for_all_inputs(monkeypatch):
+    trimmed, names = [], [f"{number}.fatbin" for number in range(3)]
+    for number, name in enumerate(names):
+        Path(name).write_bytes(fatbin_of("sm_80", size=4000 + number))
+    monkeypatch.setattr(cache, "_trim", trimmed.append)
+    assert main(["repair", "--in-place", "--cache-dir", "cache", *names]) == 0
+    assert trimmed == [Path("cache/wheelslim")]
 
 
 def test_it_stays_within_its_limit_and_deletes_only_its_own(wheel, monkeypatch):
@@ -145,12 +156,11 @@ def test_it_stays_within_its_limit_and_deletes_only_its_own(wheel, monkeypatch):
 
 def test_runs_share_a_folder_that_is_deleted_under_them():
     def run(number):
-        with open_workspace() as workspace:
-            store, found = cache.Cache(Path("cache"), workspace), set()
+        with cache.trimmed_afterwards(Path("cache")) as store:
+            found = set()
             for _ in range(100):
                 store.put(b"key", [b"value" * 1000])
-                found.add(entry.read() if (entry := store.get(b"key")) else None)
-                store.trim()
+                found.add(entry.read() if (entry := store.get(b"key", Scratch(Path()))) else None)
             if not number:
                 shutil.rmtree("cache/wheelslim", ignore_errors=True)
                 store.put(b"key", [b"value" * 1000])

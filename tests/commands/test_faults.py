@@ -17,12 +17,9 @@ from support.wheels import DEMO_WHEEL, assert_record_valid, make_wheel, members
 
 import wheelslim
 from wheelslim.cli.main import main
-from wheelslim.commands.repair import repair
 from wheelslim.formats.lief_process import LiefProcess
-from wheelslim.options.parse import parse_options
-from wheelslim.packages.wheel import deflater as compress
-from wheelslim.publish import staging
-from wheelslim.support.spans import OpenFile
+from wheelslim.packages.wheel import deflater
+from wheelslim.support.scratch import Scratch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -169,9 +166,11 @@ def test_a_run_after_a_killed_one_succeeds(scene):
 
 
 def test_ctrl_c_takes_the_lief_worker_along(scene):
-    scene.use(make_wheel(scene.folder / "in", {**QUICK, "large.so": bytes(2**23 + 1)}))
-    child = scene.start("scan")
-    (worker,) = psutil.Process(child.pid).children()
+    scene.use(DEMO_WHEEL)
+    child = scene.start("")
+    while not (workers := psutil.Process(child.pid).children()):
+        assert child.poll() is None
+    worker = workers[0]
     child.send_signal(signal.SIGINT)
     child.wait(60)
     assert finish(child)[0] == 130
@@ -202,7 +201,7 @@ def failing(number):
     ("owner", "name", "number"),
     [
         (tempfile, "mkdtemp", errno.ENOSPC),
-        (OpenFile, "append", errno.ENOSPC),
+        (Scratch, "spool", errno.ENOSPC),
         (os, "fsync", errno.ENOSPC),
         (os, "fsync", errno.EIO),
         (Path, "replace", errno.EACCES),
@@ -244,22 +243,23 @@ def test_a_failure_keeps_an_earlier_output(scene, monkeypatch):
     assert output.read_bytes() == scene.original
 
 
-def test_several_files_are_published_together_or_not_at_all(tmp_path):
-    (tmp_path / "old").write_bytes(b"old")
-    (tmp_path / "blocked").mkdir()
-    with pytest.raises(IsADirectoryError), staging() as staged:
-        for name in ("old", "new", "blocked"):
-            staged.add(tmp_path / name, [b"new"])
-        staged.commit()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["blocked", "old"]
-    assert (tmp_path / "old").read_bytes() == b"old"
+def test_several_files_are_published_together_or_not_at_all():
+    old, _, blocked = (Path(v.report.output) for v in wheelslim.split(DEMO_WHEEL).variants)
+    for path in old.parent.iterdir():
+        path.unlink()
+    old.write_bytes(b"old")
+    blocked.mkdir()
+    with pytest.raises(wheelslim.MachineError, match="directory"):
+        wheelslim.split(DEMO_WHEEL)
+    assert sorted(old.parent.iterdir()) == [old, blocked]
+    assert old.read_bytes() == b"old"
 
 
 def test_running_out_of_memory(scene, monkeypatch):
     def exhausted(*given):
         raise MemoryError
 
-    monkeypatch.setattr(compress, "deflated", exhausted)
+    monkeypatch.setattr(deflater, "deflated", exhausted)
     with pytest.raises(wheelslim.MachineError, match="out of memory"):
         wheelslim.repair(scene.wheel, arch="A100", in_place=True)
     scene.assert_nothing_left()
@@ -273,7 +273,7 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
         if not hit:
             if ready:
                 real(self, kind, path)
-            hit.append(self.start())
+            hit.append(self._start())
             psutil.Process(hit[0].pid).rlimit(psutil.RLIMIT_CORE, (0, 0))
             hit[0].send_signal(getattr(signal, name))
             hit[0].wait()
@@ -281,7 +281,7 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
 
     scene.use(DEMO_WHEEL)
     monkeypatch.setattr(LiefProcess, "model", model)
-    return repair(scene.wheel, parse_options({"in_place": True, "jobs": 1}))
+    return wheelslim.repair(scene.wheel, in_place=True, jobs=1)
 
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")

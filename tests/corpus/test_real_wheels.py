@@ -17,8 +17,6 @@ from support.programs import run, tool
 from support.wheels import assert_record_valid
 
 import wheelslim
-from wheelslim.options.parse import parse_options
-from wheelslim.pipeline import Delivery, run_pass
 
 pytestmark = pytest.mark.corpus
 large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELSLIM_LARGE is unset")
@@ -152,22 +150,13 @@ def test_dropping_75_from_xgboost_is_refused(tmp_path):
 @large
 @pytest.mark.parametrize("name", ["openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm"])
 def test_predicted_savings_are_within_a_tenth(name):
-    ratios = {}
+    def size(**options):
+        return wheelslim.repair(fetch(name), dry_run=True, cache_dir="cache", **options).size_after
 
-    def build_each(inputs):
-        """One pass builds every real wheel, so that each slice is encoded once."""
-        (origin,) = inputs
-
-        def size(**options):
-            return origin.slimmer.make(origin.destination(), parse_options(options).slimming).size
-
-        plain = size()
-        for cost in wheelslim.show(fetch(name)).targets:
-            if (real := plain - size(drop_arch=cost.target, allow_gpu_loss=True)) > MIB:
-                ratios[cost.target] = round(cost.saving / real, 3)
-        return Delivery([])
-
-    run_pass([fetch(name)], build_each, parse_options({}))
+    ratios, plain = {}, size()
+    for cost in wheelslim.show(fetch(name)).targets:
+        if (real := plain - size(drop_arch=cost.target, allow_gpu_loss=True)) > MIB:
+            ratios[cost.target] = round(cost.saving / real, 3)
     print(name, ratios)
     assert ratios
     assert all(0.9 <= ratio <= 1.1 for ratio in ratios.values()), ratios

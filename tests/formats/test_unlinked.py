@@ -111,7 +111,6 @@ def test_arch_keeps_what_the_link_would_choose(gpu, kept):
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (b"!<thin>\n" + make_archive([("a.o", b"")])[8:], "thin"),
         (make_archive([])[:72] + make_archive([("a.obj", FATBINS[0])])[8:], "Windows"),
         (OBJECT + b"~Module signature appended~\n", "not edited"),
         (make_archive([("a.o", OBJECT)])[:-100], "malformed"),
@@ -121,12 +120,20 @@ def test_arch_keeps_what_the_link_would_choose(gpu, kept):
             "no fatbin",
         ),
     ],
-    ids=["thin", "windows", "signed", "cut short", "index", "wrapper"],
+    ids=["windows", "signed", "cut short", "index", "wrapper"],
 )
 def test_what_cannot_be_edited_is_left_with_a_reason(data, reason):
     after, report = slim_file("a.a", data)
     assert after == data
     assert reason in report.left_alone["a.a"]
+
+
+def test_a_thin_archive_is_neither_edited_nor_copied():
+    Path("a.a").write_bytes(b"!<thin>\n" + make_archive([("a.o", b"")])[8:])
+    assert "thin" in wheelslim.repair("a.a", in_place=True).left_alone["a.a"]
+    with pytest.raises(wheelslim.InputError, match="a copy would not find its members"):
+        wheelslim.repair("a.a")
+    assert not Path("wheelhouse").exists()
 
 
 def test_a_wheel_is_judged_without_its_archives(slim):

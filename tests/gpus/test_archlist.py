@@ -4,7 +4,8 @@ import pytest
 
 from wheelslim import InputError
 from wheelslim.gpus.archlist import parse_list, without_unserved
-from wheelslim.gpus.targets import NVIDIA, Gpu
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Gpu
 
 
 def read(value):

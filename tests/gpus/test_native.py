@@ -43,7 +43,7 @@ def machine(monkeypatch, tmp_path):
 )
 def test_the_machines_gpus_are_found(machine, text, nvidia, amd, gpus):
     machine(nvidia, amd)
-    assert [spec.gpu.id for spec in parse_list(text)] == gpus.split()
+    assert [spec.gpu.id for spec in native.resolve_native_gpus(parse_list(text))] == gpus.split()
 
 
 @pytest.mark.parametrize("amd", [(), (100306,)], ids=["alone", "beside built-in graphics"])

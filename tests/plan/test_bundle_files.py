@@ -9,7 +9,8 @@ from support.wheels import fixture, make_wheel, members
 
 import wheelslim
 from wheelslim.formats.bare_code import CodeObject
-from wheelslim.gpus.targets import AMD, Target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import Target
 from wheelslim.inventory import unmanaged
 from wheelslim.plan import removals
 

@@ -12,8 +12,7 @@ from support.wheels import make_wheel
 import wheelslim
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.inventory.device_wheels import inspect_input
-from wheelslim.inventory.twin_search import find_twins
-from wheelslim.support.workspace import open_workspace
+from wheelslim.support.workspace import Invocation, open_workspace
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -42,9 +41,8 @@ def left(wheel, **options):
 
 
 def coverage_of(wheel):
-    with open_workspace() as workspace:
-        inventory = inspect_input(Path(wheel), workspace)
-        find_twins(inventory.libraries, workspace.workers)
+    with open_workspace(Invocation()) as workspace:
+        inventory = inspect_input(Path(wheel), workspace, to_edit=True)
     return Coverage.of(inventory)
 
 

@@ -10,10 +10,10 @@ import pytest
 from support.wheels import DEMO_WHEEL
 
 import wheelslim
-from wheelslim.cli import config, main
+from wheelslim.api import SlimOptions
+from wheelslim.cli import main
 from wheelslim.cli.arguments import build_parser
-from wheelslim.options.keywords import SlimOptions
-from wheelslim.options.parse import MEMBER_KEYS, OPTION_KEYS
+from wheelslim.options.table import MEMBER_KEYS, OPTION_KEYS
 
 HERE = Path(__file__).parent
 SURFACE = json.loads((HERE / "surface.json").read_text())
@@ -66,7 +66,7 @@ def test_signatures_gain_only_optional_keywords(name):
 
 def test_keywords_and_configuration_keys():
     assert set(SlimOptions.__annotations__) >= set(SURFACE["keywords"])
-    assert {*OPTION_KEYS, *config.SWITCHES, "html"} >= set(SURFACE["configuration"])
+    assert set(OPTION_KEYS) >= set(SURFACE["configuration"])
     assert set(MEMBER_KEYS) >= set(SURFACE["member_keys"])
 
 

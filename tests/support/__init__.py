@@ -1,1 +1,1 @@
-"""Builders and readers for the tests. They never import wheelslim, so that they can judge it."""
+"""Builders and readers for the tests. Those that judge wheelslim never import it."""

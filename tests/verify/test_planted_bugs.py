@@ -9,7 +9,7 @@ from support.synthetic import bundle_of, code, fatbin_of, make_cubin, patched
 from support.wheels import fixture, make_wheel
 
 import wheelslim
-from wheelslim import VerificationError, pipeline
+from wheelslim import VerificationError
 from wheelslim.coverage import device_code
 from wheelslim.formats import codecs
 from wheelslim.formats.cuda import cubin, fatbin, recode
@@ -139,14 +139,14 @@ def test_a_slice_with_unknown_flags_is_taken_as_understood(fails):
     [({"drop_arch": "75"}, "T4 .* any code"), ({"drop_arch": "75", "require": "T4"}, "T4 .*sm_75")],
 )
 def test_nothing_refuses_the_loss_of_a_gpu(slim, monkeypatch, given, message):
-    monkeypatch.setattr(pipeline, "refuse_if_harmful", lambda *_: None)
+    monkeypatch.setattr("wheelslim.plan.planner.refuse_if_harmful", lambda *_: None)
     with pytest.raises(VerificationError, match=message):
         slim({"a.so": make_library([fatbin_of("sm_75", "sm_80")])}, **given)
 
 
 def test_exclude_is_ignored(slim, monkeypatch):
     monkeypatch.setattr("wheelslim.plan.planner.why_left_alone", lambda *_: None)
-    with pytest.raises(VerificationError, match=r"a\.so: .*content changed"):
+    with pytest.raises(VerificationError, match=r"a\.so: .*was to stay"):
         slim({"a.so": fixture("debug.so")}, exclude="*.so")
 
 
@@ -162,8 +162,8 @@ IDENTITY_BUGS = {
     "other name": (with_metadata(lambda data: data.replace(b"demo", b"dem")), "says dem "),
     "lost field": (with_metadata(lambda data: re.sub(rb"Summary.*\n", b"", data)), "more than"),
     "lost text": (with_metadata(lambda data: data[:-5]), "more than"),
-    "old .dist-info": (lambda real: real.folders.pop("demo-1.0.dist-info"), "missing"),
-    "old .data": (lambda real: real.folders.pop("demo-1.0.data"), "missing"),
+    "old .dist-info": (lambda real: real.folders.pop("demo-1.0.dist-info"), "not in the input"),
+    "old .data": (lambda real: real.folders.pop("demo-1.0.data"), "not in the input"),
     "new WHEEL": (lambda real: real.contents.update({"demo-1.0.dist-info/WHEEL": b""}), "changed"),
 }
 

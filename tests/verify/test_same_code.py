@@ -1,20 +1,15 @@
 """The verifier's own proofs of twins and of stripped PTX."""
 
-import itertools
-from pathlib import Path
-
 import pytest
 from support.edits import edited, refused, sm, verify, without
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.twins import DIFFERENCES, OBSTACLES, PTX, STRIPPED_PTX, cubin_for
+from support.verifying import verify_wheel
 from support.wheels import make_wheel
 
-from wheelslim.support.spans import Span
-from wheelslim.support.workers import Workers
-from wheelslim.verify.request import InputWheel, LibraryRequest, WheelRequest
+from wheelslim.verify.request import Claims, LibraryRequest
 from wheelslim.verify.same.content import fingerprint
-from wheelslim.verify.verifier import Verifier
 
 EMPTY_KERNEL = b"_ZN3cub11EmptyKernelIvEEvv"
 
@@ -100,11 +95,9 @@ def test_the_rule_for_cub_spans_the_wheel(other, target, message):
         make_wheel("in", files),
         make_wheel("out", files | {"a.so": without(library, "sm_89")}),
     )
-    paths = map(Path, map(str, itertools.count()))
-    verifier = Verifier(InputWheel(old.name, Span.of_file(old)), Workers(2), lambda: next(paths))
-    libraries = {"a.so": LibraryRequest()} | ({"b.so": other} if other else {})
+    claims = Claims(examined=frozenset({"b.so"} if other else ()))
     with refused(message):
-        verifier.verify(new, WheelRequest(new.name, libraries))
+        verify_wheel(old, new, claims, exclude=["b.so"] if other and other.excluded else [])
 
 
 def verify_ptx(old, new, codec="raw", **asked):

@@ -16,8 +16,7 @@ from wheelslim import VerificationError
 from wheelslim.cli.main import main
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.cuda import cubin
-from wheelslim.packages.wheel import record
-from wheelslim.packages.wheel import zip_writer as wheel_members
+from wheelslim.packages.wheel import destination, record
 from wheelslim.packing import builder
 from wheelslim.packing.model import Content
 from wheelslim.plan import planner
@@ -232,7 +231,7 @@ def with_script(**changes):
 
 
 ZIP_DAMAGE = {
-    "dropped member": (lambda rows: [m for m in rows if m.name != "demo/a.py"], "missing"),
+    "dropped member": (lambda rows: [m for m in rows if m.name != "demo/a.py"], "no file"),
     "added member": (lambda rows: [replace(rows[1], name="new.py"), *rows], "not in the input"),
     "member twice": (lambda rows: [rows[1], *rows], "PyPI would refuse"),
     "mode": (with_script(attributes=0o100755 << 16), "mode changed"),
@@ -244,8 +243,10 @@ ZIP_DAMAGE = {
 
 @pytest.mark.parametrize("kind", ZIP_DAMAGE)
 def test_damage_to_the_zip(slim, monkeypatch, kind):
-    (damage, message), real = ZIP_DAMAGE[kind], wheel_members.zip_pieces
-    monkeypatch.setattr(wheel_members, "zip_pieces", lambda rows, date: real(damage(rows), date))
+    (damage, message), real = ZIP_DAMAGE[kind], destination.zip_pieces
+    monkeypatch.setattr(
+        destination, "zip_pieces", lambda rows, date: real(damage(list(rows)), date)
+    )
     with pytest.raises(VerificationError, match=message):
         slim(FILES, arch=ARCH)
 

@@ -6,11 +6,20 @@ import argparse
 import difflib
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn, get_args
+from functools import partial
+from typing import Any, NoReturn
 
 from wheelslim.errors import InputError
-from wheelslim.options.model import Effort, Naming, Strip
+from wheelslim.options import values
+from wheelslim.options.table import SECTIONS, SWITCH, Option
 
+_COMMANDS = {
+    "repair": ("slim wheels; by default no GPU and no driver is lost", "WHEEL..."),
+    "split": ("make one slimmed wheel for each group of GPUs", "WHEEL..."),
+    "show": ("explain where the bytes are, and which GPUs can run them", "WHEEL"),
+    "diff": ("show what grew or shrank, and which GPUs are served differently", "OLD NEW"),
+    "check": ("test wheels for CI, and write nothing", "WHEEL..."),
+}
 _LISTS = """\
 A LIST names GPUs or targets, in any letter case, separated by commas,
 semicolons or (in quotes) spaces: A100, Hopper, 8.6, sm_90a, compute_90,
@@ -24,7 +33,6 @@ examples:
 _EXIT_CODES = """\
 Exit status: 0 success; 1 a requirement or a check is not met; 2 bad usage or
 bad input; 3 verification or the machine failed."""
-_SIZE = "320MiB, 1.5GiB, bytes, or pypi for 100 MiB; MB means MiB"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,78 +77,54 @@ def build_parser() -> argparse.ArgumentParser:
         dest="command", metavar="COMMAND", required=True, parser_class=_CommandParser
     )
 
-    def command(name: str, summary: str, lists: bool = True) -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}."
-        epilog = f"{_LISTS}\n\n{_EXIT_CODES}" if lists else _EXIT_CODES
-        usage = {"show": "WHEEL", "diff": "OLD NEW"}.get(name, "WHEEL...")
-        return commands.add_parser(
+    for name, (summary, inputs) in _COMMANDS.items():
+        sections = [section for section in SECTIONS if name in section.commands]
+        has_lists = any(o.kind.metavar == "LIST" for section in sections for o in section.options)
+        command = commands.add_parser(
             name,
             help=summary,
-            description=description,
-            epilog=epilog,
-            usage=f"%(prog)s [options] {usage}",
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"{_LISTS}\n\n{_EXIT_CODES}" if has_lists else _EXIT_CODES,
+            usage=f"%(prog)s [options] {inputs}",
         )
-
-    repair = command("repair", "slim wheels; by default no GPU and no driver is lost")
-    _add_slimming(repair, in_place=True)
-
-    split = command("split", "make one slimmed wheel for each group of GPUs")
-    group = split.add_argument_group("variants")
-    group.add_argument(
-        "--variant",
-        dest="variants",
-        action="append",
-        metavar="LABEL=LIST",
-        help="a group, such as sm90=H100; repeatable (default: one for each major architecture)",
-    )
-    group.add_argument(
-        "--naming",
-        type=str.lower,
-        choices=get_args(Naming),
-        help="extras: demo[sm90], for PyPI; local: 1.0+sm90 (default); name: demo-sm90; "
-        "variant: PEP 825, experimental",
-    )
-    group.add_argument(
-        "--device-name", metavar="NAME", help="the device wheels' project (default: NAME-device)"
-    )
-    group.add_argument(
-        "--cpu-extra", metavar="NAME", help="the extra that installs no GPU code (default: cpu)"
-    )
-    _add_slimming(split, in_place=False)
-
-    show = command("show", "explain where the bytes are, and which GPUs can run them", lists=False)
-    show.add_argument("wheels", nargs=1, metavar="WHEEL", help="a wheel, a library or a folder")
-    _add_switch(show, "--kernels", "list the largest kernels, templates and duplicates instead")
-    show.add_argument("--html", metavar="FILE", help="also write a page with a treemap")
-
-    diff = command(
-        "diff", "show what grew or shrank, and which GPUs are served differently", lists=False
-    )
-    diff.add_argument("old", metavar="OLD", help="a wheel, a library or a folder")
-    diff.add_argument("new", metavar="NEW", help="the one to compare with it")
-    _add_switch(diff, "--markdown", "write Markdown, for a pull request or a job summary")
-
-    check = command("check", "test wheels for CI, and write nothing")
-    check.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels, libraries or folders")
-    check.add_argument("--max-size", metavar="SIZE", help=f"fail above this size: {_SIZE}")
-    _add_list(check, "--require", "fail unless these GPUs run it, natively or by JIT")
-    _add_switch(check, "--allow-partial", "accept a required GPU that lacks some fatbins")
-    check.add_argument(
-        "--against",
-        metavar="ORIGINAL",
-        help="fail if a GPU is served worse, a newer driver is needed, or a slice did not survive",
-    )
-    check.add_argument(
-        "--baseline",
-        metavar="PATH",
-        help="an earlier build; fail if a GPU is served worse or needs a newer driver",
-    )
-    check.add_argument(
-        "--max-growth", metavar="AMOUNT", help="fail if it grew more since then: 5%%, or a size"
-    )
-    for subparser in (repair, split, show, diff, check):
-        _add_common(subparser)
+        _add_inputs(command, inputs)
+        groups = {section.title: command.add_argument_group(section.title) for section in sections}
+        for section in sections:
+            for option in section.options:
+                _add_option(groups[section.title], option)
+        groups["general"].add_argument(
+            "--config", metavar="FILE", help="read options here (default: ./pyproject.toml)"
+        )
+        _add_version(groups["general"])
     return parser
+
+
+def _add_inputs(command: argparse.ArgumentParser, inputs: str) -> None:
+    if inputs == "OLD NEW":
+        command.add_argument("old", metavar="OLD", help="a wheel, a library or a folder")
+        command.add_argument("new", metavar="NEW", help="the one to compare with it")
+    elif inputs == "WHEEL":
+        command.add_argument("wheels", nargs=1, metavar=inputs, help="a wheel, library or folder")
+    else:
+        text = "wheels, libraries, folders or patterns"
+        command.add_argument("wheels", nargs="+", metavar="WHEEL", help=text)
+
+
+def _add_option(group: argparse._ActionsContainer, option: Option) -> None:
+    key, kind, name = option.key, option.kind, option.key.replace("_", "-")
+    add = partial(group.add_argument, *(option.flags or [f"--{name}"]), dest=key, help=option.help)
+    if kind is SWITCH:
+        add(action="store_true")
+        # Every switch has an opposite, so that a flag can undo a configuration file.
+        group.add_argument(f"--no-{name}", dest=key, action="store_false", help=argparse.SUPPRESS)
+    elif kind.choices:
+        add(type=str.lower, choices=kind.choices)
+    else:
+        action, convert = (
+            "append" if kind.repeats else "store",
+            int if kind.parse is values.count else str,
+        )
+        add(action=action, type=convert, metavar=kind.metavar)
 
 
 class _PrintVersion(argparse.Action):
@@ -161,78 +145,6 @@ def _add_version(parser: argparse._ActionsContainer) -> None:
         default=argparse.SUPPRESS,
         help="print the version",
     )
-
-
-def _add_switch(parser: argparse._ActionsContainer, flag: str, text: str) -> None:
-    parser.add_argument(flag, action="store_true", help=text)
-    # Every switch has an opposite, so that a flag can undo a configuration file.
-    opposite, destination = f"--no-{flag[2:]}", flag[2:].replace("-", "_")
-    parser.add_argument(opposite, dest=destination, action="store_false", help=argparse.SUPPRESS)
-
-
-def _add_list(parser: argparse._ActionsContainer, flag: str, text: str) -> None:
-    parser.add_argument(flag, action="append", metavar="LIST", help=text)
-
-
-def _add_slimming(parser: argparse.ArgumentParser, in_place: bool) -> None:
-    parser.add_argument("wheels", nargs="+", metavar="WHEEL", help="wheels, patterns or folders")
-    group = parser.add_argument_group("output")
-    group.add_argument("-w", "--wheel-dir", metavar="DIR", help="the folder (default: wheelhouse)")
-    if in_place:
-        _add_switch(group, "--in-place", "overwrite each input")
-    _add_switch(group, "--dry-run", "do and verify everything, but write nothing")
-    group.add_argument("--debug-dir", metavar="DIR", help="save stripped host debug info for gdb")
-
-    group = parser.add_argument_group("what to keep")
-    _add_list(group, "--arch", "keep only what these GPUs load")
-    _add_list(group, "--drop-arch", "remove these targets, unless a GPU would stop running")
-    _add_switch(group, "--allow-gpu-loss", "let --drop-arch stop GPUs from running")
-    _add_switch(group, "--keep-unreachable", "keep slices that no GPU would load")
-    _add_switch(group, "--keep-twins", "keep cubins that only repeat the code of an older target")
-    group.add_argument(
-        "--strip",
-        type=str.lower,
-        choices=get_args(Strip),
-        help="debug: debug info (default); all: static symbols too",
-    )
-    group.add_argument(
-        "--exclude", action="append", metavar="GLOB", help="leave these members alone; repeatable"
-    )
-    group.add_argument(
-        "--remove", action="append", metavar="GLOB", help="leave these members out; repeatable"
-    )
-    _add_switch(group, "--remove-signature", "edit signed Windows libraries, which unsigns them")
-    _add_switch(group, "--ignore-checksums", "edit libraries whose checksum the wheel holds")
-
-    group = parser.add_argument_group("size")
-    group.add_argument("--min-driver", metavar="VERSION", help="550 or more allows zstd everywhere")
-    group.add_argument(
-        "--effort",
-        type=str.lower,
-        choices=get_args(Effort),
-        help="how hard to compress; max is slow",
-    )
-    group.add_argument("--cache-dir", metavar="DIR", help="keep encoded slices for later runs")
-    group.add_argument("--max-size", metavar="SIZE", help=f"meet this limit or fail: {_SIZE}")
-    _add_list(group, "--require", "GPUs that keep their code; --max-size may give up the others")
-
-    group = parser.add_argument_group("auditwheel")
-    _add_switch(group, "--auditwheel", "run auditwheel repair first")
-    group.add_argument(
-        "--auditwheel-args", metavar="ARGS", help="its options, as one quoted string"
-    )
-
-
-def _add_common(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("general")
-    _add_switch(group, "--json", "write one JSON document to standard output")
-    group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
-    group.add_argument("-v", "--verbose", action="store_true", help="print every row")
-    group.add_argument("-j", "--jobs", type=int, metavar="N", help="threads (default: all cores)")
-    group.add_argument(
-        "--config", metavar="FILE", help="read options here (default: ./pyproject.toml)"
-    )
-    _add_version(group)
 
 
 def parse_arguments(argv: Sequence[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from wheelslim.cli.render.split import split_lines, split_warnings
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Options
 from wheelslim.reports.base import Report
-from wheelslim.support.workers import Progress
+from wheelslim.support.workspace import Invocation
 
 
 class Call(NamedTuple):
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     paths: Sequence[Path]
     options: Options
     settings: Mapping[str, Any]  # the flags and configuration, unparsed
-    progress: Progress | None
+    invocation: Invocation
     peers: Sequence[Path] = ()  # for `check`, wheels that may be of the same split
     old: Path = Path()  # for `diff`, what to compare with
 
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     @property
     def verbose(self) -> bool:
         """Whether to print every row."""
-        return bool(self.settings.get("verbose"))
+        return self.options.display.verbose
 
 
 class Result(NamedTuple):
@@ -49,33 +49,33 @@ class Result(NamedTuple):
     status: int = 0
 
 
-# Each command imports its operation itself, so that --help loads no codec.
+# Each command imports its code itself, so that --help loads no codec.
 def _repair(call: Call) -> Result:
     from wheelslim.commands.repair import repair
 
-    report = repair(call.path, call.options, call.progress)
+    report = repair(call.path, call.options, call.invocation)
     return Result(report, list(repair_lines(report, call.verbose)), report.warnings)
 
 
 def _split(call: Call) -> Result:
     from wheelslim.commands.split.command import split
 
-    report = split(call.paths, call.options, call.progress)
+    report = split(call.paths, call.options, call.invocation)
     return Result(report, list(split_lines(report, call.verbose)), split_warnings(report))
 
 
 def _check(call: Call) -> Result:
     from wheelslim.commands.check.command import check
 
-    report = check(call.path, call.options, call.progress, call.peers)
+    report = check(call.path, call.options, call.invocation, call.peers)
     return Result(report, list(check_lines(report)), report.warnings, int(not report.ok))
 
 
 def _diff(call: Call) -> Result:
     from wheelslim.commands.diff import diff
 
-    report = diff(call.old, call.path, call.options, call.progress)
-    render = diff_markdown if call.settings.get("markdown") else diff_lines
+    report = diff(call.old, call.path, call.options, call.invocation)
+    render = diff_markdown if call.options.display.markdown else diff_lines
     lines = list(render(report, call.verbose))
     if call.path != Path(call.settings["new"]) or call.old != Path(call.settings["old"]):
         # The command line does not tell which two these are.
@@ -90,18 +90,18 @@ def _diff(call: Call) -> Result:
 def _show(call: Call) -> Result:
     from wheelslim.cli.render.page import render_page
     from wheelslim.commands.show.command import show
-    from wheelslim.publish import refuse_overwrite, staging
+    from wheelslim.packages.kinds import refuse_overwrite
+    from wheelslim.publish import save_report
 
-    page = Path(call.settings["html"]) if call.settings.get("html") else None
+    page = call.options.display.html
     if page:
         refuse_overwrite(call.path, page, "Give --html another file name.")
         if page.is_dir():
             raise InputError(f"--html needs a file name, and {page} is a folder")
-    report = show(call.path, call.options, call.progress, for_page=bool(page))
+    report = show(call.path, call.options, call.invocation, for_page=bool(page))
     if page:
-        with concerning(page), staging() as staged:
-            staged.add(page, [render_page(report).encode()])
-            staged.commit()
+        with concerning(page):
+            save_report(page, render_page(report).encode())
     if not call.options.kernels:
         report = replace(report, kernels=None)
     return Result(report, list(show_lines(report, call.verbose)), report.warnings)

@@ -11,17 +11,14 @@ from typing import Any
 
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Options, matches
-from wheelslim.options.parse import OPTION_KEYS, check_key, parse_options
+from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, parse_options
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-SWITCHES = ("json", "quiet", "verbose", "markdown")
-_OUTPUT_KEYS = (*SWITCHES, "html")
 _OPPOSITES = {"quiet": "verbose", "verbose": "quiet", "json": "markdown", "markdown": "json"}
-_PATH_KEYS = ("wheel_dir", "debug_dir", "cache_dir", "against", "baseline", "html")
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Config:
 
     def options(self, flags: Mapping[str, Any], wheel: Path | None = None) -> Options:
         """Flags win over overrides, and overrides over the rest of the file."""
-        values = dict(self.values)
+        values = {key: value for key, value in self.settings(flags).items() if key in self.values}
         for pattern, override in self.by_wheel:
             if wheel and matches(wheel.name, pattern):
                 values |= override
@@ -90,7 +87,7 @@ def _normalised(table: Any, folder: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError("an option is set twice, once with - and once with _")
-    for key in _PATH_KEYS:
+    for key in PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(folder / values[key])
     if "overrides" in values:
@@ -101,13 +98,6 @@ def _normalised(table: Any, folder: Path) -> dict[str, Any]:
 
 
 def _checked(values: dict[str, Any]) -> Config:
-    for key in values:
-        check_key(key, (*OPTION_KEYS, *_OUTPUT_KEYS))
-    for key in values.keys() & SWITCHES:
-        if not isinstance(values[key], bool):
-            raise InputError(f"{key}: expected true or false, not {values[key]!r}")
-    if not isinstance(values.get("html", ""), str):
-        raise InputError("html: expected a path")
     if values.get("in_place") is True and "wheel_dir" in values:
         raise InputError("in-place and wheel-dir cannot be used together")
     by_wheel, by_member = [], []
@@ -122,5 +112,5 @@ def _checked(values: dict[str, Any]) -> Config:
         else:
             raise InputError(f"wheels: expected a glob, not {pattern!r}")
     config = Config({**values, "overrides": by_member}, by_wheel)
-    parse_options({key: value for key, value in config.values.items() if key in OPTION_KEYS})
+    parse_options(config.values)
     return config

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
@@ -27,6 +27,7 @@ from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
 from wheelslim.packages.wheel.pairing import wheels_in
 from wheelslim.reports.base import SCHEMA_VERSION
+from wheelslim.support.workspace import Invocation
 
 _WRITERS = ("repair", "split")
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
@@ -53,18 +54,16 @@ class _Run:
         if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)
         paths = self._inputs(flags)
-        if flags["command"] == "split" and config.options(flags).split.naming == "extras":
-            self._one(paths, config.options(flags))  # a release is split as a whole
-            return
-        names: set[str] = set()
         with ExitStack() as stack:
             # The wheels of a release often hold the same device code, which is encoded once.
-            shares_work = flags["command"] in _WRITERS and len(paths) > 1
-            cache = (
-                Path(stack.enter_context(TemporaryDirectory(prefix="wheelslim-")))
-                if shares_work
-                else None
-            )
+            cache = None
+            if flags["command"] in _WRITERS and len(paths) > 1:
+                cache = Path(stack.enter_context(TemporaryDirectory(prefix="wheelslim-")))
+            invocation = stack.enter_context(closing(Invocation(inputs=paths)))
+            if flags["command"] == "split" and config.options(flags).split.takes_a_release:
+                self._one(paths, config.options(flags), invocation)
+                return
+            names: set[str] = set()
             for path in paths:
                 try:
                     options = config.options(flags, path)
@@ -72,7 +71,8 @@ class _Run:
                     if flags["command"] in _WRITERS and not in_place and path.name in names:
                         raise InputError("another input has the same file name", wheel=str(path))
                     names.add(path.name)
-                    self._one([path], replace(options, cache_dir=options.cache_dir or cache))
+                    options = replace(options, cache_dir=options.cache_dir or cache)
+                    self._one([path], options, invocation)
                 except WheelslimError as error:
                     self.fail(error)
         self._name_unpaired()
@@ -103,16 +103,19 @@ class _Run:
                     sys.stderr,
                 )
 
-    def _one(self, paths: Sequence[Path], options: Options) -> None:
+    def _one(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> None:
         path = paths[0]
         settings, command = self.settings, self.settings["command"]
         quiet = settings.get("quiet", False)
         talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
         try:
             with progress_for(str(path), talkative) as progress:
-                old = self.partners.get(path, path)
+                old, invocation = (
+                    self.partners.get(path, path),
+                    replace(invocation, progress=progress),
+                )
                 result = COMMANDS[command](
-                    Call(paths, options, settings, progress, self.peers, old)
+                    Call(paths, options, settings, invocation, self.peers, old)
                 )
         except (WheelslimError, BrokenPipeError):
             raise

@@ -14,6 +14,7 @@ from wheelslim.support.workers import Progress
 LONGEST_SILENCE = 8.0  # seconds
 _STAGES = {
     "auditwheel": "running auditwheel",
+    "wait": "waiting for another run",
     "read": "reading",
     "scan": "finding device code",
     "measure": "measuring",

@@ -17,8 +17,7 @@ from wheelslim.reports.diff import Change, CodecChange, DiffReport
 from wheelslim.sizing.breakdown import member_sizes, target_costs
 from wheelslim.sizing.kernel_table import kernel_table
 from wheelslim.sizing.measure import measure
-from wheelslim.support.workers import Progress
-from wheelslim.support.workspace import Workspace, open_workspace
+from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
 
 class _Amount(NamedTuple):
@@ -37,9 +36,9 @@ class _Side(NamedTuple):
     codecs: Mapping[Target, tuple[str, ...]]
 
 
-def diff(old: Path, new: Path, options: Options, progress: Progress | None = None) -> DiffReport:
+def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> DiffReport:
     """List what grew or shrank, and the GPUs that are served differently."""
-    with concerning(new), open_workspace(options.jobs, progress) as workspace:
+    with concerning(new), open_workspace(invocation, options.jobs) as workspace:
         before, after = _measure(old, workspace), _measure(new, workspace)
     gpus = sorted({*before.coverage.gpus, *after.coverage.gpus})
     return DiffReport(
@@ -65,7 +64,7 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
     templates = kernel_table(inventory, estimates).templates
     return _Side(
         Coverage.of(inventory),
-        source.size if source.is_zipped else sum(member.zipped for member in members),
+        source.zipped_size or sum(member.zipped for member in members),
         source.installed_size,
         {source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
         {t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},

@@ -1,90 +1,66 @@
-"""Slim one wheel, library or folder."""
+"""`repair`: slim one wheel, library or folder."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wheelslim.errors import InputError, concerning
-from wheelslim.options.model import Options, OutputOptions
-from wheelslim.packages.base import FileSource, FolderSource, is_wheel
-from wheelslim.pipeline import Delivery, Input, Output, run_pass
-from wheelslim.publish import refuse_overwrite
+from wheelslim.commands.outputs import finish
+from wheelslim.commands.repair_report import repair_report
+from wheelslim.errors import concerning
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Cause, LeftAlone
+from wheelslim.options.model import Options
+from wheelslim.packages.base import Destination
+from wheelslim.packages.kinds import open_for_repair
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.model import Order, Output
+from wheelslim.pipeline import Published, run_pipeline
+from wheelslim.plan.planner import leaving_alone, plan_or_refuse
+from wheelslim.plan.twins import inseparable_libraries
 from wheelslim.reports.repair import RepairReport
-from wheelslim.support.workers import Progress
-from wheelslim.support.workspace import open_workspace
+from wheelslim.sizing.fit import fit
+from wheelslim.support.workspace import Invocation, open_workspace
+from wheelslim.verify.request import Claims
 
 
-def repair(path: Path, options: Options, progress: Progress | None = None) -> RepairReport:
+def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
     """Slim whatever lies at `path`, verify it and publish it."""
-    with concerning(path):
-        len(options.slimming.defaults.arch)  # a machine without a native GPU fails before the work
-        return (_repair_wheel if is_wheel(path) else _repair_on_disk)(path, options, progress)
+    with concerning(path), open_workspace(invocation, options.jobs, options.cache_dir) as workspace:
+        options = replace(options, slimming=options.slimming.with_native_gpus())
+        destination = open_for_repair(path, options, workspace)
+        job = _Repair(destination, options)
+        return repair_report(run_pipeline([destination.source], job, options, workspace), options)
 
 
-def _repair_on_disk(path: Path, options: Options, progress: Progress | None) -> RepairReport:
-    from wheelslim.on_disk.pipeline import run_disk_pass
-    from wheelslim.on_disk.replacing import finish_killed_run
+@dataclass(frozen=True)
+class _Repair:
+    """One input, in as many units as its destination takes it in."""
 
-    _refuse_options_for_wheels(path, options)
-    output = options.output
-    with open_workspace(options.jobs, progress) as workspace:
-        if not path.is_dir():
-            target = _output_path(path, path.name, output)
-            file = FileSource(target if output.in_place else path)
-            return run_disk_pass(file, None if output.in_place else target, options, workspace)
-        folder = FolderSource(path)
-        if folder.listing.leftovers and not output.dry_run:
-            finish_killed_run(folder.root, folder.listing)
-            folder = FolderSource(path)
-        return run_disk_pass(folder, None, options, workspace)
+    destination: Destination
+    options: Options
 
+    def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
+        plan = plan_or_refuse(inventories[0], self.options.slimming)
+        touched = plan.removals.names.union(*inseparable_libraries(plan))
+        stuck = self.destination.irreplaceable(sorted(touched)).items()
+        plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
+        units = self.destination.units(inseparable_libraries(plan))
+        return [Order(plan, self.destination, members) for members in units]
 
-def _refuse_options_for_wheels(path: Path, options: Options) -> None:
-    if path.is_dir() and not (options.output.in_place or options.output.dry_run):
-        raise InputError(
-            "it is a folder, which can only be slimmed in place",
-            hint="Pass --in-place to edit its libraries, or --dry-run to see what that would save.",
-        )
-    if options.input.auditwheel or options.input.auditwheel_args:
-        raise InputError("--auditwheel is for wheels, and this is none")
-    if options.slimming.max_size:
-        hint = "Choose its GPUs with --arch. wheelslim check --max-size tests the result."
-        raise InputError("--max-size is for wheels, and this is none", hint=hint)
-    if not path.is_dir() and options.slimming.removes(path.name):
-        raise InputError("--remove names the input itself")
+    def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
+        # The last plan leaves alone what could not be built so far, which may keep twins here.
+        output = fit(unit._replace(plan=earlier[-1].output.plan) if earlier else unit, builder)
+        _judge_gpus(output)
+        return [finish(output, Claims(), self.options, builder.workspace)]
 
 
-def _repair_wheel(wheel: Path, options: Options, progress: Progress | None) -> RepairReport:
-    def recipe(inputs: Sequence[Input]) -> Delivery:
-        (origin,) = inputs
-        path = _output_path(wheel, origin.source.path.name, options.output)
-        make = partial(origin.slimmer.make, origin.destination())
-        if options.slimming.max_size is None:
-            package = make(options.slimming, on_draft=origin.start_proving)
-        else:
-            from wheelslim.sizing.fit import fit
-
-            package = fit(make, options.slimming, origin.workspace.workers)
-        return Delivery([Output(origin, package, path)])
-
-    if not options.input.auditwheel:
-        _output_path(wheel, wheel.name, options.output)  # refuse before the work, not after it
-    _, (report,) = run_pass([wheel], recipe, options, progress)
-    # auditwheel may have changed the platform tag, and one wheel is to be left.
-    replaces = options.output.in_place and not options.output.dry_run
-    if replaces and not Path(report.output).samefile(wheel):
-        wheel.unlink()
-    return report
-
-
-def _output_path(wheel: Path, name: str, options: OutputOptions) -> Path:
-    if options.in_place:
-        return (
-            wheel.resolve() if name == wheel.name and wheel.is_symlink() else wheel.with_name(name)
-        )
-    if not options.dry_run:
-        hint = "Pass --in-place to overwrite it, or choose another folder with -w."
-        refuse_overwrite(wheel, options.wheel_dir / name, hint)
-    return options.wheel_dir / name
+def _judge_gpus(output: Output) -> None:
+    """Judging a GPU may read old slices. The report comes too late for that, once they are gone."""
+    plan = output.plan
+    for built in output.build.libraries:
+        options = built.plan.options
+        specs = (*options.arch, *options.require, *plan.slimming.defaults.arch)
+        for gpu in {*plan.inventory.gpus, *(g for spec in specs for g in (spec.gpu, *spec.gpus))}:
+            built.plan.after.services(gpu)

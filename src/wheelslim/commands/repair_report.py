@@ -4,118 +4,117 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import astuple
 
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
-from wheelslim.packing.model import BuiltLibrary, Package
-from wheelslim.plan.removals import removals
+from wheelslim.options.model import Options
+from wheelslim.packing.model import Build, BuiltLibrary, Output
+from wheelslim.pipeline import Published
+from wheelslim.plan.model import Plan
 from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport, Verification
-from wheelslim.sizing.savings import SavingsEstimator
-from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
+from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted
-from wheelslim.support.workers import Workers
 
 
-class RepairReporter:
-    """Reports on the outputs of one run."""
-
-    def __init__(self, workers: Workers, dry_run: bool) -> None:
-        self._zipped = SavingsEstimator(workers)
-        self._on_disk = SavingsEstimator(workers, is_zipped=False)
-        self._dry_run = dry_run
-
-    def report(
-        self,
-        wheel: Path,
-        output: Path,
-        package: Package,
-        proof: Verification,
-        warnings: Sequence[str] = (),
-    ) -> RepairReport:
-        """The report on a verified package. `warnings` are added to those that it finds."""
-        plan, build, inventory = package.plan, package.build, package.plan.inventory
-        limit = (plan.slimming.max_size or PYPI_LIMIT) if inventory.source.is_zipped else 0
-        left_alone = {**inventory.left_alone}
-        left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
-        return RepairReport(
-            wheel=str(wheel),
-            output=str(output),
-            dry_run=self._dry_run,
-            changed=package.changed,
-            effort=plan.slimming.effort,
-            size_before=inventory.source.size,
-            size_after=package.size,
-            installed_before=inventory.source.installed_size,
-            installed_after=package.installed_size,
-            limit=limit,
-            room=limit - package.size if limit else 0,
-            savings=self._savings(package),
-            zstd_saving=sum(
-                encoded.zstd_saving * len(built.plan.names)
-                for built in build.libraries
-                for encoded in built.encoded.values()
-            ),
-            driver_before=plan.before.oldest_driver(),
-            driver_after=build.coverage.oldest_driver(),
-            given_up=tuple(map(str, sorted(plan.given_up))),
-            gpus=build.coverage.changes_from(plan.before, inventory.gpus),
-            libraries=tuple(
-                _library_report(built, package)
-                for built in build.libraries
-                if not package.removed.issuperset(built.plan.names)
-            ),
-            left_alone={n: str(why) for n, why in left_alone.items() if n not in package.removed},
-            verified=proof,
-            warnings=(
-                *package.warnings,
-                *_outdated_digests(package),
-                *plan_warnings(plan, build.coverage),
-                *_removed_code(package),
-                *warnings,
-            ),
-            removed=tuple(sorted(package.removed)),
-        )
-
-    def _savings(self, package: Package) -> dict[str, int]:
-        source, code = package.plan.inventory.source, removals(package.plan).code
-        savings = (self._zipped if source.is_zipped else self._on_disk).savings(package)
-        savings.setdefault("removed", 0)
-        for name in package.removed:
-            size = source.files[name].stored_size
-            savings["architectures" if name in code else "removed"] += size
-            savings["repacking"] -= size
-        return savings
+def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
+    """The report on one input, which was published in these units."""
+    output = _as_one([unit.output for unit in units])
+    plan, build, package, source = output.plan, output.build, output.package, output.source
+    limit, removed = (
+        source.size_limit and (plan.slimming.max_size or source.size_limit),
+        plan.removals,
+    )
+    left_alone = {**plan.inventory.left_alone}
+    left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
+    return RepairReport(
+        wheel=str(source.path),
+        output=str(package.path),
+        dry_run=options.output.dry_run,
+        changed=package.changed,
+        effort=plan.slimming.effort,
+        size_before=source.size,
+        size_after=package.size,
+        installed_before=source.installed_size,
+        installed_after=package.installed_size,
+        limit=limit,
+        room=limit - package.size if limit else 0,
+        savings=_savings(output),
+        zstd_saving=sum(
+            encoded.zstd_saving * len(built.plan.names)
+            for built in build.libraries
+            for encoded in built.encoded.values()
+        ),
+        driver_before=plan.before.oldest_driver(),
+        driver_after=build.coverage.oldest_driver(),
+        given_up=tuple(map(str, sorted(plan.given_up))),
+        gpus=build.coverage.changes_from(plan.before, plan.inventory.gpus),
+        libraries=tuple(_library_report(built, output) for built in build.libraries),
+        left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
+        verified=Verification(*map(sum, zip(*(astuple(u.proof) for u in units), strict=True))),
+        warnings=(
+            *package.warnings,
+            *_outdated_digests(build),
+            *plan_warnings(plan, build.coverage),
+            *_removed_code(plan),
+        ),
+        removed=tuple(sorted(removed.names)),
+    )
 
 
-def _removed_code(package: Package) -> Iterator[str]:
-    files = removals(package.plan).code
-    if found := [code for name in sorted(package.removed) for code in files.get(name, ())]:
+def _as_one(outputs: Sequence[Output]) -> Output:
+    """The output that the units' outputs add up to."""
+    last, packages = outputs[-1], [output.package for output in outputs]
+    by_name = {built.plan.name: built for output in outputs for built in output.build.libraries}
+    libraries = (by_name[plan.name] for plan in last.plan.libraries if plan.name in by_name)
+    source, extra_units = last.source, len(outputs) - 1
+    package = last.package._replace(
+        size=sum(p.size for p in packages) - extra_units * source.size,
+        installed_size=sum(p.installed_size for p in packages)
+        - extra_units * source.installed_size,
+        stored_sizes={name: size for p in packages for name, size in p.stored_sizes.items()},
+        changed=any(p.changed for p in packages),
+        warnings=tuple(warning for p in packages for warning in p.warnings),
+    )
+    savings = {step: sum(output.savings[step] for output in outputs) for step in last.savings}
+    return Output(Build(last.plan, tuple(libraries)), package, savings=savings)
+
+
+def _savings(output: Output) -> dict[str, int]:
+    source, removals, savings = output.source, output.plan.removals, dict(output.savings)
+    for name in removals.names:
+        step = "architectures" if name in removals.code else "removed"
+        savings[step] += source.files[name].stored_size
+    return savings | {"repacking": source.size - output.package.size - sum(savings.values())}
+
+
+def _removed_code(plan: Plan) -> Iterator[str]:
+    if found := [code for _, codes in sorted(plan.removals.code.items()) for code in codes]:
         yield (
             f"removed {describe(found)}; no GPU that is kept could run them, "
             "but the package may look for them by name"
         )
 
 
-def _library_report(built: BuiltLibrary, package: Package) -> LibraryReport:
+def _library_report(built: BuiltLibrary, output: Output) -> LibraryReport:
     plan = built.plan
-    name, *duplicates = (name for name in plan.names if name not in package.removed)
-    old = package.plan.inventory.source.files[name]
+    name, *duplicates = (name for name in plan.names if name not in output.plan.removals.names)
+    old = output.plan.inventory.source.files[name]
     return LibraryReport(
         member=name,
         duplicates=tuple(duplicates),
         changed=built.rewritten is not None,
         size_before=old.stored_size,
-        size_after=package.stored_sizes[name],
+        size_after=output.package.stored_sizes[name],
         installed_before=old.size,
         installed_after=len(built.rewritten.content.data) if built.rewritten else old.size,
         slices_before=len(plan.slices),
         slices_after=len(list(plan.after.slices())),
-        driver_before=package.plan.before.only(plan.before).oldest_driver(),
-        driver_after=package.plan.before.only(built.code).oldest_driver(),
-        notes=tuple(_notes(built, package.plan.narrows(plan.options))),
+        driver_before=output.plan.before.only(plan.before).oldest_driver(),
+        driver_after=output.plan.before.only(built.code).oldest_driver(),
+        notes=tuple(_notes(built, output.plan.narrows(plan.options))),
     )
 
 
@@ -148,12 +147,12 @@ def opaque_notes(library: Library) -> Iterator[str]:
             yield f"{counted(count, 'slice')} not understood, and kept: {reason}"
 
 
-def _outdated_digests(package: Package) -> Iterator[str]:
-    vouchers = package.plan.inventory.vouchers
-    for name in (name for plan in package.build.rewritten for name in plan.names):
-        if name in package.removed:
+def _outdated_digests(build: Build) -> Iterator[str]:
+    checksums = build.plan.inventory.checksums
+    for name in (name for plan in build.rewritten for name in plan.names):
+        if name in build.plan.removals.names:
             continue
-        if voucher := vouchers.binding.get(name):
-            yield f"{name} was edited, although {voucher}"
-        if sbom := vouchers.sboms.get(name):
+        if reference := checksums.binding.get(name):
+            yield f"{name} was edited, although {reference}"
+        if sbom := checksums.sboms.get(name):
             yield f"{name} was edited, so its digest in {sbom} is out of date"

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from wheelslim.coverage.device_code import DeviceCode, Level, Service
 from wheelslim.coverage.twins import spare_twins
 from wheelslim.formats.kernels import demangle
-from wheelslim.gpus.targets import NVIDIA, Gpu, Target, spell_targets
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe
 from wheelslim.reports.base import GpuChange, Standing, Status

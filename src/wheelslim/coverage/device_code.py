@@ -11,7 +11,8 @@ from wheelslim.formats.containers import HOST_ENTRY, LTO_IR, Slice
 from wheelslim.gpus import drivers
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.selection import Shape, choose, choose_ptx, surely_fits
-from wheelslim.gpus.targets import NVIDIA, Gpu
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.library import Library, LocatedContainer
 
 Kept = Mapping[LocatedContainer, tuple[Slice, ...]]
@@ -212,7 +213,7 @@ class DeviceCode:
             return NO_SERVICE
         best = max(chosen, key=lambda s: (not s.is_ptx, s.target.number if s.target else 0))
         level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
-        driver = drivers.for_slice(located.container, best, self._codecs.get(best, best.codec))
+        driver = located.container.oldest_driver(best, self._codecs.get(best, best.codec))
         driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
         return Service(level, self._tuned_for(located, best, gpu), (best,), driver)
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.elf.tables import Tables
-from wheelslim.gpus.targets import AMD, NVIDIA, Target, amd_target
+from wheelslim.gpus.table import AMD, NVIDIA
+from wheelslim.gpus.targets import Target, amd_target
 from wheelslim.support.spans import Span
 
 _ELF = b"\x7fELF\x02\x01\x01"
@@ -96,3 +97,8 @@ def _read_ptx(data: Span) -> CodeObject | None:
     if next(text.find_all(b".entry"), None) is None:
         return None
     return CodeObject(NVIDIA, Target(NVIDIA, int(match[1]), True, match[2].decode()), len(text))
+
+
+def is_code_file_name(name: str) -> bool:
+    """Whether a member's name says that it is device code, and not a source that quotes some."""
+    return name.lower().endswith((".cubin", ".ptx", ".hsaco", ".co"))

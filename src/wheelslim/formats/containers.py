@@ -9,7 +9,9 @@ from typing import ClassVar
 
 from wheelslim.formats import codecs
 from wheelslim.formats.codecs import Codec
-from wheelslim.gpus.targets import NVIDIA, Target
+from wheelslim.gpus import drivers
+from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
+from wheelslim.gpus.targets import Target
 from wheelslim.support.spans import Piece, Span
 
 # Opaque slices that are known not to hold code which a GPU loads by itself.
@@ -52,6 +54,17 @@ class Container(ABC):
     toolkit: int = 0  # the CUDA major version that built it, where that is known
     inert: bool = False  # holds no kernel or variable, so no GPU misses it
     codec: Codec = "raw"  # of the container as a whole, as in a compressed HIP bundle
+
+    def oldest_driver(self, slice_: Slice, codec: Codec) -> int:
+        """The first driver that loads a slice in this codec. 0 for AMD, or if none is known."""
+        if self.vendor != NVIDIA:
+            return 0
+        return max(
+            drivers.for_toolkit(self.toolkit),
+            drivers.for_gpu(slice_.target.number) if slice_.target else 0,
+            ZSTD_DRIVER if codec == "zstd" else 0,
+            drivers.for_ptx(slice_.ptx_version) if slice_.ptx_version else 0,
+        )
 
     @abstractmethod
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:

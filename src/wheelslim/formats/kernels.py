@@ -13,7 +13,8 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.cuda import cubin, stubs
 from wheelslim.formats.elf.tables import SHT_SYMTAB, Tables, string_at
-from wheelslim.gpus.targets import AMD, Target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import Target
 
 # No demangler has wheels for every platform. These are the markers of our dependencies.
 if sys.version_info < (3, 11):

@@ -8,8 +8,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +26,13 @@ _PATIENCE_SECONDS = 300
 class LiefProcess:
     """A worker process that reads libraries with LIEF, started when it is first needed."""
 
-    def __init__(self, meanwhile: Callable[[Path], None] = lambda path: None) -> None:
-        """`meanwhile` is other work on a file, for the time that LIEF takes to load and read it."""
-        self._meanwhile = meanwhile
+    def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._ready = False
         self._closed = False
-        self._asker = ThreadPoolExecutor(1)
+        self._asking = threading.Lock()
 
-    def start(self) -> subprocess.Popen[str]:
-        """Start the worker. Calling this early lets LIEF load while a wheel unpacks."""
+    def _start(self) -> subprocess.Popen[str]:
         if self._closed:
             raise MachineError("the run was stopped")
         if self._process is None:
@@ -54,9 +49,8 @@ class LiefProcess:
 
     def model(self, kind: str, path: Path) -> dict[str, Any]:
         """The sections, segments and relocations of a file. `kind` is "elf" or "pe"."""
-        answer = self._asker.submit(self._ask, kind, path)
-        self._meanwhile(path)
-        model: dict[str, Any] | str | None = json.loads(answer.result())
+        with self._asking:
+            model: dict[str, Any] | str | None = json.loads(self._ask(kind, path))
         if isinstance(model, str):
             raise MemoryError
         if model is None:
@@ -64,7 +58,7 @@ class LiefProcess:
         return model
 
     def _ask(self, kind: str, path: Path) -> str:
-        process = self.start()
+        process = self._start()
         assert process.stdin and process.stdout
         self._ready = self._ready or process.stdout.readline() == "ready\n"
         watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)

@@ -4,38 +4,20 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from enum import IntEnum
 from itertools import pairwise
-from typing import Any
 
 from wheelslim.errors import InputError
 from wheelslim.gpus import products
-from wheelslim.gpus.targets import (
-    AMD,
-    CAPABILITIES,
-    FUTURE,
-    NEWEST,
-    NEXT_MAJOR,
-    NVIDIA,
-    Gpu,
-    Target,
-    amd_target,
-)
+from wheelslim.gpus.table import AMD, CAPABILITIES, GENERATIONS, NVIDIA
+from wheelslim.gpus.targets import FUTURE, NEWEST, NEXT_MAJOR, Gpu, Target, amd_target
 
 _NUMBER = re.compile(
     r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
     r"(?P<suffix>[af]?)(?P<mode>-real|-virtual|\+ptx)?"
 )
-# As PyTorch reads them in TORCH_CUDA_ARCH_LIST.
-_GENERATIONS = {
-    "kepler": "3.5+PTX", "kepler+tesla": "3.7",
-    "maxwell": "5.0 5.2+PTX", "maxwell+tegra": "5.3", "pascal": "6.0 6.1+PTX",
-    "volta": "7.0+PTX", "volta+tegra": "7.2", "turing": "7.5+PTX",
-    "ampere": "8.0 8.6+PTX", "ampere+tegra": "8.7", "ada": "8.9+PTX", "hopper": "9.0+PTX",
-    "blackwell": "10.0 10.3 12.0 12.1+PTX", "blackwell+tegra": "11.0", "rubin": "10.7+PTX",
-}  # fmt: skip
 # nvcc's sets. all-major also has a toolkit's oldest GPU, and both have PTX for GPUs to come.
 _SETS = {
     "all": (*CAPABILITIES, *FUTURE),
@@ -84,60 +66,18 @@ class ArchSpec:
         )
 
 
+# The GPUs of this machine. A configuration file is checked whole, also for commands and machines
+# that have no use for them, so they are looked up later, by `resolve_native_gpus`.
+NATIVE = ArchSpec("native", Gpu("", 0))
+
+
 def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]:
     """The specs of a list, given as one text or as its items."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
     if not _NATIVE.search(text):
         return _parse(text)
     others = _NATIVE.sub("", text)
-    return _WithNative(_parse(others) if re.search(r"\w", others) else ())
-
-
-class _WithNative(tuple[ArchSpec, ...]):
-    """A list that names `native`. The machine is asked only once the list is looked into.
-
-    A configuration file is checked whole, also for commands and machines that have no use for it.
-    """
-
-    def __iter__(self) -> Iterator[ArchSpec]:
-        return iter(self._specs)
-
-    def __len__(self) -> int:
-        return len(self._specs)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._specs[index]
-
-    def __contains__(self, spec: object) -> bool:
-        return spec in self._specs
-
-    def __add__(self, other: Any) -> Any:
-        return (*self, *other)
-
-    def __radd__(self, other: Any) -> Any:
-        return (*other, *self)
-
-    def __eq__(self, other: object) -> bool:
-        return self._specs == (tuple(other) if isinstance(other, tuple) else other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self._specs)
-
-    def __bool__(self) -> bool:
-        return True
-
-    @cached_property
-    def _specs(self) -> tuple[ArchSpec, ...]:
-        from wheelslim.gpus.native import native_gpus
-
-        gpus = native_gpus()
-        # Beside an NVIDIA card, a CPU's built-in AMD graphics need not be served.
-        is_mixed = len({gpu.vendor for gpu in gpus}) > 1
-        own = (ArchSpec(gpu.id, gpu, exact=gpu.vendor == AMD, optional=is_mixed) for gpu in gpus)
-        return (*super().__iter__(), *own)
+    return *(_parse(others) if re.search(r"\w", others) else ()), NATIVE
 
 
 def _parse(text: str) -> tuple[ArchSpec, ...]:
@@ -149,7 +89,7 @@ def _parse(text: str) -> tuple[ArchSpec, ...]:
                 word = words.pop(0)
                 specs += (ArchSpec(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
                 continue
-            words[:1] = _GENERATIONS.get(words[0].lower(), words[0]).split()
+            words[:1] = GENERATIONS.get(words[0].lower(), words[0]).split()
             count, spec = _first_spec(words)
             specs.append(spec)
             del words[:count]
@@ -176,7 +116,7 @@ def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
         return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
-    names = ("native", *products.BY_NAME, *map(str.title, _GENERATIONS))
+    names = ("native", *products.BY_NAME, *map(str.title, GENERATIONS))
     known = {products.squeezed(name): name for name in names}
     close = difflib.get_close_matches(products.squeezed(word), known, n=1)
     guess = f"Did you mean {known[close[0]]}? " if close else ""
@@ -200,3 +140,21 @@ def _numbered(word: str) -> ArchSpec | None:
     return ArchSpec(
         word, gpu, not only_virtual, only_virtual or both, match["suffix"], bool(prefix)
     )
+
+
+class Intent(IntEnum):
+    """What --arch says about one GPU."""
+
+    GIVEN_UP = 0
+    THROUGH_PTX = 1  # only PTX was asked for it: worth a warning, but no refusal
+    KEPT = 2
+
+
+def intent_for(gpu: Gpu, arch: Sequence[ArchSpec]) -> Intent:
+    """What the list `arch` means for `gpu`. A vendor that it does not name keeps all its GPUs."""
+    specs = [spec for spec in arch if spec.gpu.vendor == gpu.vendor]
+    naming = [spec for spec in specs if any(named.includes(gpu) for named in spec.gpus)]
+    if not specs or any(spec.real for spec in naming):
+        return Intent.KEPT
+    by_ptx = naming or any(spec.virtual and gpu.number > spec.gpu.number for spec in specs)
+    return Intent.THROUGH_PTX if by_ptx else Intent.GIVEN_UP

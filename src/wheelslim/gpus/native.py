@@ -8,20 +8,31 @@ import subprocess
 from pathlib import Path
 
 from wheelslim.errors import InputError
-from wheelslim.gpus.targets import AMD, NVIDIA, Gpu
+from wheelslim.gpus.archlist import NATIVE, ArchSpec
+from wheelslim.gpus.table import AMD, NVIDIA
+from wheelslim.gpus.targets import Gpu
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _PATIENCE = 60  # seconds; the first call wakes every GPU
 _HINT = "Name the GPUs instead, as in --arch H100. An image is usually built without one."
 
 
-def native_gpus() -> list[Gpu]:
+def resolve_native_gpus(specs: tuple[ArchSpec, ...]) -> tuple[ArchSpec, ...]:
+    """The list with this machine's GPUs in place of `native`."""
+    if NATIVE not in specs:
+        return specs
+    return *(spec for spec in specs if spec != NATIVE), *_native_specs()
+
+
+def _native_specs() -> list[ArchSpec]:
     """Each kind of GPU that the drivers report. Raises `InputError` if there is none."""
     nvidia, complaint = _nvidia_gpus()
     gpus = sorted({*nvidia, *_amd_gpus()})
     if not gpus:
         raise InputError(f"native: this machine has no GPU that answers ({complaint})", hint=_HINT)
-    return gpus
+    # Beside an NVIDIA card, a CPU's built-in AMD graphics need not be served.
+    is_mixed = len({gpu.vendor for gpu in gpus}) > 1
+    return [ArchSpec(gpu.id, gpu, exact=gpu.vendor == AMD, optional=is_mixed) for gpu in gpus]
 
 
 def _nvidia_gpus() -> tuple[list[Gpu], str]:

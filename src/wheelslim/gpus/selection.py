@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from itertools import product
 
-from wheelslim.gpus.targets import AMD, INTEGRATED, Gpu, Target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import INTEGRATED, Gpu, Target
 
 Shape = tuple[Target | None, ...]
 Rank = tuple[int, ...]

@@ -5,43 +5,23 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-NVIDIA, AMD = "nvidia", "amd"
+from wheelslim.gpus.table import (
+    AMD,
+    CAPABILITIES,
+    GENERIC,
+    NVIDIA,
+    OLDEST_GROWING_MAJOR,
+    PROCESSORS,
+    Chip,
+)
 
-CAPABILITIES = {
-    30: "K10", 32: "Jetson TK1", 35: "K20, K40", 37: "K80",
-    50: "M10, GTX 750", 52: "M40, M60, GTX 900", 53: "Jetson Nano, Jetson TX1",
-    60: "P100", 61: "P40, P4, GTX 10", 62: "Jetson TX2",
-    70: "V100", 72: "Jetson Xavier", 75: "T4, RTX 20",
-    80: "A100, A30", 86: "A10, A40, RTX A6000, RTX 30", 87: "Jetson Orin", 88: "",
-    89: "L4, L40, L40S, RTX 40", 90: "H100, H200, GH200",
-    100: "B200, GB200", 101: "Jetson Thor on CUDA 12", 103: "B300, GB300", 107: "Rubin",
-    110: "Jetson Thor", 120: "RTX 50, RTX PRO Blackwell", 121: "GB10",
-}  # fmt: skip
-# Chips that exist only beside an Arm host, and may not share cubins with their major.
-INTEGRATED = frozenset({32, 53, 62, 72, 87, 88, 101, 110})
-_UNPLACED = 88  # nvcc knows it, but no product is known: it counts wherever it is built for
+INTEGRATED = frozenset(number for number, chip in CAPABILITIES.items() if chip.is_integrated)
+# With no known product, a capability counts only where something is built for it.
+_UNPLACED = frozenset(number for number, chip in CAPABILITIES.items() if not chip.names)
 NEWEST = max(CAPABILITIES)
 NEXT_MAJOR = (NEWEST // 10 + 1) * 10
 # Stand-ins for GPUs not made yet: a later minor of each recent major, and a later major.
-FUTURE = (*range(99, NEXT_MAJOR, 10), NEXT_MAJOR)
-
-PROCESSORS = {
-    "gfx900": "MI25", "gfx906": "MI50, MI60", "gfx908": "MI100", "gfx90a": "MI210, MI250, MI250X",
-    "gfx942": "MI300X, MI300A, MI325X", "gfx950": "MI350X, MI355X",
-    "gfx1030": "RX 6800, RX 6900, W6800", "gfx1100": "RX 7900, W7900", "gfx1101": "RX 7800",
-    "gfx1102": "RX 7600", "gfx1200": "RX 9060", "gfx1201": "RX 9070",
-}  # fmt: skip
-GENERIC = {
-    "gfx9-generic": ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"),
-    "gfx9-4-generic": ("gfx942", "gfx950"),
-    "gfx10-1-generic": ("gfx1010", "gfx1011", "gfx1012", "gfx1013"),
-    "gfx10-3-generic": tuple(f"gfx103{stepping}" for stepping in range(7)),
-    "gfx11-generic": (*(f"gfx110{n}" for n in range(4)), *(f"gfx115{n}" for n in range(5))),
-    "gfx11-7-generic": ("gfx1170", "gfx1171", "gfx1172"),
-    "gfx12-generic": ("gfx1200", "gfx1201"),
-    "gfx12-5-generic": ("gfx1250", "gfx1251"),
-    "gfx13-generic": ("gfx1310",),
-}
+FUTURE = (*range(OLDEST_GROWING_MAJOR * 10 + 9, NEXT_MAJOR, 10), NEXT_MAJOR)
 
 
 def processor_number(processor: str) -> int:
@@ -69,13 +49,17 @@ class Gpu(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Reports show one stand-in for future GPUs. The others only keep slices alive."""
-        return self.vendor == AMD or self.number not in (_UNPLACED, *FUTURE[:-1])
+        return self.vendor == AMD or self.number not in (*_UNPLACED, *FUTURE[:-1])
+
+    @property
+    def chip(self) -> Chip:
+        if self.vendor == AMD:
+            return PROCESSORS.get(f"gfx{self.number:x}", Chip(""))
+        return CAPABILITIES.get(self.number, Chip("GPUs not made yet"))
 
     @property
     def names(self) -> str:
-        if self.vendor == AMD:
-            return PROCESSORS.get(f"gfx{self.number:x}", "")
-        return CAPABILITIES.get(self.number, "GPUs not made yet")
+        return self.chip.names
 
     @property
     def family(self) -> int:
@@ -129,8 +113,10 @@ def gpus_for(
     found: list[Gpu] = []
     vendors = set(vendors)
     if NVIDIA in vendors:
-        present = [n for n in CAPABILITIES if n not in INTEGRATED or (arm_host and n != _UNPLACED)]
-        present += {target.number for target in targets if target.number == _UNPLACED}
+        present = [
+            n for n in CAPABILITIES if n not in INTEGRATED or (arm_host and n not in _UNPLACED)
+        ]
+        present += {target.number for target in targets} & _UNPLACED
         # A major that only Jetsons belong to has no future on other hosts either.
         majors = {number // 10 for number in (*present, NEXT_MAJOR)}
         future = [number for number in FUTURE if number // 10 in majors]
@@ -147,3 +133,14 @@ def gpus_for(
 def spell_targets(targets: Iterable[Target]) -> str:
     """A list of targets, for a message."""
     return ", ".join(map(str, targets)) or "no device code"
+
+
+def listed_ids(gpus: Iterable[Gpu]) -> tuple[str, ...]:
+    """The ids of those GPUs that reports list."""
+    return tuple(gpu.id for gpu in gpus if gpu.is_listed)
+
+
+KNOWN_GPUS = (
+    *(Gpu(NVIDIA, number) for number in CAPABILITIES),
+    *(Gpu(AMD, processor_number(processor)) for processor in PROCESSORS),
+)

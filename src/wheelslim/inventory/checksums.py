@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from wheelslim.formats.elf.tables import MAGIC, Tables
 from wheelslim.inventory.digest_search import (
     USUAL_ALGORITHMS,
     DigestSearch,
-    FileDigests,
     algorithms_named_in,
 )
 from wheelslim.inventory.library import Library
@@ -43,19 +42,29 @@ _WORD = re.compile(rb"[^\s/\\*\"',:=()]+")
 _LARGEST_LIST = 64 * 2**20
 
 
-class Vouchers(NamedTuple):
-    """By library member: why it must keep its bytes, and the SBOM that lists its digest."""
+class ChecksumReferences(NamedTuple):
+    """What would no longer match after an edit."""
 
-    binding: dict[str, str]
-    sboms: dict[str, str]
+    binding: dict[str, str]  # by library, why it must keep its bytes
+    sboms: dict[str, str]  # by library, the SBOM that lists its digest
+    lists: dict[str, set[bytes]]  # by checksum list, its words: the file names are among them
+
+    def lists_naming(self, removed: Collection[str]) -> dict[str, list[str]]:
+        """By each list that stays, the removed members whose file names it holds."""
+        by_base = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
+        return {
+            member: sorted(by_base[word] for word in named)
+            for member, words in self.lists.items()
+            if member not in removed and (named := by_base.keys() & words)
+        }
 
 
-def find_vouchers(
-    source: Source, libraries: Sequence[Library], digests: FileDigests, workers: Workers
-) -> Vouchers:
+def find_checksum_references(
+    source: Source, libraries: Sequence[Library], digests: Mapping[str, bytes], workers: Workers
+) -> ChecksumReferences:
     """Search the source's members."""
     editable = [library for library in libraries if library.is_editable]
-    found = Vouchers({}, {})
+    found = ChecksumReferences({}, {}, dict(_checksum_lists(source)))
     if not editable:
         return found
     for library, holder in _digest_holders(editable, libraries, source, digests, workers):
@@ -65,7 +74,7 @@ def find_vouchers(
             else:
                 found.binding.setdefault(name, f"{holder} holds its digest")
     for name, reason in (
-        *_checksum_files(editable, source),
+        *_checksum_files(editable, source, found.lists),
         *_debug_links(editable, libraries),
         *_self_tests(editable, workers),
     ):
@@ -77,7 +86,7 @@ def _digest_holders(
     editable: Sequence[Library],
     libraries: Sequence[Library],
     source: Source,
-    digests: FileDigests,
+    digests: Mapping[str, bytes],
     workers: Workers,
 ) -> Iterator[tuple[Library, str]]:
     by_name = {name: library for library in libraries for name in library.names}
@@ -85,7 +94,7 @@ def _digest_holders(
     names = [
         name
         for name in source.files
-        if name not in source.rewritten
+        if name not in source.records
         if name not in by_name or (name == by_name[name].name and editable != [by_name[name]])
     ]
     named: set[str] = set()
@@ -100,10 +109,14 @@ def _digest_holders(
             yield chunk
 
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
-        files = {library: library.data for library in editable}
+        jobs = [(library, a) for library in editable for a in algorithms if a != "sha256"]
+        files = [(library.data, algorithm) for library, algorithm in jobs]
+        taken = workers.map("scan", _digest, files, lambda file: len(file[0]) // 1024)
+        known = [(library, digests[library.name]) for library in editable if "sha256" in algorithms]
+        known += zip((library for library, _ in jobs), taken, strict=True)
         # Editing device code loads numpy anyway.
         with_numpy = any(library.containers for library in editable)
-        search = DigestSearch(files, digests, algorithms, workers, with_numpy)
+        search = DigestSearch(known, with_numpy)
         results = workers.map(
             "scan", lambda name: search.owners_in(chunks(name)), names, lambda name: 0
         )
@@ -116,10 +129,17 @@ def _digest_holders(
         yield from search_for(sorted(named))
 
 
-def _checksum_files(editable: Sequence[Library], source: Source) -> Iterator[tuple[str, str]]:
+def _digest(file: tuple[Span, str]) -> bytes:
+    data, algorithm = file
+    return data.digest(algorithm)
+
+
+def _checksum_files(
+    editable: Sequence[Library], source: Source, lists: Mapping[str, set[bytes]]
+) -> Iterator[tuple[str, str]]:
     """Keyed hashes and signatures can't be recognised by content, only by their file's name."""
     sidecars: dict[str, str] = {}
-    lists = {word: member for member, words in checksum_lists(source) for word in words}
+    listers = {word: member for member, words in lists.items() for word in words}
     for member in source.files:
         path = PurePosixPath(member)
         if match := _SIDECAR.fullmatch(path.name):
@@ -128,7 +148,7 @@ def _checksum_files(editable: Sequence[Library], source: Source) -> Iterator[tup
         path = PurePosixPath(name)
         if holder := sidecars.get(path.name) or sidecars.get(f"{path.parent}/{path.stem}"):
             yield name, f"{holder} is its checksum or signature"
-        elif holder := lists.get(path.name.encode()):
+        elif holder := listers.get(path.name.encode()):
             yield name, f"the checksum list {holder} names it"
 
 
@@ -171,19 +191,9 @@ def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple
             yield from ((name, f"it tests its own bytes, as {kind} does") for name in library.names)
 
 
-def checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:
+def _checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:
     """Each member that is a checksum list, with its words: the file names are among them."""
     for member, file in source.files.items():
         path = PurePosixPath(member)
         if _LIST.fullmatch(path.name) and path.suffix != ".py" and file.size <= _LARGEST_LIST:
             yield member, set(_WORD.findall(b"".join(source.chunks(member))))
-
-
-def lists_naming(source: Source, removed: Collection[str]) -> dict[str, list[str]]:
-    """By each list that stays, the removed members whose file names it holds."""
-    by_base = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
-    return {
-        member: sorted(by_base[word] for word in named)
-        for member, words in (checksum_lists(source) if removed else ())
-        if member not in removed and (named := by_base.keys() & words)
-    }

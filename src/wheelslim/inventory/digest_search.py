@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
-
-from wheelslim.support.spans import Span
-from wheelslim.support.workers import Workers
 
 Owner = TypeVar("Owner", bound=Hashable)
 
@@ -38,49 +34,15 @@ def algorithms_named_in(text: bytes) -> list[str]:
     return [algorithm for own in mentioned for algorithm in own]
 
 
-class FileDigests:
-    """The digests of files, each taken once."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Span, str], bytes] = {}
-
-    def note_sha256(self, file: Span, digest: bytes) -> None:
-        """Remember a digest that was taken while the file was unpacked."""
-        self._known[file, "sha256"] = digest
-
-    def of(self, file: Span, algorithm: str) -> bytes:
-        """One digest of a file. Threads may call this together."""
-        if (file, algorithm) not in self._known:
-            state = hashlib.new(algorithm, usedforsecurity=False)
-            for chunk in file.chunks():
-                state.update(chunk)
-            self._known[file, algorithm] = state.digest()
-        return self._known[file, algorithm]
-
-
 class DigestSearch(Generic[Owner]):
     """Knows the digests of some files, each by its owner."""
 
-    def __init__(
-        self,
-        files: Mapping[Owner, Span],
-        known: FileDigests,
-        algorithms: Sequence[str],
-        workers: Workers,
-        with_numpy: bool = False,
-    ) -> None:
+    def __init__(self, digests: Iterable[tuple[Owner, bytes]], with_numpy: bool = False) -> None:
         """`with_numpy` searches several times as fast, after an import that takes a while."""
-        jobs = [(owner, algorithm) for owner in files for algorithm in algorithms]
-        digests = workers.map(
-            "scan",
-            lambda job: known.of(files[job[0]], job[1]),
-            jobs,
-            lambda job: len(files[job[0]]) // 1024,
-        )
         # Wherever a digest lies, one of its first eight words is aligned. Looking up the aligned
         # words of the data finds every digest in one pass.
         self._by_word: dict[int, list[tuple[bytes, Owner]]] = defaultdict(list)
-        for (owner, _), value in zip(jobs, digests, strict=True):
+        for owner, value in digests:
             for form in _forms(value):
                 for start in range(_WORD):
                     self._by_word[_words(form[start:])[0]].append((form, owner))

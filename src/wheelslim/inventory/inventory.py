@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.formats.bare_code import is_code_file_name
 from wheelslim.formats.containers import Slice, working_memory
 from wheelslim.gpus.targets import Gpu, gpus_for
-from wheelslim.inventory.checksums import Vouchers
+from wheelslim.inventory.checksums import ChecksumReferences
 from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
-from wheelslim.inventory.unmanaged import UnmanagedCode, is_code_file_name
+from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.packages.base import Source
 from wheelslim.packages.wheel.names import platform_is_arm
 
@@ -43,7 +44,7 @@ class Inventory:
     libraries: tuple[Library, ...]
     left_alone: Mapping[str, LeftAlone]  # members that only look like libraries
     loose_code: tuple[UnmanagedCode, ...]  # in members that are no libraries
-    vouchers: Vouchers
+    checksums: ChecksumReferences
     device_files: tuple[Path, ...] = ()  # beside the source, holding its detached containers
 
     @cached_property

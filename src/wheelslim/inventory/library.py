@@ -26,8 +26,9 @@ class Cause(Enum):
     EXCLUDED = auto()
     MALFORMED = auto()
     SIGNED = auto()
-    VOUCHED_FOR = auto()
+    CHECKSUMMED = auto()
     UNSUPPORTED = auto()  # sound, but no library that can be edited safely
+    IRREPLACEABLE = auto()  # where it is installed
     NO_GAIN = auto()
 
 

@@ -10,7 +10,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats import scan
 from wheelslim.formats.detect import RELOCATABLE_SECTIONS
 from wheelslim.formats.host import BARE, Host
-from wheelslim.gpus.targets import NVIDIA
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.library import LocatedContainer, Role
 
 LINKED_WRAPPER = 2

@@ -5,27 +5,24 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.errors import InputError, MalformedError
+from wheelslim.errors import InputError, MalformedError, in_wheel
 from wheelslim.formats import bare_code, detect
 from wheelslim.formats.host import Host
 from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.formats.pe.library import Pe
-from wheelslim.inventory.checksums import Vouchers, find_vouchers
-from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, FileDigests
-from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
+from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
-from wheelslim.inventory.twin_search import find_twins
+from wheelslim.inventory.twin_index import identify, possible_twins
 from wheelslim.inventory.unmanaged import (
     Place,
     UnmanagedCode,
@@ -34,13 +31,13 @@ from wheelslim.inventory.unmanaged import (
     is_bundle_file,
 )
 from wheelslim.options.model import Slimming
-from wheelslim.packages.base import FileSource, Source
+from wheelslim.packages.base import Source
+from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span, write_file
+from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
 
-_LIBRARY_NAME = re.compile(r"\.(?:so|dll|pyd)\b")
 _WINDOWS = re.compile(r"\bwin")
-_LARGE_LIBRARY = 8 * 2**20
 _PLACES: dict[str, Place] = {
     **dict.fromkeys(detect.UNLINKED, "archive"),
     detect.CODE_OBJECT: "file",
@@ -57,46 +54,46 @@ class _Member(NamedTuple):
 
 
 def read_inventory(
-    source: Source, workspace: Workspace, to_edit: bool = True, slimming: Slimming | None = None
+    source: Source, workspace: Workspace, slimming: Slimming | None = None
 ) -> Inventory:
-    """Take stock of a source. Only `to_edit` searches for what vouches for its libraries.
+    """Take stock of a source, and with `slimming`, of all that editing it depends on.
 
     Objects and archives among other files count as libraries only where `slimming` narrows them.
     """
-    workers, names = workspace.workers, list(source.files)
-
-    def weight(name: str) -> int:
-        return source.files[name].size
-
-    file_digests = FileDigests()
-
-    def while_lief_reads(path: Path) -> None:
-        """Do now what a library with device code will need next."""
-        import_module("wheelslim.formats.references.search")
-        if to_edit and len(names) > 1:
-            with ThreadPoolExecutor(workers.jobs) as hashers:
-                list(hashers.map(partial(file_digests.of, Span.of_file(path)), USUAL_ALGORITHMS))
-
-    with closing(LiefProcess(while_lief_reads)) as lief:
-        # Only device code needs LIEF, and only a long wait for it is worth loading it in advance.
-        if any(weight(name) > _LARGE_LIBRARY and _LIBRARY_NAME.search(name) for name in names):
-            lief.start()
+    workers = workspace.workers
+    with in_wheel(source.path):
+        read = partial(_read_member, source=source, scratch=workspace.scratch, slimming=slimming)
         # Streaming holds little. The size still counts, so that large members start first.
-        read = workers.map(
-            "read",
-            lambda name: _read_member(source, name, workspace, _narrows(slimming, name)),
-            names,
-            lambda name: weight(name) // 1024,
-        )
-        members = dict(zip(names, read, strict=True))
-        distinct = list(_distinct_libraries(source, members))
-        for copies in distinct:
-            file_digests.note_sha256(Span.of_file(copies.path), members[copies.names[0]].digest)
+        found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
+        members = dict(zip(source.files, found, strict=True))
+        digests = {name: member.digest for name, member in members.items()}
+        libraries = _open_libraries(source, members, workers)
+        checksums = ChecksumReferences({}, {}, {})
+        if slimming:
+            checksums = find_checksum_references(source, libraries, digests, workers)
+        if slimming and not slimming.defaults.keep_twins:
+            _compare_cubins(libraries, workers)
+    taken = {name for library in libraries for name in library.names}
+    others = {name: member for name, member in members.items() if name not in taken}
+    return Inventory(
+        source,
+        digests,
+        libraries,
+        {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in others.items() if m.left_alone},
+        tuple(code for member in others.values() for code in member.code),
+        checksums,
+    )
+
+
+def _open_libraries(
+    source: Source, members: dict[str, _Member], workers: Workers
+) -> tuple[Library, ...]:
+    with closing(LiefProcess()) as lief:
         opened = workers.map(
             "scan",
             lambda copies: _open_library(*copies, source.platform, lief),
-            distinct,
-            lambda copies: weight(copies.names[0]),
+            list(_distinct_libraries(source, members)),
+            lambda copies: source.files[copies.names[0]].size,
         )
     # An archive that cannot be edited stays the file that it is in any other run.
     libraries = tuple(
@@ -104,27 +101,27 @@ def read_inventory(
         for library in opened
         if library and (library.is_editable or not members[library.name].left_alone)
     )
-    if isinstance(source, FileSource) and not libraries:
+    if source.is_one_library and not libraries:
         raise InputError(
             "it is neither a wheel nor an ELF library, a PE library, an object, an archive "
             "or a fatbin"
         )
-    digests = {name: member.digest for name, member in members.items()}
-    taken = {name for library in libraries for name in library.names}
-    members = {name: member for name, member in members.items() if name not in taken}
-    drops_twins = slimming and not slimming.defaults.keep_twins
-    with workers.head_start(lambda: find_twins(libraries if drops_twins else (), workers)):
-        vouchers = (
-            find_vouchers(source, libraries, file_digests, workers) if to_edit else Vouchers({}, {})
-        )
-    return Inventory(
-        source,
-        digests,
-        libraries,
-        {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in members.items() if m.left_alone},
-        tuple(code for member in members.values() for code in member.code),
-        vouchers,
-    )
+    return libraries
+
+
+def _compare_cubins(libraries: Sequence[Library], workers: Workers) -> None:
+    """Fill each library's index of twins in parallel, so that no plan has to wait for it."""
+    batches = [
+        Batch(library, located, (slice_,))
+        for library in libraries
+        for located in library.containers
+        if not (library.left_alone or located.stray)
+        for slice_ in possible_twins([located.container])
+    ]
+    memory = {batch.slices[0]: batch.memory() for batch in batches}
+    identities = workers.map("twins", identify, list(memory), memory.__getitem__)
+    for batch, identity in zip(batches, identities, strict=True):
+        batch.library.kernels.twins[batch.slices[0]] = identity
 
 
 def _with_absent_code(library: Library, source: Source) -> Library:
@@ -136,17 +133,8 @@ def _with_absent_code(library: Library, source: Source) -> Library:
     return replace(library, unmanaged=(*library.unmanaged, *absent))
 
 
-def _narrows(slimming: Slimming | None, name: str) -> bool:
-    if not slimming or slimming.excludes(name):
-        return False
-    options = slimming.for_member(name)
-    return bool(options.arch or options.drop_arch)
-
-
-def _read_member(source: Source, name: str, workspace: Workspace, narrowed: bool) -> _Member:
+def _read_member(name: str, source: Source, scratch: Scratch, slimming: Slimming | None) -> _Member:
     chunks, digest = source.chunks(name), hashlib.sha256()
-    if source.files[name].size > _LARGE_LIBRARY:
-        chunks = workspace.workers.read_ahead(chunks)
     head = next(chunks, b"")
 
     def hashed() -> Iterator[bytes]:
@@ -158,26 +146,27 @@ def _read_member(source: Source, name: str, workspace: Workspace, narrowed: bool
 
     is_link = source.files[name].is_link
     reason = "" if is_link else detect.why_left_alone(name, head)
-    if isinstance(source, FileSource) and reason in detect.UNLINKED:
+    if source.is_one_library and reason in detect.UNLINKED:
         reason = ""  # it was named, so it is meant
     is_library = detect.may_be_binary(head) and not (reason or is_link)
     is_code = bare_code.looks_like_ptx(head[:4096]) or (is_bundle_file(name, head) and not is_link)
     place = "file" if is_code else _PLACES.get(reason)
     path = source.path_of(name)
-    scratch = workspace.new_path() if (is_library or place) and not path else None
-    if scratch:
-        write_file(scratch, hashed())
+    unpacked = scratch.new_path() if (is_library or place) and not path else None
+    if unpacked:
+        write_file(unpacked, hashed())
     else:
         for _ in hashed():
             pass
-    path = path or scratch
+    path = path or unpacked
     if not (place and path):
         return _Member(digest.digest(), path if is_library else None, reason)
     code = find_unmanaged(name, place, [Span.of_file(path)])
-    if narrowed and code and reason in detect.UNLINKED:
+    is_narrowed = slimming and slimming.for_member(name).narrows and not slimming.excludes(name)
+    if is_narrowed and code and reason in detect.UNLINKED:
         return _Member(digest.digest(), path, reason, code)
-    if scratch:
-        scratch.unlink()
+    if unpacked:
+        unpacked.unlink()
     return _Member(digest.digest(), None, reason, code)
 
 

@@ -10,28 +10,34 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.cuda.fatbin import decode
 from wheelslim.formats.cuda.twins import has_empty_kernel, may_be_twins, twin_digest
-from wheelslim.gpus.targets import NVIDIA
+from wheelslim.gpus.table import NVIDIA
 
 
-class _Identity(NamedTuple):
+class CubinIdentity(NamedTuple):
+    """What tells whether two cubins are twins."""
+
     digest: bytes | None  # None if the cubin is not understood
     guides_cub: bool
+
+
+def identify(slice_: Slice, content: bytes | None = None) -> CubinIdentity:
+    """The identity of a cubin, which is decoded unless its `content` is at hand."""
+    try:
+        content = decode(slice_) if content is None else content
+    except MalformedError:
+        content = b""  # whoever encodes or checks the slice reports that
+    return CubinIdentity(twin_digest(content), has_empty_kernel(content))
 
 
 class TwinIndex:
     """Answers by digests, each made once. A cubin is decoded when it is first asked about."""
 
     def __init__(self) -> None:
-        self._identities: dict[Slice, _Identity] = {}
+        self._identities: dict[Slice, CubinIdentity] = {}
         self._pairs: dict[Container, tuple[tuple[Slice, Slice], ...]] = {}
 
-    def learn(self, slice_: Slice, content: bytes | None = None) -> None:
-        """Take a cubin's digest ahead of any question. Threads may call this together."""
-        try:
-            content = decode(slice_) if content is None else content
-        except MalformedError:
-            content = b""  # whoever encodes or checks the slice reports that
-        self._identities[slice_] = _Identity(twin_digest(content), has_empty_kernel(content))
+    def __setitem__(self, slice_: Slice, identity: CubinIdentity) -> None:
+        self._identities[slice_] = identity
 
     def are_twins(self, one: Slice, other: Slice) -> bool:
         """Whether these are cubins for two targets, with the same instructions and data."""
@@ -51,9 +57,9 @@ class TwinIndex:
         """Whether a cubin holds the empty kernel by whose architecture CUB picks launch shapes."""
         return self._identity(slice_).guides_cub
 
-    def _identity(self, slice_: Slice) -> _Identity:
+    def _identity(self, slice_: Slice) -> CubinIdentity:
         if slice_ not in self._identities:
-            self.learn(slice_)
+            self[slice_] = identify(slice_)
         return self._identities[slice_]
 
 

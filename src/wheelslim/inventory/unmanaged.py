@@ -12,14 +12,15 @@ from typing import Literal
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import bare_code, scan
-from wheelslim.formats.bare_code import CodeObject
+from wheelslim.formats.bare_code import CodeObject, is_code_file_name
 from wheelslim.formats.containers import HOST_ENTRY
 from wheelslim.formats.hip import bundle
 from wheelslim.formats.host import Wrapper
 from wheelslim.gpus.selection import choose
-from wheelslim.gpus.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpus.table import AMD, NVIDIA
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.support.spans import Span, gaps
-from wheelslim.support.wording import counted
+from wheelslim.support.wording import counted, listed
 
 Place = Literal["embedded", "archive", "file", "device_wheel"]
 _PLACES = {
@@ -28,7 +29,6 @@ _PLACES = {
     "file": "in files of their own",
     "device_wheel": "in device wheels",
 }
-_CODE_SUFFIXES = (".cubin", ".ptx", ".hsaco", ".co")
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,6 @@ class UnmanagedCode:
     def may_run_on(self, gpu: Gpu) -> bool:
         """Whether `gpu` could run it, were the package to pick it."""
         return self.vendor == gpu.vendor and (not self.target or bool(choose((self.target,), gpu)))
-
-
-def is_code_file_name(name: str) -> bool:
-    """Whether a member's name says that it is device code, and not a source that quotes some."""
-    return name.lower().endswith(_CODE_SUFFIXES)
 
 
 def is_bundle_file(name: str, head: bytes) -> bool:
@@ -113,9 +108,8 @@ def describe(found: Sequence[UnmanagedCode]) -> str:
     labels = ", ".join(sorted({code.label for code in found}))
     places = " or ".join(dict.fromkeys(_PLACES[code.place] for code in found))
     members = list(dict.fromkeys(code.member for code in found))
-    more = f" and {len(members) - 1:,} more" * (len(members) > 1)
     count = counted(sum(code.count for code in found), "code object")
-    return f"{count} ({labels}) {places}: {members[0]}{more}"
+    return f"{count} ({labels}) {places}: {listed(members, 1)}"
 
 
 def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -9,11 +10,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from wheelslim.gpus.archlist import ArchSpec
-from wheelslim.gpus.drivers import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
+from wheelslim.gpus.native import resolve_native_gpus
+from wheelslim.gpus.table import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 
 Strip = Literal["debug", "all", "none"]
 Effort = Literal["fast", "default", "max"]
 Naming = Literal["local", "name", "variant", "extras"]
+
+
+_GPU_LISTS = ("arch", "drop_arch", "require")
 
 
 class Levels(NamedTuple):
@@ -43,6 +48,11 @@ class LibraryOptions:
     ignore_checksums: bool = False
 
     @property
+    def narrows(self) -> bool:
+        """Whether they ask to drop code that some GPU would load."""
+        return bool(self.arch or self.drop_arch)
+
+    @property
     def allows_zstd(self) -> bool:
         """Whether --min-driver gives up the drivers that cannot read zstd."""
         return self.min_driver == (ZSTD_DRIVER,) or self.min_driver >= ZSTD_DRIVER_EXACT
@@ -69,6 +79,16 @@ class Slimming:
     def with_defaults(self, **values: Any) -> Slimming:
         """The same, with these values for the libraries that no override speaks for."""
         return replace(self, defaults=replace(self.defaults, **values))
+
+    def with_native_gpus(self) -> Slimming:
+        """The same, with this machine's GPUs wherever a list says `native`."""
+
+        def resolved(values: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+            return tuple((k, resolve_native_gpus(v) if k in _GPU_LISTS else v) for k, v in values)
+
+        overrides = tuple(Override(members, resolved(values)) for members, values in self.overrides)
+        defaults = dict(resolved(vars(self.defaults).items()))
+        return replace(self, overrides=overrides).with_defaults(**defaults)
 
     def excludes(self, member: str) -> bool:
         """Whether --exclude names this member."""
@@ -114,6 +134,16 @@ class SplitOptions:
     device_name: str | None = None  # by default, the project's name with "-device"
     cpu_extra: str = "cpu"
 
+    @property
+    def takes_a_release(self) -> bool:
+        """Whether all the wheels of a release are split together, into hosts and device wheels."""
+        return self.naming == "extras"
+
+    def with_native_gpus(self) -> SplitOptions:
+        """The same, with this machine's GPUs wherever a list says `native`."""
+        variants = tuple((label, resolve_native_gpus(arch)) for label, arch in self.variants)
+        return replace(self, variants=variants)
+
 
 class Growth(NamedTuple):
     """How much larger than its baseline a wheel may be."""
@@ -136,6 +166,17 @@ class CheckOptions:
 
 
 @dataclass(frozen=True)
+class Display:
+    """How the command line gives its reports."""
+
+    json: bool = False
+    markdown: bool = False
+    quiet: bool = False
+    verbose: bool = False
+    html: Path | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """Every group. One table of the configuration file serves all commands."""
 
@@ -144,6 +185,7 @@ class Options:
     output: OutputOptions
     split: SplitOptions
     check: CheckOptions
+    display: Display
     kernels: bool = False
     jobs: int | None = None
     cache_dir: Path | None = None

@@ -1,27 +1,26 @@
-"""Where the input comes from. The rest of the pass sees only `Source`."""
+"""`Source` and `Destination`. No stage knows more of where files come from, or where they go."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
-import re
-import stat
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
-from wheelslim.packages.folder.records import is_ledger
-from wheelslim.packages.folder.source import Listing, walk
-from wheelslim.packages.wheel import record
-from wheelslim.packages.wheel.archive import Archive, open_archive, open_input
-from wheelslim.packages.wheel.names import platform_tags
-from wheelslim.support.spans import Span
-from wheelslim.support.workspace import Workspace
+from zlib_ng import zlib_ng
 
-_VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
+from wheelslim.options.model import Effort
+from wheelslim.reports.check import Finding
+from wheelslim.support.spans import Piece, Span, total_size
+from wheelslim.support.workspace import Workspace
+from wheelslim.verify.request import FileKind
+
 _LONGEST_CHAIN = 40  # of symbolic links, as in Linux
 
 
@@ -37,17 +36,21 @@ class Source(ABC):
     """An input: some files, each under a name."""
 
     noun: str  # what messages call it
-    path: Path
+    path: Path  # as the user named it
+    location: Path  # the wheel that is read, or the folder that the members' names start from
+    data: Span | None = None  # all of it, if it is one file that holds the members
     size: int
     files: Mapping[str, StoredFile]
     platform: str | None = None  # the platform tags that it claims, if it claims any
-    zip_overhead: int | None = None  # the bytes of its zip's headers; None if it is no zip
-    rewritten: frozenset[str] = frozenset()  # lists of its members, which follow every edit
-
-    @property
-    def is_zipped(self) -> bool:
-        """Whether its stored sizes are zipped ones."""
-        return self.zip_overhead is not None
+    records: frozenset[str] = frozenset()  # the members that list the others, and follow each edit
+    size_limit = 0  # of the index that takes such inputs, if one does
+    # What it is known to zip to, as a whole and by member. The rest has to be estimated.
+    zipped_size = 0
+    zipped_sizes: Mapping[str, int] = MappingProxyType({})
+    header_size = 0  # of what it holds besides its members
+    is_installed = False  # its files are in use, and may belong to many packages
+    is_one_library = False
+    repair_flags: Sequence[str] = ()  # that a command needs to repair it
 
     @property
     def installed_size(self) -> int:
@@ -58,9 +61,33 @@ class Source(ABC):
     def chunks(self, name: str) -> Iterator[bytes]:
         """A member's content."""
 
+    @abstractmethod
+    def unversioned(self, name: str) -> str:
+        """The name under which a member meets its counterpart in another version."""
+
     def path_of(self, name: str) -> Path | None:
         """Where a member lies on disk, if it needs no unpacking."""
         return None
+
+    def stored_size(self, parts: Sequence[Span]) -> int:
+        """About how much room these bytes of a member take in it."""
+        return total_size(parts)
+
+    def hard_links(self, name: str) -> Sequence[str]:
+        """The other names under which the very same file was given."""
+        return ()
+
+    def faults(self, digests: Mapping[str, bytes]) -> Iterable[Finding]:
+        """What an installer or an index would refuse, given the members' SHA-256 digests."""
+        return ()
+
+    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
+        """The inputs beside it that hold these device libraries."""
+        return ()
+
+    def unmet_requirements(self, device_sources: Sequence[Path]) -> Iterable[str]:
+        """What it may require of the project of these inputs, and does not find beside it."""
+        return ()
 
     @cached_property
     def link_targets(self) -> Mapping[str, str]:
@@ -79,135 +106,78 @@ class Source(ABC):
             name = self.link_targets.get(name, name)
         return name
 
+
+@dataclass(frozen=True)
+class Content:
+    """A file's new bytes, with their SHA-256 digest and CRC."""
+
+    data: Span
+    digest: bytes
+    crc: int
+
+    @classmethod
+    def of(cls, data: Span | bytes) -> Content:
+        """Hash these bytes."""
+        data = Span.of_bytes(data) if isinstance(data, bytes) else data
+        digest, crc = hashlib.sha256(), 0
+        for chunk in data.chunks():
+            digest.update(chunk)
+            crc = zlib_ng.crc32(chunk, crc)
+        return cls(data, digest.digest(), crc)
+
+
+class Edits(NamedTuple):
+    """What is to become of the members of one unit."""
+
+    members: frozenset[str]
+    contents: Mapping[str, Content]  # of the libraries that changed
+    removed: frozenset[str]
+    libraries: frozenset[str]  # all those of the source, changed or not
+    digests: Mapping[str, bytes]  # SHA-256, of every member as it came
+    effort: Effort
+
+
+class NewFile(NamedTuple):
+    """A file to publish, or with no content, to remove."""
+
+    path: Path
+    kind: FileKind
+    content: Sequence[Piece] | None
+    replaces: os.stat_result | None = None  # an installed file, as it was when it was read
+    links: tuple[Path, ...] = ()  # that file's other hard links
+    prunes: tuple[Path, ...] = ()  # folders that go if its removal empties them, innermost first
+    mode: int | None = None  # unless it replaces a file; by default, the umask decides
+
+
+class Package(NamedTuple):
+    """A source with some edits made, as files that have yet to be written."""
+
+    path: Path
+    files: tuple[NewFile, ...]
+    size: int
+    installed_size: int
+    stored_sizes: Mapping[str, int] = MappingProxyType({})  # by the names in the source
+    changed: bool = True
+    may_grow: bool = False  # its metadata or its zip had to change
+    warnings: tuple[str, ...] = ()
+
+
+class Destination(ABC):
+    """Where a source's edited libraries go."""
+
+    source: Source
+
+    def units(self, libraries: Sequence[frozenset[str]]) -> list[frozenset[str]]:
+        """The sets of members that are published together, in order.
+
+        `libraries` are those that may change, in sets that must not be parted.
+        """
+        return [frozenset(self.source.files)]
+
+    def irreplaceable(self, names: Iterable[str]) -> Mapping[str, str]:
+        """Those of these members that cannot be replaced or removed, each with the reason."""
+        return {}
+
     @abstractmethod
-    def unversioned(self, name: str) -> str:
-        """The name under which a member meets its counterpart in another version."""
-
-
-class WheelSource(Source):
-    """A wheel."""
-
-    noun = "wheel"
-
-    def __init__(self, archive: Archive) -> None:
-        self.archive = archive
-        self.path, self.size = archive.path, len(archive.data)
-        self.files = {
-            name: StoredFile(member.size, len(member.data), member.is_link)
-            for name, member in archive.members.items()
-            if not member.is_directory
-        }
-        self.platform = platform_tags(archive.path.name)
-        self.zip_overhead = self.size - sum(len(m.data) for m in archive.members.values())
-        self.rewritten = frozenset({archive.record_name, *record.signatures(archive.dist_info)})
-        self._audit: record.Audit | None = None
-
-    def chunks(self, name: str) -> Iterator[bytes]:
-        return self.archive.chunks(self.archive.members[name])
-
-    def unversioned(self, name: str) -> str:
-        top, slash, rest = name.partition("/")
-        stem = self.archive.dist_info.removesuffix(".dist-info")
-        is_versioned = slash and top in (f"{stem}.dist-info", f"{stem}.data")
-        return f"*{top.removeprefix(stem)}/{rest}" if is_versioned else name
-
-    def record_audit(self, digests: Mapping[str, bytes]) -> record.Audit:
-        """What is wrong with RECORD, given the members' SHA-256 digests."""
-        self._audit = self._audit or record.audit(self.archive, digests)
-        return self._audit
-
-
-class DiskSource(Source):
-    """Files that lie unpacked, under the folder `root`."""
-
-    def __init__(self, path: Path, root: Path, listing: Listing) -> None:
-        self.path, self.root, self.listing = path, root, listing
-        self.files = {
-            name: StoredFile(status.st_size, status.st_size, stat.S_ISLNK(status.st_mode))
-            for name, status in listing.files.items()
-        }
-        self.size = self.installed_size
-
-    def chunks(self, name: str) -> Iterator[bytes]:
-        if self.files[name].is_link:
-            return iter([os.fsencode((self.root / name).readlink())])
-        return Span.of_file(self.root / name).chunks()
-
-    def path_of(self, name: str) -> Path | None:
-        return None if self.files[name].is_link else self.root / name
-
-    def status(self, name: str) -> os.stat_result:
-        """A member's status when it was listed."""
-        return self.listing.files[name]
-
-    def link_groups(self, names: Iterable[str]) -> list[list[str]]:
-        """These members, with those together that are hard links to one another."""
-        groups = defaultdict(list)
-        for name in names:
-            status = self.status(name)
-            groups[(status.st_dev, status.st_ino) if status.st_nlink > 1 else name].append(name)
-        return list(groups.values())
-
-    @abstractmethod
-    def covers(self, name: str) -> bool:
-        """Whether a file of this name would be a member, if it were there."""
-
-
-class FileSource(DiskSource):
-    """One library by itself."""
-
-    noun = "library"
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, path.parent.resolve(), Listing({path.name: path.stat()}))
-
-    def covers(self, name: str) -> bool:
-        return name in self.files
-
-    def unversioned(self, name: str) -> str:
-        return "(library)"
-
-
-class FolderSource(DiskSource):
-    """A folder, such as an installed environment, with all that lies in it."""
-
-    noun = "folder"
-    platform = "any"
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, path.resolve(), walk(path.resolve()))
-        self.rewritten = frozenset(
-            name for name, file in self.files.items() if is_ledger(name) and not file.is_link
-        )
-
-    def covers(self, name: str) -> bool:
-        return not any(f"{name}/".startswith(f"{other}/") for other in self.listing.skipped)
-
-    def _link_target(self, name: str) -> str:
-        link = self.root / name
-        target = link.parent / link.readlink()
-        target = Path(os.path.realpath(target.parent), target.name)
-        return target.relative_to(self.root).as_posix() if self.root in target.parents else ""
-
-    def unversioned(self, name: str) -> str:
-        return _VERSION.sub("-*", name)
-
-
-def open_wheel(path: Path, workspace: Workspace) -> WheelSource:
-    """Open a wheel, for as long as the workspace keeps its inputs open."""
-    return WheelSource(workspace.inputs.enter_context(open_archive(path)))
-
-
-def open_source(path: Path, workspace: Workspace) -> Source:
-    """Open a wheel, a library or a folder, whichever lies at `path`."""
-    if is_wheel(path):
-        return open_wheel(path, workspace)
-    return FolderSource(path) if path.is_dir() else FileSource(path)
-
-
-def is_wheel(path: Path) -> bool:
-    """Whether the input is to be read as a wheel. Raises `InputError` if it cannot be read."""
-    if path.is_dir():
-        return False
-    with open_input(path) as (file, _):
-        return path.suffix == ".whl" or file.read(0, 2) == b"PK"
+    def pack(self, edits: Edits, workspace: Workspace) -> Package:
+        """Put the edits together with the rest of the source."""

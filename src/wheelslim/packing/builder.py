@@ -2,96 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import replace
 
 from wheelslim.errors import MalformedError
 from wheelslim.inventory.library import Cause, LeftAlone
 from wheelslim.options.model import Effort
-from wheelslim.packing.encoder import EncodedBatches, Encoder
-from wheelslim.packing.model import Build, BuiltLibrary, Destination, Rewritten, SetbackError
+from wheelslim.packing.encoder import Encoder
+from wheelslim.packing.model import Build, BuiltLibrary, Rewritten
 from wheelslim.packing.rewrite import rewrite
-from wheelslim.plan.model import LibraryPlan, Plan
+from wheelslim.plan.model import LibraryPlan, Obstacles, Plan
+from wheelslim.plan.planner import leaving_alone
 from wheelslim.support.workspace import Workspace
-
-OnDraft = Callable[[Build], None]
-_NO_GAIN = LeftAlone(Cause.NO_GAIN, "it is already compressed better than its edit would be")
 
 
 class Builder:
-    """Carries plans out. Its methods raise `SetbackError` for libraries that defeat them."""
+    """Carries plans out. A library that turns out to be malformed is left alone."""
 
-    def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
-        self._workspace = workspace
-        self._encoder = Encoder(workspace, cache_dir)
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._encoder = Encoder(workspace)
         self._rewritten: dict[Hashable, Rewritten | MalformedError | None] = {}
 
-    def encode(self, plan: Plan) -> dict[LibraryPlan, EncodedBatches]:
-        """Only encode the kept slices, which also shows whether they are sound."""
-        return self._encoder.encode(plan.libraries, plan.slimming.effort)
+    def encode(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:
+        """Encode the slices that these members keep, but write no library.
 
-    def build(self, plan: Plan, destination: Destination, on_draft: OnDraft | None = None) -> Build:
-        """Build every library so that it costs no more in `destination` than it did.
-
-        `on_draft` is shown the build before that cost is known. It is nearly always the result.
+        In the members named by `lightly`, a slice is encoded anew only if its content changes.
         """
-        effort = plan.slimming.effort
-
-        def grown(libraries: Sequence[BuiltLibrary]) -> list[LibraryPlan]:
-            contents = {new.plan: new.rewritten.content for new in libraries if new.rewritten}
-            growth = destination.growth(contents, effort)
-            return [library for library in contents if growth[library] > 0]
-
-        full = self._build(plan.libraries, effort)
-        if on_draft:
-            on_draft(Build(plan, tuple(full)))
-        # Re-encoded slices can zip worse, which need not cost the other savings.
-        light = self._build(grown(full), "fast")
-        still_grown = grown(light)
-        lighter = {new.plan: new for new in light if new.rewritten and new.plan not in still_grown}
-        if setbacks := {
-            name: _NO_GAIN
-            for new in light
-            if new.plan not in lighter and not plan.narrows(new.plan.options)
-            for name in new.plan.names
-        }:
-            raise SetbackError(setbacks)
-        return Build(plan, tuple(lighter.get(new.plan, new) for new in full))
-
-    def _build(self, plans: Sequence[LibraryPlan], effort: Effort) -> list[BuiltLibrary]:
-        encoded = self._encoder.encode(plans, effort)
-        keys = {
-            plan: (
-                plan.library,
-                plan.left_alone,
-                plan.options.strip,
-                effort,
-                plan.detach and plan.detach.soname,
-                *plan.slices.values(),
-            )
-            for plan in plans
+        efforts = {
+            library: _effort(plan, library, lightly)
+            for library in plan.libraries
+            if any(n in members and n not in plan.removals.names for n in library.names)
         }
+        encoded, errors = self._encoder.encode(efforts)
+        if errors:
+            return self.encode(leaving_alone(plan, _failures(errors.items())), members, lightly)
+        return Build(plan, tuple(BuiltLibrary(library, encoded[library]) for library in efforts))
 
-        def attempt(plan: LibraryPlan) -> Rewritten | MalformedError | None:
-            try:
-                return rewrite(plan, encoded[plan], self._workspace.new_path())
-            except MalformedError as error:
-                return error
-
-        todo = {key: plan for plan, key in keys.items() if key not in self._rewritten}
-        results = self._workspace.workers.map(
-            "rewrite", attempt, list(todo.values()), lambda plan: len(plan.library.data) // 64
+    def build(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:
+        """Encode, and write each library that changes."""
+        build = self.encode(plan, members, lightly)
+        keys = {b: _key(b.plan, _effort(plan, b.plan, lightly)) for b in build.libraries}
+        todo = {key: built for built, key in keys.items() if key not in self._rewritten}
+        results = self.workspace.workers.map(
+            "rewrite", self._rewrite, list(todo.values()), lambda b: len(b.plan.library.data) // 64
         )
         self._rewritten |= zip(todo, results, strict=True)
-        built: list[BuiltLibrary] = []
-        setbacks: dict[str, LeftAlone] = {}
-        for plan in plans:
-            if isinstance(result := self._rewritten[keys[plan]], MalformedError):
-                setbacks |= dict.fromkeys(
-                    plan.library.names, LeftAlone(Cause.MALFORMED, str(result))
-                )
+        libraries, errors = [], []
+        for built, key in keys.items():
+            if isinstance(result := self._rewritten[key], MalformedError):
+                errors.append((built.plan, result))
             else:
-                built.append(BuiltLibrary(plan, encoded[plan], result))
-        if setbacks:
-            raise SetbackError(setbacks)
-        return built
+                libraries.append(replace(built, rewritten=result))
+        if errors:
+            return self.build(leaving_alone(build.plan, _failures(errors)), members, lightly)
+        return Build(build.plan, tuple(libraries))
+
+    def _rewrite(self, built: BuiltLibrary) -> Rewritten | MalformedError | None:
+        if built.plan.left_alone:
+            return None
+        try:
+            return rewrite(built.plan, built.encoded, self.workspace.scratch.new_path())
+        except MalformedError as error:
+            return error
+
+
+def _effort(plan: Plan, library: LibraryPlan, lightly: Collection[str]) -> Effort:
+    return "fast" if library.name in lightly else plan.slimming.effort
+
+
+def _key(plan: LibraryPlan, effort: Effort) -> Hashable:
+    """Equal for plans that give the same bytes."""
+    soname = plan.detach and plan.detach.soname
+    return plan.library, plan.left_alone, plan.options.strip, effort, soname, *plan.slices.values()
+
+
+def _failures(errors: Iterable[tuple[LibraryPlan, MalformedError]]) -> Obstacles:
+    return {
+        name: LeftAlone(Cause.MALFORMED, str(error))
+        for plan, error in errors
+        for name in plan.library.names
+    }

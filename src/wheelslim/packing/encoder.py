@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from itertools import chain
 from typing import NamedTuple, get_args
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Container, Encoded, Encoding, Slice, working_memory
 from wheelslim.formats.scan import writer_for
-from wheelslim.inventory.library import Cause, LeftAlone
 from wheelslim.options.model import LEVELS, Effort
-from wheelslim.packing.model import SetbackError
 from wheelslim.plan.model import LibraryPlan, SlicePlan
 from wheelslim.support.cache import Cache
-from wheelslim.support.spans import Piece, Span
+from wheelslim.support.scratch import Scratch
+from wheelslim.support.spans import Piece, Span, joined
 from wheelslim.support.workspace import Workspace
 
 EncodedBatches = Mapping[tuple[Slice, ...], Encoded]
@@ -42,10 +41,8 @@ class _Task(NamedTuple):
         if not (origin and self.encoding):
             return None
         entries = self.container.slices if self.container.codec != "raw" else ()
-        digest = hashlib.sha256(repr((self.encoding, [s in self.batch for s in entries])).encode())
-        for chunk in origin.chunks():
-            digest.update(chunk)
-        return digest.digest()
+        settings = repr((self.encoding, [entry in self.batch for entry in entries]))
+        return joined([settings.encode(), origin]).digest()
 
 
 def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
@@ -57,71 +54,70 @@ def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
 
 
 class Encoder:
-    """Encodes the slices that plans keep, none of them twice."""
+    """Encodes the slices that plans keep. Equal slices are encoded once."""
 
-    def __init__(self, workspace: Workspace, cache_dir: Path | None = None) -> None:
-        self._workspace = workspace
-        self._cache = Cache(cache_dir, workspace) if cache_dir else None
-        self._by_content: dict[bytes | _Task, Encoded | MalformedError] = {}
+    def __init__(self, workspace: Workspace) -> None:
+        self._workers = workspace.workers
+        self._encode = partial(_encode, scratch=workspace.scratch, cache=workspace.cache)
+        self._by_digest: dict[bytes, Encoded] = {}
         self._done: dict[_Task, Encoded | MalformedError] = {}
 
     def encode(
-        self, plans: Iterable[LibraryPlan], effort: Effort
-    ) -> dict[LibraryPlan, EncodedBatches]:
-        """The kept slices of each plan. Raises `SetbackError` if some do not decode."""
-        tasks = {plan: list(_tasks(plan, effort)) for plan in plans}
-        self._run(list({t: None for own in tasks.values() for t in own if t not in self._done}))
+        self, efforts: Mapping[LibraryPlan, Effort]
+    ) -> tuple[dict[LibraryPlan, EncodedBatches], dict[LibraryPlan, MalformedError]]:
+        """The kept slices of each plan, and the first error of each that has slices with one."""
+        tasks = {plan: list(_tasks(plan, effort)) for plan, effort in efforts.items()}
+        self._run([t for t in dict.fromkeys(chain(*tasks.values())) if t not in self._done])
         encoded: dict[LibraryPlan, dict[tuple[Slice, ...], Encoded]] = {plan: {} for plan in tasks}
-        setbacks: dict[str, LeftAlone] = {}
-        for plan, own in tasks.items():
-            for task in own:
+        errors: dict[LibraryPlan, MalformedError] = {}
+        for plan in tasks:
+            for task in tasks[plan]:
                 if isinstance(result := self._done[task], Encoded):
                     encoded[plan][task.batch] = result
                 else:
-                    reason = LeftAlone(Cause.MALFORMED, str(result))
-                    setbacks = dict.fromkeys(plan.library.names, reason) | setbacks
-        if setbacks:
-            raise SetbackError(setbacks)
-        return dict(encoded)
+                    errors.setdefault(plan, result)
+        return dict(encoded), errors
 
     def _run(self, tasks: Sequence[_Task]) -> None:
-        """Do one task of each set that has the same bytes to work from."""
-        doers: dict[bytes | _Task, _Task] = {}
+        digests = self._workers.map("encode", _Task.digest, tasks, lambda task: 0)
+        jobs = list(map(_Job, tasks, digests))
+        self._do({job.digest or job.task: job for job in reversed(jobs)}.values())
+        # An error names an offset, so each copy of a malformed slice needs its own.
+        self._do([job for job in jobs if job.task not in self._done])
+        self._done |= {t: self._by_digest[d] for t, d in jobs if d and d in self._by_digest}
 
-        def encode_if_first(task: _Task) -> bytes | _Task:
-            key = task.digest() or task
-            if key not in self._by_content and doers.setdefault(key, task) is task:
-                self._by_content[key] = self._encode(task, key)
-            return key
+    def _do(self, jobs: Iterable[_Job]) -> None:
+        todo = [job for job in jobs if job.digest not in self._by_digest]
+        results = self._workers.map("encode", self._encode, todo, lambda job: job.task.memory())
+        for (task, digest), result in zip(todo, results, strict=True):
+            self._done[task] = result
+            if digest and isinstance(result, Encoded):
+                self._by_digest[digest] = result
 
-        keys = self._workspace.workers.map("encode", encode_if_first, tasks, _Task.memory)
-        for task, key in zip(tasks, keys, strict=True):
-            result = self._by_content[key]
-            is_about_another = isinstance(result, MalformedError) and doers.get(key) != task
-            self._done[task] = self._encode(task, task) if is_about_another else result
-        if self._cache:
-            self._cache.trim()
 
-    def _encode(self, task: _Task, key: bytes | _Task) -> Encoded | MalformedError:
-        writer = writer_for(task.container)
-        origin = writer.origin(task.batch)
-        entry = self._cache.get(key) if self._cache and isinstance(key, bytes) else None
-        if entry and origin and (known := from_entry(entry, origin)):
-            return known
-        try:
-            encoded = writer.encode(task.batch, task.encoding)
-        except MalformedError as error:
-            return error.with_traceback(None)
-        if self._cache and origin and isinstance(key, bytes):
-            self._cache.put(key, as_entry(encoded, origin))
-        spool = self._workspace.spool
-        pieces = (
-            piece
-            if isinstance(piece, Span) or len(piece) < _SMALLEST_SPOOLED
-            else spool.append(piece)
-            for piece in encoded.pieces
-        )
-        return replace(encoded, pieces=tuple(pieces))
+class _Job(NamedTuple):
+    task: _Task
+    digest: bytes | None
+
+
+def _encode(job: _Job, scratch: Scratch, cache: Cache | None) -> Encoded | MalformedError:
+    (container, batch, encoding), digest = job
+    writer = writer_for(container)
+    origin = writer.origin(batch)
+    entry = cache.get(digest, scratch) if cache and digest else None
+    if entry and origin and (known := _from_entry(entry, origin)):
+        return known
+    try:
+        encoded = writer.encode(batch, encoding)
+    except MalformedError as error:
+        return error.with_traceback(None)
+    if cache and digest and origin:
+        cache.put(digest, _as_entry(encoded, origin))
+    pieces = (
+        piece if isinstance(piece, Span) or len(piece) < _SMALLEST_SPOOLED else scratch.spool(piece)
+        for piece in encoded.pieces
+    )
+    return replace(encoded, pieces=tuple(pieces))
 
 
 def _tasks(plan: LibraryPlan, effort: Effort) -> Iterator[_Task]:
@@ -131,7 +127,7 @@ def _tasks(plan: LibraryPlan, effort: Effort) -> Iterator[_Task]:
             yield _Task(located.container, batch, encoding)
 
 
-def as_entry(encoded: Encoded, origin: Span) -> list[Piece]:
+def _as_entry(encoded: Encoded, origin: Span) -> list[Piece]:
     """Its facts, and its bytes unless they are just the `origin` that it was made from."""
     facts = _FACTS.pack(
         _CODECS.index(encoded.codec),
@@ -143,8 +139,8 @@ def as_entry(encoded: Encoded, origin: Span) -> list[Piece]:
     return [facts, *(() if encoded.pieces == (origin,) else encoded.pieces)]
 
 
-def from_entry(entry: Span, origin: Span) -> Encoded | None:
-    """The reverse of `as_entry`. None if these bytes are no such entry."""
+def _from_entry(entry: Span, origin: Span) -> Encoded | None:
+    """The reverse of `_as_entry`. None if these bytes are no such entry."""
     if len(entry) < _FACTS.size:
         return None
     codec, *numbers = entry.unpack(_FACTS)

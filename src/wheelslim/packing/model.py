@@ -1,50 +1,21 @@
-"""What the build stage gives back, and the interface to where it goes."""
+"""What the build stage is given, and what it gives back."""
 
 from __future__ import annotations
 
-import hashlib
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-
-from zlib_ng import zlib_ng
+from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Encoded, Slice
 from wheelslim.formats.host import Outcome
-from wheelslim.options.model import Effort
-from wheelslim.plan.model import LibraryPlan, Plan, Setbacks
-from wheelslim.plan.removals import removals, without
-from wheelslim.support.spans import Piece, Span, total_size
-
-
-class SetbackError(Exception):
-    """Some libraries cannot be built as planned. A plan that leaves them alone can."""
-
-    def __init__(self, setbacks: Setbacks) -> None:
-        super().__init__(setbacks)
-        self.setbacks = setbacks
-
-
-@dataclass(frozen=True)
-class Content:
-    """A file's new bytes, with their SHA-256 digest and CRC."""
-
-    data: Span
-    digest: bytes
-    crc: int
-
-    @classmethod
-    def of(cls, data: Span) -> Content:
-        """Hash these bytes."""
-        digest, crc = hashlib.sha256(), 0
-        for chunk in data.chunks():
-            digest.update(chunk)
-            crc = zlib_ng.crc32(chunk, crc)
-        return cls(data, digest.digest(), crc)
+from wheelslim.packages.base import Content, Destination, Package, Source
+from wheelslim.plan.groups import Group
+from wheelslim.plan.model import LibraryPlan, Plan
+from wheelslim.verify.request import Claims, Input
 
 
 @dataclass(frozen=True)
@@ -72,9 +43,9 @@ class BuiltLibrary:
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """A plan, carried out."""
+    """A plan, carried out for the libraries of one unit."""
 
-    plan: Plan
+    plan: Plan  # the one that was ordered, but leaving alone what could not be built
     libraries: tuple[BuiltLibrary, ...]
 
     @cached_property
@@ -85,53 +56,46 @@ class Build:
     @cached_property
     def coverage(self) -> Coverage:
         """How the result serves each GPU."""
-        rest = without(self.plan, removals(self.plan).names)
-        staying = set(rest.libraries)
-        return Coverage.of(rest.inventory, (b.code for b in self.libraries if b.plan in staying))
+        inventory = self.plan.without(self.plan.removals.names).inventory
+        return Coverage.of(inventory, (built.code for built in self.libraries))
 
-    def discarding(self, removed: frozenset[str]) -> Build:
-        """The same, without the edits of libraries whose every copy is removed."""
-        libraries = tuple(
-            BuiltLibrary(built.plan, {}) if removed.issuperset(built.plan.names) else built
-            for built in self.libraries
-        )
-        return Build(self.plan, libraries) if removed else self
+
+class Order(NamedTuple):
+    """One output to make."""
+
+    plan: Plan
+    destination: Destination
+    members: frozenset[str]  # the part of the source that it covers
+
+    @classmethod
+    def for_whole(cls, plan: Plan, destination: Destination) -> Order:
+        """The order for all of a source at once."""
+        return cls(plan, destination, frozenset(destination.source.files))
 
 
 @dataclass(frozen=True, eq=False)
-class Package:
-    """A finished output, as pieces that have yet to be written to a file."""
+class Output:
+    """A build, and the package that holds it."""
 
     build: Build
-    file_name: str
-    pieces: tuple[Piece, ...]
-    installed_size: int
-    stored_sizes: Mapping[str, int]  # by the names in the input; a removed member's old size
-    written: Mapping[str, bytes]  # members other than libraries that were added or replaced
-    changed: bool
-    warnings: tuple[str, ...]
-    removed: frozenset[str] = frozenset()  # members of the input that it lacks
+    package: Package
+    claims: Claims = field(default_factory=Claims)
+    savings: Mapping[str, int] = field(default_factory=dict)  # in its libraries, by step
+    group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
 
     @property
     def plan(self) -> Plan:
         """The plan that it was built by."""
         return self.build.plan
 
-    @cached_property
-    def size(self) -> int:
-        """The size of its file."""
-        return total_size(self.pieces)
+    @property
+    def source(self) -> Source:
+        """What it was made from."""
+        return self.plan.inventory.source
 
-
-class Destination(ABC):
-    """Where edited libraries go. It knows what their bytes cost there."""
-
-    @abstractmethod
-    def growth(
-        self, libraries: Mapping[LibraryPlan, Content], effort: Effort
-    ) -> Mapping[LibraryPlan, int]:
-        """By how many bytes each library's new content costs more than its old one."""
-
-    @abstractmethod
-    def pack(self, build: Build) -> Package:
-        """Put the built libraries together with the rest of the input. May raise `SetbackError`."""
+    @property
+    def input(self) -> Input:
+        """Its source, as the verifier is told of it."""
+        source, libraries = self.source, self.plan.inventory.libraries
+        unpacked = {name: library.data for library in libraries for name in library.names}
+        return Input(source.path, source.location, source.files.keys(), source.data, unpacked)

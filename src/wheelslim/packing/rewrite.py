@@ -11,8 +11,9 @@ from wheelslim.formats.containers import Slice
 from wheelslim.formats.host import Edit, Region
 from wheelslim.formats.scan import writer_for
 from wheelslim.inventory.library import LocatedContainer
+from wheelslim.packages.base import Content
 from wheelslim.packing.encoder import EncodedBatches
-from wheelslim.packing.model import Content, Rewritten
+from wheelslim.packing.model import Rewritten
 from wheelslim.plan.model import LibraryPlan
 from wheelslim.support.spans import Piece, Span, align_up, total_size
 
@@ -27,7 +28,7 @@ class Assembled(NamedTuple):
     is_changed: bool
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """The changes to a library's device sections."""
 
     edit: Edit
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
 def rewrite(plan: LibraryPlan, encoded: EncodedBatches, path: Path) -> Rewritten | None:
     """Write the library to `path`. None if the plan changes nothing."""
     library = plan.library
-    if plan.left_alone or not library.host:
+    if not library.host:
         return None
     edit, codecs, zeroed = lay_out(plan, encoded)
     if not edit.patches and not library.strippable(plan.options.strip):
@@ -60,7 +61,7 @@ def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatch
     return Assembled(pieces, codecs, is_changed=True)
 
 
-def lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> Layout:
+def lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> Placement:
     """Work out where each container goes, without writing anything."""
     leaving = plan.detach.symbols if plan.detach else {}
     changed: dict[LocatedContainer, Sequence[Piece]] = {}
@@ -79,7 +80,7 @@ def lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> Layout:
             freed = located.size - total_size(pieces)
             _patch(edit, located.offset, [*pieces, Span.of_zeros(freed)])
             zeroed += freed
-    return Layout(edit, codecs, zeroed)
+    return Placement(edit, codecs, zeroed)
 
 
 def _pack(

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 from wheelslim.formats.host import Detach
-from wheelslim.plan.model import LibraryPlan, Plan
-
-# By member. Copies of a library have the same one.
-Detachments = Mapping[str, Detach]
+from wheelslim.plan.model import LibraryPlan
 
 _PYTHON_TAG = re.compile(r"\.(?:cpython|abi3|pypy|graalpy)[^.]*")
 _OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)([^/]+)/")
@@ -52,12 +47,3 @@ def name_detachment(library: LibraryPlan, project: str) -> Detach:
 def part_soname(soname: str, part: int) -> str:
     """The name of a device library's further part. The first part has the library's own."""
     return f"{soname.removesuffix('.1')}.{part}"
-
-
-def with_detachments(plan: Plan, detachments: Detachments) -> Plan:
-    """The plan in which these containers go to device libraries."""
-    libraries = (
-        library if library.left_alone else replace(library, detach=detachments.get(library.name))
-        for library in plan.libraries
-    )
-    return replace(plan, libraries=tuple(libraries)) if detachments else plan

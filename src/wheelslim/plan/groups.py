@@ -11,7 +11,8 @@ from packaging.utils import canonicalize_name
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpus.archlist import ArchSpec, without_unserved
-from wheelslim.gpus.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpus.table import AMD, NVIDIA
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.options.model import LibraryOptions, Slimming, SplitOptions
 
 

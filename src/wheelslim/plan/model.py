@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -13,14 +13,17 @@ from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.host import Detach
-from wheelslim.gpus import drivers
-from wheelslim.gpus.targets import NVIDIA, Gpu, Target
+from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
+from wheelslim.inventory.library import Cause, LeftAlone, Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.plan.removals import Removals, find_removals
 
-# Libraries that an earlier try could not build, by member.
-Setbacks = Mapping[str, LeftAlone]
+# By member, why it cannot be built or replaced.
+Obstacles = Mapping[str, LeftAlone]
+# By member. Copies of a library have the same one.
+Detachments = Mapping[str, Detach]
 _CUDA_13 = 13
 
 
@@ -65,6 +68,12 @@ class LibraryPlan:
         """The name of its first copy."""
         return self.names[0]
 
+    @property
+    def may_change(self) -> bool:
+        """Whether building it could give other bytes."""
+        has_work = self.library.containers or self.library.strippable(self.options.strip)
+        return bool(has_work) and not self.left_alone
+
     # Lazy, since the size search weighs thousands of plans and builds a few.
     @cached_property
     def slices(self) -> Mapping[Slice, SlicePlan]:
@@ -95,7 +104,8 @@ class Plan:
     inventory: Inventory
     slimming: Slimming
     given_up: frozenset[Target]  # by the size search
-    setbacks: Setbacks
+    obstacles: Obstacles
+    detachments: Detachments
     libraries: tuple[LibraryPlan, ...]
 
     @cached_property
@@ -110,7 +120,20 @@ class Plan:
 
     def narrows(self, options: LibraryOptions) -> bool:
         """Whether, with these options, slices that some GPU would load are to go."""
-        return bool(options.arch or options.drop_arch or self.given_up)
+        return options.narrows or bool(self.given_up)
+
+    @cached_property
+    def removals(self) -> Removals:
+        """The members that it leaves out."""
+        stuck = {name for name, why in self.obstacles.items() if why.cause is Cause.IRREPLACEABLE}
+        return find_removals(self.inventory, self.slimming, stuck)
+
+    def without(self, leaving: frozenset[str]) -> Plan:
+        """The plan for an input that never had these members."""
+        if not leaving:
+            return self
+        libraries = tuple(plan for plan in self.libraries if not leaving.issuperset(plan.names))
+        return replace(self, inventory=self.inventory.without(leaving), libraries=libraries)
 
 
 def allowed_codec(
@@ -130,7 +153,7 @@ def allowed_codec(
 def may_take_zstd(located: LocatedContainer, slice_: Slice, options: LibraryOptions) -> bool:
     """Whether every wanted driver that loads this slice of a fatbin also reads zstd."""
     # The driver reads only the slice that it chooses, so its neighbours do not count.
-    needed = drivers.for_slice(located.container, slice_, slice_.codec)
+    needed = located.container.oldest_driver(slice_, slice_.codec)
     if located.awaits_link:  # nvlink reads it first, and may be as old as its toolkit
         return slice_.codec == "zstd" or located.container.toolkit >= _CUDA_13
-    return options.allows_zstd or needed >= drivers.ZSTD_DRIVER
+    return options.allows_zstd or needed >= ZSTD_DRIVER

@@ -10,31 +10,55 @@ from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
-from wheelslim.options.model import Slimming
-from wheelslim.plan.model import LibraryPlan, Plan, Setbacks
+from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
+from wheelslim.plan.refusals import refuse_if_harmful
 from wheelslim.plan.selection import select, without_named
 from wheelslim.plan.twins import without_twins
+
+
+def plan_or_refuse(
+    inventory: Inventory,
+    slimming: Slimming,
+    given_up: frozenset[Target] = frozenset(),
+    obstacles: Obstacles | None = None,
+    detachments: Detachments | None = None,
+) -> Plan:
+    """A plan that gives what was asked. Raises an error that says why, if there is none."""
+    plan = make_plan(inventory, slimming, given_up, obstacles, detachments)
+    refuse_if_harmful(plan)
+    return plan
+
+
+def leaving_alone(plan: Plan, obstacles: Obstacles) -> Plan:
+    """The plan in which these members stay as they are. That can keep twins in the others."""
+    if obstacles.keys() <= plan.obstacles.keys():
+        return plan
+    obstacles = {**obstacles, **plan.obstacles}
+    return plan_or_refuse(plan.inventory, plan.slimming, plan.given_up, obstacles, plan.detachments)
 
 
 def make_plan(
     inventory: Inventory,
     slimming: Slimming,
     given_up: frozenset[Target] = frozenset(),
-    setbacks: Setbacks | None = None,
+    obstacles: Obstacles | None = None,
+    detachments: Detachments | None = None,
 ) -> Plan:
-    """Decide on every library. `refusals` says whether the result may be built."""
-    plans, gpus, setbacks = [], inventory.gpus, setbacks or {}
+    """Decide on every library, even if the result would be refused."""
+    plans, gpus, obstacles, detachments = [], inventory.gpus, obstacles or {}, detachments or {}
     for library in inventory.libraries:
         code = DeviceCode(library)
         groups = defaultdict(list)
         for name in library.names:
-            reason = why_left_alone(inventory, library, name, slimming) or setbacks.get(name)
+            reason = why_left_alone(inventory, library, name, slimming) or obstacles.get(name)
             groups[slimming.for_member(name), reason].append(name)
         for (options, reason), names in groups.items():
             after = code if reason else select(code, options, gpus, given_up)
-            plans.append(LibraryPlan(tuple(names), options, gpus, code, after, reason))
+            detach = None if reason else detachments.get(names[0])
+            plans.append(LibraryPlan(tuple(names), options, gpus, code, after, reason, detach))
     chosen = tuple(map(without_named, without_twins(inventory, plans)))
-    return Plan(inventory, slimming, given_up, setbacks, chosen)
+    return Plan(inventory, slimming, given_up, obstacles, detachments, chosen)
 
 
 def why_left_alone(
@@ -49,10 +73,44 @@ def why_left_alone(
     if is_signed and (library.containers or stripped) and not options.remove_signature:
         detail = "it is Authenticode-signed; --remove-signature edits it all the same"
         return LeftAlone(Cause.SIGNED, detail)
-    voucher = inventory.vouchers.binding.get(name) or (stripped and _debug_link(inventory, library))
-    if voucher and not options.ignore_checksums:
-        return LeftAlone(Cause.VOUCHED_FOR, f"{voucher}; --ignore-checksums edits it all the same")
+    reference = inventory.checksums.binding.get(name) or (
+        stripped and _debug_link(inventory, library)
+    )
+    if reference and not options.ignore_checksums:
+        return LeftAlone(
+            Cause.CHECKSUMMED, f"{reference}; --ignore-checksums edits it all the same"
+        )
+    if inventory.source.is_installed and library.is_editable:
+        detail = _why_spared(library, options) or _why_inseparable(inventory, name, slimming)
+        return LeftAlone(Cause.EXCLUDED, detail) if detail else None
     return library.left_alone
+
+
+def _why_spared(library: Library, options: LibraryOptions) -> str:
+    """An environment's packages serve different GPUs. One is not emptied for lacking these."""
+    if library.is_device_library:  # its symbols pin each fatbin, so an edit would free no disk
+        return "it is from a device wheel; install its package with an extra, such as [sm90]"
+    vendors = {spec.gpu.vendor for spec in options.arch}
+    containers = [at.container for at in library.containers if at.container.vendor in vendors]
+    working = [container for container in containers if not container.inert] or containers
+    offered = {s for container in working for s in container.slices if not s.opaque}
+    if offered and offered.isdisjoint(DeviceCode(library).wanted_by(options.arch)):
+        return f"it has no code for {', '.join(dict.fromkeys(s.text for s in options.arch))}"
+    return ""
+
+
+def _why_inseparable(inventory: Inventory, name: str, slimming: Slimming) -> str:
+    """Editing only some names of a file would part them, and take more room than before."""
+
+    def treatment(member: str) -> object:
+        is_checksummed = member in inventory.checksums.binding
+        return slimming.for_member(member), slimming.excludes(member), is_checksummed
+
+    for other in inventory.source.hard_links(name):
+        stays = slimming.excludes(other) or not slimming.removes(other)
+        if stays and treatment(other) != treatment(name):
+            return f"it is a hard link to {other}, and the two cannot be edited alike"
+    return ""
 
 
 def _debug_link(inventory: Inventory, library: Library) -> str:

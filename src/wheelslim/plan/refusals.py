@@ -10,15 +10,13 @@ from dataclasses import replace
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.formats import scan
-from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
 from wheelslim.gpus.targets import Gpu, spell_targets
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.needs import needs_among
-from wheelslim.packages.base import FolderSource
 from wheelslim.packages.folder.records import is_metadata
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.regressions import Intent, intent_for
-from wheelslim.plan.removals import kept_runners, removals, without
+from wheelslim.plan.removals import kept_runners
 from wheelslim.support.wording import spell_kernels
 
 _HINT = "Narrow the glob, or keep this member with --exclude."
@@ -26,16 +24,16 @@ _HINT = "Narrow the glob, or keep this member with --exclude."
 
 def refuse_if_harmful(plan: Plan) -> None:
     """Raise an error that says why, unless the plan may be built."""
-    refuse_harmful_removals(plan)
-    plan = without(plan, removals(plan).named)
-    refuse_malformed(plan)
+    _refuse_harmful_removals(plan)
+    plan = plan.without(plan.removals.named)
+    _refuse_malformed(plan)
     _refuse_unmet_arch(plan)
     _refuse_unmet_require(plan)
     if not plan.slimming.defaults.allow_gpu_loss:
         _refuse_gpu_loss(plan)
 
 
-def refuse_malformed(plan: Plan) -> None:
+def _refuse_malformed(plan: Plan) -> None:
     """Raise an error if architectures are to be chosen in a library that cannot be read."""
     for library in plan.libraries:
         reason, options = library.left_alone, library.options
@@ -56,7 +54,8 @@ def _may_hold_code(plan: LibraryPlan) -> bool:
 
 def _refuse_unmet_arch(plan: Plan) -> None:
     # One of many wheels may well be pure Python, but a folder without device code is a mistake.
-    if not plan.inventory.has_device_code and not isinstance(plan.inventory.source, FolderSource):
+    source = plan.inventory.source
+    if not plan.inventory.has_device_code and (source.is_one_library or not source.is_installed):
         return
     groups = defaultdict(list)
     for library in plan.libraries:
@@ -66,7 +65,7 @@ def _refuse_unmet_arch(plan: Plan) -> None:
         group = replace(plan, libraries=tuple(libraries))
         _require_served(group, arch)
         keeps_code = any(slices for code in group.after.codes for slices in code.kept.values())
-        removed = removals(plan).code
+        removed = plan.removals.code
         keeps_files = any(code.member not in removed for code in plan.inventory.unmanaged)
         if arch and not keeps_code and not keeps_files:
             spelt = ",".join(dict.fromkeys(spec.text for spec in arch))
@@ -104,7 +103,7 @@ def _refuse_gpu_loss(plan: Plan) -> None:
             is_kept = gpu.is_listed and intent_for(gpu, arch) is Intent.KEPT
             if is_kept and gpu not in reasons and (reason := _why_lost(plan, library, gpu)):
                 reasons[gpu] = reason
-    refuse_lost_gpus(reasons)
+    _refuse_lost_gpus(reasons)
 
 
 def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
@@ -128,9 +127,9 @@ def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
     return ""
 
 
-def refuse_harmful_removals(plan: Plan) -> None:
+def _refuse_harmful_removals(plan: Plan) -> None:
     """Raise an error that says why, unless all that the plan leaves out may go."""
-    named = removals(plan).named
+    named = plan.removals.named
     for name in filter(is_metadata, sorted(named)):
         raise InputError("--remove names it, but it is metadata", member=name, hint=_HINT)
     for name, user in needs_among(plan.inventory, named) if named else ():
@@ -141,7 +140,7 @@ def refuse_harmful_removals(plan: Plan) -> None:
 
 def _refuse_required_files(plan: Plan) -> None:
     for spec in plan.slimming.defaults.require:
-        for name, found in removals(plan).code.items():
+        for name, found in plan.removals.code.items():
             if any(code.may_run_on(gpu) for code in found for gpu in spec.gpus):
                 message = f"{spec.gpu} is required, but --arch or --drop-arch removes its code"
                 raise RequirementError(message, member=name)
@@ -149,7 +148,7 @@ def _refuse_required_files(plan: Plan) -> None:
 
 def _refuse_last_file(plan: Plan) -> None:
     """A GPU is lost if --drop-arch names all the files that it could run."""
-    inventory, (named, code, held_back) = plan.inventory, removals(plan)
+    inventory, (named, code, held_back, _) = plan.inventory, plan.removals
     leaving = named.union(code, held_back)
     staying = {
         c.target: c for n, own in inventory.code_files.items() if n not in leaving for c in own
@@ -166,10 +165,10 @@ def _refuse_last_file(plan: Plan) -> None:
         for gpu in kept_runners(inventory, target, options)
         if not any(other.may_run_on(gpu) for other in staying.values())
     }
-    refuse_lost_gpus(lost)
+    _refuse_lost_gpus(lost)
 
 
-def refuse_lost_gpus(reasons: dict[Gpu, str]) -> None:
+def _refuse_lost_gpus(reasons: dict[Gpu, str]) -> None:
     """Raise the error of --drop-arch, if there is a GPU that it would stop."""
     if reasons:
         lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from enum import IntEnum
 
 from wheelslim.coverage.device_code import Regression
-from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.archlist import Intent, intent_for
 from wheelslim.gpus.targets import Gpu
 from wheelslim.plan.model import Plan
 from wheelslim.support.wording import spell_kernels
@@ -17,24 +15,6 @@ _WORDS = {
     Regression.JIT: "moves to JIT",
     Regression.LOST: "stops running",
 }
-
-
-class Intent(IntEnum):
-    """What --arch says about one GPU."""
-
-    GIVEN_UP = 0
-    THROUGH_PTX = 1  # only PTX was asked for it: worth a warning, but no refusal
-    KEPT = 2
-
-
-def intent_for(gpu: Gpu, arch: Sequence[ArchSpec]) -> Intent:
-    """What the list `arch` means for `gpu`. A vendor that it does not name keeps all its GPUs."""
-    specs = [spec for spec in arch if spec.gpu.vendor == gpu.vendor]
-    naming = [spec for spec in specs if any(named.includes(gpu) for named in spec.gpus)]
-    if not specs or any(spec.real for spec in naming):
-        return Intent.KEPT
-    by_ptx = naming or any(spec.virtual and gpu.number > spec.gpu.number for spec in specs)
-    return Intent.THROUGH_PTX if by_ptx else Intent.GIVEN_UP
 
 
 def regressions(plan: Plan, least: Intent = Intent.THROUGH_PTX) -> dict[Gpu, Regression]:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
 from wheelslim.gpus.selection import choose
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode
-from wheelslim.options.model import LibraryOptions
-from wheelslim.plan.model import Plan
-from wheelslim.plan.regressions import Intent, intent_for
+from wheelslim.options.model import LibraryOptions, Slimming
 
 CodeFiles = Mapping[str, Sequence[UnmanagedCode]]
 
@@ -27,27 +23,16 @@ class Removals(NamedTuple):
     code: CodeFiles  # for --arch and --drop-arch
     held_back: CodeFiles  # not left out: --drop-arch names them, but a kept GPU could run them
 
-    @property
-    def names(self) -> frozenset[str]:
-        """All of them."""
-        return self.named.union(self.code)
+    names: frozenset[str]  # all that go
 
 
-_KNOWN: WeakKeyDictionary[Plan, Removals] = WeakKeyDictionary()
+def find_removals(inventory: Inventory, slimming: Slimming, stuck: Collection[str]) -> Removals:
+    """What the options leave out. Members that are excluded, or are `stuck` in place, stay."""
 
+    def stays(name: str) -> bool:
+        return name in stuck or slimming.excludes(name)
 
-def removals(plan: Plan) -> Removals:
-    """What the plan leaves out. --exclude wins over everything."""
-    if plan not in _KNOWN:
-        _KNOWN[plan] = _decide(plan)
-    return _KNOWN[plan]
-
-
-def _decide(plan: Plan) -> Removals:
-    inventory, slimming = plan.inventory, plan.slimming
-    named = frozenset(
-        name for name in inventory.digests if slimming.removes(name) and not slimming.excludes(name)
-    )
+    named = frozenset(n for n in inventory.digests if slimming.removes(n) and not stays(n))
     links = inventory.source.link_targets
     linked = {target for link, target in links.items() if link not in named}
 
@@ -59,13 +44,13 @@ def _decide(plan: Plan) -> Removals:
     held_back: dict[str, Sequence[UnmanagedCode]] = {}
     for name, found in inventory.code_files.items():
         options = slimming.for_member(name)
-        if name in named or name in linked or slimming.excludes(name):
+        if name in named or name in linked or stays(name):
             continue
         wanted = [own.target for own in found if own.target and _is_wanted(own.target, options)]
         if all(any(spec.names(target) for spec in options.drop_arch) for target in wanted):
             is_held = any(is_in_use(target, options) for target in wanted)
             (held_back if is_held else code)[name] = found
-    return Removals(named, code, held_back)
+    return Removals(named, code, held_back, named.union(code))
 
 
 def _is_wanted(target: Target, options: LibraryOptions) -> bool:
@@ -88,11 +73,3 @@ def kept_runners(inventory: Inventory, target: Target, options: LibraryOptions) 
         for gpu in dict.fromkeys((*named, *inventory.gpus))
         if gpu.is_listed and intent_for(gpu, options.arch) is Intent.KEPT and choose((target,), gpu)
     ]
-
-
-def without(plan: Plan, leaving: frozenset[str]) -> Plan:
-    """The plan for an input that never had these members."""
-    if not leaving:
-        return plan
-    libraries = tuple(own for own in plan.libraries if not leaving.issuperset(own.names))
-    return replace(plan, inventory=plan.inventory.without(leaving), libraries=libraries)

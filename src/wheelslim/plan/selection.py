@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.targets import NVIDIA, Gpu, Target
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
 from wheelslim.plan.model import LibraryPlan

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from wheelslim.coverage.twins import spare_twins
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.targets import NVIDIA, Target
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.library import LocatedContainer
-from wheelslim.plan.model import LibraryPlan, may_take_zstd
+from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.plan.model import LibraryPlan, Plan, may_take_zstd
 
 
 def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[LibraryPlan]:
@@ -66,3 +67,21 @@ def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Sl
 
 def _without(plan: LibraryPlan, twins: frozenset[Slice]) -> LibraryPlan:
     return replace(plan, after=plan.after.without(twins), twins=twins) if twins else plan
+
+
+def inseparable_libraries(plan: Plan) -> list[frozenset[str]]:
+    """The members that may change, in sets that have to change together.
+
+    Copies are read from one file. Twins with CUB's empty kernel go from all libraries or from none,
+    so their libraries come last, when it is known whether the others could be built.
+    """
+    copies: dict[Library, frozenset[str]] = {}
+    last: set[Library] = set()
+    for planned in plan.libraries:
+        library, names = planned.library, frozenset(planned.names) - plan.removals.names
+        if planned.may_change and names:
+            copies[library] = copies.get(library, frozenset()) | names
+            if any(map(library.kernels.twins.guides_cub, planned.twins)):
+                last.add(library)
+    together = frozenset[str]().union(*(copies.pop(library) for library in last))
+    return list(filter(None, [*copies.values(), together]))

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.archlist import ArchSpec, intent_for
 from wheelslim.gpus.targets import Gpu, spell_targets
-from wheelslim.inventory.checksums import lists_naming
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.regressions import describe_regressions, intent_for
-from wheelslim.plan.removals import removals, without
+from wheelslim.plan.regressions import describe_regressions
 from wheelslim.support.wording import counted, spell_kernels
 
 
@@ -22,7 +20,7 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     """The warnings about a plan, whose built slices give the coverage `result`."""
     yield from _about_globs(plan)
     yield from _about_checksum_lists(plan)
-    whole, plan = plan, without(plan, removals(plan).named)
+    whole, plan = plan, plan.without(plan.removals.named)
     if plan.inventory.has_device_code:
         yield from _about_arch(plan)
     yield from _about_drop_arch(plan)
@@ -34,6 +32,9 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     yield from _about_min_driver(plan)
     if plan.given_up or any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
+    for name, obstacle in plan.obstacles.items():
+        if obstacle.cause is Cause.IRREPLACEABLE:
+            yield f"{name} was skipped: {obstacle}"
     for library in plan.libraries:
         if _is_left_unexpectedly(plan, library):
             yield f"{library.name} was kept byte for byte: {library.left_alone}"
@@ -41,12 +42,12 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
 
 
 def _not_chosen_among(plan: Plan) -> list[UnmanagedCode]:
-    decided = removals(plan).names.union(plan.inventory.code_files if not plan.given_up else ())
+    decided = plan.removals.names.union(plan.inventory.code_files if not plan.given_up else ())
     return [code for code in plan.inventory.unmanaged if code.member not in decided]
 
 
 def _about_checksum_lists(plan: Plan) -> Iterator[str]:
-    for holder, names in lists_naming(plan.inventory.source, removals(plan).names).items():
+    for holder, names in plan.inventory.checksums.lists_naming(plan.removals.names).items():
         files = counted(len(names), "removed file")
         yield f"the checksum list {holder} still names {files}, such as {names[0]}"
 
@@ -78,7 +79,7 @@ def _about_arch(plan: Plan) -> Iterator[str]:
 
 
 def _about_drop_arch(plan: Plan) -> Iterator[str]:
-    files, removed = plan.inventory.code_files, removals(plan).code
+    files, removed = plan.inventory.code_files, plan.removals.code
     loose = {code.target for own in files.values() for code in own if code.target}
     left = {c.target for name in files.keys() - removed.keys() for c in files[name] if c.target}
     for spec, scope in _scopes(plan, lambda options: options.drop_arch):
@@ -93,7 +94,7 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
             yield (
                 f"--drop-arch {spec.text}: some {spell_targets(stayed)} files had to be kept"
                 + "; --allow-gpu-loss removes those that a GPU may look for by name"
-                * bool(removals(plan).held_back)
+                * bool(plan.removals.held_back)
             )
 
 
@@ -132,7 +133,7 @@ def _is_left_unexpectedly(plan: Plan, library: LibraryPlan) -> bool:
     cause = library.left_alone.cause if library.left_alone else None
     if cause in (Cause.UNSUPPORTED, Cause.NO_GAIN):
         return plan.narrows(library.options) and bool(library.library.containers)
-    return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.VOUCHED_FOR)
+    return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.CHECKSUMMED)
 
 
 def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:

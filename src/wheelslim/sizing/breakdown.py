@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.targets import NVIDIA, Target
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.options.model import Slimming
@@ -25,9 +26,8 @@ class _Kind(NamedTuple):
 
 def zipped_sizes(inventory: Inventory, estimates: Estimates) -> dict[str, int]:
     """Each member's zipped size: the real one, or outside a wheel, an estimate."""
-    if inventory.source.is_zipped:
-        return {name: file.stored_size for name, file in inventory.source.files.items()}
-    return {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
+    estimated = {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
+    return dict(inventory.source.zipped_sizes) or estimated
 
 
 def member_sizes(inventory: Inventory, estimates: Estimates) -> list[MemberSize]:
@@ -54,13 +54,13 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
         for kind in sorted(installed, key=lambda k: (bool(k.target), k.target or Target("", 0)))
         if zipped[kind] or installed[kind]
     ]
-    if source.zip_overhead is not None:
+    if source.header_size:
         libraries = {name for library in inventory.libraries for name in library.names}
         others = [file for name, file in source.files.items() if name not in libraries]
         # A folder's entry can hold an empty deflate stream, which no file accounts for.
-        in_others = source.size - source.zip_overhead - sum(sizes[name] for name in libraries)
+        in_others = source.size - source.header_size - sum(sizes[name] for name in libraries)
         parts.append(Part("other_files", None, in_others, sum(f.size for f in others), False))
-        parts.append(Part("zip_headers", None, source.zip_overhead, 0, False))
+        parts.append(Part("zip_headers", None, source.header_size, 0, False))
     return parts
 
 

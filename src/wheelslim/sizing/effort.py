@@ -12,7 +12,7 @@ from wheelslim.formats.codecs import Codec, encode_lz4, encode_zstd
 from wheelslim.formats.containers import Container, Slice, working_memory
 from wheelslim.formats.zipped import extrapolate, samples
 from wheelslim.options.model import LEVELS, Levels
-from wheelslim.packing.model import BuiltLibrary, Package
+from wheelslim.packing.model import BuiltLibrary, Output
 from wheelslim.sizing.measure import by_size
 from wheelslim.support.sizes import MIB
 from wheelslim.support.spans import Span, total_size
@@ -33,26 +33,26 @@ class _Trial(NamedTuple):
     memory: int
 
 
-def least_at_max_effort(package: Package, workers: Workers) -> int:
+def least_at_max_effort(output: Output, workers: Workers) -> int:
     """A size that the same plan is not expected to get below with --effort max."""
-    source = package.plan.inventory.source
+    source = output.plan.inventory.source
     if source.installed_size < _SMALL_INPUT:
         return 0
-    trials = [*_slice_trials(package), *_deflate_trials(package)]
+    trials = [*_slice_trials(output), *_deflate_trials(output)]
     gain = sum(workers.map("measure", lambda trial: trial.gain(), trials, lambda t: t.memory))
-    libraries = {name for plan in package.plan.libraries for name in plan.names}
+    libraries = {name for plan in output.plan.libraries for name in plan.names}
     for name, file in source.files.items():
-        if name not in libraries and (size := package.stored_sizes.get(name)):
+        if name not in libraries and (size := output.package.stored_sizes.get(name)):
             gain += size * (_MOST_FROM_DEFLATE if size < file.size else 1)
-    return max(0, package.size - int(gain * _MARGIN))
+    return max(0, output.package.size - int(gain * _MARGIN))
 
 
-def _slice_trials(package: Package) -> Iterator[_Trial]:
+def _slice_trials(output: Output) -> Iterator[_Trial]:
     """Slices picked so that each speaks for as many encoded bytes."""
-    levels = LEVELS[package.plan.slimming.effort]
+    levels = LEVELS[output.plan.slimming.effort]
     sizes: dict[Slice, int] = {}
     origins: dict[Slice, tuple[Container, Codec]] = {}
-    for built in package.build.libraries:
+    for built in output.build.libraries:
         for located, kept in built.plan.after.kept.items():
             for batch in filter(None, located.container.batches(kept)):
                 slice_ = max(batch, key=lambda s: s.content_size)
@@ -82,23 +82,25 @@ def _slice_gain(
     return encoded_bytes * max(0, saved) / len(now)
 
 
-def _deflate_trials(package: Package) -> Iterator[_Trial]:
-    for built in package.build.libraries:
-        yield _Trial(partial(_deflate_gain, package, built), 16 * MIB)
+def _deflate_trials(output: Output) -> Iterator[_Trial]:
+    for built in output.build.libraries:
+        yield _Trial(partial(_deflate_gain, output, built), 16 * MIB)
 
 
-def _deflate_gain(package: Package, built: BuiltLibrary) -> float:
+def _deflate_gain(output: Output, built: BuiltLibrary) -> float:
     data = built.rewritten.content.data if built.rewritten else built.plan.library.data
-    levels = LEVELS[package.plan.slimming.effort]
+    levels = LEVELS[output.plan.slimming.effort]
     if built.rewritten:
-        whole = package.stored_sizes[built.plan.name]
+        whole = output.package.stored_sizes[built.plan.name]
     else:  # nothing says how well the input was zipped
         whole = sum(_zipped(chunk, levels) for chunk in data.chunks(4 * MIB))
     parts = samples(data, 32, _SAMPLE // 2)
     least = extrapolate(
         whole, parts, partial(_zipped, levels=levels), partial(_zipped, levels=_STRONGEST)
     )
-    return sum(max(0, package.stored_sizes.get(name, 0) - least) for name in built.plan.names)
+    return sum(
+        max(0, output.package.stored_sizes.get(name, 0) - least) for name in built.plan.names
+    )
 
 
 def _zipped(data: bytes, levels: Levels) -> int:

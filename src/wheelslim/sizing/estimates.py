@@ -57,13 +57,11 @@ class Estimates:
 
     def predict(self, plan: Plan) -> int:
         """About how large the plan's wheel would be."""
-        source = plan.inventory.source
-        if not source.is_zipped:
-            return sum(map(self._predict_library, plan.libraries))
-        return source.size + sum(
-            (self._predict_library(library) - self.zipped(library.library)) * len(library.names)
-            for library in plan.libraries
-        )
+        size = plan.inventory.source.zipped_size
+        for library in plan.libraries:
+            before = self.zipped(library.library) if plan.inventory.source.zipped_size else 0
+            size += (self._predict_library(library) - before) * len(library.names)
+        return size
 
     def predict_detachable(self, plan: Plan) -> int:
         """About how much of the plan's wheel `split --naming extras` could move out of it."""

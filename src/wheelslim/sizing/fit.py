@@ -8,28 +8,23 @@ from typing import NamedTuple, get_args
 
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import Remedy, SizeError
-from wheelslim.gpus.drivers import ZSTD_DRIVER
-from wheelslim.gpus.targets import AMD, NVIDIA, Gpu, Target
+from wheelslim.gpus.table import ZSTD_DRIVER
+from wheelslim.gpus.targets import KNOWN_GPUS, Gpu, Target
 from wheelslim.options.model import Effort, Slimming
-from wheelslim.packing.model import Package
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.growth import make_output
+from wheelslim.packing.model import Order, Output
 from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.sizing.effort import least_at_max_effort
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.measure import measure
 from wheelslim.sizing.target_search import candidates
 from wheelslim.support.sizes import as_option, exact, human
-from wheelslim.support.workers import Workers
-
-# Builds a real package from options and the targets to give up.
-Make = Callable[[Slimming, frozenset[Target]], Package]
 
 _NOTHING = frozenset[Target]()
-# T4, A100, RTX 30, L4 and RTX 40, H100; MI250, MI300X, RX 7900.
-_MOST_USED = frozenset(
-    [Gpu(NVIDIA, number) for number in (75, 80, 86, 89, 90)]
-    + [Gpu(AMD, number) for number in (0x90A, 0x942, 0x1100)]
-)
+_MOST_USED = frozenset(gpu for gpu in KNOWN_GPUS if gpu.chip.is_common)
 # A prediction this far over the limit is still worth a real build.
 _PREDICTION_SLACK = 1.04
 
@@ -56,31 +51,38 @@ TRADEOFFS = (
 )
 
 
-def fit(make: Make, slimming: Slimming, workers: Workers, is_variant: bool = False) -> Package:
-    """The package that meets `slimming.max_size` at the least cost. Its plan says what that was."""
+def fit(order: Order, builder: Builder, is_variant: bool = False) -> Output:
+    """The output that meets --max-size at the least cost. Its plan says what that was."""
+    slimming = order.plan.slimming
     if slimming.max_size is None:
-        return make(slimming, _NOTHING)
-    return _Search(make, slimming.max_size, workers, is_variant).fit(slimming)
+        return make_output(order, builder)
+    return _Search(order, builder, slimming.max_size, is_variant).fit(slimming)
 
 
 class _Search:
-    def __init__(self, make: Make, limit: int, workers: Workers, is_variant: bool) -> None:
-        self._make, self._limit, self._workers, self._is_variant = make, limit, workers, is_variant
+    def __init__(self, order: Order, builder: Builder, limit: int, is_variant: bool) -> None:
+        self._order, self._builder, self._workers = order, builder, builder.workspace.workers
+        self._limit, self._is_variant = limit, is_variant
         self._estimates: Estimates | None = None
-        self._reaches: dict[Slimming, float] = {}
+        self._best_ratios: dict[Slimming, float] = {}
 
-    def fit(self, slimming: Slimming) -> Package:
+    def _make(self, slimming: Slimming, given_up: frozenset[Target]) -> Output:
+        first = self._order.plan
+        plan = plan_or_refuse(first.inventory, slimming, given_up or first.given_up)
+        return make_output(self._order._replace(plan=plan), self._builder)
+
+    def fit(self, slimming: Slimming) -> Output:
         lossless = self._at_rising_effort(slimming, _NOTHING)
-        if lossless.size <= self._limit:
+        if lossless.package.size <= self._limit:
             return lossless
         # Whatever is given up, --effort fast would give up more than is needed.
         slimming = replace(slimming, effort="default") if slimming.effort == "fast" else slimming
-        if slimming.defaults.require and (package := self._giving_up(slimming, rise=True)):
-            return package
-        name = f"{lossless.file_name}: " if self._is_variant else ""
+        if slimming.defaults.require and (output := self._giving_up(slimming, rise=True)):
+            return output
+        name = f"{lossless.package.path.name}: " if self._is_variant else ""
         tried = lossless.plan.slimming.effort == "max"
         error = SizeError(
-            f"{name}the lossless steps leave {exact(lossless.size)}, "
+            f"{name}the lossless steps leave {exact(lossless.package.size)}, "
             f"over the limit of {exact(self._limit)}"
             + ("" if tried else ", and --effort max cannot close that gap")
             + self._offer_to_split(lossless)
@@ -89,13 +91,15 @@ class _Search:
         error.hint = self._hint(slimming, bool(error.remedies))
         raise error
 
-    def _offer_to_split(self, package: Package) -> str:
+    def _offer_to_split(self, output: Output) -> str:
         """Nothing, unless the host that `split --naming extras` leaves is likely to fit."""
-        plan = package.plan
+        plan = output.plan
         if "linux" not in (plan.inventory.source.platform or ""):
             return ""
         estimates = self._measured(plan)
-        host = package.size * (1 - estimates.predict_detachable(plan) / estimates.predict(plan))
+        host = output.package.size * (
+            1 - estimates.predict_detachable(plan) / estimates.predict(plan)
+        )
         if host > self._limit:
             return ""
         return (
@@ -121,46 +125,48 @@ class _Search:
             return "--require LIST names the GPUs to keep, and lets wheelslim choose."
         return None
 
-    def _at_rising_effort(self, slimming: Slimming, given_up: frozenset[Target]) -> Package:
-        package, efforts = self._make(slimming, given_up), get_args(Effort)
+    def _at_rising_effort(self, slimming: Slimming, given_up: frozenset[Target]) -> Output:
+        output, efforts = self._make(slimming, given_up), get_args(Effort)
         for effort in efforts[efforts.index(slimming.effort) + 1 :]:
-            if package.size <= self._limit:
+            if output.package.size <= self._limit:
                 break
-            if effort == "max" and package.size * self._reach(package) > self._limit:
+            if effort == "max" and output.package.size * self._best_ratio(output) > self._limit:
                 break
-            package = self._make(replace(slimming, effort=effort), given_up)
-        return package
+            output = self._make(replace(slimming, effort=effort), given_up)
+        return output
 
-    def _reach(self, package: Package) -> float:
-        """The least share of a package that --effort max might leave, whatever it gives up."""
-        slimming = package.plan.slimming
-        if slimming not in self._reaches:
-            self._reaches[slimming] = least_at_max_effort(package, self._workers) / package.size
-        return self._reaches[slimming]
+    def _best_ratio(self, output: Output) -> float:
+        """Lowest expected size at --effort max, divided by the present size."""
+        slimming = output.plan.slimming
+        if slimming not in self._best_ratios:
+            self._best_ratios[slimming] = (
+                least_at_max_effort(output, self._workers) / output.package.size
+            )
+        return self._best_ratios[slimming]
 
     def _giving_up(
         self, slimming: Slimming, rise: bool = False, favoured: Collection[Gpu] = ()
-    ) -> Package | None:
+    ) -> Output | None:
         """The real package that fits at the least cost in GPUs. `rise` allows more effort."""
         baseline = self._make(slimming, _NOTHING)
         estimates = self._measured(baseline.plan)
-        scale = baseline.size / estimates.predict(baseline.plan)
-        reach = self._reach(baseline) if rise and slimming.effort != "max" else 1
+        scale = baseline.package.size / estimates.predict(baseline.plan)
+        ratio = self._best_ratio(baseline) if rise and slimming.effort != "max" else 1
         found = [c for c in candidates(baseline.plan, estimates, favoured) if c.targets]
         for candidate in found:
-            may_fit = candidate.size * scale * reach <= self._limit * _PREDICTION_SLACK
+            may_fit = candidate.size * scale * ratio <= self._limit * _PREDICTION_SLACK
             if may_fit or candidate is found[-1]:
                 make = self._at_rising_effort if rise else self._make
-                if (package := make(slimming, candidate.targets)).size <= self._limit:
-                    return package
+                if (output := make(slimming, candidate.targets)).package.size <= self._limit:
+                    return output
         return None
 
     def _remedies(self, slimming: Slimming) -> Iterator[Remedy]:
         """Those that keep every GPU come first. Each is built for real, so its size is exact."""
         ways: list[tuple[tuple[str, ...], tuple[str, ...], Slimming]] = [((), (), slimming)]
-        current = self._make(slimming, _NOTHING).size
+        current = self._make(slimming, _NOTHING).package.size
         for flags, cost, apply in TRADEOFFS:
-            if self._make(apply(slimming), _NOTHING).size < current * 0.995:
+            if self._make(apply(slimming), _NOTHING).package.size < current * 0.995:
                 ways += [((*f, *flags), (*c, cost), apply(s)) for f, c, s in ways]
         fitting: list[set[str]] = []
         lossy: list[Remedy] = []
@@ -170,23 +176,25 @@ class _Search:
             # With --require, the plain search has failed already. Without it the remedy is
             # --drop-arch, which would regroup a split's GPUs and reach into its other variants.
             may_give_up = bool(flags) if slimming.defaults.require else not self._is_variant
-            if (size := self._make(changed, _NOTHING).size) <= self._limit:
+            if (size := self._make(changed, _NOTHING).package.size) <= self._limit:
                 fitting.append(set(flags))
                 yield Remedy(flags, size, costs)
             elif may_give_up and "--strip" not in flags:
                 for less in self._losses(changed):
                     worse = describe_regressions(less.plan)
-                    remedy = Remedy((*flags, *drop_flags(less.plan)), less.size, (*costs, *worse))
+                    remedy = Remedy(
+                        (*flags, *drop_flags(less.plan)), less.package.size, (*costs, *worse)
+                    )
                     lossy.append(remedy)
         yield from dict.fromkeys(lossy)
 
-    def _losses(self, slimming: Slimming) -> Iterator[Package]:
+    def _losses(self, slimming: Slimming) -> Iterator[Output]:
         """What fits and spares the most used GPUs, then what fits and harms the fewest."""
         # With --require a remedy names no targets, so it has to be what that search finds.
         for favoured in [()] if slimming.defaults.require else [_MOST_USED, frozenset[Gpu]()]:
-            if not (package := self._giving_up(slimming, favoured=favoured)):
+            if not (output := self._giving_up(slimming, favoured=favoured)):
                 return
-            yield package
+            yield output
 
 
 def drop_flags(plan: Plan) -> tuple[str, ...]:

@@ -15,11 +15,11 @@ from wheelslim.formats.zipped import (
     roughly_zipped,
     zipped_lz4,
 )
-from wheelslim.gpus.targets import NVIDIA
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.inventory.library import Library, LocatedContainer
-from wheelslim.inventory.twin_index import possible_twins
+from wheelslim.inventory.twin_index import identify, possible_twins
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.packing.encoder import encoding_for
 from wheelslim.plan.model import Fate, SlicePlan, allowed_codec
@@ -51,8 +51,9 @@ def measure(
         slices[slice_].follow([slices[other] for other in others])
     hosts = workers.map("measure", _measure_host, libraries, lambda library: len(library.data) // 4)
     estimates = Estimates(slices, dict(zip(libraries, hosts, strict=True)), faults)
-    for library in libraries if inventory.source.is_zipped else ():
-        _scale(estimates, library, inventory.source.files[library.name].stored_size)
+    for library in libraries:
+        if actual := inventory.source.zipped_sizes.get(library.name):
+            _scale(estimates, library, actual)
     return estimates
 
 
@@ -73,7 +74,7 @@ def _measure(
             cost.debug_share = recode.debug_share(slice_, content)
             batch.library.kernels[slice_] = KernelSet.of(found)
             if slice_ in twins:
-                batch.library.kernels.twins.learn(slice_, content)
+                batch.library.kernels.twins[slice_] = identify(slice_, content)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
             if slimming and not (slice_.opaque or slice_ in spared):

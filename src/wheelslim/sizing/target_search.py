@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from wheelslim.coverage.device_code import Regression
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.targets import AMD, Gpu, Target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
 from wheelslim.inventory.library import Cause, Library, LocatedContainer
@@ -39,7 +40,7 @@ def candidates(
     Harm to a `favoured` GPU costs more than the same harm to any number of others.
     """
     inventory, estimates = _condensed(baseline.inventory, estimates)
-    malformed = {n: why for n, why in baseline.setbacks.items() if why.cause is Cause.MALFORMED}
+    malformed = {n: why for n, why in baseline.obstacles.items() if why.cause is Cause.MALFORMED}
 
     def judge(targets: frozenset[Target]) -> Candidate | None:
         plan = make_plan(inventory, baseline.slimming, targets, malformed)

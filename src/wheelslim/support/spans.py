@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 import threading
 from bisect import bisect_left, bisect_right
@@ -16,7 +17,7 @@ from wheelslim.errors import MalformedError
 CHUNK = 2**20
 
 
-class Source(Protocol):
+class Readable(Protocol):
     def read(self, offset: int, size: int) -> bytes: ...
 
 
@@ -43,12 +44,6 @@ class OpenFile:
         with self.lock:
             self.file.seek(offset)
             return self.file.read(size)
-
-    def append(self, data: bytes) -> Span:
-        with self.lock:
-            offset = self.file.seek(0, 2)
-            self.file.write(data)
-        return Span(self, offset, len(data))
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,7 @@ class _Chain:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    source: Source
+    source: Readable
     offset: int
     size: int
 
@@ -153,6 +148,12 @@ class Span:
     def is_zero(self) -> bool:
         return self.skip_zeros() == self.size
 
+    def digest(self, algorithm: str = "sha256") -> bytes:
+        state = hashlib.new(algorithm, usedforsecurity=False)
+        for chunk in self.chunks():
+            state.update(chunk)
+        return state.digest()
+
     def equals(self, other: Span) -> bool:
         pairs = zip(self.chunks(), other.chunks(), strict=True)
         return self.size == other.size and all(mine == theirs for mine, theirs in pairs)
@@ -164,6 +165,10 @@ Piece: TypeAlias = "bytes | Span"
 
 def total_size(pieces: Iterable[Piece]) -> int:
     return sum(map(len, pieces))
+
+
+def joined(pieces: Iterable[Piece]) -> Span:
+    return Span.of_parts([p if isinstance(p, Span) else Span.of_bytes(p) for p in pieces])
 
 
 def stream(pieces: Iterable[Piece]) -> Iterator[bytes]:

@@ -1,69 +1,63 @@
-"""What one run holds while it works: scratch space, workers and its open inputs."""
+"""What a command holds while it works: workers, scratch space, the cache, open inputs, locks."""
 
 from __future__ import annotations
 
-import errno
-import itertools
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wheelslim.errors import MachineError
-from wheelslim.support.spans import OpenFile
+from wheelslim.support.cache import Cache, trimmed_afterwards
+from wheelslim.support.scratch import Scratch, open_scratch
 from wheelslim.support.workers import Progress, Workers
 
-_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+
+@dataclass(frozen=True)
+class Invocation:
+    """What the inputs of one command line share. Close it after the last."""
+
+    progress: Progress | None = None
+    inputs: Sequence[Path] = ()
+    # By an old file's inode and state: what replaced it. Its other hard links follow.
+    replaced: dict[tuple[int, ...], Path] = field(default_factory=dict)
+    _caches: dict[Path, Cache] = field(default_factory=dict)
+    _cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def cache(self, folder: Path) -> Cache:
+        """The cache in a folder. It is trimmed once, however many inputs use it."""
+        if folder not in self._caches:
+            self._caches[folder] = self._cleanup.enter_context(trimmed_afterwards(folder))
+        return self._caches[folder]
+
+    def close(self) -> None:
+        """Trim the caches."""
+        self._cleanup.close()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Workspace:
-    """A scratch folder and a pool of workers."""
+    """The resources for one input, or for the wheels of one release."""
 
-    folder: Path
-    spool: OpenFile  # encoded slices and compressed members, kept out of memory
+    invocation: Invocation
     workers: Workers
-    inputs: ExitStack = field(default_factory=ExitStack)
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    scratch: Scratch
+    cache: Cache | None
+    open_inputs: ExitStack
+    locks: ExitStack
 
-    def new_path(self) -> Path:
-        """Scratch files are numbered, so no name from a wheel reaches the file system."""
-        return self.folder / str(next(self._numbers))
+    @contextmanager
+    def with_new_scratch(self) -> Iterator[Workspace]:
+        """The same workspace, with a scratch folder that lasts only for the block."""
+        with open_scratch() as scratch:
+            yield replace(self, scratch=scratch)
 
 
 @contextmanager
 def open_workspace(
-    jobs: int | None = None, progress: Progress | None = None
+    invocation: Invocation, jobs: int | None = None, cache_dir: Path | None = None
 ) -> Iterator[Workspace]:
-    """A workspace that is removed afterwards, whatever happens."""
-    with ExitStack() as stack:
-        folder = Path(tempfile.mkdtemp(prefix="wheelslim-"))
-        stack.callback(_remove, folder)
-        spool = OpenFile((folder / "spool").open("w+b"))
-        stack.callback(_discard, spool)
-        workspace = Workspace(folder, spool, Workers(jobs, progress))
-        stack.enter_context(workspace.inputs)
-        try:
-            yield workspace
-        except OSError as error:
-            # A failed write names no file. Writes to the output add their folder themselves.
-            if error.errno in _FULL and (not error.filename or str(folder) in str(error.filename)):
-                raise MachineError(
-                    f"{error.strerror}: {folder.parent}",
-                    hint="Set TMPDIR to a folder with more room.",
-                ) from error
-            raise
-
-
-def _discard(spool: OpenFile) -> None:
-    # On a full disk closing fails again, which must not hide the first error.
-    with suppress(OSError):
-        spool.file.close()
-
-
-def _remove(folder: Path) -> None:
-    # After Ctrl-C a worker may still add a file while the folder is emptied.
-    for _ in range(3):
-        shutil.rmtree(folder, ignore_errors=True)
+    """A workspace that is cleared afterwards, whatever happens."""
+    workers = Workers(jobs, invocation.progress)
+    cache = invocation.cache(cache_dir) if cache_dir else None
+    with ExitStack() as locks, open_scratch() as scratch, ExitStack() as open_inputs:
+        yield Workspace(invocation, workers, scratch, cache, open_inputs, locks)

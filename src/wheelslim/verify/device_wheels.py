@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
+from packaging.metadata import parse_email
+from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelslim.errors import VerificationError, in_member
+from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
-from wheelslim.support.workers import Workers
+from wheelslim.support.workspace import Workspace
 from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.read.zips import Zip
+from wheelslim.verify.request import StagedFile
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import FileName
-from wheelslim.verify.zip_rules import check_zip, is_bomb
-
-if TYPE_CHECKING:
-    from packaging.requirements import Requirement
 
 
 class _Wheel(NamedTuple):
@@ -43,16 +43,9 @@ def installed_path(member: str, wheel_file: bytes) -> str:
 class DeviceIndex:
     """The device wheels of a release, as if they were on a package index."""
 
-    def __init__(
-        self, paths: Mapping[str, Path], workers: Workers, new_path: Callable[[], Path]
-    ) -> None:
-        """Read the finished files, given by the names that they are to have."""
-        self._wheels = workers.map(
-            STAGE,
-            lambda name: _read_wheel(name, Span.of_file(paths[name]), new_path),
-            list(paths),
-            lambda name: paths[name].stat().st_size // 1024,
-        )
+    def __init__(self, files: Sequence[StagedFile], workspace: Workspace) -> None:
+        read = partial(_read_wheel, scratch=workspace.scratch)
+        self._wheels = workspace.workers.map(STAGE, read, files, lambda f: len(f.data) // 1024)
         seen: dict[tuple[str, str], tuple[str, ...]] = {}
         for wheel in self._wheels:
             if seen.setdefault(wheel.name.release, wheel.requirements) != wheel.requirements:
@@ -71,7 +64,7 @@ class DeviceIndex:
 
     def _install(self, requirements: list[str], tag: Tag, extra: str | None) -> dict[str, Span]:
         environment = {**_platform_markers(tag), "extra": extra or ""}
-        wanted = _parsed(requirements)
+        wanted = list(map(Requirement, requirements))
         wanted = [r for r in wanted if not r.marker or r.marker.evaluate(environment)]
         files: dict[str, Span] = {}
         for wheel in self._resolve(wanted, tag):
@@ -95,13 +88,7 @@ class DeviceIndex:
                 raise VerificationError(f"no wheel of {project} meets its requirements on {tag}")
             best = max(fitting, key=lambda wheel: (Version(wheel.name.version), tag in wheel.tags))
             yield best
-            yield from self._resolve(_parsed(best.requirements), tag)
-
-
-def _parsed(requirements: Iterable[str]) -> list[Requirement]:
-    from packaging.requirements import Requirement
-
-    return list(map(Requirement, requirements))
+            yield from self._resolve(list(map(Requirement, best.requirements)), tag)
 
 
 def _tags(name: FileName) -> frozenset[Tag]:
@@ -117,12 +104,10 @@ def _platform_markers(tag: Tag) -> dict[str, str]:
     return {"sys_platform": "linux", "platform_machine": "_".join(rest)}
 
 
-def _read_wheel(file_name: str, data: Span, new_path: Callable[[], Path]) -> _Wheel:
-    name, wheel = FileName.parse(file_name), Zip(data)
-    with in_member(file_name):
-        check_zip(wheel)
-        if is_bomb(wheel):
-            raise VerificationError("PyPI would take it for a zip bomb")
+def _read_wheel(file: StagedFile, scratch: Scratch) -> _Wheel:
+    name, wheel = FileName.parse(file.path.name), Zip(file.data)
+    with in_member(file.path.name):
+        members.check_zip(wheel)
         dist_info = f"{name.project}-{name.version}.dist-info"
         if not all(
             f"{dist_info}/{base}" in wheel.members for base in ("METADATA", "WHEEL", "RECORD")
@@ -130,15 +115,17 @@ def _read_wheel(file_name: str, data: Span, new_path: Callable[[], Path]) -> _Wh
             raise VerificationError(f"its {dist_info} is incomplete")
         hashes = members.read_record(wheel, dist_info)
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
-        metadata = BytesHeaderParser().parsebytes(wheel.read(f"{dist_info}/METADATA"))
-        stated = name._replace(project=metadata["Name"] or "", version=metadata["Version"] or "")
+        metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
+        stated = name._replace(
+            project=metadata.get("name", ""), version=metadata.get("version", "")
+        )
         listed = BytesHeaderParser().parsebytes(wheel_file).get_all("Tag", ())
         if stated.release != name.release or set(listed) != set(map(str, _tags(name))):
             raise VerificationError("its metadata does not agree with its file name")
         files = {}
         for member in wheel.members:
-            copy = None if member.startswith(f"{dist_info}/") else new_path()
+            copy = None if member.startswith(f"{dist_info}/") else scratch.new_path()
             members.read_member(wheel, member, hashes.get(member), copy)
             if copy:
                 files[installed_path(member, wheel_file)] = Span.of_file(copy)
-    return _Wheel(name, _tags(name), tuple(metadata.get_all("Requires-Dist", ())), files)
+    return _Wheel(name, _tags(name), tuple(metadata.get("requires_dist", ())), files)

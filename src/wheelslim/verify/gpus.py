@@ -1,6 +1,6 @@
-"""The GPUs that exist, and which slice each one loads.
+"""Which slice each GPU loads.
 
-The planner has a table and a rule of its own. This second statement of them is deliberate.
+The facts are the planner's too, but it has a rule of its own. This second statement is deliberate.
 """
 
 from __future__ import annotations
@@ -11,33 +11,15 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from wheelslim.gpus.table import AMD, CAPABILITIES, GENERIC, NVIDIA, OLDEST_GROWING_MAJOR
 from wheelslim.verify.request import Architecture
 
-NVIDIA, AMD = "nvidia", "amd"
-
-# One well-known product for each capability, to name it in an error.
-_DISCRETE = {
-    30: "K10", 35: "K40", 37: "K80", 50: "M10", 52: "M60", 60: "P100", 61: "P40", 70: "V100",
-    75: "T4", 80: "A100", 86: "A10", 89: "L4", 90: "H100", 100: "B200", 103: "B300",
-    107: "Rubin", 120: "RTX 50", 121: "GB10",
-}  # fmt: skip
-_JETSONS = {32: "TK1", 53: "Nano", 62: "TX2", 72: "Xavier", 87: "Orin", 101: "Thor", 110: "Thor"}
-_NO_PRODUCT = 88  # only nvcc knows it; it may be a chip of the Jetson kind
-KNOWN_CAPABILITIES = frozenset({*_DISCRETE, *_JETSONS, _NO_PRODUCT})
+_JETSONS = {number for number, chip in CAPABILITIES.items() if chip.is_integrated}
+_NO_PRODUCT = {number for number, chip in CAPABILITIES.items() if not chip.names}
 # GPUs not made yet: a last minor of each major that may still grow, and the next major.
-_LATER_MINORS, _LATER_JETSON, _NEXT_MAJOR = (99, 109, 129), 119, 130
-
-_GENERIC_MEMBERS = {
-    "gfx9-generic": (0x900, 0x902, 0x904, 0x906, 0x909, 0x90C),
-    "gfx9-4-generic": (0x942, 0x950),
-    "gfx10-1-generic": (*range(0x1010, 0x1014),),
-    "gfx10-3-generic": (*range(0x1030, 0x1037),),
-    "gfx11-generic": (*range(0x1100, 0x1104), *range(0x1150, 0x1155)),
-    "gfx11-7-generic": (0x1170, 0x1171, 0x1172),
-    "gfx12-generic": (0x1200, 0x1201),
-    "gfx12-5-generic": (0x1250, 0x1251),
-    "gfx13-generic": (0x1310,),
-}
+_NEXT_MAJOR = max(CAPABILITIES) // 10 + 1
+_LATER_MINORS = {10 * major + 9 for major in range(OLDEST_GROWING_MAJOR, _NEXT_MAJOR)}
+_GENERIC_MEMBERS = {name: tuple(int(p[3:], 16) for p in GENERIC[name]) for name in GENERIC}
 _AMD_MODES = ("sramecc", "xnack")
 _AMD_TARGET = re.compile(r"(?:gfx([0-9a-f]{3,4})|(gfx[\d-]+-generic))((?::[A-Za-z]+[+-])*)")
 
@@ -69,13 +51,13 @@ class Gpu(NamedTuple):
     @property
     def is_conjectured(self) -> bool:
         """Whether it only keeps slices alive, so that --drop-arch need not ask before losing it."""
-        unmade = (*_LATER_MINORS, _LATER_JETSON, _NO_PRODUCT)
-        return self.vendor == NVIDIA and self.number in unmade
+        return self.vendor == NVIDIA and self.number in _LATER_MINORS | _NO_PRODUCT
 
     def __str__(self) -> str:
         if self.vendor == AMD:
             return ":".join([f"gfx{self.number:x}", *sorted(self.features)])
-        name = _DISCRETE.get(self.number) or _JETSONS.get(self.number) or "a future GPU"
+        chip = CAPABILITIES.get(self.number)
+        name = chip.names.partition(",")[0] if chip and chip.names else "a future GPU"
         return f"{name} ({self.number / 10:.1f})"
 
 
@@ -114,9 +96,7 @@ def gpus_meant_by(architecture: Architecture) -> Iterator[Gpu]:
     if architecture.vendor == AMD:
         numbers = _GENERIC_MEMBERS.get(architecture.suffix, numbers)
     elif architecture.suffix == "f":
-        numbers = sorted(
-            {first, *KNOWN_CAPABILITIES.intersection(range(first, first // 10 * 10 + 10))}
-        )
+        numbers = sorted({first, *CAPABILITIES.keys() & range(first, first // 10 * 10 + 10)})
     for number in numbers:
         yield from variants_of(architecture.vendor, number, architecture.features)
 
@@ -136,9 +116,10 @@ def all_gpus(vendor: str, targets: Collection[Target], arm_host: bool) -> list[G
     if vendor == AMD:
         numbers = {number for target in own for number in _processors(target)}
     else:
-        numbers = {*_DISCRETE, *_LATER_MINORS, _NEXT_MAJOR}
-        numbers |= {*_JETSONS, _LATER_JETSON} if arm_host else set()
-        numbers |= {target.number for target in own} & {_NO_PRODUCT}
+        numbers = CAPABILITIES.keys() - (_NO_PRODUCT if arm_host else _JETSONS)
+        majors = {number // 10 for number in numbers}
+        numbers |= {10 * _NEXT_MAJOR, *(later for later in _LATER_MINORS if later // 10 in majors)}
+        numbers |= {target.number for target in own} & _NO_PRODUCT
     return [gpu for number in sorted(numbers) for gpu in variants_of(vendor, number)]
 
 
@@ -159,7 +140,7 @@ def _runs_on_nvidia(target: Target, gpu: Gpu) -> bool:
         return False
     if target.ptx and not target.suffix:
         return True
-    involves_jetson = any(n in _JETSONS or n == _NO_PRODUCT for n in (target.number, gpu.number))
+    involves_jetson = not _JETSONS.isdisjoint((target.number, gpu.number))
     return target.number // 10 == gpu.number // 10 and (gpu.jetsons_share or not involves_jetson)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from email.parser import HeaderParser
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError
@@ -14,15 +15,13 @@ from wheelslim.support.spans import Span
 from wheelslim.verify.judges.linker import join
 from wheelslim.verify.read.image import Image
 from wheelslim.verify.read.library import read_image
-from wheelslim.verify.request import HostRequest
+from wheelslim.verify.request import HostClaims
 
 _FATBIN_ALIGNMENT, _BUNDLE_ALIGNMENT = 8, 4096
 
 
-def added_requirements(old: bytes, new: bytes, request: HostRequest) -> list[str]:
+def added_requirements(old: bytes, new: bytes, request: HostClaims) -> list[str]:
     """Raise unless METADATA gained just the extras and requirements on the device project."""
-    from packaging.requirements import InvalidRequirement, Requirement
-
     before, after = (HeaderParser().parsestr(data.decode("latin-1")) for data in (old, new))
     kept, fields = (
         [(key, value) for key, value in message.items() if key.lower() != "metadata-version"]

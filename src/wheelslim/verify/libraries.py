@@ -11,19 +11,22 @@ from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.gpus import Gpu, Target
+from wheelslim.verify.read.ar import ARCHIVE_START
 from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.fatbins import search_fatbins
 from wheelslim.verify.read.layout import Layout, Site, edited_strays, follow, read_layout
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.verify.same import slices as device
 from wheelslim.verify.same.content import Definitions, definitions
 from wheelslim.verify.same.drivers import DriverRule
 from wheelslim.verify.same.host_code import verify_host
 from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
+from wheelslim.verify.same.slices import Comparison, Contents, comparisons, pair_slices
 from wheelslim.verify.same.twins import Likeness, compare_cubins
 
 STAGE = "verify"
+# How libraries, programs and files of fatbins start.
+BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
 
 
 class LibraryProof(NamedTuple):
@@ -32,6 +35,11 @@ class LibraryProof(NamedTuple):
     fatbins: int = 0
     slices: int = 0
     compressed_slices: int = 0  # kept slices that were compressed in the input
+
+    @classmethod
+    def total(cls, proofs: Iterable[LibraryProof]) -> LibraryProof:
+        """The sum of several."""
+        return cls(*map(sum, zip(*proofs, strict=True)))
 
 
 class _Original(NamedTuple):
@@ -45,7 +53,7 @@ class _Followed(NamedTuple):
     edit: LibraryEdit
     original: _Original
     containers: dict[Site, Container]
-    comparisons: list[device.Comparison]
+    comparisons: list[Comparison]
 
 
 class _Judged(NamedTuple):
@@ -73,7 +81,7 @@ class LibraryVerifier:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._originals: dict[Span, _Original] = {}
-        self._contents = device.Contents()
+        self._contents = Contents()
         self._definitions: dict[Slice, Definitions] = {}
         self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
         self._targets: dict[Span, set[Target | None]] = {}
@@ -93,8 +101,7 @@ class LibraryVerifier:
         self._check_cub(list(filter(None, judged)), lambda: [*excluded, *neighbours()])
         return [library.proof if library else LibraryProof() for library in judged]
 
-    def study(self, old: Span) -> _Original:
-        """Read an original, which needs no edit to exist yet."""
+    def _original(self, old: Span) -> _Original:
         if old not in self._originals:
             layout = read_layout(read_image(old))
             self._originals.setdefault(old, _Original(layout, DriverRule(layout)))
@@ -103,11 +110,13 @@ class LibraryVerifier:
     def _follow(self, edit: LibraryEdit) -> _Followed | None:
         with _blaming(edit.name):
             unchanged = not edit.elsewhere and (edit.old == edit.new or _are_equal(edit))
+            if not (unchanged or edit.old.peek(0, 8).startswith((*BINARY_STARTS, ARCHIVE_START))):
+                raise VerificationError("its content changed")
             if edit.request.excluded:
                 if not unchanged:
                     raise VerificationError("it changed, though it was to stay as it is")
                 return None
-            original = self.study(edit.old)
+            original = self._original(edit.old)
             layout = original.layout
             if unchanged:
                 containers = {site: site.container for site in layout.sites}
@@ -116,18 +125,18 @@ class LibraryVerifier:
                 strays = edited_strays(layout, new)
                 verify_host(layout.image, new, strays, edit.request.strip, edit.device_library)
                 containers = follow(layout, new, edit.elsewhere)
-            comparisons = [
+            to_compare = [
                 comparison
                 for site, container in containers.items()
-                for comparison in device.comparisons(site, container, edit.request.strip != "none")
+                for comparison in comparisons(site, container, edit.request.strip != "none")
             ]
-            return _Followed(edit, original, containers, comparisons)
+            return _Followed(edit, original, containers, to_compare)
 
     def _compare(self, libraries: Sequence[_Followed]) -> dict[Slice, set[Slice]]:
         """For each new slice, the old ones whose content it holds."""
         names = {job: library.edit.name for library in libraries for job in library.comparisons}
 
-        def compare(job: device.Comparison) -> bool:
+        def compare(job: Comparison) -> bool:
             with _blaming(names[job]):
                 return self._contents.are_equal(job)
 
@@ -141,7 +150,7 @@ class LibraryVerifier:
     def _judge(self, library: _Followed, equal: Mapping[Slice, set[Slice]]) -> _Judged:
         edit, (layout, drivers), containers, _ = library
         with _blaming(edit.name):
-            kept = {site: device.pair_slices(site, new, equal) for site, new in containers.items()}
+            kept = {site: pair_slices(site, new, equal) for site, new in containers.items()}
             pairs = [(site, *pair) for site, own in kept.items() for pair in own.items()]
             for site, old, new in pairs:
                 if old is not new:

@@ -1,12 +1,86 @@
-"""What the user asked for, as plain data. It is all that the verifier is told."""
+"""All that the verifier is told: the options, the inputs, the files, and the writer's claims."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.targets import Target
+from wheelslim.options.model import Slimming
 from wheelslim.support.spans import Span
+
+
+class FileKind(Enum):
+    """What a file that is to be published is. Each kind has its own proof."""
+
+    WHEEL = auto()
+    DEVICE_WHEEL = auto()
+    VARIANT_INDEX = auto()
+    LIBRARY = auto()
+    RECORD = auto()  # of installed files: RECORD, or conda's list
+    DEBUG_FILE = auto()
+    REMOVAL = auto()
+
+
+class StagedFile(NamedTuple):
+    """A file as it would be published."""
+
+    path: Path
+    kind: FileKind
+    temporary: Path | None  # where it lies now; None if the file at `path` is to be removed
+    links: tuple[Path, ...] = ()  # further names that it is to get
+
+    @property
+    def data(self) -> Span:
+        """Its content."""
+        assert self.temporary
+        return Span.of_file(self.temporary)
+
+
+class Input(NamedTuple):
+    """What an output was made from."""
+
+    path: Path  # as the user named it
+    location: Path  # the wheel, or the folder that the members' names start from
+    members: Collection[str]
+    wheel: Span | None  # held open, since another run may replace it
+    # Libraries that lie unpacked already. Each is held against the zip's CRC before it is used.
+    unpacked: Mapping[str, Span]
+
+
+class HostClaims(NamedTuple):
+    """How a host wheel hands its device code to the wheels of another project."""
+
+    device_project: str
+    sonames: Mapping[str, str]  # by member, the device library that it comes to need
+    extras: Mapping[str, Claims]
+
+
+class Claims(NamedTuple):
+    """What the writer had to choose for one output, since the options leave it open."""
+
+    group: tuple[ArchSpec, ...] | None = None  # the GPUs that this wheel of a split is for
+    given_up: frozenset[Target] = frozenset()  # to meet a size
+    examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
+    written: Mapping[str, bytes] = MappingProxyType({})  # members that a new name changes or adds
+    host: HostClaims | None = None
+
+
+class Submission(NamedTuple):
+    """The files of one output, handed in for verification."""
+
+    input: Input
+    claims: Claims
+    files: Sequence[StagedFile]
+
+    def of_kind(self, kind: FileKind) -> list[StagedFile]:
+        """Its files of one kind."""
+        return [file for file in self.files if file.kind is kind]
 
 
 class Architecture(NamedTuple):
@@ -52,34 +126,34 @@ class LibraryEdit:
     device_library: str | None = None  # the soname through which its wrappers reach those
 
 
-@dataclass(frozen=True)
-class InputWheel:
-    """The wheel that the outputs were made from."""
+def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryRequest:
+    """What the options say about one member. In a split, its group replaces --arch."""
+    options = slimming.for_member(member)
+    arch, require = options.arch, options.require
+    if (group := claims.group) is not None:
+        vendors = {spec.gpu.vendor for spec in group}
+        arch = (*group, *(s for s in slimming.defaults.arch if s.gpu.vendor not in vendors))
+        named = {gpu for spec in group for gpu in (spec.gpu, *spec.gpus)}
+        require = tuple(
+            s for s in require if s.gpu in named or (group and s.gpu.vendor not in vendors)
+        )
+    given_up = (
+        Architecture(t.vendor, t.number, t.features, not t.virtual, t.virtual, t.suffix, exact=True)
+        for t in sorted(claims.given_up)
+    )
+    return LibraryRequest(
+        strip=options.strip,
+        arch=_architectures(arch),
+        require=_architectures(require),
+        drop_arch=_architectures(options.drop_arch),
+        given_up=tuple(given_up),
+        allow_gpu_loss=options.allow_gpu_loss,
+        keep_unreachable=options.keep_unreachable,
+        keep_twins=options.keep_twins,
+        min_driver=options.min_driver,
+        excluded=slimming.excludes(member),
+    )
 
-    file_name: str
-    data: Span
-    # Members that lie unpacked already. Each is held against the zip's CRC before it is used.
-    unpacked: Mapping[str, Span] = field(default_factory=dict)
 
-
-@dataclass(frozen=True)
-class HostRequest:
-    """How a host wheel may hand device code to the wheels of another project."""
-
-    device_project: str
-    sonames: Mapping[str, str]  # by member, the device library that it may come to need
-    extras: Mapping[str, Mapping[str, LibraryRequest]]  # what each new extra asks of those members
-
-
-@dataclass(frozen=True)
-class WheelRequest:
-    """How an output may differ from the input. Members go by their names in the input."""
-
-    file_name: str  # its project and version are those that the folders and METADATA must state
-    libraries: Mapping[str, LibraryRequest] = field(default_factory=dict)  # no others may change
-    written: Mapping[str, bytes] = field(default_factory=dict)  # added or replaced, as a whole
-    removed: frozenset[str] = frozenset()
-    as_host: HostRequest | None = None
-    # Edited libraries as they lie outside the zip. A proof of one counts only for a member that
-    # the verifier finds to have the same SHA-256.
-    built: Mapping[str, Span] = field(default_factory=dict)
+def _architectures(specs: Iterable[ArchSpec]) -> tuple[Architecture, ...]:
+    return tuple(Architecture(*s.gpu, s.real, s.virtual, s.suffix, s.exact) for s in specs)

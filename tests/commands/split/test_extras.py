@@ -2,7 +2,6 @@
 
 import email
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,8 +19,9 @@ from support.wheels import DEMO_WHEEL, FIXTURES, assert_record_valid, fixture, m
 import wheelslim
 from wheelslim import InputError, RequirementError, SizeError, VerificationError
 from wheelslim.cli import main
-from wheelslim.commands.split import extras, hosts
+from wheelslim.commands.split import extras
 from wheelslim.packages.wheel import release
+from wheelslim.packages.wheel.device_wheel import InstalledPath
 from wheelslim.packages.wheel.names import Tags, device_tags
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
@@ -327,17 +327,17 @@ def swapped_fatbins(real):
         (held,) = share.libraries
         one, two, *rest = held.containers
         swapped = (one._replace(pieces=two.pieces), two._replace(pieces=one.pieces), *rest)
-        return replace(share, libraries=(replace(held, containers=swapped),))
+        return share._replace(libraries=(held._replace(containers=swapped),))
 
     return share_of
 
 
 BUGS = {
-    "swapped fatbins": (extras, "share_of", swapped_fatbins, "slice changed"),
+    "swapped fatbins": (extras, "_share", swapped_fatbins, "slice changed"),
     "wrong folder": (
-        hosts.Folder,
+        InstalledPath,
         "of",
-        lambda real: lambda *a: real(*a)._replace(path="x/"),
+        lambda real: lambda *a: real(*a)._replace(folder="x/"),
         "symbol",
     ),
     "wrong pin": (

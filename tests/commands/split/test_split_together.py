@@ -12,6 +12,7 @@ from support.wheels import make_wheel
 
 import wheelslim
 from wheelslim import publish
+from wheelslim.support import locks
 
 INDEX = Path("wheelhouse/demo-1.0-variants.json")
 
@@ -23,14 +24,14 @@ def split():
 
 
 def test_no_label_is_lost_and_no_lock_is_left(split, monkeypatch):
-    both_have_read, commit = threading.Barrier(2), publish.Staging.commit
+    both_have_read, commit = threading.Barrier(2), publish.Staging.publish
 
-    def commit_together(staging):
+    def commit_together(*given):
         with suppress(threading.BrokenBarrierError):
             both_have_read.wait(timeout=1)
-        commit(staging)
+        commit(*given)
 
-    monkeypatch.setattr(publish.Staging, "commit", commit_together)
+    monkeypatch.setattr(publish.Staging, "publish", commit_together)
     with ThreadPoolExecutor() as pool:
         list(pool.map(split, ["sm80", "sm90"]))
     assert set(json.loads(INDEX.read_text())["variants"]) == {"sm80", "sm90"}
@@ -38,8 +39,11 @@ def test_no_label_is_lost_and_no_lock_is_left(split, monkeypatch):
 
 
 def test_a_lock_that_is_never_released_is_an_error(split, monkeypatch):
-    monkeypatch.setattr(publish, "_LOCK_PATIENCE", 0)
+    monkeypatch.setattr(locks, "_PATIENCE", 0)
     INDEX.parent.mkdir()
-    with publish.locked(INDEX), pytest.raises(wheelslim.WheelslimError, match="another run"):
+    with (
+        locks.locked(INDEX.parent, print),
+        pytest.raises(wheelslim.WheelslimError, match="another run"),
+    ):
         split("sm80")
     assert not list(INDEX.parent.iterdir())

@@ -1,4 +1,4 @@
-"""Deflate streams that are joined from stretches, read back with the standard library's zlib."""
+"""Deflate streams that are joined from chunks, read back with the standard library's zlib."""
 
 import random
 import zlib
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wheelslim.packages.wheel import deflater as compress
+from wheelslim.packages.wheel import deflater
 from wheelslim.packages.wheel.open_stream import reopened
 from wheelslim.support.spans import Span
 
@@ -74,11 +74,11 @@ RUNS = st.tuples(st.sampled_from([words, noise, bytes]), st.integers(0, 60_000))
 
 @settings(max_examples=40, deadline=None)
 @given(st.lists(RUNS, max_size=5), st.integers(3_000, 100_000), st.integers(1, 70_000))
-def test_any_content_in_any_stretches_is_one_stream(runs, length, chunk):
+def test_any_content_in_any_chunks_is_one_stream(runs, length, chunk):
     content = b"".join(make(size) for make, size in runs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compress, "STRETCH", length)
-        stretches = compress.stretches(Span.of_bytes(content), landmark=bytes(8))
-    parts = [compress.deflated(data.read(), is_last, 7) for data, is_last in stretches]
+        patch.setattr(deflater, "CHUNK_SIZE", length)
+        chunks = deflater.in_chunks(Span.of_bytes(content), 7)
+    parts = [deflater.deflated(data.read(), is_last, 7) for data, is_last, _ in chunks]
     stream = Span.of_parts(list(map(Span.of_bytes, parts)))
     assert inflated(b"".join(stream.chunks(chunk))) == content

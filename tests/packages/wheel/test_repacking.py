@@ -12,7 +12,7 @@ from support.synthetic import fatbin_of
 from support.wheels import fixture, make_wheel, members
 
 from wheelslim import InputError
-from wheelslim.packages.wheel import deflater as compress
+from wheelslim.packages.wheel import deflater
 
 FATBIN = {"demo/k.fatbin": fatbin_of("sm_80", "sm_90")}
 PROSE = b"".join(b"line %d of %d\n" % (n, n * n % 977) for n in range(20_000))
@@ -117,7 +117,7 @@ def test_comments_that_pypi_refuses_are_dropped(slim, tmp_path):
 
 
 def test_a_member_deflated_in_pieces_is_one_stream(slim, monkeypatch):
-    monkeypatch.setattr(compress, "STRETCH", 40_000)
+    monkeypatch.setattr(deflater, "CHUNK_SIZE", 40_000)
     files = {"a.so": fixture("debug.so")}
     one, many = slim(files, jobs=1), slim(files, jobs=4)
     assert one.output.read_bytes() == many.output.read_bytes()

@@ -14,7 +14,7 @@ from wheelslim.cli.terminal import printable
 from wheelslim.errors import SizeError, WheelslimError
 from wheelslim.reports.base import Standing
 from wheelslim.support.sizes import human
-from wheelslim.support.wording import counted
+from wheelslim.support.wording import and_more, counted, listed
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
 _NARROWEST = 40
@@ -103,7 +103,7 @@ def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
 
 def more_rows(count: int) -> list[str]:
     """A line on the rows that were left out, if any were."""
-    return [f"  and {count:,} more, which -v shows"] if count > 0 else []
+    return [f"  {and_more(count)}, which -v shows"] if count > 0 else []
 
 
 def file_names(members: Sequence[str], most: int = 2) -> str:
@@ -111,8 +111,7 @@ def file_names(members: Sequence[str], most: int = 2) -> str:
     paths = list(dict.fromkeys(members))
     names = [PurePosixPath(path).name for path in paths]
     names = names if len(set(names)) == len(names) else paths
-    rest = f" and {len(names) - most:,} more" * (len(names) > most)
-    return ", ".join(shortened(name, line_width() - 8) for name in names[:most]) + rest
+    return listed([shortened(name, line_width() - 8) for name in names], most)
 
 
 def signed(size: int) -> str:

@@ -10,6 +10,7 @@ from wheelslim.cli.render.diff import change_cells, changed_standings, codec_cha
 from wheelslim.cli.render.layout import gpu_runs, shortened, sizes
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.diff import DiffReport
+from wheelslim.support.wording import and_more
 
 _ROWS = 15
 _CUT_NOTE = b"\nThe rest does not fit in the job summary.\n\n"
@@ -48,7 +49,7 @@ def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
             heading, ((_code(name), *rest) for name, *rest in map(change_cells, shown))
         )
         if len(shown) < len(changes):
-            yield from ("", f"And {len(changes) - len(shown):,} more.")
+            yield from ("", f"{and_more(len(changes) - len(shown)).capitalize()}.")
 
 
 def unpaired(wheel: Path) -> str:

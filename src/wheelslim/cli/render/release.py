@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from wheelslim.cli.render.layout import table, wrapped
+from wheelslim.cli.render.layout import more_rows, table, wrapped
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.base import GpuChange
@@ -39,8 +39,7 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
         kept.sort(key=lambda row: -row[1])
         for member, size, reason in kept if verbose else kept[:_SHOWN]:
             yield from wrapped(printable(f"{human(size)} in {member}: {reason}"))
-        if len(kept) > _SHOWN and not verbose:
-            yield f"  and {len(kept) - _SHOWN} more, which -v shows"
+        yield from more_rows(0 if verbose else len(kept) - _SHOWN)
     sizes = {wheel.output: wheel.size for wheel in release.device_wheels}
     sizes |= {output: host.size_after for output, host in hosts.items()}
     folder = Path(release.upload_order[0]).parent

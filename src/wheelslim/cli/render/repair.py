@@ -10,6 +10,7 @@ from wheelslim.cli.render.layout import (
     against_limit,
     gpu_runs,
     gpu_table,
+    more_rows,
     sizes,
     status,
     table,
@@ -112,8 +113,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield "Notes"
         for note in notes if verbose else notes[:_SHOWN]:
             yield from wrapped(printable(note))
-        if len(notes) > _SHOWN and not verbose:
-            yield f"  and {len(notes) - _SHOWN} more, which -v shows"
+        yield from more_rows(0 if verbose else len(notes) - _SHOWN)
     if verified := proof(report):
         yield from wrapped(f"Verified: {verified}", "")
 

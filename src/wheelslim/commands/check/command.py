@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.check import baseline, comparison, soundness
 from wheelslim.commands.check.required import gpu_findings, unmet_gpus
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, concerning, in_wheel
+from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import CheckOptions, Options
-from wheelslim.packages.base import FileSource, WheelSource
-from wheelslim.packages.wheel.pairing import partner_of, siblings_of, wheels_in
+from wheelslim.packages.wheel.pairing import partner_of, wheels_in
+from wheelslim.packages.wheel.siblings import siblings_of
 from wheelslim.reports.check import CheckReport, Finding
 from wheelslim.support.sizes import exact
-from wheelslim.support.workers import Progress
-from wheelslim.support.workspace import Workspace, open_workspace
+from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
 
 def check(
-    path: Path, options: Options, progress: Progress | None = None, peers: Sequence[Path] = ()
+    path: Path, options: Options, invocation: Invocation, peers: Sequence[Path] = ()
 ) -> CheckReport:
     """Test one input. Among `peers` may be the other wheels of its split."""
-    demands = options.check
+    with in_wheel(path):
+        demands = replace(options.check, require=resolve_native_gpus(options.check.require))
     if demands.max_growth and not demands.baseline:
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
     original, earlier = _partner(path, demands.against), _partner(path, demands.baseline)
-    with concerning(path), open_workspace(options.jobs, progress) as workspace:
+    with concerning(path), open_workspace(invocation, options.jobs) as workspace:
         decoded = _decode(path, workspace, identify=bool(original))
         inventory, source = decoded.inventory, decoded.inventory.source
         findings = list(_own_findings(decoded, demands))
@@ -56,7 +58,7 @@ def check(
         ok=not findings,
         size=source.size,
         limit=demands.max_size,
-        members=0 if isinstance(source, FileSource) else len(source.files),
+        members=0 if source.is_one_library else len(source.files),
         libraries=sum(len(library.names) for library in inventory.libraries),
         compressed_slices=sum(s.codec != "raw" and not s.opaque for s in decoded.fingerprints),
         findings=tuple(findings),
@@ -75,8 +77,7 @@ def _decode(path: Path, workspace: Workspace, identify: bool) -> soundness.Decod
 
 def _own_findings(decoded: soundness.DecodedInput, demands: CheckOptions) -> Iterator[Finding]:
     source = decoded.inventory.source
-    if isinstance(source, WheelSource):
-        yield from soundness.wheel_findings(source, decoded.inventory.digests)
+    yield from source.faults(decoded.inventory.digests)
     yield from soundness.layout_findings(decoded.inventory)
     yield from decoded.findings
     if demands.max_size and source.size > demands.max_size:

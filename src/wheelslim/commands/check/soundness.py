@@ -9,12 +9,9 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.formats.containers import Slice
 from wheelslim.inventory.inventory import Batch, Inventory
-from wheelslim.packages.base import WheelSource
-from wheelslim.packages.wheel.metadata import naming_faults
 from wheelslim.packages.wheel.names import escaped
 from wheelslim.reports.check import Finding
 from wheelslim.support.workers import Workers
-from wheelslim.verify.judges import pypi
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.same.content import fingerprint
 
@@ -46,20 +43,6 @@ def decode_all(inventory: Inventory, workers: Workers, identify: bool) -> Decode
     )
 
 
-def wheel_findings(source: WheelSource, digests: Mapping[str, bytes]) -> Iterator[Finding]:
-    """What is wrong with RECORD, and what PyPI would refuse."""
-    for name, problem in source.record_audit(digests).problems.items():
-        yield Finding("record", name, f"in RECORD, it {problem}")
-    for fault in naming_faults(source.archive):
-        yield Finding("zip", fault.member, fault.message)
-    for member, rule in pypi.zip_violations(source.archive.data):
-        yield Finding("zip", member, f"PyPI refuses it: {rule}")
-    if pypi.bomb_shortfall(source.size, source.installed_size):
-        yield Finding(
-            "zip", None, "PyPI refuses it: it unpacks to over 64 MiB and 50 times its size"
-        )
-
-
 def layout_findings(inventory: Inventory) -> Iterator[Finding]:
     """The libraries that a loader would refuse."""
     for library in inventory.libraries:
@@ -74,7 +57,7 @@ def layout_findings(inventory: Inventory) -> Iterator[Finding]:
 
 def is_device_wheel(inventory: Inventory, device_name: str | None) -> bool:
     """Whether `split --naming extras` made it to hold device code. Its host is judged for it."""
-    if not isinstance(inventory.source, WheelSource):
+    if inventory.source.is_installed:
         return False
     if inventory.libraries:
         return all(library.is_device_library for library in inventory.libraries)

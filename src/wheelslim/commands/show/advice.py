@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
@@ -55,7 +56,7 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
 
     found, savings = [suggestion((), plain, (), "none")], {}
     limit = configured.max_size or PYPI_LIMIT
-    if size > limit and inventory.source.is_zipped:
+    if size > limit and inventory.source.size_limit:
         found += _split(plain, estimates, limit)
     for tradeoff in TRADEOFFS:
         plan = make_plan(inventory, tradeoff.apply(plain.slimming))
@@ -80,15 +81,12 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
 def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:
     for specs in (configured.defaults.require, configured.defaults.arch):
         with suppress(InputError):  # the list names `native`, and this machine has no GPU
-            yield from specs
+            yield from resolve_native_gpus(specs)
 
 
 def _command(inventory: Inventory, *words: str) -> str:
-    path = inventory.source.path
-    output = (
-        ["--in-place"] if path.is_dir() else [] if inventory.source.is_zipped else ["-w", "slim"]
-    )
-    return shlex.join(["wheelslim", *words, *output, str(path)])
+    source = inventory.source
+    return shlex.join(["wheelslim", *words, *source.repair_flags, str(source.path)])
 
 
 def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:

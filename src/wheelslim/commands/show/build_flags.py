@@ -11,8 +11,7 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.zipped import estimate_zipped
-from wheelslim.gpus import drivers
-from wheelslim.gpus.targets import NVIDIA
+from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
 from wheelslim.reports.show import BuildChange
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.support.sizes import human
@@ -124,7 +123,7 @@ def _compression(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bui
     with_lz4 = [piece for piece in pieces if newest[piece.built] < (9, 0)]
     with_mode = [piece for piece in with_lz4 if newest[piece.built] >= _FIRST_PTX_WITH_MODE]
     older = [piece for piece in with_lz4 if newest[piece.built] < _FIRST_PTX_WITH_MODE]
-    driver = f"needs driver {drivers.ZSTD_DRIVER} or newer"
+    driver = f"needs driver {ZSTD_DRIVER} or newer"
     for own, cost in (
         (with_zstd, "the build takes longer; CUDA 13 needs no newer driver for it"),
         (with_mode, driver),

@@ -10,7 +10,8 @@ from wheelslim.commands.show.unreachable import unreachable_slices
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.targets import NVIDIA, Target, spell_targets
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Target, spell_targets
 from wheelslim.inventory.library import Library
 from wheelslim.reports.show import BuildChange
 from wheelslim.sizing.estimates import Estimates

@@ -29,19 +29,18 @@ from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.kernel_table import kernel_table
 from wheelslim.sizing.measure import measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
-from wheelslim.support.workers import Progress
-from wheelslim.support.workspace import open_workspace
+from wheelslim.support.workspace import Invocation, open_workspace
 
 LINK_LIMIT = 2**31
 _LINK_WARNING_SHARE = 0.75
 
 
 def show(
-    path: Path, options: Options, progress: Progress | None = None, for_page: bool = False
+    path: Path, options: Options, invocation: Invocation, for_page: bool = False
 ) -> ShowReport:
     """Explain an input. With --kernels, advice is left out unless a page needs it: it is slow."""
     advises = for_page or not options.kernels
-    with concerning(path), open_workspace(options.jobs, progress) as workspace:
+    with concerning(path), open_workspace(invocation, options.jobs) as workspace:
         inventory = inspect_input(path, workspace, to_edit=advises)
         advises &= not inventory.is_split  # it is the original that could be made smaller
         slimming = Slimming() if advises else None

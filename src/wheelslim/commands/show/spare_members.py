@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.packages.base import FileSource
 from wheelslim.reports.show import SpareMembers
 from wheelslim.support.wording import counted
 
@@ -40,7 +39,7 @@ def nvidia_package_of(member: str) -> str | None:
 
 def find_spare_members(inventory: Inventory, least: float) -> list[SpareMembers]:
     """The groups of members that take more than `least` bytes, the largest first."""
-    if isinstance(inventory.source, FileSource):
+    if inventory.source.is_one_library:
         return []
     found = [*_copies(inventory), *_by_suffix(inventory), *_nvidia_libraries(inventory)]
     return sorted((row for row in found if row.saving > least), key=lambda row: -row.saving)
@@ -55,7 +54,7 @@ def _copies(inventory: Inventory) -> Iterator[SpareMembers]:
     for name, digest in inventory.digests.items():
         by_digest[digest].append(name)
     # On disk, equal files may be links to one another, which take no room.
-    for names in by_digest.values() if inventory.source.is_zipped else ():
+    for names in by_digest.values() if not inventory.source.is_installed else ():
         yield SpareMembers(
             "copies",
             tuple(names),
@@ -88,7 +87,7 @@ def _by_suffix(inventory: Inventory) -> Iterator[SpareMembers]:
 
 def _nvidia_libraries(inventory: Inventory) -> Iterator[SpareMembers]:
     source = inventory.source
-    if not source.is_zipped or source.path.name.lower().startswith("nvidia_"):
+    if source.is_installed or source.path.name.lower().startswith("nvidia_"):
         return
     by_package = defaultdict(list)
     for name in source.files:

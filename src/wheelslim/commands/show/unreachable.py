@@ -10,7 +10,8 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
 from wheelslim.gpus.selection import choose
-from wheelslim.gpus.targets import NVIDIA, Gpu, Target
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.reports.show import UnreachableCode
 from wheelslim.sizing.estimates import Estimates

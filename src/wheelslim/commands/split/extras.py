@@ -3,208 +3,223 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
+from wheelslim.commands.outputs import finish
 from wheelslim.commands.split import release_checks
-from wheelslim.commands.split.device_wheels import DeviceWheelPacker, Files, write_parts
-from wheelslim.commands.split.hosts import Choice, HostWheel, Shares, choose_detachments, share_of
-from wheelslim.commands.split.parts import DeviceWheel, cut_to_fit
-from wheelslim.commands.split.release_report import DeviceWheels, release_report, ungrouped_warnings
-from wheelslim.errors import InputError, SizeError, in_wheel
-from wheelslim.gpus.targets import Gpu
-from wheelslim.options.model import LEVELS, Options, Slimming
-from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packages.wheel.names import Tags, device_tags
+from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
+from wheelslim.commands.split.parts import DeviceLibrary, UncutWheel, cut_to_fit, write_parts
+from wheelslim.commands.split.release_report import (
+    DeviceOutput,
+    HostOutput,
+    Selection,
+    release_report,
+)
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.errors import in_wheel
+from wheelslim.formats.elf.device_library import Exported
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.options.model import LEVELS, Options
+from wheelslim.packages.base import Package
+from wheelslim.packages.wheel.deflater import Deflater
+from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files, InstalledPath
+from wheelslim.packages.wheel.names import device_tags
 from wheelslim.packages.wheel.release import DeviceProject
-from wheelslim.packing.model import Package
-from wheelslim.pipeline import Delivery, EncodedPlan, Input, Output
+from wheelslim.packages.wheel.source import WheelSource
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.model import Build, Output
+from wheelslim.packing.rewrite import assemble
+from wheelslim.pipeline import Published
 from wheelslim.plan.groups import Group, release_groups
-from wheelslim.plan.regressions import lost_gpus
-from wheelslim.publish import refuse_overwrite
-from wheelslim.reports.split import Release
-from wheelslim.sizing.fit import fit
-from wheelslim.support.sizes import exact
-from wheelslim.verification import library_request
-from wheelslim.verify.request import HostRequest
+from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import plan_or_refuse
+from wheelslim.reports.split import SplitReport
+from wheelslim.support.workspace import Workspace
+from wheelslim.verify.request import Claims, HostClaims
 
 
-@dataclass(frozen=True, kw_only=True)
-class SplitRelease(Delivery):
-    """The host wheels and device wheels of a release."""
+class _Host(NamedTuple):
+    """A host, and the plan for its device code under each extra. None is the plain install."""
 
+    host: HostPlan
+    groups: Mapping[str, Group]
+    plans: Mapping[str | None, Plan]  # empty on a platform without device wheels
+
+
+class _Release(NamedTuple):
     project: DeviceProject
-    release: Release
-    gpus: Sequence[Sequence[Gpu]]  # that each host serves
-    left_out: Sequence[Gpu]  # by --arch or --drop-arch
-    warnings: tuple[str, ...]
+    hosts: Sequence[_Host]
 
 
-def make_release(inputs: Sequence[Input], options: Options) -> SplitRelease:
-    """Build the host wheels, and then the device wheels from what left them."""
-    name, version = release_checks.release_of(inputs)
-    folder, slimming = options.output.wheel_dir, options.slimming
-    wholes, choices = {}, {}
-    for origin in inputs:
-        release_checks.refuse_split_wheel(origin)
-        with in_wheel(origin.path):
-            if not options.output.dry_run:
-                output = folder / origin.source.path.name
-                refuse_overwrite(origin.path, output, "Choose another -w folder.")
-            wholes[origin] = origin.slimmer.encode(slimming)
-            choices[origin] = choose_detachments(origin, wholes[origin], canonicalize_name(name))
-    detached = [origin for origin in inputs if choices[origin].detachments]
-    if not detached:
-        raise _nothing_to_move(choices[inputs[0]])
-    coverages = [wholes[origin].plan.after for origin in detached]
-    all_groups = release_groups(coverages, options.split, slimming.defaults)
-    project = DeviceProject(
-        options.split.device_name or f"{name}-device",
-        name,
-        version,
-        canonicalize_name(options.split.cpu_extra),
-        tuple(all_groups[0]),
-        tuple(sorted({_tags(origin).linux_machine for origin in detached})),
-    )
-    release_checks.refuse_clashes(inputs, project)
-    groups, hosts = dict(zip(detached, all_groups, strict=True)), []
-    for origin in inputs:
-        with in_wheel(origin.path):
-            package = _host_package(origin, choices[origin], project, slimming)
-            shares = _shares(origin, package, wholes[origin], groups.get(origin, {}), project)
-        hosts.append(HostWheel(origin, package, choices[origin], groups.get(origin, {}), shares))
-    device_wheels = _device_wheels([host for host in hosts if host.shares], project, slimming)
-    files = [file for own in device_wheels.values() for parts in own.values() for file in parts]
-    return SplitRelease(
-        [
-            Output(h.origin, h.package, folder / h.package.file_name, _request(h, project))
-            for h in hosts
-        ],
-        device_wheels_by_path={folder / file.file_name: file.pieces for file in files},
-        project=project,
-        release=release_report(project, hosts, device_wheels, folder),
-        gpus=[host.package.plan.after.served_gpus() for host in hosts],
-        left_out=sorted({gpu for host in hosts for gpu in lost_gpus(host.package.plan)}),
-        warnings=tuple(ungrouped_warnings(hosts)),
-    )
+class _Share(NamedTuple):
+    """What one extra keeps of the containers that left one host wheel."""
+
+    libraries: Sequence[DeviceLibrary]
+    coverage: Coverage  # of the host and these libraries together
 
 
-def _tags(origin: Input) -> Tags:
-    return Tags.of(origin.source.path.name)
+class ExtrasSplit:
+    """The host wheels and device wheels of one release."""
 
+    def __init__(self, sources: Sequence[WheelSource], given: Sequence[Path], options: Options):
+        self._sources, self._given, self._options = sources, given, options
+        self._name, self._version = release_checks.release_of(sources)
+        self._deflater = Deflater()
 
-def _nothing_to_move(choice: Choice) -> InputError:
-    reasons = "".join(f"\n  {member}: {why}" for member, why in list(choice.reasons.items())[:5])
-    return InputError(
-        f"none of the device code can move to a device wheel:{reasons}"
-        if reasons
-        else "it holds no fatbins or HIP bundles to move to a device wheel",
-        hint="wheelslim repair slims it, and the other namings give whole wheels.",
-    )
-
-
-def _host_package(
-    origin: Input, choice: Choice, project: DeviceProject, slimming: Slimming
-) -> Package:
-    archive = origin.source.archive
-    member = f"{archive.dist_info}/METADATA"
-    identity = Identity(
-        archive.path.name, contents={member: project.host_metadata(archive.read(member))}
-    )
-    make = partial(origin.slimmer.make, origin.destination(identity))
-    if not choice.detachments:
-        # With no GPU required, the search for a size gives none up.
-        return fit(
-            make, slimming.with_defaults(require=()), origin.workspace.workers, is_variant=True
+    def plan(self, inventories: Sequence[Inventory]) -> list[_Release]:
+        split, defaults = self._options.split, self._options.slimming.defaults
+        hosts = plan_hosts(self._sources, inventories, canonicalize_name(self._name), self._options)
+        detached = [host for host in hosts if host.plan.detachments]
+        groups = release_groups([host.plan.after for host in detached], split, defaults)
+        project = DeviceProject(
+            split.device_name or f"{self._name}-device",
+            self._name,
+            self._version,
+            canonicalize_name(split.cpu_extra),
+            tuple(groups[0]),
+            tuple(sorted({host.tags.linux_machine for host in detached})),
         )
-    package = make(slimming, detachments=choice.detachments)
-    if slimming.max_size and package.size > slimming.max_size:
-        raise SizeError(
-            f"the host wheel takes {exact(package.size)} without the device code that can leave "
-            f"it, over the limit of {exact(slimming.max_size)}",
-            hint="Try --strip all, --remove or --effort max. Without --max-size, the report of a "
-            "--dry-run lists the device code that stays.",
-        )
-    return package
+        release_checks.refuse_clashes(self._sources, project)
+        by_source = {host.source: found for host, found in zip(detached, groups, strict=True)}
+        planned = [_plan_extras(host, by_source.get(host.source, {}), project) for host in hosts]
+        return [_Release(project, planned)]
 
-
-def _shares(
-    origin: Input,
-    host: Package,
-    whole: EncodedPlan,
-    groups: Mapping[str, Group],
-    project: DeviceProject,
-) -> Shares:
-    """Markers cannot tell this wheel from others for its machine, so it needs what they need."""
-    if _tags(origin).linux_machine not in project.machines:
-        return {}
-    slimming, selections = whole.plan.slimming, dict.fromkeys((None, *project.extras), whole)
-    if groups:
-        no_gpu = Group(project.cpu_extra, (), ()).slimming(slimming).with_defaults(require=())
-        empty = origin.slimmer.encode(no_gpu, given_up=frozenset(whole.plan.before.targets()))
-        selections[project.cpu_extra] = empty
-        for extra, group in groups.items():
-            selections[extra] = (
-                origin.slimmer.encode(group.slimming(slimming)) if group.arch else empty
-            )
-    return {extra: share_of(origin, host, selection) for extra, selection in selections.items()}
-
-
-def _device_wheels(
-    hosts: Sequence[HostWheel], project: DeviceProject, slimming: Slimming
-) -> DeviceWheels:
-    """The wheels that each extra installs beside each host. Hosts with equal code share them."""
-    workspace, deflater = hosts[0].origin.workspace, hosts[0].origin.deflater
-    files: dict[HostWheel, dict[str | None, Files]] = {
-        host: {
-            x: write_parts(share.libraries, {}, 1, workspace)[0] for x, share in host.shares.items()
-        }
-        for host in hosts
-    }
-    tags = device_tags(
-        {
-            _tags(host.origin): frozenset(
-                (extra, place, content.digest)
-                for extra, own in files[host].items()
-                for place, content in own.items()
-            )
-            for host in hosts
-        }
-    )
-    makers = {tags[_tags(host.origin)]: host for host in reversed(hosts)}
-    level = LEVELS[slimming.effort].deflate
-    deflater.deflate(
-        [c for h in makers.values() for own in files[h].values() for c in own.values()], level
-    )
-    packed = {}
-    for extra in hosts[0].shares:
-        wheels = [
-            DeviceWheel(
-                DeviceWheelPacker(
-                    project, own, host.origin.source.archive, workspace, deflater, level
-                ),
-                extra,
-                host.shares[extra].libraries,
-                files[host][extra],
-            )
-            for own, host in makers.items()
+    def build(self, unit: _Release, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
+        project, built = unit.project, []
+        for host, _, plans in unit.hosts:
+            archive = host.source.archive
+            with in_wheel(host.source.path):
+                metadata = project.host_metadata(archive.read(archive.metadata_name))
+                added = {archive.metadata_name: metadata}
+                output = build_host(host, added, self._options, builder, self._deflater)
+                selections = {x: builder.encode(p, host.source.files) for x, p in plans.items()}
+            built.append((output, {x: _share(host, output, b) for x, b in selections.items()}))
+        served = [
+            (h.host, shares) for h, (_, shares) in zip(unit.hosts, built, strict=True) if shares
         ]
-        for own, parts in zip(makers, cut_to_fit(wheels, slimming.max_size), strict=True):
-            packed[own, extra] = parts
-    return {
-        host: {extra: packed[tags[_tags(host.origin)], extra] for extra in host.shares}
-        for host in hosts
-    }
+        wheels = self._device_wheels(served, project, builder.workspace)
+        hosts: list[Output] = []
+        devices: dict[Path, Output] = {}
+        for (host, groups, plans), (output, shares) in zip(unit.hosts, built, strict=True):
+            installs = []
+            for extra in (None, *project.extras):
+                parts = wheels.get((host.source, extra), ())
+                coverage = shares[extra].coverage if shares else output.build.coverage
+                installs.append(Selection(extra, project.install_command(extra), parts, coverage))
+                for number, part in enumerate(parts, 1):
+                    named = project.part_name(number), project.version(extra), extra
+                    devices[part.path] = DeviceOutput(output.build, part, identity=named)
+            claims = _claims(output, groups, plans, project)
+            finished = finish(output, claims, self._options, builder.workspace)
+            kept = tuple(kept_in_host(host, output))
+            hosts.append(
+                HostOutput(**vars(finished), selections=installs, kept=kept, groups=groups)
+            )
+        # A wheel goes up after those that it requires, so that no install meets a gap.
+        first_parts = {parts[0].path for parts in wheels.values()}
+        return [*sorted(devices.values(), key=lambda d: d.package.path in first_parts), *hosts]
+
+    def _device_wheels(
+        self,
+        hosts: Sequence[tuple[HostPlan, Mapping[str | None, _Share]]],
+        project: DeviceProject,
+        workspace: Workspace,
+    ) -> dict[tuple[WheelSource, str | None], list[Package]]:
+        """The wheels that each extra installs beside each host. Equal code is packed once."""
+        slimming, folder = self._options.slimming, self._options.output.wheel_dir
+        files = {
+            host.tags: {x: write_parts(s.libraries, {}, 1, workspace)[0] for x, s in shares.items()}
+            for host, shares in hosts
+        }
+        tags = device_tags({tag: _fingerprint(by_extra) for tag, by_extra in files.items()})
+        makers = {tags[host.tags]: (host, shares) for host, shares in reversed(hosts)}
+        level, packed = LEVELS[slimming.effort].deflate, {}
+        for extra in (None, *project.extras):
+            wheels = [
+                UncutWheel(
+                    DeviceWheelWriter(
+                        host.source.archive, tag, folder, level, self._deflater, workspace
+                    ),
+                    project,
+                    extra,
+                    shares[extra].libraries,
+                    files[host.tags][extra],
+                )
+                for tag, (host, shares) in makers.items()
+            ]
+            packed[extra] = dict(zip(makers, cut_to_fit(wheels, slimming.max_size), strict=True))
+        return {(host.source, x): packed[x][tags[host.tags]] for host, _ in hosts for x in packed}
+
+    def report(self, published: Sequence[Published]) -> SplitReport:
+        """What was written, what each command installs, and what to upload first."""
+        return release_report(published, self._given, self._name, self._version, self._options)
 
 
-def _request(host: HostWheel, project: DeviceProject) -> HostRequest:
-    """What the verifier is told: which libraries may import code, and what each extra asks."""
-    plans = [plan for plan in host.package.plan.libraries if plan.detach]
-    sonames = {name: plan.detach.soname for plan in plans if plan.detach for name in plan.names}
+def _plan_extras(host: HostPlan, groups: Mapping[str, Group], project: DeviceProject) -> _Host:
+    """Markers cannot tell this wheel from others for its machine, so it needs what they need."""
+    if host.tags.linux_machine not in project.machines:
+        return _Host(host, {}, {})
+    inventory, slimming = host.plan.inventory, host.plan.slimming
+    plans = dict.fromkeys((None, *project.extras), host.plan)
+    if groups:
+        with in_wheel(host.source.path):
+            no_gpu = Group(project.cpu_extra, (), ()).slimming(slimming).with_defaults(require=())
+            empty = plan_or_refuse(inventory, no_gpu, frozenset(host.plan.before.targets()))
+            plans[project.cpu_extra] = empty
+            for extra, group in groups.items():
+                plans[extra] = (
+                    plan_or_refuse(inventory, group.slimming(slimming)) if group.arch else empty
+                )
+    return _Host(host, groups, plans)
+
+
+def _share(host: HostPlan, output: Output, selection: Build) -> _Share:
+    """Take the detached containers from `selection`, and the rest as the host has it."""
+    chosen = {name: built for built in selection.libraries for name in built.plan.names}
+    libraries, codes = [], []
+    for built in output.build.libraries:
+        detach, library = built.plan.detach, built.plan.library
+        if not detach or not library.host:
+            codes.append(built.code)
+            continue
+        wanted, containers = chosen[built.plan.name], []
+        kept, codecs = (
+            dict(built.plan.after.kept),
+            dict(built.rewritten.codecs if built.rewritten else {}),
+        )
+        for located in library.containers:
+            if located.region and located.offset in detach.symbols:
+                new = assemble(wanted.plan, located, wanted.encoded)
+                symbol, alignment = detach.symbols[located.offset], located.container.alignment
+                containers.append(Exported(symbol, located.region.name, alignment, new.pieces))
+                kept[located] = wanted.plan.after.kept[located]
+                codecs |= new.codecs
+        places = (InstalledPath.of(name, host.source.archive) for name in built.plan.names)
+        paths = tuple(dict.fromkeys(place._replace(name=detach.soname) for place in places))
+        libraries.append(DeviceLibrary(wanted.plan.name, library.host, paths, tuple(containers)))
+        codes.append(wanted.plan.after.narrowed(kept).recoded(codecs))
+    return _Share(libraries, Coverage.of(output.plan.inventory, codes))
+
+
+def _fingerprint(files: Mapping[str | None, Files]) -> frozenset[object]:
+    return frozenset((x, path, new.digest) for x in files for path, new in files[x].items())
+
+
+def _claims(
+    host: Output,
+    groups: Mapping[str, Group],
+    plans: Mapping[str | None, Plan],
+    project: DeviceProject,
+) -> Claims:
+    """Which libraries import their code, and which GPUs each extra is for."""
+    sonames = {n: p.detach.soname for p in host.plan.libraries if p.detach for n in p.names}
     extras = {
-        extra: {name: library_request(host.shares[extra].plan, name) for name in sonames}
+        extra: Claims(groups[extra].arch if extra in groups else (), plans[extra].given_up)
+        if groups
+        else Claims()
         for extra in project.extras
     }
-    return HostRequest(project.name, sonames, extras)
+    return Claims(host=HostClaims(project.name, sonames, extras))

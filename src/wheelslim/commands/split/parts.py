@@ -1,70 +1,111 @@
-"""Cut device wheels that are over the size limit into as few parts as fit."""
+"""The device wheel of one extra, cut into as few parts as fit the size limit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from wheelslim.commands.split.device_wheels import (
-    DeviceLibrary,
-    DeviceWheelFile,
-    DeviceWheelPacker,
-    Files,
-    write_parts,
-)
 from wheelslim.errors import SizeError
+from wheelslim.formats.elf.device_library import Exported, device_library
+from wheelslim.formats.host import Host
 from wheelslim.formats.zipped import estimate_zipped
+from wheelslim.packages.base import Content, Package
+from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files, InstalledPath
+from wheelslim.packages.wheel.release import DeviceProject
+from wheelslim.plan.detaching import part_soname
 from wheelslim.support.sizes import exact
-from wheelslim.support.spans import Span, stream, total_size
+from wheelslim.support.spans import joined
+from wheelslim.support.workspace import Workspace
+
+
+class DeviceLibrary(NamedTuple):
+    """The containers that left one host library, with the slices of one extra."""
+
+    member: str  # the host library
+    host: Host
+    paths: tuple[InstalledPath, ...]  # of its first part; several if the host has copies
+    containers: tuple[Exported, ...]
+
+
+def write_parts(
+    libraries: Sequence[DeviceLibrary], part_of: Mapping[str, int], count: int, workspace: Workspace
+) -> list[Files]:
+    """The files of each part. `part_of` gives a container's part by symbol, and is 1 by default.
+
+    A host needs only its first part, which needs the others. So one host suits every cut.
+    """
+    places, files = [], []
+    for library in libraries:
+        soname = library.paths[0].name
+        used = sorted({1, *(part_of.get(c.symbol, 1) for c in library.containers)})
+        for part in used:
+            held = [c for c in library.containers if part_of.get(c.symbol, 1) == part]
+            needed = [part_soname(soname, other) for other in used[1:] if part == 1]
+            name = part_soname(soname, part)
+            places.append((part, [path._replace(name=name) for path in library.paths]))
+            files.append(joined(device_library(library.host, name, held, needed)))
+    contents = workspace.workers.map("rewrite", Content.of, files, lambda file: len(file) // 1024)
+    parts: list[dict[InstalledPath, Content]] = [{} for _ in range(count)]
+    for (part, paths), content in zip(places, contents, strict=True):
+        parts[part - 1] |= dict.fromkeys(paths, content)
+    return list(parts)
 
 
 @dataclass(frozen=True, eq=False)
-class DeviceWheel:
-    """What one extra installs on one platform, before it is cut."""
+class UncutWheel:
+    """What one extra installs on one platform."""
 
-    packer: DeviceWheelPacker
+    writer: DeviceWheelWriter
+    project: DeviceProject
     extra: str | None
     libraries: Sequence[DeviceLibrary]
     whole: Files
 
-    def cut(self, parts: int) -> list[DeviceWheelFile]:
+    def cut(self, parts: int) -> list[Package]:
         """Its wheels, with each container, the largest first, in the part that holds least."""
         if parts == 1:
-            return self.packer.pack(self.extra, [self.whole])
+            return self._pack([self.whole])
         loads, part_of = dict.fromkeys(range(1, parts + 1), 0), {}
         for symbol, size in self.zipped_sizes.items():
             part_of[symbol] = min(loads, key=loads.__getitem__)
             loads[part_of[symbol]] += size
-        files = write_parts(self.libraries, part_of, parts, self.packer.workspace)
-        return self.packer.pack(self.extra, files)
+        return self._pack(write_parts(self.libraries, part_of, parts, self.writer.workspace))
+
+    def _pack(self, parts: Sequence[Files]) -> list[Package]:
+        project, host = self.project, self.writer.host.read(self.writer.host.metadata_name)
+        return [
+            self.writer.pack(
+                project.part_name(part),
+                project.version(self.extra),
+                project.device_metadata(host, self.extra, part, len(parts)),
+                files,
+            )
+            for part, files in enumerate(parts, 1)
+        ]
 
     @cached_property
     def zipped_sizes(self) -> dict[str, int]:
         """About what each container adds to a wheel, by symbol, the largest first."""
-        held = [(own, len(lib.folders)) for lib in self.libraries for own in lib.containers]
-        sizes = self.packer.workspace.workers.map(
-            "measure",
-            lambda own: estimate_zipped(Span.of_bytes(b"".join(stream(own.pieces)))),
-            [own for own, _ in held],
-            lambda own: 2 * total_size(own.pieces),
-        )
-        by_symbol = {own.symbol: size * n for (own, n), size in zip(held, sizes, strict=True)}
+        held = [(c, len(library.paths)) for library in self.libraries for c in library.containers]
+        spans = [joined(container.pieces) for container, _ in held]
+        sizes = self.writer.workspace.workers.map("measure", estimate_zipped, spans, len)
+        by_symbol = {c.symbol: size * copies for (c, copies), size in zip(held, sizes, strict=True)}
         return dict(sorted(by_symbol.items(), key=lambda item: -item[1]))
 
     def refuse_if_uncuttable(self, limit: int) -> None:
         """Raise `SizeError` if no number of parts fits: the first, or a fatbin's, is too large."""
         largest = next(iter(self.zipped_sizes), "")
         alone = [
-            replace(lib, containers=tuple(c for c in lib.containers if c.symbol == largest))
-            for lib in self.libraries
+            library._replace(containers=tuple(c for c in library.containers if c.symbol == largest))
+            for library in self.libraries
         ]
-        files = write_parts(alone, {largest: 2}, 2, self.packer.workspace)
-        first, second = self.packer.pack(self.extra, files)
+        first, second = self._pack(write_parts(alone, {largest: 2}, 2, self.writer.workspace))
         if second.size > limit and largest:
             (member,) = (library.member for library in alone if library.containers)
             raise SizeError(
-                f"one of its fatbins alone takes {exact(second.size)} in {first.file_name}, "
+                f"one of its fatbins alone takes {exact(second.size)} in {first.path.name}, "
                 f"over the limit of {exact(limit)}, and a fatbin cannot be cut",
                 member=member,
                 hint="Try --min-driver 550 or --effort max, or build it from smaller sources.",
@@ -73,7 +114,7 @@ class DeviceWheel:
             raise _too_large(first, limit)
 
 
-def cut_to_fit(wheels: Sequence[DeviceWheel], limit: int | None) -> list[list[DeviceWheelFile]]:
+def cut_to_fit(wheels: Sequence[UncutWheel], limit: int | None) -> list[list[Package]]:
     """The parts of each of these wheels, which are one version on different platforms.
 
     They get the same number of parts, since installers read one wheel's requirements for all.
@@ -96,8 +137,8 @@ def cut_to_fit(wheels: Sequence[DeviceWheel], limit: int | None) -> list[list[De
         parts += 1
 
 
-def _too_large(file: DeviceWheelFile, limit: int) -> SizeError:
+def _too_large(file: Package, limit: int) -> SizeError:
     return SizeError(
-        f"{file.file_name} takes {exact(file.size)} however it is cut, "
+        f"{file.path.name} takes {exact(file.size)} however it is cut, "
         f"over the limit of {exact(limit)}"
     )

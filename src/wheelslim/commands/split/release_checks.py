@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from email.parser import BytesHeaderParser
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelslim.errors import InputError, in_wheel
-from wheelslim.packages.wheel.identity import metadata_field
-from wheelslim.packages.wheel.metadata import naming_faults
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
 from wheelslim.packages.wheel.names import escaped, without_variant_label
 from wheelslim.packages.wheel.release import DeviceProject, is_part_of, named_wheels_in
-from wheelslim.pipeline import Input
+from wheelslim.packages.wheel.source import WheelSource
+from wheelslim.reports.split import Release
 from wheelslim.support.wording import counted
 
 SDIST_ENDING = ".tar.gz"
 
 
-def release_of(inputs: Sequence[Input]) -> tuple[str, Version]:
+def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
     """The project and version that all these wheels have."""
     releases = {}
-    for origin in inputs:
-        archive, name = origin.source.archive, origin.source.path.name
-        with in_wheel(origin.path):
+    for source in sources:
+        archive, name = source.archive, source.location.name
+        with in_wheel(source.path):
             for fault in naming_faults(archive):
                 raise InputError(fault.message, member=fault.member)
             if without_variant_label(name) != name:
                 raise InputError("it is a variant", hint="Split the wheel that it was made from.")
-            if sum(other.source.path.name == name for other in inputs) > 1:
+            if sum(other.location.name == name for other in sources) > 1:
                 raise InputError("another input has the same file name")
             project = metadata_field(archive, "Name")
             version = Version(metadata_field(archive, "Version"))
@@ -44,65 +44,64 @@ def release_of(inputs: Sequence[Input]) -> tuple[str, Version]:
     return release
 
 
-def refuse_split_wheel(origin: Input) -> None:
+def refuse_split_wheel(inventory: Inventory) -> None:
     """A host or device wheel cannot be split again."""
-    for library in origin.slimmer.inventory.libraries:
+    for library in inventory.libraries:
         if library.is_detached or library.is_device_library:
             raise InputError(
                 "it was split already",
-                wheel=str(origin.path),
                 member=library.name,
                 hint="Split the wheel that it was made from.",
             )
 
 
-def refuse_clashes(inputs: Sequence[Input], project: DeviceProject) -> None:
+def refuse_clashes(sources: Sequence[WheelSource], project: DeviceProject) -> None:
     """The new project and extras must not have names that are taken."""
     if canonicalize_name(project.name) == canonicalize_name(project.host_name):
         raise InputError("--device-name must differ from the project's own name")
     if project.cpu_extra in project.gpu_extras:
         hint = "Choose another with --cpu-extra NAME."
         raise InputError(f"the label {project.cpu_extra} is the extra without GPU code", hint=hint)
-    for origin in inputs:
-        member = f"{origin.source.archive.dist_info}/METADATA"
-        fields = BytesHeaderParser().parsebytes(origin.source.archive.read(member))
-        for extra in (
-            canonicalize_name(str(x).strip()) for x in fields.get_all("Provides-Extra", ())
+    for source in sources:
+        for extra in map(
+            canonicalize_name, read_metadata(source.archive).get("provides_extra", [])
         ):
             if extra in project.extras:
                 flag = "--cpu-extra NAME" if extra == project.cpu_extra else "--variant LABEL=LIST"
                 raise InputError(
                     f"it already has the extra {extra}",
-                    wheel=str(origin.path),
-                    member=member,
+                    wheel=str(source.path),
+                    member=source.archive.metadata_name,
                     hint=f"Give the new one another name with {flag}.",
                 )
 
 
-def sdist_warnings(given: Sequence[Path], project: DeviceProject) -> Iterator[str]:
+def sdist_warnings(
+    given: Sequence[Path], name: str, version: Version, required: str
+) -> Iterator[str]:
     """An sdist among or beside the inputs lacks the new requirements."""
-    stem = escaped(f"{project.host_name}-{project.host_version}")
+    stem = escaped(f"{name}-{version}")
     beside = {
         path for folder in {p.parent for p in given} for path in folder.glob(f"*{SDIST_ENDING}")
     }
     for path in sorted(beside):
         if path in given or escaped(path.name.removesuffix(SDIST_ENDING)) == stem:
             yield (
-                f"{path.name} does not require {project.name}, as the wheels now do. A lock file "
+                f"{path.name} does not require {required}, as the wheels now do. A lock file "
                 "made from its metadata installs a host that cannot load; leave the sdist out of "
                 "this release"
             )
 
 
-def stale_warnings(folder: Path, project: DeviceProject, written: Iterable[str]) -> Iterator[str]:
+def stale_warnings(folder: Path, release: Release) -> Iterator[str]:
     """A warning if the folder holds device wheels of this release that were not written now."""
-    versions = Version(project.version(project.cpu_extra)), Version(project.version(None))
-    names = {Path(path).name for path in written}
+    versions = [Version(wheel.version) for wheel in release.device_wheels]
+    names = {Path(path).name for path in release.upload_order}
     stale = [
         path.name
         for path, (name, version) in named_wheels_in(folder).items()
-        if is_part_of(canonicalize_name(project.name), name) and path.name not in names
-        if versions[0] <= version <= versions[1]
+        if is_part_of(canonicalize_name(release.projects[0]), name) and path.name not in names
+        if min(versions) <= version <= max(versions)
     ]
     if stale:
         wheels = counted(len(stale), "device wheel")

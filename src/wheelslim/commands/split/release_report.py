@@ -3,72 +3,112 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from wheelslim.commands.split.device_wheels import DeviceWheelFile
-from wheelslim.commands.split.hosts import HostWheel, kept_in_host
-from wheelslim.packages.wheel.release import DeviceProject
-from wheelslim.reports.split import DeviceWheel, Install, KeptInHost, Release
+from packaging.version import Version
 
-# For each host and extra, the parts of its device wheel.
-DeviceWheels = Mapping[HostWheel, Mapping[str | None, Sequence[DeviceWheelFile]]]
+from wheelslim.commands.repair_report import repair_report
+from wheelslim.commands.split.release_checks import sdist_warnings, stale_warnings
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.gpus.targets import listed_ids
+from wheelslim.options.model import Options
+from wheelslim.packages.base import Package
+from wheelslim.packing.model import Output
+from wheelslim.pipeline import Published
+from wheelslim.plan.groups import Group
+from wheelslim.plan.regressions import lost_gpus
+from wheelslim.reports.split import DeviceWheel, Install, KeptInHost, Release, SplitReport, Variant
+
+
+class Selection(NamedTuple):
+    """What one install command gets beside one host wheel."""
+
+    extra: str | None
+    command: str
+    wheels: Sequence[Package]
+    coverage: Coverage  # of the host and these wheels together
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostOutput(Output):
+    """A host wheel."""
+
+    selections: Sequence[Selection]
+    kept: Sequence[KeptInHost]
+    groups: Mapping[str, Group]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeviceOutput(Output):
+    """A device wheel."""
+
+    identity: tuple[str, str, str | None]  # its project, version and extra
 
 
 def release_report(
-    project: DeviceProject, hosts: Sequence[HostWheel], device_wheels: DeviceWheels, folder: Path
-) -> Release:
-    """What was written to `folder`, what each command installs, and what to upload first."""
-    files = {
-        file.file_name: file
-        for by_extra in device_wheels.values()
-        for parts in by_extra.values()
-        for file in parts
-    }
-    # A wheel goes up after those that it requires, so that no install meets a gap.
-    ordered = sorted(files.values(), key=lambda file: file.project == project.name)
-    paths = {host: str(folder / host.package.file_name) for host in hosts}
-    return Release(
-        projects=tuple(sorted({file.project for file in ordered}, key=lambda n: (len(n), n))),
-        device_wheels=tuple(
-            DeviceWheel(
-                str(folder / f.file_name), f.project, f.version, f.extra, f.size, f.installed_size
+    published: Sequence[Published],
+    given: Sequence[Path],
+    name: str,
+    version: Version,
+    options: Options,
+) -> SplitReport:
+    """The report on these outputs, which are in the order of upload."""
+    hosts = [output for output, _ in published if isinstance(output, HostOutput)]
+    devices = [
+        DeviceWheel(str(o.package.path), *o.identity, o.package.size, o.package.installed_size)
+        for o, _ in published
+        if isinstance(o, DeviceOutput)
+    ]
+    release = Release(
+        projects=tuple(sorted({wheel.project for wheel in devices}, key=lambda n: (len(n), n))),
+        device_wheels=tuple(devices),
+        installs=tuple(_install(host, chosen) for host in hosts for chosen in host.selections),
+        kept_in_host=tuple(kept for host in hosts for kept in host.kept),
+        upload_order=tuple(str(output.package.path) for output, _ in published),
+    )
+    return SplitReport(
+        wheel=str(hosts[0].source.path),
+        naming=options.split.naming,
+        dry_run=options.output.dry_run,
+        variants=tuple(
+            Variant(
+                None, listed_ids(p.output.plan.after.served_gpus()), repair_report([p], options)
             )
-            for f in ordered
+            for p in published
+            if p.output in hosts
         ),
-        installs=tuple(_installs(project, hosts, device_wheels, folder)),
-        kept_in_host=tuple(
-            KeptInHost(path, *kept)
-            for host, path in paths.items()
-            for kept in kept_in_host(host.package, host.choice)
+        index=None,
+        left_out=listed_ids(sorted({gpu for host in hosts for gpu in lost_gpus(host.plan)})),
+        note=f"Before a host wheel goes up, own {' and '.join(release.projects)} on the index: "
+        "whoever registers such a name first would be installed by your users.",
+        warnings=(
+            *_ungrouped_warnings(hosts),
+            *sdist_warnings(given, name, version, release.projects[0]),
+            *stale_warnings(options.output.wheel_dir, release),
         ),
-        upload_order=(*(str(folder / file.file_name) for file in ordered), *paths.values()),
+        release=release,
     )
 
 
-def _installs(
-    project: DeviceProject, hosts: Sequence[HostWheel], device_wheels: DeviceWheels, folder: Path
-) -> Iterator[Install]:
-    for host in hosts:
-        package = host.package
-        for extra in (None, *project.extras):
-            files = device_wheels[host][extra] if host.shares else ()
-            coverage = host.shares[extra].coverage if host.shares else package.build.coverage
-            yield Install(
-                project.install_command(extra),
-                extra,
-                str(folder / package.file_name),
-                tuple(str(folder / file.file_name) for file in files),
-                package.size + sum(file.size for file in files),
-                coverage.changes_from(package.plan.before, coverage.gpus),
-            )
+def _install(host: HostOutput, chosen: Selection) -> Install:
+    return Install(
+        chosen.command,
+        chosen.extra,
+        str(host.package.path),
+        tuple(str(wheel.path) for wheel in chosen.wheels),
+        host.package.size + sum(wheel.size for wheel in chosen.wheels),
+        chosen.coverage.changes_from(host.plan.before, chosen.coverage.gpus),
+    )
 
 
-def ungrouped_warnings(hosts: Sequence[HostWheel]) -> Iterator[str]:
+def _ungrouped_warnings(hosts: Sequence[HostOutput]) -> Iterator[str]:
     """A warning if some GPUs are in no group. The plain install still serves them."""
     left = {
         gpu
         for host in hosts
-        for gpu in (host.package.plan.after.served_gpus() if host.groups else ())
+        for gpu in (host.plan.after.served_gpus() if host.groups else ())
         if gpu.is_listed
         and any(spec.gpu.vendor == gpu.vendor for g in host.groups.values() for spec in g.arch)
         and not any(gpu in group.gpus for group in host.groups.values())

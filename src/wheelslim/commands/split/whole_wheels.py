@@ -4,112 +4,155 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
+from wheelslim.commands.outputs import finish
+from wheelslim.commands.repair_report import repair_report
 from wheelslim.errors import InputError
-from wheelslim.gpus.targets import AMD, CAPABILITIES, INTEGRATED, NVIDIA, Gpu
+from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
+from wheelslim.gpus.targets import INTEGRATED, listed_ids
+from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options, SplitOptions
+from wheelslim.packages.base import NewFile
+from wheelslim.packages.kinds import refuse_overwrite
 from wheelslim.packages.wheel import identity, variants
 from wheelslim.packages.wheel.archive import Archive
+from wheelslim.packages.wheel.deflater import Deflater
+from wheelslim.packages.wheel.destination import WheelDestination
 from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packing.model import Package
-from wheelslim.pipeline import Delivery, Input, Output
+from wheelslim.packages.wheel.metadata import metadata_field
+from wheelslim.packages.wheel.source import WheelSource
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.model import Order, Output
+from wheelslim.pipeline import Published
 from wheelslim.plan.groups import Group, make_groups
+from wheelslim.plan.model import Plan
+from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
-from wheelslim.publish import locked, refuse_overwrite
+from wheelslim.publish import make_folder
+from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.sizing.fit import fit
+from wheelslim.support.locks import locked
+from wheelslim.support.workspace import Workspace
+from wheelslim.verify.request import Claims, FileKind
 
 _LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|metadata\.files)\(\s*"
 _LARGEST_SOURCE = 2**24
+_NOTES = {
+    "local": "PyPI refuses local versions; --naming extras is for PyPI. Installers take the "
+    "highest label, not the right one, so give each label its own index, or have users pin it.",
+    "name": "These projects own the same files, so only one of them can be installed at a time.",
+    "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "
+    "--preview-features wheel-variants, pip takes the fallback, and PyPI accepts only that. "
+    "The metadata follows uv, which needs a providers table that PEP 825's schema 0.1.1 forbids.",
+}
+# The plan for each group's wheel. The group None is the fallback of --naming variant.
+Plans = Mapping[Group | None, Plan]
 
 
-@dataclass(frozen=True, kw_only=True)
-class WholeWheels(Delivery):
+class WholeWheelSplit:
     """A wheel for each group, and with --naming variant, the fallback and the index."""
 
-    gpus: Mapping[
-        str | None, Sequence[Gpu]
-    ]  # by label, in the outputs' order; None is the fallback
-    left_out: Sequence[Gpu]
-    warnings: tuple[str, ...]
-
-
-def make_whole_wheels(origin: Input, options: Options) -> WholeWheels:
-    """Build the wheels of one input."""
-    split, archive, folder = options.split, origin.source.archive, options.output.wheel_dir
-    whole = origin.slimmer.encode(options.slimming).plan.after
-    groups = make_groups(whole, split, options.slimming.defaults)
-    _refuse_unnameable(origin, groups, options)
-    warnings = list(_own_name_lookups(archive)) if split.naming == "name" else []
-    built = dict(_build(origin, group, options) for group in groups)
-    lost = set.intersection(*(lost_gpus(package.plan) for package in built.values()))
-    gpus: dict[str | None, Sequence[Gpu]] = {group.label: group.gpus for group in built}
-    packages, shared_files = list(built.values()), {}
-    if split.naming == "variant":
-        index = folder / variants.index_name(archive.path.name)
-        capabilities = {group.label: _capabilities(group, split) for group in built}
-        variants.merged_index(index, capabilities)  # a dry run finds a conflict too
-        shared_files[index] = partial(_merge_index, index, capabilities)
-        warnings += _misdirected(capabilities, packages)
-        # The limit is for the variants. The fallback has to serve every GPU.
-        unlimited = replace(options.slimming, max_size=None)
-        packages.append(origin.slimmer.make(origin.destination(), unlimited))
-        gpus[None] = whole.served_gpus()
-    return WholeWheels(
-        [Output(origin, package, folder / package.file_name) for package in packages],
-        shared_files,
-        gpus=gpus,
-        left_out=[gpu for gpu in whole.gpus if gpu in lost],
-        warnings=tuple(warnings),
-    )
-
-
-def _refuse_unnameable(origin: Input, groups: Sequence[Group], options: Options) -> None:
-    is_variant = options.split.naming == "variant"
-    if is_variant and any(spec.gpu.vendor == AMD for group in groups for spec in group.arch):
-        raise InputError(
-            "--naming variant cannot name AMD GPUs: uv is not known to select by them",
-            hint="Use --naming local or --naming name.",
+    def __init__(self, source: WheelSource, options: Options) -> None:
+        self._source, self._options, self._deflater = source, options, Deflater()
+        self._folder, self._has_index = options.output.wheel_dir, options.split.naming == "variant"
+        self._index = self._folder / variants.index_name(source.location.name)
+        self._lookups = (
+            [*_lookups_by_name(source.archive)] if options.split.naming == "name" else []
         )
-    names = [_identity(origin.source.archive, group, options.split).file_name for group in groups]
-    if len(set(names)) < len(names):
-        raise InputError("two labels give the same file name")
-    if options.output.dry_run:
-        return
-    for name in names + [origin.source.path.name] * is_variant:
-        refuse_overwrite(origin.path, options.output.wheel_dir / name, "Choose another -w folder.")
 
+    def plan(self, inventories: Sequence[Inventory]) -> list[Plans]:
+        (inventory,), slimming = inventories, self._options.slimming
+        # The limit is for the variants. The fallback has to serve every GPU.
+        whole = plan_or_refuse(inventory, replace(slimming, max_size=None))
+        groups = make_groups(whole.after, self._options.split, slimming.defaults)
+        self._refuse_unnameable(groups)
+        plans: dict[Group | None, Plan] = {
+            group: plan_or_refuse(inventory, group.slimming(slimming)) for group in groups
+        }
+        return [plans | {None: whole} if self._has_index else plans]
 
-def _build(origin: Input, group: Group, options: Options) -> tuple[Group, Package]:
-    """A group's wheel. The group that comes back lacks any GPU that the size limit cost."""
+    def build(self, unit: Plans, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
+        wheels = [self._build(group, plan, builder) for group, plan in unit.items()]
+        if self._has_index:
+            *others, fallback = wheels
+            files = (*fallback.package.files, self._new_index(others, builder.workspace))
+            wheels[-1] = replace(fallback, package=fallback.package._replace(files=files))
+        return wheels
 
-    def maker(named: Group) -> partial[Package]:
-        own = _identity(origin.source.archive, named, options.split)
-        return partial(origin.slimmer.make, origin.destination(own))
+    def _build(self, group: Group | None, plan: Plan, builder: Builder) -> Output:
+        output = fit(self._order(group, plan), builder, is_variant=True)
+        if group:
+            lost = lost_gpus(output.plan)
+            left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
+            if left != group and _capabilities(left, self._options.split):
+                group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
+        claims = Claims(group.arch if group else None, written=self._identity(group).contents)
+        return finish(replace(output, group=group), claims, self._options, builder.workspace)
 
-    workers = origin.workspace.workers
-    package = fit(maker(group), group.slimming(options.slimming), workers, is_variant=True)
-    lost = lost_gpus(package.plan)
-    left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
-    if left == group or not _capabilities(left, options.split):
-        return group, package
-    make, given_up = maker(left), package.plan.given_up
-    return left, fit(
-        lambda slimming, more: make(slimming, more or given_up),
-        package.plan.slimming,
-        workers,
-        True,
-    )
+    def _order(self, group: Group | None, plan: Plan) -> Order:
+        named = self._identity(group)
+        path = self._folder / named.file_name
+        destination = WheelDestination(self._source, path, plan.slimming, self._deflater, named)
+        return Order.for_whole(plan, destination)
 
+    def _identity(self, group: Group | None) -> Identity:
+        archive, split = self._source.archive, self._options.split
+        if not group:
+            return Identity(archive.path.name)
+        if split.naming == "variant":
+            return variants.as_variant(archive, group.label, _capabilities(group, split))
+        rename = (
+            identity.with_local_version if split.naming == "local" else identity.with_name_suffix
+        )
+        return rename(archive, group.label)
 
-def _identity(archive: Archive, group: Group, split: SplitOptions) -> Identity:
-    if split.naming == "variant":
-        return variants.as_variant(archive, group.label, _capabilities(group, split))
-    rename = identity.with_local_version if split.naming == "local" else identity.with_name_suffix
-    return rename(archive, group.label)
+    def _new_index(self, wheels: Sequence[Output], workspace: Workspace) -> NewFile:
+        """Other runs add to the index too, so none may read it until this one has published."""
+        if not self._options.output.dry_run:
+            make_folder(self._folder)
+            workspace.locks.enter_context(locked(self._folder, workspace.workers.progress))
+        content = variants.merged_index(self._index, self._capabilities(wheels))
+        return NewFile(self._index, FileKind.VARIANT_INDEX, [content])
+
+    def _capabilities(self, wheels: Sequence[Output]) -> dict[str, list[int]]:
+        groups = (wheel.group for wheel in wheels if wheel.group)
+        return {group.label: _capabilities(group, self._options.split) for group in groups}
+
+    def _refuse_unnameable(self, groups: Sequence[Group]) -> None:
+        if self._has_index and any(s.gpu.vendor == AMD for group in groups for s in group.arch):
+            raise InputError(
+                "--naming variant cannot name AMD GPUs: uv is not known to select by them",
+                hint="Use --naming local or --naming name.",
+            )
+        names = [self._identity(group).file_name for group in groups]
+        if len(set(names)) < len(names):
+            raise InputError("two labels give the same file name")
+        names += [self._source.location.name] * self._has_index
+        for name in () if self._options.output.dry_run else names:
+            refuse_overwrite(self._source.path, self._folder / name, "Choose another -w folder.")
+
+    def report(self, published: Sequence[Published]) -> SplitReport:
+        """What was written, and which GPUs each wheel is for."""
+        naming, found = self._options.split.naming, []
+        for wheel in published:
+            group = wheel.output.group
+            gpus = listed_ids(group.gpus if group else wheel.output.plan.after.served_gpus())
+            label = group.label if group else None
+            found.append(Variant(label, gpus, repair_report([wheel], self._options)))
+        wheels = [output for output, _ in published if output.group]
+        lost = set.intersection(*(lost_gpus(wheel.plan) for wheel in wheels))
+        warnings = _misdirected(self._capabilities(wheels), wheels) if self._has_index else ()
+        return SplitReport(
+            wheel=str(self._source.path),
+            naming=naming,
+            dry_run=self._options.output.dry_run,
+            variants=tuple(found),
+            index=str(self._index) if self._has_index else None,
+            left_out=listed_ids(gpu for gpu in wheels[0].plan.inventory.gpus if gpu in lost),
+            note=_NOTES[naming],
+            warnings=(*self._lookups, *warnings),
+        )
 
 
 def _capabilities(group: Group, split: SplitOptions) -> list[int]:
@@ -118,28 +161,22 @@ def _capabilities(group: Group, split: SplitOptions) -> list[int]:
     return numbers if split.variants else [n for n in numbers if n not in INTEGRATED] or numbers
 
 
-def _merge_index(index: Path, capabilities: Mapping[str, Sequence[int]], locks: ExitStack) -> bytes:
-    """The new index. No other run may read the old one until `locks` closes, after publishing."""
-    locks.enter_context(locked(index))
-    return variants.merged_index(index, capabilities)
-
-
 def _misdirected(
-    capabilities: Mapping[str, Sequence[int]], packages: Sequence[Package]
+    capabilities: Mapping[str, Sequence[int]], outputs: Sequence[Output]
 ) -> Iterator[str]:
     """A GPU that no variant lists gets the nearest older one of its major, not the fallback."""
-    listed = {number for own in capabilities.values() for number in own}
-    for (label, own), package in zip(capabilities.items(), packages, strict=True):
-        before, after = package.plan.before, package.plan.after
+    listed = {number for numbers in capabilities.values() for number in numbers}
+    for (label, numbers), output in zip(capabilities.items(), outputs, strict=True):
+        before, after = output.plan.before, output.plan.after
         for gpu in before.listed_gpus():
             nearest = max((n for n in listed if gpu.family * 10 <= n <= gpu.number), default=None)
-            is_given = gpu.vendor == NVIDIA and gpu.number in CAPABILITIES and nearest in own
+            is_given = gpu.vendor == NVIDIA and gpu.number in CAPABILITIES and nearest in numbers
             if is_given and after.standing(gpu).missing > before.standing(gpu).missing:
                 yield f"uv gives {label} to {gpu}, which lacks code in it: add it to a variant"
 
 
-def _own_name_lookups(archive: Archive) -> Iterator[str]:
-    name = identity.metadata_field(archive, "Name")
+def _lookups_by_name(archive: Archive) -> Iterator[str]:
+    name = metadata_field(archive, "Name")
     spelt = b"[-_.]+".join(re.escape(part.encode()) for part in re.split(r"[-_.]+", name))
     by_name = re.compile(_LOOKUP + rb"(?:\w+=)?(?:['\"]%b['\"]|__name__|__package__)" % spelt, re.I)
     for member in archive.members.values():

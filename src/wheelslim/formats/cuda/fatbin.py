@@ -14,7 +14,8 @@ from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import LTO_IR, Container, Slice
 from wheelslim.formats.cuda import cubin
 from wheelslim.gpus import drivers
-from wheelslim.gpus.targets import CAPABILITIES, NVIDIA, Target
+from wheelslim.gpus.table import CAPABILITIES, NVIDIA
+from wheelslim.gpus.targets import Target
 from wheelslim.support.spans import Span
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header

@@ -16,7 +16,7 @@ from wheelslim.formats.zipped import (
     zipped_lz4,
     zipped_size,
 )
-from wheelslim.gpus.targets import NVIDIA
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Span, align_up
 
 _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**16, 2**22

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 
-from wheelslim.gpus.targets import AMD, Target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import Target
 
 _FIRST_WITH_WIDE_INSTRUCTIONS = 70
 # The low nine bits of LD, LDG, LDS, ST, STG, STS, ATOM, ATOMS, RED, ATOMG and LDGSTS.

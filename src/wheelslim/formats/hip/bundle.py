@@ -14,7 +14,8 @@ import zstandard
 from wheelslim.errors import MalformedError
 from wheelslim.formats import codecs
 from wheelslim.formats.containers import HOST_ENTRY, Container, Slice
-from wheelslim.gpus.targets import AMD, amd_target
+from wheelslim.gpus.table import AMD
+from wheelslim.gpus.targets import amd_target
 from wheelslim.support.spans import Span
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"

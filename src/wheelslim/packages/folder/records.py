@@ -1,4 +1,4 @@
-"""The lists that installers keep of an environment's files: RECORD, and conda's own."""
+"""The records that installers keep of an environment's files: RECORD, and conda's own."""
 
 from __future__ import annotations
 
@@ -12,32 +12,33 @@ from typing import Any, NamedTuple
 
 from wheelslim.packages.wheel.record import hash_field
 
-_LEDGER = re.compile(r"(?:^|/)(?:[^/]+\.dist-info/RECORD|conda-meta/[^/]+\.json)$")
+_RECORD = re.compile(r"(?:^|/)(?:[^/]+\.dist-info/RECORD|conda-meta/[^/]+\.json)$")
 _METADATA = re.compile(r"(?:^|/)(?:[^/]+\.(?:dist|egg)-info|conda-meta|pyvenv\.cfg)(?:/|$)")
 
 
 class FileState(NamedTuple):
-    """A file as it lies on disk."""
+    """A file as a record should list it."""
 
     digest: bytes  # SHA-256
     size: int
+    is_new: bool = False  # so a hash of another kind cannot be right
 
 
 GONE = FileState(b"", -1)
-# Tells what has become of a path that a ledger lists, or None to leave its entry as it is.
+# Tells what has become of a path that a record lists, or None to leave its entry as it is.
 Lookup = Callable[[str], "FileState | None"]
 
 
 class Updated(NamedTuple):
-    """A ledger's new bytes, and the paths whose entries changed."""
+    """A record's new bytes, and the paths whose entries changed."""
 
     content: bytes
     paths: list[str]
 
 
-def is_ledger(name: str) -> bool:
+def is_record(name: str) -> bool:
     """Whether this member lists installed files, by paths that start two folders above it."""
-    return bool(_LEDGER.search(name))
+    return bool(_RECORD.search(name))
 
 
 def is_metadata(name: str) -> bool:
@@ -45,23 +46,23 @@ def is_metadata(name: str) -> bool:
     return bool(_METADATA.search(name))
 
 
-def ledgers_above(path: Path) -> Iterator[Path]:
-    """The ledgers that may list `path` or what it holds, without lying in it."""
+def records_above(path: Path) -> Iterator[Path]:
+    """The records that may list `path` or what it holds, without lying in it."""
     for parent in path.parents:
         for pattern in ("*.dist-info/RECORD", "conda-meta/*.json"):
             yield from (p for p in sorted(parent.glob(pattern)) if p.is_file() and p.resolve() == p)
 
 
-def update_ledger(ledger: Path, lookup: Lookup) -> Updated:
-    """Make a ledger agree with the files. Raises `ValueError` if it cannot be understood."""
-    update = _update_record if ledger.name == "RECORD" else _update_conda_meta
+def update_record(record: Path, lookup: Lookup) -> Updated:
+    """Make a record agree with the files. Raises `ValueError` if it cannot be understood."""
+    update = _update_rows if record.name == "RECORD" else _update_conda_meta
     try:
-        return update(ledger.read_bytes(), lookup)
+        return update(record.read_bytes(), lookup)
     except (csv.Error, AttributeError, KeyError, TypeError) as error:
         raise ValueError(error) from error
 
 
-def _update_record(content: bytes, lookup: Lookup) -> Updated:
+def _update_rows(content: bytes, lookup: Lookup) -> Updated:
     """Rows that are right keep their bytes."""
     text, paths = io.StringIO(), []
     for raw in content.splitlines(keepends=True):
@@ -80,7 +81,8 @@ def _update_record(content: bytes, lookup: Lookup) -> Updated:
 
 def _row_agrees(hash_: str, size: str, state: FileState) -> bool:
     """Both fields are optional, and of the hashes only SHA-256 is at hand."""
-    is_wrong = hash_.startswith("sha256=") and hash_.rstrip("=") != hash_field(state.digest)
+    is_judged = hash_.startswith("sha256=") or (hash_ and state.is_new)
+    is_wrong = is_judged and hash_.rstrip("=") != hash_field(state.digest)
     return not is_wrong and size.strip() in ("", str(state.size))
 
 
@@ -98,3 +100,10 @@ def _update_conda_meta(content: bytes, lookup: Lookup) -> Updated:
             entry |= {"sha256_in_prefix": state.digest.hex(), "size_in_bytes": state.size}
             paths.append(entry["_path"])
     return Updated(json.dumps(package, indent=2).encode(), paths)
+
+
+def listed_paths(record: Path) -> list[str]:
+    """The paths that a record lists. Raises `ValueError` if it cannot be understood."""
+    paths: list[str] = []
+    update_record(record, paths.append)
+    return paths

@@ -1,17 +1,25 @@
-"""List the files of a folder, without ever leaving it."""
+"""Installed files as an input: a folder, which is never left, or one library."""
 
 from __future__ import annotations
 
 import os
 import re
 import stat
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from wheelslim.errors import InputError
+from wheelslim.packages.base import Source, StoredFile
+from wheelslim.packages.folder.records import is_record
+from wheelslim.packages.folder.replacing import LEFTOVER, TEMPORARY
 from wheelslim.support.limits import MAX_MEMBERS
+from wheelslim.support.spans import Span
 
-_TEMPORARY_NAME = re.compile(r"\.wheelslim-[0-9a-f]{16}\.partial")
+_VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
@@ -22,6 +30,93 @@ class Listing:
     files: dict[str, os.stat_result] = field(default_factory=dict)  # and symbolic links
     leftovers: dict[str, os.stat_result] = field(default_factory=dict)  # of a run that was killed
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+class InstalledSource(Source):
+    """Files that lie unpacked, under the folder `location`."""
+
+    is_installed = True
+
+    def __init__(self, path: Path, location: Path, listing: Listing, peers: Sequence[Path]) -> None:
+        """`peers` are the inputs of the whole command line."""
+        self.path, self.location, self.listing, self._peers = path, location, listing, peers
+        self.files = {
+            name: StoredFile(status.st_size, status.st_size, stat.S_ISLNK(status.st_mode))
+            for name, status in listing.files.items()
+        }
+        self.size = self.installed_size
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        if self.files[name].is_link:
+            return iter([os.fsencode((self.location / name).readlink())])
+        return Span.of_file(self.location / name).chunks()
+
+    def path_of(self, name: str) -> Path | None:
+        return None if self.files[name].is_link else self.location / name
+
+    def hard_links(self, name: str) -> Sequence[str]:
+        status = self.listing.files[name]
+        names = self._by_inode[status.st_dev, status.st_ino] if status.st_nlink > 1 else ()
+        return [other for other in names if other != name]
+
+    @cached_property
+    def _by_inode(self) -> dict[tuple[int, int], list[str]]:
+        named = {peer.name: peer.stat() for peer in self._peers if peer.is_file()}
+        found = defaultdict(list)
+        for name, status in (named | self.listing.files).items():
+            found[status.st_dev, status.st_ino].append(name)
+        return found
+
+    @abstractmethod
+    def covers(self, name: str) -> bool:
+        """Whether a file of this name would be a member, if it were there."""
+
+
+class FileSource(InstalledSource):
+    """One library by itself."""
+
+    noun = "library"
+    is_one_library = True
+    repair_flags = ("-w", "slim")
+
+    def __init__(self, path: Path, peers: Sequence[Path] = ()) -> None:
+        super().__init__(path, path.parent.resolve(), Listing({path.name: path.stat()}), peers)
+
+    def covers(self, name: str) -> bool:
+        return name in self.files
+
+    def unversioned(self, name: str) -> str:
+        return "(library)"
+
+    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
+        stems = (name.removesuffix("1") for name in sonames)
+        return [path for stem in stems for path in sorted(self.path.parent.glob(f"{stem}*"))]
+
+
+class FolderSource(InstalledSource):
+    """A folder, such as an installed environment, with all that lies in it."""
+
+    noun = "folder"
+    platform = "any"
+    repair_flags = ("--in-place",)
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, path.resolve(), walk(path.resolve()), ())
+        self.records = frozenset(
+            name for name, file in self.files.items() if is_record(name) and not file.is_link
+        )
+
+    def covers(self, name: str) -> bool:
+        return not any(f"{name}/".startswith(f"{other}/") for other in self.listing.skipped)
+
+    def _link_target(self, name: str) -> str:
+        link, root = self.location / name, self.location
+        target = link.parent / link.readlink()
+        target = Path(os.path.realpath(target.parent), target.name)
+        return target.relative_to(root).as_posix() if root in target.parents else ""
+
+    def unversioned(self, name: str) -> str:
+        return _VERSION.sub("-*", name)
 
 
 def walk(root: Path) -> Listing:
@@ -41,8 +136,10 @@ def walk(root: Path) -> Listing:
                 listing.skipped[name] = reason
             elif stat.S_ISDIR(status.st_mode):
                 waiting += sorted(path.iterdir(), reverse=True)
-            elif _TEMPORARY_NAME.fullmatch(path.name):
+            elif LEFTOVER.fullmatch(path.name):
                 listing.leftovers[name] = status
+            elif TEMPORARY.fullmatch(path.name):
+                continue  # another run is writing an output here
             elif stat.S_ISLNK(status.st_mode):
                 listing.files[name] = status
             elif stat.S_ISREG(status.st_mode):

@@ -18,10 +18,10 @@ from packaging.version import InvalidVersion
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import InputError, in_member
-from wheelslim.formats.zip_records import END, END64, END64_LOCATOR, LOCAL, UTF8_FLAG
 from wheelslim.packages.wheel.names import without_variant_label
 from wheelslim.support import limits
 from wheelslim.support.spans import CHUNK, OpenFile, Span
+from wheelslim.support.zip_records import END, END64, END64_LOCATOR, LOCAL, UTF8_FLAG
 
 _UNSAFE_NAME = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|[\x00-\x1f\x7f]|^$")
 _ZIP_FAULTS = (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError, struct.error)
@@ -83,8 +83,10 @@ class Archive:
         tops = {name.partition("/")[0] for name in self.members if "/" in name}
         self.dist_info_folders = sorted(top for top in tops if top.endswith(".dist-info"))
         self.dist_info = self._find_dist_info()
+        self.metadata_name = f"{self.dist_info}/METADATA"
         self.record_name = f"{self.dist_info}/RECORD"
-        for name in (f"{self.dist_info}/METADATA", f"{self.dist_info}/WHEEL", self.record_name):
+        self.wheel_name = f"{self.dist_info}/WHEEL"
+        for name in (self.metadata_name, self.wheel_name, self.record_name):
             if name in self.members:
                 _check_metadata_size(self.members[name])
 
@@ -172,6 +174,10 @@ class Archive:
                 raise
             except Exception as error:  # each method that zipfile learns has errors of its own
                 raise zipfile.BadZipFile(error) from error
+
+    def new_member(self, name: str) -> Member:
+        """An empty entry, which is dated as the WHEEL file is."""
+        return Member(name, 0, 0, 0, Span.of_zeros(0), self.members[self.wheel_name].date_time)
 
     def read(self, name: str) -> bytes:
         """The whole of a member that is no larger than the limit for metadata."""

@@ -37,14 +37,18 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
         )
     with open_archive(wheel):
         pass  # a bad wheel gets our message rather than auditwheel's traceback
-    folder = workspace.new_path()
+    folder = workspace.scratch.new_path()
     folder.mkdir()
     search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
     workspace.workers.progress("auditwheel", 0, 1)
     command = [sys.executable, "-c", _START, "repair", *options.auditwheel_args]
     result = subprocess.run(
         [*command, "-w", str(folder), str(wheel.resolve())],
-        env={**os.environ, "PATH": os.pathsep.join(search_path), "TMPDIR": str(workspace.folder)},
+        env={
+            **os.environ,
+            "PATH": os.pathsep.join(search_path),
+            "TMPDIR": str(workspace.scratch.folder),
+        },
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -64,7 +68,7 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
 
 def _patchelf_folders() -> list[str]:
     """pipx and uv put only our own script on PATH, not the patchelf installed beside it."""
-    import importlib.metadata
+    import importlib.metadata  # slow to import
 
     try:
         files = importlib.metadata.files("patchelf") or []

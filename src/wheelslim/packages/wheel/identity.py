@@ -13,9 +13,8 @@ from packaging.version import Version
 
 from wheelslim.errors import InputError
 from wheelslim.packages.wheel.archive import Archive
+from wheelslim.packages.wheel.metadata import field_pattern, metadata_field
 from wheelslim.packages.wheel.names import escaped
-
-_LONGEST_HEADERS = 4 * 2**20  # searched for a field, which may follow a whole licence
 
 
 @dataclass(frozen=True)
@@ -29,25 +28,6 @@ class Identity:
     def path(self, name: str) -> str:
         top, slash, rest = name.partition("/")
         return self.folders.get(top, top) + slash + rest if slash else name
-
-
-def _field_pattern(name: str) -> re.Pattern[bytes]:
-    return re.compile(rb"(?im)^(%b:[ \t]*)(\S+)([ \t]*\r?)$" % name.encode())
-
-
-def metadata_field(archive: Archive, name: str) -> str:
-    """The Name or Version that METADATA states."""
-    member = f"{archive.dist_info}/METADATA"
-    start = bytearray()
-    for chunk in archive.chunks(archive.members[member]):
-        start += chunk
-        if len(start) >= _LONGEST_HEADERS:
-            break
-    headers = re.split(rb"\r?\n\r?\n", bytes(start), maxsplit=1)[0]
-    match = _field_pattern(name).search(headers)
-    if not match or not re.fullmatch(rb"[\w.!+-]+", match[2]):
-        raise InputError(f"it has no valid {name} field", member=member)
-    return match[2].decode()
 
 
 def with_local_version(archive: Archive, label: str) -> Identity:
@@ -70,12 +50,11 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
         if top.endswith(".data") and escaped(top.removesuffix(".data")) == escaped(old_stem):
             folders[top] = f"{stem}.data"
 
-    metadata_name = f"{archive.dist_info}/METADATA"
-    metadata = archive.read(metadata_name)
+    metadata = archive.read(archive.metadata_name)
     old_name, old_version = (metadata_field(archive, key) for key in ("Name", "Version"))
     for key, value in (("Name", name), ("Version", version)):
-        metadata = _field_pattern(key).sub(rb"\g<1>%b\g<3>" % value.encode(), metadata, count=1)
-    contents = {metadata_name: metadata}
+        metadata = field_pattern(key).sub(rb"\g<1>%b\g<3>" % value.encode(), metadata, count=1)
+    contents = {archive.metadata_name: metadata}
 
     sbom_name = f"{archive.dist_info}/sboms/auditwheel.cdx.json"
     if sbom_name in archive.members:

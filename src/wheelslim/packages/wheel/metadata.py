@@ -1,16 +1,21 @@
-"""Whether a wheel's file name, its .dist-info folder and its METADATA name the same release."""
+"""A wheel's METADATA, and whether it names the release that the file name does."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from packaging.metadata import RawMetadata, parse_email
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from wheelslim.errors import InputError
 from wheelslim.packages.wheel.archive import Archive
-from wheelslim.packages.wheel.identity import metadata_field
+
+_LONGEST_HEADERS = 4 * 2**20  # searched for a field, which may follow a whole licence
 
 
 class NamingFault(NamedTuple):
@@ -18,6 +23,39 @@ class NamingFault(NamedTuple):
 
     member: str
     message: str
+
+
+def field_pattern(name: str) -> re.Pattern[bytes]:
+    """Matches a one-word field: its start, its value, and the end of its line."""
+    return re.compile(rb"(?im)^(%b:[ \t]*)(\S+)([ \t]*\r?)$" % name.encode())
+
+
+def metadata_field(archive: Archive, name: str) -> str:
+    """The Name or Version that METADATA states."""
+    member = archive.metadata_name
+    start = bytearray()
+    for chunk in archive.chunks(archive.members[member]):
+        start += chunk
+        if len(start) >= _LONGEST_HEADERS:
+            break
+    headers = re.split(rb"\r?\n\r?\n", bytes(start), maxsplit=1)[0]
+    match = field_pattern(name).search(headers)
+    if not match or not re.fullmatch(rb"[\w.!+-]+", match[2]):
+        raise InputError(f"it has no valid {name} field", member=member)
+    return match[2].decode()
+
+
+def read_metadata(archive: Archive) -> RawMetadata:
+    """The fields of a wheel's METADATA that can be read."""
+    return parse_email(archive.read(archive.metadata_name))[0]
+
+
+def requirements_on(project: str, archive: Archive) -> Iterator[Requirement]:
+    """What a wheel requires of one project, under any marker."""
+    for line in read_metadata(archive).get("requires_dist", []):
+        with suppress(InvalidRequirement):
+            if canonicalize_name((wanted := Requirement(line)).name) == project:
+                yield wanted
 
 
 def naming_faults(archive: Archive) -> Iterator[NamingFault]:
@@ -32,7 +70,7 @@ def naming_faults(archive: Archive) -> Iterator[NamingFault]:
         if folder != archive.dist_info:
             yield NamingFault(folder, "pip refuses it: this is a second .dist-info folder")
 
-    metadata = f"{archive.dist_info}/METADATA"
+    metadata = archive.metadata_name
     for key, named, agrees in (("Name", project, _same_name), ("Version", version, _same_version)):
         try:
             stated = metadata_field(archive, key)

@@ -1,25 +1,20 @@
-"""Which wheels belong together: those of two builds, or those that one split made."""
+"""Folders of wheels, and which wheels of two builds belong together."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
-from wheelslim.errors import InputError
-from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.names import without_variant_label
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "*.dist-info")
 # auditwheel and delocate change these parts of a platform tag, and so does a newer build image.
 _OLDEST_SYSTEM = re.compile(r"many(?=linux)|(?<=linux)\d+|(?:(?<=linux)|(?<=macosx))_\d+_\d+")
-# Such wheels are builds of their own, and each has to serve every GPU.
-_TOOLKIT = re.compile(r"(?:cu|cuda|rocm|torch)\d.*|cpu|xpu")
-_LIBRARY = re.compile(r"\.(?:so|dll|pyd|fatbin)\b")
 
 
 class WheelName(NamedTuple):
@@ -86,43 +81,3 @@ def _like(name: WheelName, paths: Sequence[Path]) -> dict[Path, WheelName]:
 
 def _same_post(name: WheelName, other: WheelName) -> bool:
     return name.version.post == other.version.post
-
-
-def siblings_of(wheel: Path, candidates: Iterable[Path]) -> list[Path]:
-    """The candidates that are the same package as `wheel`, for other groups of GPUs."""
-    name = WheelName.of(wheel)
-    named = [
-        path
-        for path in candidates
-        if name and (other := WheelName.of(path)) and _differ_by_label(name, other)
-    ]
-    contents = _contents(wheel) if named else None
-    return [path for path in named if contents and _contents(path) == contents]
-
-
-def _differ_by_label(one: WheelName, other: WheelName) -> bool:
-    if one.tags != other.tags or one.version.public != other.version.public:
-        return False
-    own, others = _words(one), _words(other)
-    if own[0] != others[0]:
-        return False
-    labels = set(own) - set(others), set(others) - set(own)
-    return all(words and not any(map(_TOOLKIT.fullmatch, words)) for words in labels)
-
-
-def _words(name: WheelName) -> list[str]:
-    local = (name.version.local or "").split(".")
-    return list(filter(None, [*name.project.split("-"), *local, name.variant]))
-
-
-def _contents(wheel: Path) -> set[tuple[str, int]] | None:
-    """What a split leaves alike: the Python files, and the names of the libraries."""
-    try:
-        with open_archive(wheel) as archive:
-            return {
-                (re.sub(r"^[^/]*\.data/", "", name), member.crc if name.endswith(".py") else 0)
-                for name, member in archive.members.items()
-                if name.endswith(".py") or _LIBRARY.search(name)
-            }
-    except InputError:
-        return None  # it serves no GPU, and its own check says why

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 _CPU, _FIRST_UNNUMBERED, _EVERY_GPU, _NUMBERS = 1, 1000, 9999, 10_000
@@ -118,14 +117,6 @@ def named_wheels_in(folder: Path) -> dict[Path, tuple[str, Version]]:
     return found
 
 
-def requirements_on(project: str, metadata: bytes) -> Iterator[Requirement]:
-    """What a METADATA file requires of one project, under any marker."""
-    for line in HeaderParser().parsestr(metadata.decode("latin-1")).get_all("Requires-Dist", []):
-        with suppress(InvalidRequirement):
-            if canonicalize_name((wanted := Requirement(line)).name) == project:
-                yield wanted
-
-
 def _metadata_version(metadata: bytes) -> Version:
     match = re.search(rb"(?im)^Metadata-Version:[ \t]*(\d+\.\d+)", metadata)
     return max(Version(match[1].decode() if match else "0"), _FIRST_WITH_EXTRAS)
@@ -142,15 +133,3 @@ def _with_headers(metadata: bytes, lines: Iterable[str]) -> bytes:
     )
     headers += b"" if headers.endswith(b"\n") else newline
     return headers + b"".join(line.encode() + newline for line in lines) + metadata[end:]
-
-
-def wheel_file(tags: Sequence[str], build: str) -> bytes:
-    """The WHEEL file of a device wheel."""
-    fields: Mapping[str, Sequence[str]] = {
-        "Wheel-Version": ["1.0"],
-        "Generator": ["wheelslim"],
-        "Root-Is-Purelib": ["false"],
-        "Build": [build] if build else [],
-        "Tag": tags,
-    }
-    return "".join(f"{key}: {v}\n" for key, values in fields.items() for v in values).encode()

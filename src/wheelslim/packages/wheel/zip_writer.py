@@ -6,11 +6,15 @@ import os
 import struct
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from wheelslim.errors import InputError
-from wheelslim.formats.zip_records import (
+from wheelslim.packages.base import Content
+from wheelslim.packages.wheel.archive import Member
+from wheelslim.packages.wheel.deflater import padded
+from wheelslim.support.spans import Piece, Span, total_size
+from wheelslim.support.zip_records import (
     CENTRAL,
     END,
     END64,
@@ -21,10 +25,6 @@ from wheelslim.formats.zip_records import (
     UTF8_FLAG,
     ZIP64_EXTRA,
 )
-from wheelslim.packages.wheel.archive import Member
-from wheelslim.packages.wheel.deflater import padded
-from wheelslim.packing.model import Content
-from wheelslim.support.spans import Piece, Span, total_size
 from wheelslim.verify.judges import pypi
 
 DateTime = tuple[int, int, int, int, int, int]
@@ -46,7 +46,12 @@ def _extra(*values: int) -> bytes:
     )
 
 
-def zip_pieces(members: Sequence[Member], date_time: DateTime | None) -> Iterator[Piece]:
+def zip_pieces(members: Collection[Member], date_time: DateTime | None = None) -> list[Piece]:
+    """The zip file that holds these entries, dated as they are unless `date_time` is given."""
+    return list(_records(members, date_time))
+
+
+def _records(members: Collection[Member], date_time: DateTime | None) -> Iterator[Piece]:
     directory, position = [], 0
     for member in members:
         name = member.name.encode()
@@ -94,15 +99,10 @@ def with_content(member: Member, content: Content, deflated: Span) -> Member:
     )
 
 
-def zipped(members: Mapping[str, Member], date_time: DateTime | None = None) -> tuple[Piece, ...]:
-    """The zip file that holds these entries, dated as they are unless `date_time` is given."""
-    return tuple(zip_pieces(list(members.values()), date_time))
-
-
 def padded_against_bomb_rule(members: Mapping[str, Member]) -> dict[str, Member]:
     """Zeros that could not be cut out may deflate too well for PyPI, so pad one member."""
     unpacked = sum(member.size for member in members.values())
-    if not (shortfall := pypi.bomb_shortfall(total_size(zipped(members)), unpacked)):
+    if not (shortfall := pypi.bomb_shortfall(total_size(zip_pieces(members.values())), unpacked)):
         return dict(members)
     deflated = (name for name in members if members[name].method == zipfile.ZIP_DEFLATED)
     name = max(deflated, key=lambda name: members[name].size)

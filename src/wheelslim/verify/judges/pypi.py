@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.formats.zip_records import (
+from wheelslim.support.spans import Span
+from wheelslim.support.zip_records import (
     CENTRAL,
     DESCRIPTOR_FLAG,
     END,
@@ -16,8 +17,9 @@ from wheelslim.formats.zip_records import (
     LOCAL,
     MAX_32,
     ZIP64_EXTRA,
+    DirectoryRow,
+    LocalHeader,
 )
-from wheelslim.support.spans import Span
 
 _BOMB_SIZE, _BOMB_RATIO = 64 * 2**20, 50
 _UNICODE_PATH_EXTRA = 0x7075
@@ -42,6 +44,7 @@ def bomb_shortfall(zipped: int, unpacked: int) -> int:
 
 
 def zip_violations(data: Span) -> list[Violation]:
+    """Each rule that a zip file breaks."""
     found: list[Violation] = []
     try:
         found.extend(_walk(data))
@@ -53,39 +56,37 @@ def zip_violations(data: Span) -> list[Violation]:
 def _walk(data: Span) -> Iterator[Violation]:
     position, entries = 0, {}
     while data.peek(position, 4) == b"PK\3\4":
-        _, _, flags, method, _, _, crc, zipped, size, name_size, extra_size = data.unpack(
-            LOCAL, position
-        )
-        tail = data.read(position + LOCAL.size, name_size + extra_size)
-        raw_name = tail[:name_size]
+        header = LocalHeader._make(data.unpack(LOCAL, position))
+        tail = data.read(position + LOCAL.size, header.name_size + header.extra_size)
+        raw_name = tail[: header.name_size]
         name = raw_name.decode("utf-8", "replace")
-        if flags & DESCRIPTOR_FLAG:
+        if header.flags & DESCRIPTOR_FLAG:
             yield Violation(name, "it has a data descriptor")
             return
         if name.encode() != raw_name or any(byte < 0x20 or byte == 0x7F for byte in raw_name):
             yield Violation(name, "its name is not UTF-8, or holds a control character")
-        if method not in (0, 8):
+        if header.method not in (0, 8):
             yield Violation(name, "it is neither stored nor deflated")
         if raw_name in entries:
             yield Violation(name, "its name occurs twice")
-        if (sizes := _widened(tail[name_size:], size, zipped)) is None:
+        if (sizes := _widened(tail[header.name_size :], header.size, header.zipped_size)) is None:
             yield Violation(name, "its extra fields are malformed or repeated")
             return
-        entries[raw_name] = _Entry(method, crc, sizes[0], sizes[1], position)
+        entries[raw_name] = _Entry(header.method, header.crc, sizes[0], sizes[1], position)
         position += LOCAL.size + len(tail) + sizes[1]
 
     start, count = position, 0
     while data.peek(position, 4) == b"PK\1\2":
-        row = data.unpack(CENTRAL, position)
-        name_size, extra_size, comment_size = row[10:13]
-        tail = data.read(position + CENTRAL.size, name_size + extra_size)
-        name = tail[:name_size].decode("utf-8", "replace")
-        if comment_size:
+        row = DirectoryRow._make(data.unpack(CENTRAL, position))
+        tail = data.read(position + CENTRAL.size, row.name_size + row.extra_size)
+        raw_name, extra = tail[: row.name_size], tail[row.name_size :]
+        name = raw_name.decode("utf-8", "replace")
+        if row.comment_size:
             yield Violation(name, "it has a comment")
-        wide = _widened(tail[name_size:], row[9], row[8], row[16])
-        if not wide or entries.pop(tail[:name_size], None) != (row[4], row[7], *wide):
+        wide = _widened(extra, row.size, row.zipped_size, row.offset)
+        if not wide or entries.pop(raw_name, None) != (row.method, row.crc, *wide):
             yield Violation(name, "its local and central headers disagree")
-        position += CENTRAL.size + len(tail) + comment_size
+        position += CENTRAL.size + len(tail) + row.comment_size
         count += 1
     if count and entries:
         yield Violation(None, "a member is missing from the central directory")
@@ -95,19 +96,19 @@ def _walk(data: Span) -> Iterator[Violation]:
 def _check_end(data: Span, position: int, directory: tuple[int, int, int]) -> Iterator[Violation]:
     claimed = None
     if data.peek(position, 4) == b"PK\6\6":
-        row = data.unpack(END64, position)
-        locator = data.unpack(END64_LOCATOR, position + END64.size)
-        if row[1] != 44 or locator[0] != b"PK\6\7" or locator[2] != position:
+        _, size, *fields = data.unpack(END64, position)
+        signature, _, points_at, _ = data.unpack(END64_LOCATOR, position + END64.size)
+        if (size, signature, points_at) != (44, b"PK\6\7", position):
             yield Violation(None, "its ZIP64 end records are malformed")
-        claimed = row[-3:]
+        claimed = tuple(fields[-3:])
         position += END64.size + END64_LOCATOR.size
     if data.peek(position, 4) != b"PK\5\6":
         yield Violation(None, "bytes lie before or between its zip records")
         return
-    end = data.unpack(END, position)
-    if (claimed or end[4:7]) != directory:
+    *_, count, size, offset, comment_size = data.unpack(END, position)
+    if (claimed or (count, size, offset)) != directory:
         yield Violation(None, "its end record disagrees with its central directory")
-    if position + END.size + end[7] != len(data):
+    if position + END.size + comment_size != len(data):
         yield Violation(None, "bytes follow its last zip record")
 
 

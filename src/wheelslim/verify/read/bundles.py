@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 import zstandard
 
 from wheelslim.errors import MalformedError
+from wheelslim.gpus.table import AMD
 from wheelslim.support.limits import MAX_SLICE_BYTES
 from wheelslim.support.spans import Span
-from wheelslim.verify.gpus import AMD, amd_target
+from wheelslim.verify.gpus import amd_target
 from wheelslim.verify.read.containers import Container, Slice
 
 _PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"

@@ -6,8 +6,9 @@ import struct
 from collections.abc import Iterator
 
 from wheelslim.errors import MalformedError
+from wheelslim.gpus.table import CAPABILITIES, NVIDIA
 from wheelslim.support.spans import Span
-from wheelslim.verify.gpus import KNOWN_CAPABILITIES, NVIDIA, Target
+from wheelslim.verify.gpus import Target
 from wheelslim.verify.read.containers import Codec, Container, Slice
 
 _START = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # magic, version, header size
@@ -53,7 +54,7 @@ def _read_slice(data: Span) -> tuple[Slice, int]:
     is_code = kind in (_PTX, _CUBIN) and number > 0
     target = Target(NVIDIA, number, kind == _PTX, suffix or "") if is_code else None
     odd = key or flags & ~(_PLAIN_BITS | _CODEC_BITS | _SUFFIX_BITS) or header_size % 8 or room % 8
-    if odd or not codec or suffix is None or not is_code or number not in KNOWN_CAPABILITIES:
+    if odd or not codec or suffix is None or not is_code or number not in CAPABILITIES:
         unknown = Slice(target, False, header, payload, room, holds_no_gpu_code=kind == _LTO_IR)
         return unknown, length
     if codec == "raw":

@@ -3,37 +3,16 @@
 from __future__ import annotations
 
 import io
-import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING
 
 from wheelslim.support.spans import CHUNK, Span
+from wheelslim.support.zip_records import LOCAL, UTF8_FLAG, LocalHeader
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
-
-_UTF8_FLAG = 0x800
-_LOCAL_HEADER = struct.Struct("<4s2xHH4x3I2H")
-
-
-class LocalHeader(NamedTuple):
-    """The record before a member's bytes."""
-
-    signature: bytes
-    flags: int
-    method: int
-    crc: int
-    zipped_size: int
-    size: int
-    name_size: int
-    extra_size: int
-
-    @property
-    def length(self) -> int:
-        """Its size, with the name and the extra fields that end it."""
-        return _LOCAL_HEADER.size + self.name_size + self.extra_size
 
 
 class _SpanFile(io.RawIOBase):
@@ -101,22 +80,20 @@ class Zip:
         """A small member's content."""
         return b"".join(self.chunks(name))
 
-    def local_header(self, row: zipfile.ZipInfo) -> LocalHeader:
-        """The local header of a row of the central directory."""
-        return LocalHeader._make(self.data.unpack(_LOCAL_HEADER, row.header_offset))
-
     def zipped(self, row: zipfile.ZipInfo) -> Span:
         """A member's bytes as they lie in the zip."""
-        return self.data.part(row.header_offset + self.local_header(row).length, row.compress_size)
+        header = LocalHeader._make(self.data.unpack(LOCAL, row.header_offset))
+        start = row.header_offset + LOCAL.size + header.name_size + header.extra_size
+        return self.data.part(start, row.compress_size)
 
 
-def raw_name(row: zipfile.ZipInfo) -> bytes:
+def _raw_name(row: zipfile.ZipInfo) -> bytes:
     """A member's name as the zip spells it."""
-    return row.orig_filename.encode("utf-8" if row.flag_bits & _UTF8_FLAG else "cp437")
+    return row.orig_filename.encode("utf-8" if row.flag_bits & UTF8_FLAG else "cp437")
 
 
 def _name(row: zipfile.ZipInfo) -> str:
     """Some tools write UTF-8 without saying so."""
     with suppress(UnicodeDecodeError):
-        return raw_name(row).decode()
+        return _raw_name(row).decode()
     return row.orig_filename

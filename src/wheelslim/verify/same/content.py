@@ -8,7 +8,7 @@ import re
 from itertools import filterfalse
 from typing import NamedTuple
 
-from wheelslim.verify.gpus import AMD
+from wheelslim.gpus.table import AMD
 from wheelslim.verify.read.containers import Slice
 from wheelslim.verify.read.device_elf import DeviceElf, read_device_elf
 

@@ -12,11 +12,11 @@ import re
 import zstandard
 
 from wheelslim.errors import VerificationError
+from wheelslim.gpus.table import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.device_elf import read_device_elf
 from wheelslim.verify.read.layout import Layout, Site
 
-_ZSTD_BRANCH, _ZSTD_RELEASE = (550,), (550, 54, 14)
 _BLACKWELL = 100  # its first driver is 570
 _PTX_OF_DRIVER_550 = (8, 4)
 _CUDA_13 = 13  # it needs driver 580
@@ -39,7 +39,7 @@ class DriverRule:
         fault = f"a {new.label} slice needs a newer driver"
         if _window(new) > _LARGEST_WINDOW and (old.codec != "zstd" or _window(new) > _window(old)):
             raise VerificationError(f"{fault}: its zstd window is over 8 MiB")
-        allowed = min_driver == _ZSTD_BRANCH or min_driver >= _ZSTD_RELEASE
+        allowed = min_driver == (ZSTD_DRIVER,) or min_driver >= ZSTD_DRIVER_EXACT
         if not (allowed or old.codec == "zstd" or self._needed_550_already(site, old)):
             raise VerificationError(f"{fault}: it has become zstd")
 

@@ -7,17 +7,17 @@ import csv
 import hashlib
 import io
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
+from wheelslim.verify.judges import pypi
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import WheelRequest
 from wheelslim.verify.same.naming import Naming
 
-_SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
+SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
 _STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
     f"sha3_{bits}" for bits in (256, 384, 512)
 }
@@ -31,14 +31,25 @@ class Listed(NamedTuple):
     value: str
 
 
-def check_listing(old: Zip, new: Zip, naming: Naming, request: WheelRequest) -> dict[str, str]:
-    """Raise unless the right members are there, with their modes. Returns them, old name to new."""
-    wanted = dict.fromkeys([*old.members, *request.written, f"{naming.old_dist_info}/RECORD"])
-    optional = {f"{naming.old_dist_info}/{name}" for name in _SIGNATURES}
+def check_zip(wheel: Zip, original: Zip | None = None) -> None:
+    """Raise unless PyPI would take this zip. It may be a zip bomb only if its original was."""
+    for member, rule in pypi.zip_violations(wheel.data):
+        raise VerificationError(f"PyPI would refuse it: {rule}", member=member)
+    if _is_bomb(wheel) and not (original and _is_bomb(original)):
+        raise VerificationError("PyPI would take it for a zip bomb")
+
+
+def _is_bomb(wheel: Zip) -> bool:
+    return bool(pypi.bomb_shortfall(len(wheel.data), sum(row.file_size for row in wheel.rows)))
+
+
+def check_listing(old: Zip, new: Zip, naming: Naming, added: Collection[str]) -> dict[str, str]:
+    """Raise if a member is new or has another mode. Returns those that stay, old name to new."""
+    wanted = dict.fromkeys([*old.members, *added, f"{naming.old_dist_info}/RECORD"])
     names = {}
     for name in wanted:
         path = naming.path(name)
-        if name in request.removed or (name in optional and path not in new.members):
+        if path not in new.members and name in old.members and not name.endswith("/"):
             continue
         if path not in new.members:
             raise VerificationError("it is missing", member=path)
@@ -46,7 +57,7 @@ def check_listing(old: Zip, new: Zip, naming: Naming, request: WheelRequest) -> 
             raise VerificationError("its mode changed", member=path)
         names[name] = path
     for path in sorted(new.members.keys() - names.values()):
-        raise VerificationError("it was not in the input, or was to be removed", member=path)
+        raise VerificationError("it was not in the input", member=path)
     return names
 
 
@@ -58,7 +69,7 @@ def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
     """Raise unless RECORD lists each file once, with its size. Returns the hashes to check."""
     own_name = f"{dist_info}/RECORD"
     unlisted = {name for name in wheel.members if not name.endswith("/")}
-    unlisted -= {f"{dist_info}/{name}" for name in _SIGNATURES}
+    unlisted -= {f"{dist_info}/{name}" for name in SIGNATURES}
     hashes = {}
     for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(own_name).decode(), newline="")):
         name = spelt if spelt in wheel.members else spelt.replace("\\", "/")  # as PyPI reads it

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from email.parser import HeaderParser
 from typing import NamedTuple
 
+from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name, canonicalize_version
 
 from wheelslim.errors import VerificationError
@@ -89,8 +90,6 @@ def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
 
 def check_renamed_metadata(old: bytes, new: bytes, file_name: FileName) -> None:
     """Raise unless `new` states the file name's project and version, and otherwise is `old`."""
-    from packaging.metadata import parse_email
-
     fields, _ = parse_email(new)
     name, version = fields.get("name", ""), fields.get("version", "")
     if _release(name, version) != file_name.release:

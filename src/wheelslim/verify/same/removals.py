@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-from wheelslim.errors import MalformedError, VerificationError, in_member
-from wheelslim.reports.repair import Verification
+from wheelslim.errors import MalformedError, VerificationError
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Span
-from wheelslim.verify.device_wheels import DeviceIndex
-from wheelslim.verify.gpus import NVIDIA, Target, all_gpus, amd_target, gpus_meant_by, names, picks
-from wheelslim.verify.libraries import STAGE
+from wheelslim.verify.gpus import Target, all_gpus, amd_target, gpus_meant_by, names, picks
 from wheelslim.verify.read.bundles import read_bundle, starts_bundle
 from wheelslim.verify.read.device_elf import DeviceElf, read_device_elf
-from wheelslim.verify.request import Architecture, LibraryRequest, WheelRequest
-from wheelslim.verify.verifier import Verifier
+from wheelslim.verify.request import Architecture, LibraryRequest
 
 _EM_CUDA, _EM_AMDGPU, _SHT_NOTE = 190, 224, 7
 _PTX_TARGET = re.compile(rb"(?<![\w.])\.target\s+sm_(\d+)([af]?)")
@@ -23,32 +19,11 @@ _COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _AMD_ISA = re.compile(rb"amdhsa--(gfx(?:[\d-]+-generic|[0-9a-f]{3,4})(?::[a-z]+[+-])*)")
 
 
-class RemovalVerifier(Verifier):
-    """Also proves each removed member that the request has options for, as a file of code."""
-
-    def verify(
-        self, path: Path, request: WheelRequest, index: DeviceIndex | None = None
-    ) -> Verification:
-        """Raise `VerificationError` unless the file at `path` is what `request` allows."""
-        self._workers.map(
-            STAGE,
-            lambda name: check_removal(name, self._input.read(name), request.libraries[name]),
-            sorted(request.removed & request.libraries.keys()),
-            lambda name: 2 * self._input.members[name].file_size,
-        )
-        return super().verify(path, request, index)
-
-
-def check_removal(name: str, content: bytes, request: LibraryRequest) -> None:
+def check_removal(content: bytes, request: LibraryRequest) -> None:
     """Raise `VerificationError` unless the request gives up every GPU that could run this file."""
-    targets = _targets_of(content)
-    reasons = [_why_needed(target, request) for target in targets or [None]]
-    with in_member(name):
-        for reason in filter(None, reasons):
-            raise VerificationError(
-                f"verification failed: it was to be removed, but {reason}",
-                hint="It is still there. --exclude leaves a member as it is.",
-            )
+    for target in _targets_of(content) or [None]:
+        if reason := _why_needed(target, request):
+            raise VerificationError(f"it is missing, but {reason}")
 
 
 def _why_needed(target: Target | None, request: LibraryRequest) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu, Offer, Target
 from wheelslim.verify.read.containers import Slice
@@ -133,7 +134,7 @@ class Service:
         """Generic AMD targets gain members, so no list of GPUs shows their code to be dead."""
         unreachable_go = not (self._request.keep_unreachable or group.stray)
         unreachable_go &= self._is_linked or group.role != "object"
-        return target.vendor in self._narrowed or (unreachable_go and target.vendor == gpus.NVIDIA)
+        return target.vendor in self._narrowed or (unreachable_go and target.vendor == NVIDIA)
 
     def _check_gpu(self, gpu: Gpu, offers: _Offers) -> Iterator[Fallback]:
         reads_objects = self._may_read_objects(gpu, offers)
@@ -146,7 +147,7 @@ class Service:
 
     def _fallbacks(self, gpu: Gpu, group: _Group, position: int) -> Iterator[Fallback]:
         instead = gpus.picks(group.offer(lambda fate: fate.kept), gpu)
-        if self._request.keep_twins or gpu.vendor != gpus.NVIDIA or not instead:
+        if self._request.keep_twins or gpu.vendor != NVIDIA or not instead:
             site = group.sites[0]
             raise not_loaded(gpu, site, site.container.slices[position])
         for site in group.sites:
@@ -224,7 +225,7 @@ def _might_serve(left: Sequence[_Fate], gpu: Gpu) -> bool:
     """Whether a container holds code for unknown GPUs, or only LTO-IR, which a program links."""
     unknown = any(not fate.target and not fate.holds_no_gpu_code for fate in left)
     only_lto = bool(left) and all(fate.holds_no_gpu_code for fate in left)
-    return unknown or (only_lto and gpu.vendor == gpus.NVIDIA)
+    return unknown or (only_lto and gpu.vendor == NVIDIA)
 
 
 def _slices(serving: Mapping[_Group, frozenset[int]], own: _Group, site: Site) -> tuple[Slice, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
-from wheelslim.verify.gpus import NVIDIA
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.layout import Site
 from wheelslim.verify.same.content import lost_only_debug_sections, lost_only_line_info

@@ -1,1 +1,0 @@
-"""Slim a folder or a single library, whose files are replaced one by one."""

@@ -1,0 +1,104 @@
+"""A wheel as an input."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from wheelslim.errors import in_wheel
+from wheelslim.formats.zipped import roughly_zipped
+from wheelslim.packages.base import Source, StoredFile
+from wheelslim.packages.wheel import record
+from wheelslim.packages.wheel.archive import Archive, open_archive
+from wheelslim.packages.wheel.metadata import naming_faults, requirements_on
+from wheelslim.packages.wheel.names import Tags, platform_tags
+from wheelslim.packages.wheel.release import is_part_of, named_wheels_in
+from wheelslim.reports.check import Finding
+from wheelslim.support.sizes import PYPI_LIMIT
+from wheelslim.support.spans import Span
+from wheelslim.verify.judges import pypi
+
+
+class WheelSource(Source):
+    """A wheel. With --auditwheel, `archive` is what auditwheel made of the one at `path`."""
+
+    noun = "wheel"
+    size_limit = PYPI_LIMIT
+
+    def __init__(self, path: Path, archive: Archive) -> None:
+        self.path, self.location, self.archive = path, archive.path, archive
+        self.data = archive.data
+        self.size = self.zipped_size = len(archive.data)
+        self.files = {
+            name: StoredFile(member.size, len(member.data), member.is_link)
+            for name, member in archive.members.items()
+            if not member.is_directory
+        }
+        self.zipped_sizes = {name: file.stored_size for name, file in self.files.items()}
+        self.header_size = self.size - sum(len(m.data) for m in archive.members.values())
+        self.platform = platform_tags(archive.path.name)
+        self.records = frozenset({archive.record_name, *record.signatures(archive.dist_info)})
+        self._audit: record.Audit | None = None
+        self._stored_sizes: dict[tuple[Span, ...], int] = {}
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        return self.archive.chunks(self.archive.members[name])
+
+    def unversioned(self, name: str) -> str:
+        top, slash, rest = name.partition("/")
+        stem = self.archive.dist_info.removesuffix(".dist-info")
+        is_versioned = slash and top in (f"{stem}.dist-info", f"{stem}.data")
+        return f"*{top.removeprefix(stem)}/{rest}" if is_versioned else name
+
+    def stored_size(self, parts: Sequence[Span]) -> int:
+        # Remembered, since the wheels of a split drop much the same.
+        if (key := tuple(parts)) not in self._stored_sizes:
+            self._stored_sizes[key] = roughly_zipped(parts, share=12)
+        return self._stored_sizes[key]
+
+    def record_audit(self, digests: Mapping[str, bytes]) -> record.Audit:
+        """What is wrong with RECORD, given the members' SHA-256 digests."""
+        self._audit = self._audit or record.audit(self.archive, digests)
+        return self._audit
+
+    def faults(self, digests: Mapping[str, bytes]) -> Iterator[Finding]:
+        for name, problem in self.record_audit(digests).problems.items():
+            yield Finding("record", name, f"in RECORD, it {problem}")
+        for fault in naming_faults(self.archive):
+            yield Finding("zip", fault.member, fault.message)
+        for member, rule in pypi.zip_violations(self.archive.data):
+            yield Finding("zip", member, f"PyPI refuses it: {rule}")
+        if pypi.bomb_shortfall(self.size, self.installed_size):
+            rule = "it unpacks to over 64 MiB and 50 times its size"
+            yield Finding("zip", None, f"PyPI refuses it: {rule}")
+
+    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
+        """The highest version in its range that holds these libraries, with any further parts."""
+        beside = named_wheels_in(self.path.parent)
+        for path in sorted(beside, key=lambda wheel: beside[wheel][1], reverse=True):
+            project, version = beside[path]
+            if not any(version in r.specifier for r in requirements_on(project, self.archive)):
+                continue
+            with in_wheel(path), open_archive(path) as archive:
+                held = {name.rpartition("/")[2] for name in archive.members}
+            if held.issuperset(sonames):
+                return [
+                    other
+                    for other, (name, number) in beside.items()
+                    if is_part_of(project, name)
+                    if (number, Tags.of(other.name)) == (version, Tags.of(path.name))
+                ]
+        return ()
+
+    def unmet_requirements(self, device_sources: Sequence[Path]) -> Iterator[str]:
+        for device_wheel in device_sources[:1]:
+            beside = named_wheels_in(self.path.parent)
+            project, machine = beside[device_wheel][0], Tags.of(self.path.name).linux_machine
+            versions = [
+                version
+                for wheel, (name, version) in beside.items()
+                if (name, Tags.of(wheel.name).linux_machine) == (project, machine)
+            ]
+            for wanted in requirements_on(project, self.archive):
+                if not any(version in wanted.specifier for version in versions):
+                    yield f"{project}{wanted.specifier}"

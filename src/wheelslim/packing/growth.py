@@ -1,0 +1,73 @@
+"""Make an output that is no larger than its input. This is the one place that sees to it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from wheelslim.inventory.library import Cause, LeftAlone
+from wheelslim.packages.base import Edits
+from wheelslim.packing.builder import Builder
+from wheelslim.packing.model import Order, Output
+from wheelslim.plan.model import LibraryPlan, Plan
+from wheelslim.plan.planner import leaving_alone
+
+_LIBRARY_GROWS = "it is already compressed better than its edit would be"
+_PACKAGE_GROWS = "editing it would make the zipped wheel larger"
+
+
+def make_output(order: Order, builder: Builder) -> Output:
+    """Build and pack. Where that grows, encode less, and failing that, leave libraries alone."""
+
+    def attempt(plan: Plan, lightly: Collection[str] = ()) -> Output:
+        return _pack(order._replace(plan=plan), builder, lightly)
+
+    output, lightly = attempt(order.plan), set[str]()
+    if grown := [library for library, growth in _growth(output).items() if growth > 0]:
+        # Re-encoded slices can zip worse, which need not cost the other savings.
+        light = attempt(output.plan, {library.name for library in grown})
+        shrunk = {library.name for library, growth in _growth(light).items() if growth <= 0}
+        lightly = {library.name for library in grown} & shrunk
+        # One that is to lose GPUs is edited all the same, if the others make up for it.
+        hopeless = [g for g in grown if g.name not in shrunk and not light.plan.narrows(g.options)]
+        output = attempt(_without_edits(light.plan, hopeless, _LIBRARY_GROWS), lightly)
+    while output.package.size > output.source.size and (blamed := _to_blame(output)):
+        output = attempt(_without_edits(output.plan, blamed, _PACKAGE_GROWS), lightly)
+    return output
+
+
+def _pack(order: Order, builder: Builder, lightly: Collection[str]) -> Output:
+    build = builder.build(order.plan, order.members, lightly)
+    inventory, removed = build.plan.inventory, build.plan.removals.names
+    contents = {name: new.content for plan, new in build.rewritten.items() for name in plan.names}
+    edits = Edits(
+        order.members,
+        {name: content for name, content in contents.items() if name not in removed},
+        removed & order.members,
+        frozenset(name for library in inventory.libraries for name in library.names),
+        inventory.digests,
+        build.plan.slimming.effort,
+    )
+    return Output(build, order.destination.pack(edits, builder.workspace))
+
+
+def _growth(output: Output) -> dict[LibraryPlan, int]:
+    """How many more bytes each edited library takes in the package, with all its copies."""
+    before, after = output.source.files, output.package.stored_sizes
+    return {
+        plan: sum(after[name] - before[name].stored_size for name in plan.names if name in after)
+        for plan in output.build.rewritten
+    }
+
+
+def _to_blame(output: Output) -> list[LibraryPlan]:
+    """The libraries whose edits have to go, in a package that grew."""
+    growth = _growth(output)
+    # Zeros in the place of dropped code can push repeats out of each other's reach in deflate.
+    if sum(growth.values()) > 0:
+        return [library for library in growth if growth[library] > 0]
+    return [] if output.package.may_grow else list(growth)
+
+
+def _without_edits(plan: Plan, libraries: Iterable[LibraryPlan], why: str) -> Plan:
+    reason = LeftAlone(Cause.NO_GAIN, why)
+    return leaving_alone(plan, {name: reason for library in libraries for name in library.names})

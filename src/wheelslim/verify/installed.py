@@ -1,0 +1,123 @@
+"""Prove new installed files against the old ones, which are still in their places."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from wheelslim.errors import VerificationError, in_member
+from wheelslim.options.model import Options
+from wheelslim.reports.repair import Verification
+from wheelslim.support.spans import Span
+from wheelslim.support.workers import Workers
+from wheelslim.verify.libraries import BINARY_STARTS, LibraryProof, LibraryVerifier
+from wheelslim.verify.request import (
+    FileKind,
+    Input,
+    LibraryEdit,
+    StagedFile,
+    Submission,
+    library_request,
+)
+from wheelslim.verify.same.records import Records
+from wheelslim.verify.same.removals import check_removal
+
+
+class InstalledVerifier:
+    """Verifies the units of one folder or library, in turn."""
+
+    def __init__(self, source: Input, options: Options) -> None:
+        self._source, self._root, self._slimming = source, source.location, options.slimming
+        self._is_dry_run = options.output.dry_run
+        is_edited = options.output.in_place and not self._is_dry_run
+        self._records = Records(source) if is_edited else None
+        self._rehearsed: set[str] = set()  # in a dry run, whose old files no longer count
+
+    def verify(self, submission: Submission, workers: Workers) -> Verification:
+        """Raise `VerificationError` unless each file is one that the options allow."""
+        new = {
+            name: file
+            for file in submission.of_kind(FileKind.LIBRARY)
+            for name in self._names(file)
+        }
+        edits, edited = {}, 0
+        for name in sorted({*new, *submission.claims.examined}):
+            old, request = (
+                self._read(name),
+                library_request(self._slimming, submission.claims, name),
+            )
+            after = new[name].data if name in new else old
+            is_edited = name in new and not after.equals(old)
+            if is_edited or name in submission.claims.examined:
+                key = old.digest(), after.digest() if is_edited else b"", request
+                edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
+        for file in submission.of_kind(FileKind.REMOVAL):
+            self._check_removal(file.path.relative_to(self._root).as_posix(), submission)
+        if not self._is_dry_run:
+            for name, file in new.items():
+                _check_attributes(self._root / name, file, is_in_place=bool(self._records))
+            for file in submission.of_kind(FileKind.RECORD):
+                _check_attributes(file.path, file, is_in_place=True)
+        if self._records:
+            self._records.check(submission.files)
+        others = self._neighbours({*new, *submission.claims.examined})
+        proofs = LibraryVerifier(workers).verify(list(edits.values()), lambda: others)
+        self._rehearsed.update(new if self._is_dry_run else ())
+        return Verification(0, edited, *LibraryProof.total(proofs))
+
+    def _names(self, file: StagedFile) -> list[str]:
+        """The members that a library replaces, or the one that it is a copy of."""
+        if len(self._source.members) == 1:
+            return list(self._source.members)
+        return [path.relative_to(self._root).as_posix() for path in (file.path, *file.links)]
+
+    def _read(self, name: str) -> Span:
+        return Span.of_file(self._root / name)
+
+    def _check_removal(self, name: str, submission: Submission) -> None:
+        if self._slimming.excludes(name) or not self._slimming.removes(name):
+            with in_member(name):
+                request = library_request(self._slimming, submission.claims, name)
+                check_removal(self._read(name).read(), request)
+
+    def _neighbours(self, unit: set[str]) -> Iterator[Span]:
+        """The other files that may hold fatbins, as they are now."""
+        for name in self._source.members:
+            is_gone = self._slimming.removes(name) and not self._slimming.excludes(name)
+            if (
+                name in unit
+                or name in self._rehearsed
+                or is_gone
+                or (self._root / name).is_symlink()
+            ):
+                continue
+            if self._read(name).peek(0, 4).startswith(BINARY_STARTS):
+                yield self._read(name)
+
+
+def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:
+    """A copy keeps the mode. A replacement keeps everything, and is given only the old names."""
+    assert new.temporary
+    before, after = _attributes(old), _attributes(new.temporary)
+    for name in before if is_in_place else ["mode"]:
+        if before[name] != after[name]:
+            raise VerificationError(f"its {name} changed", member=str(new.path))
+    if not all(map(old.samefile, new.links)):
+        raise VerificationError("it would be linked to another file", member=str(new.path))
+
+
+def _attributes(path: Path) -> dict[str, object]:
+    status, extended = path.stat(), {}
+    if sys.platform == "linux":
+        with suppress(OSError):  # not every file system has them
+            extended = {name: os.getxattr(path, name) for name in os.listxattr(path)}
+    return {
+        "mode": stat.S_IMODE(status.st_mode),
+        "owner": (status.st_uid, status.st_gid),
+        "time": status.st_mtime_ns,
+        "ACL or attributes": extended,
+    }

@@ -1,0 +1,17 @@
+"""Hand the verifier wheels that no writer made."""
+
+from wheelslim.options.table import parse_options
+from wheelslim.support.spans import Span
+from wheelslim.support.workspace import Invocation, open_workspace
+from wheelslim.verify.request import Claims, FileKind, Input, StagedFile, Submission
+from wheelslim.verify.verifier import Verifier
+
+
+def verify_wheel(old, new, claims=None, unpacked=None, name=None, **options):
+    """The proof of the wheel at `new`, under its own name or `name`."""
+    file = StagedFile(new.with_name(name or new.name), FileKind.WHEEL, new)
+    submission = Submission(
+        Input(old, old, (), Span.of_file(old), unpacked or {}), claims or Claims(), [file]
+    )
+    with open_workspace(Invocation(), jobs=4) as workspace:
+        return Verifier(parse_options(options)).verify([submission], workspace).proofs[0]
