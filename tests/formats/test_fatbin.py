@@ -12,7 +12,7 @@ from support.synthetic import fatbin_of, patched
 from wheelslim.errors import MalformedError
 from wheelslim.formats import scan
 from wheelslim.formats.cuda import fatbin
-from wheelslim.formats.cuda.writer import FatbinWriter
+from wheelslim.formats.cuda.fatbin import FatbinWriter
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
 from wheelslim.packing.encoder import encoding_for

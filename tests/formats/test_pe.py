@@ -11,8 +11,8 @@ from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
 from wheelslim.formats.pe import tables as pe_dwarf
-from wheelslim.formats.pe import writer as pe_writer
-from wheelslim.formats.pe.writer import checksum
+from wheelslim.formats.pe import tables as pe_writer
+from wheelslim.formats.pe.tables import checksum
 from wheelslim.support.spans import Span
 
 DLL = fixture("windows.dll")

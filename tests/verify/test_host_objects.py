@@ -6,7 +6,7 @@ from support.synthetic import fatbin_of
 
 from wheelslim import VerificationError
 from wheelslim.formats import ar as archive
-from wheelslim.formats.elf import object_file as elf_object
+from wheelslim.formats.elf import unlinked as elf_object
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

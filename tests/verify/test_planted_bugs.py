@@ -13,7 +13,7 @@ from wheelslim import VerificationError
 from wheelslim.coverage import device_code
 from wheelslim.formats import codecs
 from wheelslim.formats.cuda import cubin, fatbin, recode
-from wheelslim.formats.cuda import writer as fatbin_writer
+from wheelslim.formats.cuda import fatbin as fatbin_writer
 from wheelslim.gpus import selection
 from wheelslim.packages.wheel import identity
 

@@ -1,4 +1,8 @@
-"""The kernels in a slice, and their names as people wrote them."""
+"""The kernels in a slice: their sizes, their names as people wrote them, and which are stubs.
+
+A stub is a kernel that `#if __CUDA_ARCH__` has left with no body. It may print, assert or trap,
+but touches no memory.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,8 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Slice
-from wheelslim.formats.cuda import cubin, stubs
-from wheelslim.formats.elf.tables import SHT_SYMTAB, Tables, string_at
+from wheelslim.formats.cuda import cubin
+from wheelslim.formats.elf.tables import SHT_DYNSYM, SHT_SYMTAB, Tables, string_at
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import Target
 
@@ -24,12 +28,24 @@ elif sys.platform == "win32" and platform.machine() == "ARM64":
 else:
     from pycxxfilt import demangle as _demangle
 
-_FUNCTION, _CUDA_ENTRY, _DYNSYM = 2, 0x10, 11
+_FUNCTION, _CUDA_ENTRY = 2, 0x10
 _PTX_ENTRY = re.compile(rb"\.entry\s+([\w$]+)")
 _BRACKET = re.compile(r"[<>()]|[^<>()]+")
 # CUB and Thrust spell the version and targets of each build into an inline namespace.
 _ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V|CUB|THRUST)_\d\w*::")
 _LONGEST_NAME = 2**16
+_FIRST_WITH_WIDE_INSTRUCTIONS = 70
+# The low nine bits of LD, LDG, LDS, ST, STG, STS, ATOM, ATOMS, RED, ATOMG and LDGSTS.
+_MEMORY_OPCODES = frozenset(
+    {0x180, 0x181, 0x184, 0x185, 0x186, 0x188, 0x18A, 0x18C, 0x18E, 0x1A8, 0x1AE}
+)
+# Textures and tensor copies have opcodes of their own, but never fit in this many bytes.
+_LARGEST_STUB = 1024
+_SIZE_OF_EMPTY, _SIZE_OF_WORKING = 64, 512  # for instruction sets that are not decoded
+_PTX_WORK = re.compile(
+    rb"\s(?:(?:ldu?|st)\.(?!param|local|const)|(?:atom|red|cp|tex|tld4|suld|sust|sured|multimem)\."
+    rb"|call(?:\.uni)?\s+(?:\([^)]*\),\s*)?(?!vprintf|__assertfail)[\w%$])"
+)
 
 
 class KernelCode(NamedTuple):
@@ -64,14 +80,14 @@ def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
         # Inline assembly has braces of its own, so the last one ends the kernel.
         end = ptx.rfind(b"\n}", start, limit)
         if end >= 0 and ptx.find(b"{", start, end) >= 0:
-            found[name] = KernelCode(end + 2 - start, stubs.ptx_works(ptx, start, end))
+            found[name] = KernelCode(end + 2 - start, bool(_PTX_WORK.search(ptx, start, end)))
     return found
 
 
 def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[bytes, KernelCode]:
     amd, found = target.vendor == AMD, {}
     for index, table in enumerate(tables.sections):
-        if table.type != (_DYNSYM if amd else SHT_SYMTAB):
+        if table.type != (SHT_DYNSYM if amd else SHT_SYMTAB):
             continue
         strings = tables.content(table.link)
         for symbol in tables.symbols(index):
@@ -81,7 +97,7 @@ def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[by
                 section = tables.sections[symbol.section]
                 start = section.offset + (symbol.value - section.address if amd else 0)
                 size = symbol.size if amd else section.size
-                works = stubs.machine_code_works(target, content[start : start + size])
+                works = _machine_code_works(target, content[start : start + size])
                 found[string_at(strings, symbol.name)] = KernelCode(size, works)
     return found
 
@@ -117,3 +133,14 @@ def template_of(name: str) -> str:
         elif not depth:
             outside.append(token)
     return without_build_namespaces("".join(outside)).removeprefix("void ").strip() or name
+
+
+def _machine_code_works(target: Target, code: memoryview) -> bool | None:
+    """Whether a kernel's machine code does any work, or None if that is not known."""
+    if target.vendor == AMD or target.number < _FIRST_WITH_WIDE_INSTRUCTIONS:
+        known = not _SIZE_OF_EMPTY < len(code) <= _SIZE_OF_WORKING
+        return len(code) > _SIZE_OF_EMPTY if known else None
+    opcodes = code[: len(code) // 16 * 16].cast("H")[::8]
+    if any(opcode & 0x1FF in _MEMORY_OPCODES for opcode in opcodes):
+        return True
+    return False if len(code) <= _LARGEST_STUB else None

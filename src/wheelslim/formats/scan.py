@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, ContainerWriter
 from wheelslim.formats.cuda import fatbin
-from wheelslim.formats.cuda.writer import FatbinWriter
 from wheelslim.formats.hip import bundle
-from wheelslim.formats.hip.bundle import Bundle
-from wheelslim.formats.hip.writer import BundleWriter
 from wheelslim.support.spans import Span
 
 _SMALLEST_SLICE = 256
@@ -65,4 +62,5 @@ def search_bundles(data: Span) -> Iterator[Container]:
 
 def writer_for(container: Container) -> ContainerWriter:
     """The writer that can encode this container's slices."""
-    return BundleWriter(container) if isinstance(container, Bundle) else FatbinWriter()
+    is_bundle = isinstance(container, bundle.Bundle)
+    return bundle.BundleWriter(container) if is_bundle else fatbin.FatbinWriter()

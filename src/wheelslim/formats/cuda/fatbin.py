@@ -1,4 +1,4 @@
-"""NVIDIA's fatbin container."""
+"""Read and write NVIDIA's fatbin container."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError
 from wheelslim.formats import codecs
 from wheelslim.formats.codecs import Codec
-from wheelslim.formats.containers import LTO_IR, Container, Slice
-from wheelslim.formats.cuda import cubin
+from wheelslim.formats.containers import (
+    LTO_IR,
+    Container,
+    ContainerWriter,
+    Encoded,
+    Encoding,
+    Slice,
+)
+from wheelslim.formats.cuda import cubin, recode
+from wheelslim.formats.zipped import zipped_size
 from wheelslim.gpus import drivers
 from wheelslim.gpus.table import CAPABILITIES, NVIDIA
 from wheelslim.gpus.targets import Target
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
 HEADER = struct.Struct("<8sQ")
@@ -32,6 +40,7 @@ _KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_A | _S
 _PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
 _INERT_PROBE_LIMIT = 16 * 2**10
 _TOOLKIT_PROBE_LIMIT = 32 * 2**20
+_SMALL_FATBIN = 512 * 2**10
 
 
 class SliceFields(NamedTuple):
@@ -169,3 +178,75 @@ def _is_inert(slice_: Slice) -> bool:
 def is_plausible(fatbin: Fatbin) -> bool:
     """The stricter test for a fatbin that no section name or wrapper vouches for."""
     return all(slice_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)
+
+
+class FatbinWriter(ContainerWriter):
+    """Encodes each slice by itself, and strings them together."""
+
+    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
+        (slice_,) = batch
+        unchanged = _as_it_is(slice_)
+        if slice_.opaque:
+            return Encoded(unchanged, slice_.codec)
+        if encoding is None:
+            decode(slice_)
+            return Encoded(unchanged, slice_.codec)
+        stripped = recode.strip(slice_, decode(slice_), encoding)
+        choice = recode.choose(slice_, stripped, encoding)
+        if choice.payload is None:
+            return Encoded(
+                unchanged, slice_.codec, debug_kept=stripped.debug, zstd_saving=choice.zstd_saving
+            )
+        header = _header(slice_.header, choice.codec, len(choice.payload), len(stripped.content))
+        return Encoded(
+            (header, choice.payload, bytes(-len(choice.payload) % 8)),
+            choice.codec,
+            debug_removed=stripped.debug if stripped.changed else 0,
+            debug_share=stripped.share,
+            debug_kept=0 if stripped.changed else stripped.debug,
+            zstd_saving=choice.zstd_saving,
+        )
+
+    def origin(self, batch: Sequence[Slice]) -> Span | None:
+        (slice_,) = batch
+        return None if slice_.opaque else _as_it_is(slice_)[0]
+
+    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
+        # Small raw slices deflate against their siblings, which judging each alone misses.
+        spared = [
+            replace(new, pieces=_as_it_is(slice_), codec="raw")
+            if slice_.codec == "raw" and not new.debug_removed
+            else new
+            for slice_, new in zip(kept, encoded, strict=True)
+        ]
+        if total_size(_body(encoded)) < total_size(_body(spared)) <= _SMALL_FATBIN:
+            return min(spared, encoded, key=_zipped_size)
+        return encoded
+
+    def assemble(self, encoded: Sequence[Encoded]) -> list[Piece]:
+        body = _body(encoded)
+        return [HEADER.pack(MAGIC, total_size(body)), *body]
+
+
+def _header(original: bytes, codec: Codec, stored: int, content: int) -> bytes:
+    fields = slice_fields(original)
+    fields = fields._replace(
+        stored_size=align_up(stored, 8),
+        compressed_size=0 if codec == "raw" else stored,
+        content_size=0 if codec == "raw" else content,
+        flags=fields.flags & ~CODEC_MASK | CODEC_FLAGS[codec],
+    )
+    return SLICE.pack(*fields) + original[SLICE.size :]
+
+
+def _body(encoded: Iterable[Encoded]) -> list[Piece]:
+    return [piece for slice_ in encoded for piece in slice_.pieces]
+
+
+def _zipped_size(encoded: Iterable[Encoded]) -> int:
+    return zipped_size(b"".join(stream(_body(encoded))))
+
+
+def _as_it_is(slice_: Slice) -> tuple[Span]:
+    payload = slice_.payload
+    return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)

@@ -1,4 +1,4 @@
-"""Clang's offload bundles, which hold the code of ROCm wheels: plain, or CCOB 1 to 3."""
+"""Read and write Clang's offload bundles, which hold ROCm's code: plain, or CCOB 1 to 3."""
 
 from __future__ import annotations
 
@@ -13,10 +13,17 @@ import zstandard
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import codecs
-from wheelslim.formats.containers import HOST_ENTRY, Container, Slice
+from wheelslim.formats.containers import (
+    HOST_ENTRY,
+    Container,
+    ContainerWriter,
+    Encoded,
+    Encoding,
+    Slice,
+)
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import amd_target
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 COMPRESSED_MAGIC = b"CCOB"
@@ -29,6 +36,7 @@ SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("
 METHODS: tuple[codecs.Codec, ...] = ("zlib", "zstd")  # by their numbers
 _ZLIB_STEP = 2**14  # inflates to 17 MB at most
 _PAGE = 4096
+_STRONGEST_ZLIB = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +113,7 @@ def digest_of(plain: bytes) -> bytes:
 
 
 def _decompress(data: Span) -> tuple[int, bytes]:
-    """The compressed bundle's own size, and the plain bundle inside it."""
+    """The compressed bundle's size, and the plain bundle inside it."""
     _, version, method = data.unpack(PREFIX)
     if version not in SIZES or method >= len(METHODS):
         raise MalformedError(
@@ -155,3 +163,65 @@ def _frame_size(data: Span) -> int:
         position += 3 + (1 if is_run else block >> 3)
         if block & 1:
             return position + 4 * checksum
+
+
+class BundleWriter(ContainerWriter):
+    """Lays out the kept entries as one batch, in the form that the bundle came in."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
+        codec = self._bundle.codec
+        unchanged = Encoded((self._bundle.span,), codec)
+        whole = len(batch) == len(self._bundle.slices)
+        if whole and (not self._bundle.version or not encoding or encoding.only_changed):
+            return unchanged
+        pieces = self._lay_out(batch)
+        if not self._bundle.version:
+            return Encoded(tuple(pieces), codec)
+        plain = b"".join(stream(pieces))
+        # The strongest level is the last resort when fewer entries still do not fit.
+        for level in (encoding.zstd_level if encoding else 9, 19):
+            packed = _compress(plain, self._bundle.version, codec, level)
+            if len(packed) < len(self._bundle.span):
+                return Encoded((packed,), codec)
+            if whole:
+                return unchanged
+        raise MalformedError(
+            "a bundle does not fit its place once edited", offset=self._bundle.span.offset
+        )
+
+    def origin(self, batch: Sequence[Slice]) -> Span | None:
+        return self._bundle.span if self._bundle.version else None
+
+    def _lay_out(self, kept: Sequence[Slice]) -> list[Piece]:
+        table = [HEADER.pack(MAGIC, len(kept))]
+        body: list[Piece] = []
+        position = HEADER.size + sum(ENTRY.size + len(slice_.header) for slice_ in kept)
+        base = 0 if self._bundle.version else self._bundle.span.offset
+        offsets = [slice_.payload.offset - base for slice_ in self._bundle.slices]
+        alignment = min([Bundle.alignment] + [offset & -offset for offset in offsets if offset])
+        for slice_, payload in zip(kept, self._bundle.payloads(kept), strict=True):
+            start = align_up(position, alignment)
+            table.append(ENTRY.pack(start, len(payload), len(slice_.header)) + slice_.header)
+            body += [bytes(start - position), payload]
+            position = start + len(payload)
+        return [*table, *body]
+
+    def assemble(self, encoded: Sequence[Encoded]) -> list[Piece]:
+        pieces = list(encoded[0].pieces)
+        if total_size(pieces) > len(self._bundle.span):
+            raise MalformedError("a bundle's entries overlap", offset=self._bundle.span.offset)
+        return pieces
+
+
+def _compress(plain: bytes, version: int, codec: codecs.Codec, level: int) -> bytes:
+    """The method is kept, since a runtime may have been built with only that one."""
+    if codec == "zlib":
+        frame = codecs.encode_zlib(plain, min(level, _STRONGEST_ZLIB))
+    else:
+        frame = codecs.encode_zstd(plain, level, whole_window=True)
+    total = [PREFIX.size + SIZES[version].size + len(frame)] if version > 1 else []
+    sizes = SIZES[version].pack(*total, len(plain), digest_of(plain))
+    return PREFIX.pack(COMPRESSED_MAGIC, version, METHODS.index(codec)) + sizes + frame

@@ -29,8 +29,8 @@ from wheelslim.formats.pe.tables import (
     PeTables,
     Section,
     dwarf_sections,
+    write_pe,
 )
-from wheelslim.formats.pe.writer import write_pe
 from wheelslim.formats.references import pins
 from wheelslim.formats.references.model import Loaded, Machine, Program
 from wheelslim.support.spans import Span, align_up, gaps
