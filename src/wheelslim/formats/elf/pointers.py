@@ -181,14 +181,12 @@ class Pointers:
             if index in indices and row.type in (SHT_NOTE, SHT_DYNAMIC)
         )
         if windows and windows not in self._searched:
-            self._searched[windows] = self._program.machine == "other" or self._uses(
-                sorted(windows)
-            )
+            self._searched[windows] = self._may_use(sorted(windows))
         return self._searched.get(windows, False)
 
-    def _uses(self, windows: Sequence[Range]) -> bool:
-        from wheelslim.formats.references.search import find_references
-
+    def _may_use(self, windows: Sequence[Range]) -> bool:
+        if self._program.machine == "other":
+            return True
         sought = Sought([start for start, _ in windows], windows, windows)
-        used = {*self._others.values(), *find_references(self._program, sought)}
+        used = {*self._others.values(), *pins.find_references(self._program, sought)}
         return any(start <= address < end for start, end in windows for address in used)

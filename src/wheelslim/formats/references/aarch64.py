@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wheelslim.formats.references.model import Loaded, Program, Sought
-from wheelslim.formats.references.ranges import Numbers, Windows, words
+from wheelslim.formats.references.search import Numbers, Windows, words
 
 _PAGE = 4096
 # Compilers reach several objects from one "section anchor", which lies this far around them.

@@ -56,12 +56,23 @@ def pinned_addresses(
     starts = sorted(start for section in sections for start in section.starts)
     if program.machine == "other" or not starts:
         return set(starts)
-    from wheelslim.formats.references.search import find_references
-
     near = [window for section in sections for window in _windows(section)]
     within = [(section.address, section.end + 1) for section in sections]
     used = {*pointers, *find_references(program, Sought(starts, near, within))}
     return {address for section in sections for address in _pins(section, used)}
+
+
+def find_references(program: Program, sought: Sought) -> set[int]:
+    """The sought addresses that the program uses. Its machine must be one that can be searched."""
+    # NumPy and Capstone are slow to import, and only a library with device code needs them.
+    from wheelslim.formats.references import aarch64, search, x86
+
+    found = set((x86 if program.machine == "x86-64" else aarch64).search(program, sought))
+    for section in program.constants:
+        found.update(search.plain_addresses(section, sought))
+    for section in program.offset_tables:
+        found.update(search.table_entries(section, sought))
+    return found
 
 
 def _windows(section: DeviceSection) -> Iterator[Range]:

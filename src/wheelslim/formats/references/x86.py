@@ -13,7 +13,7 @@ import capstone
 import numpy as np
 
 from wheelslim.formats.references.model import Loaded, Program, Sought
-from wheelslim.formats.references.ranges import Windows, words
+from wheelslim.formats.references.search import Windows, words
 
 _LONGEST_IMMEDIATE, _LONGEST_INSTRUCTION = 4, 15
 _HEADER_SIZE = 16
