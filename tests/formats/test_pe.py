@@ -10,8 +10,7 @@ from support.synthetic import code, patched
 from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
-from wheelslim.formats.pe import tables as pe_dwarf
-from wheelslim.formats.pe import tables as pe_writer
+from wheelslim.formats.pe import tables as pe_tables
 from wheelslim.formats.pe.tables import checksum
 from wheelslim.support.spans import Span
 
@@ -143,9 +142,9 @@ def test_the_file_that_a_debug_link_names_stays(slim):
 
 
 BUGS = {
-    "a symbol lies in a section that does not exist": (pe_writer, "_symbols", lambda *given: ()),
-    "does not end with its last section": (pe_writer, "_IMAGE_SIZE", 64),
-    "COFF symbols changed|is gone": (pe_dwarf, "_used_addresses", lambda tables: ()),
+    "a symbol lies in a section that does not exist": (pe_tables, "_symbols", lambda *given: ()),
+    "does not end with its last section": (pe_tables, "_IMAGE_SIZE", 64),
+    "COFF symbols changed|is gone": (pe_tables, "_used_addresses", lambda tables: ()),
 }
 
 

@@ -13,7 +13,6 @@ from wheelslim import VerificationError
 from wheelslim.coverage import device_code
 from wheelslim.formats import codecs
 from wheelslim.formats.cuda import cubin, fatbin, recode
-from wheelslim.formats.cuda import fatbin as fatbin_writer
 from wheelslim.gpus import selection
 from wheelslim.packages.wheel import identity
 
@@ -40,11 +39,11 @@ def fails(slim, monkeypatch):
 
 
 def test_every_slice_is_labelled_sm_75(fails):
-    def header(*given, real=fatbin_writer._header):
+    def header(*given, real=fatbin._header):
         return patched(real(*given), 28, bytes([75]))
 
     library = make_library([make_fatbin([make_slice("sm_80", TEXT, "lz4")])])
-    fails(library, (fatbin_writer, "_header", header), "sm_75 slice has a header", min_driver=550)
+    fails(library, (fatbin, "_header", header), "sm_75 slice has a header", min_driver=550)
 
 
 @pytest.mark.parametrize("name", [".nv.info", ".debug_frame", ".nv_debug.shared"])

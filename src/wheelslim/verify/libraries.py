@@ -11,18 +11,21 @@ from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.gpus import Gpu, Target
-from wheelslim.verify.read.ar import ARCHIVE_START
-from wheelslim.verify.read.containers import Container, Slice
-from wheelslim.verify.read.fatbins import search_fatbins
-from wheelslim.verify.read.layout import Layout, Site, edited_strays, follow, read_layout
-from wheelslim.verify.read.library import read_image
+from wheelslim.verify.read.containers import Container, Slice, search_fatbins
+from wheelslim.verify.read.library import (
+    Layout,
+    Site,
+    edited_strays,
+    follow,
+    read_image,
+    read_layout,
+)
+from wheelslim.verify.read.objects import ARCHIVE_START
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.verify.same.content import Definitions, definitions
-from wheelslim.verify.same.drivers import DriverRule
+from wheelslim.verify.same.content import Definitions, Likeness, compare_cubins, definitions
 from wheelslim.verify.same.host_code import verify_host
 from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
-from wheelslim.verify.same.slices import Comparison, Contents, comparisons, pair_slices
-from wheelslim.verify.same.twins import Likeness, compare_cubins
+from wheelslim.verify.same.slices import Comparison, Contents, DriverRule, comparisons, pair_slices
 
 STAGE = "verify"
 # How libraries, programs and files of fatbins start.

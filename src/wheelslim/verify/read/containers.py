@@ -1,19 +1,52 @@
-"""A fatbin or a HIP bundle, and its slices, as the verifier reads them."""
+"""The verifier's reader of CUDA fatbins, and of HIP bundles, plain or compressed (CCOB)."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+import math
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import zstandard
 
 from wheelslim.errors import MalformedError
+from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.support import lz4_block
 from wheelslim.support.limits import MAX_SLICE_BYTES
 from wheelslim.support.spans import Span
-from wheelslim.verify.gpus import Target
+from wheelslim.verify.gpus import Target, amd_target
 
 Codec = Literal["raw", "lz4", "zstd"]
+
+_FATBIN_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # magic, version, header size
+_FATBIN_HEADER_SIZE = 16
+_SLICE = struct.Struct("<H2xIQI4xHHI8xQQQ")
+_USUAL_FORMAT = b"\x01\x01"  # at offset 2 of every slice that NVIDIA's tools write
+
+_PTX, _CUBIN, _LTO_IR = 1, 2, 8
+_CODEC_BITS, _SUFFIX_BITS = 0x2000 | 0x8000, 0x100000 | 0x200000
+_CODECS: dict[int, Codec] = {0: "raw", 0x2000: "lz4", 0x8000: "zstd"}
+_SUFFIXES = {0: "", 0x100000: "a", 0x200000: "f"}
+_PLAIN_BITS = 0x1000053  # Blackwell's mark, Windows, Linux, debug, 64-bit
+_EMPTIED_ZEROS = 256  # that follow the bare header of a fatbin which was emptied in place
+
+_BUNDLE, _CCOB = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
+_COUNT, _ENTRY = struct.Struct("<24xQ"), struct.Struct("<3Q")
+_FORM = struct.Struct("<4xHH")  # version, method
+# By version: the size of the whole (not in version 1), the plain size, and the start of its MD5.
+_CCOB_HEADERS = {
+    1: struct.Struct("<8xI8s"),
+    2: struct.Struct("<8x2I8s"),
+    3: struct.Struct("<8x2Q8s"),
+}
+_ZLIB, _ZSTD = 0, 1
+_PAGE = 4096
+_STEP = 2**15  # of compressed bytes, so that a wrong size is noticed before memory runs out
+_DEVICE_ENTRY = re.compile(rb"hip(?:v4)?-amdgcn-amd-amdhsa-+([!-~]+)")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -79,3 +112,153 @@ class Container:
     alignment: int  # of the address that it may be moved to
     form: tuple[int, ...] = ()  # a compressed bundle's version and method, which must stay
     entry_alignment: int = 1  # that all of a bundle's entries have
+
+
+def read_container(data: Span) -> Container:
+    """Read the fatbin or the bundle that `data` starts with."""
+    return read_bundle(data) if starts_bundle(data) else read_fatbin(data)
+
+
+def read_fatbin(data: Span) -> Container:
+    """Read the fatbin that `data` starts with."""
+    header = data.read(0, _FATBIN_HEADER_SIZE)
+    if not header.startswith(_FATBIN_START):
+        raise MalformedError("no fatbin starts here", offset=data.offset)
+    span = data.part(0, _FATBIN_HEADER_SIZE + int.from_bytes(header[8:], "little"))
+    slices, position = [], _FATBIN_HEADER_SIZE
+    while position < len(span):
+        slice_, length = _read_slice(span.part(position))
+        slices.append(slice_)
+        position += length
+    return Container(NVIDIA, span, tuple(slices), alignment=8)
+
+
+def _read_slice(data: Span) -> tuple[Slice, int]:
+    """The slice that `data` starts with, and how many bytes it takes."""
+    header = data.peek(0, 512)
+    if len(header) < _SLICE.size:
+        raise MalformedError("a slice is cut short", offset=data.offset)
+    kind, header_size, room, packed, minor, major, number, flags, key, size = _SLICE.unpack_from(
+        header
+    )
+    if header_size < _SLICE.size:
+        raise MalformedError("a slice's header is cut short", offset=data.offset)
+    payload, length = data.part(header_size, room), header_size + room
+    header = header[:header_size] if header_size <= len(header) else data.read(0, header_size)
+    codec, suffix = _CODECS.get(flags & _CODEC_BITS), _SUFFIXES.get(flags & _SUFFIX_BITS)
+    is_code = kind in (_PTX, _CUBIN) and number > 0
+    target = Target(NVIDIA, number, kind == _PTX, suffix or "") if is_code else None
+    odd = key or flags & ~(_PLAIN_BITS | _CODEC_BITS | _SUFFIX_BITS) or header_size % 8 or room % 8
+    if odd or not codec or suffix is None or not is_code or number not in CAPABILITIES:
+        unknown = Slice(target, False, header, payload, room, holds_no_gpu_code=kind == _LTO_IR)
+        return unknown, length
+    if codec == "raw":
+        size = room
+    elif packed:
+        payload = payload.part(0, packed)
+    else:
+        raise MalformedError("a compressed slice gives no size", offset=data.offset)
+    # All but the three sizes and the codec's flag.
+    other_flags = struct.pack("<Q", flags & ~_CODEC_BITS)
+    identity = header[:8] + header[20:40] + other_flags + header[48:56] + header[64:]
+    return Slice(target, True, identity, payload, size, codec, (major, minor)), length
+
+
+def search_fatbins(data: Span) -> Iterator[Container]:
+    """Find the fatbins among other bytes."""
+    free_from = 0
+    for position in data.find_all(_FATBIN_START):
+        if position < free_from:
+            continue
+        try:
+            fatbin = read_fatbin(data.part(position))
+        except MalformedError:
+            continue
+        free_from = position + len(fatbin.span)
+        if fatbin.slices:
+            believable = all(slice_.identity[2:4] == _USUAL_FORMAT for slice_ in fatbin.slices)
+        else:
+            believable = data.peek(free_from, _EMPTIED_ZEROS).count(0) == _EMPTIED_ZEROS
+        if believable:
+            yield fatbin
+
+
+def starts_bundle(data: Span) -> bool:
+    """Whether `data` starts like a bundle."""
+    return data.peek(0, len(_BUNDLE)).startswith((_BUNDLE, _CCOB))
+
+
+def read_bundle(data: Span) -> Container:
+    """Read the bundle that `data` starts with."""
+    if data.peek(0, len(_CCOB)) != _CCOB:
+        return _read_plain_bundle(data)
+    plain, length = _unpack(data)
+    inner, span = _read_plain_bundle(Span.of_bytes(plain)), data.part(0, length)
+    view, source = memoryview(plain), _Unpacking(span)
+    slices = tuple(
+        replace(
+            entry,
+            stored=Span(source, entry.stored.offset, entry.size),
+            packed_digest=hashlib.sha256(view[entry.stored.offset :][: entry.size]).digest(),
+        )
+        for entry in inner.slices
+    )
+    return replace(inner, span=span, slices=slices, form=data.unpack(_FORM))
+
+
+@dataclass(frozen=True)
+class _Unpacking:
+    """A compressed bundle's plain bytes, made again for each read so that none are held."""
+
+    bundle: Span
+
+    def read(self, offset: int, size: int) -> bytes:
+        plain, _ = _unpack(self.bundle)
+        return plain[offset : offset + size]
+
+
+def _read_plain_bundle(data: Span) -> Container:
+    if data.peek(0, len(_BUNDLE)) != _BUNDLE:
+        raise MalformedError("no bundle starts here", offset=data.offset)
+    (count,) = data.unpack(_COUNT)
+    slices, position, end, alignment = [], _COUNT.size, 0, _PAGE
+    for _ in range(count):
+        offset, size, id_size = data.unpack(_ENTRY, position)
+        entry_id = data.read(position + _ENTRY.size, id_size)
+        position += _ENTRY.size + id_size
+        end, alignment = max(end, offset + size), math.gcd(alignment, offset)
+        match = _DEVICE_ENTRY.fullmatch(entry_id)
+        target = amd_target(match[1].decode()) if match else None
+        stored, is_host = data.part(offset, size), entry_id.startswith(b"host-")
+        slices.append(
+            Slice(target, bool(target), entry_id, stored, size, holds_no_gpu_code=is_host)
+        )
+    span = data.part(0, max(end, position))
+    return Container(AMD, span, tuple(slices), _PAGE, entry_alignment=alignment)
+
+
+def _unpack(data: Span) -> tuple[bytes, int]:
+    """The plain bundle inside a compressed one, and how many bytes the compressed one takes."""
+    version, method = data.unpack(_FORM)
+    if version not in _CCOB_HEADERS or method not in (_ZLIB, _ZSTD):
+        raise MalformedError("a compressed bundle has an unknown form", offset=data.offset)
+    header = _CCOB_HEADERS[version]
+    *total, size, digest = data.unpack(header)
+    data = data.part(0, *total)
+    zstd = zstandard.ZstdDecompressor(max_window_size=2**31)
+    decoder = zstd.decompressobj() if method == _ZSTD else zlib.decompressobj()
+    fault = MalformedError("a bundle does not decompress to what it claims", offset=data.offset)
+    parts, produced, position = [], 0, header.size
+    try:
+        while not decoder.eof:
+            chunk = data.peek(position, _STEP)
+            if not chunk or produced > min(size, MAX_SLICE_BYTES):
+                raise fault
+            parts.append(decoder.decompress(chunk))
+            produced, position = produced + len(parts[-1]), position + len(chunk)
+    except (zlib.error, zstandard.ZstdError) as error:
+        raise fault from error
+    plain = b"".join(parts)
+    if len(plain) != size or hashlib.md5(plain, usedforsecurity=False).digest()[:8] != digest:
+        raise fault
+    return plain, len(data) if total else position - len(decoder.unused_data)

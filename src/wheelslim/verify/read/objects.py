@@ -1,11 +1,12 @@
-"""Read 64-bit little-endian ELF objects, and show one or an archive of them as an `Image`.
+"""Read static archives and 64-bit little-endian ELF objects, and show them as an `Image`.
 
-Nothing in them has an address yet. Each section gets one from its member's number and its own, so
-that it is the same before and after an edit.
+Nothing in them has an address yet. Each section gets one from its member's number and its index,
+so that it is the same before and after an edit.
 """
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,10 +14,13 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.support.spans import Span, gaps
-from wheelslim.verify.read.ar import ARCHIVE_START, ArchiveMember, read_archive
 from wheelslim.verify.read.elf import DEVICE_SECTIONS, WRAPPER_SECTIONS
 from wheelslim.verify.read.image import Image, Mapping, SectionView, wrapper_slots
 
+ARCHIVE_START = b"!<arch>\n"
+_MEMBER_HEADER = re.compile(rb"(?P<label>(?:#1/(?P<length>\d+))?.*)(?P<size>.{10})`\n", re.DOTALL)
+_MEMBER_HEADER_SIZE = 60
+_BSD_INDEX = re.compile(rb"__\.SYMDEF(_64)?( SORTED)?\0*")
 SYMBOLS, RELOCATIONS, _NO_BITS, _EXTENDED_NUMBERS = 2, 4, 8, 18  # types of section
 _OTHER_RELOCATIONS = (9, 20, 0x40000014)
 _HEADER = struct.Struct("<18xH20xQ8xH2xHH")
@@ -25,6 +29,49 @@ _SYMBOL, _RELOCATION = struct.Struct("<IBBHQQ"), struct.Struct("<QQq")
 _FIRST_RESERVED, _ESCAPE = 0xFF00, 0xFFFF
 _MEMBER_SPACING, _SECTION_SPACING = 2**96, 2**64
 _ABSOLUTE = {(62, 1), (183, 257), (21, 38)}  # machines, each with its relocation for a pointer
+
+
+class ArchiveMember(NamedTuple):
+    """A member, by what no edit may change, and its content."""
+
+    label: bytes  # its name, time, owner and mode, and the byte that pads it
+    data: Span
+    listing: tuple[object, ...] | None = None  # if it is the index: its content, free of offsets
+
+
+def read_archive(data: Span) -> list[ArchiveMember]:
+    """Read every member. An index comes to name members by their numbers."""
+    found: list[tuple[bytes, ArchiveMember]] = []
+    numbers, position = {}, len(ARCHIVE_START)
+    while position < len(data):
+        numbers[position] = len(found)
+        header = _MEMBER_HEADER.fullmatch(data.read(position, _MEMBER_HEADER_SIZE))
+        if not header:
+            raise MalformedError("no archive member starts here", offset=position)
+        whole = data.part(position + _MEMBER_HEADER_SIZE, int(header["size"]))
+        length = int(header["length"] or 0)
+        name = whole.read(0, length) or header["label"][:16].rstrip()
+        position += _MEMBER_HEADER_SIZE + len(whole)
+        label = header["label"] + name + data.peek(position, position % 2)
+        found.append((name, ArchiveMember(label, whole.part(length))))
+        position += position % 2
+    return [member._replace(listing=_index(name, member.data, numbers)) for name, member in found]
+
+
+def _index(name: bytes, data: Span, numbers: dict[int, int]) -> tuple[object, ...] | None:
+    bsd = _BSD_INDEX.fullmatch(name)
+    if not bsd and name not in (b"/", b"/SYM64/"):
+        return None
+    order, letter = "<" if bsd else ">", "Q" if b"64" in name else "I"
+    width = struct.calcsize(order + letter)
+    (first,) = struct.unpack(order + letter, data.read(0, width))
+    count = first // width if bsd else first
+    table = data.read(width, count * width)
+    words = struct.unpack(f"{order}{count}{letter}", table)
+    names, offsets = (words[::2], words[1::2]) if bsd else ((), words)
+    if not numbers.keys() >= set(offsets):
+        raise MalformedError("its index points between its members")
+    return first, names, [numbers[offset] for offset in offsets], data.read(width + len(table))
 
 
 class ObjectSection(NamedTuple):
@@ -141,7 +188,7 @@ def is_unlinked(data: Span) -> bool:
 
 
 def members_of(data: Span) -> list[ArchiveMember]:
-    """An archive's members. An object is its own only member."""
+    """An archive's members. An object counts as an archive of one."""
     return [ArchiveMember(b"", data)] if starts_object(data) else read_archive(data)
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from wheelslim.errors import VerificationError
 from wheelslim.support.spans import Span, gaps
-from wheelslim.verify.read.layout import read_container
+from wheelslim.verify.read.containers import read_container
 from wheelslim.verify.read.objects import (
     RELOCATIONS,
     SYMBOLS,
@@ -34,17 +34,13 @@ def verify_unlinked(old: Span, new: Span, strays: Ranges) -> None:
             raise VerificationError("its index names other members than it did")
         if (after.data.offset - start) % 8:
             raise VerificationError("a member lost its alignment", offset=start)
-        if before.listing or _are_equal(before.data, after.data):
+        if before.listing or before.data.equals(after.data):
             continue
         first, second = open_object(before.data), open_object(after.data)
         if not first or not second:
             raise VerificationError("a member changed that is no plain object", offset=start)
         _compare_sections(first, second, [stray for stray in strays if start <= stray[0] < end])
         _compare_references(first, second)
-
-
-def _are_equal(before: Span, after: Span) -> bool:
-    return len(before) == len(after) and before.equals(after)
 
 
 def _compare_sections(old: ObjectFile, new: ObjectFile, strays: Ranges) -> None:
@@ -117,7 +113,7 @@ def _compare_references(old: ObjectFile, new: ObjectFile) -> None:
     shifts, pinned = {}, _pinned_sections(old)
     for index in device_sections(old):
         before, after = old.content(index), new.content(index)
-        if _are_equal(before, after):
+        if before.equals(after):
             continue
         shift = _Shift(before, after)
         if index not in pinned:
@@ -126,10 +122,10 @@ def _compare_references(old: ObjectFile, new: ObjectFile) -> None:
             raise VerificationError(f"{old.names[index]} shrank or moved, though code points at it")
     for was, now in zip(old.symbols, new.symbols, strict=True):
         same = was == now
-        if (own := shifts.get(was.section)) and was.identity == now.identity:
+        if (marked := shifts.get(was.section)) and was.identity == now.identity:
             ends = was.value + was.size, now.value + now.size
-            same = own.follows(was.value, now.value) or was.value == now.value == was.size == 0
-            same &= own.follows(*ends, is_end=True) if was.size else not now.size
+            same = marked.follows(was.value, now.value) or was.value == now.value == was.size == 0
+            same &= marked.follows(*ends, is_end=True) if was.size else not now.size
         if not same:
             raise VerificationError("a symbol does not mark what it marked")
     for had, has in zip(old.relocations(), new.relocations(), strict=True):

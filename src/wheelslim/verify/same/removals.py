@@ -9,7 +9,7 @@ from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Span
 from wheelslim.verify.gpus import Target, all_gpus, amd_target, gpus_meant_by, names, picks
-from wheelslim.verify.read.bundles import read_bundle, starts_bundle
+from wheelslim.verify.read.containers import read_bundle, starts_bundle
 from wheelslim.verify.read.device_elf import DeviceElf, read_device_elf
 from wheelslim.verify.request import Architecture, LibraryRequest
 

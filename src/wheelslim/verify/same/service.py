@@ -12,7 +12,7 @@ from wheelslim.gpus.table import NVIDIA
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu, Offer, Target
 from wheelslim.verify.read.containers import Slice
-from wheelslim.verify.read.layout import Layout, Role, Site
+from wheelslim.verify.read.library import Layout, Role, Site
 from wheelslim.verify.request import Architecture, LibraryRequest
 from wheelslim.verify.same.content import Definitions
 

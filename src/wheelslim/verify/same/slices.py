@@ -1,18 +1,32 @@
-"""Prove that each slice of the output is a slice of the input, in the same order."""
+"""Prove that each slice of the output is a slice of the input, and needs no newer driver.
+
+The oldest driver that loads a slice depends on its GPU, toolkit, PTX version and codec. An edit
+can change only the codec. So a slice may become zstd if no driver without zstd could load it.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import zstandard
+
 from wheelslim.errors import VerificationError
-from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 from wheelslim.verify.read.containers import Container, Slice
-from wheelslim.verify.read.layout import Site
+from wheelslim.verify.read.device_elf import read_device_elf
+from wheelslim.verify.read.library import Layout, Site
 from wheelslim.verify.same.content import lost_only_debug_sections, lost_only_line_info
 
 _FIRST_UNSTRIPPED = 100  # from sm_100 up, a cubin's sections share bytes in unknown ways
+_BLACKWELL = 100  # its first driver is 570
+_PTX_OF_DRIVER_550 = (8, 4)
+_CUDA_13 = 13  # it needs driver 580
+_PTX_OF_CUDA_13, _CUBIN_OF_CUDA_13 = (9, 0), (1, 8)  # CUDA 12 writes 1.8 too, for Blackwell
+_RELEASE = re.compile(rb"release (\d+)\.")
+_LARGEST_WINDOW = 8 * 2**20  # no driver is known to read more
 
 
 class Comparison(NamedTuple):
@@ -79,7 +93,7 @@ def _is_stored_alike(old: Slice, new: Slice) -> bool:
 
 
 class Contents:
-    """Compares contents, and remembers its answers by its own hashes of the stored bytes."""
+    """Compares contents, and remembers its answers by hashes of the stored bytes."""
 
     def __init__(self) -> None:
         self._decoded: set[tuple[object, ...]] = set()
@@ -120,3 +134,62 @@ def _is_stripped(old: Slice, before: bytes, after: bytes) -> bool:
     if target.ptx:
         return lost_only_line_info(before, after)
     return target.number < _FIRST_UNSTRIPPED and lost_only_debug_sections(before, after)
+
+
+class DriverRule:
+    """Which slices of one library may become zstd. Remembers the toolkit of each fatbin."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._objects = [site.container for site in layout.sites if site.role == "object"]
+        self._by_cuda_13: dict[Container, bool] = {}
+
+    def check(self, site: Site, old: Slice, new: Slice, min_driver: tuple[int, ...]) -> None:
+        """Raise if `new`, which holds the content of `old`, locks out a driver."""
+        if new.codec != "zstd":
+            return
+        fault = f"a {new.label} slice needs a newer driver"
+        if _window(new) > _LARGEST_WINDOW and (old.codec != "zstd" or _window(new) > _window(old)):
+            raise VerificationError(f"{fault}: its zstd window is over 8 MiB")
+        allowed = min_driver == (ZSTD_DRIVER,) or min_driver >= ZSTD_DRIVER_EXACT
+        if not (allowed or old.codec == "zstd" or self._needed_550_already(site, old)):
+            raise VerificationError(f"{fault}: it has become zstd")
+
+    def _needed_550_already(self, site: Site, slice_: Slice) -> bool:
+        if slice_.target and slice_.target.ptx:
+            if slice_.version >= _PTX_OF_DRIVER_550:
+                return True
+        elif slice_.target and slice_.target.number >= _BLACKWELL:
+            return True
+        # A linker is no older than its objects, and its cubin may be too large to open twice.
+        inherits = site.role == "link" and bool(self._objects)
+        if inherits and all(map(self._is_from_cuda_13, self._objects)):
+            return True
+        return self._is_from_cuda_13(site.container)
+
+    def _is_from_cuda_13(self, fatbin: Container) -> bool:
+        if fatbin not in self._by_cuda_13:
+            self._by_cuda_13[fatbin] = _headers_say_cuda_13(fatbin) or _note_says_cuda_13(fatbin)
+        return self._by_cuda_13[fatbin]
+
+
+def _window(slice_: Slice) -> int:
+    return zstandard.get_frame_parameters(slice_.stored.peek(0, 18)).window_size
+
+
+def _headers_say_cuda_13(fatbin: Container) -> bool:
+    return any(
+        slice_.version >= _PTX_OF_CUDA_13
+        if slice_.target.ptx
+        else slice_.version >= _CUBIN_OF_CUDA_13 and slice_.target.number < _BLACKWELL
+        for slice_ in fatbin.slices
+        if slice_.understood and slice_.target
+    )
+
+
+def _note_says_cuda_13(fatbin: Container) -> bool:
+    cubins = [s for s in fatbin.slices if s.understood and s.target and not s.target.ptx]
+    elf = read_device_elf(min(cubins, key=lambda s: s.size).content()) if cubins else None
+    if not elf:
+        return False
+    notes = (elf.bytes_of(row) for row in elf.sections if row.name == b".note.nv.tkinfo")
+    return any(int(match[1][:4]) >= _CUDA_13 for note in notes if (match := _RELEASE.search(note)))
