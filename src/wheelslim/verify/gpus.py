@@ -50,7 +50,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_conjectured(self) -> bool:
-        """Whether it only keeps slices alive, so that --drop-arch need not ask before losing it."""
+        """Whether no such GPU is sold. Its slices stay, but --drop-arch may take them unasked."""
         return self.vendor == NVIDIA and self.number in _LATER_MINORS | _NO_PRODUCT
 
     def __str__(self) -> str:
@@ -112,14 +112,14 @@ def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> lis
 
 def all_gpus(vendor: str, targets: Collection[Target], arm_host: bool) -> list[Gpu]:
     """Every GPU of a vendor that could be asked to run a library with these targets."""
-    own = [target for target in targets if target.vendor == vendor]
+    targets = [target for target in targets if target.vendor == vendor]
     if vendor == AMD:
-        numbers = {number for target in own for number in _processors(target)}
+        numbers = {number for target in targets for number in _processors(target)}
     else:
         numbers = CAPABILITIES.keys() - (_NO_PRODUCT if arm_host else _JETSONS)
         majors = {number // 10 for number in numbers}
         numbers |= {10 * _NEXT_MAJOR, *(later for later in _LATER_MINORS if later // 10 in majors)}
-        numbers |= {target.number for target in own} & _NO_PRODUCT
+        numbers |= {target.number for target in targets} & _NO_PRODUCT
     return [gpu for number in sorted(numbers) for gpu in variants_of(vendor, number)]
 
 

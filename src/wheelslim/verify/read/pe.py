@@ -10,7 +10,7 @@ from pathlib import Path
 import pefile
 
 from wheelslim.errors import MalformedError
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Span, align_up
 from wheelslim.verify.read.image import (
     EXECUTABLE,
     Image,
@@ -65,7 +65,9 @@ def _read(data: Span, path: Path) -> Image:
             for key, *_ in structure.__keys__
             if key not in changing
         ]
-        image.facts["data directories"] = directories[:4] + directories[5:]
+        image.facts["data directories"] = (
+            directories[:_CERTIFICATES] + directories[_CERTIFICATES + 1 :]
+        )
         rows = data.peek(symbols, _SYMBOL_SIZE * count) if symbols else b""
         image.facts["COFF symbols"] = _symbols(image, rows, unused, len(binary.sections)), strings
         debug = [entry.struct for entry in getattr(binary, "DIRECTORY_ENTRY_DEBUG", [])]
@@ -89,7 +91,7 @@ def _read(data: Span, path: Path) -> Image:
 def _read_sections(
     image: Image, binary: pefile.PE, strings: bytes, directories: list[tuple[int, int]]
 ) -> set[int]:
-    """Returns the numbers of those that no program uses: DWARF, and blanks where it lay."""
+    """Add the sections to `image`. Returns the numbers of the unused: DWARF, and its blanks."""
     optional, unused = binary.OPTIONAL_HEADER, set()
     address, size = directories[_RELOCATIONS]
     needed = {page for page, _ in _blocks(binary.get_data(address, size) if size else b"")}
@@ -124,11 +126,11 @@ def _read_sections(
 
 def _check_addresses(image: Image, binary: pefile.PE) -> None:
     """Windows wants each section to start where the last ends, and the image to end with them."""
-    unit, rows = max(binary.OPTIONAL_HEADER.SectionAlignment, 1), binary.sections
-    ends = [-(-(row.VirtualAddress + row.Misc_VirtualSize) // unit) * unit for row in rows]
+    unit, rows = binary.OPTIONAL_HEADER.SectionAlignment, binary.sections
+    ends = [align_up(row.VirtualAddress + row.Misc_VirtualSize, unit) for row in rows]
     if ends[:-1] != [row.VirtualAddress for row in rows[1:]]:
         image.faults.append("there are gaps between its sections' addresses")
-    if ends and -(-binary.OPTIONAL_HEADER.SizeOfImage // unit) * unit != ends[-1]:
+    if ends and align_up(binary.OPTIONAL_HEADER.SizeOfImage, unit) != ends[-1]:
         image.faults.append("its image does not end with its last section")
 
 

@@ -87,13 +87,9 @@ class Zip:
         return self.data.part(start, row.compress_size)
 
 
-def _raw_name(row: zipfile.ZipInfo) -> bytes:
-    """A member's name as the zip spells it."""
-    return row.orig_filename.encode("utf-8" if row.flag_bits & UTF8_FLAG else "cp437")
-
-
 def _name(row: zipfile.ZipInfo) -> str:
     """Some tools write UTF-8 without saying so."""
+    encoding = "utf-8" if row.flag_bits & UTF8_FLAG else "cp437"
     with suppress(UnicodeDecodeError):
-        return _raw_name(row).decode()
+        return row.orig_filename.encode(encoding).decode()
     return row.orig_filename

@@ -1,7 +1,6 @@
 """Put back the pages of zeros that an edit left for the loader to supply.
 
-What comes of it is the library as it lies in memory, which the other proofs then hold against the
-original.
+The other proofs then compare the original with the library as it lies in memory.
 """
 
 from __future__ import annotations
@@ -32,22 +31,15 @@ class _Refilled:
     def __init__(self, data: Span, blanks: Sequence[_Blank]) -> None:
         self._offsets = [blank.offset for blank in blanks]
         self._added = [0, *accumulate(blank.size for blank in blanks)]
-        self._parts: list[Span] = []
+        parts: list[Span] = []
         bounds = pairwise([0, *self._offsets, len(data)])
         for (start, end), size in zip(bounds, [*(b.size for b in blanks), 0], strict=True):
-            self._parts += [data.part(start, end - start), Span.of_zeros(size)]
-        self._starts = [0, *accumulate(map(len, self._parts))]
-        self.whole = Span(self, 0, self._starts[-1])
+            parts += [data.part(start, end - start), Span.of_zeros(size)]
+        self.whole = Span.of_parts(parts)
 
     def place(self, offset: int) -> int:
+        """Where an offset of the edited file lies once the zeros are back."""
         return offset + self._added[bisect_right(self._offsets, offset)]
-
-    def read(self, offset: int, size: int) -> bytes:
-        found, index = [], bisect_right(self._starts, offset) - 1
-        while size and index < len(self._parts):
-            found.append(self._parts[index].peek(offset - self._starts[index], size))
-            offset, size, index = offset + len(found[-1]), size - len(found[-1]), index + 1
-        return b"".join(found)
 
 
 def refill(old: Image, new: Image) -> Image:
@@ -65,8 +57,9 @@ def refill(old: Image, new: Image) -> Image:
     for mapping in new.mappings:
         if mapping.address in ends:
             head = mappings.pop()
-            sizes = head.memory_size + mapping.file_size, head.memory_size + mapping.memory_size
-            mappings.append(head._replace(file_size=sizes[0], memory_size=sizes[1]))
+            file_size = head.memory_size + mapping.file_size
+            memory_size = head.memory_size + mapping.memory_size
+            mappings.append(head._replace(file_size=file_size, memory_size=memory_size))
         else:
             mappings.append(mapping._replace(offset=file.place(mapping.offset)))
     sections = _join_sections(new, blanks, file)

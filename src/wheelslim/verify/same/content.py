@@ -149,7 +149,7 @@ def _without_strings_section(ptx: bytes) -> bytes | None:
 
 
 class Likeness(NamedTuple):
-    """How a cubin compares with its fallback."""
+    """Whether a cubin that is gone was a twin of the one that its GPU loads instead."""
 
     is_twin: bool
     guides_cub: bool = False  # it holds the empty kernel whose architecture CUB asks for

@@ -84,9 +84,9 @@ class Service:
         arm: bool,
     ) -> None:
         alike = defaultdict(list)
-        for site, own in kept.items():
+        for site, left in kept.items():
             slices = site.container.slices
-            fates = (_Fate(s.target, s.understood, s.holds_no_gpu_code, s in own) for s in slices)
+            fates = (_Fate(s.target, s.understood, s.holds_no_gpu_code, s in left) for s in slices)
             alike[site.role, site.stray, tuple(fates)].append(site)
         self._groups = [_Group(*traits, sites) for traits, sites in alike.items()]
         self._links = [group for group in self._groups if group.role == "link"]
@@ -155,7 +155,7 @@ class Service:
             yield from (Fallback(site, slices[position], slices[other]) for other in instead)
 
     def _may_read_objects(self, gpu: Gpu, offers: _Offers) -> bool:
-        """The driver links anew where a link has no cubin. Whose object each is, nothing says."""
+        """The driver relinks where a link has no cubin, and any object may belong to that link."""
         cubins = (
             tuple(target if target and not target.ptx else None for target in offers[link])
             for link in self._links
@@ -187,7 +187,7 @@ class Service:
             yield Move(gpu, _slices(old, group, site), _slices(new, group, site))
 
     def _serving(self, group: _Group, gpu: Gpu, offers: _Offers) -> dict[_Group, frozenset[int]]:
-        """The slices that stand for a container: its own or, for a link, all of its objects'."""
+        """What a GPU loads for a container. If a link has nothing, it is linked from objects."""
         if picked := gpus.picks(offers[group], gpu):
             return {group: picked}
         objects = self._objects if group.role == "link" else []
@@ -228,10 +228,13 @@ def _might_serve(left: Sequence[_Fate], gpu: Gpu) -> bool:
     return unknown or (only_lto and gpu.vendor == NVIDIA)
 
 
-def _slices(serving: Mapping[_Group, frozenset[int]], own: _Group, site: Site) -> tuple[Slice, ...]:
+def _slices(
+    serving: Mapping[_Group, frozenset[int]], home: _Group, site: Site
+) -> tuple[Slice, ...]:
+    """The slices that serve `site`, which is in the group `home`."""
     return tuple(
         holder.container.slices[position]
         for group, picked in serving.items()
-        for holder in ([site] if group is own else group.sites)
+        for holder in ([site] if group is home else group.sites)
         for position in sorted(picked)
     )
