@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.cuda import cubin
-from wheelslim.formats.elf.tables import Tables
+from wheelslim.formats.elf.tables import SHT_NOTE, Tables
 from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.gpus.targets import Target, amd_target
 from wheelslim.support.spans import Span
 
 _ELF = b"\x7fELF\x02\x01\x01"
 _VENDORS = {b"\xbe\x00": NVIDIA, b"\xe0\x00": AMD}  # by e_machine
-_SHT_NOTE = 7
 _LONGEST_NOTE = 2**24
 _AMD_TARGET = re.compile(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f-]+(?:generic)?(?::[a-z]+[+-])*)")
 _BUILT_FOR = re.compile(rb"-arch sm_(\d+)([af]?)\b")
@@ -62,7 +61,7 @@ def _read_elf(data: Span) -> CodeObject | None:
         notes = b"".join(
             data.peek(row.offset, min(row.size, _LONGEST_NOTE))
             for row in tables.sections
-            if row.type == _SHT_NOTE
+            if row.type == SHT_NOTE
         )
     except MalformedError:
         return None

@@ -34,10 +34,9 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
     if codec == "raw":
         return data
     check_claim(size)
+    decoder = {"lz4": _decode_lz4, "zstd": _decode_zstd, "zlib": _decode_zlib}[codec]
     try:
-        content = {"lz4": _decode_lz4, "zstd": _decode_zstd, "zlib": _decode_zlib}[codec](
-            data, size
-        )
+        content = decoder(data, size)
     except (lz4_block.Lz4Error, zstandard.ZstdError, zlib.error) as error:
         raise MalformedError(f"a slice's {codec} data does not decompress") from error
     if len(content) != size:

@@ -9,6 +9,7 @@ from pathlib import Path
 from wheelslim.formats import ar
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.library import Elf
+from wheelslim.formats.elf.tables import EM_AMDGPU, EM_CUDA
 from wheelslim.formats.elf.unlinked import THIN_ARCHIVE, Unlinked
 from wheelslim.formats.host import Bare, Host
 from wheelslim.formats.lief_process import LiefProcess
@@ -18,7 +19,6 @@ from wheelslim.support.spans import Span
 
 RELOCATABLE_SECTIONS = (elf_sections.RELOCATABLE_SECTION, PE_RELOCATABLE)
 _FATBIN = b"\x50\xed\x55\xba"
-_DEVICE_MACHINES = (190, 224)  # CUDA, AMDGPU
 _MACHINES = {
     3: "i686", 21: "ppc64", 22: "s390x", 40: "armv", 62: "x86_64", 183: "aarch64",
     243: "riscv64", 258: "loongarch64",
@@ -39,7 +39,7 @@ def machine_of(head: bytes) -> str:
     """The processor of the ELF file that starts so, as wheel tags spell it. Empty if not ELF."""
     if not head.startswith(b"\x7fELF") or len(head) < 20:
         return ""
-    number = _elf_identity(head)[1]
+    _, number = _elf_identity(head)
     return _MACHINES.get(number, f"ELF machine {number}")
 
 
@@ -56,7 +56,7 @@ def why_left_alone(name: str, head: bytes) -> str:
         return "it is a Mach-O file, and those are not edited"
     if head.startswith(b"\x7fELF") and len(head) >= 20:
         kind, machine = _elf_identity(head)
-        if machine in _DEVICE_MACHINES:
+        if machine in (EM_CUDA, EM_AMDGPU):
             return CODE_OBJECT
         return "" if kind in (2, 3) else OBJECT_FILE
     if (name.endswith(".so") or ".so." in name) and (b"INPUT" in head or b"GROUP" in head):

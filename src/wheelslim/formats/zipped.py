@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import deflate
 
@@ -29,11 +29,10 @@ def samples(data: Span, share: int, size: int = _SAMPLE) -> list[bytes]:
 
 
 def extrapolate(
-    whole: int, parts: Iterable[bytes], cheap: Callable[[bytes], int], dear: Callable[[bytes], int]
+    whole: int, parts: Sequence[bytes], cheap: Callable[[bytes], int], dear: Callable[[bytes], int]
 ) -> int:
     """Scale a cheap measure of the whole by how a dear one compares with it on samples."""
-    pairs = [(cheap(part), dear(part)) for part in parts]
-    return whole * sum(pair[1] for pair in pairs) // max(1, sum(pair[0] for pair in pairs))
+    return whole * sum(map(dear, parts)) // max(1, sum(map(cheap, parts)))
 
 
 def estimate_by_samples(

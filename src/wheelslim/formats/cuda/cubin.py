@@ -7,14 +7,13 @@ from bisect import bisect_right
 from itertools import accumulate, pairwise
 
 from wheelslim.errors import MalformedError
-from wheelslim.formats.elf.tables import SHT_NOBITS, SHT_NULL, Section, Tables
+from wheelslim.formats.elf.tables import SHT_NOBITS, SHT_NULL, SHT_STRTAB, Section, Tables
 from wheelslim.support.spans import Span, gaps
 
 # Relocatable cubins give global, local and shared memory types of their own. None has bytes.
 BYTELESS_TYPES = frozenset({SHT_NULL, SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015})
 FIRST_UNTESTED = 100  # from sm_100 up, sections share bytes in ways that are not understood
 
-_SHT_STRTAB = 3
 _DEBUG = re.compile(rb"(?:\.nv\.merc)?(?:\.rela?)?\.(?:nv_)?debug_(?!frame$)")
 _RELEASE = re.compile(rb"release (\d{1,2})\.\d")
 _CONTENT = (b".text", b".nv.global", b".nv.constant")
@@ -59,7 +58,7 @@ def _is_orderly(tables: Tables, ranges: list[tuple[int, int]]) -> bool:
     return (
         all(row.alignment & (row.alignment - 1) == 0 for row in tables.sections)
         and all(end <= start for (_, end), (start, _) in pairwise(filled))
-        and names.type == _SHT_STRTAB
+        and names.type == SHT_STRTAB
         and not is_debug_section(tables.names[tables.names_index])
         and tables.sections[0].type == SHT_NULL
         and not tables.names[0]

@@ -169,14 +169,14 @@ def _probed(fatbin: Fatbin) -> Fatbin:
 
 def _is_inert(slice_: Slice) -> bool:
     content = decode(slice_)
-    if slice_.target and slice_.target.virtual:
+    if slice_.is_ptx:
         return not _PTX_DEFINITION.search(content)
     tables = cubin.read_tables(content)
     return tables is not None and cubin.is_inert(tables)
 
 
 def is_plausible(fatbin: Fatbin) -> bool:
-    """The stricter test for a fatbin that no section name or wrapper vouches for."""
+    """The stricter test for a fatbin that is found outside the device sections."""
     return all(slice_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)
 
 

@@ -10,9 +10,8 @@ import hashlib
 from typing import NamedTuple
 
 from wheelslim.formats.cuda import cubin
-from wheelslim.formats.elf.tables import Section, Tables
+from wheelslim.formats.elf.tables import EM_CUDA, Section, Tables
 
-_EM_CUDA = 190
 _TOOL_NOTE = b".note.nv.tkinfo"  # the versions and command lines of ptxas and nvlink
 _TARGET_NOTES = (b".note.nv.cuinfo", b".note.nv.cuver")
 _TARGET_IN_NOTE = slice(26, 28)  # the architecture of the PTX that the cubin was made from
@@ -51,7 +50,7 @@ def has_empty_kernel(content: bytes) -> bool:
 def twin_digest(content: bytes) -> bytes | None:
     """A digest that twins share, and that stripping does not change. None if not understood."""
     tables = cubin.read_tables(content)
-    if not tables or tables.header.machine != _EM_CUDA:
+    if not tables or tables.header.machine != EM_CUDA:
         return None
     header, view = tables.header, memoryview(content)
     if not (layout := _FLAG_LAYOUTS.get(header.ident[7:9])):
@@ -64,7 +63,7 @@ def twin_digest(content: bytes) -> bytes | None:
         if name == _TOOL_NOTE or cubin.is_debug_section(name):
             size = 0
         elif section.type not in cubin.BYTELESS_TYPES:
-            data = _telling_bytes(name, view[section.offset : section.end])
+            data = _compared_bytes(name, view[section.offset : section.end])
             if data is None or section.end > len(content):
                 return None
             digest.update(data)
@@ -74,7 +73,7 @@ def twin_digest(content: bytes) -> bytes | None:
     return digest.digest()
 
 
-def _telling_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
+def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
     """A section's bytes, less those that differ between twins."""
     if name.startswith(_KERNEL_ATTRIBUTES):
         return _without_record(bytes(data), _ERRATUM_RECORD)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
@@ -15,7 +16,7 @@ from wheelslim.support.spans import Span
 
 MAGIC = b"\x7fELF"
 ET_EXEC, ET_DYN = 2, 3
-EM_ARM, EM_X86_64, EM_AARCH64 = 40, 62, 183
+EM_ARM, EM_X86_64, EM_AARCH64, EM_CUDA, EM_AMDGPU = 40, 62, 183, 190, 224
 PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR = 0, 1, 2, 3, 4, 6
 PT_GNU_STACK, PT_GNU_PROPERTY = 0x6474E551, 0x6474E553
 PF_X, PF_W, PF_R = 1, 2, 4
@@ -85,7 +86,23 @@ class Symbol(NamedTuple):
     size: int
 
 
+# 32-bit files store these fields in another order.
+_SEGMENT_32 = (
+    "type",
+    "offset",
+    "address",
+    "physical_address",
+    "file_size",
+    "memory_size",
+    "flags",
+    "alignment",
+)
+_SYMBOL_32 = ("name", "value", "size", "info", "other", "section")
+
+
 class Tables:
+    """The header, sections and segments of an ELF file of either class and byte order."""
+
     def __init__(self, data: Span) -> None:
         ident = data.peek(0, 16)
         if len(ident) < 16 or ident[:4] != MAGIC or not {ident[4], ident[5]} <= {1, 2}:
@@ -113,7 +130,9 @@ class Tables:
     def unpack_segment(self, data: bytes) -> Segment:
         """Read one program header."""
         row = self.segment_row.unpack(data)
-        return Segment._make(row if self.wide else (row[0], row[6], *row[1:6], row[7]))
+        return (
+            Segment._make(row) if self.wide else Segment(**dict(zip(_SEGMENT_32, row, strict=True)))
+        )
 
     def offset_of(self, address: int) -> int | None:
         """The file offset of the byte that is loaded at an address."""
@@ -163,17 +182,17 @@ class Tables:
         rows = self.symbol_row.iter_unpack(table)
         if self.wide:
             return list(map(Symbol._make, rows))
-        return [Symbol(row[0], row[3], row[4], row[5], row[1], row[2]) for row in rows]
+        return [Symbol(**dict(zip(_SYMBOL_32, row, strict=True))) for row in rows]
 
     def pack_sections(self, sections: Iterable[Section]) -> bytes:
         return b"".join(self.section_row.pack(*section) for section in sections)
 
     def pack_segments(self, segments: Iterable[Segment]) -> bytes:
-        rows = (s if self.wide else (s[0], *s[2:7], s[1], s[7]) for s in segments)
+        rows = segments if self.wide else map(attrgetter(*_SEGMENT_32), segments)
         return b"".join(self.segment_row.pack(*row) for row in rows)
 
     def pack_symbols(self, symbols: Sequence[Symbol]) -> bytes:
-        rows = (s if self.wide else (s[0], *s[4:6], *s[1:4]) for s in symbols)
+        rows = symbols if self.wide else map(attrgetter(*_SYMBOL_32), symbols)
         return b"".join(self.symbol_row.pack(*row) for row in rows)
 
 

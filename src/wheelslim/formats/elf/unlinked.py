@@ -224,7 +224,7 @@ class ElfObject:
         data = Span(self.data.source, section.region.offset, section.region.size)
         return list(pins.device_section(0, data, section.wrapped, False).starts)
 
-    def new_sizes(self, edit: Edit) -> dict[int, int]:
+    def _new_sizes(self, edit: Edit) -> dict[int, int]:
         """The sizes of the device sections that the edit lays out anew, by index."""
         return {
             index: edit.used[section.region]
@@ -235,7 +235,7 @@ class ElfObject:
     def cuts(self, edit: Edit) -> Iterator[tuple[int, int]]:
         """The freed ranges, in units that leave the sections behind them aligned."""
         rows = self.tables.sections
-        for index, size in self.new_sizes(edit).items():
+        for index, size in self._new_sizes(edit).items():
             region = self._device[index].region
             behind = (row.alignment for row in rows if row.offset >= rows[index].end)
             unit = 1 << (min(PAGE, max(8, max(behind, default=0))) - 1).bit_length()
@@ -243,7 +243,7 @@ class ElfObject:
 
     def patches(self, edit: Edit, edited: Patched, cuts: Cuts) -> Iterator[tuple[int, Piece]]:
         """The new headers, symbols and addends. `edited` shows the new containers."""
-        tables, start, sizes = self.tables, self.data.offset, self.new_sizes(edit)
+        tables, start, sizes = self.tables, self.data.offset, self._new_sizes(edit)
         if not sizes:
             return
 

@@ -43,13 +43,11 @@ def with_tables(
     for index, row in changed.items():
         old = old_rows[index]
         cleared.append((old.offset, Span.of_zeros(old.size)))
-        if index not in contents:
-            filled.append((row.offset, b"".join(stream(source.between(old.offset, old.end)))))
-        elif old.type == SHT_RELA:  # it grew at its end, and its old rows may have been patched
-            patched = b"".join(stream(source.between(old.offset, old.end)))
-            filled.append((row.offset, patched + contents[index][old.size :]))
-        else:
-            filled.append((row.offset, contents[index]))
+        content = contents.get(index, b"")
+        # Relocations grow at their end, and their old rows may have been patched.
+        if index not in contents or old.type == SHT_RELA:
+            content = b"".join(stream(source.between(old.offset, old.end))) + content[old.size :]
+        filled.append((row.offset, content))
     return Patched(Patched(source, cleared), filled)
 
 
