@@ -37,7 +37,7 @@ from wheelslim.formats.host import Edit, Host, Outcome, Patched, Region, Wrapper
 from wheelslim.formats.references import pins
 from wheelslim.support.spans import Piece, Span, gaps, stream, write_file
 
-THIN_ARCHIVE = "it is a thin static ar, which only names its objects"
+THIN_ARCHIVE = "it is a thin static archive, which only names its objects"
 _IDENTITY = struct.Struct("<6s10xHH")
 _WIDE_AND_LITTLE, _ET_REL = b"\x7fELF\2\1", 1
 _ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257, 21: 38}  # the last is POWER's
