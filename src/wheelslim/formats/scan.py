@@ -62,5 +62,6 @@ def search_bundles(data: Span) -> Iterator[Container]:
 
 def writer_for(container: Container) -> ContainerWriter:
     """The writer that can encode this container's slices."""
-    is_bundle = isinstance(container, bundle.Bundle)
-    return bundle.BundleWriter(container) if is_bundle else fatbin.FatbinWriter()
+    if isinstance(container, bundle.Bundle):
+        return bundle.BundleWriter(container)
+    return fatbin.FatbinWriter()

@@ -1,7 +1,8 @@
 """Prove that each slice of the output is a slice of the input, and needs no newer driver.
 
 The oldest driver that loads a slice depends on its GPU, toolkit, PTX version and codec. An edit
-can change only the codec. So a slice may become zstd if no driver without zstd could load it.
+can change only the codec. So a slice may become zstd if no driver without zstd could load it,
+whatever its neighbours use.
 """
 
 from __future__ import annotations
