@@ -88,7 +88,7 @@ def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
     for target in sorted(before.codecs.keys() & after.codecs.keys()):
         found[before.codecs[target], after.codecs[target]].append(str(target))
     return tuple(
-        CodecChange(old, new, tuple(own)) for (old, new), own in found.items() if old != new
+        CodecChange(old, new, tuple(targets)) for (old, new), targets in found.items() if old != new
     )
 
 

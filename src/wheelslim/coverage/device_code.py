@@ -40,9 +40,8 @@ class Service(NamedTuple):
     """How one fatbin, or one device link, serves a GPU."""
 
     level: Level
-    number: float = (
-        0  # of the target that is loaded, or of its twin that was; for a relink, the mean
-    )
+    # Of the target that is loaded, or of its twin that was; for a relink, the mean.
+    number: float = 0
     slices: tuple[Slice, ...] = ()
     driver: int = 0
     lost_kernels: frozenset[str] = frozenset()  # which the slices that it loaded before had
@@ -149,7 +148,10 @@ class DeviceCode:
         return wanted
 
     def services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
-        """The service of each container that counts for `gpu`. A link speaks for its objects."""
+        """How each container serves `gpu`.
+
+        With -rdc, the linked fatbin counts in place of its objects' fatbins.
+        """
         if gpu not in self._services:
             self._services[gpu] = self._judge_all(gpu, inert=False)
         return self._services[gpu]
@@ -168,7 +170,10 @@ class DeviceCode:
         }
 
     def _links_are_final(self, gpu: Gpu) -> bool:
-        """Relocatable code is a fallback, and which link an object belongs to is unknown."""
+        """Whether every linked fatbin has a cubin for `gpu`, so that no object is loaded.
+
+        All must have one, since which link an object belongs to is unknown.
+        """
         host = self.library.host
         if not self._links or (host and host.links_elsewhere):
             return False
@@ -192,7 +197,7 @@ class DeviceCode:
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
         """None if the container holds code that is not understood, and nothing else that fits."""
-        service = self._own_service(located, gpu)
+        service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
             service = max(service, self._relinked(gpu), key=lambda s: s.level)
         slices = self.kept[located]
@@ -206,7 +211,7 @@ class DeviceCode:
         lost = self.library.kernels.lost(before.slices, service.slices)
         return service._replace(lost_kernels=lost)
 
-    def _own_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
+    def _direct_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
         sure = surely_fits(self._shapes[located], gpu)
         chosen = [self.kept[located][p] for p in sure or choose(self._shapes[located], gpu)]
         if not chosen:
@@ -220,13 +225,13 @@ class DeviceCode:
     def _tuned_for(self, located: LocatedContainer, loaded: Slice, gpu: Gpu) -> float:
         """The number of a slice's target, or of the twin that `gpu` loaded before."""
         if self._original and len(self.kept[located]) < len(self._original.kept[located]):
-            before = self._original._own_service(located, gpu)
+            before = self._original._direct_service(located, gpu)
             if any(self.library.kernels.twins.are_twins(old, loaded) for old in before.slices):
                 return before.number
         return loaded.target.number if loaded.target else 0
 
     def _relinked(self, gpu: Gpu) -> Service:
-        services = [self._own_service(located, gpu) for located in self._objects]
+        services = [self._direct_service(located, gpu) for located in self._objects]
         if not all(service.level for service in services):
             return NO_SERVICE
         return Service(

@@ -51,7 +51,7 @@ def _spare_positions(
         return True
 
     # The newest and most special go first. One that goes can free another, so the search restarts.
-    candidates = {old for old, _ in pairs} & {old for own in loaded.values() for old in own}
+    candidates = {old for old, _ in pairs} & {old for fits in loaded.values() for old in fits}
     order = sorted(candidates, key=lambda position: shape[position] or (), reverse=True)
     gone = frozenset[int]()
     while larger := next(filter(can_lose, (gone | {p} for p in order if p not in gone)), None):

@@ -181,9 +181,9 @@ def _link_sections(data: Span) -> list[bytes]:
 
 def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
     def kind_of(library: Library) -> str:
-        parts, signs = library.host_parts(), {sign for own in _SELF_TESTS for sign in own}
+        parts, signs = library.host_parts(), {sign for strings in _SELF_TESTS for sign in strings}
         held = {s for s in signs for part in parts if next(part.find_all(s), None) is not None}
-        return next((kind for own, kind in _SELF_TESTS.items() if held.issuperset(own)), "")
+        return next((kind for strings, kind in _SELF_TESTS.items() if held.issuperset(strings)), "")
 
     kinds = workers.map("scan", kind_of, editable, lambda library: len(library.data) // 1024)
     for library, kind in zip(editable, kinds, strict=True):

@@ -30,8 +30,8 @@ def algorithms_named_in(text: bytes) -> list[str]:
     """The rare hash algorithms that this text mentions."""
     text = text.lower()
     found = {name for pattern in _RARE_NAMES for name in pattern.findall(text)}
-    mentioned = (own for names, own in _RARE_ALGORITHMS.items() if found.intersection(names))
-    return [algorithm for own in mentioned for algorithm in own]
+    mentioned = (group for names, group in _RARE_ALGORITHMS.items() if found.intersection(names))
+    return [algorithm for group in mentioned for algorithm in group]
 
 
 class DigestSearch(Generic[Owner]):

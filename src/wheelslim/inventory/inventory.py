@@ -59,7 +59,7 @@ class Inventory:
         for code in self.loose_code:
             if code.place == "file" and is_code_file_name(code.member):
                 found[code.member].append(code)
-        return {name: own for name, own in found.items() if all(code.target for code in own)}
+        return {name: codes for name, codes in found.items() if all(code.target for code in codes)}
 
     @property
     def has_device_code(self) -> bool:

@@ -44,7 +44,7 @@ class KernelIndex:
 
     def __init__(self, containers: Iterable[Container], twins: TwinIndex | None = None) -> None:
         self.twins = twins or TwinIndex()  # the slices whose kernels are the very same code
-        self._containers = {slice_: own for own in containers for slice_ in own.slices}
+        self._containers = {slice_: holder for holder in containers for slice_ in holder.slices}
         self._sets: dict[Slice, KernelSet] = {}
         self._lost: dict[tuple[tuple[Slice, ...], ...], frozenset[str]] = {}
 

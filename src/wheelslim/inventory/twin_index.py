@@ -30,7 +30,7 @@ def identify(slice_: Slice, content: bytes | None = None) -> CubinIdentity:
 
 
 class TwinIndex:
-    """Answers by digests, each made once. A cubin is decoded when it is first asked about."""
+    """Finds twins by their digests. A cubin is decoded and hashed once, when first needed."""
 
     def __init__(self) -> None:
         self._identities: dict[Slice, CubinIdentity] = {}
@@ -70,7 +70,7 @@ def possible_twins(containers: Iterable[Container]) -> set[Slice]:
 
 
 def _cubins(container: Container) -> list[Slice]:
-    """None in a fatbin that repeats a target, since nothing says which copy a GPU takes."""
+    """Its cubins, or none if it repeats a target: nothing says which copy a GPU takes."""
     cubins = [s for s in container.slices if s.target and not s.is_ptx and not s.opaque]
     is_plain = container.vendor == NVIDIA and len({s.target for s in cubins}) == len(cubins)
     return cubins if is_plain else []

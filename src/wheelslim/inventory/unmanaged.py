@@ -114,8 +114,10 @@ def describe(found: Sequence[UnmanagedCode]) -> str:
 
 def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
     """Why a verdict on `gpu` may be wrong, or nothing if no such code could change it."""
-    own = [code for code in found if code.vendor == gpu.vendor and code.place != "device_wheel"]
-    if not own:
+    relevant = [
+        code for code in found if code.vendor == gpu.vendor and code.place != "device_wheel"
+    ]
+    if not relevant:
         return ""
-    fits = "some" if any(code.may_run_on(gpu) for code in own) else "none"
-    return f"the verdict on {gpu} leaves out {describe(own)}; {fits} of them fit it"
+    fits = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
+    return f"the verdict on {gpu} leaves out {describe(relevant)}; {fits} of them fit it"

@@ -87,7 +87,7 @@ def why_left_alone(
 
 
 def _why_spared(library: Library, options: LibraryOptions) -> str:
-    """An environment's packages serve different GPUs. One is not emptied for lacking these."""
+    """Why an installed library is skipped: it is a device library, or --arch would empty it."""
     if library.is_device_library:  # its symbols pin each fatbin, so an edit would free no disk
         return "it is from a device wheel; install its package with an extra, such as [sm90]"
     vendors = {spec.gpu.vendor for spec in options.arch}

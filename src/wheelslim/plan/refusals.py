@@ -47,7 +47,7 @@ def _refuse_malformed(plan: Plan) -> None:
 
 
 def _may_hold_code(plan: LibraryPlan) -> bool:
-    """A broken ELF file among test data thwarts nothing. A broken library might."""
+    """Whether a malformed file may hold device code, unlike a broken ELF file in test data."""
     named_so = re.search(r"\.(so|dll|pyd|fatbin)(\.|$)", plan.name)
     return bool(named_so or plan.library.containers) or scan.has_traces(plan.library.data)
 
@@ -148,16 +148,16 @@ def _refuse_required_files(plan: Plan) -> None:
 
 def _refuse_last_file(plan: Plan) -> None:
     """A GPU is lost if --drop-arch names all the files that it could run."""
-    inventory, (named, code, held_back, _) = plan.inventory, plan.removals
-    leaving = named.union(code, held_back)
+    inventory, held_back = plan.inventory, plan.removals.held_back
+    leaving = plan.removals.names.union(held_back)
     staying = {
-        c.target: c for n, own in inventory.code_files.items() if n not in leaving for c in own
+        c.target: c for n, found in inventory.code_files.items() if n not in leaving for c in found
     }
     examples = {
-        (own.target, plan.slimming.for_member(name)): name
+        (code.target, plan.slimming.for_member(name)): name
         for name, found in held_back.items()
-        for own in found
-        if own.target
+        for code in found
+        if code.target
     }
     lost: dict[Gpu, str] = {
         gpu: f"it could run {name} ({target}), and no file that remains"

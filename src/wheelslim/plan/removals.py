@@ -46,7 +46,7 @@ def find_removals(inventory: Inventory, slimming: Slimming, stuck: Collection[st
         options = slimming.for_member(name)
         if name in named or name in linked or stays(name):
             continue
-        wanted = [own.target for own in found if own.target and _is_wanted(own.target, options)]
+        wanted = [held.target for held in found if held.target and _is_wanted(held.target, options)]
         if all(any(spec.names(target) for spec in options.drop_arch) for target in wanted):
             is_held = any(is_in_use(target, options) for target in wanted)
             (held_back if is_held else code)[name] = found

@@ -39,7 +39,7 @@ def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[Li
 
 
 def _sees_every_cubin(inventory: Inventory) -> bool:
-    """One file of a split lacks the others' cubins, and an object those that its link brings."""
+    """Whether all cubins are known: nothing is split off, malformed or yet to be linked."""
     return not inventory.is_split and not any(
         library.fault or (library.host and not library.host.is_linked and library.containers)
         for library in inventory.libraries

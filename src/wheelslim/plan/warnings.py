@@ -60,7 +60,7 @@ def _scopes(
     for library in plan.libraries:
         for spec in specs_of(library.options):
             scopes.setdefault(spec, []).append(library)
-    return ((spec, replace(plan, libraries=tuple(own))) for spec, own in scopes.items())
+    return ((spec, replace(plan, libraries=tuple(plans))) for spec, plans in scopes.items())
 
 
 def _about_arch(plan: Plan) -> Iterator[str]:
@@ -80,7 +80,7 @@ def _about_arch(plan: Plan) -> Iterator[str]:
 
 def _about_drop_arch(plan: Plan) -> Iterator[str]:
     files, removed = plan.inventory.code_files, plan.removals.code
-    loose = {code.target for own in files.values() for code in own if code.target}
+    loose = {code.target for found in files.values() for code in found if code.target}
     left = {c.target for name in files.keys() - removed.keys() for c in files[name] if c.target}
     for spec, scope in _scopes(plan, lambda options: options.drop_arch):
         if not spec.optional and not any(map(spec.names, (*scope.before.targets(), *loose))):
@@ -137,7 +137,7 @@ def _is_left_unexpectedly(plan: Plan, library: LibraryPlan) -> bool:
 
 
 def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
-    """A move to a twin does not count."""
+    """Whether `gpu` loads other code than before. A move to a twin does not count."""
     before, after = (
         {(s.level, s.number) for s in side.services(gpu)} for side in (plan.before, plan.after)
     )

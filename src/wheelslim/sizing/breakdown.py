@@ -97,8 +97,10 @@ def codec_use(inventory: Inventory) -> list[CodecUse]:
         if slice_.content_size:
             found.setdefault(slice_.codec, []).append(slice_)
     return [
-        CodecUse(codec, len(own), sum(s.size for s in own), sum(s.content_size for s in own))
-        for codec, own in found.items()
+        CodecUse(
+            codec, len(slices), sum(s.size for s in slices), sum(s.content_size for s in slices)
+        )
+        for codec, slices in found.items()
     ]
 
 

@@ -27,7 +27,7 @@ _MOST_FROM_DEFLATE = 0.25  # the strongest level against the weakest
 
 
 class _Trial(NamedTuple):
-    """A measurement that speaks for some of a package's bytes."""
+    """A measurement on a sample, scaled to the bytes that the sample represents."""
 
     gain: Callable[[], float]
     memory: int
@@ -48,7 +48,7 @@ def least_at_max_effort(output: Output, workers: Workers) -> int:
 
 
 def _slice_trials(output: Output) -> Iterator[_Trial]:
-    """Slices picked so that each speaks for as many encoded bytes."""
+    """Trials of slices that are picked at even steps through the encoded bytes."""
     levels = LEVELS[output.plan.slimming.effort]
     sizes: dict[Slice, int] = {}
     origins: dict[Slice, tuple[Container, Codec]] = {}
@@ -70,8 +70,10 @@ def _slice_trials(output: Output) -> Iterator[_Trial]:
 def _slice_gain(
     container: Container, slice_: Slice, codec: Codec, levels: Levels, encoded_bytes: int
 ) -> float:
-    def encoded(data: bytes, own: Levels) -> bytes:
-        return encode_lz4(data, own.lz4) if codec == "lz4" else encode_zstd(data, own.zstd)
+    def encoded(data: bytes, strength: Levels) -> bytes:
+        return (
+            encode_lz4(data, strength.lz4) if codec == "lz4" else encode_zstd(data, strength.zstd)
+        )
 
     (content,) = container.contents([slice_])
     share = max(1, len(content) // _SAMPLE)

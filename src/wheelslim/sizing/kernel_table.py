@@ -58,9 +58,12 @@ def kernel_table(inventory: Inventory, estimates: Estimates) -> KernelTable:
         families[kernel.template].append(kernel)
     templates = [
         Template(
-            name, len({k.name for k in own}), sum(k.size for k in own), sum(k.zipped for k in own)
+            name,
+            len({k.name for k in family}),
+            sum(k.size for k in family),
+            sum(k.zipped for k in family),
         )
-        for name, own in families.items()
+        for name, family in families.items()
     ]
     return KernelTable(
         tuple(kernels),

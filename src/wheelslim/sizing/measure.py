@@ -135,7 +135,7 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
 
 
 def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
-    """Each slice that need not be measured, with the slices that speak for it."""
+    """Each slice that need not be measured, with the sampled slices that predict its cost."""
     kinds = defaultdict(list)
     for library, located, slice_ in inventory.slices():
         if not (located.stray or slice_.opaque):
@@ -153,7 +153,7 @@ def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
 
 
 def by_size(slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]) -> list[Slice]:
-    """The slice at every `stride` bytes, so that each pick speaks for as many bytes."""
+    """The slice at every `stride` bytes, so that each pick represents that many bytes."""
     picks, position = [], stride // 2
     for slice_ in slices:
         count, position = divmod(position + size(slice_), max(stride, 1))

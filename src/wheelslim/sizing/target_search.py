@@ -102,16 +102,18 @@ def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, E
         stood_for = defaultdict(list)
         for located in library.containers:
             deputy = deputies.setdefault(_kind_of(library, located), located)
-            for own, other in zip(located.container.slices, deputy.container.slices, strict=True):
-                stood_for[other].append(own)
+            for original, other in zip(
+                located.container.slices, deputy.container.slices, strict=True
+            ):
+                stood_for[other].append(original)
         kernels = KernelIndex((), library.kernels.twins)
         for slice_, slices in stood_for.items():
             kernels[slice_] = KernelSet.union(library.kernels[s] for s in slices)
-            own_costs = [estimates.slices[s] for s in slices]
+            summed = [estimates.slices[s] for s in slices]
             costs[slice_] = SliceCost(
-                sum(cost.zipped for cost in own_costs),
-                sum(cost.repaired for cost in own_costs),
-                sum(cost.with_zstd for cost in own_costs),
+                sum(cost.zipped for cost in summed),
+                sum(cost.repaired for cost in summed),
+                sum(cost.with_zstd for cost in summed),
             )
         if deputies or library.strippable("all"):
             condensed = replace(library, containers=tuple(deputies.values()), kernels=kernels)

@@ -43,13 +43,13 @@ def change_cells(change: Change) -> tuple[str, ...]:
 
 
 def changed_standings(change: GpuChange) -> tuple[str, str]:
-    def detail(own: Standing, other: Standing) -> str:
-        text = status(own)
-        if own.targets and other.targets:
-            if new := [target for target in own.targets if target not in other.targets]:
+    def detail(standing: Standing, other: Standing) -> str:
+        text = status(standing)
+        if standing.targets and other.targets:
+            if new := [target for target in standing.targets if target not in other.targets]:
                 text += f", {new[0]}"
-            if own.driver != other.driver:
-                text += f", driver {own.driver or 'unknown'}"
+            if standing.driver != other.driver:
+                text += f", driver {standing.driver or 'unknown'}"
         return text
 
     return detail(change.before, change.after), detail(change.after, change.before)
@@ -59,7 +59,8 @@ def codec_changes(report: DiffReport) -> Iterator[str]:
     """As in "raw -> zstd, in sm_80, sm_90"."""
     for change in report.codecs:
         old, new = (
-            " and ".join(map(CODECS.__getitem__, own)) for own in (change.before, change.after)
+            " and ".join(map(CODECS.__getitem__, codecs))
+            for codecs in (change.before, change.after)
         )
         yield f"{old} -> {new}, in {', '.join(change.targets)}"
 

@@ -140,11 +140,11 @@ def gpu_runs(
         return (row.gpu.startswith("gfx"), key(row)) if merge else row.gpu
 
     for _, group in groupby(rows, run):
-        own = list(group)
-        ids = own[0].gpu if len(own) == 1 else f"{own[0].gpu}-{own[-1].gpu}"
-        names = (r.names if len(own) == 1 else r.names.split(", ")[0] for r in own)
+        alike = list(group)
+        ids = alike[0].gpu if len(alike) == 1 else f"{alike[0].gpu}-{alike[-1].gpu}"
+        names = (r.names if len(alike) == 1 else r.names.split(", ")[0] for r in alike)
         known = dict.fromkeys(name for name in names if name)
-        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(own[0])
+        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(alike[0])
 
 
 def sizes(before: int, after: int) -> str:

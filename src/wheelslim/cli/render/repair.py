@@ -57,8 +57,10 @@ def _drivers(report: RepairReport) -> str:
     needs = [(library.driver_before, library.driver_after) for library in report.libraries]
     before, after = (sorted({pair[side] or 0 for pair in needs} - {0}) for side in (0, 1))
     spelt = [
-        f"{own[0]} to {own[-1]} by library" if own[1:] else "".join(map(str, own)) or "any"
-        for own in (before, after)
+        f"{drivers[0]} to {drivers[-1]} by library"
+        if drivers[1:]
+        else "".join(map(str, drivers)) or "any"
+        for drivers in (before, after)
     ]
     if before != after:
         return " -> ".join(spelt)
@@ -123,7 +125,7 @@ def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
     for change in report.gpus:
         if lost := change.after.lost_kernels:
             yield f"{change.names} ({change.gpu}) loses the {spell_kernels(lost)}"
-    libraries = {name for own in report.libraries for name in (own.member, *own.duplicates)}
+    libraries = {name for lib in report.libraries for name in (lib.member, *lib.duplicates)}
     others = defaultdict(list)
     for name, reason in report.left_alone.items():
         if name in libraries or verbose:
@@ -132,7 +134,7 @@ def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
             others[reason].append(name)
     for reason, (name, *more) in others.items():
         yield f"{name} is left alone{f', as are {len(more):,} more' * bool(more)}: {reason}"
-    yield from (f"{own.member}: {note}" for own in report.libraries for note in own.notes)
+    yield from (f"{lib.member}: {note}" for lib in report.libraries for note in lib.notes)
     for library in report.libraries:
         if library.duplicates:
             yield f"{library.member} has identical duplicates: {', '.join(library.duplicates)}"

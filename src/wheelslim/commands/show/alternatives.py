@@ -42,8 +42,8 @@ class Alternatives:
         """The verdict on a GPU, if from each family it loads the library that suits it best."""
 
         def merit(code: DeviceCode) -> tuple[int, int]:
-            own = self.coverage.only(code).standing(gpu)
-            return rank(own), -(own.driver or 0)
+            alone = self.coverage.only(code).standing(gpu)
+            return rank(alone), -(alone.driver or 0)
 
         best = [max(codes, key=merit) if codes[1:] else codes[0] for codes in self.families]
         return replace(self.coverage, codes=best).standing(gpu)
@@ -66,9 +66,11 @@ def _by_kernels(codes: Sequence[DeviceCode]) -> list[list[DeviceCode]]:
     families: dict[frozenset[str], list[DeviceCode]] = {}
     without_kernels = []
     for code in codes:
-        if own := _templates(code):
-            alike = (o for o in families if len(own & o) >= _SHARED_TEMPLATES * len(own | o))
-            families.setdefault(next(alike, own), []).append(code)
+        if templates := _templates(code):
+            alike = (
+                o for o in families if len(templates & o) >= _SHARED_TEMPLATES * len(templates | o)
+            )
+            families.setdefault(next(alike, templates), []).append(code)
         else:
             without_kernels.append([code])
     return [*families.values(), *without_kernels]

@@ -96,18 +96,18 @@ def _device_debug(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bu
         ("-G", "cuda-gdb loses variables and lines; optimised code saves more, and runs faster"),
         ("-lineinfo", "profilers and compute-sanitizer lose source lines"),
     ):
-        own = [
+        flagged = [
             p for p in having if bool(p.slice.header[_FLAGS_AT] & _BUILT_WITH_G) == (flag == "-G")
         ]
-        costs = [(estimates.slices[piece.slice], len(piece.built.names)) for piece in own]
-        if own:
+        costs = [(estimates.slices[piece.slice], len(piece.built.names)) for piece in flagged]
+        if flagged:
             yield BuildChange(
                 "device_debug",
                 f"drop {flag}",
                 True,
                 cost,
                 int(sum(cost.zipped * cost.debug_share * copies for cost, copies in costs)),
-                _members(own),
+                _members(flagged),
                 cmake=f"remove {flag} from CMAKE_CUDA_FLAGS and target_compile_options",
                 pytorch=f'remove "{flag}" from extra_compile_args["nvcc"]',
                 nvcc=f"remove {flag}",
@@ -124,13 +124,13 @@ def _compression(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bui
     with_mode = [piece for piece in with_lz4 if newest[piece.built] >= _FIRST_PTX_WITH_MODE]
     older = [piece for piece in with_lz4 if newest[piece.built] < _FIRST_PTX_WITH_MODE]
     driver = f"needs driver {ZSTD_DRIVER} or newer"
-    for own, cost in (
+    for group, cost in (
         (with_zstd, "the build takes longer; CUDA 13 needs no newer driver for it"),
         (with_mode, driver),
         (older, f"needs CUDA 12.8 or newer to build, and {driver.removeprefix('needs ')} to run"),
     ):
-        if own:
-            yield _compress_mode(own, estimates, cost)
+        if group:
+            yield _compress_mode(group, estimates, cost)
     if with_zstd and all(piece.slice.codec != "raw" for piece in with_zstd):
         yield _all_compressed(with_zstd)
     if with_lz4:
@@ -161,8 +161,8 @@ def _adding(flag: str, pieces: Sequence[_Piece], saving: float, cost: str) -> Bu
 
 def _compress_mode(pieces: Sequence[_Piece], estimates: Estimates, cost: str) -> BuildChange:
     def saving(piece: _Piece) -> float:
-        own = estimates.slices[piece.slice]
-        return max(0, own.stripped - own.with_zstd - len(piece.slice.header)) * len(
+        estimate = estimates.slices[piece.slice]
+        return max(0, estimate.stripped - estimate.with_zstd - len(piece.slice.header)) * len(
             piece.built.names
         )
 
@@ -184,7 +184,7 @@ def _compress_all_with_lz4(pieces: Sequence[_Piece], estimates: Estimates) -> Bu
     samples = [p.slice.payload.peek(0, _SAMPLE_BYTES) for p in by_size[:: len(raw) // _SAMPLES + 1]]
     packed = [encode_lz4(sample, 0) for sample in samples]
     before, after = (
-        sum(estimate_zipped(Span.of_bytes(data)) for data in own) for own in (samples, packed)
+        sum(estimate_zipped(Span.of_bytes(data)) for data in side) for side in (samples, packed)
     )
     zipped = sum(estimates.slices[piece.slice].zipped * len(piece.built.names) for piece in raw)
     saving = zipped * (1 - after / max(before, 1))

@@ -57,8 +57,8 @@ def target_changes(builds: Sequence[Built], estimates: Estimates) -> Iterator[Bu
     for built in builds:
         groups[_judge(built)].append(built)
     changes = [
-        _change(verdict, own, estimates)
-        for verdict, own in groups.items()
+        _change(verdict, alike, estimates)
+        for verdict, alike in groups.items()
         if verdict.unreachable or verdict.twins
     ]
     yield from changes
@@ -79,11 +79,15 @@ def _judge(built: Built) -> _Verdict:
             by_target[target].add(slice_)
         if located.role != "linked":  # a device link has no PTX, whatever the list
             lists[frozenset(known.values())] += located.size
-    spare = {target for target, own in by_target.items() if not any(map(built.needs, own))}
+    spare = {target for target, slices in by_target.items() if not any(map(built.needs, slices))}
     unreachable = {target for target in spare if by_target[target] <= built.unreachable}
-    common = [own for own, size in lists.items() if size >= _MOST * lists.total()]
+    common = [targets for targets, size in lists.items() if size >= _MOST * lists.total()]
     remaining = common[0] - spare if common else ()
-    return _Verdict(*(tuple(sorted(own)) for own in (unreachable, spare - unreachable, remaining)))
+    return _Verdict(
+        unreachable=tuple(sorted(unreachable)),
+        twins=tuple(sorted(spare - unreachable)),
+        remaining=tuple(sorted(remaining)),
+    )
 
 
 def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) -> BuildChange:

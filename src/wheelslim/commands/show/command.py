@@ -60,7 +60,7 @@ def show(
                 GpuStanding(gpu.id, gpu.names, alternatives.standing(gpu))
                 for gpu in coverage.listed_gpus()
             ),
-            gaps=tuple(gap for own in alternatives.apart() for gap in find_gaps(own)),
+            gaps=tuple(gap for group in alternatives.apart() for gap in find_gaps(group)),
             compression=tuple(codec_use(inventory)),
             suggestions=(),
             kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,

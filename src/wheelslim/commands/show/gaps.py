@@ -17,7 +17,11 @@ def find_gaps(coverage: Coverage) -> list[Gap]:
     for code in coverage.codes:
         services = {gpu: code.services(gpu) | code.inert_services(gpu) for gpu in served}
         for located in code.kept:
-            runs = {gpu.id: own[located].runs for gpu, own in services.items() if located in own}
+            runs = {
+                gpu.id: by_fatbin[located].runs
+                for gpu, by_fatbin in services.items()
+                if located in by_fatbin
+            }
             if missing_on := tuple(gpu for gpu in runs if not runs[gpu]):
                 groups[tuple(gpu for gpu in runs if runs[gpu]), missing_on].append((code, located))
     gaps = []

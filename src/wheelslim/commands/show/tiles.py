@@ -44,9 +44,9 @@ def _parts(inventory: Inventory, library: Library, estimates: Estimates) -> tupl
 def _target(name: str, kind: str, slices: Iterable[Slice], estimates: Estimates) -> Tile:
     templates, total, debug = Counter[str](), 0, 0
     for cost in map(estimates.slices.__getitem__, slices):
-        own_debug = int(cost.zipped * cost.debug_share)
-        total, debug = total + cost.zipped, debug + own_debug
-        shares = apportion(cost.zipped - own_debug, cost.kernels) if cost.kernels else {}
+        slice_debug = int(cost.zipped * cost.debug_share)
+        total, debug = total + cost.zipped, debug + slice_debug
+        shares = apportion(cost.zipped - slice_debug, cost.kernels) if cost.kernels else {}
         for kernel, share in shares.items():
             templates[template_of(kernel)] += share
     children = [Tile(template, kind, share) for template, share in templates.items()]

@@ -168,7 +168,7 @@ class Archive:
                 raise EOFError("the deflate stream does not end where the member does")
         else:
             try:
-                with zipfile.ZipFile(self.path) as own, own.open(self._rows[member.name]) as file:
+                with zipfile.ZipFile(self.path) as zip_, zip_.open(self._rows[member.name]) as file:
                     yield from iter(lambda: file.read(4096), b"")
             except MemoryError:
                 raise

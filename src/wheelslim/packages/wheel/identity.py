@@ -81,15 +81,15 @@ class _SbomRename:
             return [self.apply(item) for item in node]
         if isinstance(node, dict):
             result = {key: self.apply(value) for key, value in node.items()}
-            if self._is_own(node.get("purl")):
+            if self._is_wheel_purl(node.get("purl")):
                 result |= {"name": escaped(self.name), "version": self.version}
             return result
-        if self._is_own(node):
+        if self._is_wheel_purl(node):
             purl = f"pkg:pypi/{escaped(self.name)}@{quote(self.version)}"
             return f"{purl}?file_name={self.file_name}"
         return node
 
-    def _is_own(self, text: Any) -> bool:
+    def _is_wheel_purl(self, text: Any) -> bool:
         match = re.match(r"pkg:pypi/([^@]+)@", text) if isinstance(text, str) else None
         return bool(
             match and canonicalize_name(unquote(match[1])) == canonicalize_name(self.old_name)

@@ -43,8 +43,8 @@ class WheelName(NamedTuple):
 
     def is_like(self, other: WheelName) -> bool:
         """Whether both are of one project, for the same Python and the same kind of machine."""
-        own, others = ({_OLDEST_SYSTEM.sub("", tag) for tag in n.tags} for n in (self, other))
-        return self.project == other.project and bool(own & others)
+        tags, others = ({_OLDEST_SYSTEM.sub("", tag) for tag in n.tags} for n in (self, other))
+        return self.project == other.project and bool(tags & others)
 
 
 def wheels_in(path: Path) -> list[Path]:

@@ -30,10 +30,10 @@ def siblings_of(wheel: Path, candidates: Iterable[Path]) -> list[Path]:
 def _differ_by_label(one: WheelName, other: WheelName) -> bool:
     if one.tags != other.tags or one.version.public != other.version.public:
         return False
-    own, others = _words(one), _words(other)
-    if own[0] != others[0]:
+    ours, others = _words(one), _words(other)
+    if ours[0] != others[0]:
         return False
-    labels = set(own) - set(others), set(others) - set(own)
+    labels = set(ours) - set(others), set(others) - set(ours)
     return all(words and not any(map(_TOOLKIT.fullmatch, words)) for words in labels)
 
 
