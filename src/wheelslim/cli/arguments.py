@@ -120,11 +120,8 @@ def _add_option(group: argparse._ActionsContainer, option: Option) -> None:
     elif kind.choices:
         add(type=str.lower, choices=kind.choices)
     else:
-        action, convert = (
-            "append" if kind.repeats else "store",
-            int if kind.parse is values.count else str,
-        )
-        add(action=action, type=convert, metavar=kind.metavar)
+        convert = int if kind.parse is values.count else str
+        add(action="append" if kind.repeats else "store", type=convert, metavar=kind.metavar)
 
 
 class _PrintVersion(argparse.Action):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wheelslim.cli.render.check import check_lines
 from wheelslim.cli.render.diff import diff_lines
@@ -24,10 +24,10 @@ class Call(NamedTuple):
 
     paths: Sequence[Path]
     options: Options
-    settings: Mapping[str, Any]  # the flags and configuration, unparsed
     invocation: Invocation
     peers: Sequence[Path] = ()  # for `check`, wheels that may be of the same split
     old: Path = Path()  # for `diff`, what to compare with
+    was_paired: bool = False  # for `diff`, whether the command line leaves open which two these are
 
     @property
     def path(self) -> Path:
@@ -77,13 +77,9 @@ def _diff(call: Call) -> Result:
     report = diff(call.old, call.path, call.options, call.invocation)
     render = diff_markdown if call.options.display.markdown else diff_lines
     lines = list(render(report, call.verbose))
-    if call.path != Path(call.settings["new"]) or call.old != Path(call.settings["old"]):
-        # The command line does not tell which two these are.
-        lines = (
-            [*lines, ""]
-            if render is diff_markdown
-            else [report.old, f"-> {report.new}", *lines, ""]
-        )
+    if call.was_paired:
+        heading = [] if render is diff_markdown else [report.old, f"-> {report.new}"]
+        lines = [*heading, *lines, ""]
     return Result(report, lines)
 
 

@@ -98,25 +98,22 @@ class _Run:
             if self.settings.get("markdown") and self.settings["command"] == "diff":
                 emit([markdown.unpaired(wheel), ""])
             else:
-                emit(
-                    [f"wheelslim: warning: {wheel} has no partner, and was not compared"],
-                    sys.stderr,
-                )
+                warning = f"wheelslim: warning: {wheel} has no partner, and was not compared"
+                emit([warning], sys.stderr)
 
     def _one(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> None:
         path = paths[0]
         settings, command = self.settings, self.settings["command"]
         quiet = settings.get("quiet", False)
         talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
+        old = self.partners.get(path, path)
+        given = [Path(settings[side]) for side in ("old", "new") if side in settings]
+        was_paired = given != [old, path]
         try:
             with progress_for(str(path), talkative) as progress:
-                old, invocation = (
-                    self.partners.get(path, path),
-                    replace(invocation, progress=progress),
-                )
-                result = COMMANDS[command](
-                    Call(paths, options, settings, invocation, self.peers, old)
-                )
+                invocation = replace(invocation, progress=progress)
+                call = Call(paths, options, invocation, self.peers, old, was_paired)
+                result = COMMANDS[command](call)
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TextIO
 
 from wheelslim.support.workers import Progress
@@ -54,7 +54,7 @@ def progress_for(name: str, enabled: bool) -> Iterator[Progress | None]:
         with _bar() as report:
             yield report
     else:
-        with _Log(name) as log:
+        with closing(_Log(name)) as log:
             yield log.report
 
 
@@ -68,12 +68,9 @@ class _Log:
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._break_silences, daemon=True)
-
-    def __enter__(self) -> _Log:
         self._thread.start()
-        return self
 
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._ended.set()
         self._thread.join()
 

@@ -129,6 +129,15 @@ class DeviceCode:
             )
         return loaded
 
+    def unreachable(self, gpus: Iterable[Gpu]) -> dict[Slice, LocatedContainer]:
+        """The slices that none of `gpus` would load. For AMD, that can never be known."""
+        alive = self.loaded_by(gpus)
+        return {
+            slice_: located
+            for located, slice_ in self.library.slices()
+            if not (slice_ in alive or slice_.opaque) and located.container.vendor == NVIDIA
+        }
+
     def ptx_for(self, spec: ArchSpec) -> set[Slice]:
         """The PTX that serves this item's GPU and newer ones."""
         return {

@@ -60,6 +60,11 @@ class KernelIndex:
             self[slice_] = KernelSet.of(kernels_in(slice_, content))
         return self._sets[slice_]
 
+    def names_in(self, slices: Iterable[Slice]) -> frozenset[str]:
+        """The kernels of one container, read from the slice that is quickest to decode."""
+        known = [slice_ for slice_ in slices if not slice_.opaque]
+        return self[min(known, key=lambda s: s.content_size)].names if known else frozenset()
+
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:
         """The kernels that a GPU loses if it loads `after` in place of `before`."""
         if before == after or any(slice_.opaque for slice_ in after):

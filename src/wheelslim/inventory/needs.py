@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.dynamic import DT_SONAME, Dynamic, name_at
@@ -15,19 +14,12 @@ from wheelslim.inventory.library import Library
 from wheelslim.support.spans import NamedFile
 
 
-class Need(NamedTuple):
-    """A member, and another that does not work without it."""
-
-    member: str
-    user: str
-
-
-def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[Need]:
-    """Those of the members `leaving` that a remaining link or library needs."""
+def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each of the members `leaving` that is still needed, with the link or library needing it."""
     source = inventory.source
     for link, target in source.link_targets.items():
         if target in leaving and link not in leaving:
-            yield Need(target, link)
+            yield target, link
     libraries = {name: library for library in inventory.libraries for name in library.names}
     loadable = [name for name in leaving if name in libraries or source.files[name].is_link]
     if not loadable:
@@ -45,7 +37,7 @@ def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[Need
         # A package may load a file by its path, which then stands in for its soname.
         if library and (soname := _soname(library)) not in staying:
             known_as.append(soname)
-        yield from (Need(name, users[alias]) for alias in known_as if alias in users)
+        yield from ((name, users[alias]) for alias in known_as if alias in users)
 
 
 def _needed_by(library: Library) -> list[str]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
-from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
@@ -71,13 +70,13 @@ def _library_parts(
     host = estimates.hosts[library]
     for name, size in host.installed.items():
         yield _Kind(name), host.zipped[name], size
-    alive = DeviceCode(library).loaded_by(inventory.gpus)
+    unreachable = DeviceCode(library).unreachable(inventory.gpus)
     for located, slice_ in library.own_slices():
         cost = estimates.slices[slice_]
         kind, share = _Kind("ptx" if slice_.is_ptx else "cubin", slice_.target), cost.debug_share
         if slice_.opaque:
             kind = _Kind("other_device_code")
-        elif slice_ not in alive and located.container.vendor == NVIDIA and not located.awaits_link:
+        elif slice_ in unreachable and not located.awaits_link:
             kind, share = _Kind("unreachable"), 0.0
         elif slice_ in twins:
             kind, share = _Kind("twins"), 0.0

@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from wheelslim.cli.terminal import printable
 from wheelslim.errors import SizeError, WheelslimError
-from wheelslim.reports.base import Standing
+from wheelslim.reports.base import GpuChange, GpuStanding, Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import and_more, counted, listed
 
@@ -37,14 +37,7 @@ PARTS = {
 }
 
 
-class HasGpu(Protocol):
-    @property
-    def gpu(self) -> str: ...
-    @property
-    def names(self) -> str: ...
-
-
-Row = TypeVar("Row", bound=HasGpu)
+Row = TypeVar("Row", bound=GpuChange | GpuStanding)
 
 
 def line_width() -> int:

@@ -37,10 +37,8 @@ def proof(report: RepairReport) -> str:
         libraries = counted(verified.libraries, "library", "libraries")
         parts.append(f"host code of {libraries} unchanged")
     if verified.slices:
-        slices, fatbins = (
-            counted(verified.slices, "kept slice"),
-            counted(verified.fatbins, "fatbin"),
-        )
+        slices = counted(verified.slices, "kept slice")
+        fatbins = counted(verified.fatbins, "fatbin")
         parts.append(f"{slices} in {fatbins} with the same content")
     return "; ".join(parts)
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple, get_args
+from dataclasses import replace
+from typing import get_args
 
+from wheelslim.commands.show.build_flags import build_changes
+from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.native import resolve_native_gpus
-from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
 from wheelslim.plan.groups import default_lists
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import describe_regressions, regressions
-from wheelslim.reports.show import Harm, Suggestion
+from wheelslim.reports.show import Harm, ShowReport, Suggestion
 from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.fit import TRADEOFFS, drop_flags
 from wheelslim.support.sizes import PYPI_LIMIT, as_option
@@ -32,16 +34,11 @@ _HARMS: dict[Regression, Harm] = {
 }
 
 
-class Advice(NamedTuple):
-    """What dropping each target saves beyond a plain repair, and the commands worth running."""
-
-    savings: Mapping[Target, int]
-    suggestions: tuple[Suggestion, ...]
-
-
-def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Slimming) -> Advice:
-    """Weigh a plain repair, a split, each trade-off and the loss of each target."""
-    plain = make_plan(inventory, Slimming())
+def with_advice(
+    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
+) -> ShowReport:
+    """Add what a repair, a split, each trade-off, dropping each target and a rebuild would save."""
+    size, plain = report.size, make_plan(inventory, Slimming())
     # A repair never grows a wheel, though on a small one the estimate may.
     excess = max(0, estimates.predict(plain) - size)
     repaired = estimates.predict(plain) - excess
@@ -67,7 +64,7 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
         worse = regressions(plan)
         harm = _HARMS[max(worse.values(), default=Regression.NONE)]
         drop = suggestion(drop_flags(plan), plan, describe_regressions(plan), harm)
-        savings[target] = drop.saving
+        savings[str(target)] = drop.saving
         if not any(
             gpu.includes(other) or other.includes(gpu) for gpu in required for other in worse
         ):
@@ -75,7 +72,13 @@ def advise(inventory: Inventory, estimates: Estimates, size: int, configured: Sl
     worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
     # The plain repair comes first whatever it saves, since the others are measured from it.
     worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
-    return Advice(savings, tuple(worthwhile))
+    changes = build_changes(Coverage.of(inventory), estimates, size * WORTH_SUGGESTING)
+    return replace(
+        report,
+        targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
+        suggestions=tuple(worthwhile),
+        build_changes=tuple(changes),
+    )
 
 
 def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:

@@ -77,8 +77,5 @@ def _by_kernels(codes: Sequence[DeviceCode]) -> list[list[DeviceCode]]:
 
 
 def _templates(code: DeviceCode) -> frozenset[str]:
-    names: set[str] = set()
-    for slices in code.kept.values():
-        if known := [slice_ for slice_ in slices if not slice_.opaque]:
-            names |= code.library.kernels[min(known, key=lambda s: s.content_size)].names
+    names = {name for kept in code.kept.values() for name in code.library.kernels.names_in(kept)}
     return frozenset(map(template_of, names))

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from wheelslim.commands.show.unreachable import unreachable_slices
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
@@ -30,7 +29,7 @@ class Built(NamedTuple):
     def of(cls, code: DeviceCode, coverage: Coverage) -> Built:
         """Judge one of the libraries of `coverage`."""
         (distinct,) = coverage.only(code).without_twins().codes
-        unreachable = frozenset(unreachable_slices(code, coverage.gpus))
+        unreachable = frozenset(code.unreachable(coverage.gpus))
         return cls(code.library, unreachable, frozenset(code.slices()) - set(distinct.slices()))
 
     @property

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.repair_report import opaque_notes
-from wheelslim.commands.show.advice import WORTH_SUGGESTING, advise
+from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
 from wheelslim.commands.show.alternatives import Alternatives
-from wheelslim.commands.show.build_flags import build_changes
 from wheelslim.commands.show.gaps import find_gaps
 from wheelslim.commands.show.spare_members import find_spare_members
 from wheelslim.commands.show.tiles import tiles_of
@@ -74,21 +72,7 @@ def show(
             tiles=tiles_of(inventory, estimates, size) if for_page else (),
             device_files=tuple(map(str, inventory.device_files)),
         )
-        return _with_advice(report, inventory, estimates, options.slimming) if advises else report
-
-
-def _with_advice(
-    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
-) -> ShowReport:
-    advice = advise(inventory, estimates, report.size, configured)
-    savings = {str(target): saving for target, saving in advice.savings.items()}
-    changes = build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
-    return replace(
-        report,
-        targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
-        suggestions=advice.suggestions,
-        build_changes=tuple(changes),
-    )
+        return with_advice(report, inventory, estimates, options.slimming) if advises else report
 
 
 def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:

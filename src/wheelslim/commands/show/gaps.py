@@ -51,7 +51,5 @@ def _missing_fatbin(library: Library, located: LocatedContainer) -> MissingFatbi
     objects = _objects_behind(library, located)
     names: set[str] = set()
     for part in [located] if located.container.slices else objects:
-        if known := [slice_ for slice_ in part.container.slices if not slice_.opaque]:
-            smallest = min(known, key=lambda slice_: slice_.content_size)
-            names.update(map(demangle, library.kernels[smallest].names))
+        names.update(map(demangle, library.kernels.names_in(part.container.slices)))
     return MissingFatbin(library.name, located.offset, len(objects), tuple(sorted(names)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from wheelslim.commands.show.unreachable import unreachable_slices
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.kernels import template_of
@@ -29,7 +28,7 @@ def tiles_of(inventory: Inventory, estimates: Estimates, size: int) -> tuple[Til
 
 
 def _parts(inventory: Inventory, library: Library, estimates: Estimates) -> tuple[Tile, ...]:
-    unreachable = unreachable_slices(DeviceCode(library), inventory.gpus)
+    unreachable = DeviceCode(library).unreachable(inventory.gpus)
     groups = defaultdict(list)
     for _, slice_ in library.own_slices():
         if slice_ in unreachable:

@@ -10,23 +10,11 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
 from wheelslim.gpus.selection import choose
-from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Gpu, Target
-from wheelslim.inventory.library import LocatedContainer
 from wheelslim.reports.show import UnreachableCode
 from wheelslim.sizing.estimates import Estimates
 
 _Cause = Literal["shadowed", "linked", "no_gpu"]
-
-
-def unreachable_slices(code: DeviceCode, gpus: Sequence[Gpu]) -> dict[Slice, LocatedContainer]:
-    """The slices that none of `gpus` would load. For AMD, that can never be known."""
-    alive = code.loaded_by(gpus)
-    return {
-        slice_: located
-        for located, slice_ in code.library.slices()
-        if not (slice_ in alive or slice_.opaque) and located.container.vendor == NVIDIA
-    }
 
 
 def explain_unreachable(coverage: Coverage, estimates: Estimates) -> list[UnreachableCode]:
@@ -40,7 +28,7 @@ def _explain(
 ) -> Iterator[UnreachableCode]:
     groups: dict[tuple[str, _Cause], list[Slice]] = defaultdict(list)
     winners: dict[tuple[str, _Cause], set[Target | None]] = defaultdict(set)
-    for slice_, located in unreachable_slices(code, gpus).items():
+    for slice_, located in code.unreachable(gpus).items():
         shape = tuple(None if other.opaque else other.target for other in code.kept[located])
         suited = [gpu for gpu in gpus if choose((slice_.target,), gpu)]
         chosen = {shape[position] for gpu in suited for position in choose(shape, gpu)}

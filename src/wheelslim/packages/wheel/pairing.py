@@ -66,7 +66,7 @@ def partner_of(wheel: Path, build: Sequence[Path], others: Sequence[Path]) -> Pa
     found = found or {path: other for path, other in alike.items() if not other.label}
     if any(rival.label == name.label and rival.version != name.version for rival in rivals):
         # The device wheels of a release are versions of one project, one for each `.post`.
-        found = {path: other for path, other in found.items() if _same_post(name, other)}
+        found = {path: n for path, n in found.items() if n.version.post == name.version.post}
 
     def closeness(path: Path) -> tuple[bool, bool, Version]:
         other = found[path]
@@ -77,7 +77,3 @@ def partner_of(wheel: Path, build: Sequence[Path], others: Sequence[Path]) -> Pa
 
 def _like(name: WheelName, paths: Sequence[Path]) -> dict[Path, WheelName]:
     return {path: other for path in paths if (other := WheelName.of(path)) and name.is_like(other)}
-
-
-def _same_post(name: WheelName, other: WheelName) -> bool:
-    return name.version.post == other.version.post

@@ -6,7 +6,7 @@ import os
 import struct
 import time
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from wheelslim.errors import InputError
@@ -48,10 +48,7 @@ def _extra(*values: int) -> bytes:
 
 def zip_pieces(members: Collection[Member], date_time: DateTime | None = None) -> list[Piece]:
     """The zip file that holds these entries, dated as they are unless `date_time` is given."""
-    return list(_records(members, date_time))
-
-
-def _records(members: Collection[Member], date_time: DateTime | None) -> Iterator[Piece]:
+    pieces: list[Piece] = []
     directory, position = [], 0
     for member in members:
         name = member.name.encode()
@@ -75,16 +72,16 @@ def _records(members: Collection[Member], date_time: DateTime | None) -> Iterato
         rest = (len(extra), 0, 0, 0, member.attributes, min(position, MAX_32))
         row = CENTRAL.pack(b"PK\1\2", member.system << 8 | version, *shared, *rest)
         directory.append(row + name + extra)
-        yield local
-        yield member.data
+        pieces += (local, member.data)
         position += len(local) + len(member.data)
     table, count = b"".join(directory), len(members)
-    yield table
+    pieces.append(table)
     if count >= MAX_16 or max(position, len(table)) >= MAX_32:
-        yield END64.pack(b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(table), position)
-        yield END64_LOCATOR.pack(b"PK\6\7", 0, position + len(table), 1)
+        pieces.append(END64.pack(b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(table), position))
+        pieces.append(END64_LOCATOR.pack(b"PK\6\7", 0, position + len(table), 1))
     count = min(count, MAX_16)
-    yield END.pack(b"PK\5\6", 0, 0, count, count, min(len(table), MAX_32), min(position, MAX_32), 0)
+    size, offset = min(len(table), MAX_32), min(position, MAX_32)
+    return [*pieces, END.pack(b"PK\5\6", 0, 0, count, count, size, offset, 0)]
 
 
 def with_content(member: Member, content: Content, deflated: Span) -> Member:
