@@ -1,7 +1,8 @@
-"""Run one command on one input, and put its report into words."""
+"""Find the inputs of a command, run it on one, and put its report into words."""
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from wheelslim.cli.render.show import show_lines
 from wheelslim.cli.render.split import split_lines, split_warnings
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Options
+from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 from wheelslim.reports.base import Report
 from wheelslim.support.workspace import Invocation
 
@@ -104,3 +106,40 @@ def _show(call: Call) -> Result:
 
 
 COMMANDS = {"repair": _repair, "split": _split, "check": _check, "diff": _diff, "show": _show}
+
+
+def expand(patterns: Sequence[str]) -> list[Path]:
+    """Expand folders of wheels, and the patterns that the shell did not.
+
+    A pattern without a match stays, and is reported as a missing file.
+    """
+    paths: dict[Path, Path] = {}
+    for pattern in patterns:
+        found = [] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        for match in map(Path, found or [pattern]):
+            for path in wheels_in(match) or [match]:
+                paths.setdefault(path.absolute(), path)
+    return list(paths.values())
+
+
+def pair(old: str, new: str) -> tuple[dict[Path, Path], list[Path]]:
+    """The old input for each new one of `diff`, and the wheels that have no partner."""
+    olds, news = expand([old]), expand([new])
+    if len(olds) == len(news) == 1 and not (wheels_in(Path(old)) or wheels_in(Path(new))):
+        return {news[0]: olds[0]}, []
+    for path in (*olds, *news):
+        if not path.exists():
+            raise InputError("no such file or folder", wheel=str(path))
+    pairs = {wheel: partner for wheel in news if (partner := partner_of(wheel, news, olds))}
+    if not pairs:
+        raise InputError(
+            f"{old} and {new} hold no wheels of the same project and tags",
+            hint="To compare two wheels whatever their names, give the two files.",
+        )
+    return pairs, unclaimed(olds, news) + [wheel for wheel in news if wheel not in pairs]
+
+
+def unclaimed(olds: Sequence[Path], news: Sequence[Path]) -> list[Path]:
+    """The old wheels that are the partner of no new one."""
+    partners = {partner_of(wheel, news, olds) for wheel in news}
+    return [wheel for wheel in olds if wheel not in partners]

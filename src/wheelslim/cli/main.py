@@ -17,9 +17,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from wheelslim.cli.arguments import parse_arguments
-from wheelslim.cli.commands import COMMANDS, Call
+from wheelslim.cli.commands import COMMANDS, Call, expand, pair, unclaimed
 from wheelslim.cli.config import load_config
-from wheelslim.cli.inputs import expand, pair, unclaimed
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for

@@ -14,8 +14,7 @@ from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
 from wheelslim.reports.diff import Change, CodecChange, DiffReport
-from wheelslim.sizing.breakdown import member_sizes, target_costs
-from wheelslim.sizing.kernel_table import kernel_table
+from wheelslim.sizing.breakdown import kernel_table, member_sizes, target_costs
 from wheelslim.sizing.measure import measure
 from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 

@@ -18,7 +18,7 @@ from wheelslim.packing.builder import Builder
 from wheelslim.packing.model import Order, Output
 from wheelslim.pipeline import Published, run_pipeline
 from wheelslim.plan.planner import leaving_alone, plan_or_refuse
-from wheelslim.plan.twins import inseparable_libraries
+from wheelslim.plan.selection import inseparable_libraries
 from wheelslim.reports.repair import RepairReport
 from wheelslim.sizing.fit import fit
 from wheelslim.support.workspace import Invocation, open_workspace

@@ -10,9 +10,8 @@ from enum import IntEnum
 from itertools import pairwise
 
 from wheelslim.errors import InputError
-from wheelslim.gpus import products
-from wheelslim.gpus.table import AMD, CAPABILITIES, GENERATIONS, NVIDIA
-from wheelslim.gpus.targets import FUTURE, NEWEST, NEXT_MAJOR, Gpu, Target, amd_target
+from wheelslim.gpus.table import AMD, CAPABILITIES, GENERATIONS, NVIDIA, PRODUCT_LINES
+from wheelslim.gpus.targets import FUTURE, KNOWN_GPUS, NEWEST, NEXT_MAJOR, Gpu, Target, amd_target
 
 _NUMBER = re.compile(
     r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
@@ -32,6 +31,20 @@ _NVCC_SYNTAX = re.compile(
 _NATIVE = re.compile(r"(?<![\w-])(?:--?(?:arch|gpu-architecture)[=\s]\s*)?native(?![\w+-])", re.I)
 _QUOTING = re.compile(r"""[\[\]"'\\]""")
 _LONGEST_NAME = 5  # words
+BY_NAME = {
+    name: gpu
+    for gpu in KNOWN_GPUS
+    for name in f"{gpu.names}, {gpu.chip.aliases}".split(", ")
+    if name
+}
+# What surrounds a name without telling capabilities apart, as in "NVIDIA A100-SXM4-80GB".
+_TRIMMINGS = re.compile(
+    r"\b(?:nvidia|(?<!\+)tesla|geforce|amd|instinct|radeon|quadro(?=\s+g[pv]))\s+(?=[a-z])"
+    r"|[\s-](?:\d+\s?gb|(?<=gh200\s)\d+g|hbm\d?e?|pcie|sxm\d?|nvl|3e|sff|generation|edition"
+    r"|server|workstation|laptop|embedded|gpu|with|max-q|design)\b"
+    r"|\s\((?:pascal|nvgpu)\)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +96,7 @@ def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]
 def _parse(text: str) -> tuple[ArchSpec, ...]:
     specs: list[ArchSpec] = []
     for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
-        words = products.trimmed(group).split()
+        words = trimmed(group).split()
         while words:
             if numbers := _SETS.get(words[0].lower()):
                 word = words.pop(0)
@@ -108,7 +121,7 @@ def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
     for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
         text = " ".join(words[:count])
         joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
-        if not joins_numbers and (gpu := products.gpu_named(text)):
+        if not joins_numbers and (gpu := gpu_named(text)):
             return count, ArchSpec(text, gpu, exact=gpu.vendor == AMD)
     word = words[0]
     if spec := _numbered(word):
@@ -116,9 +129,9 @@ def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
         return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
-    names = ("native", *products.BY_NAME, *map(str.title, GENERATIONS))
-    known = {products.squeezed(name): name for name in names}
-    close = difflib.get_close_matches(products.squeezed(word), known, n=1)
+    names = ("native", *BY_NAME, *map(str.title, GENERATIONS))
+    known = {squeezed(name): name for name in names}
+    close = difflib.get_close_matches(squeezed(word), known, n=1)
     guess = f"Did you mean {known[close[0]]}? " if close else ""
     raise InputError(
         f"{word!r} is not a known GPU or architecture",
@@ -158,3 +171,23 @@ def intent_for(gpu: Gpu, arch: Sequence[ArchSpec]) -> Intent:
         return Intent.KEPT
     by_ptx = naming or any(spec.virtual and gpu.number > spec.gpu.number for spec in specs)
     return Intent.THROUGH_PTX if by_ptx else Intent.GIVEN_UP
+
+
+def squeezed(name: str) -> str:
+    """A name in lower case, without spaces, hyphens or underscores."""
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+_BY_SQUEEZED_NAME = {squeezed(name): gpu for name, gpu in BY_NAME.items()}
+
+
+def trimmed(text: str) -> str:
+    """The text without brands, memory sizes, form factors and editions."""
+    return _TRIMMINGS.sub("", text)
+
+
+def gpu_named(name: str) -> Gpu | None:
+    """The GPU with this trimmed name, if there is one."""
+    key = squeezed(name)
+    lines = (Gpu(NVIDIA, number) for pattern, number in PRODUCT_LINES if re.fullmatch(pattern, key))
+    return _BY_SQUEEZED_NAME.get(key) or next(lines, None)

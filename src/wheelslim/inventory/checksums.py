@@ -9,11 +9,7 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.tables import MAGIC, Tables
-from wheelslim.inventory.digest_search import (
-    USUAL_ALGORITHMS,
-    DigestSearch,
-    algorithms_named_in,
-)
+from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
 from wheelslim.support.spans import Span, stream

@@ -19,10 +19,9 @@ from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
 from wheelslim.inventory.inventory import Batch, Inventory
-from wheelslim.inventory.kernel_index import KernelIndex
+from wheelslim.inventory.kernel_index import KernelIndex, identify, possible_twins
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
-from wheelslim.inventory.twin_index import identify, possible_twins
 from wheelslim.inventory.unmanaged import (
     Place,
     UnmanagedCode,

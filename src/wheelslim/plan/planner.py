@@ -13,8 +13,7 @@ from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
 from wheelslim.plan.refusals import refuse_if_harmful
-from wheelslim.plan.selection import select, without_named
-from wheelslim.plan.twins import without_twins
+from wheelslim.plan.selection import select, without_named, without_twins
 
 
 def plan_or_refuse(

@@ -1,21 +1,34 @@
-"""Attribute every byte of an input, zipped and installed, to what it is."""
+"""Attribute the bytes of an input to members, kinds, targets and kernels."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
+from wheelslim.formats.kernels import demangle, template_of
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.options.model import Slimming
 from wheelslim.plan.planner import make_plan
-from wheelslim.reports.show import CodecUse, MemberSize, Part, TargetCost
-from wheelslim.sizing.estimates import Estimates
+from wheelslim.reports.show import (
+    CodecUse,
+    Duplicate,
+    Kernel,
+    KernelTable,
+    MemberSize,
+    Part,
+    TargetCost,
+    Template,
+    Tile,
+)
+from wheelslim.sizing.measure import Estimates
 from wheelslim.support.sizes import apportion
+
+_MOST_TILES = 40
 
 
 class _Kind(NamedTuple):
@@ -119,3 +132,115 @@ def target_costs(inventory: Inventory, estimates: Estimates) -> dict[Target, Tar
         )
         for target, slices in sorted(found.items())
     }
+
+
+def kernel_table(inventory: Inventory, estimates: Estimates) -> KernelTable:
+    """Total the kernels of estimates that were made with them."""
+    sizes, zipped = Counter[str](), Counter[str]()
+    targets = defaultdict(set)
+    duplicates = []
+    for library in inventory.libraries:
+        # Static kernels are mangled differently in each object, so compare demangled names.
+        # An object and the link made from it are not copies of each other.
+        copies = defaultdict(list)
+        for located, slice_ in library.slices():
+            cost = estimates.slices[slice_]
+            code, is_object = sum(cost.kernels.values()), located.role == "object"
+            for name, size in cost.kernels.items():
+                share = int(cost.zipped * (1 - cost.debug_share)) * size // code
+                sizes[name] += size
+                zipped[name] += share
+                targets[name].add(slice_.target)
+                copies[demangle(name), is_object, slice_.target].append((size, share))
+        wasted = defaultdict(list)
+        for (name, _, _), found in copies.items():
+            if len(found) > 1:
+                wasted[name].append(sorted(found)[:-1])
+        duplicates += [
+            Duplicate(
+                name,
+                library.name,
+                1 + max(map(len, groups)),
+                sum(size for group in groups for size, _ in group),
+                sum(share for group in groups for _, share in group),
+            )
+            for name, groups in wasted.items()
+        ]
+    kernels = [
+        Kernel(
+            demangle(name),
+            name,
+            template_of(name),
+            size,
+            zipped[name],
+            tuple(map(str, sorted(filter(None, targets[name])))),
+        )
+        for name, size in sizes.most_common()
+    ]
+    families = defaultdict(list)
+    for kernel in kernels:
+        families[kernel.template].append(kernel)
+    templates = [
+        Template(
+            name,
+            len({k.name for k in family}),
+            sum(k.size for k in family),
+            sum(k.zipped for k in family),
+        )
+        for name, family in families.items()
+    ]
+    return KernelTable(
+        tuple(kernels),
+        tuple(sorted(templates, key=lambda template: -template.size)),
+        tuple(sorted(duplicates, key=lambda duplicate: -duplicate.wasted)),
+    )
+
+
+def tiles_of(inventory: Inventory, estimates: Estimates, size: int) -> tuple[Tile, ...]:
+    """The tiles of an input of this size, from estimates that were made with kernels."""
+    tiles = []
+    for library in inventory.libraries:
+        parts = _library_tiles(inventory, library, estimates)
+        tiles += [Tile(name, "library", estimates.zipped(library), parts) for name in library.names]
+    rest = size - sum(tile.zipped for tile in tiles)
+    return _largest_tiles([*tiles, Tile("other files", "other_files", rest)])
+
+
+def _library_tiles(
+    inventory: Inventory, library: Library, estimates: Estimates
+) -> tuple[Tile, ...]:
+    unreachable = DeviceCode(library).unreachable(inventory.gpus)
+    groups = defaultdict(list)
+    for _, slice_ in library.own_slices():
+        if slice_ in unreachable:
+            groups[f"{slice_.label}, unreachable", "unreachable"].append(slice_)
+        else:
+            groups[slice_.label, "ptx" if slice_.is_ptx else "cubin"].append(slice_)
+    tiles = [_target_tile(name, kind, slices, estimates) for (name, kind), slices in groups.items()]
+    host = estimates.hosts[library].zipped
+    return _largest_tiles(
+        [*tiles, *(Tile(k.replace("_", " "), k, size) for k, size in host.items())]
+    )
+
+
+def _target_tile(name: str, kind: str, slices: Iterable[Slice], estimates: Estimates) -> Tile:
+    templates, total, debug = Counter[str](), 0, 0
+    for cost in map(estimates.slices.__getitem__, slices):
+        slice_debug = int(cost.zipped * cost.debug_share)
+        total, debug = total + cost.zipped, debug + slice_debug
+        shares = apportion(cost.zipped - slice_debug, cost.kernels) if cost.kernels else {}
+        for kernel, share in shares.items():
+            templates[template_of(kernel)] += share
+    children = [Tile(template, kind, share) for template, share in templates.items()]
+    children.append(Tile("device debug info", "device_debug", debug))
+    children.append(Tile("code without kernels", "rest", total - debug - templates.total()))
+    return Tile(name, kind, total, _largest_tiles(children) if templates else ())
+
+
+def _largest_tiles(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
+    """The largest first, and one tile for all that would be too small to see."""
+    ranked = sorted((tile for tile in tiles if tile.zipped > 0), key=lambda tile: -tile.zipped)
+    if rest := ranked[_MOST_TILES:]:
+        more = Tile(f"{len(rest):,} more", "rest", sum(tile.zipped for tile in rest))
+        ranked = sorted([*ranked[:_MOST_TILES], more], key=lambda tile: -tile.zipped)
+    return tuple(ranked)

@@ -18,8 +18,7 @@ from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.sizing.effort import least_at_max_effort
-from wheelslim.sizing.estimates import Estimates
-from wheelslim.sizing.measure import measure
+from wheelslim.sizing.measure import Estimates, measure
 from wheelslim.sizing.target_search import candidates
 from wheelslim.support.sizes import as_option, exact, human
 

@@ -18,7 +18,7 @@ from wheelslim.inventory.library import Cause, Library, LocatedContainer
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import regressions
-from wheelslim.sizing.estimates import Estimates, SliceCost
+from wheelslim.sizing.measure import Estimates, SliceCost
 
 _LARGEST_GROUP = 5
 _FRONTIER_SIZE = 60

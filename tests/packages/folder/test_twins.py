@@ -10,7 +10,7 @@ from support.synthetic import code
 from support.twins import cubin_for
 
 import wheelslim
-from wheelslim.inventory.twin_index import TwinIndex
+from wheelslim.inventory.kernel_index import TwinIndex
 from wheelslim.packing import builder
 
 pytestmark = pytest.mark.usefixtures("shared_lief")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.check import baseline, comparison, soundness
-from wheelslim.commands.check.required import gpu_findings, unmet_gpus
+from wheelslim.commands.check.soundness import gpu_findings, unmet_gpus
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus

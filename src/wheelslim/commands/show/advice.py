@@ -21,8 +21,8 @@ from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.reports.show import Harm, ShowReport, Suggestion
-from wheelslim.sizing.estimates import Estimates
 from wheelslim.sizing.fit import TRADEOFFS, drop_flags
+from wheelslim.sizing.measure import Estimates
 from wheelslim.support.sizes import PYPI_LIMIT, as_option
 
 WORTH_SUGGESTING = 0.01  # of the input's size

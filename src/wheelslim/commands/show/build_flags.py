@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from wheelslim.commands.show.build_targets import Built, target_changes
-from wheelslim.commands.show.spare_members import nvidia_package_of
+from wheelslim.commands.show.waste import nvidia_package_of
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.zipped import estimate_zipped
 from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
 from wheelslim.reports.show import BuildChange
-from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.measure import Estimates
 from wheelslim.support.sizes import human
 from wheelslim.support.spans import Span
 

@@ -13,7 +13,7 @@ from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Target, spell_targets
 from wheelslim.inventory.library import Library
 from wheelslim.reports.show import BuildChange
-from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.measure import Estimates
 
 _MOST = 0.9  # of a library's device code; the rest often comes from a static library of others
 

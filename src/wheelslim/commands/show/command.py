@@ -7,11 +7,8 @@ from pathlib import Path
 
 from wheelslim.commands.repair_report import opaque_notes
 from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
-from wheelslim.commands.show.alternatives import Alternatives
-from wheelslim.commands.show.gaps import find_gaps
-from wheelslim.commands.show.spare_members import find_spare_members
-from wheelslim.commands.show.tiles import tiles_of
-from wheelslim.commands.show.unreachable import explain_unreachable
+from wheelslim.commands.show.alternatives import Alternatives, find_gaps
+from wheelslim.commands.show.waste import explain_unreachable, find_spare_members
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.errors import concerning
@@ -22,10 +19,15 @@ from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
 from wheelslim.reports.base import GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
-from wheelslim.sizing.breakdown import codec_use, member_sizes, parts_of, target_costs
-from wheelslim.sizing.estimates import Estimates
-from wheelslim.sizing.kernel_table import kernel_table
-from wheelslim.sizing.measure import measure
+from wheelslim.sizing.breakdown import (
+    codec_use,
+    kernel_table,
+    member_sizes,
+    parts_of,
+    target_costs,
+    tiles_of,
+)
+from wheelslim.sizing.measure import Estimates, measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
 from wheelslim.support.workspace import Invocation, open_workspace
 

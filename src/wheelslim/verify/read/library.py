@@ -21,7 +21,7 @@ def read_image(data: Span) -> Image:
         if head == b"\x7fELF":
             return read_elf(data, data.source.path)
         if head[:2] == b"MZ":
-            from wheelslim.verify.read.pe import read_pe  # pefile is slow to import
+            from wheelslim.verify.read.pe import read_pe
 
             return read_pe(data, data.source.path)
     except (ELFError, MalformedError, ArithmeticError, ValueError) as error:
