@@ -14,8 +14,7 @@ from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
 from wheelslim.reports.diff import Change, CodecChange, DiffReport
-from wheelslim.sizing.breakdown import member_sizes, target_costs
-from wheelslim.sizing.kernel_table import kernel_table
+from wheelslim.sizing.breakdown import kernel_table, member_sizes, target_costs
 from wheelslim.sizing.measure import measure
 from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
@@ -88,7 +87,7 @@ def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
     for target in sorted(before.codecs.keys() & after.codecs.keys()):
         found[before.codecs[target], after.codecs[target]].append(str(target))
     return tuple(
-        CodecChange(old, new, tuple(own)) for (old, new), own in found.items() if old != new
+        CodecChange(old, new, tuple(targets)) for (old, new), targets in found.items() if old != new
     )
 
 

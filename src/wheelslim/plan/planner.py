@@ -13,8 +13,7 @@ from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
 from wheelslim.plan.refusals import refuse_if_harmful
-from wheelslim.plan.selection import select, without_named
-from wheelslim.plan.twins import without_twins
+from wheelslim.plan.selection import select, without_named, without_twins
 
 
 def plan_or_refuse(
@@ -87,7 +86,7 @@ def why_left_alone(
 
 
 def _why_spared(library: Library, options: LibraryOptions) -> str:
-    """An environment's packages serve different GPUs. One is not emptied for lacking these."""
+    """Why an installed library is skipped: it is a device library, or --arch would empty it."""
     if library.is_device_library:  # its symbols pin each fatbin, so an edit would free no disk
         return "it is from a device wheel; install its package with an extra, such as [sm90]"
     vendors = {spec.gpu.vendor for spec in options.arch}

@@ -27,7 +27,7 @@ _MOST_FROM_DEFLATE = 0.25  # the strongest level against the weakest
 
 
 class _Trial(NamedTuple):
-    """A measurement that speaks for some of a package's bytes."""
+    """A measurement on a sample, scaled to the bytes that the sample represents."""
 
     gain: Callable[[], float]
     memory: int
@@ -38,7 +38,8 @@ def least_at_max_effort(output: Output, workers: Workers) -> int:
     source = output.plan.inventory.source
     if source.installed_size < _SMALL_INPUT:
         return 0
-    trials = [*_slice_trials(output), *_deflate_trials(output)]
+    trials = list(_slice_trials(output))
+    trials += (_Trial(partial(_deflate_gain, output, b), 16 * MIB) for b in output.build.libraries)
     gain = sum(workers.map("measure", lambda trial: trial.gain(), trials, lambda t: t.memory))
     libraries = {name for plan in output.plan.libraries for name in plan.names}
     for name, file in source.files.items():
@@ -48,7 +49,7 @@ def least_at_max_effort(output: Output, workers: Workers) -> int:
 
 
 def _slice_trials(output: Output) -> Iterator[_Trial]:
-    """Slices picked so that each speaks for as many encoded bytes."""
+    """Trials of slices that are picked at even steps through the encoded bytes."""
     levels = LEVELS[output.plan.slimming.effort]
     sizes: dict[Slice, int] = {}
     origins: dict[Slice, tuple[Container, Codec]] = {}
@@ -70,8 +71,10 @@ def _slice_trials(output: Output) -> Iterator[_Trial]:
 def _slice_gain(
     container: Container, slice_: Slice, codec: Codec, levels: Levels, encoded_bytes: int
 ) -> float:
-    def encoded(data: bytes, own: Levels) -> bytes:
-        return encode_lz4(data, own.lz4) if codec == "lz4" else encode_zstd(data, own.zstd)
+    def encoded(data: bytes, strength: Levels) -> bytes:
+        return (
+            encode_lz4(data, strength.lz4) if codec == "lz4" else encode_zstd(data, strength.zstd)
+        )
 
     (content,) = container.contents([slice_])
     share = max(1, len(content) // _SAMPLE)
@@ -80,11 +83,6 @@ def _slice_gain(
     # What a stronger deflate gains is counted for the library as a whole.
     saved = _zipped(now, levels) - _zipped(encoded(sample, _STRONGEST), levels)
     return encoded_bytes * max(0, saved) / len(now)
-
-
-def _deflate_trials(output: Output) -> Iterator[_Trial]:
-    for built in output.build.libraries:
-        yield _Trial(partial(_deflate_gain, output, built), 16 * MIB)
 
 
 def _deflate_gain(output: Output, built: BuiltLibrary) -> float:

@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from wheelslim.cli.terminal import printable
 from wheelslim.errors import SizeError, WheelslimError
-from wheelslim.reports.base import Standing
+from wheelslim.reports.base import GpuChange, GpuStanding, Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import and_more, counted, listed
 
@@ -37,14 +37,7 @@ PARTS = {
 }
 
 
-class HasGpu(Protocol):
-    @property
-    def gpu(self) -> str: ...
-    @property
-    def names(self) -> str: ...
-
-
-Row = TypeVar("Row", bound=HasGpu)
+Row = TypeVar("Row", bound=GpuChange | GpuStanding)
 
 
 def line_width() -> int:
@@ -140,11 +133,11 @@ def gpu_runs(
         return (row.gpu.startswith("gfx"), key(row)) if merge else row.gpu
 
     for _, group in groupby(rows, run):
-        own = list(group)
-        ids = own[0].gpu if len(own) == 1 else f"{own[0].gpu}-{own[-1].gpu}"
-        names = (r.names if len(own) == 1 else r.names.split(", ")[0] for r in own)
+        alike = list(group)
+        ids = alike[0].gpu if len(alike) == 1 else f"{alike[0].gpu}-{alike[-1].gpu}"
+        names = (r.names if len(alike) == 1 else r.names.split(", ")[0] for r in alike)
         known = dict.fromkeys(name for name in names if name)
-        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(own[0])
+        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(alike[0])
 
 
 def sizes(before: int, after: int) -> str:

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from wheelslim.commands.show.unreachable import unreachable_slices
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
@@ -14,7 +13,7 @@ from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Target, spell_targets
 from wheelslim.inventory.library import Library
 from wheelslim.reports.show import BuildChange
-from wheelslim.sizing.estimates import Estimates
+from wheelslim.sizing.measure import Estimates
 
 _MOST = 0.9  # of a library's device code; the rest often comes from a static library of others
 
@@ -30,7 +29,7 @@ class Built(NamedTuple):
     def of(cls, code: DeviceCode, coverage: Coverage) -> Built:
         """Judge one of the libraries of `coverage`."""
         (distinct,) = coverage.only(code).without_twins().codes
-        unreachable = frozenset(unreachable_slices(code, coverage.gpus))
+        unreachable = frozenset(code.unreachable(coverage.gpus))
         return cls(code.library, unreachable, frozenset(code.slices()) - set(distinct.slices()))
 
     @property
@@ -57,8 +56,8 @@ def target_changes(builds: Sequence[Built], estimates: Estimates) -> Iterator[Bu
     for built in builds:
         groups[_judge(built)].append(built)
     changes = [
-        _change(verdict, own, estimates)
-        for verdict, own in groups.items()
+        _change(verdict, alike, estimates)
+        for verdict, alike in groups.items()
         if verdict.unreachable or verdict.twins
     ]
     yield from changes
@@ -79,11 +78,15 @@ def _judge(built: Built) -> _Verdict:
             by_target[target].add(slice_)
         if located.role != "linked":  # a device link has no PTX, whatever the list
             lists[frozenset(known.values())] += located.size
-    spare = {target for target, own in by_target.items() if not any(map(built.needs, own))}
+    spare = {target for target, slices in by_target.items() if not any(map(built.needs, slices))}
     unreachable = {target for target in spare if by_target[target] <= built.unreachable}
-    common = [own for own, size in lists.items() if size >= _MOST * lists.total()]
+    common = [targets for targets, size in lists.items() if size >= _MOST * lists.total()]
     remaining = common[0] - spare if common else ()
-    return _Verdict(*(tuple(sorted(own)) for own in (unreachable, spare - unreachable, remaining)))
+    return _Verdict(
+        unreachable=tuple(sorted(unreachable)),
+        twins=tuple(sorted(spare - unreachable)),
+        remaining=tuple(sorted(remaining)),
+    )
 
 
 def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) -> BuildChange:

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.repair_report import opaque_notes
-from wheelslim.commands.show.advice import WORTH_SUGGESTING, advise
-from wheelslim.commands.show.alternatives import Alternatives
-from wheelslim.commands.show.build_flags import build_changes
-from wheelslim.commands.show.gaps import find_gaps
-from wheelslim.commands.show.spare_members import find_spare_members
-from wheelslim.commands.show.tiles import tiles_of
-from wheelslim.commands.show.unreachable import explain_unreachable
+from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
+from wheelslim.commands.show.alternatives import Alternatives, find_gaps
+from wheelslim.commands.show.waste import explain_unreachable, find_spare_members
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.errors import concerning
@@ -24,10 +19,15 @@ from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
 from wheelslim.reports.base import GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
-from wheelslim.sizing.breakdown import codec_use, member_sizes, parts_of, target_costs
-from wheelslim.sizing.estimates import Estimates
-from wheelslim.sizing.kernel_table import kernel_table
-from wheelslim.sizing.measure import measure
+from wheelslim.sizing.breakdown import (
+    codec_use,
+    kernel_table,
+    member_sizes,
+    parts_of,
+    target_costs,
+    tiles_of,
+)
+from wheelslim.sizing.measure import Estimates, measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
 from wheelslim.support.workspace import Invocation, open_workspace
 
@@ -60,7 +60,7 @@ def show(
                 GpuStanding(gpu.id, gpu.names, alternatives.standing(gpu))
                 for gpu in coverage.listed_gpus()
             ),
-            gaps=tuple(gap for own in alternatives.apart() for gap in find_gaps(own)),
+            gaps=tuple(gap for group in alternatives.apart() for gap in find_gaps(group)),
             compression=tuple(codec_use(inventory)),
             suggestions=(),
             kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
@@ -74,21 +74,7 @@ def show(
             tiles=tiles_of(inventory, estimates, size) if for_page else (),
             device_files=tuple(map(str, inventory.device_files)),
         )
-        return _with_advice(report, inventory, estimates, options.slimming) if advises else report
-
-
-def _with_advice(
-    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
-) -> ShowReport:
-    advice = advise(inventory, estimates, report.size, configured)
-    savings = {str(target): saving for target, saving in advice.savings.items()}
-    changes = build_changes(Coverage.of(inventory), estimates, report.size * WORTH_SUGGESTING)
-    return replace(
-        report,
-        targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
-        suggestions=advice.suggestions,
-        build_changes=tuple(changes),
-    )
+        return with_advice(report, inventory, estimates, options.slimming) if advises else report
 
 
 def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
@@ -99,15 +85,11 @@ def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
         library.names[1:],
         len(library.containers),
         alone.oldest_driver(),
-        _loaded_span(library),
+        library.host.loaded_span if library.host else 0,
         _fatbin_bytes(library),
         tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
         alternatives.of(code),
     )
-
-
-def _loaded_span(library: Library) -> int:
-    return library.host.loaded_span if library.host else 0
 
 
 def _fatbin_bytes(library: Library) -> int:
@@ -122,7 +104,7 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
         yield from (f"{library.name}: {note}" for note in opaque_notes(library))
-        if (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
+        if library.host and (span := library.host.loaded_span) >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
                 "which 32-bit relocations stop it from linking; "
