@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from wheelslim.inventory.checksums import DigestSearch
+from wheelslim.inventory.digest_search import DigestSearch
 
 
 @pytest.mark.parametrize("with_numpy", [False, True])

@@ -13,7 +13,7 @@ from wheelslim.options.model import Options
 from wheelslim.packing.model import Build, BuiltLibrary, Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.model import Plan
-from wheelslim.plan.regressions import plan_warnings
+from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport, Verification
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted

@@ -96,12 +96,8 @@ def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[Li
             staying |= {code.target for code in inventory.unmanaged if code.place == "archive"}
             guides &= staying
         if not guides:
-            break
+            return [_without(plan, twins) for plan, twins in spare.items()]
         unsafe |= guides
-    return [
-        replace(plan, after=plan.after.without(twins), twins=twins) if twins else plan
-        for plan, twins in spare.items()
-    ]
 
 
 def _sees_every_cubin(inventory: Inventory) -> bool:
@@ -129,6 +125,10 @@ def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Sl
 
     named = (gpu for spec in (*options.arch, *options.require) for gpu in spec.gpus)
     return spare_twins(plan.after, [*plan.gpus, *named], permits)
+
+
+def _without(plan: LibraryPlan, twins: frozenset[Slice]) -> LibraryPlan:
+    return replace(plan, after=plan.after.without(twins), twins=twins) if twins else plan
 
 
 def inseparable_libraries(plan: Plan) -> list[frozenset[str]]:

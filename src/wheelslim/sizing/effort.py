@@ -38,8 +38,7 @@ def least_at_max_effort(output: Output, workers: Workers) -> int:
     source = output.plan.inventory.source
     if source.installed_size < _SMALL_INPUT:
         return 0
-    trials = list(_slice_trials(output))
-    trials += (_Trial(partial(_deflate_gain, output, b), 16 * MIB) for b in output.build.libraries)
+    trials = [*_slice_trials(output), *_deflate_trials(output)]
     gain = sum(workers.map("measure", lambda trial: trial.gain(), trials, lambda t: t.memory))
     libraries = {name for plan in output.plan.libraries for name in plan.names}
     for name, file in source.files.items():
@@ -83,6 +82,11 @@ def _slice_gain(
     # What a stronger deflate gains is counted for the library as a whole.
     saved = _zipped(now, levels) - _zipped(encoded(sample, _STRONGEST), levels)
     return encoded_bytes * max(0, saved) / len(now)
+
+
+def _deflate_trials(output: Output) -> Iterator[_Trial]:
+    for built in output.build.libraries:
+        yield _Trial(partial(_deflate_gain, output, built), 16 * MIB)
 
 
 def _deflate_gain(output: Output, built: BuiltLibrary) -> float:

@@ -112,7 +112,7 @@ def measure(
 ) -> Estimates:
     """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
     batches, libraries = inventory.batches(), inventory.libraries
-    spared = _stand_ins(inventory) if slimming else {}
+    spared = stand_ins(inventory) if slimming else {}
     twins = possible_twins(located.container for lib in libraries for located in lib.containers)
     results = workers.map(
         "measure", lambda b: _measure(b, slimming, spared, twins, kernels), batches, Batch.memory
@@ -210,7 +210,7 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
             estimates.slices[key].zipped = share
 
 
-def _stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
+def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
     """Each slice that need not be measured, with the sampled slices that predict its cost."""
     kinds = defaultdict(list)
     for library, located, slice_ in inventory.slices():

@@ -67,17 +67,15 @@ class Cache(NamedTuple):
 
 @contextmanager
 def trimmed_afterwards(cache_dir: Path) -> Iterator[Cache]:
-    """The cache under --cache-dir. If it gains entries, it is brought within its limit."""
+    """The cache under --cache-dir. It is brought within its limit afterwards."""
     folder = cache_dir / "wheelslim"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        changed_at = folder.stat().st_mtime_ns
     except OSError as error:
         raise MachineError(f"--cache-dir {cache_dir} cannot be used: {error.strerror}") from error
     yield Cache(folder, _encoders_digest())
     with suppress(OSError):
-        if folder.stat().st_mtime_ns != changed_at:
-            _trim(folder)
+        _trim(folder)
 
 
 def _trim(folder: Path) -> None:

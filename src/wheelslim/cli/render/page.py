@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.cli.render import advice
-from wheelslim.cli.render.advice import gap_text, libraries_apart, who_runs_heading
+from wheelslim.cli.render.gpus import gap_text, libraries_apart, who_runs_heading
 from wheelslim.cli.render.layout import CODECS, PARTS, against_limit, shortened, status
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.show import ShowReport, Tile

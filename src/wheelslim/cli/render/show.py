@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from wheelslim.cli.render.advice import advice_lines, gpu_lines, unreachable_lines
+from wheelslim.cli.render.advice import advice_lines, unreachable_lines
+from wheelslim.cli.render.gpus import gpu_lines
 from wheelslim.cli.render.layout import (
     CODECS,
     PARTS,

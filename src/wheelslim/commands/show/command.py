@@ -85,11 +85,15 @@ def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
         library.names[1:],
         len(library.containers),
         alone.oldest_driver(),
-        library.host.loaded_span if library.host else 0,
+        _loaded_span(library),
         _fatbin_bytes(library),
         tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
         alternatives.of(code),
     )
+
+
+def _loaded_span(library: Library) -> int:
+    return library.host.loaded_span if library.host else 0
 
 
 def _fatbin_bytes(library: Library) -> int:
@@ -104,7 +108,7 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
         yield from (f"{library.name}: {note}" for note in opaque_notes(library))
-        if library.host and (span := library.host.loaded_span) >= LINK_LIMIT * _LINK_WARNING_SHARE:
+        if (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
                 "which 32-bit relocations stop it from linking; "
