@@ -89,6 +89,22 @@ def test_origin_joins_the_search_path_that_is_in_use(host_of, tmp_path):
     assert search_paths(tmp_path / "again.so") == [("DT_RPATH", "$ORIGIN")]
 
 
+@needs_loader
+@pytest.mark.parametrize(("name", "tag"), [("plain.so", "DT_RPATH"), ("patched.so", "DT_RUNPATH")])
+def test_with_folders_the_host_gains_no_bare_origin(host_of, tmp_path, name, tag):
+    host, folders = host_of(fixture(name)), ("../../device", "../device")
+    old = [path for _, path in search_paths(FIXTURES / name)]
+    result = detach(host, tmp_path / "out", folders=folders)
+    assert search_paths(result.path) == [
+        (tag, ":".join([*old, *(f"$ORIGIN/{f}" for f in folders)]))
+    ]
+    assert registered_targets(result.path) == registered_targets(FIXTURES / name)
+    edit, _ = plan(host, folders=folders)
+    assert host.why_not_detachable(edit.detach, edit.used, ["libcuda.so.1"]) == ""
+    unnameable = edit.detach._replace(folders=("../a:b",))
+    assert "cannot name" in host.why_not_detachable(unnameable, edit.used, ())
+
+
 @pytest.mark.parametrize("name", ["plain.so", "lld.so", "relr.so", "patched.so", "hip.so"])
 def test_both_files_read_back_and_a_repair_leaves_the_host(slim, host_of, tmp_path, name):
     original = host_of(fixture(name))

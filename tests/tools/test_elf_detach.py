@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.detached import SONAME, detach
+from support.detached import SONAME, detach, plan
 from support.hosts import host_opener, lint
 from support.loader import registered_targets
 from support.programs import run, tool
@@ -27,6 +27,7 @@ LIBRARIES = [
 ]
 LATER = {
     "strip": ["strip", "--strip-all"],
+    "llvm-strip": ["llvm-strip"],
     "patchelf": ["patchelf", "--add-needed", "libdl.so.2", "--set-soname", "long" * 99],
 }
 OPENER = """
@@ -47,6 +48,7 @@ LINKS = [
     ("gcc", "bfd", "-z,pack-relative-relocs,--hash-style=both"),
     ("gcc", "bfd", "-z,noseparate-code,-rpath,/nowhere,--disable-new-dtags"),
     ("gcc", "bfd", "--default-symver,--spare-dynamic-tags=1"),
+    ("gcc", "bfd", "-z,nocombreloc"),
     ("gcc", "lld", "--pack-dyn-relocs=relr,-rpath,/nowhere"),
     ("gcc", "mold", "--pack-dyn-relocs=relr"),
     ("musl-gcc", "bfd", "-z,now"),
@@ -61,6 +63,21 @@ LINKS = [
 def host_of():
     with host_opener() as opener:
         yield opener
+
+
+def build(compiler, *options):
+    """Make a.so with two fatbins, and a program that opens it."""
+    for name, target in (("first", "sm_80"), ("second", "sm_90")):
+        Path(name).write_bytes(fatbin_of(target, size=100_000))
+    words = ["-shared", "-fPIC", "-O2", '-DFIRST="first"', '-DSECOND="second"']
+    run(tool(compiler), *words, *options, SOURCES / "embedded.c", "-o", "a.so")
+    Path("opener.c").write_text(OPENER)
+    run(tool(compiler), f"-I{SOURCES}", "opener.c", "-o", "opener")
+
+
+def fatbins_first():
+    Path("first.ld").write_text("SECTIONS { .nv_fatbin : { *(.nv_fatbin) } } INSERT BEFORE .hash;")
+    return ["-Wl,-T,first.ld"]
 
 
 @pytest.mark.parametrize("name", [*LIBRARIES, "aarch64.so", "musl.so", "program_pie"])
@@ -85,20 +102,54 @@ def test_later_tools_keep_it_loading(host_of, tmp_path, name, later):
 def test_each_linker_and_loader(host_of, tmp_path, compiler, linker, flags, is_patched):
     is_arm = compiler.startswith("aarch64")
     emulator = [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"] if is_arm else []
-    for name, target in (("first", "sm_80"), ("second", "sm_90")):
-        Path(name).write_bytes(fatbin_of(target, size=100_000))
-    words = ["-shared", "-fPIC", "-O2", '-DFIRST="first"', '-DSECOND="second"']
-    words += [f"-fuse-ld={linker}", f"-Wl,{flags}", SOURCES / "embedded.c"]
-    run(tool(compiler), *words, "-o", "a.so")
+    build(compiler, f"-fuse-ld={linker}", f"-Wl,{flags}")
     if is_patched:
         run(tool("patchelf"), "--force-rpath", "--set-rpath", "$ORIGIN/../demo.libs", "a.so")
-    Path("opener.c").write_text(OPENER)
-    run(tool(compiler), f"-I{SOURCES}", "opener.c", "-o", "opener")
     result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out", parts=2)
     result.verify()
     assert run(*emulator, "./opener", result.path) == "80 90 "
     assert result.path.stat().st_size < Path("a.so").stat().st_size - 100_000
     assert lint(result.path) <= lint("a.so")
+    run(tool("llvm-strip"), result.path)
+    assert run(*emulator, "./opener", result.path) == "80 90 "
+
+
+@pytest.mark.parametrize("later", LATER)
+@pytest.mark.parametrize("build_id", ["sha1", "none"])
+def test_fatbins_ahead_of_the_tables_make_way(host_of, tmp_path, build_id, later):
+    build("gcc", *fatbins_first(), f"-Wl,--build-id={build_id}")
+    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out")
+    result.verify()
+    assert result.path.stat().st_size < Path("a.so").stat().st_size - 190_000
+    assert lint(result.path) <= lint("a.so")
+    run(tool(LATER[later][0]), *LATER[later][1:], result.path)
+    assert run("./opener", result.path) == "80 90 "
+
+
+def test_a_fatbin_that_stays_ahead_of_the_tables_lets_the_others_leave(host_of, tmp_path):
+    build("gcc", *fatbins_first())
+    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out", staying=[0])
+    result.verify()
+    assert run("./opener", result.path) == "80 90 "
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "musl-gcc"])
+def test_a_neighbour_of_the_host_shadows_nothing(host_of, tmp_path, compiler):
+    Path("seek.c").write_text(
+        "#include <dlfcn.h>\n#include <stdio.h>\n__attribute__((constructor)) void seek(void) "
+        '{ if (dlopen("libneighbour.so", RTLD_NOW)) puts("found"); }'
+    )
+    build(compiler, "seek.c")
+    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out", folders=("../device",))
+    shutil.copy(tmp_path / "device" / SONAME, result.path.with_name("libneighbour.so"))
+    assert run("./opener", result.path) == "80 90 "
+
+
+def test_a_search_path_that_musl_ignores_cannot_lead_to_a_device_library(host_of):
+    build("musl-gcc", "-Wl,-rpath,/opt/$LIB")
+    host = host_of(Path("a.so").read_bytes())
+    edit, _ = plan(host)
+    assert "musl ignores" in host.why_not_detachable(edit.detach, edit.used, ())
 
 
 def test_a_program_links_against_a_detached_library(host_of, tmp_path):

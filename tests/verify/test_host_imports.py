@@ -11,8 +11,8 @@ from support.synthetic import fatbin_of, flipped, patched
 from support.wheels import fixture
 
 from wheelslim import VerificationError
+from wheelslim.formats.elf import builder
 from wheelslim.formats.elf import detach as elf_detach
-from wheelslim.formats.elf import device_library
 from wheelslim.formats.elf.dynamic import DT_NEEDED, DT_RPATH, DT_RUNPATH
 from wheelslim.formats.references import pins
 from wheelslim.support.spans import Span
@@ -46,8 +46,8 @@ def without(tag):
     return in_entries(lambda rows: [row for row in rows if row.tag != tag])
 
 
-def unsorted_hash(names, real=device_library._gnu_hash):
-    order, table = real(names)
+def unsorted_hash(names, first, real=builder._gnu_hash):
+    order, table = real(names, first)
     return order[::-1], table
 
 
@@ -60,10 +60,10 @@ BUGS = {
     "DT_INIT is lost": ("lld.so", without(12), "dynamic section"),
     "a version": ("plain.so", (elf_detach, "_ANY_VERSION", b"\2\0"), "symbol versions"),
     "weak symbols": ("plain.so", (elf_detach, "GLOBAL_OBJECT", 0x21), "undefined object"),
-    "relocation type": ("plain.so", (elf_detach, "_ABSOLUTE_RELOCATIONS", {62: 6}), "addresses of"),
+    "relocation type": ("plain.so", (elf_detach, "ABSOLUTE_RELOCATIONS", {62: 6}), "addresses of"),
     "RELR is lost": ("relr.so", (elf_detach, "_pack_relr", lambda s: [min(s)]), "other reloc"),
     "short chains": ("old hash", (elf_detach, "_with_longer_chains", lambda t, n: t), "hash table"),
-    "symbols out of order": ("plain.so", (device_library, "_gnu_hash", unsorted_hash), "defines"),
+    "symbols out of order": ("plain.so", (builder, "_gnu_hash", unsorted_hash), "defines"),
 }
 
 
@@ -99,7 +99,8 @@ def test_any_other_change_to_a_table(host_of, tmp_path, section, offset, message
 def test_a_new_dynamic_section_has_to_be_writable(host_of, tmp_path):
     result = detach(host_of(fixture("lld.so")), tmp_path / "out")
     data = result.path.read_bytes()
-    last = 64 + 56 * (read_elf(data).num_segments() - 1)
+    kinds = [segment["p_type"] for segment in read_elf(data).iter_segments()]
+    last = 64 + 56 * max(n for n, kind in enumerate(kinds) if kind == "PT_LOAD")
     result.path.write_bytes(patched(data, last + 4, struct.pack("<I", 4)))
     with pytest.raises(VerificationError, match="not loaded as it has to be"):
         result.verify()
@@ -118,6 +119,23 @@ def test_only_the_named_device_library_is_accepted(host_of, tmp_path, soname, me
     old, new = read_image(result.original), read_image(Span.of_file(result.path))
     with pytest.raises(VerificationError, match=message):
         verify_host(old, new, [], "debug", soname)
+
+
+@pytest.mark.parametrize("allowed", [(), ("../other",), ("../device",)])
+def test_only_the_named_folders_may_join_the_search_path(host_of, tmp_path, allowed):
+    folders = ("../../device", "../device")
+    result = detach(host_of(fixture("patched.so")), tmp_path / "out", folders=folders)
+    result.verify()
+    result.folders = allowed
+    with pytest.raises(VerificationError, match="search path"):
+        result.verify()
+
+
+def test_a_device_library_off_the_search_path_is_not_found(host_of, tmp_path):
+    result = detach(host_of(fixture("plain.so")), tmp_path / "out", folders=("../device",))
+    (tmp_path / "device" / SONAME).rename(result.path.with_name(SONAME))
+    with pytest.raises(VerificationError, match=f"not on its search path: .*{SONAME}"):
+        result.verify()
 
 
 @pytest.mark.parametrize("gone", [SONAME, "libpart2.so"])

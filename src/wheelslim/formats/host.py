@@ -51,6 +51,9 @@ class Detach(NamedTuple):
 
     soname: str
     symbols: Mapping[int, str]  # by the container's offset in the original file
+    # Where the device library may lie, from the host's folder. They hold only hashed names, so
+    # that searching them changes nothing else. Without any, it lies beside the host.
+    folders: tuple[str, ...] = ()
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -24,13 +25,16 @@ from wheelslim.formats.elf.dynamic import (
 )
 from wheelslim.formats.elf.segments import is_program
 from wheelslim.formats.elf.tables import EM_AARCH64, EM_X86_64, ET_EXEC, GLOBAL_OBJECT, Symbol
+from wheelslim.formats.host import Detach
 from wheelslim.support.spans import Piece
 
-_ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}
+ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}
 _DF_1_PIE = 0x08000000
 _ANY_VERSION = b"\1\0"
 _WORD = struct.Struct("<Q")
 _BITMAP_SLOTS = 63
+_PATH_SYNTAX = re.compile(r"[:$\n]")
+_OTHER_VARIABLE = re.compile(rb"\$(?!ORIGIN|\{ORIGIN\})")
 
 
 class NotDetachableError(Exception):
@@ -46,7 +50,10 @@ class Imports(NamedTuple):
 
 
 def import_containers(
-    dynamic: Dynamic, soname: str, names: Mapping[int, str], relocations: Mapping[int, Relocation]
+    dynamic: Dynamic,
+    detach: Detach,
+    names: Mapping[int, str],
+    relocations: Mapping[int, Relocation],
 ) -> Imports:
     """`names` gives the symbol for each wrapper's slot, and `relocations` its RELA row if any."""
     _check_kind(dynamic)
@@ -69,7 +76,7 @@ def import_containers(
     patches: list[tuple[int, Piece]] = []
     packed: dict[int, bytes] = {}
     for slot, name in names.items():
-        row = RELA.pack(slot, numbers[name] << 32 | _ABSOLUTE_RELOCATIONS[tables.header.machine], 0)
+        row = RELA.pack(slot, numbers[name] << 32 | ABSOLUTE_RELOCATIONS[tables.header.machine], 0)
         if slot in relocations:
             patches.append((relocations[slot].offset, row))
         else:
@@ -83,14 +90,14 @@ def import_containers(
             raise NotDetachableError("its relocations are in an unusual encoding")
         contents[DT_RELR] = b"".join(map(_WORD.pack, _pack_relr(slots - packed.keys())))
         contents[DT_RELA] = _table(dynamic, DT_RELA) + b"".join(packed.values())
-    entries = _entries(dynamic, soname, strings)
+    entries = _entries(dynamic, detach, strings)
     contents[DT_STRTAB] = bytes(strings)
     return Imports(entries, {dynamic.sections[tag]: contents[tag] for tag in contents}, patches)
 
 
 def _check_kind(dynamic: Dynamic) -> None:
     tables = dynamic.tables
-    if tables.header.machine not in _ABSOLUTE_RELOCATIONS or tables.word.format != "<Q":
+    if tables.header.machine not in ABSOLUTE_RELOCATIONS or tables.word.format != "<Q":
         raise NotDetachableError("it is for neither x86-64 nor aarch64")
     if tables.header.type == ET_EXEC:
         raise NotDetachableError("it is a program that is not position-independent")
@@ -120,20 +127,32 @@ def _with_longer_chains(table: bytes, count: int) -> bytes:
     return (table[:4] + count.to_bytes(4, "little") + table[8:size]).ljust(size, b"\0")
 
 
-def _entries(dynamic: Dynamic, soname: str, strings: bytearray) -> list[Entry]:
+def _entries(dynamic: Dynamic, detach: Detach, strings: bytearray) -> list[Entry]:
     # glibc takes the first DT_RELACOUNT relocations for relative ones without looking.
     entries = [entry for entry in dynamic.entries if entry.tag != DT_RELACOUNT]
     last_needed = max((n for n, entry in enumerate(entries) if entry.tag == DT_NEEDED), default=-1)
-    if soname not in dynamic.needed():
-        entries.insert(last_needed + 1, Entry(DT_NEEDED, add_string(strings, soname.encode())))
-    if dynamic.searches_own_folder():
+    if detach.soname not in dynamic.needed():
+        name = add_string(strings, detach.soname.encode())
+        entries.insert(last_needed + 1, Entry(DT_NEEDED, name))
+    if not (added := _missing_entries(dynamic, detach)):
         return entries
     # A new DT_RUNPATH would switch off the DT_RPATH of this library and of those that load it.
     tag, folders = dynamic.search_path()
-    longer = Entry(tag, add_string(strings, b":".join([*folders, ORIGIN])))
+    longer = Entry(tag, add_string(strings, b":".join([*folders, *added])))
     if tag not in dynamic.values:
         return [*entries, longer]
     return [longer if entry.tag == tag else entry for entry in entries]
+
+
+def _missing_entries(dynamic: Dynamic, detach: Detach) -> list[bytes]:
+    """What the search path has to gain."""
+    if any(map(_PATH_SYNTAX.search, detach.folders)):
+        raise NotDetachableError("a search path cannot name the folder of its device library")
+    is_glibc = "libc.so.6" in dynamic.needed()
+    if not is_glibc and any(map(_OTHER_VARIABLE.search, dynamic.search_path()[1])):
+        raise NotDetachableError("musl ignores its search path, for a variable that is not $ORIGIN")
+    wanted = [ORIGIN + b"/" + folder.encode() for folder in dict.fromkeys(detach.folders)]
+    return [entry for entry in wanted or [ORIGIN] if not dynamic.searches(entry)]
 
 
 def _unpack_relr(table: bytes) -> Iterator[int]:

@@ -111,10 +111,10 @@ class Dynamic:
         path = string_at(self.strings(), self.values[tag]) if tag in self.values else b""
         return tag, path.split(b":") if path else []
 
-    def searches_own_folder(self) -> bool:
-        """Whether the loader looks for its libraries beside it."""
-        folders = {folder.removesuffix(b"/.").rstrip(b"/") for folder in self.search_path()[1]}
-        return bool({ORIGIN, b"${ORIGIN}"} & folders)
+    def searches(self, entry: bytes) -> bool:
+        """Whether its search path has this entry, which starts with $ORIGIN."""
+        folders = (folder.replace(b"${ORIGIN}", ORIGIN) for folder in self.search_path()[1])
+        return entry in {folder.removesuffix(b"/.").rstrip(b"/") for folder in folders}
 
     def relocations(self) -> Iterator[Relocation]:
         """The loaded relocations that carry their addends."""

@@ -15,7 +15,13 @@ from typing import NamedTuple
 from wheelslim.formats.elf.blanks import Blank, in_read_only, split_segments
 from wheelslim.formats.elf.dynamic import Dynamic
 from wheelslim.formats.elf.sections import has_bytes
-from wheelslim.formats.elf.segments import Hole, sections_in, split_around, with_needed_permissions
+from wheelslim.formats.elf.segments import (
+    Hole,
+    sections_in,
+    split_around,
+    with_loads_first,
+    with_needed_permissions,
+)
 from wheelslim.formats.elf.tables import (
     ET_EXEC,
     PF_R,
@@ -70,6 +76,7 @@ class Planner:
         # The loader writes to the dynamic section, so a longer one needs a segment of its own.
         self._appended = grown & {self.dynamic.index}
         self._grown = grown - self._appended
+        self._emptied = {hole.section for hole in self.holes if hole.is_emptied}
 
     def plan(self) -> Layout | None:
         """None if the tables that grew have no place to go."""
@@ -96,8 +103,12 @@ class Planner:
             return None
         moving = set(self._in_range(end, new_end)) | self._grown
         if self._needs_spare_rows(bool(extra_rows), moving):
-            notes = sum(row.type == SHT_NOTE for row in tables.sections)
-            moving |= set(self._in_range(end, new_end + (notes + 2) * row_size))
+            in_reach = set(self._in_range(end, self._spare_end(extra_rows)))
+            # Device code that cannot make way is no worse off if all before it stays as it was.
+            is_blocked = any(h.section in in_reach and not h.is_emptied for h in self.holes)
+            if not is_blocked or extra_rows or moving & in_reach:
+                moving |= in_reach
+        moving -= self._emptied
         if any(low < new_end and end < high for low, high in self.unowned):
             return None
         groups = {index: [index] for index in moving}
@@ -113,6 +124,12 @@ class Planner:
                 groups |= dict.fromkeys(joined, sorted(joined, key=self._offset))
         runs = sorted({tuple(group) for group in groups.values()})
         return [list(run) for run in runs] if all(map(self._can_move, groups)) else None
+
+    def _spare_end(self, extra_rows: int) -> int:
+        """How far patchelf may grow the table."""
+        tables = self._tables
+        notes = sum(row.type == SHT_NOTE for row in tables.sections)
+        return tables.header_ranges[1][1] + (extra_rows + notes + 2) * tables.segment_row.size
 
     def _needs_spare_rows(self, grows: bool, moving: Collection[int]) -> bool:
         """patchelf grows the table too, and clears the way only if sections are in file order.
@@ -164,12 +181,11 @@ class Planner:
             row._replace(size=self.sizes.get(index, row.size))
             for index, row in enumerate(tables.sections)
         ]
-        holes = list(self.holes)
-        if home:
-            rest = self._settle(rows, groups, home)
-            if rest.start > rest.end:
-                return None
-            holes[holes.index(home)] = rest
+        cleared = [self._make_way(rows, hole, extra_rows + len(blanks)) for hole in self.holes]
+        home = home and cleared[self.holes.index(home)]
+        holes = [self._settle(rows, groups, hole) if hole == home else hole for hole in cleared]
+        if any(hole.start > hole.end for hole in holes):
+            return None
         moved = [index for group in groups for index in group] + sorted(self._appended)
         added = [self._append(rows, index) for index in sorted(self._appended)]
         segments = [
@@ -182,14 +198,14 @@ class Planner:
             return None
         fixed = max((end for _, end in self.unowned), default=0)
         segments, cuts = split_around(segments, [h for h in holes if h.start >= fixed], most_rows)
-        for hole in self.holes:
+        for hole in cleared:
             # A section that was neither cut nor settled in keeps its zeros.
             if hole == home or hole.section in cuts:
                 row = rows[hole.section]
                 rows[hole.section] = row._replace(size=hole.start - row.offset)
         segments = [with_needed_permissions(tables, segment, rows) for segment in segments]
         blanks = in_read_only(segments, blanks)
-        segments = split_segments(segments, blanks, self.page_size)
+        segments = with_loads_first(tables, split_segments(segments, blanks, self.page_size))
         size = len(segments) * tables.segment_row.size
         segments = [
             s._replace(file_size=size, memory_size=size) if s.type == PT_PHDR else s
@@ -197,6 +213,17 @@ class Planner:
         ]
         freed = sum(hole.end - hole.start for hole in self.holes)
         return Layout(rows, segments, moved, freed - sum(cuts.values()), blanks)
+
+    def _make_way(self, rows: list[Section], hole: Hole, extra_rows: int) -> Hole:
+        """Let an emptied section start behind the program headers, and return its hole."""
+        row, spare_end = rows[hole.section], self._spare_end(extra_rows)
+        if not hole.is_emptied or not self._tables.header.phoff < row.offset < spare_end:
+            return hole
+        step = align_up(spare_end - row.offset, row.alignment)
+        rows[hole.section] = row._replace(
+            offset=row.offset + step, address=row.address + step, size=row.size - step
+        )
+        return hole._replace(start=hole.start + step)
 
     def _settle(self, rows: list[Section], groups: Sequence[Sequence[int]], home: Hole) -> Hole:
         """Give the groups places at the start of a hole, and return the rest of it."""

@@ -11,7 +11,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import Blank, find_blanks
 from wheelslim.formats.elf.detach import Imports, NotDetachableError, import_containers
-from wheelslim.formats.elf.dynamic import Dynamic
+from wheelslim.formats.elf.dynamic import ORIGIN, Dynamic
 from wheelslim.formats.elf.layout import Layout, Planner
 from wheelslim.formats.elf.pointers import WRAPPER_SECTIONS, Pointers
 from wheelslim.formats.elf.sections import RELOCATABLE_SECTION
@@ -163,7 +163,7 @@ class Elf(Host):
             return self.why_left_alone
         # The runtime opens the driver by name, which goes by the same search path.
         shadows = sorted({*self.needed, _DRIVER}.intersection(neighbours))
-        if shadows and not self._dynamic.searches_own_folder():
+        if shadows and not detach.folders and not self._dynamic.searches(ORIGIN):
             return f"looking in its own folder would make it load the {shadows[0]} there"
         try:
             self._plan(used, self._imports(detach))
@@ -193,7 +193,7 @@ class Elf(Host):
             if wrapper.target is not None and wrapper.target in detach.symbols
         }
         relocations = self._pointers.relocations if self._pointers else {}
-        imports = import_containers(self._dynamic, detach.soname, names, relocations)
+        imports = import_containers(self._dynamic, detach, names, relocations)
         wrapped = {wrapper.target for wrapper in self.wrappers}
         pinned = self._pointers.pinned_containers() if self._pointers else set()
         if not names or not detach.symbols.keys() <= wrapped - pinned:
@@ -208,9 +208,10 @@ class Elf(Host):
         for region, size in used.items():
             index = self.regions.index(region)
             assert pointers
-            staying = max(size, pointers.addressed_size(index), _SMALLEST_SECTION)
-            if staying < region.size:
-                holes.append(Hole(index, region.offset + staying, region.end))
+            in_use = max(size, pointers.addressed_size(index))
+            if (staying := max(in_use, _SMALLEST_SECTION)) < region.size:
+                is_emptied = bool(imports) and not in_use
+                holes.append(Hole(index, region.offset + staying, region.end, is_emptied))
         sizes = {}
         if imports and dynamic.index is not None:
             sizes = {index: len(content) for index, content in imports.contents.items()}

@@ -28,6 +28,7 @@ class Hole(NamedTuple):
     section: int
     start: int
     end: int
+    is_emptied: bool = False  # nothing in the section is used, so it may start later
 
 
 def is_program(tables: Tables) -> bool:
@@ -55,7 +56,7 @@ def split_around(
     Also returns, by section index, how many bytes can then leave the file.
     """
     segments, cuts = list(given), {}
-    for section, start, end in sorted(holes, key=lambda hole: hole.start - hole.end):
+    for section, start, end, _ in sorted(holes, key=lambda hole: hole.start - hole.end):
         owners = [s for s in segments if s.offset < end and start < s.end]
         # The pieces must never share a page, and later segments must be able to follow.
         unit = max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
@@ -69,6 +70,18 @@ def split_around(
             segments[position : position + 1] = [head, tail] if tail.memory_size else [head]
             cuts[section] = (end - start) // unit * unit
     return segments, cuts
+
+
+def with_loads_first(tables: Tables, segments: Sequence[Segment]) -> list[Segment]:
+    """Put each new loaded segment ahead of any other that starts at the same offset.
+
+    llvm-strip takes the earlier of two such rows for the outer one, and keeps only its alignment.
+    """
+    old = {s.offset for s in tables.segments if s.type == PT_LOAD}
+    new = {s.offset for s in segments if s.type == PT_LOAD} - old
+    rivals = (n for n, s in enumerate(segments) if s.type != PT_LOAD and s.offset in new)
+    first = next(rivals, len(segments))
+    return [*segments[:first], *sorted(segments[first:], key=lambda s: s.type != PT_LOAD)]
 
 
 def sections_in(segment: Segment, rows: Sequence[Section]) -> Iterator[Section]:

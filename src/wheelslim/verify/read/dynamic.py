@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
@@ -20,6 +21,7 @@ class Tag(IntEnum):
 
     NEEDED, PLTRELSZ, PLTGOT, HASH, STRTAB, SYMTAB, RELA, RELASZ = 1, 2, 3, 4, 5, 6, 7, 8
     STRSZ, RPATH, REL, RELSZ, JMPREL, RUNPATH, RELRSZ, RELR = 10, 15, 17, 18, 23, 29, 35, 36
+    SYMENT, RELAENT, SONAME, INIT_ARRAY, INIT_ARRAYSZ = 11, 9, 14, 25, 27
     GNU_HASH, VERSYM, RELACOUNT = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFF9
     VERDEF, VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
 
@@ -73,13 +75,20 @@ class DynamicTables:
         """The names that the entries of one kind give."""
         return [self.text(value) for kind, value in self.image.dynamic if kind == tag]
 
-    def searches_own_folder(self) -> bool:
-        """Whether the loader looks beside the file for the libraries that it needs."""
-        paths = self.texts(Tag.RUNPATH) or self.texts(Tag.RPATH)
-        folders = [folder.split("/") for path in paths[-1:] for folder in path.split(":")]
-        return any(
-            first in ("$ORIGIN", "${ORIGIN}") and {*rest} <= {"", "."} for first, *rest in folders
+    def search_path(self) -> list[str]:
+        """The entries of DT_RUNPATH, or without one, of DT_RPATH."""
+        path = "".join((self.texts(Tag.RUNPATH) or self.texts(Tag.RPATH))[-1:])
+        return path.split(":") if path else []
+
+    def folders(self, path: str) -> list[str]:
+        """The installed folders that its search path names, if the file lies at `path`."""
+        entries = (entry.partition("/") for entry in self.search_path())
+        found = (
+            posixpath.normpath(posixpath.join(posixpath.dirname(path), rest.lstrip("/")))
+            for first, _, rest in entries
+            if first in ("$ORIGIN", "${ORIGIN}")
         )
+        return ["" if folder == "." else folder for folder in found]
 
     def symbol(self, number: int) -> Symbol:
         """A symbol by its position."""

@@ -114,6 +114,8 @@ def _read_segments(image: Image, segments: Sequence[Any], entry: struct.Struct) 
             continue
         if size and image.address_of(offset) != s["p_vaddr"]:
             image.faults.append(f"the offset and address of {kind} disagree")
+        if kind == "PT_GNU_STACK":
+            image.has_executable_stack = bool(s["p_flags"] & EXECUTABLE)
         if kind == "PT_PHDR":
             if (offset, offset + size) != image.headers[1]:
                 image.faults.append("PT_PHDR does not describe the program headers")

@@ -65,6 +65,7 @@ class Image:
     dynamic: list[tuple[int, int]] = field(default_factory=list)  # ELF's tags and values
     other_pointers: list[int] = field(default_factory=list)  # into the device ranges, in PE
     unowned: list[tuple[int, int]] = field(default_factory=list)  # file ranges with a payload
+    has_executable_stack: bool = True  # as an ELF file has unless it says otherwise
     is_linked: bool = True  # an object or an archive is not
     machine_number: int | None = None  # ELF's or PE's; None for a file without host code
 

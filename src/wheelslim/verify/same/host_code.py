@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import gaps
@@ -22,11 +22,13 @@ def verify_host(
     strays: Iterable[tuple[int, int]],
     strip: str,
     device_library: str | None = None,
+    device_folders: Collection[str] = (),
 ) -> None:
     """Raise VerificationError unless `new` differs from `old` only as a repair may make it.
 
     `strays` are the file ranges of edited fatbins outside the usual sections. `device_library` is
-    the soname of the library in which wrappers may have come to find their containers.
+    the soname of the library in which wrappers may have come to find their containers. The search
+    path may gain `device_folders`, which start from the library's folder, or else that folder.
     """
     if old.is_linked != new.is_linked:
         raise VerificationError("it has become another kind of file")
@@ -45,7 +47,7 @@ def verify_host(
         raise VerificationError("its wrappers changed")
     strays = list(strays)
     try:
-        tables = verify_tables(old, new, device_library)
+        tables = verify_tables(old, new, device_library, device_folders)
         _compare_memory(old, new, strays, tables)
         _compare_sections(old, new, strays, strip, tables)
         _compare_unowned(old, new, strays)
@@ -146,13 +148,14 @@ def _compare_sections(
         is_judged = (before, after) in tables
         same = before.traits[:3] == after.traits[:3]
         same &= before.traits == after.traits or strip == "all"
-        same &= before.address == after.address or is_judged
+        is_device = (before.address, before.end) in old.device_ranges
+        has_shrunk = is_device and before.address <= after.address and after.end <= before.end
+        same &= before.address == after.address or is_judged or has_shrunk
         holds_stray = any(0 <= start - before.data.offset < len(before.data) for start, _ in strays)
         if before.kind == "SHT_SYMTAB":
             same &= _symbols(old, before) == _symbols(new, after)
         elif before.loaded or holds_stray:
-            is_device = (before.address, before.end) in old.device_ranges
-            same &= before.end == after.end or is_judged or (is_device and after.end < before.end)
+            same &= before.end == after.end or is_judged or has_shrunk
         else:
             same &= before.data.equals(after.data)
         if not same:

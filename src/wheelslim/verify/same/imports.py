@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import takewhile
 
 from wheelslim.errors import VerificationError
@@ -14,7 +14,11 @@ _SYMBOL_SIZE, _GLOBAL_OBJECT = 24, 0x11
 
 
 def verify_imports(
-    old: Image, new: Image, soname: str, contents: Mapping[Tag, tuple[bytes, bytes]]
+    old: Image,
+    new: Image,
+    soname: str,
+    folders: Collection[str],
+    contents: Mapping[Tag, tuple[bytes, bytes]],
 ) -> None:
     """`contents` has the old and the new bytes of each table that may have changed."""
     before, after = DynamicTables(old), DynamicTables(new)
@@ -23,13 +27,23 @@ def verify_imports(
     needed = before.texts(Tag.NEEDED)
     if after.texts(Tag.NEEDED) != needed + [soname] * (soname not in needed):
         raise VerificationError(f"it should need the libraries that it needed, and then {soname}")
-    expected = {tag: before.texts(tag) for tag in (Tag.RPATH, Tag.RUNPATH)}
-    if not before.searches_own_folder():
-        used = Tag.RUNPATH if expected[Tag.RUNPATH] else Tag.RPATH
-        path = "".join(expected[used][-1:])
-        expected[used] = [f"{path}:$ORIGIN" if path else "$ORIGIN"] * max(len(expected[used]), 1)
-    if any(after.texts(tag) != paths for tag, paths in expected.items()):
-        raise VerificationError("its search path should be the old one, and then $ORIGIN")
+    _compare_search_paths(before, after, {f"$ORIGIN/{f}" for f in folders} or {"$ORIGIN"})
+
+
+def _compare_search_paths(before: DynamicTables, after: DynamicTables, allowed: set[str]) -> None:
+    """Only the kind of path that is in use may grow, since the two are inherited differently."""
+    used, idle = (
+        (Tag.RUNPATH, Tag.RPATH) if Tag.RUNPATH in before.values else (Tag.RPATH, Tag.RUNPATH)
+    )
+    old, new = before.search_path(), after.search_path()
+    if (
+        after.texts(idle) != before.texts(idle)
+        or (used in before.values and used not in after.values)
+        or new[: len(old)] != old
+        or not allowed.issuperset(new[len(old) :])
+    ):
+        entries = " or ".join(sorted(allowed))
+        raise VerificationError(f"its search path should be the old one, and then {entries}")
 
 
 def _added_symbols(after: DynamicTables, contents: Mapping[Tag, tuple[bytes, bytes]]) -> range:

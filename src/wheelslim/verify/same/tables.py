@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
@@ -36,11 +36,14 @@ class Table(NamedTuple):
     after: SectionView
 
 
-def verify_tables(old: Image, new: Image, device_library: str | None) -> list[Table]:
+def verify_tables(
+    old: Image, new: Image, device_library: str | None, device_folders: Collection[str]
+) -> list[Table]:
     """Returns the tables that it has judged. Any other has to be the same, at the same address."""
     values = dict(old.dynamic)
     addresses = {values[tag] for tag in _TABLES if tag in values}
-    rewritten = {values.get(tag) for tag in _CHANGED_BY_IMPORTS} if device_library else set()
+    rewritten = _rewritten(old) if device_library else set()
+    addresses |= rewritten
     pairs = [
         Table(before, after)
         for before, after in zip(
@@ -66,8 +69,17 @@ def verify_tables(old: Image, new: Image, device_library: str | None) -> list[Ta
     if device_library:
         by_tag = {tag: t for t in tables for tag in _TABLES if values.get(tag) == t.before.address}
         contents = {tag: (t.before.data.read(), t.after.data.read()) for tag, t in by_tag.items()}
-        verify_imports(old, new, device_library, contents)
+        verify_imports(old, new, device_library, device_folders, contents)
     return tables
+
+
+def _rewritten(old: Image) -> set[int]:
+    """The addresses of the sections that importing changes. DT_RELA may span several."""
+    values = dict(old.dynamic)
+    start = values.get(Tag.RELA, 0)
+    end = start + values.get(Tag.RELASZ, 0)
+    found = {s.address for s in old.host_sections.values() if start <= s.address < s.end <= end}
+    return found | {values[tag] for tag in _CHANGED_BY_IMPORTS if tag in values}
 
 
 def _check_place(old: Image, new: Image, table: Table) -> None:
@@ -107,8 +119,11 @@ def _following(old: Image, tables: Sequence[Table]) -> Iterator[tuple[int, int]]
     """The old dynamic entries, with the new addresses and sizes of their tables."""
     values = dict(old.dynamic)
     replaced: dict[int | None, int] = {}
+    changed = [
+        t for t in tables if (t.before.address, t.before.end) != (t.after.address, t.after.end)
+    ]
     for tag, size_tag in _TABLES.items():
-        for before, after in tables if tag in values else ():
+        for before, after in changed if tag in values else ():
             start, size = values[tag], values.get(size_tag) if size_tag else None
             if start == before.address and size in (None, len(before.data)):
                 replaced |= {tag: after.address, size_tag: len(after.data)}
