@@ -8,14 +8,14 @@ from wheelslim.formats import scan
 from wheelslim.formats.elf.device_library import Exported, device_library
 from wheelslim.formats.host import Detach, Edit
 from wheelslim.support.spans import Span, stream, write_file
-from wheelslim.verify.judges.linker import join
+from wheelslim.verify.judges.linker import link
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.same.host_code import verify_host
 
 SONAME = "libdevice.so"
 
 
-def plan(host, staying=(), salt=b"") -> tuple[Edit, list[Exported]]:
+def plan(host, staying=(), salt=b"", folders=()) -> tuple[Edit, list[Exported]]:
     """Detach the wrapped containers, but for the positions in `staying`. No other one moves."""
     wrapped = sorted({wrapper.target for wrapper in host.wrappers} - {None})
     leaving = {offset for index, offset in enumerate(wrapped) if index not in staying}
@@ -30,7 +30,7 @@ def plan(host, staying=(), salt=b"") -> tuple[Edit, list[Exported]]:
             name = symbols[span.offset] = "code_" + hashlib.sha256(salt + span.read()).hexdigest()
             exported.append(Exported(name, region.name, container.alignment, [span]))
             edit.patches.append((span.offset, Span.of_zeros(len(span))))
-    edit.detach = Detach(SONAME, symbols)
+    edit.detach = Detach(SONAME, symbols, folders)
     return edit, exported
 
 
@@ -43,34 +43,39 @@ def write_device_libraries(host, folder: Path, exported, parts=0) -> None:
         write_file(folder / name, stream(device_library(host, name, containers, needed)))
 
 
+def installed_in(root: Path) -> dict[str, Span]:
+    files = (path for path in root.rglob("*") if path.is_file())
+    return {path.relative_to(root).as_posix(): Span.of_file(path) for path in files}
+
+
 @dataclass
 class Detached:
     """A host library beside its device libraries."""
 
     original: Span
     path: Path
+    folders: tuple[str, ...] = ()
 
     def verify(self) -> None:
         """Check the host, and that each detached wrapper leads to the bytes that it led to."""
         old, new = read_image(self.original), read_image(Span.of_file(self.path))
-        verify_host(old, new, [], "debug", SONAME)
-        joined = join(new, self._sibling)
+        verify_host(old, new, [], "debug", SONAME, self.folders)
+        root = self.path.parent.parent
+        joined = link(new, self.path.relative_to(root).as_posix(), installed_in(root))
         assert joined.keys() == old.pointers.keys() - new.pointers.keys() != set()
-        for slot, (image, address) in joined.items():
+        for slot, (data, _) in joined.items():
             before = scan.parse(old.bytes_from(old.pointers[slot])).span
-            assert before.equals(image.bytes_from(address).part(0, len(before)))
-
-    def _sibling(self, name: str):
-        path = self.path.with_name(name)
-        return read_image(Span.of_file(path)) if path.exists() else None
+            assert before.equals(data.part(0, len(before)))
 
 
-def detach(host, folder: Path, staying=(), parts=0) -> Detached:
-    """Write the host as `host.so`, and its device libraries, into a new folder."""
-    edit, exported = plan(host, staying)
+def detach(host, folder: Path, staying=(), parts=0, folders=()) -> Detached:
+    """Write the host as `host.so` into a new folder, and its device libraries where it looks."""
+    edit, exported = plan(host, staying, folders=folders)
     assert host.why_not_detachable(edit.detach, edit.used, ()) == ""
     folder.mkdir()
     host.write(edit, folder / "host.so")
     (folder / "host.so").chmod(0o755)
-    write_device_libraries(host, folder, exported, parts)
-    return Detached(host.data, folder / "host.so")
+    device_folder = folder.joinpath(*folders[-1:])
+    device_folder.mkdir(exist_ok=True)
+    write_device_libraries(host, device_folder, exported, parts)
+    return Detached(host.data, folder / "host.so", folders)

@@ -1,0 +1,279 @@
+"""The joiner under real loaders, with packs that are missing, cut, foreign or stripped."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from support.hosts import host_opener, lint
+from support.images import read_elf
+from support.joined import ADVICE, HOST, JOINER, Installation, joiner_files, narrowed
+from support.programs import run, tool
+from support.synthetic import fatbin_of
+from support.wheels import FIXTURES
+
+from wheelslim.formats import joiner
+from wheelslim.support.spans import stream
+
+pytestmark = pytest.mark.tools
+
+SOURCES = FIXTURES.parent / "src"
+EVERY = ("sm_75", "sm_80", "sm_90")
+FATBINS = [fatbin_of(*EVERY, size=200_008), fatbin_of("sm_80", "sm_90", seed=1, size=1000)]
+# Loads each library, and writes the last one's fatbins and then the process's mappings.
+OPENER = """
+#include <dlfcn.h>
+#include <stdio.h>
+#include "fatbin.h"
+
+int main(int count, char **words) {
+    void *library = 0;
+    while (*++words)
+        if (!(library = dlopen(*words, RTLD_NOW))) return fputs(dlerror(), stderr), 1;
+    const struct wrapper *(*get)(int) = dlsym(library, "fixture_wrapper");
+    for (int index = 0; get(index); ++index) {
+        const long *header = (const long *)get(index)->fatbin;
+        fwrite(header, 1, 16 + header[1], stdout);
+    }
+    printf("MAPS %lx\\n", (long)get(0)->fatbin);
+    FILE *maps = fopen("/proc/self/maps", "r");
+    for (int letter; (letter = getc(maps)) != EOF;) putchar(letter);
+}
+"""
+SYSTEMS = {
+    "glibc": ("gcc", "bfd", "-z,now"),
+    "gold": ("gcc", "gold", "--hash-style=sysv"),
+    "lld": ("gcc", "lld", "-rpath,/nowhere"),
+    "relr": ("gcc", "bfd", "-z,pack-relative-relocs"),
+    "mold": ("gcc", "mold", "-z,now"),
+    "musl": ("musl-gcc", "bfd", "-z,now"),
+    "aarch64": ("aarch64-linux-gnu-gcc", "bfd", "-z,now"),
+}
+LOADERS = ["glibc", "musl", "aarch64"]
+
+
+class Loaded(NamedTuple):
+    status: int
+    fatbins: bytes
+    maps: list[str]
+    errors: list[str]
+
+
+class System:
+    """A host library, and a program that loads it, from one compiler and linker."""
+
+    def __init__(self, host_of, folder: Path, compiler: str, linker: str, flags: str):
+        for name, fatbin in zip(("first", "second"), FATBINS, strict=True):
+            (folder / name).write_bytes(fatbin)
+        (folder / "opener.c").write_text(OPENER)
+        words = ["-shared", "-fPIC", '-DFIRST="first"', '-DSECOND="second"', f"-fuse-ld={linker}"]
+        words += [f"-Wl,{flags},--no-as-needed", SOURCES / "embedded.c"]
+        run(tool(compiler), *words, "-o", "a.so", cwd=folder)
+        run(tool(compiler), f"-I{SOURCES}", "opener.c", "-o", "opener", cwd=folder)
+        self.host, self.opener = host_of((folder / "a.so").read_bytes()), folder / "opener"
+        is_arm = compiler.startswith("aarch64")
+        self.emulator = [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"] if is_arm else []
+
+    def install(self, root="site", **options) -> Installation:
+        return Installation.of_host(self.host, Path(root).absolute(), **{"nodes": (), **options})
+
+    def load(self, *paths, **environment) -> Loaded:
+        command = [*self.emulator, self.opener, *(paths or [f"site/{HOST}"])]
+        done = subprocess.run(command, capture_output=True, env=os.environ | environment)
+        fatbins, _, maps = done.stdout.rpartition(b"MAPS ")
+        errors = done.stderr.decode().splitlines()
+        return Loaded(done.returncode, fatbins, maps.decode().splitlines(), errors)
+
+
+@pytest.fixture(scope="module")
+def system_of(tmp_path_factory):
+    built = {}
+    with host_opener() as host_of:
+
+        def get(name) -> System:
+            if name not in built:
+                built[name] = System(host_of, tmp_path_factory.mktemp(name), *SYSTEMS[name])
+            return built[name]
+
+        yield get
+
+
+def holding(*places) -> bytes:
+    return b"".join(narrowed(fatbin, places) for fatbin in FATBINS)
+
+
+def mapped_runs(loaded: Loaded) -> int:
+    """The loader maps each pack twice, and the joiner adds the rest."""
+    return sum("/packs/" in line for line in loaded.maps) - 2 * len(
+        {line.split()[-1] for line in loaded.maps if "/packs/" in line}
+    )
+
+
+def test_the_committed_builds_are_reproducible(tmp_path):
+    tool("aarch64-linux-gnu-gcc")
+    folder = Path(joiner.__file__).parent
+    run("sh", folder / "build.sh", tmp_path)
+    for name in ("x86_64.bin", "aarch64.bin"):
+        assert (tmp_path / name).read_bytes() == (folder / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_each_linker_and_loader(system_of, name):
+    system = system_of(name)
+    installation = system.install()
+    for places in (EVERY, ("sm_75", "sm_90"), ("sm_90",), ()):
+        installation.with_places(*places)
+        loaded = system.load()
+        assert (loaded.status, loaded.errors, loaded.fatbins) == (0, [], holding(*places))
+    installation.with_places(*EVERY).path(installation.files.packs["sm_80"].stand_in_path).unlink()
+    assert system.load().fatbins == b"".join(FATBINS)
+    installation.with_places()
+    assert "libpack-" in system.load().errors[0]
+
+
+@pytest.mark.parametrize(("name", "alone"), [("glibc", 1), ("musl", 0)])
+def test_fatbins_are_mapped_and_read_only(system_of, name, alone):
+    system = system_of(name)
+    installation = system.install()
+    loaded = system.load()
+    address, *maps = loaded.maps
+    ranges = [([int(n, 16) for n in line.split()[0].split("-")], line.split()[1]) for line in maps]
+    start, end = int(address, 16), int(address, 16) + len(loaded.fatbins)
+    assert {rights for (low, high), rights in ranges if low < end and start < high} == {"r--p"}
+    assert mapped_runs(loaded) == 3
+    installation.with_places("sm_90")
+    assert mapped_runs(system.load()) == alone
+
+
+@pytest.mark.parametrize("page", ["4096", "16384", "65536"])
+def test_each_page_size(system_of, page):
+    system = system_of("aarch64")
+    installation = system.install()
+    for places in (EVERY, ("sm_90",)):
+        installation.with_places(*places)
+        trace = system.load(QEMU_PAGESIZE=page, QEMU_STRACE="1")
+        assert (trace.status, trace.fatbins) == (0, holding(*places))
+        mapped = [line for line in trace.errors if "PROT_READ,MAP_PRIVATE|MAP_FIXED," in line]
+        assert len(mapped) == len(places)
+
+
+@pytest.mark.parametrize("failing", ["mmap", "pread"])
+def test_it_copies_where_it_cannot_map_or_read(system_of, failing):
+    bodies = {
+        "mmap": "long mmap(void) { return -1; }",
+        "pread": "long syscall(long, ...); long pread(long f, long to, long size, long at) "
+        "{ return size == 16 ? syscall(17, f, to, size, at) : -1; }",
+    }
+    Path("failing.c").write_text(bodies[failing])
+    run(tool("gcc"), "-shared", "-fPIC", "failing.c", "-o", "failing.so")
+    system = system_of("glibc")
+    system.install()
+    loaded = system.load(LD_PRELOAD="./failing.so")
+    assert (loaded.fatbins, mapped_runs(loaded)) == (b"".join(FATBINS), 3 * (failing != "mmap"))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_pack_cut_at_any_length_is_named_and_not_used(system_of, name):
+    system = system_of(name)
+    path = system.install().pack("sm_80")
+    whole = path.read_bytes()
+    loadable = read_elf(whole)["e_phoff"] + 6 * 56
+    step = 1 if name != "aarch64" else 40
+    lengths = {*range(0, 2100, 7 * step), *range(2100, len(whole), 4093 * step)}
+    lengths |= {loadable - 1, loadable, 4096, *(len(whole) - n for n in (1, 16, 17))}
+    without = holding("sm_75", "sm_90")
+    for length in sorted(lengths, reverse=True):
+        os.truncate(path, length)
+        loaded = system.load()
+        assert (loaded.status, loaded.fatbins) == ((0, without) if length >= loadable else (1, b""))
+        assert [path.name in line for line in loaded.errors] == [True], length
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("takes_our_name", [True, False])
+def test_a_pack_of_another_build_is_named_and_not_used(system_of, name, takes_our_name):
+    system = system_of(name)
+    installation = system.install().with_places("sm_90")
+    other = joiner_files(system.host, installation.containers, soname="libother.so").packs["sm_80"]
+    path = installation.pack("sm_80") if takes_our_name else installation.path(other.path)
+    path.write_bytes(b"".join(stream(other.pieces)))
+    loaded = system.load()
+    assert (loaded.status, loaded.fatbins) == (0, holding("sm_90"))
+    assert [path.name in line and "another build" in line for line in loaded.errors] == [True]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_advice_needs_a_gpu_and_no_pack(system_of, tmp_path, name):
+    system = system_of(name)
+    installation = system.install(nodes=["/nowhere", str(tmp_path / "gpu")]).with_places()
+    assert system.load().errors == []
+    (tmp_path / "gpu").touch()
+    assert system.load().errors == system.load(WHEELSLIM_QUIET="0").errors == [ADVICE]
+    assert system.load(WHEELSLIM_QUIET="1").errors == []
+    installation.path("packs/libpack-of-another-library.so.1").touch()
+    assert system.load().errors == []
+
+
+def test_advice_is_given_once_for_a_package(system_of):
+    system = system_of("glibc")
+    installation = system.install(nodes=["/"]).with_places()
+    second = {"soname": "libsecond.so", "nodes": ["/"]}
+    Installation.of(system.host, installation.root, installation.containers, **second).with_places()
+    assert system.load(installation.path("libsecond.so"), f"site/{HOST}").errors == [ADVICE]
+
+
+@pytest.mark.parametrize("name", ["glibc", "musl"])
+def test_other_layouts_work_or_say_so(system_of, name):
+    system = system_of(name)
+    installation = system.install(nodes=["/"])
+    whole = (0, b"".join(FATBINS))
+    shutil.copytree(
+        "site", "linked", copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve())
+    )
+    assert system.load(f"linked/{HOST}")[:2] == whole
+    Path("flat").mkdir()
+    for path in (Path("site", HOST), Path("site", JOINER), *map(installation.pack, EVERY)):
+        shutil.copy(path, "flat")
+    assert system.load("flat/host.so", LD_LIBRARY_PATH="flat")[:2] == whole
+    shadowed = system.load(LD_LIBRARY_PATH=str(installation.path("stand-ins")))
+    assert ["passed it over" in line for line in shadowed.errors] == [True] * 3
+    installation.path("packs").rename("elsewhere")
+    assert system.load().errors == [ADVICE]
+    assert system.load(LD_LIBRARY_PATH="elsewhere")[:2] == whole
+
+
+@pytest.mark.parametrize(
+    "later",
+    [["strip"], ["llvm-strip"], ["patchelf", "--add-needed", "libm.so.6"]],
+    ids=lambda w: w[0],
+)
+def test_later_tools_keep_it_working(system_of, later):
+    system = system_of("glibc")
+    installation = system.install().with_places("sm_75", "sm_90")
+    for path in installation.root.rglob("*.so*"):
+        run(tool(later[0]), *later[1:], path)
+    loaded = system.load()
+    assert (loaded.errors, loaded.fatbins) == ([], holding("sm_75", "sm_90"))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_elflint_has_no_complaint(system_of, name):
+    installation = system_of(name).install()
+    assert set().union(*map(lint, installation.path("").rglob("*.so*"))) == set()
+
+
+@pytest.mark.parametrize("linker", ["bfd", "gold", "lld", "mold"])
+def test_a_program_links_against_a_host(system_of, linker):
+    installation = system_of("glibc").install().with_places()
+    Path("main.c").write_text(
+        '#include "fatbin.h"\nconst struct wrapper *fixture_wrapper(int);\n'
+        'int main() { return __builtin_printf("%ld", '
+        "((long *)fixture_wrapper(0)->fatbin)[1]) < 0; }"
+    )
+    words = [f"-I{SOURCES}", f"-fuse-ld={linker}", "-Wl,--fatal-warnings"]
+    run(tool("gcc"), *words, "main.c", installation.root / HOST, "-o", "main")
+    assert run("./main") == "0"
+    installation.with_places("sm_90")
+    assert int(run("./main")) == len(narrowed(FATBINS[0], ["sm_90"])) - 16

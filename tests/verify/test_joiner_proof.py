@@ -1,0 +1,114 @@
+"""The verifier accepts a joiner only if it is the committed build, and its packs are sound."""
+
+import contextlib
+import struct
+
+import pytest
+from support.images import needs_loader, read_elf
+from support.joined import HOST, JOINER, Installation, digests, joiner_files
+from support.synthetic import flipped, patched
+from support.wheels import FIXTURES
+
+from wheelslim import VerificationError
+from wheelslim.formats.detect import open_host
+from wheelslim.formats.joiner import pack, writer
+from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.support.spans import Span
+from wheelslim.verify.host_wheels import imported_containers
+from wheelslim.verify.judges.joiner import run_joiner
+from wheelslim.verify.read.joiner import read_joiner
+from wheelslim.verify.read.library import read_image
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with contextlib.closing(LiefProcess()) as lief:
+        names = ("plain", "aarch64", "musl", "hip")
+        yield {name: open_host(FIXTURES / f"{name}.so", lief) for name in names}
+
+
+def imported(host, installation):
+    new = read_image(Span.of_file(installation.root / HOST))
+    return imported_containers(read_image(host.data), new, HOST, installation.installed())
+
+
+@pytest.mark.parametrize("name", ["plain", "aarch64", "musl", "hip"])
+def test_wrappers_lead_to_the_joined_containers(hosts, tmp_path, name):
+    found = imported(hosts[name], Installation.of_host(hosts[name], tmp_path / "site"))
+    assert found.keys() == {wrapper.target for wrapper in hosts[name].wrappers}
+    assert all(data.read() == hosts[name].data.read(at, len(data)) for at, data in found.items())
+
+
+@pytest.mark.parametrize("name", ["plain", "aarch64"])
+@pytest.mark.parametrize(
+    ("section", "offset", "message"),
+    [
+        (".text", 5, "unexpected code"),
+        (".text", 999, "unexpected code"),
+        (".rela.dyn", 24 + 16, "constructors"),
+        (".rela.dyn", 48 + 8, "slots"),
+        (".wheelslim.table", 144 + 40, "memory"),
+        (".dynamic", 0, "dynamic entry"),
+    ],
+)
+def test_a_change_to_the_joiner(hosts, tmp_path, name, section, offset, message):
+    installation = Installation.of_host(hosts[name], tmp_path / "site")
+    data = (installation.root / JOINER).read_bytes()
+    start = read_elf(data).get_section_by_name(section)["sh_offset"]
+    (installation.root / JOINER).write_bytes(flipped(data, start + offset))
+    with pytest.raises(VerificationError, match=message):
+        imported(hosts[name], installation)
+
+
+@pytest.mark.parametrize(
+    ("bug", "message"),
+    [
+        ((writer, "LIBC_FUNCTIONS", writer.LIBC_FUNCTIONS[::-1]), "imports"),
+        ((writer, "_TABLE_GAP", 0x20000), "unexpected code"),
+        ((pack, "WRITABLE", 7), "executable memory"),
+    ],
+)
+def test_a_bug_in_the_writer(hosts, monkeypatch, tmp_path, bug, message):
+    monkeypatch.setattr(*bug)
+    with pytest.raises(VerificationError, match=message):
+        imported(hosts["plain"], Installation.of_host(hosts["plain"], tmp_path / "site"))
+
+
+def test_aarch64_needs_large_pages(hosts, tmp_path):
+    installation = Installation.of_host(hosts["aarch64"], tmp_path / "site")
+    path = installation.pack("sm_80")
+    data = path.read_bytes()
+    path.write_bytes(patched(data, read_elf(data)["e_phoff"] + 48, struct.pack("<Q", 4096)))
+    with pytest.raises(VerificationError, match="pages of 64 KiB"):
+        imported(hosts["aarch64"], installation)
+
+
+def test_a_pack_that_is_cut_foreign_or_without_a_stand_in_is_named(hosts, tmp_path):
+    installation = Installation.of_host(hosts["plain"], tmp_path / "site")
+    path, ours = installation.pack("sm_80"), installation.files.packs["sm_80"]
+    other = joiner_files(hosts["plain"], installation.containers, soname="b").packs["sm_80"]
+    whole = path.read_bytes()
+    for pieces in ([whole[:100]], [whole[:-1]], [flipped(whole, len(whole) - 1)], other.pieces):
+        installation.write(ours.path, pieces)
+        with pytest.raises(VerificationError, match=path.name):
+            read_joiner(JOINER, installation.installed())
+    installation.with_places().path(ours.stand_in_path).unlink()
+    with pytest.raises(VerificationError, match=f"neither the pack {path.name}"):
+        read_joiner(JOINER, installation.installed())
+
+
+@needs_loader
+def test_the_run_sees_what_is_really_there(hosts, tmp_path):
+    installation = Installation.of_host(hosts["plain"], tmp_path / "site")
+    whole = digests(installation.containers)
+    assert run_joiner(JOINER, installation.installed(), tmp_path).digests == whole
+    data = installation.pack("sm_80").read_bytes()
+    installation.pack("sm_80").write_bytes(flipped(data, len(data) - 99))
+    assert run_joiner(JOINER, installation.installed(), tmp_path).digests != whole
+
+
+@needs_loader
+@pytest.mark.parametrize(("name", "reason"), [("aarch64", "on aarch64"), ("musl", "for musl")])
+def test_a_joiner_for_another_system_is_not_run(hosts, tmp_path, name, reason):
+    installation = Installation.of_host(hosts[name], tmp_path / "site")
+    assert reason in run_joiner(JOINER, installation.installed(), tmp_path).why_not
