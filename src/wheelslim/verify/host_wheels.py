@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections import Counter
 from collections.abc import Mapping
 from email.parser import HeaderParser
@@ -11,9 +10,8 @@ from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError
 from wheelslim.support.spans import Span
-from wheelslim.verify.judges.linker import join
+from wheelslim.verify.judges.linker import link
 from wheelslim.verify.read.image import Image
-from wheelslim.verify.read.library import read_image
 from wheelslim.verify.request import HostRequest
 
 _FATBIN_ALIGNMENT, _BUNDLE_ALIGNMENT = 8, 4096
@@ -51,16 +49,11 @@ def imported_containers(
 
     The keys are the containers' offsets in `old`.
     """
-
-    def open_sibling(name: str) -> Image | None:
-        data = installed.get(posixpath.join(posixpath.dirname(path), name))
-        return read_image(data) if data else None
-
     found: dict[int, Span] = {}
-    for slot, (image, address) in join(new, open_sibling).items():
+    for slot, (after, address) in link(new, path, installed).items():
         if slot not in old.pointers:
             raise VerificationError("a wrapper that pointed at no fatbin changed")
-        before, after = old.bytes_from(old.pointers[slot]), image.bytes_from(address)
+        before = old.bytes_from(old.pointers[slot])
         is_fatbin = before.peek(0, 4) == b"\x50\xed\x55\xba"
         aligned = not address % (_FATBIN_ALIGNMENT if is_fatbin else _BUNDLE_ALIGNMENT)
         if found.setdefault(before.offset, after) != after or not aligned:
