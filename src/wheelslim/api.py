@@ -88,11 +88,14 @@ def split(
     naming: Naming = "local",
     device_name: str | None = None,
     cpu_extra: str = "cpu",
+    default_gpus: ArchList = "all",
+    extra_prefix: str | None = None,
+    device_max_size: int | str | None = None,
     **options: Unpack[SlimOptions],
 ) -> SplitReport:
     """Write one slimmed wheel for each group of GPUs: all of them, or none.
 
-    With `naming="extras"`, `wheel` may list all the wheels of a release.
+    With the namings "addons" and "extras", `wheel` may list all the wheels of a release.
     """
     from wheelslim.commands.split.command import split
 
@@ -102,6 +105,9 @@ def split(
         "naming": naming,
         "device_name": device_name,
         "cpu_extra": cpu_extra,
+        "default_gpus": default_gpus,
+        "extra_prefix": extra_prefix,
+        "device_max_size": device_max_size,
     }
     return _run(split, list(map(Path, wheels)), _slim_options("split", {**options, **named}))
 

@@ -174,7 +174,7 @@ def test_ctrl_c_takes_the_lief_worker_along(scene):
     child.send_signal(signal.SIGINT)
     child.wait(60)
     assert finish(child)[0] == 130
-    assert not worker.is_running()
+    assert not psutil.wait_procs([worker], timeout=30)[1]
     scene.assert_nothing_left()
 
 

@@ -80,13 +80,24 @@ def test_a_device_library_of_another_build_does_not_load(host_of, tmp_path):
 def test_origin_joins_the_search_path_that_is_in_use(host_of, tmp_path):
     ((_, old),) = search_paths(FIXTURES / "patched.so")
     with_runpath = detach(host_of(fixture("patched.so")), tmp_path / "runpath")
-    assert search_paths(with_runpath.path) == [("DT_RUNPATH", f"{old}:$ORIGIN")]
+    assert search_paths(with_runpath.path) == [("DT_RUNPATH", f"{old}:$ORIGIN/.")]
     without = detach(host_of(fixture("plain.so")), tmp_path / "none", staying=[0])
-    assert search_paths(without.path) == [("DT_RPATH", "$ORIGIN")]
-    again = host_of(without.path.read_bytes())
-    edit, _ = plan(again)
-    again.write(edit, tmp_path / "again.so")
-    assert search_paths(tmp_path / "again.so") == [("DT_RPATH", "$ORIGIN")]
+    assert search_paths(without.path) == [("DT_RPATH", "$ORIGIN/.")]
+
+
+@needs_loader
+@pytest.mark.parametrize(("name", "tag"), [("plain.so", "DT_RPATH"), ("patched.so", "DT_RUNPATH")])
+def test_with_folders_the_host_gains_no_bare_origin(host_of, tmp_path, name, tag):
+    host, folders = host_of(fixture(name)), ("../../device", "../device")
+    old = [path for _, path in search_paths(FIXTURES / name)]
+    result = detach(host, tmp_path / "out", folders=folders)
+    assert search_paths(result.path) == [
+        (tag, ":".join([*old, *(f"$ORIGIN/{f}" for f in folders)]))
+    ]
+    assert registered_targets(result.path) == registered_targets(FIXTURES / name)
+    edit, _ = plan(host, folders=folders)
+    unnameable = edit.detach._replace(folders=("../a:b",))
+    assert "cannot name" in host.why_not_detachable(unnameable, edit.used)
 
 
 @pytest.mark.parametrize("name", ["plain.so", "lld.so", "relr.so", "patched.so", "hip.so"])
@@ -144,18 +155,18 @@ def test_many_symbols_and_identical_fatbins(host_of, tmp_path):
 def test_what_cannot_be_detached_says_why(host_of, library, reason):
     host = host_of(library)
     edit, _ = plan(host)
-    assert reason in host.why_not_detachable(edit.detach, edit.used, ())
+    assert reason in host.why_not_detachable(edit.detach, edit.used)
 
 
 def test_a_fatbin_that_is_pinned_or_has_no_wrapper_cannot_leave(host_of):
     host = host_of(make_library(FATBINS, pointers=lambda starts: [starts[0] + 8], unwrapped=[1]))
     assert pinned_wrappers(host) == [0]
     edit, _ = plan(host, staying=[0])
-    assert host.why_not_detachable(edit.detach, edit.used, ()) == ""
+    assert host.why_not_detachable(edit.detach, edit.used) == ""
     for index in (0, 1):
         offset = host.device_regions[0].offset + index * len(FATBINS[0])
         assert "wrappers alone" in host.why_not_detachable(
-            Detach(SONAME, {offset: "a"}), edit.used, ()
+            Detach(SONAME, {offset: "a"}, (".",)), edit.used
         )
 
 
@@ -167,7 +178,7 @@ def test_a_dynamic_section_that_is_pointed_at_does_not_move(host_of):
     for pointer, is_detachable in ((address + 8, True), (address, False)):
         host = host_of(library(pointer))
         edit, _ = plan(host)
-        assert (host.why_not_detachable(edit.detach, edit.used, ()) == "") == is_detachable
+        assert (host.why_not_detachable(edit.detach, edit.used) == "") == is_detachable
 
 
 def test_a_hash_table_that_claims_too_much_is_refused(host_of):
@@ -175,4 +186,4 @@ def test_a_hash_table_that_claims_too_much_is_refused(host_of):
     start = read_elf(library).get_section_by_name(".hash")["sh_offset"]
     host = host_of(patched(library, start, struct.pack("<I", 2**31)))
     edit, _ = plan(host)
-    assert "hash table" in host.why_not_detachable(edit.detach, edit.used, ())
+    assert "hash table" in host.why_not_detachable(edit.detach, edit.used)

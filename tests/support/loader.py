@@ -1,6 +1,7 @@
 """Ask the system's own loader which device code a library hands to the runtime."""
 
 import ctypes
+import hashlib
 import itertools
 import json
 import os
@@ -29,7 +30,20 @@ def registered_targets(path: Path) -> list[list[str]]:
     return json.loads(child.stdout)
 
 
-def _load(path: str) -> list[list[str]]:
+def registered_fatbins(path: Path, **environment: str) -> list[str]:
+    """The SHA-256 of each fatbin that a library registers. Links in its path are not resolved."""
+    command = [sys.executable, "-m", "support.loader", str(Path(path).absolute()), "digests"]
+    env = os.environ | environment
+    return json.loads(subprocess.check_output(command, cwd=_TESTS, env=env, timeout=60))
+
+
+def _digest(wrapper: int) -> str:
+    (address,) = struct.unpack("<8xQ", ctypes.string_at(wrapper, 16))
+    (size,) = struct.unpack("<8xQ", ctypes.string_at(address, 16))
+    return hashlib.sha256(ctypes.string_at(address, 16 + size)).hexdigest()
+
+
+def _load(path: str, describe) -> list:
     stub = ctypes.CDLL(str(_STUB), os.RTLD_GLOBAL)
     library = ctypes.CDLL(path)
     answer = library.fixture_answer()
@@ -37,7 +51,7 @@ def _load(path: str) -> list[list[str]]:
     get_wrapper = getattr(library, "fixture_wrapper", stub.stub_wrapper)
     get_wrapper.restype = ctypes.c_void_p
     wrappers = itertools.takewhile(bool, map(get_wrapper, itertools.count()))
-    return [_follow(wrapper) for wrapper in wrappers]
+    return list(map(describe, wrappers))
 
 
 def _follow(wrapper: int) -> list[str]:
@@ -64,4 +78,4 @@ def _bundle_size(address: int) -> int:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_load(sys.argv[1])))
+    print(json.dumps(_load(sys.argv[1], _digest if sys.argv[2:] else _follow)))

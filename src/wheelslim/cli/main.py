@@ -17,8 +17,9 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from wheelslim.cli.arguments import parse_arguments
-from wheelslim.cli.commands import COMMANDS, Call, expand, pair, unclaimed
+from wheelslim.cli.commands import COMMANDS, Call
 from wheelslim.cli.config import load_config
+from wheelslim.cli.inputs import expand, pair, unclaimed
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for
@@ -108,10 +109,12 @@ class _Run:
         old = self.partners.get(path, path)
         given = [Path(settings[side]) for side in ("old", "new") if side in settings]
         was_paired = given != [old, path]
+        in_release = any(Path(word) == path.parent for word in settings.get("wheels", ()))
+        name = f"{len(paths)} files, in {path.parent}" if paths[1:] else str(path)
         try:
-            with progress_for(str(path), talkative) as progress:
+            with progress_for(name, talkative) as progress:
                 invocation = replace(invocation, progress=progress)
-                call = Call(paths, options, invocation, self.peers, old, was_paired)
+                call = Call(paths, options, invocation, self.peers, in_release, old, was_paired)
                 result = COMMANDS[command](call)
         except (WheelslimError, BrokenPipeError):
             raise
@@ -119,17 +122,17 @@ class _Run:
             if os.environ.get("WHEELSLIM_TRACEBACK"):
                 raise
             hint = "This is a bug in wheelslim. WHEELSLIM_TRACEBACK=1 shows where."
-            raise MachineError(f"unexpected {error!r}", wheel=str(path), hint=hint) from error
+            raise MachineError(f"unexpected {error!r}", wheel=name, hint=hint) from error
         self.reports.append(result.report.to_dict())
         self.status = max(self.status, result.status)
-        warnings = [f"wheelslim: warning: {path.name}: {text}" for text in result.warnings]
+        warnings = [f"wheelslim: warning: {text}" for text in result.warnings]
         emit(warnings, sys.stderr)
         if not settings.get("json") and (not quiet or result.status):
             emit(result.lines)
         if settings.get("markdown") and command == "diff":
             _add_to_job_summary("\n".join(result.lines) + "\n\n")
         else:
-            _add_to_job_summary(markdown.summary(command, str(path), [*result.lines, *warnings]))
+            _add_to_job_summary(markdown.summary(command, name, [*result.lines, *warnings]))
 
     def fail(self, error: WheelslimError) -> None:
         lines = list(error_lines(error))

@@ -19,7 +19,7 @@ from wheelslim.verify.request import Claims, FileKind
 
 
 def finish(output: Output, claims: Claims, options: Options, workspace: Workspace) -> Output:
-    """The output with its debug files, its savings, and all that the verifier is to be told."""
+    """The output with its debug files, savings and digest, and all its claims."""
     build, package = output.build, output.package
     if (folder := options.output.debug_dir) and not options.output.dry_run:
         for file, warning in _debug_files(build, folder, workspace.scratch):
@@ -31,7 +31,7 @@ def finish(output: Output, claims: Claims, options: Options, workspace: Workspac
     examined = (name for p in plans if p.may_change and p.library.containers for name in p.names)
     claims = claims._replace(given_up=build.plan.given_up, examined=frozenset(examined))
     savings = library_savings(output, workspace.workers)
-    return replace(output, package=package, claims=claims, savings=savings)
+    return replace(output, package=package, claims=claims, savings=savings, sha256=package.sha256())
 
 
 def _debug_files(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
+from itertools import chain
 
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.library import Library
@@ -53,7 +54,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
         gpus=build.coverage.changes_from(plan.before, plan.inventory.gpus),
         libraries=tuple(_library_report(built, output) for built in build.libraries),
         left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
-        verified=Verification(*map(sum, zip(*(astuple(u.proof) for u in units), strict=True))),
+        verified=_total([unit.proof for unit in units]),
         warnings=(
             *package.warnings,
             *_outdated_digests(build),
@@ -61,6 +62,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
             *_removed_code(plan),
         ),
         removed=tuple(sorted(removed.names)),
+        sha256=output.sha256,
     )
 
 
@@ -78,8 +80,16 @@ def _as_one(outputs: Sequence[Output]) -> Output:
         changed=any(p.changed for p in packages),
         warnings=tuple(warning for p in packages for warning in p.warnings),
     )
+    digest = next((output.sha256 for output in outputs if output.sha256), None)
     savings = {step: sum(output.savings[step] for output in outputs) for step in last.savings}
-    return Output(Build(last.plan, tuple(libraries)), package, savings=savings)
+    return Output(Build(last.plan, tuple(libraries)), package, savings=savings, sha256=digest)
+
+
+def _total(proofs: Sequence[Verification]) -> Verification:
+    *counts, notes = zip(*map(astuple, proofs), strict=True)
+    members, libraries, fatbins, slices, compressed = map(sum, counts)
+    unjudged = tuple(dict.fromkeys(chain(*notes)))
+    return Verification(members, libraries, fatbins, slices, compressed, unjudged)
 
 
 def _savings(output: Output) -> dict[str, int]:

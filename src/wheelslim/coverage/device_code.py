@@ -116,6 +116,10 @@ class DeviceCode:
         """The same slices, some of them in other codecs."""
         return DeviceCode(self.library, self.kept, self._original, codecs)
 
+    def as_installed(self, absent: Collection[Slice]) -> DeviceCode:
+        """The library of a user who lacks these slices. It is not compared with the original."""
+        return DeviceCode(self.library, self.without(absent).kept, codecs=self._codecs)
+
     def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
         """Every slice that one of these GPUs may load."""
         loaded: set[Slice] = set()

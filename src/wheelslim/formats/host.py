@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -51,6 +51,9 @@ class Detach(NamedTuple):
 
     soname: str
     symbols: Mapping[int, str]  # by the container's offset in the original file
+    # Where the device library may lie, from the host's folder. They hold only hashed names, so
+    # that searching them changes nothing else.
+    folders: tuple[str, ...]
 
 
 @dataclass
@@ -101,10 +104,8 @@ class Host(ABC):
         taken = [(r.offset, r.end) for r in (*self.device_regions, *self.strippable("all"))]
         return gaps(taken, 0, len(self.data))
 
-    def why_not_detachable(
-        self, detach: Detach, used: Mapping[Region, int], neighbours: Collection[str]
-    ) -> str:
-        """Why this edit cannot be made, in a folder with files of these names. Empty if it can."""
+    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
+        """Why this edit cannot be made. Empty if it can."""
         return "it is not an ELF library"
 
     @abstractmethod

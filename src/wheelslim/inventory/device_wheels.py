@@ -2,80 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.errors import in_wheel
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.kernel_index import KernelIndex
-from wheelslim.inventory.library import Library, LocatedContainer
-from wheelslim.inventory.locate import LINKED_WRAPPER
+from wheelslim.inventory.joining import by_file_name, exports_of, with_exports, with_packs
+from wheelslim.inventory.library import LocatedContainer
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.options.model import Slimming
 from wheelslim.packages.kinds import open_source
 from wheelslim.support.wording import counted
 from wheelslim.support.workspace import Workspace
 
-# Containers, by the symbol that a host finds each by.
-Exports = Mapping[str, LocatedContainer]
-
 
 def inspect_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inventory:
-    """The inventory of whatever lies at `path`, as an install without an extra would have it.
+    """The inventory of whatever lies at `path`, with its device code for every GPU.
 
     `to_edit` is for predicting a repair.
     """
+    return with_device_code(read_input(path, workspace, to_edit), workspace)
+
+
+def read_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inventory:
+    """The inventory of whatever lies at `path`, by itself."""
     with in_wheel(path):
-        source = open_source(path, workspace)
-        inventory = read_inventory(source, workspace, Slimming() if to_edit else None)
-        hosts = [library for library in inventory.libraries if library.is_detached]
-        sonames = {name for library in hosts for name in library.device_libraries}
-        paths = source.device_sources(sonames) if hosts else ()
+        return read_inventory(
+            open_source(path, workspace), workspace, Slimming() if to_edit else None
+        )
+
+
+def with_device_code(
+    inventory: Inventory, workspace: Workspace, extra: str | None = None
+) -> Inventory:
+    """The inventory with the device code that lies beside it: for every GPU, or for one extra."""
+    hosts = [library for library in inventory.libraries if library.is_detached]
+    sonames = {name for library in hosts for name in library.device_libraries}
+    paths = inventory.source.device_sources(sonames, extra) if hosts else ()
+    if not (paths or extra):
+        return inventory
     exports: dict[str, LocatedContainer] = {}
-    for other in paths:
-        with in_wheel(other):
-            for library in read_inventory(open_source(other, workspace), workspace).libraries:
-                exports |= _exports(library)
-    libraries = tuple(_joined(library, exports) for library in inventory.libraries)
+    files = by_file_name(inventory.addon_files)
+    for path in paths:
+        device = read_input(path, workspace)
+        files |= by_file_name(device.addon_files)
+        for library in device.libraries:
+            exports |= exports_of(library)
+    libraries = tuple(with_packs(with_exports(lib, exports), files) for lib in inventory.libraries)
     return replace(inventory, libraries=libraries, device_files=tuple(paths))
 
 
 def absent_device_code(inventory: Inventory) -> Iterator[str]:
-    """Warnings about the device code that a host needs, and that does not lie beside it."""
+    """Warnings about the device code that belongs with an input, and does not lie beside it."""
     for code in inventory.unmanaged:
         if code.place == "device_wheel":
             yield (
                 f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
                 "Put the device wheels beside it to see who can run it."
             )
-    for requirement in inventory.source.unmet_requirements(inventory.device_files):
+    for requirement in inventory.source.unmet_requirements() if inventory.device_files else ():
         yield f"it may require {requirement}, which does not lie beside it"
-
-
-def _exports(library: Library) -> Exports:
-    by_offset = {located.offset: located for located in library.containers}
-    symbols = library.host.exports if library.host else {}
-    return {symbol: by_offset[offset] for symbol, offset in symbols.items() if offset in by_offset}
-
-
-def _joined(library: Library, exports: Exports) -> Library:
-    wrappers = library.host.wrappers if library.host else ()
-    versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}
-    if not versions or not versions.keys() <= exports.keys():
-        return library
-    imported = (
-        replace(
-            exports[symbol],
-            role="linked" if version == LINKED_WRAPPER else exports[symbol].role,
-            detached=True,
-        )
-        for symbol, version in versions.items()
-    )
-    containers = (*library.containers, *imported)
-    return replace(
-        library,
-        containers=containers,
-        kernels=KernelIndex(located.container for located in containers),
-        unmanaged=tuple(code for code in library.unmanaged if code.place != "device_wheel"),
-    )
+    for library in inventory.libraries:
+        for pack in library.packs.values():
+            if pack.state == "unusable":
+                yield f"{pack.path} of {library.name} is cut short or from another build"

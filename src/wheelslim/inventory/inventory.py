@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.packages.base import Source
 from wheelslim.packages.wheel.names import platform_is_arm
+from wheelslim.support.spans import Span
 
 
 class Batch(NamedTuple):
@@ -45,6 +46,7 @@ class Inventory:
     left_alone: Mapping[str, LeftAlone]  # members that only look like libraries
     loose_code: tuple[UnmanagedCode, ...]  # in members that are no libraries
     checksums: ChecksumReferences
+    addon_files: Mapping[str, Span] = field(default_factory=dict)  # joiners, packs, stand-ins
     device_files: tuple[Path, ...] = ()  # beside the source, holding its detached containers
 
     @cached_property
@@ -68,8 +70,10 @@ class Inventory:
 
     @property
     def is_split(self) -> bool:
-        """Whether it holds a host library or a device library of `split --naming extras`."""
-        return any(library.is_detached or library.is_device_library for library in self.libraries)
+        """Whether it holds a host library, a device library or a pack."""
+        return bool(self.addon_files) or any(
+            library.is_detached or library.is_device_library for library in self.libraries
+        )
 
     def without(self, names: frozenset[str]) -> Inventory:
         """The same, less the libraries and the code of these members."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.host import Host, Region
+from wheelslim.formats.joiner.reader import Place
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.support.spans import Span, gaps
@@ -18,6 +19,7 @@ from wheelslim.support.spans import Span, gaps
 Role = Literal["plain", "linked", "object"]
 # The name that `plan.detaching` gives a device library. The number at its end is the part's.
 DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}\.so\.\d+")
+OBJECT_SUFFIX = "_rel"  # ends the symbol of a detached fatbin that has the role "object"
 
 
 class Cause(Enum):
@@ -76,6 +78,7 @@ class Library:
     left_alone: LeftAlone | None = None  # whatever the options are
     unmanaged: tuple[UnmanagedCode, ...] = ()
     kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
+    packs: Mapping[str, Place] = field(default_factory=dict)  # that its joiner seeks, by place
 
     @property
     def name(self) -> str:

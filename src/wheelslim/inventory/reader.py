@@ -17,8 +17,10 @@ from wheelslim.formats import bare_code, detect
 from wheelslim.formats.host import Host
 from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.formats.pe.library import Pe
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
 from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.joining import by_file_name, is_addon_file, with_packs
 from wheelslim.inventory.kernel_index import KernelIndex, identify, possible_twins
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
@@ -50,6 +52,7 @@ class _Member(NamedTuple):
     library: Path | None = None  # where it lies, if it may be a library
     left_alone: str = ""
     code: tuple[UnmanagedCode, ...] = ()
+    addon_file: Span | None = None
 
 
 def read_inventory(
@@ -66,7 +69,12 @@ def read_inventory(
         found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
         members = dict(zip(source.files, found, strict=True))
         digests = {name: member.digest for name, member in members.items()}
+        addon_files = {
+            name: m.addon_file for name, m in members.items() if m.addon_file is not None
+        }
         libraries = _open_libraries(source, members, workers)
+        if source.is_installed and (packs := by_file_name(addon_files)):
+            libraries = tuple(with_packs(library, packs) for library in libraries)
         checksums = ChecksumReferences({}, {}, {})
         if slimming:
             checksums = find_checksum_references(source, libraries, digests, workers)
@@ -81,6 +89,7 @@ def read_inventory(
         {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in others.items() if m.left_alone},
         tuple(code for member in others.values() for code in member.code),
         checksums,
+        addon_files,
     )
 
 
@@ -100,7 +109,7 @@ def _open_libraries(
         for library in opened
         if library and (library.is_editable or not members[library.name].left_alone)
     )
-    if source.is_one_library and not libraries:
+    if source.is_one_library and not (libraries or any(m.addon_file for m in members.values())):
         raise InputError(
             "it is neither a wheel nor an ELF library, a PE library, an object, an archive "
             "or a fatbin"
@@ -126,8 +135,9 @@ def _compare_cubins(libraries: Sequence[Library], workers: Workers) -> None:
 def _with_absent_code(library: Library, source: Source) -> Library:
     if not (library.host and library.is_detached):
         return library
-    if any(name.rpartition("/")[2] in library.device_libraries for name in source.files):
-        return library  # as in an installed package
+    names = (name.rpartition("/")[2] for name in source.files)
+    if source.is_installed and any(name in library.device_libraries for name in names):
+        return library
     absent = in_device_wheels(library.name, library.host.wrappers)
     return replace(library, unmanaged=(*library.unmanaged, *absent))
 
@@ -158,6 +168,9 @@ def _read_member(name: str, source: Source, scratch: Scratch, slimming: Slimming
         for _ in hashed():
             pass
     path = path or unpacked
+    if path and is_addon_file(name, data := Span.of_file(path)):
+        packed = UnmanagedCode(name, "pack", NVIDIA, None, 1, len(data))
+        return _Member(digest.digest(), code=(packed,) * source.is_device_wheel, addon_file=data)
     if not (place and path):
         return _Member(digest.digest(), path if is_library else None, reason)
     code = find_unmanaged(name, place, [Span.of_file(path)])

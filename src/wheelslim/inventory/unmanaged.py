@@ -22,12 +22,13 @@ from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.support.spans import Span, gaps
 from wheelslim.support.wording import counted, listed
 
-Place = Literal["embedded", "archive", "file", "device_wheel"]
+Place = Literal["embedded", "archive", "file", "device_wheel", "pack"]
 _PLACES = {
     "embedded": "embedded in host data",
     "archive": "in static archives or object files",
     "file": "in files of their own",
     "device_wheel": "in device wheels",
+    "pack": "in packs, which only their host wheel can read",
 }
 
 

@@ -15,7 +15,7 @@ from wheelslim.gpus.table import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 
 Strip = Literal["debug", "all", "none"]
 Effort = Literal["fast", "default", "max"]
-Naming = Literal["local", "name", "variant", "extras"]
+Naming = Literal["local", "name", "variant", "extras", "addons"]
 
 
 _GPU_LISTS = ("arch", "drop_arch", "require")
@@ -132,17 +132,21 @@ class SplitOptions:
     naming: Naming = "local"
     variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()
     device_name: str | None = None  # by default, the project's name with "-device"
+    device_max_size: int | None = None  # by default, --max-size
     cpu_extra: str = "cpu"
+    default_gpus: tuple[ArchSpec, ...] | None = None  # None stands for all
+    extra_prefix: str = ""
 
     @property
     def takes_a_release(self) -> bool:
         """Whether all the wheels of a release are split together, into hosts and device wheels."""
-        return self.naming == "extras"
+        return self.naming in ("extras", "addons")
 
     def with_native_gpus(self) -> SplitOptions:
         """The same, with this machine's GPUs wherever a list says `native`."""
         variants = tuple((label, resolve_native_gpus(arch)) for label, arch in self.variants)
-        return replace(self, variants=variants)
+        default = self.default_gpus and resolve_native_gpus(self.default_gpus)
+        return replace(self, variants=variants, default_gpus=default)
 
 
 class Growth(NamedTuple):

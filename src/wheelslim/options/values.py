@@ -104,3 +104,11 @@ def variants(value: Any) -> tuple[tuple[str, tuple[ArchSpec, ...]], ...]:
         if not gpu_list(gpus):
             raise InputError(f"{label} lists no GPU")
     return tuple((label, gpu_list(gpus)) for label, gpus in value.items())
+
+
+def default_gpus(value: Any) -> tuple[ArchSpec, ...] | None:
+    words = [
+        str(word).strip().lower()
+        for word in (value if isinstance(value, list | tuple) else [value])
+    ]
+    return None if words == ["all"] else () if words == ["none"] else gpu_list(value)

@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 
 from wheelslim.options.model import Effort
 from wheelslim.reports.check import Finding
-from wheelslim.support.spans import Piece, Span, total_size
+from wheelslim.support.spans import Piece, Span, joined, total_size
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import FileKind
 
@@ -50,6 +50,7 @@ class Source(ABC):
     header_size = 0  # of what it holds besides its members
     is_installed = False  # its files are in use, and may belong to many packages
     is_one_library = False
+    is_device_wheel = False  # a split made it, to hold the device code of a host wheel
     repair_flags: Sequence[str] = ()  # that a command needs to repair it
 
     @property
@@ -81,12 +82,16 @@ class Source(ABC):
         """What an installer or an index would refuse, given the members' SHA-256 digests."""
         return ()
 
-    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
-        """The inputs beside it that hold these device libraries."""
+    def unmet_requirements(self) -> Iterable[str]:
+        """The device wheels that it may come to require, and that do not lie beside it."""
         return ()
 
-    def unmet_requirements(self, device_sources: Sequence[Path]) -> Iterable[str]:
-        """What it may require of the project of these inputs, and does not find beside it."""
+    def index_refusals(self) -> Iterable[str]:
+        """What else PyPI would refuse, although other indexes and all installers take it."""
+        return ()
+
+    def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
+        """The inputs beside it that hold its device code: for every GPU, or for one extra."""
         return ()
 
     @cached_property
@@ -160,6 +165,11 @@ class Package(NamedTuple):
     changed: bool = True
     may_grow: bool = False  # its metadata or its zip had to change
     warnings: tuple[str, ...] = ()
+
+    def sha256(self) -> str | None:
+        """The digest of the file at `path`, unless it is a folder or stays as it is."""
+        contents = (file.content for file in self.files if file.path == self.path)
+        return next((joined(pieces).digest().hex() for pieces in contents if pieces), None)
 
 
 class Destination(ABC):

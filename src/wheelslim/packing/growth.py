@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from wheelslim.formats.zipped import roughly_zipped
 from wheelslim.inventory.library import Cause, LeftAlone
 from wheelslim.packages.base import Edits
 from wheelslim.packing.builder import Builder
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuiltLibrary, Order, Output
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import leaving_alone
+from wheelslim.support.spans import joined
 
+_SAMPLED, _CLEAR_GAIN = 8, 0.9
 _LIBRARY_GROWS = "it is already compressed better than its edit would be"
 _PACKAGE_GROWS = "editing it would make the zipped wheel larger"
 
@@ -33,6 +36,25 @@ def make_output(order: Order, builder: Builder) -> Output:
     while output.package.size > output.source.size and (blamed := _to_blame(output)):
         output = attempt(_without_edits(output.plan, blamed, _PACKAGE_GROWS), lightly)
     return output
+
+
+def better_left_encoded(order: Order, builder: Builder) -> set[str]:
+    """The libraries whose slices `make_output` would not encode anew, since they would zip worse.
+
+    Only those that may are packed to find out.
+    """
+    build = builder.encode(order.plan, order.members)
+    doubtful = {name for built in build.libraries if _may_grow(built) for name in built.plan.names}
+    growth = (
+        _growth(_pack(order._replace(members=frozenset(doubtful)), builder, ())) if doubtful else {}
+    )
+    return {library.name for library in growth if growth[library] > 0}
+
+
+def _may_grow(built: BuiltLibrary) -> bool:
+    old = [located.container.span for located in built.plan.library.containers]
+    new = [joined(encoded.pieces) for encoded in built.encoded.values()]
+    return bool(old) and roughly_zipped(new, _SAMPLED) > _CLEAR_GAIN * roughly_zipped(old, _SAMPLED)
 
 
 def _pack(order: Order, builder: Builder, lightly: Collection[str]) -> Output:

@@ -81,6 +81,7 @@ class Output:
     package: Package
     claims: Claims = field(default_factory=Claims)
     savings: Mapping[str, int] = field(default_factory=dict)  # in its libraries, by step
+    sha256: str | None = None  # of its file
     group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
 
     @property

@@ -7,9 +7,11 @@ import re
 from pathlib import PurePosixPath
 
 from wheelslim.formats.host import Detach
+from wheelslim.inventory.library import OBJECT_SUFFIX
 from wheelslim.plan.model import LibraryPlan
 
 _PYTHON_TAG = re.compile(r"\.(?:cpython|abi3|pypy|graalpy)[^.]*")
+_SCHEME = re.compile(r"^[^/]+\.data/[^/]+/")
 _OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)([^/]+)/")
 
 
@@ -25,15 +27,19 @@ def why_it_stays(library: LibraryPlan) -> str:
     return ""
 
 
-def name_detachment(library: LibraryPlan, project: str) -> Detach:
-    """Names for the device library and for each container that only wrappers point at.
+def lasting_name(library: LibraryPlan) -> list[str]:
+    """A library's members, without the Python version, so that a release's wheels agree on it."""
+    return sorted(_PYTHON_TAG.sub("", name) for name in library.names)
 
-    They hold a hash of the code, so that the device library of another build does not load. The
-    Python version stays out of it, so that the wheels of a release can share device wheels.
+
+def name_detachment(library: LibraryPlan, folder: str) -> Detach:
+    """Names for the device library in the top-level `folder`, and for each container that leaves.
+
+    They hold a hash of the code, so that the device library of another build does not load.
     """
     movable = [located for located in library.library.containers if located.movable]
-    names = sorted(_PYTHON_TAG.sub("", name) for name in library.names)
-    digest = hashlib.sha256(repr([project, names]).encode())
+    names = lasting_name(library)
+    digest = hashlib.sha256(repr([folder, names]).encode())
     for located in movable:
         for chunk in located.container.span.chunks():
             digest.update(chunk)
@@ -41,7 +47,12 @@ def name_detachment(library: LibraryPlan, project: str) -> Detach:
     stem = re.sub(r"[^\w]+", "_", PurePosixPath(names[0]).name.partition(".")[0], flags=re.ASCII)
     # Packages that load every *.so in a folder pass over a name with a version.
     soname = f"libdevice-{stem.removeprefix('lib')[:64]}-{mark}.so.1"
-    return Detach(soname, {at.offset: f"__device_{mark}_{n}" for n, at in enumerate(movable)})
+    symbols = {
+        at.offset: f"__device_{mark}_{number}{OBJECT_SUFFIX * (at.role == 'object')}"
+        for number, at in enumerate(movable)
+    }
+    depths = (_SCHEME.sub("", name).count("/") for name in library.names)
+    return Detach(soname, symbols, tuple(dict.fromkeys("../" * depth + folder for depth in depths)))
 
 
 def part_soname(soname: str, part: int) -> str:

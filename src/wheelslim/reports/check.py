@@ -11,7 +11,9 @@ from wheelslim.reports.base import Report
 class Finding:
     """One thing that is wrong."""
 
-    check: str  # record, zip, layout, slice, size, gpu, driver, survival, growth or partner
+    check: (
+        str  # record, zip, layout, slice, size, gpu, driver, survival, growth, release or partner
+    )
     member: str | None
     message: str
 
@@ -33,3 +35,4 @@ class CheckReport(Report):
     baseline: str | None = None
     # For a required GPU that another wheel of the same split serves, that wheel.
     served_elsewhere: dict[str, str] = field(default_factory=dict)
+    new_projects: tuple[str, ...] = ()  # device projects that the baseline did not have

@@ -16,6 +16,7 @@ class Verification:
     fatbins: int
     slices: int
     compressed_slices: int  # kept slices that were compressed in the input
+    unjudged: tuple[str, ...] = ()  # which real consumer could not be asked here, and why
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,4 @@ class RepairReport(Report):
     verified: Verification
     warnings: tuple[str, ...]
     removed: tuple[str, ...] = ()  # members that were left out
+    sha256: str | None = None  # of the output, if it is one file and was written

@@ -24,9 +24,10 @@ class DeviceWheel:
     output: str
     project: str
     version: str
-    extra: str | None  # None for the one that serves every GPU
+    extra: str | None  # one that installs it; None for the one of --naming extras for every GPU
     size: int
     installed: int
+    sha256: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,26 @@ class KeptInHost:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """What a release takes of one project's room on the index."""
+
+    project: str
+    size: int
+    releases_that_fit: int  # in the 10 GiB that PyPI gives a project
+
+
+@dataclass(frozen=True)
 class Release:
-    """The result of --naming extras, beside the host wheels."""
+    """The result of --naming addons or extras, beside the host wheels."""
 
     projects: tuple[str, ...]  # the new names, which have to be owned on the index
     device_wheels: tuple[DeviceWheel, ...]
     installs: tuple[Install, ...]
     kept_in_host: tuple[KeptInHost, ...]
     upload_order: tuple[str, ...]
+    upload_commands: tuple[str, ...] = ()  # that keep this order, if each waits for the one before
+    storage: tuple[Storage, ...] = ()
+    unsplit_size: int = 0  # of the wheels that were given
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class _Search:
         raise error
 
     def _offer_to_split(self, output: Output) -> str:
-        """Nothing, unless the host that `split --naming extras` leaves is likely to fit."""
+        """Nothing, unless the host that `split --naming addons` leaves is likely to fit."""
         plan = output.plan
         if "linux" not in (plan.inventory.source.platform or ""):
             return ""
@@ -102,8 +102,8 @@ class _Search:
         if host > self._limit:
             return ""
         return (
-            f"\n`wheelslim split --naming extras --max-size {as_option(self._limit)}` keeps every "
-            f"GPU: a host wheel of about {human(int(host))}, plus device wheels."
+            f"\n`wheelslim split --naming addons --max-size {as_option(self._limit)}` keeps every "
+            f"GPU: a host wheel of about {human(int(host))}, plus add-ons."
         )
 
     def _measured(self, plan: Plan) -> Estimates:

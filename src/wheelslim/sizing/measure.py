@@ -83,7 +83,7 @@ class Estimates:
         return size
 
     def predict_detachable(self, plan: Plan) -> int:
-        """About how much of the plan's wheel `split --naming extras` could move out of it."""
+        """About how much of the plan's wheel `split --naming addons` could move out of it."""
         return sum(
             self._after(slice_, library.options) * len(library.names)
             for library in plan.libraries

@@ -11,6 +11,7 @@ from wheelslim.errors import InputError
 
 MIB = 2**20
 PYPI_LIMIT = 100 * MIB
+PYPI_PROJECT_LIMIT = 10 * 2**30
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmg])i?b?|b|bytes?)?")
 _UNITS = {None: 1, "k": 2**10, "m": MIB, "g": 2**30}
 Key = TypeVar("Key")

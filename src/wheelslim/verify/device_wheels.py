@@ -57,13 +57,23 @@ class DeviceIndex:
         self, requirements: list[str], host: FileName, extra: str | None
     ) -> dict[str, Span]:
         """The files that come with a host wheel which has these requirements on device wheels."""
-        results = [self._install(requirements, tag, extra) for tag in _tags(host)]
+        # A pure wheel is also installed on Linux, wherever no other wheel of the release fits.
+        linux = {
+            m["platform_machine"] for w in self._wheels for m in map(_platform_markers, w.tags)
+        }
+        anywhere = [{"sys_platform": "linux", "platform_machine": machine} for machine in linux]
+        results = [
+            self._install(requirements, tag, {**markers, "extra": extra or ""})
+            for tag in _tags(host)
+            for markers in (_platform_markers(tag), *(anywhere if tag.platform == "any" else ()))
+        ]
         if any(files != results[0] for files in results):
             raise VerificationError("which device wheel it gets depends on the user's machine")
         return results[0]
 
-    def _install(self, requirements: list[str], tag: Tag, extra: str | None) -> dict[str, Span]:
-        environment = {**_platform_markers(tag), "extra": extra or ""}
+    def _install(
+        self, requirements: list[str], tag: Tag, environment: dict[str, str]
+    ) -> dict[str, Span]:
         wanted = list(map(Requirement, requirements))
         wanted = [r for r in wanted if not r.marker or r.marker.evaluate(environment)]
         files: dict[str, Span] = {}
@@ -82,7 +92,9 @@ class DeviceIndex:
                 for wheel in self._wheels
                 if canonicalize_name(wheel.name.project) == project
                 and wheel.tags & {tag, generic}
-                and all(wheel.name.version in allowed for allowed in ranges)
+                and all(
+                    allowed.contains(wheel.name.version, prereleases=True) for allowed in ranges
+                )
             ]
             if not fitting:
                 raise VerificationError(f"no wheel of {project} meets its requirements on {tag}")

@@ -12,6 +12,7 @@ from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.gpus import Gpu, Target
 from wheelslim.verify.read.containers import Container, Slice, search_fatbins
+from wheelslim.verify.read.image import Image
 from wheelslim.verify.read.library import (
     Layout,
     Site,
@@ -84,6 +85,7 @@ class LibraryVerifier:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._originals: dict[Span, _Original] = {}
+        self._hosts: dict[object, Image] = {}
         self._contents = Contents()
         self._definitions: dict[Slice, Definitions] = {}
         self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
@@ -104,7 +106,8 @@ class LibraryVerifier:
         self._check_cub(list(filter(None, judged)), lambda: [*excluded, *neighbours()])
         return [library.proof if library else LibraryProof() for library in judged]
 
-    def _original(self, old: Span) -> _Original:
+    def original(self, old: Span) -> _Original:
+        """What is known of an original."""
         if old not in self._originals:
             layout = read_layout(read_image(old))
             self._originals.setdefault(old, _Original(layout, DriverRule(layout)))
@@ -119,21 +122,27 @@ class LibraryVerifier:
                 if not unchanged:
                     raise VerificationError("it changed, though it was to stay as it is")
                 return None
-            original = self._original(edit.old)
+            original = self.original(edit.old)
             layout = original.layout
             if unchanged:
                 containers = {site: site.container for site in layout.sites}
             else:
-                new = read_image(edit.new)
-                strays = edited_strays(layout, new)
-                verify_host(layout.image, new, strays, edit.request.strip, edit.device_library)
-                containers = follow(layout, new, edit.elsewhere)
+                containers = follow(layout, self._proved_host(edit, layout), edit.elsewhere)
             to_compare = [
                 comparison
                 for site, container in containers.items()
                 for comparison in comparisons(site, container, edit.request.strip != "none")
             ]
             return _Followed(edit, original, containers, to_compare)
+
+    def _proved_host(self, edit: LibraryEdit, layout: Layout) -> Image:
+        """The new library, whose host code needs one proof however it is installed."""
+        host = edit.request.strip, edit.device_library, edit.device_folders
+        if (key := (edit.old, edit.new, host)) not in self._hosts:
+            new = read_image(edit.new)
+            verify_host(layout.image, new, edited_strays(layout, new), *host)
+            self._hosts[key] = new
+        return self._hosts[key]
 
     def _compare(self, libraries: Sequence[_Followed]) -> dict[Slice, set[Slice]]:
         """For each new slice, the old ones whose content it holds."""

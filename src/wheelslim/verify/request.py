@@ -53,14 +53,6 @@ class Input(NamedTuple):
     unpacked: Mapping[str, Span]
 
 
-class HostClaims(NamedTuple):
-    """How a host wheel hands its device code to the wheels of another project."""
-
-    device_project: str
-    sonames: Mapping[str, str]  # by member, the device library that it comes to need
-    extras: Mapping[str, Claims]
-
-
 class Claims(NamedTuple):
     """What the writer had to choose for one output, since the options leave it open."""
 
@@ -68,7 +60,7 @@ class Claims(NamedTuple):
     given_up: frozenset[Target] = frozenset()  # to meet a size
     examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
     written: Mapping[str, bytes] = MappingProxyType({})  # members that a new name changes or adds
-    host: HostClaims | None = None
+    extras: Mapping[str, Claims] = MappingProxyType({})  # for a host of --naming extras
 
 
 class Submission(NamedTuple):
@@ -108,6 +100,7 @@ class LibraryRequest:
     keep_unreachable: bool = False
     keep_twins: bool = False
     min_driver: tuple[int, ...] = ()
+    is_subset: bool = False  # only the GPUs of `arch` count, whichever their vendor
     excluded: bool = False  # it must stay byte for byte
 
 
@@ -124,6 +117,7 @@ class LibraryEdit:
     # Whoever names one answers for the pointer that leads there.
     elsewhere: Mapping[int, Span] = field(default_factory=dict)
     device_library: str | None = None  # the soname through which its wrappers reach those
+    device_folders: tuple[str, ...] = ()  # where it may look for that, from its own folder
 
 
 def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryRequest:
@@ -143,9 +137,9 @@ def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryR
     )
     return LibraryRequest(
         strip=options.strip,
-        arch=_architectures(arch),
-        require=_architectures(require),
-        drop_arch=_architectures(options.drop_arch),
+        arch=architectures(arch),
+        require=architectures(require),
+        drop_arch=architectures(options.drop_arch),
         given_up=tuple(given_up),
         allow_gpu_loss=options.allow_gpu_loss,
         keep_unreachable=options.keep_unreachable,
@@ -155,5 +149,6 @@ def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryR
     )
 
 
-def _architectures(specs: Iterable[ArchSpec]) -> tuple[Architecture, ...]:
+def architectures(specs: Iterable[ArchSpec]) -> tuple[Architecture, ...]:
+    """A list as the user gave it, in the verifier's terms."""
     return tuple(Architecture(*s.gpu, s.real, s.virtual, s.suffix, s.exact) for s in specs)

@@ -61,7 +61,7 @@ class Verifier:
                             continue
                         if source.location not in by_input:
                             by_input[source.location] = WheelVerifier(
-                                source, source.wheel, self._options.slimming, workspace
+                                source, source.wheel, self._options, bool(devices), workspace
                             )
                         data = _open(file.temporary, opened)
                         proof = by_input[source.location].verify(

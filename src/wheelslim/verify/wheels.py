@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import VerificationError, in_member
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.support.workspace import Workspace
+from wheelslim.verify.addons import AddonInstalls
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
-from wheelslim.verify.host_wheels import added_requirements, imported_containers
+from wheelslim.verify.host_wheels import Host, device_folder, metadata_additions
 from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import (
     Claims,
-    HostClaims,
     Input,
     LibraryEdit,
     LibraryRequest,
@@ -41,6 +42,7 @@ class _Library(NamedTuple):
     digest: bytes  # of the new, if there is one
     request: LibraryRequest
     device_library: str | None = None
+    device_folders: tuple[str, ...] = ()
     elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
 
 
@@ -50,13 +52,18 @@ class _Output(NamedTuple):
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, members.Listed]
+    device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains
 
 
 class WheelVerifier:
     """Verifies the wheels made from one input. What it learns of the input serves them all."""
 
-    def __init__(self, source: Input, data: Span, slimming: Slimming, workspace: Workspace) -> None:
-        self._source, self._input, self._slimming = source, Zip(data), slimming
+    def __init__(
+        self, source: Input, data: Span, options: Options, is_release: bool, workspace: Workspace
+    ) -> None:
+        """`is_release` says that the outputs are hosts, with device wheels beside them."""
+        self._source, self._input, self._slimming = source, Zip(data), options.slimming
+        self._split, self._is_release, self._workspace = options.split, is_release, workspace
         self._workers, self._scratch = workspace.workers, workspace.scratch
         self._libraries = LibraryVerifier(workspace.workers)
         self._originals: dict[str, Span] = {}
@@ -70,20 +77,30 @@ class WheelVerifier:
         """
         members.check_zip(wheel := Zip(data), self._input)
         naming = expected_naming(self._input, self._source.location.name, name)
-        names = members.check_listing(self._input, wheel, naming, claims.written)
-        output = _Output(wheel, claims, naming, names, members.read_record(wheel, naming.dist_info))
+        joiners = self._device_members(wheel, naming)
+        names = members.check_listing(self._input, wheel, naming, [*claims.written, *joiners])
+        hashes = members.read_record(wheel, naming.dist_info)
+        output = _Output(wheel, claims, naming, names, hashes, joiners)
         self._check_removals(output)
-        libraries = self._read_members(output)
-        if claims.host:
-            proofs = self._prove_host(libraries, output, claims.host, index)
+        libraries, unjudged = self._read_members(output), set[str]()
+        if self._is_release:
+            proofs, unjudged = self._prove_host(libraries, output, index)
         else:
             proofs = self._prove(libraries, output)
         for library in libraries:
             if library.new and isinstance(library.new.source, NamedFile):
                 library.new.source.path.unlink()
+        notes = (f"the joiners were read but not run: {why}" for why in sorted(unjudged))
         count = sum(not member.endswith("/") for member in wheel.members)
         edited = sum(library.new is not None for library in libraries)
-        return Verification(count, edited, *LibraryProof.total(proofs))
+        return Verification(count, edited, *LibraryProof.total(proofs), tuple(notes))
+
+    def _device_members(self, wheel: Zip, naming: Naming) -> list[str]:
+        folder = device_folder(naming.file_name, self._split)
+        if self._is_release and any(folder in name.split("/") for name in self._input.members):
+            raise VerificationError(f"{folder} holds more than device code")
+        gains_joiners = self._is_release and self._split.naming == "addons"
+        return [name for name in wheel.members if gains_joiners and folder in name.split("/")]
 
     def _check_removals(self, output: _Output) -> None:
         """A member goes if --remove names it, and else only if it is code that was given up."""
@@ -117,7 +134,7 @@ class WheelVerifier:
 
     def _read_member(self, name: str, output: _Output) -> _Library | None:
         """Prove a member, or unpack it if it may be an edited library."""
-        wheel, claims, naming, names, hashes = output
+        wheel, claims, naming, names, hashes, _ = output
         path, old = names[name], self._input.members.get(name)
         is_edited = (
             old
@@ -128,9 +145,9 @@ class WheelVerifier:
             copy = self._scratch.new_path() if is_edited else None
             digest = members.read_member(wheel, path, hashes.get(path), copy)
             is_metadata = name == f"{naming.old_dist_info}/METADATA"
-            if is_metadata and claims.host:
-                added_requirements(self._input.read(name), wheel.read(path), claims.host)
-            elif is_metadata and naming.is_renamed:
+            if name in output.device_members or (is_metadata and self._is_release):
+                return None  # it is proved with the installs that it makes
+            if is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
@@ -170,42 +187,57 @@ class WheelVerifier:
         return [self._original(n) for n in names if self._input.head(n).startswith(BINARY_STARTS)]
 
     def _prove_host(
-        self, libraries: list[_Library], output: _Output, host: HostClaims, index: DeviceIndex
-    ) -> list[LibraryProof]:
-        """Prove each way to install it. The proofs are those of the install without an extra."""
+        self, libraries: list[_Library], output: _Output, index: DeviceIndex
+    ) -> tuple[list[LibraryProof], set[str]]:
+        """Prove each way to install it. The proofs are those of the install for every GPU."""
+        wheel, name, split = output.wheel, output.naming.file_name, self._split
         metadata, wheel_file = (f"{output.naming.dist_info}/{n}" for n in ("METADATA", "WHEEL"))
-        added = added_requirements(self._input.read(metadata), output.wheel.read(metadata), host)
-        images = {
-            library.name: (read_image(library.old), read_image(library.new))
-            for library in libraries
-            if library.new is not None and library.name in host.sonames
-        }
-        proofs = {}
-        for extra, claims in [(None, output.claims), *host.extras.items()]:
-            installed = index.install(added, output.naming.file_name, extra)
-            joined = []
+        with in_member(metadata):
+            added = metadata_additions(
+                self._input.read(metadata), wheel.read(metadata), name, split
+            )
+        place = partial(installed_path, wheel_file=wheel.read(wheel_file))
+        hosts, layouts = {}, {}
+        for library in libraries:
+            if library.new and (new := read_image(library.new)).imports:
+                layouts[library.name] = layout = self._libraries.original(library.old).layout
+                hosts[library.name] = Host(library.name, place(library.name), layout.image, new)
+
+        def prove(installed: Mapping[str, Span], claims: Claims) -> list[LibraryProof]:
+            linked = []
             for library in libraries:
-                if library.name in images:
-                    path = installed_path(library.name, output.wheel.read(wheel_file))
-                    with in_member(library.name):
-                        elsewhere = imported_containers(*images[library.name], path, installed)
+                if host := hosts.get(library.name):
+                    copies = (other for other in hosts.values() if other.old is host.old)
                     library = library._replace(
                         request=library_request(self._slimming, claims, library.name),
-                        device_library=host.sonames[library.name],
-                        elsewhere=elsewhere,
+                        device_library=host.device_library,
+                        device_folders=tuple(c.way_to(device_folder(name, split)) for c in copies),
+                        elsewhere=host.containers(installed),
                     )
-                joined.append(library)
-            proofs[extra] = self._prove(joined, output)
-        return proofs[None]
+                linked.append(library)
+            return self._prove(linked, output)
+
+        if split.naming == "addons":
+            joiners = {
+                place(n): self._scratch.write(wheel.chunks(n)) for n in output.device_members
+            }
+            installs = AddonInstalls(name, added, joiners, index, split)
+            proofs = prove(installs.whole, output.claims)
+            return proofs, installs.check([(hosts[n], layouts[n]) for n in hosts], self._workspace)
+        if sorted(added.extras) != sorted(output.claims.extras):
+            raise VerificationError("it does not gain exactly the new extras", member=metadata)
+        for extra, claims in output.claims.extras.items():
+            prove(index.install(added.requirements, name, extra), claims)
+        return prove(index.install(added.requirements, name, None), output.claims), set()
 
     def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
         platform = output.naming.file_name.tags[-1]
-        for name, old, new, digest, request, soname, elsewhere in libraries:
+        for name, old, new, digest, request, soname, folders, elsewhere in libraries:
             if request.excluded or (old, digest, request.strip) not in self._proved_hosts:
                 after = old if new is None else new
-                edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname)
+                edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname, folders)
                 edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
         others = (self._input.members.keys() & output.names) - {lib.name for lib in libraries}
         proofs = self._libraries.verify(

@@ -20,7 +20,7 @@ import wheelslim
 from wheelslim import InputError, RequirementError, SizeError, VerificationError
 from wheelslim.cli import main
 from wheelslim.commands.split import extras
-from wheelslim.packages.wheel import release
+from wheelslim.packages.wheel import extras as release
 from wheelslim.packages.wheel.device_wheel import InstalledPath
 from wheelslim.packages.wheel.names import Tags, device_tags
 
@@ -115,7 +115,7 @@ def test_a_large_device_wheel_is_cut_into_as_few_parts_as_fit():
     assert registered_targets(install(report, "sm90") / "a.so") == [["sm_90", "compute_90"]] * 6
     packed = [
         s.content
-        for path in install(report, None).glob("lib*")
+        for path in install(report, None).parent.glob("*/libdevice*")
         for f in slices(path.read_bytes())
         for s in f
     ]
@@ -172,7 +172,7 @@ def test_other_code_gets_its_own_and_fails_to_load_with_anothers():
     ]
     first, second = (install(report, "sm90", host) for host in (0, 1))
     assert registered_targets(second / "a.so") == [["sm_90", "compute_90"]] * 3
-    (own,), (other,) = first.glob("libdevice*"), second.glob("libdevice*")
+    (own,), (other,) = (package.parent.glob("*/libdevice*") for package in (first, second))
     shutil.copyfile(other, own)  # even under the right name
     with pytest.raises(AssertionError, match="undefined symbol"):
         registered_targets(first / "a.so")
@@ -295,7 +295,7 @@ def test_an_sdist_is_warned_of():
     Path("dist/demo-1.0.tar.gz").touch()
     for given in ([wheel], list(Path("dist").iterdir())):
         (warning,) = split(*given).warnings
-        assert warning.startswith("demo-1.0.tar.gz does not require demo-device")
+        assert warning.startswith("demo-1.0.tar.gz does not require the device wheels")
 
 
 @needs_loader
@@ -313,12 +313,12 @@ def test_what_cannot_move_stays_for_all_gpus_with_its_size_and_reason():
     assert registered_targets(package / "a.so") == [["sm_80"]]
 
 
-def test_a_device_library_lies_beside_each_copy_of_its_host():
+def test_a_device_library_lies_in_each_scheme_of_its_host():
     names = ["demo/a.so", "demo-1.0.data/platlib/other/a.so", "demo-1.0.data/purelib/pure/a.so"]
     report = split(wheel_of(dict.fromkeys(names, library())))
     device = next(wheel for wheel in report.release.device_wheels if wheel.extra is None)
     folders = {name.rpartition("/")[0] for name in members(device.output) if "libdevice" in name}
-    assert folders == {"demo", "other", "demo_device-1.0.post9999.data/purelib/pure"}
+    assert folders == {"demo.device-code", "demo_device-1.0.post9999.data/purelib/demo.device-code"}
 
 
 def swapped_fatbins(real):
@@ -337,18 +337,18 @@ BUGS = {
     "wrong folder": (
         InstalledPath,
         "of",
-        lambda real: lambda *a: real(*a)._replace(folder="x/"),
+        lambda real: lambda *a: real(*a)._replace(scheme="purelib"),
         "symbol",
     ),
     "wrong pin": (
         release,
-        "_with_headers",
+        "with_headers",
         lambda real: lambda text, lines: real(text, [x.replace("post80", "post90") for x in lines]),
         "A100.* would not load",
     ),
     "plain install": (
         release,
-        "_with_headers",
+        "with_headers",
         lambda real: (
             lambda text, lines: real(text, [x.replace("post9999", "post90") for x in lines])
         ),
@@ -356,7 +356,7 @@ BUGS = {
     ),
     "lost header": (
         release,
-        "_with_headers",
+        "with_headers",
         lambda real: lambda text, lines: real(text.replace(b"Summary", b"Sum"), lines),
         "lost or changed",
     ),

@@ -1,8 +1,5 @@
 """Host and device wheels, from a real index on loopback, with real installers and lockers."""
 
-import importlib.metadata
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,10 +7,10 @@ import pytest
 from support.elf import make_library
 from support.images import needs_loader
 from support.index import serving
-from support.loader import registered_targets
+from support.installers import Environment, call, targets_under_qemu
 from support.programs import run, tool
 from support.synthetic import fatbin_of
-from support.wheels import FIXTURES, fixture, make_wheel
+from support.wheels import fixture, make_wheel
 
 import wheelslim
 
@@ -22,10 +19,6 @@ installers = pytest.mark.parametrize("installer", ["pip", "uv"])
 
 ALL = ["sm_80", "sm_90", "compute_90"]
 TAG = "py3-none-manylinux_2_17_x86_64"
-# The user's own settings must not send an installer anywhere but to our index.
-CLEAN = {k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "POETRY_"))}
-CLEAN |= {"PIP_CONFIG_FILE": os.devnull, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-CLEAN.pop("PYTHONPATH", None)
 
 
 @pytest.fixture(scope="module")
@@ -47,40 +40,6 @@ def index(tmp_path_factory, shared_lief):
     make_wheel(folder, {"user-1.0.dist-info/METADATA": needs_demo}, name="user", tag="py3-none-any")
     with serving(folder) as (url, downloads):
         yield url, downloads
-
-
-def call(*command, cwd=None):
-    words = list(map(str, command))
-    return subprocess.run(words, env=CLEAN, cwd=cwd, capture_output=True, text=True, timeout=120)
-
-
-class Environment:
-    def __init__(self, installer, index, folder="venv"):
-        self.url, self.downloads = index
-        self.installer, self.python = installer, Path(folder, "bin/python").absolute()
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
-        (self.site,) = Path(folder).absolute().glob("lib/python*/site-packages")
-
-    def manage(self, action, *words):
-        if self.installer == "uv":
-            command = [tool("uv"), "--no-config", "--no-cache", "pip", action, "-p", self.python]
-        else:
-            command = [sys.executable, "-m", "pip", "--python", self.python, "--no-cache-dir"]
-            command += ["--disable-pip-version-check", action, *["-y"] * (action == "uninstall")]
-        return call(*command, *["--index-url", self.url] * (action == "install"), *words)
-
-    def install(self, *words):
-        done = self.manage("install", *words)
-        assert done.returncode == 0, done.stderr
-        return self.registered()
-
-    def registered(self):
-        first, second = registered_targets(self.site / "demo/a.so")
-        assert first == second
-        return first
-
-    def versions(self):
-        return {d.name: d.version for d in importlib.metadata.distributions(path=[str(self.site)])}
 
 
 @installers
@@ -163,29 +122,10 @@ def test_twine_and_pypis_rules_accept_every_file():
     assert [wheelslim.check(path, max_size="pypi").findings for path in files] == [()] * 6
 
 
-OPENER = """
-#include <dlfcn.h>
-#include <stdio.h>
-#include "fatbin.h"
-
-int main(int count, char **words) {
-    void *library = dlopen(words[1], RTLD_NOW);
-    if (!library) return puts(dlerror()), 1;
-    const struct wrapper *(*get)(int) = dlsym(library, "fixture_wrapper");
-    for (int index = 0; get(index); ++index, puts(""))
-        for (const struct slice *s = 0; (s = next_slice(get(index)->fatbin, s));)
-            printf("%d ", s->arch);
-}
-"""
-
-
 @pytest.mark.tools
 @pytest.mark.parametrize(("wanted", "expected"), [("demo", "80 87 89 89 "), ("demo[cpu]", "")])
 def test_aarch64_under_qemu(index, wanted, expected):
     environment = Environment("uv", index)
     platform = "--python-platform", "aarch64-manylinux_2_17"
     assert environment.manage("install", *platform, f"{wanted}==1.0").returncode == 0
-    Path("opener.c").write_text(OPENER)
-    run(tool("aarch64-linux-gnu-gcc"), f"-I{FIXTURES.parent / 'src'}", "opener.c", "-o", "opener")
-    emulator = tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"
-    assert run(*emulator, "./opener", environment.site / "demo/a.so") == f"{expected}\n" * 2
+    assert targets_under_qemu(environment.site / "demo/a.so") == f"{expected}\n" * 2

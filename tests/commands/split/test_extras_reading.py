@@ -9,7 +9,7 @@ from support.images import needs_loader
 from support.loader import registered_targets
 from support.samples import unpack
 from support.synthetic import fatbin_of
-from support.wheels import FIXTURES, fixture, make_wheel
+from support.wheels import FIXTURES, fixture, make_wheel, members
 
 import wheelslim
 from wheelslim import InputError, SizeError
@@ -111,8 +111,8 @@ def test_a_failed_limit_offers_the_split_before_any_loss(capsys):
     wheel = wheel_of()
     assert main(["repair", str(wheel), "--max-size", "135000"]) == 1
     error = capsys.readouterr().err
-    assert error.index("split --naming extras --max-size 135000") < error.index("--drop-arch")
-    split(wheel, max_size=135_000)
+    assert error.index("split --naming addons --max-size 135000") < error.index("--drop-arch")
+    wheelslim.split(wheel, naming="addons", max_size=135_000)
 
 
 @pytest.mark.parametrize(("platform", "limit"), [("win_amd64", 135_000), ("linux_x86_64", 1024)])
@@ -122,10 +122,11 @@ def test_no_split_is_offered_that_cannot_help(platform, limit):
     assert "split" not in raised.value.message
 
 
-def test_code_stays_where_a_new_search_path_would_find_a_stub_of_the_driver():
-    wheel = wheel_of(**{"demo/libcuda.so.1": b"a stub"})
-    with pytest.raises(InputError, match=r"would make it load the libcuda\.so\.1"):
-        split(wheel)
+def test_a_host_searches_only_a_folder_that_holds_nothing_else():
+    host, _ = split(wheel_of(**{"demo/libcuda.so.1": b"a stub"}))
+    assert b"\0$ORIGIN/../demo.device-code\0" in members(host)["demo/a.so"]
+    with pytest.raises(InputError, match=r"needs demo\.device-code for itself"):
+        split(wheel_of(**{"demo.device-code/libcuda.so.1": b"a stub"}))
 
 
 def test_check_names_a_device_wheel_that_is_missing():
@@ -148,6 +149,6 @@ def test_an_installed_device_library_is_left_alone():
     host, devices = split(wheel_of())
     for wheel in (host, *devices[None]):
         package = unpack(wheel, Path("site"))
-    report = wheelslim.repair(package, in_place=True, arch="H100")
+    report = wheelslim.repair(package.parent, in_place=True, arch="H100")
     assert not report.changed
     assert any("with an extra" in reason for reason in report.left_alone.values())

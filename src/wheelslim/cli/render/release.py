@@ -1,4 +1,4 @@
-"""The report of `split --naming extras`, as text."""
+"""The report of `split --naming addons` and `extras`, as text."""
 
 from __future__ import annotations
 
@@ -24,15 +24,14 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
     by_host = {host: list(own) for host, own in groupby(release.installs, lambda i: i.host)}
     sharing = defaultdict(list)
     for host, installs in by_host.items():
-        sharing[host if verbose else installs[0].device_wheels or host].append(host)
+        sharing[host if verbose else installs[-1].device_wheels or host].append(host)
     for host, *others in sharing.values():
         if verbose:
             yield from repair_lines(hosts[host], verbose)
         yield f"{Path(host).name} (was {human(hosts[host].size_before)})"
         if others:
             yield f"  and {counted(len(others), 'more wheel')} with the same device wheels"
-        installs = by_host[host]
-        yield from _install_lines(installs if installs[0].device_wheels else installs[:1])
+        yield from _install_lines(by_host[host])
     if release.kept_in_host:
         yield "Device code that stays in a host wheel, for all GPUs"
         kept = list(dict.fromkeys((k.member, k.installed, k.reason) for k in release.kept_in_host))
@@ -44,27 +43,44 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
     sizes |= {output: host.size_after for output, host in hosts.items()}
     folder = Path(release.upload_order[0]).parent
     verb = "Would write" if report.dry_run else "Wrote"
-    yield f"{verb} {counted(len(sizes), 'wheel')} to {folder}. Upload them in this order:"
+    yield f"{verb} {counted(len(sizes), 'wheel')} to {folder}, in the order of upload:"
     yield from table([(human(sizes[path]), Path(path).name) for path in release.upload_order], "><")
+    total = human(sum(project.size for project in release.storage))
+    yield f"Storage: {total} for this release, and {human(release.unsplit_size)} unsplit"
+    rows = [
+        (project.project, human(project.size), f"{project.releases_that_fit:,} releases fit 10 GiB")
+        for project in release.storage
+    ]
+    yield from table(rows, "<><")
     yield from wrapped(
         "Verified: with each extra and with none, the installed files join, and every GPU that "
         "it is for loads the same code as before.",
         "",
     )
+    for note in dict.fromkeys(text for host in hosts.values() for text in host.verified.unjudged):
+        yield from wrapped(f"Not judged here: {note}", "")
     yield from wrapped(report.note, "", "")
+    first, second = release.upload_commands
+    yield from (f"  {first} &&", f"  {second}")
 
 
 def _install_lines(installs: Sequence[Install]) -> Iterator[str]:
     width = max(len(install.command) for install in installs)
+    alike = defaultdict(list)
     for install in installs:
+        alike[install.device_wheels].append(install)
+    for install, *others in alike.values():
         yield f"  {install.command:<{width}}  {human(install.download):>10}"
         yield from wrapped(_gpus(install), "    ")
+        if others and install.device_wheels:
+            extras = ", ".join(f"[{other.extra}]" for other in others)
+            yield from wrapped(f"the same with {extras}", "    ")
 
 
 def _gpus(install: Install) -> str:
     had_code = [change for change in install.gpus if change.before.targets]
     served = list(filter(_is_served_in_full, had_code))
-    if install.extra is None and served == had_code:
+    if served == had_code and all(c.after.jit <= c.before.jit for c in served):
         return "everything that the wheel had"
     native = [change for change in served if change.after.jit <= change.before.jit]
     by_jit = [change for change in served if change not in native]

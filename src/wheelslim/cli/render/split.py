@@ -53,11 +53,18 @@ def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
 
 
 def split_warnings(report: SplitReport) -> tuple[str, ...]:
-    """A warning names its variant, unless it holds for all."""
-    found = list(report.warnings)
+    """A warning names the wheel that it is about, or the whole if it holds for all."""
+    whole = Path(report.wheel).name
+    if report.release and report.variants[1:]:
+        whole = " ".join(whole.split("-")[:2])
+    found = [f"{whole}: {text}" for text in report.warnings]
     for variant in report.variants:
+        one = (
+            Path(variant.report.wheel).name
+            if report.release
+            else f"{whole}: {variant.label or 'fallback'}"
+        )
         for text in variant.report.warnings:
-            shared = all(text in other.report.warnings for other in report.variants)
-            unlabelled = Path(variant.report.output).name if report.release else "fallback"
-            found.append(text if shared else f"{variant.label or unlabelled}: {text}")
+            is_shared = all(text in other.report.warnings for other in report.variants)
+            found.append(f"{whole if is_shared else one}: {text}")
     return tuple(dict.fromkeys(found))

@@ -6,27 +6,39 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wheelslim.commands.check import baseline, comparison, soundness
-from wheelslim.commands.check.soundness import gpu_findings, unmet_gpus
+from wheelslim.commands.check import baseline, comparison, release, soundness
+from wheelslim.commands.check.required import gpu_findings, unmet_gpus
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
-from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
+from wheelslim.inventory.device_wheels import absent_device_code, inspect_input, read_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import CheckOptions, Options
 from wheelslim.packages.wheel.pairing import partner_of, wheels_in
+from wheelslim.packages.wheel.releases import listed_wheels, wheels_beside
 from wheelslim.packages.wheel.siblings import siblings_of
 from wheelslim.reports.check import CheckReport, Finding
-from wheelslim.support.sizes import exact
+from wheelslim.support.sizes import PYPI_LIMIT, exact
 from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
 
 def check(
-    path: Path, options: Options, invocation: Invocation, peers: Sequence[Path] = ()
+    path: Path,
+    options: Options,
+    invocation: Invocation,
+    peers: Sequence[Path] = (),
+    in_release: bool = False,
 ) -> CheckReport:
-    """Test one input. Among `peers` may be the other wheels of its split."""
+    """Test one input. Among `peers` may be the other wheels of its split.
+
+    `in_release` says that its folder was named, and so should hold all that it needs.
+    """
+    if wheels := wheels_in(path):
+        return _as_one(
+            path, [check(w, options, invocation, wheels, in_release=True) for w in wheels]
+        )
     with in_wheel(path):
         demands = replace(options.check, require=resolve_native_gpus(options.check.require))
     if demands.max_growth and not demands.baseline:
@@ -36,19 +48,36 @@ def check(
         decoded = _decode(path, workspace, identify=bool(original))
         inventory, source = decoded.inventory, decoded.inventory.source
         findings = list(_own_findings(decoded, demands))
-        is_judged = not soundness.is_device_wheel(inventory, options.split.device_name)
-        unmet = unmet_gpus(decoded.coverage, demands) if is_judged else {}
+        findings += release.missing_parts(inventory)
+        warnings, new_projects = list(absent_device_code(inventory)), []
+        for wheel in listed_wheels([path]):
+            index = wheels_beside(path)
+            if in_release or release.is_whole_release(wheel, listed_wheels(invocation.inputs)):
+                findings += release.release_findings(wheel, index, inventory)
+            if earlier:
+                new_projects = release.new_projects(wheel, index, wheels_beside(earlier))
+                before, after = (_gpus_by_extra(side, workspace) for side in (earlier, path))
+                findings += release.extra_findings(before, after)
+                gone = (extra for extra, gpus in before.items() if not gpus and extra not in after)
+                warnings += (f"the extra {extra} is gone" for extra in gone)
+        if demands.max_size == PYPI_LIMIT:
+            warnings += (f"PyPI will refuse this wheel: {why}" for why in source.index_refusals())
+        # A device wheel's host is judged for it.
+        unmet = {} if source.is_device_wheel else unmet_gpus(decoded.coverage, demands)
         elsewhere = _served_by(siblings_of(path, peers), list(unmet), demands, workspace)
         findings += (finding for gpu in unmet if gpu not in elsewhere for finding in unmet[gpu])
         if original:
-            before = _decode(original, workspace, identify=True)
-            findings += comparison.served_worse(before.coverage, decoded.coverage)
-            findings += comparison.lost_code(before, decoded)
+            unslimmed = _decode(original, workspace, identify=True)
+            findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
+            findings += comparison.lost_code(unslimmed, decoded)
         elif demands.against:
             findings.append(Finding("partner", None, _no_partner(demands.against)))
         if earlier:
             findings += _baseline_findings(inspect_input(earlier, workspace), decoded, demands)
-        warnings = list(absent_device_code(inventory))
+    if new_projects:
+        warnings.append(
+            f"new in this release, so own them before it goes up: {', '.join(new_projects)}"
+        )
     required = dict.fromkeys(spec.gpu for spec in demands.require)
     warnings += filter(None, (doubt_about(inventory.unmanaged, gpu) for gpu in required))
     if demands.baseline and not earlier:
@@ -66,7 +95,34 @@ def check(
         against=str(original) if original else None,
         baseline=str(earlier) if earlier else None,
         served_elsewhere={gpu.id: str(wheel) for gpu, wheel in elsewhere.items()},
+        new_projects=tuple(new_projects),
     )
+
+
+def _as_one(folder: Path, reports: Sequence[CheckReport]) -> CheckReport:
+    """The report on a folder of wheels. Its size is the largest wheel's."""
+    named = [(Path(report.wheel).name, report) for report in reports]
+    return CheckReport(
+        wheel=str(folder),
+        ok=all(report.ok for report in reports),
+        size=max(report.size for report in reports),
+        limit=reports[0].limit,
+        members=sum(report.members for report in reports),
+        libraries=sum(report.libraries for report in reports),
+        compressed_slices=sum(report.compressed_slices for report in reports),
+        findings=tuple(
+            replace(f, message=f"{name}: {f.message}") for name, r in named for f in r.findings
+        ),
+        warnings=tuple(f"{name}: {text}" for name, report in named for text in report.warnings),
+        new_projects=tuple(sorted({name for report in reports for name in report.new_projects})),
+    )
+
+
+def _gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
+    for host in listed_wheels([path]):
+        if host.device_extras:
+            return release.gpus_by_extra(host, read_input(path, workspace), workspace)
+    return {}
 
 
 def _decode(path: Path, workspace: Workspace, identify: bool) -> soundness.DecodedInput:

@@ -106,7 +106,7 @@ def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion
     if (inventory.source.platform or "").startswith("win"):
         flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
     else:
-        flags = ["--naming", "extras", "--max-size", as_option(limit)]
-        cost = "a host wheel plus device wheels, and no GPU is lost"
+        flags = ["--naming", "addons", "--max-size", as_option(limit)]
+        cost = "a host wheel plus add-ons, and no GPU is lost"
     saving = estimates.predict(plain) - largest
     yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")

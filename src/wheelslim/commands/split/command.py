@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol
 
+from wheelslim.commands.split.addons import AddonsSplit
 from wheelslim.commands.split.extras import ExtrasSplit
 from wheelslim.commands.split.release_checks import SDIST_ENDING
 from wheelslim.commands.split.whole_wheels import WholeWheelSplit
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.options.model import Options
 from wheelslim.packages.kinds import open_wheel
-from wheelslim.pipeline import run_pipeline
+from wheelslim.pipeline import Job, Published, run_pipeline
 from wheelslim.reports.split import SplitReport
+from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.workspace import Invocation, open_workspace
 
 
+class _Split(Job[Any], Protocol):
+    def report(self, published: Sequence[Published]) -> SplitReport: ...
+
+
 def split(given: Sequence[Path], options: Options, invocation: Invocation) -> SplitReport:
-    """Split a wheel, or with --naming extras a release. All the files appear, or none."""
+    """Split a wheel, or with --naming addons or extras a release. All the files appear, or none."""
     wheels = _wheels_among(given, options)
     with (
-        concerning(wheels[0]),
+        concerning(wheels[0].parent if wheels[1:] else wheels[0]),
         open_workspace(invocation, options.jobs, options.cache_dir) as workspace,
     ):
         slimming, groups = options.slimming.with_native_gpus(), options.split.with_native_gpus()
@@ -30,16 +37,26 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
             with in_wheel(wheel):
                 sources.append(open_wheel(wheel, options, workspace))
         if options.split.takes_a_release:
-            release = ExtrasSplit(sources, given, options)
-            return release.report(run_pipeline(sources, release, options, workspace))
-        job = WholeWheelSplit(sources[0], options)
-        return job.report(run_pipeline(sources, job, options, workspace))
+            naming = AddonsSplit if options.split.naming == "addons" else ExtrasSplit
+            job: _Split = naming(sources, given, options)
+        else:
+            job = WholeWheelSplit(sources[0], options)
+        report = job.report(run_pipeline(sources, job, options, workspace))
+    return replace(report, warnings=(*report.warnings, *_option_warnings(options)))
+
+
+def _option_warnings(options: Options) -> Iterator[str]:
+    split = options.split
+    if split.naming in ("local", "variant") and options.slimming.max_size == PYPI_LIMIT:
+        yield f"PyPI takes no wheels of --naming {split.naming}; --naming addons is for PyPI"
+    if split.naming != "addons" and (split.default_gpus is not None or split.extra_prefix):
+        yield "--default-gpus and --extra-prefix count only with --naming addons"
 
 
 def _wheels_among(given: Sequence[Path], options: Options) -> Sequence[Path]:
     if not options.split.takes_a_release:
         if len(given) != 1:
-            raise InputError("give one wheel; only --naming extras takes a whole release")
+            raise InputError("give one wheel; only --naming addons and extras take a whole release")
         return given
     wheels = sorted((p for p in given if not p.name.endswith(SDIST_ENDING)), key=lambda p: p.name)
     if not wheels:

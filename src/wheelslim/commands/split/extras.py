@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from wheelslim.commands.outputs import finish
-from wheelslim.commands.split import release_checks
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
 from wheelslim.commands.split.parts import DeviceLibrary, UncutWheel, cut_to_fit, write_parts
-from wheelslim.commands.split.release_report import (
-    DeviceOutput,
-    HostOutput,
-    Selection,
-    release_report,
-)
+from wheelslim.commands.split.release import DeviceOutput, HostOutput, ReleaseSplit, Selection
+from wheelslim.commands.split.release_checks import refuse_clashes
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.errors import in_wheel
+from wheelslim.errors import InputError, in_wheel
 from wheelslim.formats.elf.device_library import Exported
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.options.model import LEVELS, Options
 from wheelslim.packages.base import Package
-from wheelslim.packages.wheel.deflater import Deflater
-from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files, InstalledPath
+from wheelslim.packages.wheel.device_wheel import Files, InstalledPath
+from wheelslim.packages.wheel.extras import DeviceProject, folder_of
 from wheelslim.packages.wheel.names import device_tags
-from wheelslim.packages.wheel.release import DeviceProject
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.model import Build, Output
@@ -36,9 +28,8 @@ from wheelslim.pipeline import Published
 from wheelslim.plan.groups import Group, release_groups
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
-from wheelslim.reports.split import SplitReport
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import Claims, HostClaims
+from wheelslim.verify.request import Claims
 
 
 class _Host(NamedTuple):
@@ -61,106 +52,111 @@ class _Share(NamedTuple):
     coverage: Coverage  # of the host and these libraries together
 
 
-class ExtrasSplit:
-    """The host wheels and device wheels of one release."""
+class _BuiltHost(NamedTuple):
+    planned: _Host
+    output: Output
+    shares: Mapping[str | None, _Share]
 
-    def __init__(self, sources: Sequence[WheelSource], given: Sequence[Path], options: Options):
-        self._sources, self._given, self._options = sources, given, options
-        self._name, self._version = release_checks.release_of(sources)
-        self._deflater = Deflater()
+
+class ExtrasSplit(ReleaseSplit):
+    """The host wheels of one release, and a version of one device project for each extra."""
+
+    caution = (
+        " Warning: a lock file holds one version of that project, so an extra in any dependency "
+        "group, such as [cpu], takes GPU code from every install. With --naming addons, "
+        "extras add up."
+    )
 
     def plan(self, inventories: Sequence[Inventory]) -> list[_Release]:
-        split, defaults = self._options.split, self._options.slimming.defaults
-        hosts = plan_hosts(self._sources, inventories, canonicalize_name(self._name), self._options)
+        split, defaults = self.options.split, self.options.slimming.defaults
+        hosts = plan_hosts(self.sources, inventories, folder_of(self.name), self.options)
         detached = [host for host in hosts if host.plan.detachments]
         groups = release_groups([host.plan.after for host in detached], split, defaults)
-        project = DeviceProject(
-            split.device_name or f"{self._name}-device",
-            self._name,
-            self._version,
-            canonicalize_name(split.cpu_extra),
-            tuple(groups[0]),
-            tuple(sorted({host.tags.linux_machine for host in detached})),
-        )
-        release_checks.refuse_clashes(self._sources, project)
+        machines = tuple(sorted({host.tags.linux_machine for host in detached}))
+        cpu = canonicalize_name(split.cpu_extra)
+        project = DeviceProject(self.stem, self.name, self.version, cpu, tuple(groups[0]), machines)
+        if cpu in project.gpu_extras:
+            hint = "Choose another with --cpu-extra NAME."
+            raise InputError(f"the label {cpu} is the extra without GPU code", hint=hint)
+        flags = dict.fromkeys(project.gpu_extras, "--variant LABEL=LIST") | {
+            cpu: "--cpu-extra NAME"
+        }
+        hints = {extra: f"Give the new one another name with {flags[extra]}." for extra in flags}
+        refuse_clashes(self.sources, [project.name], hints)
         by_source = {host.source: found for host, found in zip(detached, groups, strict=True)}
         planned = [_plan_extras(host, by_source.get(host.source, {}), project) for host in hosts]
         return [_Release(project, planned)]
 
     def build(self, unit: _Release, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
-        project, built = unit.project, []
-        for host, _, plans in unit.hosts:
-            archive = host.source.archive
-            with in_wheel(host.source.path):
-                metadata = project.host_metadata(archive.read(archive.metadata_name))
-                added = {archive.metadata_name: metadata}
-                output = build_host(host, added, self._options, builder, self._deflater)
-                selections = {x: builder.encode(p, host.source.files) for x, p in plans.items()}
-            built.append((output, {x: _share(host, output, b) for x, b in selections.items()}))
-        served = [
-            (h.host, shares) for h, (_, shares) in zip(unit.hosts, built, strict=True) if shares
-        ]
-        wheels = self._device_wheels(served, project, builder.workspace)
-        hosts: list[Output] = []
-        devices: dict[Path, Output] = {}
-        for (host, groups, plans), (output, shares) in zip(unit.hosts, built, strict=True):
-            installs = []
+        project, workspace = unit.project, builder.workspace
+        built = [self._build_host(planned, project, builder) for planned in unit.hosts]
+        wheels = self._device_wheels([host for host in built if host.shares], project, workspace)
+        hosts, devices = [], []
+        for planned, output, shares in built:
+            selections = []
             for extra in (None, *project.extras):
-                parts = wheels.get((host.source, extra), ())
+                parts = wheels.get((planned.host.source, extra), ())
                 coverage = shares[extra].coverage if shares else output.build.coverage
-                installs.append(Selection(extra, project.install_command(extra), parts, coverage))
+                selections.append(Selection(extra, parts, coverage))
                 for number, part in enumerate(parts, 1):
-                    named = project.part_name(number), project.version(extra), extra
-                    devices[part.path] = DeviceOutput(output.build, part, identity=named)
-            claims = _claims(output, groups, plans, project)
-            finished = finish(output, claims, self._options, builder.workspace)
-            kept = tuple(kept_in_host(host, output))
+                    devices.append(
+                        DeviceOutput.of(output, part, project.part_name(number), extra, number)
+                    )
             hosts.append(
-                HostOutput(**vars(finished), selections=installs, kept=kept, groups=groups)
+                HostOutput(
+                    **vars(finish(output, _claims(planned, project), self.options, workspace)),
+                    selections=selections,
+                    kept=tuple(kept_in_host(planned.host, output)),
+                    warnings=tuple(_ungrouped_warnings(planned)),
+                )
             )
-        # A wheel goes up after those that it requires, so that no install meets a gap.
-        first_parts = {parts[0].path for parts in wheels.values()}
-        return [*sorted(devices.values(), key=lambda d: d.package.path in first_parts), *hosts]
+        return self.in_order_of_upload(devices, hosts, workspace)
+
+    def _build_host(self, planned: _Host, project: DeviceProject, builder: Builder) -> _BuiltHost:
+        host, archive = planned.host, planned.host.source.archive
+        with in_wheel(host.source.path):
+            added = {
+                archive.metadata_name: project.host_metadata(archive.read(archive.metadata_name))
+            }
+            output = build_host(host, added, self.options, builder, self.deflater)
+            builds = {
+                x: builder.encode(plan, host.source.files) for x, plan in planned.plans.items()
+            }
+        folder = folder_of(self.name)
+        return _BuiltHost(
+            planned, output, {x: _share(host, output, builds[x], folder) for x in builds}
+        )
 
     def _device_wheels(
-        self,
-        hosts: Sequence[tuple[HostPlan, Mapping[str | None, _Share]]],
-        project: DeviceProject,
-        workspace: Workspace,
+        self, hosts: Sequence[_BuiltHost], project: DeviceProject, workspace: Workspace
     ) -> dict[tuple[WheelSource, str | None], list[Package]]:
         """The wheels that each extra installs beside each host. Equal code is packed once."""
-        slimming, folder = self._options.slimming, self._options.output.wheel_dir
+        shares = {built.planned.host.tags: built.shares for built in hosts}
+        sources = {built.planned.host.tags: built.planned.host.source for built in hosts}
         files = {
-            host.tags: {x: write_parts(s.libraries, {}, 1, workspace)[0] for x, s in shares.items()}
-            for host, shares in hosts
+            host: {
+                x: write_parts(share.libraries, {}, 1, workspace)[0]
+                for x, share in by_extra.items()
+            }
+            for host, by_extra in shares.items()
         }
-        tags = device_tags({tag: _fingerprint(by_extra) for tag, by_extra in files.items()})
-        makers = {tags[host.tags]: (host, shares) for host, shares in reversed(hosts)}
-        level, packed = LEVELS[slimming.effort].deflate, {}
+        tags = device_tags({host: _fingerprint(by_extra) for host, by_extra in files.items()})
+        makers, packed = {tags[host]: host for host in reversed(files)}, {}
         for extra in (None, *project.extras):
-            wheels = [
-                UncutWheel(
-                    DeviceWheelWriter(
-                        host.source.archive, tag, folder, level, self._deflater, workspace
-                    ),
-                    project,
-                    extra,
-                    shares[extra].libraries,
-                    files[host.tags][extra],
+            wheels = []
+            for tag, host in makers.items():
+                writer, libraries = (
+                    self.writer(sources[host], tag, workspace),
+                    shares[host][extra].libraries,
                 )
-                for tag, (host, shares) in makers.items()
-            ]
-            packed[extra] = dict(zip(makers, cut_to_fit(wheels, slimming.max_size), strict=True))
-        return {(host.source, x): packed[x][tags[host.tags]] for host, _ in hosts for x in packed}
-
-    def report(self, published: Sequence[Published]) -> SplitReport:
-        """What was written, what each command installs, and what to upload first."""
-        return release_report(published, self._given, self._name, self._version, self._options)
+                wheels.append(UncutWheel(writer, project, extra, libraries, files[host][extra]))
+            packed[extra] = dict(zip(makers, cut_to_fit(wheels, self.device_limit), strict=True))
+        return {(sources[host], x): packed[x][tags[host]] for host in files for x in packed}
 
 
 def _plan_extras(host: HostPlan, groups: Mapping[str, Group], project: DeviceProject) -> _Host:
     """Markers cannot tell this wheel from others for its machine, so it needs what they need."""
-    if host.tags.linux_machine not in project.machines:
+    if host.tags.linux_machine not in project.machines and host.tags.platform != "any":
         return _Host(host, {}, {})
     inventory, slimming = host.plan.inventory, host.plan.slimming
     plans = dict.fromkeys((None, *project.extras), host.plan)
@@ -176,7 +172,7 @@ def _plan_extras(host: HostPlan, groups: Mapping[str, Group], project: DevicePro
     return _Host(host, groups, plans)
 
 
-def _share(host: HostPlan, output: Output, selection: Build) -> _Share:
+def _share(host: HostPlan, output: Output, selection: Build, folder: str) -> _Share:
     """Take the detached containers from `selection`, and the rest as the host has it."""
     chosen = {name: built for built in selection.libraries for name in built.plan.names}
     libraries, codes = [], []
@@ -198,7 +194,11 @@ def _share(host: HostPlan, output: Output, selection: Build) -> _Share:
                 kept[located] = wanted.plan.after.kept[located]
                 codecs |= new.codecs
         places = (InstalledPath.of(name, host.source.archive) for name in built.plan.names)
-        paths = tuple(dict.fromkeys(place._replace(name=detach.soname) for place in places))
+        paths = tuple(
+            dict.fromkeys(
+                InstalledPath(place.scheme, f"{folder}/", detach.soname) for place in places
+            )
+        )
         libraries.append(DeviceLibrary(wanted.plan.name, library.host, paths, tuple(containers)))
         codes.append(wanted.plan.after.narrowed(kept).recoded(codecs))
     return _Share(libraries, Coverage.of(output.plan.inventory, codes))
@@ -208,18 +208,20 @@ def _fingerprint(files: Mapping[str | None, Files]) -> frozenset[object]:
     return frozenset((x, path, new.digest) for x in files for path, new in files[x].items())
 
 
-def _claims(
-    host: Output,
-    groups: Mapping[str, Group],
-    plans: Mapping[str | None, Plan],
-    project: DeviceProject,
-) -> Claims:
-    """Which libraries import their code, and which GPUs each extra is for."""
-    sonames = {n: p.detach.soname for p in host.plan.libraries if p.detach for n in p.names}
-    extras = {
-        extra: Claims(groups[extra].arch if extra in groups else (), plans[extra].given_up)
-        if groups
-        else Claims()
-        for extra in project.extras
-    }
-    return Claims(host=HostClaims(project.name, sonames, extras))
+def _claims(planned: _Host, project: DeviceProject) -> Claims:
+    """Which GPUs each extra is for."""
+    _, groups, plans = planned
+    extras = dict.fromkeys(project.extras, Claims())
+    for extra in project.extras if groups else ():
+        extras[extra] = Claims(groups[extra].arch if extra in groups else (), plans[extra].given_up)
+    return Claims(extras=extras)
+
+
+def _ungrouped_warnings(planned: _Host) -> Iterator[str]:
+    """A warning if some GPUs are in no group. The plain install still serves them."""
+    groups = planned.groups.values()
+    vendors = {spec.gpu.vendor for group in groups for spec in group.arch}
+    served = (gpu for gpu in planned.host.plan.after.served_gpus() if gpu.vendor in vendors)
+    if left := [gpu for gpu in served if gpu.is_listed and not any(gpu in g.gpus for g in groups)]:
+        gpus = "; ".join(map(str, left))
+        yield f"these GPUs are in no group, and have to install without an extra: {gpus}"

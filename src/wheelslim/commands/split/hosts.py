@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from wheelslim.commands.split.release_checks import refuse_split_wheel
-from wheelslim.errors import InputError, SizeError, in_wheel
+from wheelslim.errors import InputError, Remedy, SizeError, in_wheel
 from wheelslim.formats.host import Region
+from wheelslim.formats.joiner.parts import why_inseparable
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
+from wheelslim.packages.folder.records import is_metadata
 from wheelslim.packages.kinds import refuse_overwrite
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
@@ -27,9 +28,11 @@ from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.reports.split import KeptInHost
 from wheelslim.sizing.fit import fit
-from wheelslim.support.sizes import exact
+from wheelslim.support.sizes import exact, human
 from wheelslim.support.spans import total_size
 from wheelslim.support.wording import counted
+
+_NAMED = 5  # members, in an error
 
 
 class HostPlan(NamedTuple):
@@ -46,19 +49,26 @@ class HostPlan(NamedTuple):
 
 
 def plan_hosts(
-    sources: Sequence[WheelSource], inventories: Sequence[Inventory], project: str, options: Options
+    sources: Sequence[WheelSource], inventories: Sequence[Inventory], folder: str, options: Options
 ) -> list[HostPlan]:
-    """A plan for each wheel. Raises `InputError` unless some device code can leave one."""
+    """A plan for each wheel, whose libraries are to find their code in the top-level `folder`.
+
+    Raises `InputError` unless some device code can leave one of them.
+    """
     hosts = []
     for source, inventory in zip(sources, inventories, strict=True):
         with in_wheel(source.path):
-            refuse_split_wheel(inventory)
+            refuse_split_wheel(inventory, folder)
             if not options.output.dry_run:
                 output = options.output.wheel_dir / source.location.name
                 refuse_overwrite(source.path, output, "Choose another -w folder.")
-            hosts.append(_plan_host(source, plan_or_refuse(inventory, options.slimming), project))
+            hosts.append(
+                _plan_host(source, plan_or_refuse(inventory, options.slimming), folder, options)
+            )
     if not any(host.plan.detachments for host in hosts):
-        reasons = "".join(f"\n  {name}: {why}" for name, why in [*hosts[0].reasons.items()][:5])
+        reasons = "".join(
+            f"\n  {name}: {why}" for name, why in [*hosts[0].reasons.items()][:_NAMED]
+        )
         raise InputError(
             f"none of the device code can move to a device wheel:{reasons}"
             if reasons
@@ -68,7 +78,7 @@ def plan_hosts(
     return hosts
 
 
-def _plan_host(source: WheelSource, whole: Plan, project: str) -> HostPlan:
+def _plan_host(source: WheelSource, whole: Plan, folder: str, options: Options) -> HostPlan:
     is_linux = bool(Tags.of(source.location.name).linux_machine)
     detachments, reasons = {}, {}
     for library in whole.libraries:
@@ -76,8 +86,11 @@ def _plan_host(source: WheelSource, whole: Plan, project: str) -> HostPlan:
         if not host or not containers:
             continue
         reason = why_it_stays(library) if is_linux else "only Linux wheels have device wheels"
+        if not reason and options.split.naming == "addons":
+            reasons_against = [why_inseparable(at.container) for at in containers if at.movable]
+            reason = reasons_against[0] if all(reasons_against) else ""
         if not reason:
-            detach = name_detachment(library, project)
+            detach = name_detachment(library, folder)
             # What stays cannot move, and so takes at most the room up to its old end.
             used: dict[Region, int] = {
                 at.region: 0 for at in containers if at.region and at.movable
@@ -85,9 +98,7 @@ def _plan_host(source: WheelSource, whole: Plan, project: str) -> HostPlan:
             for at in containers:
                 if at.region in used and at.region and not at.movable:
                     used[at.region] = at.offset + at.size - at.region.offset
-            folders = set(map(posixpath.dirname, library.names))
-            beside = {name for path, name in map(posixpath.split, source.files) if path in folders}
-            if not (reason := host.why_not_detachable(detach, used, beside)):
+            if not (reason := host.why_not_detachable(detach, used)):
                 detachments[library.name] = detach
         reasons[library.name] = reason
     plan = plan_or_refuse(whole.inventory, whole.slimming, detachments=detachments)
@@ -105,19 +116,40 @@ def build_host(
     source, plan, name = host.source, host.plan, host.source.location.name
     path, identity = options.output.wheel_dir / name, Identity(name, contents=dict(added))
     destination = WheelDestination(source, path, plan.slimming, deflater, identity)
+    order, limit = Order.for_whole(plan, destination), plan.slimming.max_size
     if not plan.detachments:
         # With no GPU required, the search for a size gives none up.
         plan = plan_or_refuse(plan.inventory, plan.slimming.with_defaults(require=()))
-        return fit(Order.for_whole(plan, destination), builder, is_variant=True)
-    output, limit = make_output(Order.for_whole(plan, destination), builder), plan.slimming.max_size
+        return fit(order._replace(plan=plan), builder, is_variant=True)
+    output = make_output(order, builder)
     if limit and output.package.size > limit:
-        raise SizeError(
-            f"the host wheel takes {exact(output.package.size)} without the device code that can "
-            f"leave it, over the limit of {exact(limit)}",
-            hint="Try --strip all, --remove or --effort max. Without --max-size, the report of a "
-            "--dry-run lists the device code that stays.",
-        )
+        raise _too_large(output, order, builder, limit)
     return output
+
+
+def _too_large(output: Output, order: Order, builder: Builder, limit: int) -> SizeError:
+    """The error names the largest members. What --strip all leaves is built, so it is exact."""
+    plan, size, stored = output.plan, output.package.size, output.package.stored_sizes
+    lines = [
+        f"\n  {human(stored[name]):>10}  {name}; --remove leaves {human(size - stored[name])}"
+        for name in sorted(stored, key=lambda name: -stored[name])[:_NAMED]
+        if not is_metadata(name) and name in output.source.files
+    ]
+    stripping = plan.slimming.with_defaults(strip="all")
+    stripped = plan_or_refuse(plan.inventory, stripping, detachments=plan.detachments)
+    left = make_output(order._replace(plan=stripped), builder).package.size
+    error = SizeError(
+        f"the host wheel takes {exact(size)} without the device code that can leave it, over the "
+        f"limit of {exact(limit)}. Its largest members:{''.join(lines)}"
+        f"\n--strip all leaves {human(left)}.",
+        hint="A host's limit can be raised apart from the new projects', as in --max-size 200MiB "
+        "--device-max-size pypi. A --dry-run without a limit lists the device code that stays.",
+    )
+    if left <= limit:
+        error.remedies = (
+            Remedy(("--strip", "all"), left, ("backtraces lose the names of static functions",)),
+        )
+    return error
 
 
 def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:

@@ -13,7 +13,7 @@ from wheelslim.formats.host import Host
 from wheelslim.formats.zipped import estimate_zipped
 from wheelslim.packages.base import Content, Package
 from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files, InstalledPath
-from wheelslim.packages.wheel.release import DeviceProject
+from wheelslim.packages.wheel.extras import DeviceProject
 from wheelslim.plan.detaching import part_soname
 from wheelslim.support.sizes import exact
 from wheelslim.support.spans import joined

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -10,12 +10,14 @@ from packaging.version import Version
 
 from wheelslim.errors import InputError, in_wheel
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.base import Package
 from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
 from wheelslim.packages.wheel.names import escaped, without_variant_label
-from wheelslim.packages.wheel.release import DeviceProject, is_part_of, named_wheels_in
+from wheelslim.packages.wheel.releases import ListedWheel, every_install, listed_wheels
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.reports.split import Release
-from wheelslim.support.wording import counted
+from wheelslim.support.spans import Span
+from wheelslim.support.wording import counted, listed
 
 SDIST_ENDING = ".tar.gz"
 
@@ -38,47 +40,101 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
             if len(releases) > 1:
                 first, second = (f"{name} {number}" for name, number in releases.values())
                 raise InputError(
-                    f"--naming extras takes the wheels of one release, not {first} and {second}"
+                    f"this naming takes the wheels of one release, not {first} and {second}"
                 )
     (release,) = releases.values()
     return release
 
 
-def refuse_split_wheel(inventory: Inventory) -> None:
-    """A host or device wheel cannot be split again."""
+def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
+    """A host or device wheel cannot be split again, and the new `folder` has to be new."""
+    hint = "Split the wheel that it was made from."
+    if inventory.source.is_device_wheel:
+        raise InputError("it was split already", hint=hint)
     for library in inventory.libraries:
         if library.is_detached or library.is_device_library:
-            raise InputError(
-                "it was split already",
-                member=library.name,
-                hint="Split the wheel that it was made from.",
-            )
+            raise InputError("it was split already", member=library.name, hint=hint)
+    for name in inventory.source.files:
+        if folder in name.split("/")[:-1]:
+            raise InputError(f"device code needs {folder} for itself", member=name)
 
 
-def refuse_clashes(sources: Sequence[WheelSource], project: DeviceProject) -> None:
-    """The new project and extras must not have names that are taken."""
-    if canonicalize_name(project.name) == canonicalize_name(project.host_name):
-        raise InputError("--device-name must differ from the project's own name")
-    if project.cpu_extra in project.gpu_extras:
-        hint = "Choose another with --cpu-extra NAME."
-        raise InputError(f"the label {project.cpu_extra} is the extra without GPU code", hint=hint)
+def refuse_clashes(
+    sources: Sequence[WheelSource], projects: Iterable[str], hints: Mapping[str, str]
+) -> None:
+    """The new projects and extras must not have names that are taken. `hints` are by extra."""
+    new = set(map(canonicalize_name, projects))
     for source in sources:
-        for extra in map(
-            canonicalize_name, read_metadata(source.archive).get("provides_extra", [])
-        ):
-            if extra in project.extras:
-                flag = "--cpu-extra NAME" if extra == project.cpu_extra else "--variant LABEL=LIST"
+        fields = read_metadata(source.archive)
+        if canonicalize_name(fields.get("name", "")) in new:
+            raise InputError("--device-name must differ from the project's own name")
+        for extra in map(canonicalize_name, fields.get("provides_extra", [])):
+            if extra in hints:
                 raise InputError(
                     f"it already has the extra {extra}",
                     wheel=str(source.path),
                     member=source.archive.metadata_name,
-                    hint=f"Give the new one another name with {flag}.",
+                    hint=hints[extra],
                 )
 
 
-def sdist_warnings(
-    given: Sequence[Path], name: str, version: Version, required: str
-) -> Iterator[str]:
+def refuse_harm_to_earlier_run(folder: Path, new: Sequence[Package]) -> None:
+    """The hosts that an earlier split left in the folder have to get what they got before.
+
+    `new` ends with the hosts of this run.
+    """
+    written = {package.path.name: package for package in new}
+    before = listed_wheels(folder.glob("*.whl"))
+    kept = [wheel for wheel in before if wheel.path.name not in written]
+    after = [*kept, *(ListedWheel(package.path, {}) for package in new)]
+    for host in _other_hosts(kept, after[-1]):
+        needed = every_install(host, before).wheels
+        names = {wheel.path.name for wheel in needed}
+        replaced = [
+            wheel.path.name
+            for wheel in needed
+            if wheel.path.name in written
+            if written[wheel.path.name].sha256() != Span.of_file(wheel.path).digest().hex()
+        ]
+        rivals = [
+            w.path.name for w in every_install(host, after).wheels if w.path.name not in names
+        ]
+        if needed and (replaced or rivals):
+            raise InputError(
+                f"{(replaced or rivals)[0]} would take the place of a device wheel that "
+                f"{host.path} needs, from an earlier split",
+                hint="Split all the wheels of a release in one command, into an empty folder.",
+            )
+
+
+def _other_hosts(wheels: Sequence[ListedWheel], like: ListedWheel) -> list[ListedWheel]:
+    release = like.project, like.version
+    return [w for w in wheels if (w.project, w.version) == release and w.device_requirements]
+
+
+def folder_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
+    """Warnings about the wheels of this release that lie in the folder and were not written now."""
+    written = {Path(path).name for path in release.upload_order}
+    others = [w for w in listed_wheels(folder.glob("*.whl")) if w.path.name not in written]
+    hosts = _other_hosts(others, ListedWheel(Path(release.upload_order[-1])))
+    if hosts:
+        yield (
+            f"{listed([host.path.name for host in hosts])} came from an earlier split. All wheels "
+            f"of a release need the same requirements: run wheelslim check {folder}"
+        )
+    versions = [Version(wheel.version) for wheel in release.device_wheels]
+    stale = [
+        wheel.path.name
+        for wheel in others
+        if wheel.project.startswith(canonicalize_name(stem))
+        and min(versions) <= wheel.version <= max(versions)
+    ]
+    if stale and not hosts:
+        wheels = counted(len(stale), "device wheel")
+        yield f"do not upload {wheels} that an earlier split left in {folder}: {', '.join(stale)}"
+
+
+def sdist_warnings(given: Sequence[Path], name: str, version: Version) -> Iterator[str]:
     """An sdist among or beside the inputs lacks the new requirements."""
     stem = escaped(f"{name}-{version}")
     beside = {
@@ -87,22 +143,6 @@ def sdist_warnings(
     for path in sorted(beside):
         if path in given or escaped(path.name.removesuffix(SDIST_ENDING)) == stem:
             yield (
-                f"{path.name} does not require {required}, as the wheels now do. A lock file "
-                "made from its metadata installs a host that cannot load; leave the sdist out of "
-                "this release"
+                f"{path.name} does not require the device wheels, as the wheels now do. Upload it "
+                "last: a lock file that is made while it is the only file lacks them"
             )
-
-
-def stale_warnings(folder: Path, release: Release) -> Iterator[str]:
-    """A warning if the folder holds device wheels of this release that were not written now."""
-    versions = [Version(wheel.version) for wheel in release.device_wheels]
-    names = {Path(path).name for path in release.upload_order}
-    stale = [
-        path.name
-        for path, (name, version) in named_wheels_in(folder).items()
-        if is_part_of(canonicalize_name(release.projects[0]), name) and path.name not in names
-        if min(versions) <= version <= max(versions)
-    ]
-    if stale:
-        wheels = counted(len(stale), "device wheel")
-        yield f"do not upload {wheels} that an earlier split left in {folder}: {', '.join(stale)}"

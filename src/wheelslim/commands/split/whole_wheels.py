@@ -39,7 +39,7 @@ from wheelslim.verify.request import Claims, FileKind
 _LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|metadata\.files)\(\s*"
 _LARGEST_SOURCE = 2**24
 _NOTES = {
-    "local": "PyPI refuses local versions; --naming extras is for PyPI. Installers take the "
+    "local": "PyPI refuses local versions; --naming addons is for PyPI. Installers take the "
     "highest label, not the right one, so give each label its own index, or have users pin it.",
     "name": "These projects own the same files, so only one of them can be installed at a time.",
     "variant": "Wheel variants are experimental while PEP 825 is. uv selects one with "

@@ -42,7 +42,6 @@ from wheelslim.formats.host import (
 from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.support.spans import Piece, Span
 
-_DRIVER = "libcuda.so.1"
 _LARGEST_PAGE = 2**16
 # An emptied section keeps these bytes, since strip and patchelf misplace sections without any.
 _SMALLEST_SECTION = 8
@@ -156,15 +155,9 @@ class Elf(Host):
             return []
         return [self.regions[index] for index in sorted(elf_sections.removable(self.tables, strip))]
 
-    def why_not_detachable(
-        self, detach: Detach, used: Mapping[Region, int], neighbours: Collection[str]
-    ) -> str:
+    def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
         if self.why_left_alone:
             return self.why_left_alone
-        # The runtime opens the driver by name, which goes by the same search path.
-        shadows = sorted({*self.needed, _DRIVER}.intersection(neighbours))
-        if shadows and not self._dynamic.searches_own_folder():
-            return f"looking in its own folder would make it load the {shadows[0]} there"
         try:
             self._plan(used, self._imports(detach))
         except NotDetachableError as error:
@@ -193,7 +186,7 @@ class Elf(Host):
             if wrapper.target is not None and wrapper.target in detach.symbols
         }
         relocations = self._pointers.relocations if self._pointers else {}
-        imports = import_containers(self._dynamic, detach.soname, names, relocations)
+        imports = import_containers(self._dynamic, detach, names, relocations)
         wrapped = {wrapper.target for wrapper in self.wrappers}
         pinned = self._pointers.pinned_containers() if self._pointers else set()
         if not names or not detach.symbols.keys() <= wrapped - pinned:
@@ -208,9 +201,10 @@ class Elf(Host):
         for region, size in used.items():
             index = self.regions.index(region)
             assert pointers
-            staying = max(size, pointers.addressed_size(index), _SMALLEST_SECTION)
-            if staying < region.size:
-                holes.append(Hole(index, region.offset + staying, region.end))
+            in_use = max(size, pointers.addressed_size(index))
+            if (staying := max(in_use, _SMALLEST_SECTION)) < region.size:
+                is_emptied = bool(imports) and not in_use
+                holes.append(Hole(index, region.offset + staying, region.end, is_emptied))
         sizes = {}
         if imports and dynamic.index is not None:
             sizes = {index: len(content) for index, content in imports.contents.items()}

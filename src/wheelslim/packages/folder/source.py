@@ -67,6 +67,17 @@ class InstalledSource(Source):
             found[status.st_dev, status.st_ino].append(name)
         return found
 
+    def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
+        """Device libraries lie beside their host, or in a folder at the top of the packages."""
+        wanted = set(sonames) - {name.rpartition("/")[2] for name in self.files}
+        tops = (self.location, *self.location.parents) if wanted else ()
+        found: list[Path] = []
+        for folder in (*tops[:1], *(below for top in tops for below in top.glob("*.device*"))):
+            # The number at the end of a name is the part's.
+            if held := [path for name in sorted(wanted) for path in folder.glob(f"{name[:-1]}*")]:
+                found += sorted((*held, *folder.glob("*/libpack-*")))
+        return found
+
     @abstractmethod
     def covers(self, name: str) -> bool:
         """Whether a file of this name would be a member, if it were there."""
@@ -87,10 +98,6 @@ class FileSource(InstalledSource):
 
     def unversioned(self, name: str) -> str:
         return "(library)"
-
-    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
-        stems = (name.removesuffix("1") for name in sonames)
-        return [path for stem in stems for path in sorted(self.path.parent.glob(f"{stem}*"))]
 
 
 class FolderSource(InstalledSource):

@@ -12,7 +12,7 @@ from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Member
 from wheelslim.packages.wheel.deflater import STRONGEST, Deflater
 from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packages.wheel.metadata import naming_faults
+from wheelslim.packages.wheel.metadata import naming_faults, pypi_refusals
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packages.wheel.zip_writer import (
     padded_against_bomb_rule,
@@ -20,6 +20,7 @@ from wheelslim.packages.wheel.zip_writer import (
     with_content,
     zip_pieces,
 )
+from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.spans import Span, total_size
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
@@ -44,7 +45,7 @@ class WheelDestination(Destination):
         supersedes: Path | None = None,  # a wheel that goes when this one appears
     ) -> None:
         self.source, self._archive, self._path = source, source.archive, path
-        self._excludes, self._deflater = slimming.excludes, deflater
+        self._slimming, self._deflater = slimming, deflater
         self._identity = identity or Identity(source.location.name)
         self._removals = [NewFile(supersedes, FileKind.WHEEL, None)] if supersedes else []
         self._date_time = source_date()
@@ -88,7 +89,7 @@ class WheelDestination(Destination):
             for name, member in members.items()
             if name not in contents
             if not member.pypi_takes_method
-            or (edits.effort == "max" and member.size and not self._excludes(name))
+            or (edits.effort == "max" and member.size and not self._slimming.excludes(name))
         }
         level = LEVELS[edits.effort].deflate
         streams = self._deflater.deflate([*contents.values(), *repacked.values()], level, workspace)
@@ -135,6 +136,11 @@ class WheelDestination(Destination):
         # A new name or version replaces whatever was wrong with the old one.
         for member, fault in () if self._identity.folders else naming_faults(self._archive):
             yield f"PyPI will refuse this wheel, as it would the input: {member}: {fault}"
+        if self._slimming.max_size == PYPI_LIMIT:
+            name = self._archive.metadata_name
+            metadata = self._identity.contents.get(name) or self._archive.read(name)
+            for reason in pypi_refusals(self._identity.file_name, metadata):
+                yield f"PyPI will refuse this wheel: {reason}"
         if pypi.bomb_shortfall(package.size, package.installed_size):
             yield "PyPI will take this wheel for a zip bomb, as it would the input"
         if (growth := package.size - self.source.size) > 0 and not self._identity.contents:

@@ -14,6 +14,7 @@ from wheelslim.packages.base import Content, NewFile, Package
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.deflater import STRONGEST, Deflater
+from wheelslim.packages.wheel.metadata import read_metadata
 from wheelslim.packages.wheel.names import Tags, escaped
 from wheelslim.packages.wheel.zip_writer import (
     padded_against_bomb_rule,
@@ -25,8 +26,10 @@ from wheelslim.support.spans import total_size
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import FileKind
 
+GENERATOR = "Generator: wheelslim"  # the line of WHEEL by which a device wheel is known
 _LIBRARY_MODE = (stat.S_IFREG | 0o755) << 16
 _LICENCE = re.compile(r"licenses/.*[^/]|(?:LICEN[CS]E|COPYING|NOTICE|AUTHORS)[^/]*")
+_NOT_LICENCES = {"METADATA", "RECORD", "WHEEL"}
 
 
 class InstalledPath(NamedTuple):
@@ -89,10 +92,14 @@ class DeviceWheelWriter:
     def _licences(self) -> dict[str, bytes]:
         prefix = f"{self.host.dist_info}/"
         names = (name.removeprefix(prefix) for name in self.host.members if name.startswith(prefix))
-        return {name: self.host.read(prefix + name) for name in names if _LICENCE.fullmatch(name)}
+        declared = read_metadata(self.host).get("license_files", [])
+        # Before metadata 2.4, a declared file lies in .dist-info itself, often without its folder.
+        wanted = {*declared, *(PurePosixPath(name).name for name in declared)} - _NOT_LICENCES
+        licences = (name for name in names if name in wanted or _LICENCE.fullmatch(name))
+        return {name: self.host.read(prefix + name) for name in licences}
 
     def _wheel_file(self) -> bytes:
-        lines = ["Wheel-Version: 1.0", "Generator: wheelslim", "Root-Is-Purelib: false"]
+        lines = ["Wheel-Version: 1.0", GENERATOR, "Root-Is-Purelib: false"]
         lines += [f"Build: {self.tags.build}"] if self.tags.build else []
         lines += (f"Tag: {tag}" for tag in self.tags.expanded())
         return "".join(f"{line}\n" for line in lines).encode()

@@ -73,7 +73,9 @@ def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
     any_libc = any(tags.platform.startswith("linux") for tags in hosts)
     rivals = defaultdict(list)
     for tags in hosts:
-        rivals[tags.linux_machine, "musl" in tags.platform and not any_libc].append(tags)
+        rivals[
+            tags.linux_machine or tags.platform, "musl" in tags.platform and not any_libc
+        ].append(tags)
     result = {tags: tags for tags in hosts}
     for family in rivals.values():
         by_code = defaultdict(list)
@@ -87,5 +89,6 @@ def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
         if not others or (outranked and sharing[1:]):
             platforms = sorted({name for tags in sharing for name in tags.platform.split(".")})
             build = max(tags.build for tags in sharing)
-            result |= dict.fromkeys(sharing, Tags(build, "py3", "none", ".".join(platforms)))
+            python = "py2.py3" if any("py2" in tags.python for tags in sharing) else "py3"
+            result |= dict.fromkeys(sharing, Tags(build, python, "none", ".".join(platforms)))
     return result

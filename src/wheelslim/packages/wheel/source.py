@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from wheelslim.errors import in_wheel
 from wheelslim.formats.zipped import roughly_zipped
 from wheelslim.packages.base import Source, StoredFile
 from wheelslim.packages.wheel import record
-from wheelslim.packages.wheel.archive import Archive, open_archive
-from wheelslim.packages.wheel.metadata import naming_faults, requirements_on
-from wheelslim.packages.wheel.names import Tags, platform_tags
-from wheelslim.packages.wheel.release import is_part_of, named_wheels_in
+from wheelslim.packages.wheel.archive import Archive
+from wheelslim.packages.wheel.device_wheel import GENERATOR
+from wheelslim.packages.wheel.metadata import naming_faults, pypi_refusals
+from wheelslim.packages.wheel.names import platform_tags
+from wheelslim.packages.wheel.releases import every_install, listed_wheels, resolve, wheels_beside
 from wheelslim.reports.check import Finding
 from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.spans import Span
@@ -38,6 +38,7 @@ class WheelSource(Source):
         self.header_size = self.size - sum(len(m.data) for m in archive.members.values())
         self.platform = platform_tags(archive.path.name)
         self.records = frozenset({archive.record_name, *record.signatures(archive.dist_info)})
+        self.is_device_wheel = f"{GENERATOR}\n".encode() in archive.read(archive.wheel_name)
         self._audit: record.Audit | None = None
         self._stored_sizes: dict[tuple[Span, ...], int] = {}
 
@@ -72,33 +73,17 @@ class WheelSource(Source):
             rule = "it unpacks to over 64 MiB and 50 times its size"
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 
-    def device_sources(self, sonames: Collection[str]) -> Sequence[Path]:
-        """The highest version in its range that holds these libraries, with any further parts."""
-        beside = named_wheels_in(self.path.parent)
-        for path in sorted(beside, key=lambda wheel: beside[wheel][1], reverse=True):
-            project, version = beside[path]
-            if not any(version in r.specifier for r in requirements_on(project, self.archive)):
-                continue
-            with in_wheel(path), open_archive(path) as archive:
-                held = {name.rpartition("/")[2] for name in archive.members}
-            if held.issuperset(sonames):
-                return [
-                    other
-                    for other, (name, number) in beside.items()
-                    if is_part_of(project, name)
-                    if (number, Tags.of(other.name)) == (version, Tags.of(path.name))
-                ]
-        return ()
+    def index_refusals(self) -> Iterator[str]:
+        return pypi_refusals(self.location.name, self.archive.read(self.archive.metadata_name))
 
-    def unmet_requirements(self, device_sources: Sequence[Path]) -> Iterator[str]:
-        for device_wheel in device_sources[:1]:
-            beside = named_wheels_in(self.path.parent)
-            project, machine = beside[device_wheel][0], Tags.of(self.path.name).linux_machine
-            versions = [
-                version
-                for wheel, (name, version) in beside.items()
-                if (name, Tags.of(wheel.name).linux_machine) == (project, machine)
-            ]
-            for wanted in requirements_on(project, self.archive):
-                if not any(version in wanted.specifier for version in versions):
-                    yield f"{project}{wanted.specifier}"
+    def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
+        index = wheels_beside(self.path)
+        return [
+            wheel.path
+            for host in listed_wheels([self.path])
+            for wheel in resolve(host, extra or host.every_gpu_extra, index).wheels
+        ]
+
+    def unmet_requirements(self) -> Iterator[str]:
+        for host in listed_wheels([self.path]):
+            yield from every_install(host, wheels_beside(self.path)).missing

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
-from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu, Offer, Target
 from wheelslim.verify.read.containers import Slice
@@ -94,7 +94,7 @@ class Service:
         self._is_linked_elsewhere = layout.is_linked_elsewhere
         self._is_linked = layout.image.is_linked
         self._request = request
-        self._narrowed = {architecture.vendor for architecture in request.arch}
+        self._narrowed = {NVIDIA, AMD} if request.is_subset else {a.vendor for a in request.arch}
         targets = {fate.target for group in self._groups for fate in group.fates if fate.target}
         self._promised = _gpus_of(request.arch)
         for vendor in sorted({target.vendor for target in targets} - self._narrowed):

@@ -1,0 +1,183 @@
+"""Prove each way to install a host with some of its add-ons, against the install with all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from wheelslim.errors import VerificationError, in_member
+from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
+from wheelslim.options.model import SplitOptions
+from wheelslim.support.scratch import Scratch
+from wheelslim.support.spans import Span
+from wheelslim.support.workspace import Workspace
+from wheelslim.verify import gpus
+from wheelslim.verify.device_wheels import DeviceIndex
+from wheelslim.verify.host_wheels import Additions, Host
+from wheelslim.verify.judges.joiner import run_joiner
+from wheelslim.verify.libraries import STAGE
+from wheelslim.verify.read.containers import Container, Slice
+from wheelslim.verify.read.joiner import read_joiner
+from wheelslim.verify.read.library import Layout, Site, follow
+from wheelslim.verify.request import Architecture, LibraryRequest, architectures
+from wheelslim.verify.same.content import definitions
+from wheelslim.verify.same.naming import FileName
+from wheelslim.verify.same.service import Service
+
+_GPU_EXTRA = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
+Installed = Mapping[str, Span]
+
+
+class AddonInstalls:
+    """The ways to install one host wheel. `members` are its joiners and stand-ins, by path."""
+
+    def __init__(
+        self,
+        wheel: FileName,
+        added: Additions,
+        members: Installed,
+        index: DeviceIndex,
+        split: SplitOptions,
+    ) -> None:
+        self._members, self._split, self._extras = members, split, added.extras
+        self._prefix = f"{canonicalize_name(split.extra_prefix)}-" if split.extra_prefix else ""
+        every = f"{self._prefix}all-gpus"
+        for wanted in map(Requirement, added.requirements):
+            marker = re.fullmatch(r'None|extra == "[\w-]+"', str(wanted.marker))
+            if not marker or [*wanted.specifier] != [f"=={wheel.version}"]:
+                raise VerificationError(f"{wanted} is no plain pin of its own version")
+        if every not in added.extras:
+            raise VerificationError(f"it lacks the extra {every}")
+        brought = {x: index.install(added.requirements, wheel, x) for x in (None, *added.extras)}
+        if members.keys() & brought[every].keys():
+            raise VerificationError("a host and an add-on would install the same file")
+        self._installs = {extra: {**members, **files} for extra, files in brought.items()}
+        self.whole = self._installs.pop(every)
+        if split.default_gpus is None and self._installs[None] != self.whole:
+            raise VerificationError("a plain install does not bring every add-on")
+        if split.default_gpus == () and self._installs[None] != members:
+            raise VerificationError("a plain install brings add-ons")
+
+    def check(self, hosts: Sequence[tuple[Host, Layout]], workspace: Workspace) -> set[str]:
+        """Raise unless each install serves its GPUs as `whole` does.
+
+        Returns the reasons for which joiners could not be run here.
+        """
+        promised: dict[frozenset[str], list[Architecture]] = {frozenset(self._members): []}
+        for extra, files in self._installs.items():
+            promised.setdefault(frozenset(files), []).extend(self._gpus_of(extra))
+        promised.pop(frozenset(self.whole), None)
+        subsets = [
+            ({path: self.whole[path] for path in paths}, arch) for paths, arch in promised.items()
+        ]
+        workspace.workers.map(STAGE, partial(self._check_host, subsets=subsets), hosts, lambda _: 0)
+        runs = dict(
+            self._runs([host for host, _ in hosts], [self.whole, *(files for files, _ in subsets)])
+        )
+        used = {path for paths in runs for path in paths}
+        for path in sorted(self.whole.keys() - used):
+            raise VerificationError("no library would load it", member=path)
+        run = partial(_run, scratch=workspace.scratch)
+        return set(workspace.workers.map(STAGE, run, list(runs.values()), lambda _: 0)) - {""}
+
+    def _gpus_of(self, extra: str | None) -> Iterator[Architecture]:
+        """What an extra promises is told by its name, or by the --variant of that name."""
+        yield from architectures(self._split.default_gpus or ())
+        if extra is None:
+            return
+        name = extra.removeprefix(self._prefix)
+        labelled = [
+            arch for label, arch in self._split.variants if canonicalize_name(label) == name
+        ]
+        yield from (item for arch in labelled for item in architectures(arch))
+        if match := _GPU_EXTRA.fullmatch(name):
+            yield (
+                Architecture(NVIDIA, int(match[1]))
+                if match[1]
+                else Architecture(AMD, int(match[2], 16))
+            )
+        elif not labelled:
+            raise VerificationError(f"nobody asked for the extra {extra}")
+
+    def _check_host(
+        self, pair: tuple[Host, Layout], subsets: Sequence[tuple[Installed, Sequence[Architecture]]]
+    ) -> None:
+        host, layout = pair
+        whole = follow(layout, host.new, host.containers(self.whole))
+        sites = {site: replace(site, container=container) for site, container in whole.items()}
+        with in_member(host.member):
+            self._check_every_gpu_has_an_extra(list(sites.values()), bool(layout.is_arm))
+            for files, arch in subsets:
+                present = follow(layout, host.new, host.containers(files))
+                kept = {sites[site]: _matched(whole[site], new) for site, new in present.items()}
+                # An extra may be for a Jetson, which only the release's Arm wheel has to serve.
+                possible = (item for item in arch if layout.is_arm or not _is_jetson(item))
+                items = tuple(item._replace(real=True, ptx=False) for item in possible)
+                request = LibraryRequest(arch=items, keep_twins=True, is_subset=True)
+                Service(layout, kept, request, bool(layout.is_arm)).check()
+
+    def _check_every_gpu_has_an_extra(self, sites: Sequence[Site], is_arm: bool) -> None:
+        containers = [site.container for site in sites if site.role != "object"]
+        targets = {s.target for container in containers for s in container.slices if s.target}
+        for gpu in (*gpus.all_gpus(NVIDIA, targets, is_arm), *gpus.all_gpus(AMD, targets, is_arm)):
+            name = f"gfx{gpu.number:x}" if gpu.vendor == AMD else f"sm{gpu.number}"
+            is_made = gpu.vendor == AMD or (gpu.number in CAPABILITIES and not gpu.is_conjectured)
+            for container in (
+                containers if is_made and self._prefix + name not in self._extras else ()
+            ):
+                offer = tuple(s.target if s.understood else None for s in container.slices)
+                if not all(
+                    definitions(container.slices[n]).is_empty for n in gpus.picks(offer, gpu)
+                ):
+                    raise VerificationError(f"{gpu} runs it, but has no extra")
+
+    def _runs(
+        self, hosts: Sequence[Host], installs: Sequence[Installed]
+    ) -> Iterator[tuple[frozenset[str], _Run]]:
+        """Each joiner with each set of its packs, by the files that it would load."""
+        sonames = {host.device_library for host in hosts}
+        for path in (path for path in self._members if path.rpartition("/")[2] in sonames):
+            for files in installs:
+                joined = read_joiner(path, files)
+                loaded = frozenset((path, *joined.packs, *joined.stand_ins))
+                yield loaded, _Run(path, {name: files[name] for name in loaded})
+
+
+def _is_jetson(item: Architecture) -> bool:
+    chip = CAPABILITIES.get(item.number) if item.vendor == NVIDIA else None
+    return bool(chip and chip.is_integrated)
+
+
+class _Run(NamedTuple):
+    joiner: str
+    files: Installed
+
+
+def _run(run: _Run, scratch: Scratch) -> str:
+    """Raise unless the joiner really lays out what its tables say. Says why if it cannot be run."""
+    ran = run_joiner(*run, scratch.folder)
+    for symbol, container in () if ran.why_not else read_joiner(*run).containers.items():
+        if ran.digests.get(symbol) != container.data.digest().hex():
+            raise VerificationError(f"it lays out other bytes for {symbol}", member=run.joiner)
+    return ran.why_not
+
+
+def _matched(whole: Container, part: Container) -> set[Slice]:
+    """The slices of `whole` that `part` consists of, in order and byte for byte."""
+    found, remaining = set(), iter(whole.slices)
+    for slice_ in part.slices if part.form == whole.form else ():
+        alike = (
+            s for s in remaining if s.identity == slice_.identity and s.stored.equals(slice_.stored)
+        )
+        found.add(next(alike, slice_))
+    if not found <= set(whole.slices) or any(
+        not s.understood and s not in found for s in whole.slices
+    ):
+        raise VerificationError("with some add-ons, a fatbin is no part of what it is with all")
+    return found

@@ -1,0 +1,209 @@
+"""What it takes to get a split release onto PyPI, under either naming."""
+
+import hashlib
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support.environments import snapshot
+from support.releases import LINUX, release_library, release_wheel, unpack_install
+from support.synthetic import code
+from support.wheels import fixture, members
+
+import wheelslim
+from wheelslim import InputError, SizeError
+from wheelslim.cli import main
+from wheelslim.commands.split import release
+
+pytestmark = pytest.mark.usefixtures("shared_lief")
+FOLDER = Path("wheelhouse")
+
+
+@pytest.fixture(params=["addons", "extras"])
+def split(request):
+    def run(*wheels, **options):
+        return wheelslim.split(wheels or [release_wheel()], naming=request.param, **options)
+
+    return run
+
+
+def findings(path=FOLDER, **options):
+    return " | ".join(finding.message for finding in wheelslim.check(path, **options).findings)
+
+
+def for_sm90(report):
+    return next(Path(w.output) for w in report.release.device_wheels if w.extra == "sm90")
+
+
+def test_a_folder_fails_if_a_required_wheel_is_absent(split):
+    report = split()
+    assert findings() == "" and main(["check", "wheelhouse"]) == 0
+    for_sm90(report).unlink()
+    assert "requires demo-device" in findings()
+    assert main(["check", "wheelhouse"]) == main(["check", "wheelhouse/*.whl"]) == 1
+    assert main(["check", report.variants[0].report.output]) == 0
+
+
+def test_a_folder_fails_if_a_wheel_is_from_another_build(split):
+    other = split(release_wheel({"demo/a.so": release_library("other")}), wheel_dir="other")
+    shutil.copy(for_sm90(other), for_sm90(split()))
+    assert f"{for_sm90(other).name} is from another build" in findings()
+
+
+def test_a_folder_fails_if_its_wheels_disagree(split):
+    split()
+    release_wheel({"demo/a.py": b""}, platform="win_amd64", folder=FOLDER)
+    assert "Requires-Dist is not that of demo-1.0-py3-none-win_amd64.whl" in findings()
+
+
+def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not(split):
+    split(release_wheel(), release_wheel({"demo/a.py": b""}, platform="any"))
+    assert findings() == ""
+    for wheel in FOLDER.glob("demo_device*-any.whl"):
+        wheel.unlink()
+    assert "no wheel of that installs on any" in findings()
+
+
+def test_an_environment_fails_if_a_host_cannot_load(split):
+    site = unpack_install(split(), None)
+    assert findings(site) == ""
+    next(site.glob("demo.device*/libdevice*")).unlink()
+    assert "cannot load" in findings(site)
+
+
+def test_an_environment_fails_for_a_pack_that_is_cut_short_or_stale():
+    report = wheelslim.split([release_wheel()], naming="addons")
+    site = unpack_install(report, None)
+    pack = next(site.glob("demo.device/packs/*sm90*"))
+    pack.write_bytes(pack.read_bytes()[:9000])
+    assert pack.name in findings(site)
+    pack.rename(pack.with_name(f"{pack.name.partition('.')[0]}.0123456789abcdef.so.1"))
+    assert "another build" in findings(site)
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ({"name": "Demo"}, "has to start with demo"),
+        ({"platform": "linux_x86_64"}, "linux_x86_64 is no manylinux"),
+        ({"version": "1.0+cu12"}, "local version"),
+        ({"fields": "Requires-Dist: numpy >>= 2\n"}, "METADATA is invalid"),
+        ({"fields": "License-Expression: MIT\n"}, "METADATA is invalid"),
+        ({"fields": "Requires-Dist: x @ https://example.com/x.whl\n"}, "by a URL"),
+    ],
+    ids=str,
+)
+def test_the_limit_of_pypi_brings_warnings_of_its_other_rules(given, reason):
+    wheel = release_wheel(**given)
+    assert wheelslim.repair(wheel).warnings == wheelslim.check(wheel).warnings == ()
+    checked = wheelslim.check(wheel, max_size="pypi")
+    host = wheelslim.split([wheel], naming="addons", max_size="pypi").variants[0].report
+    for report in (wheelslim.repair(wheel, max_size="pypi"), host, checked):
+        assert [reason in text for text in report.warnings] == [True]
+    assert checked.ok
+
+
+def test_local_versions_point_to_addons():
+    assert "--naming addons" in " ".join(wheelslim.split(release_wheel(), max_size="pypi").warnings)
+
+
+def test_new_projects_have_a_limit_of_their_own(split, monkeypatch):
+    monkeypatch.setattr(release, "PYPI_LIMIT", 70_000)
+    wheel = release_wheel(
+        {"demo/a.so": release_library(count=5), "demo/data": code("data", 90_000)}
+    )
+    (warning,) = split(wheel, max_size="1MiB", dry_run=True).warnings
+    assert "--device-max-size" in warning
+    report = split(wheel, max_size="1MiB", device_max_size=70_000)
+    assert report.warnings == () and report.variants[0].report.size_after > 70_000
+
+
+def test_storage_and_digests_are_those_of_the_files(split):
+    report = split(wheel := release_wheel())
+    files = [*report.release.device_wheels, report.variants[0].report]
+    assert [f.sha256 for f in files] == [
+        hashlib.sha256(Path(f.output).read_bytes()).hexdigest() for f in files
+    ]
+    assert report.release.unsplit_size == wheel.stat().st_size
+    assert [row.project for row in report.release.storage] == ["demo", *report.release.projects]
+    for row in report.release.storage:
+        size = sum(
+            path.stat().st_size for path in FOLDER.glob(f"{row.project.replace('-', '_')}-*")
+        )
+        assert (row.size, row.releases_that_fit) == (size, 10 * 2**30 // size)
+
+
+def test_a_host_that_is_too_large_names_its_members_and_what_would_be_left(split):
+    wheel = release_wheel({"demo/a.so": fixture("debug.so"), "demo/compiler": code("cc", 200_000)})
+    with pytest.raises(
+        SizeError, match=r"KiB  demo/compiler; --remove leaves .*\n.*a\.so"
+    ) as raised:
+        split(wheel, max_size=100_000)
+    assert "--strip all leaves" in raised.value.message
+    assert split(wheel, max_size=100_000, remove="compiler")
+
+
+def test_a_second_run_never_breaks_the_first(split):
+    split(release_wheel(python="cp311-cp311"))
+    before = snapshot(FOLDER)
+    with pytest.raises(InputError, match=r"cp311.* needs, from an earlier split"):
+        split(release_wheel({"demo/a.so": release_library("other")}, "cp313-cp313"))
+    assert snapshot(FOLDER) == before
+    split(release_wheel(python="cp313-cp313"))
+    assert findings() == ""
+
+
+def test_the_upload_commands_send_every_device_wheel_before_any_host(split):
+    release = split(release_wheel(), release_wheel({"a.py": b""}, platform="any")).release
+    first, second = (
+        sorted(map(str, Path().glob(shlex.split(c)[-1]))) for c in release.upload_commands
+    )
+    assert first == sorted(wheel.output for wheel in release.device_wheels)
+    assert second == sorted(release.upload_order[-2:])
+
+
+def test_a_baseline_shows_new_projects_and_extras_that_are_gone(split):
+    def wheel(version, *targets):
+        return release_wheel({"demo/a.so": release_library(targets=targets)}, version=version)
+
+    old = split(wheel("1.0", "sm_75", "sm_80"), wheel_dir="old").release
+    new = split(wheel("2.0", "sm_86", "sm_90")).release
+    report = wheelslim.check(new.upload_order[-1], baseline="old")
+    assert set(report.new_projects) == set(new.projects) - set(old.projects)
+    assert "the extra sm75 is gone; it served T4" in findings(baseline="old")
+    assert findings("old", baseline="old") == ""
+
+
+def test_a_baseline_shows_an_extra_that_serves_fewer_gpus(split):
+    split(variants={"dc": "A100,H100"}, wheel_dir="old", default_gpus="none")
+    split(variants={"dc": "A100"}, default_gpus="none")
+    assert "the extra dc no longer serves H100" in findings(baseline="old")
+
+
+def test_device_wheels_have_the_licence_files_that_they_declare(split):
+    files = {"demo/a.so": release_library(), "demo-1.0.dist-info/EULA.txt": b"terms"}
+    for wheel in split(
+        release_wheel(files, fields="License-File: EULA.txt\n")
+    ).release.device_wheels:
+        assert b"terms" in members(wheel.output).values()
+
+
+def test_progress_and_warnings_name_the_right_wheel(capsys):
+    release_wheel(python="cp311-cp311")
+    release_wheel(python="cp312-cp312", record=lambda text: text.replace("sha256=", "sha256=x", 1))
+    assert main(["split", "dist", "--naming", "addons"]) == 0
+    err = capsys.readouterr().err
+    assert f"warning: demo-1.0-cp312-cp312-{LINUX}.whl: RECORD" in err and "cp311" not in err
+
+
+def test_diff_reads_device_wheels_with_their_host(split, capsys):
+    split()
+    assert main(["diff", "dist", "wheelhouse", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["unpaired"] == []
+
+
+def test_the_report_of_extras_warns_of_lock_files():
+    note = wheelslim.split([release_wheel()], naming="extras").note
+    assert "lock file" in note and "--naming addons" in note
