@@ -78,12 +78,13 @@ def test_the_commands_of_the_workflow_run(project, monkeypatch):
         "diff",
         "check",
         "split",
+        "check",
         "device",
     ]
     path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
     run(tool("sh"), "-ec", "\n".join(commands), PATH=path)
     assert [wheel.name.partition("-")[0] for wheel in Path("dist").iterdir()] == ["saxpy"]
-    assert len(list(Path("device").iterdir())) == 4
+    assert len(list(Path("device").iterdir())) == 3
 
 
 def test_a_rebuild_with_the_advice_is_as_small_as_foretold(project):

@@ -77,7 +77,8 @@ jobs:
         with:
           name: wheels
           path: wheelhouse
-      - run: wheelslim split wheelhouse/*.whl --naming extras --max-size pypi -w dist
+      - run: wheelslim split wheelhouse/*.whl --naming addons --default-gpus none --max-size pypi -w dist
+      - run: wheelslim check dist --max-size pypi
       - run: mkdir device && mv dist/saxpy_device*.whl device/
       - uses: actions/upload-artifact@v4
         with:
@@ -96,11 +97,12 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: release
-      # A host wheel cannot be installed until the device wheels that it requires are there.
-      - name: Upload the device wheels
+      # A host wheel cannot be installed until the add-ons that it requires are there, and are yours.
+      - name: Upload the add-ons
         uses: pypa/gh-action-pypi-publish@release/v1
         with:
           packages-dir: device/
+          skip-existing: true
       - name: Upload the host wheels
         uses: pypa/gh-action-pypi-publish@release/v1
         with:

@@ -87,3 +87,33 @@ def test_each_install_does_what_the_report_says(tmp_path, workload, monkeypatch,
     result = run("sm80", [whole["sm80"].host, *whole["sm80"].device_wheels])
     print(f"\n{name}[sm80] on 9.0 is {status}: {result.get('failure', 'it ran')[-150:]}")
     assert ("digest" in result) == (status in ("native", "jit")), result
+
+
+@pytest.mark.parametrize("name", ["xgboost", "bitsandbytes", "cupy", "torch"])
+def test_any_set_of_addons_does_what_the_report_says(tmp_path, workload, monkeypatch, name):
+    task, wheel = PACKAGES[name][0], original_wheel(name, tmp_path)
+    report = wheelslim.split(wheel, naming="addons", default_gpus="none")
+    installs = {each.extra: each for each in report.release.installs}
+    assert report.variants[0].report.verified.unjudged == ()
+
+    def with_extras(*chosen):
+        wheels = {wheel for extra in chosen for wheel in installs[extra].device_wheels}
+        return install(name, [installs[None].host, *wheels], tmp_path / "-".join(chosen))
+
+    original = workload("packages", task, install(name, [wheel], tmp_path / "original"))
+    assert "digest" in original, original
+    for chosen in (["all-gpus"], ["sm80", "sm90"], ["sm90"]):
+        site = with_extras(*chosen)
+        for loading in ("LAZY", "EAGER"):
+            monkeypatch.setenv("CUDA_MODULE_LOADING", loading)
+            result = workload("packages", task, site)
+            assert result.get("digest") == original["digest"], (chosen, loading, result)
+            assert any(file.startswith("libpack-") for file in result["loaded"])
+
+    monkeypatch.delenv("CUDA_MODULE_LOADING")
+    (status,) = (change.after.status for change in installs["sm80"].gpus if change.gpu == "9.0")
+    result = workload("packages", task, with_extras("sm80"))
+    print(f"\n{name}[sm80] on 9.0 is {status}: {result.get('failure', 'it ran')[-150:]}")
+    assert ("digest" in result) == (status in ("native", "jit")), result
+    alone = workload("packages", task, install(name, [installs[None].host], tmp_path / "alone"))
+    assert "digest" not in alone, alone
