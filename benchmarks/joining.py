@@ -3,7 +3,6 @@
 The time is that of loading the joiner and its packs in a new process, from the page cache.
 """
 
-import contextlib
 import json
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ from wheelslim.formats import scan
 from wheelslim.formats.detect import open_host
 from wheelslim.formats.joiner.parts import separate
 from wheelslim.formats.joiner.writer import write_joiner
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import stream, total_size, write_file
 
 SONAME, RUNS = "libjoiner.so", 21
@@ -49,8 +48,7 @@ def load(folder: Path) -> list[float]:
 
 
 def main(library: Path, folder: Path) -> None:
-    with contextlib.closing(LiefProcess()) as lief:
-        host = open_host(library, lief)
+    host = open_host(library, read_model)
     targets = sorted({wrapper.target for wrapper in host.wrappers} - {None})
     spans = [scan.parse(host.data.part(target)).span for target in targets]
     started = time.perf_counter()

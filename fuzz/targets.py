@@ -2,15 +2,16 @@
 
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from wheelslim.errors import InputError
+from wheelslim.errors import InputError, MalformedError
 from wheelslim.formats import kernels, scan
 from wheelslim.formats.containers import Encoding, Slice
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.host import Edit
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import read_model
 from wheelslim.formats.pe.library import Pe, is_pe64
 from wheelslim.formats.scan import writer_for
 from wheelslim.gpus.table import NVIDIA
@@ -18,12 +19,13 @@ from wheelslim.gpus.targets import Target
 from wheelslim.options.table import parse_options
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
+from wheelslim.support.processes import CrashError, Processes
 from wheelslim.support.spans import OpenFile, Span, stream
 from wheelslim.verify.judges import pypi
 from wheelslim.verify.same.content import fingerprint
 
 ENCODING = Encoding("lz4", 3, 3, strip_debug=True, only_changed=True)
-_LIEF = LiefProcess()
+_PROCESSES = Processes()
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -52,11 +54,18 @@ def device_elf(data: bytes) -> None:
         assert fingerprint(cubin.strip_debug(data, tables)) == before
 
 
+def _isolated_lief(kind, path):
+    try:
+        return _PROCESSES.call(partial(read_model, kind, path), patience=300)
+    except CrashError as error:
+        raise MalformedError("LIEF crashed on it") from error
+
+
 def host(data: bytes) -> None:
     """ELF and PE libraries, through LIEF's process and our writers."""
     path = Path(_SCRATCH.name, "input")
     path.write_bytes(data)
-    library = (Pe if is_pe64(Span.of_bytes(data)) else Elf)(path, _LIEF)
+    library = (Pe if is_pe64(Span.of_bytes(data)) else Elf)(path, _isolated_lief)
     if not library.why_left_alone:
         used = {region: region.size // 16 * 8 for region in library.device_regions}
         library.write(Edit("all", used=used), path.with_name("output"))

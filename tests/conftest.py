@@ -7,8 +7,8 @@ import pytest
 from support.wheels import assert_record_valid, make_wheel, members
 
 import wheelslim
-from wheelslim.formats.lief_process import LiefProcess
-from wheelslim.inventory import reader
+from wheelslim.support import workers
+from wheelslim.support.processes import Processes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,23 +26,23 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-class _LastingLief(LiefProcess):
+class _LastingProcesses(Processes):
     def close(self):
         pass
 
 
 @pytest.fixture(scope="session")
-def _lasting_lief():
-    lief = _LastingLief()
-    yield lief
-    LiefProcess.close(lief)
+def _lasting_processes():
+    processes = _LastingProcesses()
+    yield processes
+    Processes.close(processes)
 
 
 @pytest.fixture(scope="module")
-def shared_lief(_lasting_lief):
+def shared_lief(_lasting_processes):
     """One LIEF process for all of a module's runs, since each start takes half a second."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "LiefProcess", lambda: _lasting_lief)
+        patch.setattr(workers, "Processes", lambda: _lasting_processes)
         yield
 
 

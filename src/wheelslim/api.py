@@ -19,6 +19,7 @@ from wheelslim.reports.diff import DiffReport
 from wheelslim.reports.repair import RepairReport
 from wheelslim.reports.show import ShowReport
 from wheelslim.reports.split import SplitReport
+from wheelslim.support.workers import Pool
 from wheelslim.support.workspace import Invocation
 
 if TYPE_CHECKING:
@@ -59,9 +60,9 @@ class SlimOptions(TypedDict, total=False):
     jobs: int | None
 
 
-def _run(command: Callable[..., Result], *arguments: object) -> Result:
-    with closing(Invocation()) as invocation:
-        return command(*arguments, invocation)
+def _run(command: Callable[..., Result], *inputs: object, options: Options) -> Result:
+    with closing(Invocation(Pool(options.jobs))) as invocation:
+        return command(*inputs, options, invocation)
 
 
 def _slim_options(command: str, given: Mapping[str, Any]) -> Options:
@@ -78,7 +79,8 @@ def repair(
 
     if in_place and options.get("wheel_dir") is not None:
         raise InputError("in_place and wheel_dir cannot be used together")
-    return _run(repair, Path(wheel), _slim_options("repair", {**options, "in_place": in_place}))
+    parsed = _slim_options("repair", {**options, "in_place": in_place})
+    return _run(repair, Path(wheel), options=parsed)
 
 
 def split(
@@ -109,7 +111,8 @@ def split(
         "extra_prefix": extra_prefix,
         "device_max_size": device_max_size,
     }
-    return _run(split, list(map(Path, wheels)), _slim_options("split", {**options, **named}))
+    parsed = _slim_options("split", {**options, **named})
+    return _run(split, list(map(Path, wheels)), options=parsed)
 
 
 def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:
@@ -117,14 +120,14 @@ def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> Sh
     from wheelslim.commands.show.command import show
 
     options = parse_options({"kernels": kernels, "jobs": jobs})
-    return _run(show, Path(path), options)
+    return _run(show, Path(path), options=options)
 
 
 def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:
     """Compare two wheels or libraries."""
     from wheelslim.commands.diff import diff
 
-    return _run(diff, Path(old), Path(new), parse_options({"jobs": jobs}))
+    return _run(diff, Path(old), Path(new), options=parse_options({"jobs": jobs}))
 
 
 def check(
@@ -143,4 +146,4 @@ def check(
 
     given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
     compared = {"against": against, "baseline": baseline, "max_growth": max_growth}
-    return _run(check, Path(path), parse_options({**given, **compared, "jobs": jobs}))
+    return _run(check, Path(path), options=parse_options({**given, **compared, "jobs": jobs}))

@@ -17,8 +17,8 @@ from support.wheels import DEMO_WHEEL, assert_record_valid, make_wheel, members
 
 import wheelslim
 from wheelslim.cli.main import main
-from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.packages.wheel import deflater
+from wheelslim.support import processes
 from wheelslim.support.scratch import Scratch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -44,7 +44,7 @@ def hold(reached, done, total):
             pass
 
 start = workers.Workers.__init__
-workers.Workers.__init__ = lambda self, jobs, progress: start(self, jobs, hold)
+workers.Workers.__init__ = lambda self, pool, progress: start(self, pool, hold)
 cli.run()
 """
 # A bare fatbin passes through every stage without the wait for LIEF.
@@ -269,18 +269,18 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
     """The signal reaches LIEF's process while it loads, or before it gets the first library."""
     hit = []
 
-    def model(self, kind, path, real=LiefProcess.model):
+    def ask(self, request, patience, real=processes._Process.ask):
         if not hit:
             if ready:
-                real(self, kind, path)
-            hit.append(self._start())
-            psutil.Process(hit[0].pid).rlimit(psutil.RLIMIT_CORE, (0, 0))
-            hit[0].send_signal(getattr(signal, name))
-            hit[0].wait()
-        return real(self, kind, path)
+                real(self, request, patience)
+            hit.append(self)
+            psutil.Process(self.pid).rlimit(psutil.RLIMIT_CORE, (0, 0))
+            self.send_signal(getattr(signal, name))
+            self.wait()
+        return real(self, request, patience)
 
     scene.use(DEMO_WHEEL)
-    monkeypatch.setattr(LiefProcess, "model", model)
+    monkeypatch.setattr(processes._Process, "ask", ask)
     return wheelslim.repair(scene.wheel, in_place=True, jobs=1)
 
 
@@ -290,7 +290,7 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits another
 @needs_linux
 @pytest.mark.parametrize(("name", "ready"), [("SIGKILL", 0), ("SIGKILL", 1), ("SIGSEGV", 0)])
 def test_a_dead_worker_is_the_machines_fault(scene, monkeypatch, name, ready):
-    with pytest.raises(wheelslim.MachineError, match="worker that runs LIEF died"):
+    with pytest.raises(wheelslim.MachineError, match="a worker process died"):
         repair_with_worker_hit(scene, monkeypatch, name, ready)
     scene.assert_nothing_left()
 

@@ -1,8 +1,7 @@
 import pytest
-from support.hosts import host_opener
+from support import hosts
 
 
 @pytest.fixture(scope="module")
 def host_of():
-    with host_opener() as opener:
-        yield opener
+    return hosts.host_of

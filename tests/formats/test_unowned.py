@@ -11,7 +11,7 @@ from support.synthetic import fatbin_of, patched
 from support.wheels import fixture
 
 from wheelslim.formats.detect import open_host
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import read_model
 
 PAYLOAD = b"found by its offset in the file"
 LIBRARY = make_library([fatbin_of("sm_80", "sm_90", size=20_000)], debug_size=5000)
@@ -87,16 +87,12 @@ def test_a_kpack_library_is_sound_and_is_stripped(slim, kind):
         "malformed" in text or "byte for byte" in text for text in result.report.warnings
     )
     assert ".debug_info" not in sections(result.after["a.so"])
-    lief = LiefProcess()
-    host = open_host(result.extract("a.so"), lief)
-    lief.close()
+    host = open_host(result.extract("a.so"), read_model)
     assert (host.external_code, list(host.wrappers)) == ("its AMD code is in .kpack files", [])
 
 
 @pytest.mark.parametrize("name", ["host.so", "host32.so", "windows_loader.exe"])
 def test_lief_is_not_asked_about_a_file_without_device_code(tmp_path, name):
-    closed = LiefProcess()
-    closed.close()
     (tmp_path / name).write_bytes(fixture(name))
-    host = open_host(tmp_path / name, closed)
+    host = open_host(tmp_path / name, lambda *_: pytest.fail("LIEF was asked"))
     assert (host.why_left_alone, bool(host.strippable("debug"))) == ("", name.endswith(".so"))

@@ -10,7 +10,7 @@ import pytest
 from support.fatbins import SIGNATURE, make_fatbin, slices
 from wheelslim import VerificationError
 from wheelslim.support.spans import write_file
-from wheelslim.support.workers import Workers
+from wheelslim.support.workers import Pool, Workers
 from wheelslim.verify.libraries import LibraryVerifier
 from wheelslim.verify.request import Architecture, LibraryEdit, LibraryRequest
 
@@ -20,7 +20,7 @@ def verify(old: bytes, new: bytes, platform="linux_x86_64", elsewhere=None, **re
     folder = Path(tempfile.mkdtemp(dir="."))
     spans = write_file(folder / "old", [old]), write_file(folder / "new", [new])
     edit = LibraryEdit("a.so", *spans, LibraryRequest(**request), platform, elsewhere or {})
-    (proof,) = LibraryVerifier(Workers(2)).verify([edit])
+    (proof,) = LibraryVerifier(Workers(Pool(2))).verify([edit])
     return proof
 
 

@@ -1,6 +1,5 @@
 """Open libraries as the planner does, and have them linted."""
 
-import contextlib
 import re
 import subprocess
 import tempfile
@@ -8,20 +7,14 @@ from pathlib import Path
 
 from support.programs import tool
 from wheelslim.formats.detect import open_host
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import read_model
 
 
-@contextlib.contextmanager
-def host_opener():
-    """Gives a function from a library's bytes to its `Host`. Files go in the current folder."""
-    with contextlib.closing(LiefProcess()) as lief:
-
-        def open_bytes(data):
-            path = Path(tempfile.mkdtemp(dir=Path.cwd()), "library")
-            path.write_bytes(data)
-            return open_host(path, lief)
-
-        yield open_bytes
+def host_of(data):
+    """The `Host` of a library's bytes. Its file goes in the current folder."""
+    path = Path(tempfile.mkdtemp(dir=Path.cwd()), "library")
+    path.write_bytes(data)
+    return open_host(path, read_model)
 
 
 def pinned_wrappers(host) -> list[int]:

@@ -13,5 +13,5 @@ def verify_wheel(old, new, claims=None, unpacked=None, name=None, **options):
     submission = Submission(
         Input(old, old, (), Span.of_file(old), unpacked or {}), claims or Claims(), [file]
     )
-    with open_workspace(Invocation(), jobs=4) as workspace:
+    with open_workspace(Invocation()) as workspace:
         return Verifier(parse_options(options)).verify([submission], workspace).proofs[0]

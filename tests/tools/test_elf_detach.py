@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import hosts
 from support.detached import SONAME, detach, plan
-from support.hosts import host_opener, lint
+from support.hosts import lint
 from support.loader import registered_targets
 from support.programs import run, tool
 from support.synthetic import fatbin_of
@@ -61,8 +62,7 @@ LINKS = [
 
 @pytest.fixture(scope="module")
 def host_of():
-    with host_opener() as opener:
-        yield opener
+    return hosts.host_of
 
 
 def build(compiler, *options):

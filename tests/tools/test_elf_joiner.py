@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support.hosts import host_opener, lint
+from support.hosts import host_of, lint
 from support.images import read_elf
 from support.joined import ADVICE, HOST, JOINER, Installation, joiner_files, narrowed
 from support.programs import run, tool
@@ -90,14 +90,13 @@ class System:
 @pytest.fixture(scope="module")
 def system_of(tmp_path_factory):
     built = {}
-    with host_opener() as host_of:
 
-        def get(name) -> System:
-            if name not in built:
-                built[name] = System(host_of, tmp_path_factory.mktemp(name), *SYSTEMS[name])
-            return built[name]
+    def get(name) -> System:
+        if name not in built:
+            built[name] = System(host_of, tmp_path_factory.mktemp(name), *SYSTEMS[name])
+        return built[name]
 
-        yield get
+    return get
 
 
 def holding(*places) -> bytes:

@@ -1,6 +1,5 @@
 """The verifier accepts a joiner only if it is the committed build, and its packs are sound."""
 
-import contextlib
 import struct
 
 import pytest
@@ -12,7 +11,7 @@ from support.wheels import FIXTURES
 from wheelslim import VerificationError
 from wheelslim.formats.detect import open_host
 from wheelslim.formats.joiner import pack, writer
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import Span
 from wheelslim.verify.host_wheels import _imported_containers
 from wheelslim.verify.judges.joiner import run_joiner
@@ -22,9 +21,8 @@ from wheelslim.verify.read.library import read_image
 
 @pytest.fixture(scope="module")
 def hosts():
-    with contextlib.closing(LiefProcess()) as lief:
-        names = ("plain", "aarch64", "musl", "hip")
-        yield {name: open_host(FIXTURES / f"{name}.so", lief) for name in names}
+    names = ("plain", "aarch64", "musl", "hip")
+    return {name: open_host(FIXTURES / f"{name}.so", read_model) for name in names}
 
 
 def imported(host, installation):

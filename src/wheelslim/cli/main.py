@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,9 +18,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from wheelslim.cli.arguments import parse_arguments
-from wheelslim.cli.commands import COMMANDS, Call
-from wheelslim.cli.config import load_config
+from wheelslim.cli.commands import COMMANDS, Call, Result
+from wheelslim.cli.config import Config, load_config
 from wheelslim.cli.inputs import expand, pair, unclaimed
+from wheelslim.cli.overlap import Work, overlapped
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for
@@ -27,6 +29,7 @@ from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
 from wheelslim.packages.wheel.pairing import wheels_in
 from wheelslim.reports.base import SCHEMA_VERSION
+from wheelslim.support.workers import Pool, Progress
 from wheelslim.support.workspace import Invocation
 
 _WRITERS = ("repair", "split")
@@ -53,29 +56,38 @@ class _Run:
         config.options(flags)  # a bad flag is reported once, not for each wheel
         if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)
-        paths = self._inputs(flags)
+        self._run_all(self._inputs(flags), config, flags)
+        self._name_unpaired()
+
+    def _run_all(self, paths: Sequence[Path], config: Config, flags: Mapping[str, Any]) -> None:
+        options, writes = config.options(flags), flags["command"] in _WRITERS
         with ExitStack() as stack:
             # The wheels of a release often hold the same device code, which is encoded once.
-            cache = None
-            if flags["command"] in _WRITERS and len(paths) > 1:
+            is_release = flags["command"] == "split" and options.split.takes_a_release
+            inputs, cache = [paths] if is_release else [[path] for path in paths], None
+            if writes and len(inputs) > 1:
                 cache = Path(stack.enter_context(TemporaryDirectory(prefix="wheelslim-")))
-            invocation = stack.enter_context(closing(Invocation(inputs=paths)))
-            if flags["command"] == "split" and config.options(flags).split.takes_a_release:
-                self._one(paths, config.options(flags), invocation)
-                return
-            names: set[str] = set()
-            for path in paths:
+            invocation = stack.enter_context(closing(Invocation(Pool(options.jobs), inputs=paths)))
+
+            first_named = {path.name: path for path in reversed(paths)}
+
+            def work(own: Sequence[Path], progress: Progress | None) -> Result:
+                chosen = options if is_release else config.options(flags, own[0])
+                in_place = chosen.output.in_place and flags["command"] == "repair"
+                if writes and not in_place and first_named[own[0].name] != own[0]:
+                    raise InputError("another input has the same file name", wheel=str(own[0]))
+                chosen = replace(chosen, cache_dir=chosen.cache_dir or cache)
+                return self._run(own, chosen, replace(invocation, progress=progress))
+
+            works: list[Work[Result]] = [partial(work, own) for own in inputs]
+            # Splits and installed files take locks, so they could only wait for one another.
+            if flags["command"] != "split" and paths[1:] and all(p.suffix == ".whl" for p in paths):
+                works = stack.enter_context(overlapped(works, invocation.pool))
+            for own, each in zip(inputs, works, strict=True):
                 try:
-                    options = config.options(flags, path)
-                    in_place = options.output.in_place and flags["command"] == "repair"
-                    if flags["command"] in _WRITERS and not in_place and path.name in names:
-                        raise InputError("another input has the same file name", wheel=str(path))
-                    names.add(path.name)
-                    options = replace(options, cache_dir=options.cache_dir or cache)
-                    self._one([path], options, invocation)
+                    self._report(own, each)
                 except WheelslimError as error:
                     self.fail(error)
-        self._name_unpaired()
 
     def _inputs(self, flags: Mapping[str, Any]) -> list[Path]:
         if flags["command"] == "diff":
@@ -101,21 +113,23 @@ class _Run:
                 warning = f"wheelslim: warning: {wheel} has no partner, and was not compared"
                 emit([warning], sys.stderr)
 
-    def _one(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> None:
-        path = paths[0]
-        settings, command = self.settings, self.settings["command"]
-        quiet = settings.get("quiet", False)
-        talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
+    def _run(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> Result:
+        path, settings = paths[0], self.settings
         old = self.partners.get(path, path)
         given = [Path(settings[side]) for side in ("old", "new") if side in settings]
         was_paired = given != [old, path]
         in_release = any(Path(word) == path.parent for word in settings.get("wheels", ()))
-        name = f"{len(paths)} files, in {path.parent}" if paths[1:] else str(path)
+        call = Call(paths, options, invocation, self.peers, in_release, old, was_paired)
+        return COMMANDS[settings["command"]](call)
+
+    def _report(self, paths: Sequence[Path], work: Work[Result]) -> None:
+        settings, command = self.settings, self.settings["command"]
+        quiet = settings.get("quiet", False)
+        talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
+        name = f"{len(paths)} files, in {paths[0].parent}" if paths[1:] else str(paths[0])
         try:
             with progress_for(name, talkative) as progress:
-                invocation = replace(invocation, progress=progress)
-                call = Call(paths, options, invocation, self.peers, in_release, old, was_paired)
-                result = COMMANDS[command](call)
+                result = work(progress)
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:

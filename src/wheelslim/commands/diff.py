@@ -37,7 +37,7 @@ class _Side(NamedTuple):
 
 def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> DiffReport:
     """List what grew or shrank, and the GPUs that are served differently."""
-    with concerning(new), open_workspace(invocation, options.jobs) as workspace:
+    with concerning(new), open_workspace(invocation) as workspace:
         before, after = _measure(old, workspace), _measure(new, workspace)
     gpus = sorted({*before.coverage.gpus, *after.coverage.gpus})
     return DiffReport(

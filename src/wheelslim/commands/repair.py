@@ -27,7 +27,7 @@ from wheelslim.verify.request import Claims
 
 def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
     """Slim whatever lies at `path`, verify it and publish it."""
-    with concerning(path), open_workspace(invocation, options.jobs, options.cache_dir) as workspace:
+    with concerning(path), open_workspace(invocation, options.cache_dir) as workspace:
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
         job = _Repair(destination, options)

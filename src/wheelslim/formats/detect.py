@@ -12,7 +12,7 @@ from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import EM_AMDGPU, EM_CUDA
 from wheelslim.formats.elf.unlinked import THIN_ARCHIVE, Unlinked
 from wheelslim.formats.host import Bare, Host
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import ModelReader
 from wheelslim.formats.pe.library import RELOCATABLE_SECTION as PE_RELOCATABLE
 from wheelslim.formats.pe.library import Pe, is_pe64
 from wheelslim.support.spans import Span
@@ -64,7 +64,7 @@ def why_left_alone(name: str, head: bytes) -> str:
     return ""
 
 
-def open_host(path: Path, lief: LiefProcess) -> Host | None:
+def open_host(path: Path, lief: ModelReader) -> Host | None:
     """Open a file by its content. None if it is of no kind that is edited."""
     data = Span.of_file(path)
     if why_left_alone("", data.peek(0, 20)) in UNLINKED:

@@ -6,16 +6,15 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from wheelslim.errors import InputError, MalformedError, in_wheel
 from wheelslim.formats import bare_code, detect
 from wheelslim.formats.host import Host
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import Model, ModelReader, read_model
 from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
@@ -33,6 +32,7 @@ from wheelslim.inventory.unmanaged import (
 )
 from wheelslim.options.model import Slimming
 from wheelslim.packages.base import Source
+from wheelslim.support.processes import CrashError
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
@@ -63,6 +63,7 @@ def read_inventory(
     Objects and archives among other files count as libraries only where `slimming` narrows them.
     """
     workers = workspace.workers
+    workers.expect(source.installed_size)
     with in_wheel(source.path):
         read = partial(_read_member, source=source, scratch=workspace.scratch, slimming=slimming)
         # Streaming holds little. The size still counts, so that large members start first.
@@ -96,13 +97,12 @@ def read_inventory(
 def _open_libraries(
     source: Source, members: dict[str, _Member], workers: Workers
 ) -> tuple[Library, ...]:
-    with closing(LiefProcess()) as lief:
-        opened = workers.map(
-            "scan",
-            lambda copies: _open_library(*copies, source.platform, lief),
-            list(_distinct_libraries(source, members)),
-            lambda copies: source.files[copies.names[0]].size,
-        )
+    opened = workers.map(
+        "scan",
+        partial(_open_guarded, platform=source.platform, workers=workers),
+        list(_distinct_libraries(source, members)),
+        lambda copies: source.files[copies.names[0]].size,
+    )
     # An archive that cannot be edited stays the file that it is in any other run.
     libraries = tuple(
         _with_absent_code(library, source)
@@ -127,7 +127,7 @@ def _compare_cubins(libraries: Sequence[Library], workers: Workers) -> None:
         for slice_ in possible_twins([located.container])
     ]
     memory = {batch.slices[0]: batch.memory() for batch in batches}
-    identities = workers.map("twins", identify, list(memory), memory.__getitem__)
+    identities = workers.map("twins", identify, list(memory), memory.__getitem__, plain=True)
     for batch, identity in zip(batches, identities, strict=True):
         batch.library.kernels.twins[batch.slices[0]] = identity
 
@@ -202,8 +202,23 @@ def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator
         yield _Copies(tuple(copies), copies[first])
 
 
+def _open_guarded(copies: _Copies, platform: str | None, workers: Workers) -> Library | None:
+    """LIEF never runs in this process. A library that crashes it is malformed."""
+
+    def isolated_lief(kind: Literal["elf", "pe"], path: Path) -> Model:
+        return workers.isolated(partial(read_model, kind, path))
+
+    try:
+        if workers.uses_processes:
+            return workers.isolated(partial(_open_library, *copies, platform, read_model))
+        return _open_library(*copies, platform, isolated_lief)
+    except CrashError:
+        reason = LeftAlone(Cause.MALFORMED, "LIEF crashed on it")
+        return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
+
+
 def _open_library(
-    names: tuple[str, ...], path: Path, platform: str | None, lief: LiefProcess
+    names: tuple[str, ...], path: Path, platform: str | None, lief: ModelReader
 ) -> Library | None:
     """None if the file only starts like a library."""
     data = Span.of_file(path)

@@ -127,7 +127,7 @@ SECTIONS = (
         Option("json", SWITCH, "write one JSON document to standard output"),
         Option("quiet", SWITCH, "print only warnings and errors", ("-q", "--quiet")),
         Option("verbose", SWITCH, "print every row", ("-v", "--verbose")),
-        Option("jobs", Kind(values.count, "N"), "threads (default: all cores)", ("-j", "--jobs")),
+        Option("jobs", Kind(values.count, "N"), "workers (default: all cores)", ("-j", "--jobs")),
     )),
 )  # fmt: skip
 _BY_KEY = {option.key: option for section in SECTIONS for option in section.options}

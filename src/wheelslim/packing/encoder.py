@@ -11,7 +11,14 @@ from typing import NamedTuple, get_args
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.codecs import Codec
-from wheelslim.formats.containers import Container, Encoded, Encoding, Slice, working_memory
+from wheelslim.formats.containers import (
+    Container,
+    ContainerWriter,
+    Encoded,
+    Encoding,
+    Slice,
+    working_memory,
+)
 from wheelslim.formats.scan import writer_for
 from wheelslim.options.model import LEVELS, Effort
 from wheelslim.plan.model import LibraryPlan, SlicePlan
@@ -35,14 +42,14 @@ class _Task(NamedTuple):
         level = self.encoding.zstd_level if self.encoding else 0
         return working_memory(self.container, self.batch, level)
 
-    def digest(self) -> bytes | None:
-        """Equal for tasks that have the same result. None for one that is too quick to share."""
+    def identity(self) -> Span | None:
+        """Equal bytes for tasks with the same result. None for one that is too quick to share."""
         origin = writer_for(self.container).origin(self.batch)
         if not (origin and self.encoding):
             return None
         entries = self.container.slices if self.container.codec != "raw" else ()
         settings = repr((self.encoding, [entry in self.batch for entry in entries]))
-        return joined([settings.encode(), origin]).digest()
+        return joined([settings.encode(), origin])
 
 
 def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
@@ -79,30 +86,39 @@ class Encoder:
         return dict(encoded), errors
 
     def _run(self, tasks: Sequence[_Task]) -> None:
-        digests = self._workers.map("encode", _Task.digest, tasks, lambda task: 0)
-        jobs = list(map(_Job, tasks, digests))
-        self._do({job.digest or job.task: job for job in reversed(jobs)}.values())
+        identities = {task: identity for task in tasks if (identity := task.identity())}
+        found = self._workers.map("encode", Span.digest, [*identities.values()], len, plain=True)
+        digests = dict(zip(identities, found, strict=True))
+        self._do({digests.get(task, task): task for task in reversed(tasks)}.values(), digests)
         # An error names an offset, so each copy of a malformed slice needs its own.
-        self._do([job for job in jobs if job.task not in self._done])
-        self._done |= {t: self._by_digest[d] for t, d in jobs if d and d in self._by_digest}
+        self._do([task for task in tasks if task not in self._done], digests)
+        self._done |= {t: self._by_digest[d] for t, d in digests.items() if d in self._by_digest}
 
-    def _do(self, jobs: Iterable[_Job]) -> None:
-        todo = [job for job in jobs if job.digest not in self._by_digest]
-        results = self._workers.map("encode", self._encode, todo, lambda job: job.task.memory())
-        for (task, digest), result in zip(todo, results, strict=True):
+    def _do(self, tasks: Iterable[_Task], digests: Mapping[_Task, bytes]) -> None:
+        todo = [task for task in tasks if digests.get(task) not in self._by_digest]
+        jobs = [
+            _Job(writer_for(t.container), t.batch, t.encoding, digests.get(t), t.memory())
+            for t in todo
+        ]
+        results = self._workers.map("encode", self._encode, jobs, lambda j: j.memory, plain=True)
+        for task, result in zip(todo, results, strict=True):
             self._done[task] = result
-            if digest and isinstance(result, Encoded):
-                self._by_digest[digest] = result
+            if task in digests and isinstance(result, Encoded):
+                self._by_digest[digests[task]] = result
 
 
 class _Job(NamedTuple):
-    task: _Task
+    """A task as a worker gets it: without the rest of a fatbin, which it would only slow down."""
+
+    writer: ContainerWriter
+    batch: tuple[Slice, ...]
+    encoding: Encoding | None
     digest: bytes | None
+    memory: int
 
 
 def _encode(job: _Job, scratch: Scratch, cache: Cache | None) -> Encoded | MalformedError:
-    (container, batch, encoding), digest = job
-    writer = writer_for(container)
+    writer, batch, encoding, digest, _ = job
     origin = writer.origin(batch)
     entry = cache.get(digest, scratch) if cache and digest else None
     if entry and origin and (known := _from_entry(entry, origin)):

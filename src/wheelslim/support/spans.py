@@ -100,6 +100,9 @@ class Span:
     def __len__(self) -> int:
         return self.size
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Span, (self.source, self.offset, self.size)  # much quicker than a dataclass's own
+
     def part(self, start: int, size: int | None = None) -> Span:
         size = self.size - start if size is None else size
         if start < 0 or size < 0 or start + size > self.size:

@@ -1,33 +1,133 @@
-"""Run tasks in parallel, within a memory budget."""
+"""Run tasks in parallel: so many at once, within a memory budget."""
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from wheelslim.errors import MachineError
+from wheelslim.support.machine import available_memory, usable_cores
+from wheelslim.support.processes import Processes
+from wheelslim.support.sizes import MIB
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 Progress = Callable[[str, int, int], None]
-# Running tasks together hold at most this much. A heavier task runs alone.
-MEMORY_BUDGET = 700 * 2**20
-_TICK = 0.1  # seconds between reports of progress
+
+MEMORY_PER_JOB = 350 * MIB
+SMALLEST_FOR_PROCESSES = 48 * MIB  # of an input. With less, starting them costs more than it gains
+_MEMORY_PER_PROCESS = 150 * MIB  # with LIEF and numpy imported
+_SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
+_PATIENCE = 300  # seconds, after which an isolated task is taken to hang
+TICK = 0.1  # seconds between reports of progress
 
 
-def available_cores() -> int:
-    """The cores that this process may run on."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+class Pool:
+    """The threads and processes of one command, which all its inputs share."""
+
+    def __init__(self, jobs: int | None = None) -> None:
+        half = available_memory() // 2
+        self.jobs = max(1, min(jobs or usable_cores(), half // _MEMORY_PER_PROCESS))
+        # Running tasks together hold at most this much. A heavier task runs alone.
+        self.budget = min(half, self.jobs * MEMORY_PER_JOB)
+        self.processes = Processes()
+        self.only_process = threading.Lock()  # held by whichever small input needs a process
+        self.is_closed = False
+        self.ranks = count()
+        self._batches: list[_Batch[Any, Any]] = []
+        self._threads = self._memory = 0
+        self._changed = threading.Condition()
+
+    def add(self, batch: _Batch[Any, Any]) -> None:
+        """Start on a batch, as soon as those of earlier inputs leave room."""
+        with self._changed:
+            self._batches = sorted([*self._batches, batch], key=lambda each: each.rank)
+            for _ in range(min(len(batch.waiting), self.jobs - self._threads)):
+                self._threads += 1
+                # Daemon threads, so that Ctrl-C need not wait for a long call into a codec.
+                threading.Thread(target=self._work, daemon=True).start()
+            self._changed.notify_all()
+
+    def remove(self, batch: _Batch[Any, Any]) -> None:
+        """Start no more of a batch's tasks."""
+        with self._changed:
+            self._batches.remove(batch)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """End the processes, and make whoever waits for a batch give up."""
+        self.is_closed = True
+        self.processes.close()
+
+    def _work(self) -> None:
+        while taken := self._take():
+            batch, share = taken
+            batch.run(share)
+            with self._changed:
+                self._memory -= share.memory
+                batch.unfinished -= 1
+                if batch.errors:
+                    batch.unfinished -= len(batch.waiting)
+                    batch.waiting.clear()
+                if not batch.unfinished:
+                    batch.ended.set()
+                self._changed.notify_all()
+
+    def _take(self) -> tuple[_Batch[Any, Any], _Share] | None:
+        """The first batch's heaviest share if it fits the budget, or else its lightest."""
+        with self._changed:
+            while batch := next((batch for batch in self._batches if batch.waiting), None):
+                for end, pop in ((0, batch.waiting.popleft), (-1, batch.waiting.pop)):
+                    if not self._memory or self._memory + batch.waiting[end].memory <= self.budget:
+                        self._memory += batch.waiting[end].memory
+                        return batch, pop()
+                self._changed.wait()
+            self._threads -= 1
+            return None
 
 
 class Workers:
-    """Runs batches of tasks on threads. The codecs release the GIL."""
+    """One input's use of the pool.
 
-    def __init__(self, jobs: int | None = None, progress: Progress | None = None) -> None:
-        self.jobs = jobs or available_cores()
-        self.progress: Progress = progress or (lambda stage, done, total: None)
+    A plain task is a top-level function whose arguments and result can be pickled. It runs in a
+    process if the input is large. Any other runs on a thread, which suits those that spend their
+    time in codecs and hashes, since these release the GIL.
+    """
+
+    def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
+        self.pool, self._progress, self._rank = pool, progress, next(pool.ranks)
+        self.uses_processes = False
+
+    def expect(self, size: int) -> None:
+        """Get ready for an input that unpacks to so many bytes."""
+        if size >= SMALLEST_FOR_PROCESSES:
+            self.uses_processes = True
+            self.pool.processes.start(self.pool.jobs, "wheelslim.pipeline")
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        """Report progress. This is also where an input learns that the command has ended."""
+        if self.pool.is_closed:
+            raise MachineError("the run was stopped")
+        if self._progress:
+            self._progress(stage, done, total)
+
+    def call(
+        self, task: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Run one plain task, as a step of a task of `map`."""
+        bound = partial(task, *args, **kwargs)
+        return self.pool.processes.call(bound) if self.uses_processes else bound()
+
+    def isolated(self, task: Callable[[], Result]) -> Result:
+        """As `call`, but always in a process. Raises `CrashError` if the task brings that down."""
+        with nullcontext() if self.uses_processes else self.pool.only_process:
+            return self.pool.processes.call(task, _PATIENCE)
 
     def map(
         self,
@@ -35,66 +135,69 @@ class Workers:
         task: Callable[[Item], Result],
         items: Sequence[Item],
         memory: Callable[[Item], int],
+        plain: bool = False,
     ) -> list[Result]:
         """Run `task` on each item, heaviest first. Results keep the items' order."""
         if not items:
             return []
-        batch = _Batch(task, items, [memory(item) for item in items])
-        # Daemon threads, so that Ctrl-C need not wait for a long call into a codec.
-        count = min(self.jobs, len(items))
-        threads = [threading.Thread(target=batch.work, daemon=True) for _ in range(count)]
+        each: Callable[[list[Item]], list[Result]] = partial(_each, task)
+        run = (lambda share: self.call(each, share)) if plain else each
+        shares = deque(_shares([memory(item) for item in items], self.pool.jobs))
+        batch: _Batch[Item, Result] = _Batch(self._rank, run, items, shares)
+        self.progress(stage, 0, len(items))
+        self.pool.add(batch)
         try:
-            self.progress(stage, 0, len(items))
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                while thread.is_alive():
-                    thread.join(_TICK)
-                    self.progress(stage, len(batch.results), len(items))
+            while not batch.ended.wait(TICK):
+                self.progress(stage, len(batch.results), len(items))
         finally:
-            batch.cancel()
+            self.pool.remove(batch)
         if batch.errors:
             raise batch.errors[min(batch.errors)]
+        self.progress(stage, len(items), len(items))
         return [batch.results[index] for index in range(len(items))]
+
+
+class _Share(NamedTuple):
+    """The items that a worker takes at once, by index."""
+
+    indices: list[int]
+    memory: int
+
+
+def _shares(weights: Sequence[int], jobs: int) -> Iterator[_Share]:
+    """Heavy items go singly. Light ones go together, or handing them over would cost too much."""
+    most = (sum(weights) + len(weights)) / (jobs * _SHARES_PER_JOB)
+    order, start = sorted(range(len(weights)), key=lambda index: -weights[index]), 0
+    while start < len(order):
+        weight = weights[order[start]]
+        size = max(1, min(_LARGEST_SHARE, int(most / (weight + 1))))
+        yield _Share(order[start : start + size], weight)
+        start += size
+
+
+def _each(task: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    return list(map(task, items))
 
 
 class _Batch(Generic[Item, Result]):
     """The tasks of one call of `Workers.map`."""
 
     def __init__(
-        self, task: Callable[[Item], Result], items: Sequence[Item], weights: list[int]
+        self,
+        rank: int,
+        run: Callable[[list[Item]], list[Result]],
+        items: Sequence[Item],
+        shares: deque[_Share],
     ) -> None:
-        self.task, self.items, self.weights = task, items, weights
-        self.waiting = deque(sorted(range(len(items)), key=lambda index: -weights[index]))
+        self.rank, self._run, self._items = rank, run, items
+        self.waiting, self.unfinished = shares, len(shares)
         self.results: dict[int, Result] = {}
         self.errors: dict[int, BaseException] = {}
-        self.memory = 0
-        self.changed = threading.Condition()
+        self.ended = threading.Event()
 
-    def cancel(self) -> None:
-        with self.changed:
-            self.waiting.clear()
-            self.changed.notify_all()
-
-    def work(self) -> None:
-        while (index := self._take()) is not None:
-            try:
-                self.results[index] = self.task(self.items[index])
-            except BaseException as error:
-                self.errors[index] = error
-                self.cancel()
-            with self.changed:
-                self.memory -= self.weights[index]
-                self.changed.notify_all()
-
-    def _take(self) -> int | None:
-        """The heaviest task if it fits the budget, or else the lightest."""
-        with self.changed:
-            while self.waiting:
-                for end, pop in ((0, self.waiting.popleft), (-1, self.waiting.pop)):
-                    weight = self.weights[self.waiting[end]]
-                    if not self.memory or self.memory + weight <= MEMORY_BUDGET:
-                        self.memory += weight
-                        return pop()
-                self.changed.wait()
-            return None
+    def run(self, share: _Share) -> None:
+        try:
+            results = self._run([self._items[index] for index in share.indices])
+            self.results.update(zip(share.indices, results, strict=True))
+        except BaseException as error:
+            self.errors[share.indices[0]] = error

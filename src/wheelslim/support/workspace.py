@@ -9,13 +9,14 @@ from pathlib import Path
 
 from wheelslim.support.cache import Cache, trimmed_afterwards
 from wheelslim.support.scratch import Scratch, open_scratch
-from wheelslim.support.workers import Progress, Workers
+from wheelslim.support.workers import Pool, Progress, Workers
 
 
 @dataclass(frozen=True)
 class Invocation:
     """What the inputs of one command line share. Close it after the last."""
 
+    pool: Pool = field(default_factory=Pool)
     progress: Progress | None = None
     inputs: Sequence[Path] = ()
     # By an old file's inode and state: what replaced it. Its other hard links follow.
@@ -30,7 +31,8 @@ class Invocation:
         return self._caches[folder]
 
     def close(self) -> None:
-        """Trim the caches."""
+        """End the workers, and trim the caches."""
+        self.pool.close()
         self._cleanup.close()
 
 
@@ -53,11 +55,9 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(
-    invocation: Invocation, jobs: int | None = None, cache_dir: Path | None = None
-) -> Iterator[Workspace]:
+def open_workspace(invocation: Invocation, cache_dir: Path | None = None) -> Iterator[Workspace]:
     """A workspace that is cleared afterwards, whatever happens."""
-    workers = Workers(jobs, invocation.progress)
+    workers = Workers(invocation.pool, invocation.progress)
     cache = invocation.cache(cache_dir) if cache_dir else None
     with ExitStack() as locks, open_scratch() as scratch, ExitStack() as open_inputs:
         yield Workspace(invocation, workers, scratch, cache, open_inputs, locks)

@@ -44,7 +44,7 @@ def check(
     if demands.max_growth and not demands.baseline:
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
     original, earlier = _partner(path, demands.against), _partner(path, demands.baseline)
-    with concerning(path), open_workspace(invocation, options.jobs) as workspace:
+    with concerning(path), open_workspace(invocation) as workspace:
         decoded = _decode(path, workspace, identify=bool(original))
         inventory, source = decoded.inventory, decoded.inventory.source
         findings = list(_own_findings(decoded, demands))

@@ -40,7 +40,7 @@ def show(
 ) -> ShowReport:
     """Explain an input. With --kernels, advice is left out unless a page needs it: it is slow."""
     advises = for_page or not options.kernels
-    with concerning(path), open_workspace(invocation, options.jobs) as workspace:
+    with concerning(path), open_workspace(invocation) as workspace:
         inventory = inspect_input(path, workspace, to_edit=advises)
         advises &= not inventory.is_split  # it is the original that could be made smaller
         slimming = Slimming() if advises else None

@@ -29,7 +29,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
     wheels = _wheels_among(given, options)
     with (
         concerning(wheels[0].parent if wheels[1:] else wheels[0]),
-        open_workspace(invocation, options.jobs, options.cache_dir) as workspace,
+        open_workspace(invocation, options.cache_dir) as workspace,
     ):
         slimming, groups = options.slimming.with_native_gpus(), options.split.with_native_gpus()
         options, sources = replace(options, slimming=slimming, split=groups), []

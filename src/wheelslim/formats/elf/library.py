@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf import sections as elf_sections
@@ -39,7 +38,7 @@ from wheelslim.formats.host import (
     Strip,
     moved_wrappers,
 )
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import Model, ModelReader
 from wheelslim.support.spans import Piece, Span
 
 _LARGEST_PAGE = 2**16
@@ -50,7 +49,7 @@ _SMALLEST_SECTION = 8
 class Elf(Host):
     """An ELF file. LIEF is asked about it only if it has device code."""
 
-    def __init__(self, path: Path, lief: LiefProcess) -> None:
+    def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = Tables(self.data)
         self.is_arm = tables.header.machine in (EM_ARM, EM_AARCH64)
@@ -73,7 +72,7 @@ class Elf(Host):
         if self._is_kpack():
             self.external_code = "its AMD code is in .kpack files"
         if device := list(self._device_sections()):
-            self._follow_pointers(device, lief.model("elf", path))
+            self._follow_pointers(device, lief("elf", path))
 
     def _is_debug_file(self) -> bool:
         rows = zip(self.tables.names, self.tables.sections, strict=True)
@@ -129,7 +128,7 @@ class Elf(Host):
                 raise MalformedError(f"{self.regions[index].name} does not lie in a loaded segment")
             yield index
 
-    def _follow_pointers(self, device: list[int], model: dict[str, Any]) -> None:
+    def _follow_pointers(self, device: list[int], model: Model) -> None:
         # The writer copies raw rows, so they have to be the rows that LIEF saw.
         sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
         segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]

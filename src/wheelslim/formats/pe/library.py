@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.cuts import Cuts
@@ -18,7 +17,7 @@ from wheelslim.formats.host import (
     find_wrappers,
     moved_wrappers,
 )
-from wheelslim.formats.lief_process import LiefProcess
+from wheelslim.formats.lief_model import Model, ModelReader
 from wheelslim.formats.pe.tables import (
     CERTIFICATES,
     DEBUG_OFFSET,
@@ -53,7 +52,7 @@ def is_pe64(data: Span) -> bool:
 class Pe(Host):
     """A 64-bit PE file. LIEF is asked about it only if it has device code."""
 
-    def __init__(self, path: Path, lief: LiefProcess) -> None:
+    def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = PeTables(self.data)
         self.is_arm = tables.machine == _ARM64
@@ -73,7 +72,7 @@ class Pe(Host):
                 link = self._loaded(section).data.peek(0, _LONGEST_LINK)
                 self.debug_link = link.partition(b"\0")[0].decode(errors="replace")
         if self.device_regions:
-            self._follow_pointers(lief.model("pe", path), _MACHINES.get(tables.machine, "other"))
+            self._follow_pointers(lief("pe", path), _MACHINES.get(tables.machine, "other"))
 
     def _check_ownership(self) -> str:
         tables = self.tables
@@ -104,7 +103,7 @@ class Pe(Host):
         size = min(section.size, section.memory_size)
         return Loaded(section.address, self.data.part(section.offset, size))
 
-    def _follow_pointers(self, model: dict[str, Any], machine: Machine) -> None:
+    def _follow_pointers(self, model: Model, machine: Machine) -> None:
         tables = self.tables
         rows = [[s.address, s.memory_size, s.offset, s.size] for s in tables.sections]
         if rows != model["sections"]:

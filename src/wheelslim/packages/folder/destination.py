@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -25,6 +27,8 @@ from wheelslim.support.spans import Span
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import FileKind
+
+_FREE_SPACE_PER_BYTE = 8  # a library is held three times over until it is published
 
 
 def _package(
@@ -52,7 +56,7 @@ class CopyDestination(Destination):
 
 
 class InPlaceDestination(Destination):
-    """The source itself. Each library is published with its records, to need little room."""
+    """The source itself. Libraries are published with their records, as many as have room."""
 
     source: InstalledSource
 
@@ -73,7 +77,17 @@ class InPlaceDestination(Destination):
     def units(self, libraries: Sequence[frozenset[str]]) -> list[frozenset[str]]:
         """The last is the rest. With it go removals, and what a killed run left in records."""
         self._rest = frozenset(self.source.files).difference(*libraries)
-        return [*libraries, self._rest]
+        free = min(shutil.disk_usage(path).free for path in (self._root, tempfile.gettempdir()))
+        units, room = list[frozenset[str]](), 0
+        for names in libraries:
+            size = sum(self.source.files[name].size for name in names)
+            if units and size <= room:
+                units[-1] |= names
+            else:
+                units.append(names)
+                room = free // _FREE_SPACE_PER_BYTE
+            room -= size
+        return [*units, self._rest]
 
     def irreplaceable(self, names: Iterable[str]) -> Mapping[str, str]:
         why_not = cache(partial(why_irreplaceable, mounted=self._mounted))

@@ -6,11 +6,13 @@ import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from wheelslim.errors import InputError, MachineError
 from wheelslim.options.model import InputOptions
 from wheelslim.packages.wheel.archive import open_archive
+from wheelslim.support.workers import TICK, Workers
 from wheelslim.support.workspace import Workspace
 
 # As `python -m auditwheel`, without the current folder on the import path. It has to stay the
@@ -40,9 +42,8 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
     folder = workspace.scratch.new_path()
     folder.mkdir()
     search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
-    workspace.workers.progress("auditwheel", 0, 1)
     command = [sys.executable, "-c", _START, "repair", *options.auditwheel_args]
-    result = subprocess.run(
+    process = subprocess.Popen(
         [*command, "-w", str(folder), str(wheel.resolve())],
         env={
             **os.environ,
@@ -54,16 +55,28 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        check=False,
     )
+    output = _wait_for(process, workspace.workers)
     # A failed repair can leave a wheel behind, so only the status counts.
-    if result.returncode:
-        failure = MachineError if result.returncode < 0 else InputError
-        raise failure(f"auditwheel failed (status {result.returncode}):\n{_message(result.stdout)}")
+    if process.returncode:
+        failure = MachineError if process.returncode < 0 else InputError
+        raise failure(f"auditwheel failed (status {process.returncode}):\n{_message(output)}")
     wheels = list(folder.glob("*.whl"))
     if len(wheels) > 1:
         raise InputError(f"auditwheel wrote {len(wheels)} wheels, not one")
     return wheels[0] if wheels else wheel
+
+
+def _wait_for(process: subprocess.Popen[str], workers: Workers) -> str:
+    """Its output. It is killed if the run is stopped."""
+    with process:
+        try:
+            while True:
+                workers.progress("auditwheel", 0, 1)
+                with suppress(subprocess.TimeoutExpired):
+                    return process.communicate(timeout=TICK)[0]
+        finally:
+            process.kill()
 
 
 def _patchelf_folders() -> list[str]:

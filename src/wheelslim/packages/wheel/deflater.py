@@ -48,7 +48,9 @@ class Deflater:
         chunked = {key: in_chunks(data, level) for key, data in todo.items()}
         task = partial(_deflate_chunk, scratch=workspace.scratch, cache=workspace.cache)
         every_chunk = [chunk for chunks in chunked.values() for chunk in chunks]
-        streams = iter(workspace.workers.map("pack", task, every_chunk, lambda c: 3 * len(c.data)))
+        streams = iter(
+            workspace.workers.map("pack", task, every_chunk, lambda c: 3 * len(c.data), plain=True)
+        )
         for key, chunks in chunked.items():
             self._done[key] = Span.of_parts(list(islice(streams, len(chunks))))
         return {content: self._done[key] for content, key in keys.items()}
