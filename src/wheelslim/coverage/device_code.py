@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from wheelslim.formats.codecs import Codec
@@ -114,6 +116,8 @@ class DeviceCode:
 
     def recoded(self, codecs: Mapping[Slice, Codec]) -> DeviceCode:
         """The same slices, some of them in other codecs."""
+        if not self._codecs and all(slice_.codec == codec for slice_, codec in codecs.items()):
+            return self
         return DeviceCode(self.library, self.kept, self._original, codecs)
 
     def as_installed(self, absent: Collection[Slice]) -> DeviceCode:
@@ -196,14 +200,27 @@ class DeviceCode:
         )
 
     def _judge_all(self, gpu: Gpu, inert: bool) -> dict[LocatedContainer, Service]:
-        return {
-            located: service
-            for located in self.kept
-            if located.container.vendor == gpu.vendor
-            and not (located.role == "object" and self._links)
-            and inert == (located.container.inert and not self._can_relink(located))
-            and (service := self._judge(located, gpu)) is not None
-        }
+        services: dict[LocatedContainer, Service | None] = {}
+        # A library may have thousands of containers for one target each. Most GPUs miss them all.
+        unserved: set[int] = set()
+        for located, kind in self._judged.get((gpu.vendor, inert), ()):
+            services[located] = NO_SERVICE if kind in unserved else self._judge(located, gpu)
+            if services[located] is NO_SERVICE:
+                unserved.add(kind)
+        return {located: service for located, service in services.items() if service is not None}
+
+    @cached_property
+    def _judged(self) -> Mapping[tuple[str, bool], list[tuple[LocatedContainer, int]]]:
+        """The containers that count, by vendor and inertness. Those alike share a number."""
+        found = defaultdict(list)
+        kinds: dict[Hashable, int] = {}
+        for located, slices in self.kept.items():
+            if not (located.role == "object" and self._links):
+                relinks = self._can_relink(located)
+                kind = (relinks, *((slice_.target, slice_.opaque) for slice_ in slices))
+                key = located.container.vendor, located.container.inert and not relinks
+                found[key].append((located, kinds.setdefault(kind, len(kinds))))
+        return found
 
     def _can_relink(self, located: LocatedContainer) -> bool:
         return located.role == "linked" and bool(self._objects)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from wheelslim.gpus.table import CAPABILITIES, DRIVER_BY_PTX_VERSION, DRIVER_BY_TOOLKIT
 
 
+@cache
 def for_gpu(number: int) -> int:
     """The first driver of a capability, such as 86, or 0 if it is older than any that matters.
 
@@ -15,11 +18,13 @@ def for_gpu(number: int) -> int:
     return max((chip.driver for known, chip in CAPABILITIES.items() if known <= number), default=0)
 
 
+@cache
 def for_toolkit(major: int) -> int:
     """The first driver that loads the cubins of this major version of CUDA."""
     return max((driver for since, driver in DRIVER_BY_TOOLKIT.items() if since <= major), default=0)
 
 
+@cache
 def for_ptx(version: tuple[int, int]) -> int:
     """The first driver that compiles this PTX version. Past the table, it is a lower bound."""
     return max(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from wheelslim.formats.elf.tables import MAGIC, Tables
 from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
-from wheelslim.support.spans import Span, stream
+from wheelslim.support.spans import Span, stream, total_size
 from wheelslim.support.workers import Workers
 
 _SUMS = r"(?:md5|sha\d*(?:[-_]\d+)?|b[23]|blake[23]\w?|crc(?:32)?|ck|check)(?:[-_]?sums?)?"
@@ -35,6 +36,7 @@ _LIST = re.compile(
     re.IGNORECASE,
 )
 _WORD = re.compile(rb"[^\s/\\*\"',:=()]+")
+_WORTH_IMPORTING_NUMPY = 12 * 2**20
 _LARGEST_LIST = 64 * 2**20
 
 
@@ -110,11 +112,10 @@ def _digest_holders(
         taken = workers.map("scan", _digest, files, lambda file: len(file[0]) // 1024)
         known = [(library, digests[library.name]) for library in editable if "sha256" in algorithms]
         known += zip((library for library, _ in jobs), taken, strict=True)
-        # Editing device code loads numpy anyway.
-        with_numpy = any(library.containers for library in editable)
-        search = DigestSearch(known, with_numpy)
+        sizes = {name: source.files[name].size for name in names}
+        search = DigestSearch(known, with_numpy=sum(sizes.values()) > _WORTH_IMPORTING_NUMPY)
         results = workers.map(
-            "scan", lambda name: search.owners_in(chunks(name)), names, lambda name: 0
+            "scan", lambda name: search.owners_in(chunks(name)), names, lambda n: sizes[n] // 1024
         )
         for name, owners in zip(names, results, strict=True):
             yield from ((library, name) for library in owners)
@@ -176,15 +177,19 @@ def _link_sections(data: Span) -> list[bytes]:
 
 
 def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
-    def kind_of(library: Library) -> str:
-        parts, signs = library.host_parts(), {sign for strings in _SELF_TESTS for sign in strings}
-        held = {s for s in signs for part in parts if next(part.find_all(s), None) is not None}
-        return next((kind for strings, kind in _SELF_TESTS.items() if held.issuperset(strings)), "")
-
-    kinds = workers.map("scan", kind_of, editable, lambda library: len(library.data) // 1024)
+    parts = [library.host_parts() for library in editable]
+    kinds = workers.map("scan", _self_test_in, parts, lambda p: total_size(p) // 1024, plain=True)
     for library, kind in zip(editable, kinds, strict=True):
         if kind:
             yield from ((name, f"it tests its own bytes, as {kind} does") for name in library.names)
+
+
+def _self_test_in(parts: Sequence[Span]) -> str:
+    @cache
+    def holds(sign: bytes) -> bool:
+        return any(next(part.find_all(sign), None) is not None for part in parts)
+
+    return next((kind for signs, kind in _SELF_TESTS.items() if all(map(holds, signs))), "")
 
 
 def _checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple, get_args
 
 from wheelslim.errors import MalformedError
@@ -20,15 +21,20 @@ from wheelslim.formats.containers import (
     working_memory,
 )
 from wheelslim.formats.scan import writer_for
+from wheelslim.inventory.library import Library
 from wheelslim.options.model import LEVELS, Effort
 from wheelslim.plan.model import LibraryPlan, SlicePlan
 from wheelslim.support.cache import Cache
 from wheelslim.support.scratch import Scratch
-from wheelslim.support.spans import Piece, Span, joined
+from wheelslim.support.sizes import MIB
+from wheelslim.support.spans import Piece, Span, joined, total_size
 from wheelslim.support.workspace import Workspace
 
 EncodedBatches = Mapping[tuple[Slice, ...], Encoded]
 _SMALLEST_SPOOLED = 512
+_WORTH_SAMPLING = 128 * MIB  # of decoded slices
+_SAMPLED_SHARE, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 6, 8, 96
+_SMALLEST_GAIN = 0.001
 _CODECS: tuple[Codec, ...] = get_args(Codec)
 _FACTS = struct.Struct("<BQdQQ")
 
@@ -41,6 +47,10 @@ class _Task(NamedTuple):
     def memory(self) -> int:
         level = self.encoding.zstd_level if self.encoding else 0
         return working_memory(self.container, self.batch, level)
+
+    def lightly(self) -> _Task:
+        """The same task, but leaving a slice as it is unless its content changes."""
+        return self._replace(encoding=self.encoding and replace(self.encoding, only_changed=True))
 
     def identity(self) -> Span | None:
         """Equal bytes for tasks with the same result. None for one that is too quick to share."""
@@ -74,7 +84,20 @@ class Encoder:
     ) -> tuple[dict[LibraryPlan, EncodedBatches], dict[LibraryPlan, MalformedError]]:
         """The kept slices of each plan, and the first error of each that has slices with one."""
         tasks = {plan: list(_tasks(plan, effort)) for plan, effort in efforts.items()}
-        self._run([t for t in dict.fromkeys(chain(*tasks.values())) if t not in self._done])
+        samples = {
+            (plan, kind): _sample(plan.library, *kind)
+            for plan in tasks
+            for kind in dict.fromkeys(map(_sampled_kind, tasks[plan]))
+            if kind and efforts[plan] == "default"
+        }
+        self._run(chain(*samples.values()))
+        futile = {key for key, sample in samples.items() if sample and not self._gains(sample)}
+        for plan in tasks:
+            tasks[plan] = [
+                task.lightly() if (plan, _sampled_kind(task)) in futile else task
+                for task in tasks[plan]
+            ]
+        self._run(chain(*tasks.values()))
         encoded: dict[LibraryPlan, dict[tuple[Slice, ...], Encoded]] = {plan: {} for plan in tasks}
         errors: dict[LibraryPlan, MalformedError] = {}
         for plan in tasks:
@@ -85,7 +108,13 @@ class Encoder:
                     errors.setdefault(plan, result)
         return dict(encoded), errors
 
-    def _run(self, tasks: Sequence[_Task]) -> None:
+    def _gains(self, sample: Sequence[_Task]) -> bool:
+        results = [self._done[task] for task in sample]
+        after = sum(total_size(new.pieces) for new in results if isinstance(new, Encoded))
+        return after < (1 - _SMALLEST_GAIN) * sum(task.batch[0].size for task in sample)
+
+    def _run(self, wanted: Iterable[_Task]) -> None:
+        tasks = [task for task in dict.fromkeys(wanted) if task not in self._done]
         identities = {task: identity for task in tasks if (identity := task.identity())}
         found = self._workers.map("encode", Span.digest, [*identities.values()], len, plain=True)
         digests = dict(zip(identities, found, strict=True))
@@ -141,6 +170,27 @@ def _tasks(plan: LibraryPlan, effort: Effort) -> Iterator[_Task]:
         for batch in located.container.batches(kept):
             encoding = encoding_for(plan.slices[batch[0]], effort) if batch else None
             yield _Task(located.container, batch, encoding)
+
+
+def _sampled_kind(task: _Task) -> tuple[bool, Encoding] | None:
+    """zstd may have been run harder than we would, so it is tried on a sample first."""
+    is_zstd = task.encoding and task.container.codec == "raw" and task.batch[0].codec == "zstd"
+    return (task.batch[0].is_ptx, task.encoding) if is_zstd and task.encoding else None
+
+
+def _sample(library: Library, is_ptx: bool, encoding: Encoding) -> list[_Task]:
+    """Slices at even steps through the bytes of their kind. None if there are few.
+
+    Slices that a plan drops count too, so that all plans give a slice the same bytes.
+    """
+    every = (_Task(at.container, (s,), encoding) for at, s in library.slices() if not s.opaque)
+    tasks = [task for task in every if _sampled_kind(task) == (is_ptx, encoding)]
+    count = min(len(tasks) // _SAMPLED_SHARE, _LARGEST_SAMPLE)
+    content = sum(task.batch[0].content_size for task in tasks)
+    if count < _SMALLEST_SAMPLE or content < _WORTH_SAMPLING:
+        return []
+    ends = list(accumulate(task.batch[0].size for task in tasks))
+    return [tasks[bisect(ends, ends[-1] * (step + 0.5) / count)] for step in range(count)]
 
 
 def _as_entry(encoded: Encoded, origin: Span) -> list[Piece]:
