@@ -89,6 +89,7 @@ def make_slice(
     kind: int | None = None,
     flags: int = 0,
     version: tuple[int, int] | None = None,
+    zstd_level: int = 1,
 ) -> bytes:
     """One slice. `flags` adds to the usual ones; `version` defaults to what CUDA 12.6 writes."""
     match = re.fullmatch(r"(sm|compute|lto)_(\d+)([af]?)", target)
@@ -101,7 +102,7 @@ def make_slice(
     if codec == "lz4":
         payload = lz4.block.compress(content, store_size=False)
     elif codec == "zstd":
-        payload = zstandard.compress(content, 1)
+        payload = zstandard.compress(content, zstd_level)
     packed_size, raw_size = (0, 0) if codec == "raw" else (len(payload), len(content))
     payload += bytes(-len(payload) % 8)
     layout = (kind, 0x101, SLICE_HEADER.size, len(payload), packed_size, 0)

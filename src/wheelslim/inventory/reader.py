@@ -33,7 +33,6 @@ from wheelslim.inventory.unmanaged import (
 from wheelslim.options.model import Slimming
 from wheelslim.packages.base import Source
 from wheelslim.support.processes import CrashError
-from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
@@ -63,9 +62,8 @@ def read_inventory(
     Objects and archives among other files count as libraries only where `slimming` narrows them.
     """
     workers = workspace.workers
-    workers.expect(source.installed_size)
     with in_wheel(source.path):
-        read = partial(_read_member, source=source, scratch=workspace.scratch, slimming=slimming)
+        read = partial(_read_member, source=source, workspace=workspace, slimming=slimming)
         # Streaming holds little. The size still counts, so that large members start first.
         found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
         members = dict(zip(source.files, found, strict=True))
@@ -142,7 +140,9 @@ def _with_absent_code(library: Library, source: Source) -> Library:
     return replace(library, unmanaged=(*library.unmanaged, *absent))
 
 
-def _read_member(name: str, source: Source, scratch: Scratch, slimming: Slimming | None) -> _Member:
+def _read_member(
+    name: str, source: Source, workspace: Workspace, slimming: Slimming | None
+) -> _Member:
     chunks, digest = source.chunks(name), hashlib.sha256()
     head = next(chunks, b"")
 
@@ -161,7 +161,9 @@ def _read_member(name: str, source: Source, scratch: Scratch, slimming: Slimming
     is_code = bare_code.looks_like_ptx(head[:4096]) or (is_bundle_file(name, head) and not is_link)
     place = "file" if is_code else _PLACES.get(reason)
     path = source.path_of(name)
-    unpacked = scratch.new_path() if (is_library or place) and not path else None
+    if is_library:
+        workspace.workers.expect(source.files[name].size)
+    unpacked = workspace.scratch.new_path() if (is_library or place) and not path else None
     if unpacked:
         write_file(unpacked, hashed())
     else:

@@ -21,7 +21,7 @@ Arguments = ParamSpec("Arguments")
 Progress = Callable[[str, int, int], None]
 
 MEMORY_PER_JOB = 350 * MIB
-SMALLEST_FOR_PROCESSES = 48 * MIB  # of an input. With less, starting them costs more than it gains
+SMALLEST_FOR_PROCESSES = 32 * MIB  # of libraries. With less, they cost more than they gain
 _MEMORY_PER_PROCESS = 150 * MIB  # with LIEF and numpy imported
 _SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
 _PATIENCE = 300  # seconds, after which an isolated task is taken to hang
@@ -96,19 +96,22 @@ class Workers:
     """One input's use of the pool.
 
     A plain task is a top-level function whose arguments and result can be pickled. It runs in a
-    process if the input is large. Any other runs on a thread, which suits those that spend their
-    time in codecs and hashes, since these release the GIL.
+    process if the input has large libraries. Any other task runs on a thread, which suits those
+    that spend their time in codecs and hashes, since these release the GIL.
     """
 
     def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
         self.pool, self._progress, self._rank = pool, progress, next(pool.ranks)
+        self._library_sizes: list[int] = []
         self.uses_processes = False
 
     def expect(self, size: int) -> None:
-        """Get ready for an input that unpacks to so many bytes."""
-        if size >= SMALLEST_FOR_PROCESSES:
-            self.uses_processes = True
-            self.pool.processes.start(self.pool.jobs, "wheelslim.pipeline")
+        """Get ready for one more library. Any thread may call this."""
+        if not self.uses_processes:
+            self._library_sizes.append(size)
+            if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
+                self.uses_processes = True
+                self.pool.processes.start(self.pool.jobs, "wheelslim.pipeline")
 
     def progress(self, stage: str, done: int, total: int) -> None:
         """Report progress. This is also where an input learns that the command has ended."""

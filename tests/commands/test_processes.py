@@ -1,0 +1,156 @@
+"""Inputs that are large enough for worker processes, and several wheels at once."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from support.fatbins import make_fatbin, make_slice
+from support.synthetic import code
+from support.wheels import DEMO_WHEEL, FIXTURES, make_wheel
+
+import wheelslim
+from wheelslim.cli import commands
+from wheelslim.cli.main import main
+from wheelslim.support import processes, workers
+
+QUICK = {"demo/k.fatbin": make_fatbin(make_slice(t, code(t, 50_000)) for t in ("sm_80", "sm_90"))}
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The worker processes, as they start."""
+    found, start = [], processes._Process.__init__
+
+    def counting(self, *modules):
+        start(self, *modules)
+        found.append(self)
+
+    monkeypatch.setattr(processes._Process, "__init__", counting)
+    return found
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+def outputs(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_threads_and_processes_write_the_same(monkeypatch, started):
+    libraries = {f"demo/{path.name}": path.read_bytes() for path in FIXTURES.glob("*.so")}
+    wheel = make_wheel(Path("in"), libraries)
+    expected = wheelslim.repair(wheel, jobs=4, wheel_dir="out").to_dict(), outputs("out")
+    assert len(started) == 1  # for LIEF
+    monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 0)
+    for jobs in (1, 3):
+        started.clear()
+        report = wheelslim.repair(wheel, jobs=jobs, wheel_dir="out")
+        assert (report.to_dict(), outputs("out")) == expected
+        assert len(started) == jobs
+        assert all(process.poll() is not None for process in started)
+
+
+def test_an_input_without_libraries_of_that_size_starts_no_process(monkeypatch, started):
+    monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 2**20)
+    wheel = make_wheel(Path("in"), {**QUICK, "demo/weights": bytes(2**21)})
+    assert wheelslim.repair(wheel, arch="A100").changed
+    assert not started
+
+
+@pytest.mark.parametrize("stage", ["encode", "pack", "verify"])
+def test_a_killed_worker_is_an_error_that_leaves_nothing(monkeypatch, started, scratch, stage):
+    def progress(self, reached, done, total):
+        for process in started if reached == stage else ():
+            process.kill()
+
+    monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 0)
+    monkeypatch.setattr(workers.Workers, "progress", progress)
+    wheel = make_wheel(Path("in"), QUICK)
+    with pytest.raises(wheelslim.MachineError, match="a worker process died") as raised:
+        wheelslim.repair(wheel, arch="A100", jobs=1)
+    assert raised.value.wheel == str(wheel)
+    assert not [*scratch.iterdir(), *Path().glob("wheelhouse/*")]
+
+
+SCRIPT = """
+import sys, wheelslim
+from wheelslim.support import workers
+workers.SMALLEST_FOR_PROCESSES = 0
+with open("runs", "a") as file:
+    file.write("x")
+print(wheelslim.repair(sys.argv[1], jobs=2).changed)
+"""
+
+
+@pytest.mark.parametrize("source", ["script.py", "-"], ids=["a script", "no file, as a notebook"])
+def test_a_caller_needs_no_main_guard(source):
+    Path("script.py").write_text(SCRIPT)
+    command = [sys.executable, source, DEMO_WHEEL]
+    done = subprocess.run(command, input=SCRIPT, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr, Path("runs").read_text()) == ("True\n", "", "x")
+
+
+def test_workers_end_when_their_parent_is_killed():
+    script = "import os, time; from wheelslim.support.processes import Processes\n"
+    script += "pool = Processes(); print(pool.call(os.getpid), flush=True); time.sleep(120)"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    gone, alive = psutil.wait_procs([worker], timeout=5)
+    assert gone or alive[0].status() == psutil.STATUS_ZOMBIE
+
+
+def three_wheels():
+    return [str(make_wheel(Path("in"), QUICK, name=name)) for name in "abc"]
+
+
+def test_wheels_overlap_and_are_reported_in_order(monkeypatch, capsys):
+    wheels, repair, last_ended = three_wheels(), commands.COMMANDS["repair"], threading.Event()
+    Path(wheels[1]).write_bytes(b"no zip")
+
+    def first_is_slow(call):
+        assert str(call.path) != wheels[0] or last_ended.wait(60)
+        result = repair(call)
+        last_ended.set()
+        return result
+
+    monkeypatch.setitem(commands.COMMANDS, "repair", first_is_slow)
+    assert main(["repair", "-j2", "--json", "--arch", "A100", *wheels]) == 2
+    captured = capsys.readouterr()
+    document = json.loads(captured.out)
+    assert [report["wheel"] for report in document["reports"]] == wheels[::2]
+    assert [error["wheel"] for error in document["errors"]] == [wheels[1]]
+    assert captured.err.index(wheels[0]) < captured.err.index(wheels[2])
+    assert captured.err.count("verifying") == 2
+
+
+def test_an_interruption_stops_the_wheels_behind_the_first(monkeypatch, scratch):
+    wheels, real, all_started = three_wheels(), workers.Workers.progress, threading.Barrier(3)
+
+    def progress(self, stage, done, total):
+        if stage == "verify" and not self.pool.is_closed:
+            if all_started.wait(60) == 0:
+                interrupted.set()
+            while True:
+                real(self, stage, done, total)
+        real(self, stage, done, total)
+
+    def interrupt(*_):
+        assert interrupted.wait(60)
+        raise KeyboardInterrupt
+
+    interrupted = threading.Event()
+    monkeypatch.setattr(workers.Workers, "progress", progress)
+    monkeypatch.setattr("wheelslim.cli.overlap.wait", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        main(["repair", "-j3", "-q", "--arch", "A100", *wheels])
+    assert not [*scratch.iterdir(), *Path("wheelhouse").iterdir()]
