@@ -30,7 +30,7 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
     with concerning(path), open_workspace(invocation, options.cache_dir) as workspace:
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
-        job = _Repair(destination, options)
+        job = _Repair(destination, options, invocation.pool.jobs)
         return repair_report(run_pipeline([destination.source], job, options, workspace), options)
 
 
@@ -40,13 +40,14 @@ class _Repair:
 
     destination: Destination
     options: Options
+    jobs: int
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
         touched = plan.removals.names.union(*inseparable_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
-        units = self.destination.units(inseparable_libraries(plan))
+        units = self.destination.units(inseparable_libraries(plan), self.jobs)
         return [Order(plan, self.destination, members) for members in units]
 
     def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:

@@ -177,10 +177,11 @@ class Destination(ABC):
 
     source: Source
 
-    def units(self, libraries: Sequence[frozenset[str]]) -> list[frozenset[str]]:
+    def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
         """The sets of members that are published together, in order.
 
-        `libraries` are those that may change, in sets that must not be parted.
+        `libraries` are those that may change, in sets that must not be parted. `jobs` is how
+        many could be worked on at once.
         """
         return [frozenset(self.source.files)]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.environments import assert_record_true, install, needs_links, snapshot
@@ -86,7 +87,7 @@ def test_a_library_that_fails_verification_stays_and_record_is_right(monkeypatch
 
     monkeypatch.setattr(publish, "_write_durably", damaging)
     with pytest.raises(wheelslim.VerificationError, match=r"3000\.bin"):
-        slim()
+        slim(jobs=1)
     now = snapshot(SITE)
     assert [now[name] == data for name, data in FILES.items()] == [True, True, False]
     assert not any("partial" in name for name in now)
@@ -107,7 +108,9 @@ def test_a_file_that_changes_meanwhile_is_not_replaced(monkeypatch):
     assert (SITE / "demo/2000.bin").read_bytes() == b"upgraded"
 
 
-def test_scratch_space_holds_one_library_at_a_time(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("jobs", "free", "at_once"), [(1, 2**40, 1), (3, 2**40, 3), (3, 10**6, 1)])
+def test_scratch_space_holds_a_library_for_each_job(monkeypatch, tmp_path, jobs, free, at_once):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     install(SITE, {f"{n}.bin": fatbin("sm_80 sm_90", 50_000 + n) for n in range(6)})
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
@@ -119,8 +122,9 @@ def test_scratch_space_holds_one_library_at_a_time(monkeypatch, tmp_path):
         return real(*arguments)
 
     monkeypatch.setattr(libraries.LibraryVerifier, "verify", verify)
-    slim()
-    assert len(used) >= 6 and max(used) < 160_000 and not list(scratch.iterdir())
+    slim(jobs=jobs)
+    assert 160_000 * (at_once - 1) / 2 < max(used) < 160_000 * at_once
+    assert not list(scratch.iterdir())
 
 
 @pytest.mark.parametrize(

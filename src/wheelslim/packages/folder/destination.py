@@ -74,18 +74,21 @@ class InPlaceDestination(Destination):
             except (ValueError, PermissionError) as error:
                 self._warnings.append(f"{record} cannot be read, and may be out of date: {error}")
 
-    def units(self, libraries: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-        """The last is the rest. With it go removals, and what a killed run left in records."""
+    def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
+        """Libraries go together while they take no more room than the largest would for each job.
+
+        The last unit is the rest. With it go removals, and what a killed run left in records.
+        """
         self._rest = frozenset(self.source.files).difference(*libraries)
+        sizes = {names: sum(self.source.files[name].size for name in names) for names in libraries}
         free = min(shutil.disk_usage(path).free for path in (self._root, tempfile.gettempdir()))
+        most = min(jobs * max(sizes.values(), default=0), free // _FREE_SPACE_PER_BYTE)
         units, room = list[frozenset[str]](), 0
-        for names in libraries:
-            size = sum(self.source.files[name].size for name in names)
-            if units and size <= room:
-                units[-1] |= names
-            else:
-                units.append(names)
-                room = free // _FREE_SPACE_PER_BYTE
+        for names, size in sizes.items():
+            if not units or size > room:
+                units.append(frozenset())
+                room = most
+            units[-1] |= names
             room -= size
         return [*units, self._rest]
 
