@@ -85,6 +85,7 @@ class Host(ABC):
     signed: bool = False
     is_linked: bool = True  # an object or an archive is not
     links_elsewhere: bool = False  # its relocatable code is device-linked by another library
+    shares_ptx_version: bool = False  # CUB's, with other libraries of the process
     build_id: str = ""
     debug_link: str = ""  # the file that a PE file names, with a checksum, for its debug info
     loaded_span: int = 0

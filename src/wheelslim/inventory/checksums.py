@@ -10,6 +10,7 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.tables import MAGIC, Tables
 from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
+from wheelslim.inventory.keyed_checksums import keyed_checksums
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
 from wheelslim.support.spans import Span, stream
@@ -75,6 +76,9 @@ def find_checksum_references(
         *_self_tests(editable, workers),
     ):
         found.binding.setdefault(name, reason)
+    for name, holder in keyed_checksums(source, [n for lib in editable for n in lib.names]):
+        if not _SBOM.search(holder):
+            found.binding.setdefault(name, f"{holder} seems to hold a keyed checksum of it")
     return found
 
 

@@ -80,7 +80,8 @@ def without_twins(inventory: Inventory, plans: Sequence[LibraryPlan]) -> list[Li
     """The same plans, less the cubins whose GPUs fall back to the same code.
 
     CUB picks launch shapes for all fatbins by the architecture of one empty kernel. So a twin
-    that holds that kernel goes only if no cubin of its target stays anywhere.
+    that holds that kernel goes only if no cubin of its target stays anywhere. A library that
+    shares the answer with the whole process keeps it, since its neighbours there are unknown.
     """
     unsafe: set[Target | None] = set()
     while True:
@@ -113,6 +114,7 @@ def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Sl
     if plan.left_alone or options.keep_twins:
         return frozenset()
     is_narrowed = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
+    is_shared = bool(plan.library.host and plan.library.host.shares_ptx_version)
 
     def permits(located: LocatedContainer, gone: Slice, instead: Slice) -> bool:
         return not (
@@ -120,7 +122,7 @@ def _spare(plan: LibraryPlan, unsafe: Collection[Target | None]) -> frozenset[Sl
             or located.awaits_link  # the link asks for a target by name
             or (located.role == "object" and options.keep_unreachable)  # it may never be loaded
             or (instead.codec == "zstd" and not may_take_zstd(located, gone, options))
-            or (gone.target in unsafe and index.guides_cub(gone))
+            or ((is_shared or gone.target in unsafe) and index.guides_cub(gone))
         )
 
     named = (gpu for spec in (*options.arch, *options.require) for gpu in spec.gpus)

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import Regression
 from wheelslim.gpus.archlist import ArchSpec, intent_for
 from wheelslim.gpus.targets import Gpu, spell_targets
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.regressions import describe_regressions
-from wheelslim.support.wording import counted, spell_kernels
+from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.support.wording import counted, listed, spell_kernels
 
 
 def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
@@ -32,6 +33,7 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     yield from _about_min_driver(plan)
     if plan.given_up or any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
+        yield from _about_shared_ptx_version(plan)
     for name, obstacle in plan.obstacles.items():
         if obstacle.cause is Cause.IRREPLACEABLE:
             yield f"{name} was skipped: {obstacle}"
@@ -96,6 +98,27 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
                 + "; --allow-gpu-loss removes those that a GPU may look for by name"
                 * bool(plan.removals.held_back)
             )
+
+
+def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
+    """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
+    sharing = [p for p in plan.libraries if p.library.host and p.library.host.shares_ptx_version]
+    moved = {
+        library: [
+            gpu
+            for gpu, regression in regressions(replace(plan, libraries=(library,))).items()
+            if regression is not Regression.LOST
+        ]
+        for library in sharing
+    }
+    if gpus := sorted({gpu for found in moved.values() for gpu in found}):
+        changed = listed([library.name for library in sharing if moved[library]])
+        others = [library.name for library in sharing if not moved[library]]
+        yield (
+            f"on {'; '.join(map(str, gpus))}, CUB in {changed} now gives another PTX version, "
+            f"and shares it with {f'{listed(others)} and ' * bool(others)}any library that has "
+            "the same CUB. One that keeps the dropped code may launch kernels with wrong shapes"
+        )
 
 
 def _about_require(plan: Plan) -> Iterator[str]:

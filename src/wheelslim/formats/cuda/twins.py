@@ -7,6 +7,7 @@ Everything counts as a difference, except what is known to name only the target 
 from __future__ import annotations
 
 import hashlib
+import re
 from typing import NamedTuple
 
 from wheelslim.formats.cuda import cubin
@@ -20,6 +21,8 @@ _ERRATUM_RECORD = b"\x01\x35\x00\x00"  # which sm_86 gives each kernel, and sm_8
 _SUFFIX_RECORD = b"\x02\x09"  # in .nv.compat, where CUDA 13 says whether the target ends in `a`
 _SIZED_FORMAT = 4  # a record whose value is the length of a payload
 _EMPTY_KERNEL = b"11EmptyKernelI"  # as the template's name is mangled
+# CUB's cache of the loaded PTX version, the functions that ask for it, and the kernel that tells.
+_PTX_VERSION_SYMBOL = re.compile(rb"PtxVersion|ptx_(?:version|arch|compute_cap)|11EmptyKernelI")
 
 
 class _FlagLayout(NamedTuple):
@@ -45,6 +48,11 @@ def has_empty_kernel(content: bytes) -> bool:
     if no cubin of its target stays in the wheel.
     """
     return _EMPTY_KERNEL in content
+
+
+def names_ptx_version(dynamic_names: bytes) -> bool:
+    """Whether a library's dynamic symbols let another one see or supply CUB's PTX version."""
+    return bool(_PTX_VERSION_SYMBOL.search(dynamic_names))
 
 
 def twin_digest(content: bytes) -> bytes | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.cuda.twins import names_ptx_version
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import Blank, find_blanks
 from wheelslim.formats.elf.detach import Imports, NotDetachableError, import_containers
@@ -74,6 +75,7 @@ class Elf(Host):
             self.external_code = "its AMD code is in .kpack files"
         if device := list(self._device_sections()):
             self._follow_pointers(device, lief.model("elf", path))
+            self.shares_ptx_version = names_ptx_version(self._dynamic.strings())
 
     def _is_debug_file(self) -> bool:
         rows = zip(self.tables.names, self.tables.sections, strict=True)

@@ -43,6 +43,12 @@ _WIDE_AND_LITTLE, _ET_REL = b"\x7fELF\2\1", 1
 _ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257, 21: 38}  # the last is POWER's
 _RELOCATION, _ADDEND = struct.Struct("<QIIq"), struct.Struct("<q")
 _OTHER_RELOCATIONS = (SHT_REL, 20, 0x40000014)  # with both numbers of LLVM's CREL
+_LTO_SECTIONS, _BITCODE = (b".gnu.lto_", b".llvm.lto"), b"BC\xc0\xde"
+_REGISTRATIONS = (b"__cudaRegister", b"__hipRegister")
+_IN_LTO_DATA = (
+    "its host compiler's LTO data holds device code, which cannot be edited and which an LTO link "
+    "uses; repair the linked library, or compile without -flto"
+)
 
 
 class Unlinked(Host):
@@ -67,10 +73,13 @@ class Unlinked(Host):
                 return
             self._index = ar.read_index(self._members)
             contents = [member.data for member in self._members]
-        objects = map(ElfObject, filter(is_object, contents))
+        objects = list(map(ElfObject, filter(is_object, contents)))
         self._objects = [unit for unit in objects if unit.is_editable]
         if head != ar.MAGIC and not self._objects:
             self.why_left_alone = "it is an object file of a form that is not edited"
+        bitcode = (part for part in contents if part.peek(0, len(_BITCODE)) == _BITCODE)
+        if any(unit.has_code_in_lto_data for unit in objects) or any(map(_registers, bitcode)):
+            self.why_left_alone = _IN_LTO_DATA
         self.device_regions = [region for unit in self._objects for region in unit.device_regions]
         self.wrappers = [wrapper for unit in self._objects for wrapper in unit.wrappers]
         self.pinned = frozenset(offset for unit in self._objects for offset in unit.pinned)
@@ -115,6 +124,11 @@ def is_object(data: Span) -> bool:
     return (ident, kind) == (_WIDE_AND_LITTLE, _ET_REL) and machine in _ABSOLUTE_RELOCATIONS
 
 
+def _registers(symbols: Span) -> bool:
+    """Whether these names include the runtime's functions that take device code."""
+    return any(next(symbols.find_all(name), None) is not None for name in _REGISTRATIONS)
+
+
 class ElfObject:
     """An object, of which only the device code is ever edited."""
 
@@ -134,6 +148,14 @@ class ElfObject:
     @property
     def device_regions(self) -> list[Region]:
         return [section.region for section in self._device.values()]
+
+    @property
+    def has_code_in_lto_data(self) -> bool:
+        """A fat LTO object has a second copy of its containers there, and a slim one the only."""
+        rows = zip(self.tables.names, self.tables.sections, strict=True)
+        lto = [(name, row) for name, row in rows if name.startswith(_LTO_SECTIONS)]
+        symbols = (self.data.part(row.offset, row.size) for name, row in lto if b".symtab" in name)
+        return bool(lto and self._device) or any(map(_registers, symbols))
 
     @property
     def pinned(self) -> Iterator[int]:
