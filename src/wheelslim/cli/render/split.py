@@ -49,6 +49,8 @@ def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
     slices, compressed = sum(p.slices for p in proofs), sum(p.compressed_slices for p in proofs)
     kept = counted(slices, "kept slice")
     yield f"Verified each wheel: {kept} in all, of which {compressed:,} came compressed."
+    for note in dict.fromkeys(text for proof in proofs for text in proof.unjudged):
+        yield from wrapped(f"Not judged here: {note}", "")
     yield from wrapped(report.note, "", "")
 
 
