@@ -42,11 +42,15 @@ class Job(Protocol[Unit]):
 
 
 def run_pipeline(
-    sources: Sequence[Source], job: Job[Unit], options: Options, workspace: Workspace
+    sources: Sequence[Source],
+    job: Job[Unit],
+    options: Options,
+    workspace: Workspace,
+    is_split: bool = False,
 ) -> list[Published]:
-    """Take the sources through the five stages."""
+    """Take the sources through the five stages. `is_split` tells the verifier the command."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
-    verifier, published = Verifier(options), list[Published]()
+    verifier, published = Verifier(options, is_split), list[Published]()
     for unit in job.plan(inventories):
         with (
             workspace.with_new_scratch() as space,

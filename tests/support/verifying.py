@@ -1,5 +1,7 @@
 """Hand the verifier wheels that no writer made."""
 
+from pathlib import Path
+
 from wheelslim.options.table import parse_options
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Invocation, open_workspace
@@ -9,7 +11,7 @@ from wheelslim.verify.verifier import Verifier
 
 def verify_wheel(old, new, claims=None, unpacked=None, name=None, **options):
     """The proof of the wheel at `new`, under its own name or `name`."""
-    file = StagedFile(new.with_name(name or new.name), FileKind.WHEEL, new)
+    file = StagedFile(Path("wheelhouse", name or new.name), FileKind.WHEEL, new)
     submission = Submission(
         Input(old, old, (), Span.of_file(old), unpacked or {}), claims or Claims(), [file]
     )

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from support.verifying import verify_wheel
 from support.wheels import make_wheel
 
 from wheelslim import VerificationError
-from wheelslim.support.spans import write_file
-from wheelslim.verify.request import Claims
+from wheelslim.support.spans import Span, write_file
+from wheelslim.support.workers import Workers
+from wheelslim.verify.read.zips import Zip
 
 FATBIN = fatbin_of("sm_75", "sm_80")
 FILES = {"demo/a.fatbin": FATBIN, "demo/a.py": b"a = 1\n"}
@@ -24,19 +26,15 @@ def verify(files, *given, **options):
 
 
 def test_members_come_and_go_only_as_they_may():
-    files, claims = (
-        {"demo/a.fatbin": FATBIN, "new.txt": b"new"},
-        Claims(written={"new.txt": b"new"}),
-    )
-    assert verify(files, claims, remove="a.py").members == 5
-    for claimed, options, message in (
-        (claims, {}, r"a\.py: .*missing"),
-        (claims, {"remove": "a.py", "exclude": "*.py"}, r"a\.py: .*missing"),
-        (Claims(), {"remove": "a.py"}, r"new\.txt: .*not in the input"),
-        (Claims(written={"new.txt": b"old"}), {"remove": "a.py"}, r"new\.txt: .*content changed"),
+    files = {"demo/a.fatbin": FATBIN}
+    assert verify(files, remove="a.py").members == 4
+    for added, options, message in (
+        ({}, {}, r"a\.py: .*missing"),
+        ({}, {"remove": "a.py", "exclude": "*.py"}, r"a\.py: .*missing"),
+        ({"new.txt": b"new"}, {"remove": "a.py"}, r"new\.txt: .*not in the input"),
     ):
         with pytest.raises(VerificationError, match=message):
-            verify(files, claimed, **options)
+            verify(files | added, **options)
     with pytest.raises(VerificationError, match="was to be removed"):
         verify(FILES, remove="a.py")
 
@@ -87,15 +85,17 @@ def test_zips_that_pypi_refuses(kind):
 
 
 def test_no_two_threads_read_through_one_zipfile(monkeypatch):
-    wheel = make_wheel("in", {f"demo/{number}": bytes(2**22) + code(number) for number in range(4)})
-    together, used, real = threading.Barrier(4, timeout=30), [], zipfile.ZipFile.open
+    """Only members that are neither stored nor deflated go through `zipfile` at all."""
+    with zipfile.ZipFile("a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        for number in range(4):
+            archive.writestr(str(number), code(number))
+    wheel, busy, real = Zip(Span.of_file(Path("a.zip"))), threading.Lock(), zipfile.ZipExtFile.read
 
-    def open_together(archive, row):
-        if row.filename.startswith("demo/"):
-            used.append(archive)
-            together.wait()
-        return real(archive, row)
+    def read_alone(member, size):
+        assert busy.acquire(blocking=False)
+        time.sleep(0.01)
+        busy.release()
+        return real(member, size)
 
-    monkeypatch.setattr(zipfile.ZipFile, "open", open_together)
-    verify_wheel(wheel, wheel)
-    assert len(set(map(id, used))) == 4
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", read_alone)
+    assert Workers(4).map("", wheel.read, [*"0123"], len) == [*map(code, range(4))]

@@ -18,6 +18,7 @@ from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify import gpus
+from wheelslim.verify.claims import gpu_of_label
 from wheelslim.verify.device_wheels import DeviceIndex
 from wheelslim.verify.host_wheels import Additions, Host
 from wheelslim.verify.judges.joiner import run_joiner
@@ -30,7 +31,6 @@ from wheelslim.verify.same.content import definitions
 from wheelslim.verify.same.naming import FileName
 from wheelslim.verify.same.service import Service
 
-_GPU_EXTRA = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
 Installed = Mapping[str, Span]
 
 
@@ -59,10 +59,19 @@ class AddonInstalls:
             raise VerificationError("a host and an add-on would install the same file")
         self._installs = {extra: {**members, **files} for extra, files in brought.items()}
         self.whole = self._installs.pop(every)
+        for label, _ in split.variants:
+            if self._prefix + canonicalize_name(label) not in added.extras:
+                raise VerificationError(f"it lacks an extra for the variant {label}")
         if split.default_gpus is None and self._installs[None] != self.whole:
             raise VerificationError("a plain install does not bring every add-on")
         if split.default_gpus == () and self._installs[None] != members:
             raise VerificationError("a plain install brings add-ons")
+
+    @property
+    def distinct(self) -> list[Installed]:
+        """Each set of device files that can be installed, the whole first."""
+        installs = (self.whole, self._members, *self._installs.values())
+        return list({frozenset(files): files for files in installs}.values())
 
     def check(self, hosts: Sequence[tuple[Host, Layout]], workspace: Workspace) -> set[str]:
         """Raise unless each install serves its GPUs as `whole` does.
@@ -96,12 +105,8 @@ class AddonInstalls:
             arch for label, arch in self._split.variants if canonicalize_name(label) == name
         ]
         yield from (item for arch in labelled for item in architectures(arch))
-        if match := _GPU_EXTRA.fullmatch(name):
-            yield (
-                Architecture(NVIDIA, int(match[1]))
-                if match[1]
-                else Architecture(AMD, int(match[2], 16))
-            )
+        if item := gpu_of_label(name):
+            yield item
         elif not labelled:
             raise VerificationError(f"nobody asked for the extra {extra}")
 

@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
-from functools import partial
 from typing import NamedTuple
 
-from packaging.metadata import parse_email
+from packaging.metadata import RawMetadata, parse_email
 from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelslim.errors import VerificationError, in_member
+from wheelslim.options.model import Options
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
+from wheelslim.verify.host_wheels import device_folder
+from wheelslim.verify.judges.metadata import check_metadata, files_in
 from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import StagedFile
+from wheelslim.verify.request import FileKind, StagedFile, Submission
 from wheelslim.verify.same import members
-from wheelslim.verify.same.naming import FileName
+from wheelslim.verify.same.naming import FileName, expected_naming
+
+_WRITTEN = {"METADATA", "WHEEL", "RECORD"}
+_LICENCE_NAMES = ("licenses/", "LICENSE", "LICENCE", "COPYING", "NOTICE")
+_LICENCE_FIELDS = ("license", "license_expression", "license_files")
+_STATED_FIELDS = {"metadata_version", "name", "version", "summary", "requires_dist"}
+_STATED_FIELDS |= {"description", "description_content_type"}
+
+
+class _Host(NamedTuple):
+    """The input whose code a device wheel holds."""
+
+    name: FileName
+    wheel: Zip
+    dist_info: str
+
+    @classmethod
+    def of(cls, file_name: str, wheel: Zip) -> _Host:
+        dist_info = expected_naming(wheel, file_name, file_name).dist_info
+        return cls(FileName.parse(file_name), wheel, dist_info)
 
 
 class _Wheel(NamedTuple):
@@ -43,15 +64,36 @@ def installed_path(member: str, wheel_file: bytes) -> str:
 class DeviceIndex:
     """The device wheels of a release, as if they were on a package index."""
 
-    def __init__(self, files: Sequence[StagedFile], workspace: Workspace) -> None:
-        read = partial(_read_wheel, scratch=workspace.scratch)
-        self._wheels = workspace.workers.map(STAGE, read, files, lambda f: len(f.data) // 1024)
+    def __init__(
+        self, submissions: Sequence[Submission], options: Options, workspace: Workspace
+    ) -> None:
+        files = {f: s.input for s in submissions for f in s.of_kind(FileKind.DEVICE_WHEEL)}
+        inputs = {source.location: source.wheel for source in files.values()}
+        hosts = {path: _Host.of(path.name, Zip(data)) for path, data in inputs.items() if data}
+        self._wheels = workspace.workers.map(
+            STAGE,
+            lambda f: _read_wheel(f, hosts[files[f].location], options, workspace.scratch),
+            list(files),
+            lambda f: len(f.data) // 1024,
+        )
         seen: dict[tuple[str, str], tuple[str, ...]] = {}
         for wheel in self._wheels:
             if seen.setdefault(wheel.name.release, wheel.requirements) != wheel.requirements:
                 raise VerificationError(
                     f"the wheels of {wheel.name.project} differ in what they require"
                 )
+        for wheel in self._wheels:
+            self.check_bounds(wheel.requirements)
+
+    def check_bounds(self, requirements: Iterable[str]) -> None:
+        """Raise if one of these could be met by a device wheel of another release."""
+        for wanted in map(Requirement, requirements):
+            project = canonicalize_name(wanted.name)
+            ours = {Version(w.name.version) for w in self._wheels if w.name.release[0] == project}
+            operators = sorted(bound.operator for bound in wanted.specifier)
+            bounds = {bound.version for bound in wanted.specifier}
+            if operators not in (["=="], ["<=", ">="]) or not bounds <= set(map(str, ours)):
+                raise VerificationError(f"{wanted} is not bound to the wheels of this release")
 
     def install(
         self, requirements: list[str], host: FileName, extra: str | None
@@ -116,28 +158,67 @@ def _platform_markers(tag: Tag) -> dict[str, str]:
     return {"sys_platform": "linux", "platform_machine": "_".join(rest)}
 
 
-def _read_wheel(file: StagedFile, scratch: Scratch) -> _Wheel:
+def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratch) -> _Wheel:
     name, wheel = FileName.parse(file.path.name), Zip(file.data)
     with in_member(file.path.name):
         members.check_zip(wheel)
+        limit = options.split.device_max_size or options.slimming.max_size
+        if limit and len(wheel.data) > limit:
+            raise VerificationError("it is over the size limit")
         dist_info = f"{name.project}-{name.version}.dist-info"
-        if not all(
-            f"{dist_info}/{base}" in wheel.members for base in ("METADATA", "WHEEL", "RECORD")
-        ):
+        if not files_in(wheel, dist_info) >= _WRITTEN:
             raise VerificationError(f"its {dist_info} is incomplete")
         hashes = members.read_record(wheel, dist_info)
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
         metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
-        stated = name._replace(
-            project=metadata.get("name", ""), version=metadata.get("version", "")
-        )
-        listed = BytesHeaderParser().parsebytes(wheel_file).get_all("Tag", ())
-        if stated.release != name.release or set(listed) != set(map(str, _tags(name))):
-            raise VerificationError("its metadata does not agree with its file name")
-        files = {}
+        _check_name(name, metadata, wheel_file, host.name)
+        check_metadata(host.wheel, host.dist_info, wheel, dist_info)
+        _check_inheritance(wheel, dist_info, metadata, host)
+        files, folder = {}, device_folder(host.name, options.split)
         for member in wheel.members:
+            members.check_new_member(wheel, member)
             copy = None if member.startswith(f"{dist_info}/") else scratch.new_path()
             members.read_member(wheel, member, hashes.get(member), copy)
             if copy:
-                files[installed_path(member, wheel_file)] = Span.of_file(copy)
+                path = installed_path(member, wheel_file)
+                tops = (folder, f"{name.project}-{name.version}.data")
+                if path.split("/")[1:2] != [folder] or member.partition("/")[0] not in tops:
+                    raise VerificationError(f"{member} would be installed outside {folder}")
+                files[path] = Span.of_file(copy)
+        members.check_streams(wheel)
     return _Wheel(name, _tags(name), tuple(metadata.get("requires_dist", ())), files)
+
+
+def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes, host: FileName) -> None:
+    stated = name._replace(project=metadata.get("name", ""), version=metadata.get("version", ""))
+    fields = BytesHeaderParser().parsebytes(wheel_file)
+    if (
+        stated.release != name.release
+        or name.project != name.release[0].replace("-", "_")
+        or set(fields.get_all("Tag", ())) != set(map(str, _tags(name)))
+        or fields.get_all("Build", []) != list(name.tags[:-3])
+    ):
+        raise VerificationError("its metadata does not agree with its file name")
+    if fields["Wheel-Version"] != "1.0" or fields["Root-Is-Purelib"] not in ("true", "false"):
+        raise VerificationError("installers would refuse its WHEEL file")
+    if Version(name.version).base_version != Version(host.version).base_version:
+        raise VerificationError("its version does not follow from its host's")
+
+
+def _check_inheritance(wheel: Zip, dist_info: str, metadata: RawMetadata, host: _Host) -> None:
+    """It holds its host's code under its host's licence, and demands nothing of its own."""
+    inherited = parse_email(host.wheel.read(f"{host.dist_info}/METADATA"))[0]
+    for field in sorted({*metadata, *_LICENCE_FIELDS} - _STATED_FIELDS):
+        if metadata.get(field) != inherited.get(field):
+            raise VerificationError(f"its field {field} is not its host's")
+    if any(r.marker or r.url for r in map(Requirement, metadata.get("requires_dist", ()))):
+        raise VerificationError("it requires another part only in some places")
+    theirs, ours = files_in(host.wheel, host.dist_info), files_in(wheel, dist_info)
+    licences = {name for name in theirs if name.startswith(_LICENCE_NAMES)}
+    licences = {name for name in licences if "/" not in name or name.startswith("licenses/")}
+    for name in sorted((ours | licences) - _WRITTEN):
+        is_in_both = name in ours and name in theirs
+        if not is_in_both or wheel.read(f"{dist_info}/{name}") != host.wheel.read(
+            f"{host.dist_info}/{name}"
+        ):
+            raise VerificationError(f"its {name} is not its host's")

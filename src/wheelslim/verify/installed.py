@@ -14,7 +14,9 @@ from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify.libraries import BINARY_STARTS, LibraryProof, LibraryVerifier
+from wheelslim.verify.claims import check_given_up
+from wheelslim.verify.judges.checksums import Vouchers
+from wheelslim.verify.libraries import BINARY_STARTS, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.request import (
     FileKind,
     Input,
@@ -36,9 +38,15 @@ class InstalledVerifier:
         is_edited = options.output.in_place and not self._is_dry_run
         self._records = Records(source) if is_edited else None
         self._rehearsed: set[str] = set()  # in a dry run, whose old files no longer count
+        self._vouchers = Vouchers(self._sizes, lambda name: self._read(name).read())
 
-    def verify(self, submission: Submission, workers: Workers) -> Verification:
+    def verify(
+        self, submission: Submission, workers: Workers
+    ) -> tuple[Verification, list[Stripped]]:
         """Raise `VerificationError` unless each file is one that the options allow."""
+        check_given_up(submission.claims, self._slimming, may_search=False)
+        if submission.claims.group is not None:
+            raise VerificationError("only a split has groups")
         new = {
             name: file
             for file in submission.of_kind(FileKind.LIBRARY)
@@ -52,6 +60,8 @@ class InstalledVerifier:
             )
             after = new[name].data if name in new else old
             is_edited = name in new and not after.equals(old)
+            if is_edited and not self._slimming.for_member(name).ignore_checksums:
+                self._vouchers.check(name, old)
             if is_edited or name in submission.claims.examined:
                 key = old.digest(), after.digest() if is_edited else b"", request
                 edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
@@ -65,9 +75,19 @@ class InstalledVerifier:
         if self._records:
             self._records.check(submission.files)
         others = self._neighbours({*new, *submission.claims.examined})
-        proofs = LibraryVerifier(workers).verify(list(edits.values()), lambda: others)
+        libraries = LibraryVerifier(workers)
+        proofs = libraries.verify(list(edits.values()), lambda: others)
         self._rehearsed.update(new if self._is_dry_run else ())
-        return Verification(0, edited, *LibraryProof.total(proofs))
+        return Verification(0, edited, *LibraryProof.total(proofs)), [*libraries.stripped.values()]
+
+    def _sizes(self) -> dict[str, int]:
+        """Of the members that are plain files."""
+        found = {}
+        for name in self._source.members:
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := (self._root / name).lstat()).st_mode):
+                    found[name] = status.st_size
+        return found
 
     def _names(self, file: StagedFile) -> list[str]:
         """The members that a library replaces, or the one that it is a copy of."""

@@ -24,13 +24,14 @@ from wheelslim.verify.read.library import (
 from wheelslim.verify.read.objects import ARCHIVE_START
 from wheelslim.verify.request import LibraryEdit
 from wheelslim.verify.same.content import Definitions, Likeness, compare_cubins, definitions
-from wheelslim.verify.same.host_code import verify_host
+from wheelslim.verify.same.host_code import DEBUG_PREFIXES, verify_host
 from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
 from wheelslim.verify.same.slices import Comparison, Contents, DriverRule, comparisons, pair_slices
 
 STAGE = "verify"
 # How libraries, programs and files of fatbins start.
 BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
+_CUB_WORDS = (b"11EmptyKernelI", b"PtxVersion", b"ptx_version", b"ptx_arch", b"ptx_compute_cap")
 
 
 class LibraryProof(NamedTuple):
@@ -44,6 +45,14 @@ class LibraryProof(NamedTuple):
     def total(cls, proofs: Iterable[LibraryProof]) -> LibraryProof:
         """The sum of several."""
         return cls(*map(sum, zip(*proofs, strict=True)))
+
+
+class Stripped(NamedTuple):
+    """A library that lost sections which are not loaded."""
+
+    name: str
+    old: Image
+    lost_debug_info: bool  # and not only symbols
 
 
 class _Original(NamedTuple):
@@ -86,6 +95,7 @@ class LibraryVerifier:
         self._workers = workers
         self._originals: dict[Span, _Original] = {}
         self._hosts: dict[object, Image] = {}
+        self.stripped: dict[Span, Stripped] = {}  # among the edits so far, by original
         self._contents = Contents()
         self._definitions: dict[Slice, Definitions] = {}
         self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
@@ -124,6 +134,8 @@ class LibraryVerifier:
                 return None
             original = self.original(edit.old)
             layout = original.layout
+            if layout.image.is_signed and not (unchanged or edit.request.remove_signature):
+                raise VerificationError("it changed, though it was signed")
             if unchanged:
                 containers = {site: site.container for site in layout.sites}
             else:
@@ -142,6 +154,9 @@ class LibraryVerifier:
             new = read_image(edit.new)
             verify_host(layout.image, new, edited_strays(layout, new), *host)
             self._hosts[key] = new
+            if gone := _unloaded(layout.image) - _unloaded(new):
+                is_debug = any(name.startswith(DEBUG_PREFIXES) for name in gone)
+                self.stripped[edit.old] = Stripped(edit.name, layout.image, is_debug)
         return self._hosts[key]
 
     def _compare(self, libraries: Sequence[_Followed]) -> dict[Slice, set[Slice]]:
@@ -171,6 +186,10 @@ class LibraryVerifier:
             service = Service(layout, kept, edit.request, arm)
             fallbacks = service.check()
             cub_twins = self._prove_twins(fallbacks)
+            if cub_twins and _shares_cub(layout.image):
+                raise VerificationError(
+                    "a twin with CUB's empty kernel is gone, though other libraries can ask for it"
+                )
             for site, gone, instead in fallbacks:
                 drivers.check(site, gone, kept[site][instead], edit.request.min_driver)
             moves = service.moves()
@@ -211,6 +230,16 @@ class LibraryVerifier:
         unread = list(slices - self._definitions.keys())
         found = self._workers.map(STAGE, definitions, unread, lambda slice_: slice_.memory)
         self._definitions.update(zip(unread, found, strict=True))
+
+
+def _unloaded(image: Image) -> set[str]:
+    return {section.name for section in image.sections if not section.loaded}
+
+
+def _shares_cub(image: Image) -> bool:
+    """Whether a dynamic symbol leads to CUB's empty kernel, or to what was learnt from it."""
+    names = b"".join(s.data.read() for s in image.sections if s.name == ".dynstr")
+    return any(word in names for word in _CUB_WORDS)
 
 
 def _are_equal(edit: LibraryEdit) -> bool:

@@ -54,12 +54,14 @@ class Input(NamedTuple):
 
 
 class Claims(NamedTuple):
-    """What the writer had to choose for one output, since the options leave it open."""
+    """What the writer had to choose for one output, since the options leave it open.
+
+    `verify.claims` holds them against the options and the input.
+    """
 
     group: tuple[ArchSpec, ...] | None = None  # the GPUs that this wheel of a split is for
     given_up: frozenset[Target] = frozenset()  # to meet a size
     examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
-    written: Mapping[str, bytes] = MappingProxyType({})  # members that a new name changes or adds
     extras: Mapping[str, Claims] = MappingProxyType({})  # for a host of --naming extras
 
 
@@ -102,6 +104,7 @@ class LibraryRequest:
     min_driver: tuple[int, ...] = ()
     is_subset: bool = False  # only the GPUs of `arch` count, whichever their vendor
     excluded: bool = False  # it must stay byte for byte
+    remove_signature: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryR
         keep_twins=options.keep_twins,
         min_driver=options.min_driver,
         excluded=slimming.excludes(member),
+        remove_signature=options.remove_signature,
     )
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import csv
-import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from wheelslim.errors import MalformedError, VerificationError, in_wheel
 from wheelslim.options.model import Options
@@ -18,12 +18,14 @@ from wheelslim.support.spans import OpenFile, Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.device_wheels import DeviceIndex
 from wheelslim.verify.installed import InstalledVerifier
-from wheelslim.verify.judges.debugger import check_debug_file
-from wheelslim.verify.read.zips import Zip
+from wheelslim.verify.judges.debugger import check_debug_files
+from wheelslim.verify.libraries import Stripped
 from wheelslim.verify.request import FileKind, StagedFile, Submission
+from wheelslim.verify.same.variants import check_index
 from wheelslim.verify.wheels import WheelVerifier
 
-_READ_FAULTS = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, ValueError, MalformedError)
+_READ_FAULTS: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib_ng.error, csv.Error, EOFError)
+_READ_FAULTS += (ValueError, MalformedError, NotImplementedError)  # the last is a zip's version
 
 
 class Verified(NamedTuple):
@@ -34,66 +36,68 @@ class Verified(NamedTuple):
 
 
 class Verifier:
-    """Holds outputs against their inputs and the user's options."""
+    """Holds outputs against their inputs and the user's options.
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    Only with `is_split` may wheels get new names, and are libraries handed to the system's linker.
+    """
+
+    def __init__(self, options: Options, is_split: bool = False) -> None:
+        self._options, self._is_split = options, is_split
         self._installed: InstalledVerifier | None = None
 
     def verify(self, submissions: Sequence[Submission], workspace: Workspace) -> Verified:
         """Raise `VerificationError` unless every file is one that the options allow."""
+        files = [*{file: None for submission in submissions for file in submission.files}]
+        by_kind = {kind: [file for file in files if file.kind is kind] for kind in FileKind}
+        options, output = self._options, self._options.output
         with _failing_clearly(), ExitStack() as opened:
-            devices = [file for s in submissions for file in s.of_kind(FileKind.DEVICE_WHEEL)]
-            index, proofs = DeviceIndex(devices, workspace), []
+            index, proofs = DeviceIndex(submissions, options, workspace), []
             by_input: dict[Path, WheelVerifier] = {}
+            stripped: list[Stripped] = []
             for submission in submissions:
                 source, claims, _ = submission
                 proof = Verification(0, 0, 0, 0, 0)
                 with in_wheel(source.path):
+                    self._check_input_survives(submission)
                     if source.wheel is None:
-                        self._installed = self._installed or InstalledVerifier(
-                            source, self._options
-                        )
-                        proof = self._installed.verify(submission, workspace.workers)
+                        self._installed = self._installed or InstalledVerifier(source, options)
+                        proof, found = self._installed.verify(submission, workspace.workers)
+                        stripped += found
                     for file in submission.of_kind(FileKind.WHEEL):
                         if not (file.temporary and source.wheel):
-                            self._check_superseded(file, source.path)
                             continue
                         if source.location not in by_input:
                             by_input[source.location] = WheelVerifier(
-                                source, source.wheel, self._options, bool(devices), workspace
+                                source, source.wheel, options, self._is_split, workspace
                             )
                         data = _open(file.temporary, opened)
                         proof = by_input[source.location].verify(
                             file.path.name, data, claims, index
                         )
-                    for file in submission.of_kind(FileKind.DEBUG_FILE):
-                        check_debug_file(file, dict.fromkeys(source.unpacked.values()))
-                    for file in submission.of_kind(FileKind.VARIANT_INDEX):
-                        _check_index(
-                            file, [f for s in submissions for f in s.of_kind(FileKind.WHEEL)]
-                        )
                 proofs.append(proof)
-        return Verified([*{file: None for s in submissions for file in s.files}], proofs)
+            for verifier in by_input.values():
+                verifier.check_labels()
+                stripped += verifier.stripped
+            if self._is_split and options.split.naming == "variant":
+                check_index(by_kind[FileKind.VARIANT_INDEX], by_kind[FileKind.WHEEL])
+            if output.debug_dir and not output.dry_run:
+                check_debug_files(output.debug_dir, stripped, by_kind[FileKind.DEBUG_FILE])
+        return Verified(files, proofs)
 
-    def _check_superseded(self, file: StagedFile, given: Path) -> None:
-        if file.path != given or not self._options.output.in_place:
-            raise VerificationError(f"{file.path} would be removed")
+    def _check_input_survives(self, submission: Submission) -> None:
+        """Only --in-place may replace or remove anything, and of wheels only the input."""
+        output, given = self._options.output, submission.input.path
+        for file in submission.files:
+            is_removal = not file.temporary
+            if is_removal and file.kind is FileKind.WHEEL and file.path != given:
+                raise VerificationError(f"{file.path} would be removed")
+            is_harmed = is_removal or (file.path.exists() and file.path.samefile(given))
+            if is_harmed and not (output.in_place or output.dry_run):
+                raise VerificationError(f"{file.path} would be removed or overwritten")
 
 
 def _open(path: Path, opened: ExitStack) -> Span:
     return Span(OpenFile(opened.enter_context(path.open("rb"))), 0, path.stat().st_size)
-
-
-def _check_index(index: StagedFile, wheels: Sequence[StagedFile]) -> None:
-    """It has to list the variants that it did, and those that these wheels say they are."""
-    expected = json.loads(index.path.read_bytes())["variants"] if index.path.exists() else {}
-    for wheel in map(Zip, (file.data for file in wheels)):
-        for name in wheel.members:
-            if name.endswith(".dist-info/variant.json") and name.count("/") == 1:
-                expected = json.loads(wheel.read(name))["variants"] | expected
-    if json.loads(index.data.read()).get("variants") != expected:
-        raise VerificationError("it disagrees with the wheels", member=index.path.name)
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -16,9 +15,14 @@ from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.addons import AddonInstalls
+from wheelslim.verify.claims import Group, Served, check_given_up, check_groups, listed_group
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
+from wheelslim.verify.extras import settle_extras
 from wheelslim.verify.host_wheels import Host, device_folder, metadata_additions
-from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier
+from wheelslim.verify.judges import loader
+from wheelslim.verify.judges.checksums import Vouchers
+from wheelslim.verify.judges.metadata import check_metadata
+from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import (
@@ -29,8 +33,16 @@ from wheelslim.verify.request import (
     library_request,
 )
 from wheelslim.verify.same import members
-from wheelslim.verify.same.naming import Naming, check_renamed_metadata, expected_naming
+from wheelslim.verify.same.naming import (
+    FileName,
+    Naming,
+    check_renamed_metadata,
+    expected_naming,
+    label_of,
+)
 from wheelslim.verify.same.removals import check_removal
+from wheelslim.verify.same.sbom import SBOM_FILE, check_renamed_sbom
+from wheelslim.verify.same.variants import VARIANT_FILE, check_variant
 
 
 class _Library(NamedTuple):
@@ -47,6 +59,7 @@ class _Library(NamedTuple):
 
 
 class _Output(NamedTuple):
+    file_name: str
     wheel: Zip
     claims: Claims
     naming: Naming
@@ -55,20 +68,39 @@ class _Output(NamedTuple):
     device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains
 
 
+class _Installs(NamedTuple):
+    """What was proved of the ways to install one wheel."""
+
+    proofs: list[LibraryProof]  # of the install for every GPU
+    device_files: Sequence[Mapping[str, Span]] = ({},)  # each set that can come with it
+    hosts: Collection[str] = ()  # the installed paths of the libraries that load those
+    unjudged: Collection[str] = ()
+
+
 class WheelVerifier:
     """Verifies the wheels made from one input. What it learns of the input serves them all."""
 
     def __init__(
-        self, source: Input, data: Span, options: Options, is_release: bool, workspace: Workspace
+        self, source: Input, data: Span, options: Options, is_split: bool, workspace: Workspace
     ) -> None:
-        """`is_release` says that the outputs are hosts, with device wheels beside them."""
-        self._source, self._input, self._slimming = source, Zip(data), options.slimming
-        self._split, self._is_release, self._workspace = options.split, is_release, workspace
+        self._source, self._input, self._options = source, Zip(data), options
+        self._slimming, self._split, self._workspace = options.slimming, options.split, workspace
+        self._is_split, self._is_release = is_split, is_split and options.split.takes_a_release
         self._workers, self._scratch = workspace.workers, workspace.scratch
         self._libraries = LibraryVerifier(workspace.workers)
+        sizes = {name: row.file_size for name, row in self._input.members.items()}
+        self._vouchers = Vouchers(lambda: sizes, self._input.read)
         self._originals: dict[str, Span] = {}
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, bytes, str]] = set()
+        self._groups: dict[str, Group] = {}  # by label
+        self._examined: set[str] = set()
+        self._loader: loader.LoaderJudge | None = None
+
+    @property
+    def stripped(self) -> list[Stripped]:
+        """The libraries that any of the wheels holds stripped."""
+        return list(self._libraries.stripped.values())
 
     def verify(self, name: str, data: Span, claims: Claims, index: DeviceIndex) -> Verification:
         """Raise `VerificationError` unless the options allow this wheel, under this file name.
@@ -77,23 +109,101 @@ class WheelVerifier:
         """
         members.check_zip(wheel := Zip(data), self._input)
         naming = expected_naming(self._input, self._source.location.name, name)
+        claims = self._settle(name, len(data), claims)
         joiners = self._device_members(wheel, naming)
-        names = members.check_listing(self._input, wheel, naming, [*claims.written, *joiners])
+        added = [f"{naming.dist_info}/{VARIANT_FILE}"] * self._is_variant(claims)
+        names = members.check_listing(self._input, wheel, naming, [*added, *joiners])
         hashes = members.read_record(wheel, naming.dist_info)
-        output = _Output(wheel, claims, naming, names, hashes, joiners)
+        output = _Output(name, wheel, claims, naming, names, hashes, joiners)
         self._check_removals(output)
-        libraries, unjudged = self._read_members(output), set[str]()
+        libraries = self._read_members(output)
+        self._examined.update(library.name for library in libraries)
+        self._check_streams(output)
+        if naming.is_renamed or self._is_release:
+            check_metadata(self._input, naming.old_dist_info, wheel, naming.dist_info)
+        edited = {library.name: library.new for library in libraries if library.new}
+        for member in edited:
+            if not self._slimming.for_member(member).ignore_checksums:
+                self._vouchers.check(member, self._original(member))
         if self._is_release:
-            proofs, unjudged = self._prove_host(libraries, output, index)
+            installs = self._prove_host(libraries, output, index)
         else:
-            proofs = self._prove(libraries, output)
-        for library in libraries:
-            if library.new and isinstance(library.new.source, NamedFile):
-                library.new.source.path.unlink()
-        notes = (f"the joiners were read but not run: {why}" for why in sorted(unjudged))
+            installs = _Installs(self._prove(libraries, output))
+        notes = [f"the joiners were read but not run: {why}" for why in sorted(installs.unjudged)]
+        for why in sorted(self._ask_loader(edited, output, installs) if self._is_split else ()):
+            notes.append(f"the system's linker did not judge every library: {why}")
+        for new in edited.values():
+            if isinstance(new.source, NamedFile):
+                new.source.path.unlink()
         count = sum(not member.endswith("/") for member in wheel.members)
-        edited = sum(library.new is not None for library in libraries)
-        return Verification(count, edited, *LibraryProof.total(proofs), tuple(notes))
+        return Verification(count, len(edited), *LibraryProof.total(installs.proofs), tuple(notes))
+
+    def check_labels(self) -> None:
+        """Raise unless the wheels so far are all that a split into whole wheels has to give."""
+        if self._is_split and not self._is_release:
+            asked, arch = dict(self._split.variants), self._slimming.defaults.arch
+            check_groups(self._groups, asked, arch, self._served())
+
+    def _served(self) -> Served:
+        originals = {name: self._original(name) for name in sorted(self._examined)}
+        layouts = {name: self._libraries.original(old).layout for name, old in originals.items()}
+        return Served(layouts, self._slimming)
+
+    def _settle(self, name: str, size: int, claims: Claims) -> Claims:
+        """The claims that count. The file name and the options say which GPUs it is for."""
+        old_name, asked = self._source.location.name, dict(self._split.variants)
+        label, group, has_limit = None, None, True
+        if self._is_split and not self._is_release:
+            label = label_of(old_name, name, self._split.naming, asked)
+            has_limit = label is not None  # the fallback has to serve every GPU
+        elif name != old_name:
+            raise VerificationError(f"{name} is not the name that it had")
+        if label:
+            group = listed_group(asked[label], claims.group, False) if asked else claims.group
+            if not group:
+                raise VerificationError(f"the group {label} is for no GPU")
+            self._groups[label] = group
+        check_given_up(claims, self._slimming, may_search=has_limit and not self._is_release)
+        if has_limit and size > (self._slimming.max_size or size):
+            raise VerificationError("it is over the size limit")
+        return claims._replace(group=group)
+
+    def _is_variant(self, claims: Claims) -> bool:
+        return claims.group is not None and self._split.naming == "variant"
+
+    def _check_streams(self, output: _Output) -> None:
+        """A stream that was copied from the input is no worse than it was there."""
+        copied = (
+            path
+            for name, path in output.names.items()
+            if path in output.wheel.unended and name in self._input.members
+            if members.is_zipped_alike(self._input, name, output.wheel, path)
+        )
+        members.check_streams(output.wheel, set(copied))
+
+    def _ask_loader(
+        self, edited: Mapping[str, Span], output: _Output, installs: _Installs
+    ) -> set[str]:
+        """Returns why some edited ELF libraries could not be judged."""
+        edited = {name: new for name, new in edited.items() if new.peek(0, 4) == b"\x7fELF"}
+        platform = output.naming.file_name.tags[-1]
+        if not edited:
+            return set()
+        if reason := loader.why_no_loader(platform):
+            return {reason}
+        wheel_file = self._input.read(f"{output.naming.old_dist_info}/WHEEL")
+        place = partial(installed_path, wheel_file=wheel_file)
+        if not self._loader:
+            originals = {place(name): self._original(name) for name in self._shared_libraries}
+            self._loader = loader.LoaderJudge(platform, originals, self._workspace)
+        removed = [place(name) for name in self._shared_libraries if name not in output.names]
+        new = {place(name): edited[name] for name in self._shared_libraries if name in edited}
+        return self._loader.check(new, removed, installs.device_files, installs.hosts)
+
+    @cached_property
+    def _shared_libraries(self) -> list[str]:
+        named = (n for n in self._input.members if ".so" in n or n in self._source.unpacked)
+        return [name for name in named if loader.is_for_loader(self._input.head(name))]
 
     def _device_members(self, wheel: Zip, naming: Naming) -> list[str]:
         folder = device_folder(naming.file_name, self._split)
@@ -134,7 +244,7 @@ class WheelVerifier:
 
     def _read_member(self, name: str, output: _Output) -> _Library | None:
         """Prove a member, or unpack it if it may be an edited library."""
-        wheel, claims, naming, names, hashes, _ = output
+        file_name, wheel, claims, naming, names, hashes, _ = output
         path, old = names[name], self._input.members.get(name)
         is_edited = (
             old
@@ -149,6 +259,13 @@ class WheelVerifier:
                 return None  # it is proved with the installs that it makes
             if is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
+            elif name == f"{naming.old_dist_info}/{SBOM_FILE}" and naming.is_renamed:
+                project = FileName.parse(self._source.location.name).project
+                check_renamed_sbom(self._input.read(name), wheel.read(path), project, file_name)
+            elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(claims):
+                slimming, label = self._slimming, naming.file_name.label
+                may_lose = bool(claims.given_up or slimming.defaults.allow_gpu_loss)
+                check_variant(wheel.read(path), label, claims.group or (), may_lose)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
             if not copy and name not in claims.examined:
@@ -158,12 +275,8 @@ class WheelVerifier:
             return _Library(name, self._original(name), new, digest, request)
 
     def _is_as_expected(self, name: str, digest: bytes, output: _Output) -> bool:
-        folder, _, base = name.partition("/")
-        is_metadata = folder == output.naming.old_dist_info
-        if is_metadata and base == "RECORD":
+        if name == f"{output.naming.old_dist_info}/RECORD":
             return True
-        if name in output.claims.written and not (is_metadata and base in ("METADATA", "WHEEL")):
-            return digest == hashlib.sha256(output.claims.written[name]).digest()
         if members.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
             return True
         if name not in self._digests:
@@ -188,14 +301,15 @@ class WheelVerifier:
 
     def _prove_host(
         self, libraries: list[_Library], output: _Output, index: DeviceIndex
-    ) -> tuple[list[LibraryProof], set[str]]:
-        """Prove each way to install it. The proofs are those of the install for every GPU."""
+    ) -> _Installs:
+        """Prove each way to install it."""
         wheel, name, split = output.wheel, output.naming.file_name, self._split
         metadata, wheel_file = (f"{output.naming.dist_info}/{n}" for n in ("METADATA", "WHEEL"))
         with in_member(metadata):
             added = metadata_additions(
                 self._input.read(metadata), wheel.read(metadata), name, split
             )
+            index.check_bounds(added.requirements)
         place = partial(installed_path, wheel_file=wheel.read(wheel_file))
         hosts, layouts = {}, {}
         for library in libraries:
@@ -217,18 +331,22 @@ class WheelVerifier:
                 linked.append(library)
             return self._prove(linked, output)
 
+        paths = {host.path for host in hosts.values()}
         if split.naming == "addons":
             joiners = {
                 place(n): self._scratch.write(wheel.chunks(n)) for n in output.device_members
             }
             installs = AddonInstalls(name, added, joiners, index, split)
             proofs = prove(installs.whole, output.claims)
-            return proofs, installs.check([(hosts[n], layouts[n]) for n in hosts], self._workspace)
+            unjudged = installs.check([(hosts[n], layouts[n]) for n in hosts], self._workspace)
+            return _Installs(proofs, installs.distinct, paths, unjudged)
         if sorted(added.extras) != sorted(output.claims.extras):
             raise VerificationError("it does not gain exactly the new extras", member=metadata)
-        for extra, claims in output.claims.extras.items():
-            prove(index.install(added.requirements, name, extra), claims)
-        return prove(index.install(added.requirements, name, None), output.claims), set()
+        extras = settle_extras(output.claims, self._options, self._served() if hosts else None)
+        brought = {x: index.install(added.requirements, name, x) for x in (None, *extras)}
+        for extra, claims in extras.items():
+            prove(brought[extra], claims)
+        return _Installs(prove(brought[None], output.claims), list(brought.values()), paths)
 
     def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""

@@ -41,7 +41,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
             job: _Split = naming(sources, given, options)
         else:
             job = WholeWheelSplit(sources[0], options)
-        report = job.report(run_pipeline(sources, job, options, workspace))
+        report = job.report(run_pipeline(sources, job, options, workspace, is_split=True))
     return replace(report, warnings=(*report.warnings, *_option_warnings(options)))
 
 

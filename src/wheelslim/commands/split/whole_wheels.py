@@ -87,7 +87,7 @@ class WholeWheelSplit:
             left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
             if left != group and _capabilities(left, self._options.split):
                 group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
-        claims = Claims(group.arch if group else None, written=self._identity(group).contents)
+        claims = Claims(group.arch if group else None)
         return finish(replace(output, group=group), claims, self._options, builder.workspace)
 
     def _order(self, group: Group | None, plan: Plan) -> Order:

@@ -105,8 +105,8 @@ def _check_end(data: Span, position: int, directory: tuple[int, int, int]) -> It
     if data.peek(position, 4) != b"PK\5\6":
         yield Violation(None, "bytes lie before or between its zip records")
         return
-    *_, count, size, offset, comment_size = data.unpack(END, position)
-    if (claimed or (count, size, offset)) != directory:
+    *_, on_this_disk, count, size, offset, comment_size = data.unpack(END, position)
+    if (claimed or (count, size, offset)) != directory or on_this_disk != count:
         yield Violation(None, "its end record disagrees with its central directory")
     if position + END.size + comment_size != len(data):
         yield Violation(None, "bytes follow its last zip record")

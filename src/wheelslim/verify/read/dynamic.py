@@ -121,11 +121,12 @@ class DynamicTables:
             last += 8 * 63
 
     def look_up(self, name: str) -> Symbol | None:
-        """The symbol that the file defines under this name, found through its hash table."""
+        """The symbol that the file exports under this name, found through its hash table."""
         encoded = name.encode("utf-8", "surrogateescape")
         chain = self._gnu_chain if Tag.GNU_HASH in self.values else self._system_v_chain
         symbols = map(self.symbol, chain(encoded))
-        return next((s for s in symbols if s.section and self.text(s.name_offset) == name), None)
+        exported = (s for s in symbols if s.section and s.info >> 4 and s.other & 3 in (0, 3))
+        return next((s for s in exported if self.text(s.name_offset) == name), None)
 
     def _gnu_chain(self, name: bytes) -> Iterator[int]:
         table, code = self.image.bytes_from(self.values[Tag.GNU_HASH]), 5381

@@ -26,6 +26,8 @@ DEVICE_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
 _MACHINES = {"EM_X86_64": "x86-64", "EM_AARCH64": "aarch64"}
 # These may follow their sections to another address, so it is their content that is compared.
 _MOVABLE_SEGMENTS = ("PT_NOTE", "PT_GNU_PROPERTY", "PT_INTERP")
+_FIXED_IN_HEADER: tuple[str, ...] = ("e_type", "e_machine", "e_version", "e_entry", "e_flags")
+_FIXED_IN_HEADER += ("e_ehsize", "e_phentsize", "e_shentsize")
 _SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR = 1, 2, 4
 _PAGE, _LONGEST_PADDING = 4096, 256
 
@@ -45,7 +47,7 @@ def read_elf(data: Span, path: Path) -> Image:
     machine = _MACHINES.get(header["e_machine"], "other") if is_wide else "other"
     image = Image(data, [], machine=machine, has_plain_addresses=header["e_type"] == "ET_EXEC")
     image.machine_number = int.from_bytes(data.read(18, 2), "little")
-    image.facts["header"] = [header[key] for key in ("e_type", "e_machine", "e_entry", "e_flags")]
+    image.facts["header"] = [data.read(0, 16), *(header[key] for key in _FIXED_IN_HEADER)]
     table = header["e_phoff"], header["e_phoff"] + len(segments) * header["e_phentsize"]
     section_table = header["e_shoff"], header["e_shoff"] + len(rows) * header["e_shentsize"]
     image.headers = [(0, header["e_ehsize"]), table, section_table]

@@ -66,6 +66,8 @@ class Image:
     other_pointers: list[int] = field(default_factory=list)  # into the device ranges, in PE
     unowned: list[tuple[int, int]] = field(default_factory=list)  # file ranges with a payload
     has_executable_stack: bool = True  # as an ELF file has unless it says otherwise
+    is_signed: bool = False  # with Authenticode
+    has_checksum: bool = False  # in its PE header
     is_linked: bool = True  # an object or an archive is not
     machine_number: int | None = None  # ELF's or PE's; None for a file without host code
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import posixpath
+import re
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,6 +21,11 @@ BUILDS = {
     "aarch64": "312e65a507a0b04d638579b5b9c89396b42d1dde5fe25030f5c9ed7cc31c9309",
 }
 _PAGES = {"x86-64": 2**12, "aarch64": 2**16}
+# Version 1 in both places, the System V or GNU ABI, no flags, and rows of the usual sizes.
+_PLAIN_HEADER = re.compile(
+    rb"\x7fELF\x02\x01\x01[\0\x03]\0{8}\x03\0..\x01\0{3}.{24}\0{4}\x40\0\x38\0..\x40\0", re.DOTALL
+)
+_READABLE = 0x4
 _TABLE_SECTION = ".wheelslim.table"
 _BUILD_SIZE, _JOIN_OFFSET, _TABLE_DISTANCE, _STUB_SIZE = 0x1000, 0x100, 0x11000, 16
 _FUNCTIONS = (
@@ -77,6 +83,13 @@ def check_form(name: str, image: Image) -> None:
         faults.append(f"it is not aligned for pages of {page // 1024} KiB")
     if len(code) > joins or any(flags & WRITABLE for flags in code) or image.has_executable_stack:
         faults.append("it asks for executable memory")
+    if not _PLAIN_HEADER.match(image.data.peek(0, 64)):
+        faults.append("its ELF header is not that of a plain library")
+    dynamic = (image.mapping_at(s.address) for s in image.sections if s.kind == "SHT_DYNAMIC")
+    if not all(mapping and mapping.flags & WRITABLE for mapping in dynamic):
+        faults.append("older loaders would write to its read-only dynamic section")
+    if not all(mapping.flags & _READABLE for mapping in image.mappings):
+        faults.append("a segment may not be read")
     if any(tag not in tags for tag, _ in image.dynamic):
         faults.append("it has an unexpected dynamic entry")
     if DynamicTables(image).texts(Tag.SONAME) != [name]:

@@ -65,6 +65,7 @@ def _read(data: Span, path: Path) -> Image:
             for key, *_ in structure.__keys__
             if key not in changing
         ]
+        image.facts["DOS header"] = data.peek(0, binary.DOS_HEADER.e_lfanew + 4)
         image.facts["data directories"] = (
             directories[:_CERTIFICATES] + directories[_CERTIFICATES + 1 :]
         )
@@ -76,6 +77,7 @@ def _read(data: Span, path: Path) -> Image:
         image.headers = [(place, place + 4) for place in places]
         owned += [(d.PointerToRawData, d.PointerToRawData + d.SizeOfData) for d in debug]
         owned += [(start, start + size) for start, size in directories[_CERTIFICATES:][:1]]
+        image.is_signed = any(size for _, size in directories[_CERTIFICATES:][:1])
         image.unowned = list(payloads(data, owned))
         if image.device_ranges:
             pointers = _pointers(image, directories, optional.ImageBase)
@@ -83,6 +85,7 @@ def _read(data: Span, path: Path) -> Image:
                 p for p in pointers if any(low <= p < high for low, high in image.device_ranges)
             ]
         field_at, claimed = optional.get_field_absolute_offset("CheckSum"), optional.CheckSum
+    image.has_checksum = bool(claimed)
     if claimed and claimed != _pe_checksum(data, field_at):
         image.faults.append("its PE checksum is wrong")
     return image

@@ -1,18 +1,24 @@
-"""A zip file that many threads can read, through the standard library."""
+"""A zip file that many threads can read, as strictly as the strictest installer does."""
 
 from __future__ import annotations
 
 import io
+import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from zlib_ng import zlib_ng
+
+from wheelslim.errors import VerificationError
 from wheelslim.support.spans import CHUNK, Span
 from wheelslim.support.zip_records import LOCAL, UTF8_FLAG, LocalHeader
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+_STEP = 2**16  # of zipped bytes; what is left of them is copied after each chunk
 
 
 class _SpanFile(io.RawIOBase):
@@ -43,38 +49,60 @@ class _SpanFile(io.RawIOBase):
 
 
 class Zip:
-    """Threads that share a `ZipFile` corrupt its state, so each read borrows one for itself."""
+    """`zipfile` reads the directory. It would not notice a deflate stream that never ends."""
 
     def __init__(self, data: Span) -> None:
         self.data = data
-        first = self._open()
-        self.rows = first.infolist()
+        self._archive = zipfile.ZipFile(io.BufferedReader(_SpanFile(data)))
+        self._lock = threading.Lock()  # threads that share a `ZipFile` corrupt its state
+        self.rows = self._archive.infolist()
         self.members = {_name(row): row for row in self.rows}
-        self._idle = [first]
-
-    def _open(self) -> zipfile.ZipFile:
-        return zipfile.ZipFile(io.BufferedReader(_SpanFile(self.data)))
-
-    @contextmanager
-    def _member(self, name: str) -> Iterator[IO[bytes]]:
-        try:
-            archive = self._idle.pop()
-        except IndexError:
-            archive = self._open()
-        with archive.open(self.members[name]) as member:
-            yield member
-        self._idle.append(archive)
+        self.unended: set[str] = set()  # members read so far whose stream ends early, late or never
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A member's content. Its CRC is checked by the time this ends."""
-        with self._member(name) as member:
-            while chunk := member.read(CHUNK):
+        """A member's content. Its size and CRC are checked by the time this ends."""
+        row, size, crc = self.members[name], 0, 0
+        if row.compress_type == zipfile.ZIP_STORED:
+            content = self.zipped(row).chunks()
+        elif row.compress_type == zipfile.ZIP_DEFLATED:
+            content = self._inflated(name)
+        else:
+            content = self._unpacked_by_zipfile(row)
+        for chunk in content:
+            size, crc = size + len(chunk), zlib_ng.crc32(chunk, crc)
+            if size > row.file_size:
+                break
+            yield chunk
+        if (size, crc) != (row.file_size, row.CRC):
+            raise VerificationError("it does not read back: its size or CRC is wrong", member=name)
+
+    def _inflated(self, name: str) -> Iterator[bytes]:
+        inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+        for pending in self.zipped(self.members[name]).chunks(_STEP):
+            if inflater.eof:
+                self.unended.add(name)
+                return
+            while chunk := inflater.decompress(pending, CHUNK):
                 yield chunk
+                if inflater.eof:
+                    break
+                pending = inflater.unconsumed_tail
+        if inflater.unused_data or not inflater.eof:
+            self.unended.add(name)
+
+    def _unpacked_by_zipfile(self, row: zipfile.ZipInfo) -> Iterator[bytes]:
+        with self._lock:
+            member = self._archive.open(row)
+        while True:
+            with self._lock:
+                if not (chunk := member.read(CHUNK)):
+                    member.close()
+                    return
+            yield chunk
 
     def head(self, name: str) -> bytes:
         """A member's first bytes."""
-        with self._member(name) as member:
-            return member.read(16)
+        return next(self.chunks(name), b"")[:64]
 
     def read(self, name: str) -> bytes:
         """A small member's content."""

@@ -13,7 +13,7 @@ from wheelslim.verify.same.objects import verify_unlinked
 from wheelslim.verify.same.pointers import verify_pointers
 from wheelslim.verify.same.tables import Table, verify_tables
 
-_DEBUG_PREFIXES = (".debug_", ".zdebug_", ".gdb_index", ".stab", ".gnu.debuglto_")
+DEBUG_PREFIXES = (".debug_", ".zdebug_", ".gdb_index", ".stab", ".gnu.debuglto_")
 
 
 def verify_host(
@@ -39,6 +39,10 @@ def verify_host(
     for fault in new.faults:
         if fault not in old.faults or "checksum" in fault:
             raise VerificationError(fault)
+    if old.has_checksum and not new.has_checksum:
+        raise VerificationError("its PE checksum is gone")
+    if new.is_signed:
+        raise VerificationError("it keeps a signature that no longer fits")
     for name, value in old.facts.items():
         if new.facts.get(name) != value:
             raise VerificationError(f"its {name} changed")
@@ -132,7 +136,7 @@ def _may_go(section: SectionView, strip: str) -> bool:
     if section.loaded or strip == "none":
         return False
     symbolic = section.name in (".symtab", ".strtab") or section.traits[3:] == (".symtab",)
-    return name.startswith(_DEBUG_PREFIXES) or (strip == "all" and symbolic)
+    return name.startswith(DEBUG_PREFIXES) or (strip == "all" and symbolic)
 
 
 def _compare_sections(

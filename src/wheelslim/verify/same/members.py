@@ -6,6 +6,7 @@ import base64
 import csv
 import hashlib
 import io
+import stat
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
+from wheelslim.support.zip_records import UTF8_FLAG
 from wheelslim.verify.judges import pypi
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same.naming import Naming
@@ -22,6 +24,9 @@ _STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
     f"sha3_{bits}" for bits in (256, 384, 512)
 }
 _BATCH_BYTES = 4 * 2**20
+_UNIX = 3  # the system whose modes installers apply
+_NEW_MODES = (stat.S_IFREG | 0o644, stat.S_IFREG | 0o755)
+_ENCRYPTED_OR_PATCHED = 0x61
 
 
 class Listed(NamedTuple):
@@ -35,6 +40,11 @@ def check_zip(wheel: Zip, original: Zip | None = None) -> None:
     """Raise unless PyPI would take this zip. It may be a zip bomb only if its original was."""
     for member, rule in pypi.zip_violations(wheel.data):
         raise VerificationError(f"PyPI would refuse it: {rule}", member=member)
+    for name, row in wheel.members.items():
+        if row.flag_bits & _ENCRYPTED_OR_PATCHED or not (
+            name.isascii() or row.flag_bits & UTF8_FLAG
+        ):
+            raise VerificationError("installers would misread it by its zip flags", member=name)
     if _is_bomb(wheel) and not (original and _is_bomb(original)):
         raise VerificationError("PyPI would take it for a zip bomb")
 
@@ -55,10 +65,27 @@ def check_listing(old: Zip, new: Zip, naming: Naming, added: Collection[str]) ->
             raise VerificationError("it is missing", member=path)
         if name in old.members and _mode(old.members[name]) != _mode(new.members[path]):
             raise VerificationError("its mode changed", member=path)
+        if name not in old.members:
+            check_new_member(new, path)
         names[name] = path
     for path in sorted(new.members.keys() - names.values()):
         raise VerificationError("it was not in the input", member=path)
     return names
+
+
+def check_new_member(wheel: Zip, name: str) -> None:
+    """Raise unless it is installed inside its folder, as a plain file that anyone may read."""
+    system, attributes = _mode(wheel.members[name])
+    if system != _UNIX or attributes >> 16 not in _NEW_MODES:
+        raise VerificationError("its mode is neither 644 nor 755", member=name)
+    if "\\" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
+        raise VerificationError("its name is no plain path", member=name)
+
+
+def check_streams(wheel: Zip, excused: Collection[str] = ()) -> None:
+    """Raise unless each deflate stream that was read ends with its member, as uv demands."""
+    for name in sorted(wheel.unended.difference(excused)):
+        raise VerificationError("its deflate stream does not end where it does", member=name)
 
 
 def _mode(row: zipfile.ZipInfo) -> tuple[int, int]:
@@ -67,19 +94,19 @@ def _mode(row: zipfile.ZipInfo) -> tuple[int, int]:
 
 def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
     """Raise unless RECORD lists each file once, with its size. Returns the hashes to check."""
-    own_name = f"{dist_info}/RECORD"
+    record = f"{dist_info}/RECORD"
     unlisted = {name for name in wheel.members if not name.endswith("/")}
     unlisted -= {f"{dist_info}/{name}" for name in SIGNATURES}
     hashes = {}
-    for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(own_name).decode(), newline="")):
+    for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(record).decode(), newline="")):
         name = spelt if spelt in wheel.members else spelt.replace("\\", "/")  # as PyPI reads it
         if name not in unlisted:
             raise VerificationError("RECORD lists it twice, or it is no file", member=name)
         unlisted.remove(name)
-        if size != ("" if name == own_name else str(wheel.members[name].file_size)):
+        if size != ("" if name == record else str(wheel.members[name].file_size)):
             raise VerificationError("RECORD gives a wrong size for it", member=name)
         algorithm, _, value = hash_.partition("=")
-        if name != own_name:
+        if name != record:
             if algorithm not in _STRONG_HASHES:
                 raise VerificationError("RECORD gives no strong hash for it", member=name)
             hashes[name] = Listed(algorithm, value)
@@ -113,7 +140,7 @@ def is_zipped_alike(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
 
 
 def in_batches(names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    """Group small members, since each thread that joins in has to parse the zip's directory."""
+    """Group small members, since each task has a cost of its own."""
     batch, total = [], 0
     for name in sorted(names, key=sizes.__getitem__):
         batch.append(name)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from typing import NamedTuple
 
 from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name, canonicalize_version
+from packaging.version import Version
 
 from wheelslim.errors import VerificationError
 from wheelslim.verify.read.zips import Zip
@@ -86,6 +89,29 @@ def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
             if top.endswith(_DATA) and canonicalize_name(top) == canonicalize_name(stem + _DATA):
                 folders[top] = new_stem + _DATA
     return Naming(after, is_renamed, stem + _DIST_INFO, folders)
+
+
+def label_of(old_name: str, new_name: str, naming: str, labels: Iterable[str]) -> str | None:
+    """The group that a wheel of a split is named after: one of `labels`, if there are any.
+
+    None for the fallback of --naming variant.
+    """
+    old, new = FileName.parse(old_name), FileName.parse(new_name)
+    if naming == "variant" and new_name == old_name:
+        return None
+    last_word = re.split(r"[+._]", new.version if naming == "local" else new.project)[-1]
+    for label in [*labels] or [new.label if naming == "variant" else last_word]:
+        if naming == "variant":
+            is_named = new == old._replace(label=label)
+        else:
+            project = f"{old.project}-{label}" if naming == "name" else old.project
+            local = f"{'.' if '+' in old.version else '+'}{label}" if naming == "local" else ""
+            # Indexes and installers want both parts of a new file name in their normal form.
+            normal = canonicalize_name(project).replace("-", "_"), str(Version(old.version + local))
+            is_named = new == FileName(*normal, old.tags, old.label)
+        if is_named:
+            return label
+    raise VerificationError(f"{new_name} is no name that --naming {naming} gives")
 
 
 def check_renamed_metadata(old: bytes, new: bytes, file_name: FileName) -> None:

@@ -21,6 +21,7 @@ from wheelslim.verify.read.objects import (
 
 Ranges = Sequence[tuple[int, int]]
 _LOADED, _PAGE = 0x2, 4096
+_LTO_SECTIONS = (".gnu.lto_", ".llvm.lto")
 
 
 def verify_unlinked(old: Span, new: Span, strays: Ranges) -> None:
@@ -39,6 +40,8 @@ def verify_unlinked(old: Span, new: Span, strays: Ranges) -> None:
         first, second = open_object(before.data), open_object(after.data)
         if not first or not second:
             raise VerificationError("a member changed that is no plain object", offset=start)
+        if any(name.startswith(_LTO_SECTIONS) for name in first.names):
+            raise VerificationError("an LTO link would undo the edit of an object", offset=start)
         _compare_sections(first, second, [stray for stray in strays if start <= stray[0] < end])
         _compare_references(first, second)
 

@@ -1,0 +1,109 @@
+"""Hold the writer's claims against the options and the input, before anything rests on them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from wheelslim.errors import VerificationError
+from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
+from wheelslim.options.model import Slimming
+from wheelslim.verify import gpus
+from wheelslim.verify.gpus import Gpu
+from wheelslim.verify.read.library import Layout
+from wheelslim.verify.request import Architecture, Claims, architectures, library_request
+from wheelslim.verify.same.content import definitions
+
+_DEFAULT_LABEL = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
+Group = tuple[ArchSpec, ...]
+
+
+def gpu_of_label(label: str) -> Architecture | None:
+    """The GPU that a name such as sm90 or gfx942 stands for."""
+    if not (match := _DEFAULT_LABEL.fullmatch(label)):
+        return None
+    return Architecture(NVIDIA, int(match[1])) if match[1] else Architecture(AMD, int(match[2], 16))
+
+
+def check_given_up(claims: Claims, slimming: Slimming, may_search: bool) -> None:
+    """Only the search for a size gives targets up, and only when told which GPUs must stay."""
+    if claims.given_up and not (may_search and slimming.max_size and slimming.defaults.require):
+        raise VerificationError(f"nothing allows it to give up {min(claims.given_up)}")
+
+
+class Served:
+    """Which GPUs the libraries of one input serve, once --drop-arch has had its way."""
+
+    def __init__(self, layouts: Mapping[str, Layout], slimming: Slimming) -> None:
+        self._layouts, self._slimming = layouts, slimming
+
+    def gpus(self, vendor: str) -> Iterator[Gpu]:
+        """The GPUs that are sold, and that could be asked to run these libraries."""
+        layouts = self._layouts.values()
+        slices = (s for layout in layouts for site in layout.sites for s in site.container.slices)
+        targets = {slice_.target for slice_ in slices if slice_.target}
+        for gpu in gpus.all_gpus(vendor, targets, any(layout.is_arm for layout in layouts)):
+            if vendor == AMD or (gpu.number in CAPABILITIES and not gpu.is_conjectured):
+                yield gpu
+
+    def includes(self, gpu: Gpu) -> bool:
+        """Whether it loads a kernel. A Jetson counts by the cautious reading."""
+        for name, layout in () if gpu.jetsons_share else self._layouts.items():
+            dropped = library_request(self._slimming, Claims(), name).drop_arch
+            for site in (site for site in layout.sites if site.role != "object"):
+                slices = site.container.slices
+                offer = tuple(
+                    s.target
+                    if s.target and s.understood and not _names(dropped, s.target)
+                    else None
+                    for s in slices
+                )
+                if any(definitions(slices[n]).kernels for n in gpus.picks(offer, gpu)):
+                    return True
+        return False
+
+
+def _names(items: Iterable[Architecture], target: gpus.Target) -> bool:
+    return any(gpus.names(item, target) for item in items)
+
+
+def _holds(group: Sequence[ArchSpec], gpu: Gpu) -> bool:
+    return any(gpu in gpus.gpus_meant_by(item) for item in architectures(group))
+
+
+def listed_group(asked: Group, claimed: Group | None, may_lack_any: bool) -> Group:
+    """The group of a --variant. `check_groups` sees to it that it lacks no GPU that is served.
+
+    It may lack those that "all" brought in, and in a release, those of another platform's wheel.
+    """
+    present = {spec.gpu for spec in claimed or ()}
+    return tuple(s for s in asked if s.gpu in present or not (s.optional or may_lack_any))
+
+
+def check_groups(
+    groups: Mapping[str, Group], asked: Mapping[str, Group], arch: Group, served: Served
+) -> None:
+    """Raise unless the groups, by label, are those of --variant, or else leave no GPU out."""
+    if asked:
+        if groups.keys() != asked.keys():
+            raise VerificationError(f"its groups are not {', '.join(asked)}")
+        for label, group in groups.items():
+            for vendor in {spec.gpu.vendor for spec in asked[label]}:
+                for gpu in served.gpus(vendor):
+                    is_lacking = _holds(asked[label], gpu) and not _holds(group, gpu)
+                    if is_lacking and served.includes(gpu):
+                        raise VerificationError(f"the group {label} lacks {gpu}")
+        return
+    named = {label: gpu_of_label(label) for label in groups}
+    for label, item in named.items():
+        if not item:
+            raise VerificationError(f"nobody asked for the group {label}")
+    for vendor in {item.vendor for item in named.values() if item}:
+        wanted = [spec for spec in arch if spec.gpu.vendor == vendor]
+        for gpu in served.gpus(vendor):
+            namesakes = [x for x, item in named.items() if item and item[:2] == gpu[:2]]
+            is_grouped = any(_holds(groups[label], gpu) for label in namesakes or groups)
+            if not is_grouped and (not wanted or _holds(wanted, gpu)) and served.includes(gpu):
+                place = f"not in the group {namesakes[0]}" if namesakes else "in no group"
+                raise VerificationError(f"{gpu} runs the input, but is {place}")
