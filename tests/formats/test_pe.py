@@ -6,7 +6,8 @@ from pathlib import Path
 import pefile
 import pytest
 from support.fatbins import SIGNATURE, targets
-from support.synthetic import code, patched
+from support.signatures import signed
+from support.synthetic import patched
 from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
@@ -16,12 +17,6 @@ from wheelslim.support.spans import Span
 
 DLL = fixture("windows.dll")
 HEADER = pefile.PE(data=DLL).OPTIONAL_HEADER
-
-
-def signed(library=DLL):
-    certificate = struct.pack("<IHH", 1024, 0x200, 2) + code("signature", 1016)
-    place = HEADER.DATA_DIRECTORY[4].get_file_offset()
-    return patched(library, place, struct.pack("<II", len(library), 1024)) + certificate
 
 
 def host_sections(data):
@@ -57,13 +52,13 @@ def test_a_dll_shrinks_and_stays_whole(slim):
 
 
 def test_a_signed_dll_is_left_alone(slim):
-    result = slim({"a.dll": signed()})
-    assert result.after["a.dll"] == signed()
+    result = slim({"a.dll": signed(DLL)})
+    assert result.after["a.dll"] == signed(DLL)
     assert any("--remove-signature" in text for text in result.report.warnings)
 
 
 def test_a_signature_is_removed_on_request(slim):
-    result = slim({"a.dll": signed()}, arch="H100", remove_signature=True)
+    result = slim({"a.dll": signed(DLL)}, arch="H100", remove_signature=True)
     assert result.after["a.dll"] == slim({"a.dll": DLL}, arch="H100").after["a.dll"]
     assert any("signature was removed" in note for note in result.library("a.dll").notes)
 

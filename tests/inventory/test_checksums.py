@@ -37,6 +37,8 @@ HOLDERS = {
         ),
         b"keyed, so that nobody can tell",
     ),
+    "etc/core.cnf": b"[module]\nmac = " + b":".join([b"AB"] * 32),
+    "etc/trust.json": b'{"file": "libcore.so", "signature": "%s"}' % base64.b64encode(bytes(64)),
     "demo/SHA256SUMS": b"0000 *./libcore.so\r\n",
     "checksums.txt": b"CRC32 (demo/libcore.so) = 1234\n",
 }
@@ -79,6 +81,12 @@ def test_a_mere_mention_vouches_for_nothing(slim, name):
     result = slim({NAME: LIBRARY, name: b"libcore.so " + digest().hex()[:-1].encode() + b"!"})
     assert result.after[NAME] != LIBRARY
     assert result.report.warnings == ()
+
+
+@pytest.mark.parametrize(("octets", "left"), [(32, True), (6, False)])
+def test_a_mac_beside_it_is_no_network_address(slim, octets, left):
+    result = slim({NAME: LIBRARY, "demo/any.ini": b"mac = " + b":".join([b"AB"] * octets)})
+    assert (result.after[NAME] == LIBRARY) == left
 
 
 def test_the_target_of_a_debug_link(slim):

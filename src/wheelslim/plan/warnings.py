@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.coverage.device_code import Regression
 from wheelslim.gpus.archlist import ArchSpec, intent_for
 from wheelslim.gpus.targets import Gpu, spell_targets
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.regressions import describe_regressions, regressions
+from wheelslim.plan.regressions import describe_regressions
 from wheelslim.support.wording import counted, listed, spell_kernels
 
 
@@ -103,14 +102,7 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
 def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
     """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
     sharing = [p for p in plan.libraries if p.library.host and p.library.host.shares_ptx_version]
-    moved = {
-        library: [
-            gpu
-            for gpu, regression in regressions(replace(plan, libraries=(library,))).items()
-            if regression is not Regression.LOST
-        ]
-        for library in sharing
-    }
+    moved = {library: list(_moved_by_drop(plan, library)) for library in sharing}
     if gpus := sorted({gpu for found in moved.values() for gpu in found}):
         changed = listed([library.name for library in sharing if moved[library]])
         others = [library.name for library in sharing if not moved[library]]
@@ -119,6 +111,16 @@ def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
             f"and shares it with {f'{listed(others)} and ' * bool(others)}any library that has "
             "the same CUB. One that keeps the dropped code may launch kernels with wrong shapes"
         )
+
+
+def _moved_by_drop(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
+    """The GPUs that now load another target. Even a twin gives another version."""
+    for gpu in plan.before.listed_gpus():
+        before, after = (code.loaded_by([gpu]) for code in (library.before, library.after))
+        gone = {s.target for s in before - after if s.target}
+        is_named = any(spec.names(t) for spec in library.options.drop_arch for t in gone)
+        if after and intent_for(gpu, library.options.arch) and (is_named or gone & plan.given_up):
+            yield gpu
 
 
 def _about_require(plan: Plan) -> Iterator[str]:

@@ -48,7 +48,7 @@ class Served:
                 yield gpu
 
     def includes(self, gpu: Gpu) -> bool:
-        """Whether it loads a kernel. A Jetson counts by the cautious reading."""
+        """Whether it may load a kernel. A Jetson counts by the cautious reading."""
         for name, layout in () if gpu.jetsons_share else self._layouts.items():
             dropped = library_request(self._slimming, Claims(), name).drop_arch
             for site in (site for site in layout.sites if site.role != "object"):
@@ -59,7 +59,8 @@ class Served:
                     else None
                     for s in slices
                 )
-                if any(definitions(slices[n]).kernels for n in gpus.picks(offer, gpu)):
+                loaded = (definitions(slices[n]).kernels for n in gpus.picks(offer, gpu))
+                if any(kernels is None or kernels for kernels in loaded):
                     return True
         return False
 

@@ -35,6 +35,7 @@ _MACHINES = {
     "aarch64": _Machine(183, "/lib/ld-linux-aarch64.so.1"),
 }
 _TRACING = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_WARN": "yes", "LD_BIND_NOW": "yes", "LC_ALL": "C"}
+_TRACING["LD_PRELOAD"] = "libc.so.6"  # any process has it, so a joiner does not ask for it
 _ET_DYN, _SECONDS = 3, 300
 _RESOLVED = re.compile(r"\t(?:\S+ => )?(.+) \(0x[0-9a-f]+\)")
 _MUSL_WENT_ON = ("Error relocating ", "Error loading shared library ")
@@ -52,7 +53,7 @@ class Trace(NamedTuple):
     def is_complete(self) -> bool:
         """Absent libraries and symbols do not stop it, though they set musl's exit status."""
         went_on = (line.startswith(_MUSL_WENT_ON) for line in self.complaints)
-        return bool(self.files) if self.status == 0 else self.status > 0 and any(went_on)
+        return self.status == 0 or (self.status > 0 and any(went_on))
 
 
 def trace(command: Sequence[str], root: Path, path: str) -> Trace:
@@ -60,7 +61,7 @@ def trace(command: Sequence[str], root: Path, path: str) -> Trace:
     try:
         child = subprocess.run(
             [*command, str(root / path)],
-            env=_TRACING,
+            env={} if "--list" in command else _TRACING,
             cwd=root,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -73,8 +74,6 @@ def trace(command: Sequence[str], root: Path, path: str) -> Trace:
     for line in map(str.rstrip, text.splitlines()):
         if match := _RESOLVED.fullmatch(line):
             files.append(posixpath.normpath(match[1]))
-        elif line == "\tstatically linked":  # as glibc says of a library that needs no other
-            files.append("")
         elif line:
             complaints.add(line.strip())
     return Trace(child.returncode, tuple(files), frozenset(complaints))
@@ -163,17 +162,12 @@ def _why_stopped(before: Trace) -> str:
 
 def _compare(path: str, before: Trace, after: Trace, added: Collection[str]) -> None:
     gained = {f"{_ROOT}/{name}" for name in added}
-    old, new = ([f for f in t.files if f and f not in gained] for t in (before, after))
+    old, new = ([f for f in t.files if f not in gained] for t in (before, after))
     faults = sorted(after.complaints - before.complaints)
     if after.status not in (0, before.status) or not after.is_complete:
         faults.append(f"it ends with status {after.status}")
     faults += (f"{name} is no longer loaded" for name in old if name not in new)
-    # A joiner needs the C library, which a library without any calls may have done without.
-    faults += (
-        f"{name} is newly loaded"
-        for name in new
-        if name not in old and (name.startswith(_ROOT) or not gained)
-    )
+    faults += (f"{name} is newly loaded" for name in new if name not in old)
     if faults:
         fault = faults[0].replace(f"{_ROOT}/", "")
         member = path.partition("/")[2]

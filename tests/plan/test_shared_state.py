@@ -1,0 +1,51 @@
+"""Code that has a second copy, or that answers for other libraries, has to stay."""
+
+import pytest
+from support.elf import make_library
+from support.fatbins import make_fatbin, make_slice, targets
+from support.objects import make_object, slim_file
+from support.synthetic import fatbin_of
+from support.twins import cubin_for
+
+from wheelslim import VerificationError
+from wheelslim.formats.elf import library as elf_library
+from wheelslim.formats.elf.unlinked import ElfObject
+
+pytestmark = pytest.mark.usefixtures("shared_lief")
+
+KERNEL = b"_ZN3cub11EmptyKernelIvEEvv"
+TWINS = make_fatbin(make_slice(f"sm_{n}", cubin_for(n, kernel=KERNEL)) for n in (86, 89))
+
+
+def exporting(name, fatbin=TWINS):
+    return make_library([fatbin]).replace(b"fixture_wrapper", name.ljust(15, b"_"), 1)
+
+
+@pytest.mark.parametrize("name", [b"18PtxVersionCac", b"11EmptyKernelIv", b"get_ptx_version"])
+def test_a_library_that_shares_cubs_answer_keeps_its_twins(slim, monkeypatch, name):
+    assert targets(slim({"a.so": exporting(b"other")}).after["a.so"]) == [["sm_86"]]
+    assert targets(slim({"a.so": exporting(name)}).after["a.so"]) == [["sm_86", "sm_89"]]
+    monkeypatch.setattr(elf_library, "names_ptx_version", lambda _: False)
+    with pytest.raises(VerificationError, match="other libraries can ask"):
+        slim({"a.so": exporting(name)})
+
+
+def test_a_drop_that_changes_cubs_answer_warns(slim):
+    files = dict.fromkeys(("a.so", "b.so"), exporting(b"PtxVersion"))
+    warnings = slim(files, drop_arch="89", exclude="b.so").report.warnings
+    assert any("CUB in a.so" in text and "shares it with b.so" in text for text in warnings)
+
+
+def test_a_fat_lto_object_is_left_alone(monkeypatch):
+    fat = make_object([fatbin_of("sm_80", "sm_90")]).replace(b".debug_info", b".gnu.lto_.x")
+    after, report = slim_file("a.o", fat, arch="H100")
+    assert after == fat and any("LTO" in text for text in report.warnings)
+    monkeypatch.setattr(ElfObject, "has_code_in_lto_data", False)
+    with pytest.raises(VerificationError, match="LTO link"):
+        slim_file("b.o", fat, arch="H100")
+
+
+def test_a_slim_lto_object_is_given_a_reason():
+    title = ".gnu.lto_.symtab.0"
+    slim = make_object([b"__cudaRegisterFatBinary\0"], section=title, wrapped=False)
+    assert "LTO" in slim_file("a.o", slim)[1].left_alone["a.o"]

@@ -1,0 +1,275 @@
+"""One-line bugs in the writers, each of which harms the output and must not be published."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+import pytest
+from support.elf import AARCH64, make_library
+from support.fatbins import make_fatbin, make_slice
+from support.releases import ALL, release_wheel
+from support.samples import sample_wheel, unpack
+from support.signatures import signed
+from support.synthetic import code, fatbin_of, make_cubin, patched
+from support.wheels import fixture, make_wheel
+
+import wheelslim
+from wheelslim import VerificationError
+from wheelslim.formats.elf.tables import PF_R
+from wheelslim.packing import encoder
+from wheelslim.support.spans import joined
+
+pytestmark = pytest.mark.usefixtures("shared_lief")
+
+HOST = {"demo/a.so": fixture("host.so")}
+LICENSED = "Metadata-Version: 2.4\nName: demo\nVersion: 1.0\nLicense-File: LICENSE\n"
+SBOM = json.dumps({"component": {"name": "demo", "version": "1.0", "purl": "pkg:pypi/demo@1.0"}})
+
+
+def repair(files=HOST, **options):
+    return lambda: wheelslim.repair(make_wheel("dist", files), **options)
+
+
+def repair_folder(files=HOST, **options):
+    def run():
+        unpack(make_wheel("dist", files), Path("site"))
+        wheelslim.repair("site", in_place=True, **options)
+
+    return run
+
+
+def split(**options):
+    return lambda: wheelslim.split(sample_wheel(), **options)
+
+
+def release(naming="extras", machine=None, **options):
+    def run():
+        files = {
+            "demo/a.so": make_library([fatbin_of(*ALL, size=20_000)], machine=machine or 62),
+            "demo-1.0.dist-info/METADATA": LICENSED.encode(),
+            "demo-1.0.dist-info/licenses/LICENSE": b"terms",
+        }
+        platform = f"manylinux_2_17_{'aarch64' if machine else 'x86_64'}"
+        wheelslim.split([release_wheel(files, platform=platform)], naming=naming, **options)
+
+    return run
+
+
+def result(change):
+    """The bug changes what a function returns."""
+    return lambda real: lambda *given, **named: change(real(*given, **named))
+
+
+def instead(value):
+    return lambda real: value
+
+
+def library_bytes(offset, data):
+    return result(lambda pieces: [patched(joined(pieces).read(), offset, data)])
+
+
+def swapped_symbol_fields(real):
+    def pack(tables, symbols):
+        return real(tables, [s._replace(info=s.other, other=s.info) for s in symbols])
+
+    return pack
+
+
+def unended(content, is_last, level):
+    deflater = zlib.compressobj(wbits=-15)
+    return deflater.compress(content) + deflater.flush(zlib.Z_SYNC_FLUSH)
+
+
+def searching_its_folder(real):
+    def detach(library, folder):
+        named = real(library, folder)
+        return named._replace(folders=(".", *named.folders))
+
+    return detach
+
+
+class Bug(NamedTuple):
+    run: Callable[[], object]
+    place: str  # below wheelslim, as "module:attribute"
+    plant: Callable  # from what is there to what replaces it
+    message: str
+
+
+ALONE = ("plan.planner:why_left_alone", instead(lambda *_: None))
+FINISH = "formats.elf.builder:LibraryBuilder.finish"
+BUGS = {
+    # The verifier was told the writer's conclusions.
+    "--exclude is ignored in a folder": Bug(repair_folder(exclude="a.so"), *ALONE, "was to stay"),
+    "a group keeps its first GPU": Bug(
+        split(variants={"dc": "8.0,9.0"}),
+        "plan.groups:without_unserved",
+        result(lambda arch: arch[:1]),
+        r"9\.0\) would not load",
+    ),
+    "a checksum file is ignored": Bug(
+        repair(HOST | {"demo/a.so.sha256": b"0"}), *ALONE, "sha256 vouches for it"
+    ),
+    "a signature is ignored": Bug(
+        repair({"a.dll": signed(fixture("windows.dll"))}, arch="H100"), *ALONE, "it was signed"
+    ),
+    "variant.json names the wrong GPU": Bug(
+        split(naming="variant"),
+        "packages.wheel.variants:_properties",
+        lambda real: lambda numbers: real([number // 10 for number in numbers]),
+        "names 7_real",
+    ),
+    # It never saw the file.
+    "a folder's RECORD keeps the old hash": Bug(
+        repair_folder(), "packages.folder.records:_row_agrees", instead(lambda *_: True), "is wrong"
+    ),
+    "a replaced file loses its mode": Bug(
+        repair_folder(), "publish:copy_attributes", instead(lambda *_: None), "mode changed"
+    ),
+    "a debug file has no debug sections": Bug(
+        repair(debug_dir="debug"),
+        "formats.elf.debug_file:has_bytes",
+        instead(lambda row: row.type in (3, 7)),
+        "lacks the debug info",
+    ),
+    "a debug file has the wrong name": Bug(
+        repair(debug_dir="debug"),
+        "commands.outputs:debug_file_name",
+        lambda real: lambda build_id: real(build_id[1:]),
+        "a debugger would not find",
+    ),
+    # It imitated the consumer.
+    "a device library has ELF version 0": Bug(
+        release(), FINISH, library_bytes(20, b"\0"), "ELF header"
+    ),
+    "a device library has a read-only .dynamic": Bug(
+        release(), "formats.elf.device_library:WRITABLE", instead(PF_R), "read-only dynamic"
+    ),
+    "a device library has two symbol fields swapped": Bug(
+        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "symbol"
+    ),
+    "a neighbour can shadow a system library": Bug(
+        release(), "commands.split.hosts:name_detachment", searching_its_folder, "search path"
+    ),
+    "Metadata-Version is lowered": Bug(
+        release(),
+        "packages.wheel.release_metadata:_metadata_version",
+        instead(lambda _: "2.1"),
+        "PyPI would refuse its METADATA",
+    ),
+    "a deflate stream never ends": Bug(
+        repair(), "packages.wheel.deflater:deflated", instead(unended), "stream does not end"
+    ),
+    "a PE checksum is zero": Bug(
+        repair({"a.dll": fixture("windows.dll")}, arch="H100"),
+        "formats.pe.tables:checksum",
+        instead(lambda _: 0),
+        "PE checksum is gone",
+    ),
+    # Nothing asked.
+    "a device library for aarch64 is aligned to 4 KiB": Bug(
+        release(machine=AARCH64), "formats.elf.library:_LARGEST_PAGE", instead(4096), "64 KiB"
+    ),
+    "a device wheel lacks a licence file": Bug(
+        release(),
+        "packages.wheel.device_wheel:DeviceWheelWriter._licences",
+        instead(lambda _: {}),
+        "licence file LICENSE",
+    ),
+    "the requirement has no upper bound": Bug(
+        release(),
+        "packages.wheel.extras:DeviceProject.host_metadata",
+        result(lambda text: text.replace(b",<=1.0.post9999", b"")),
+        "not bound",
+    ),
+    # Each output is sound, so only a comparison of two runs shows this one.
+    "the cache key lacks the strip setting": Bug(
+        lambda: repair_with_and_without_a_cache(),
+        "packing.encoder:_Task.digest",
+        lambda real: (
+            lambda task: real(task._replace(encoding=encoder.Encoding("lz4", 1, 1, False, False)))
+        ),
+        "the cache changes the output",
+    ),
+    # More of the same kinds.
+    "a default group is forgotten": Bug(
+        split(),
+        "plan.groups:default_lists",
+        result(lambda lists: dict([*lists.items()][1:])),
+        "in no group",
+    ),
+    "default labels are swapped": Bug(
+        release(),
+        "plan.groups:default_lists",
+        result(lambda lists: dict(zip(lists, reversed(lists.values()), strict=True))),
+        "not in the group",
+    ),
+    "a target is given up unasked": Bug(
+        lambda: wheelslim.repair(sample_wheel()),
+        "commands.repair:plan_or_refuse",
+        lambda real: lambda *given: real(*given, frozenset(real(*given).before.targets()[:1])),
+        "nothing allows it to give up",
+    ),
+    "the SBOM keeps the old name": Bug(
+        lambda: wheelslim.split(
+            make_wheel(
+                "dist",
+                {
+                    "a.fatbin": fatbin_of("sm_80"),
+                    "demo-1.0.dist-info/sboms/auditwheel.cdx.json": SBOM.encode(),
+                },
+            )
+        ),
+        "packages.wheel.identity:_SbomRename.apply",
+        instead(lambda _, node: node),
+        "does not follow",
+    ),
+    "a digest is ignored in a folder": Bug(
+        repair_folder(HOST | {"demo/pins.txt": joined(HOST.values()).digest().hex().encode()}),
+        *ALONE,
+        "pins.txt vouches for it",
+    ),
+    "no debug file is written": Bug(
+        repair(debug_dir="debug"),
+        "commands.outputs:_debug_files",
+        instead(lambda *_: ()),
+        "a debugger would not find",
+    ),
+    "a pack cannot be read by its users": Bug(
+        release("addons"),
+        "packages.wheel.device_wheel:_LIBRARY_MODE",
+        instead(0o100700 << 16),
+        "neither 644 nor 755",
+    ),
+    "an added member is a link": Bug(
+        split(naming="variant"),
+        "packages.wheel.archive:Archive.new_member",
+        result(lambda member: replace(member, attributes=0o120777 << 16)),
+        "neither 644 nor 755",
+    ),
+}
+
+
+def repair_with_and_without_a_cache():
+    cubin = make_cubin([(name, code(name) * 9) for name in (".text.kernel", ".debug_line")])
+    wheel = make_wheel("dist", {"a.so": make_library([make_fatbin([make_slice("sm_80", cubin)])])})
+    wheelslim.repair(wheel, strip="none", cache_dir="cache")
+    if wheelslim.repair(wheel, cache_dir="cache").sha256 != wheelslim.repair(wheel).sha256:
+        raise VerificationError("the cache changes the output")
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name, monkeypatch):
+    run, place, plant, message = BUGS[name]
+    run()
+    for left in Path().iterdir():
+        shutil.rmtree(left)
+    monkeypatch.setattr(
+        f"wheelslim.{place.replace(':', '.')}", plant(resolve_name(f"wheelslim.{place}"))
+    )
+    with pytest.raises(VerificationError, match=message):
+        run()
