@@ -273,3 +273,8 @@ def test_a_planted_bug_is_caught(name, monkeypatch):
     )
     with pytest.raises(VerificationError, match=message):
         run()
+
+
+@pytest.mark.parametrize("naming", ["local", "extras"])
+def test_a_group_need_not_hold_what_arch_gave_up(naming):
+    wheelslim.split([release_wheel()], naming=naming, arch="9.0", variants={"any": "all"})

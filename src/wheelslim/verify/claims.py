@@ -12,7 +12,7 @@ from wheelslim.options.model import Slimming
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu
 from wheelslim.verify.read.library import Layout
-from wheelslim.verify.request import Architecture, Claims, architectures, library_request
+from wheelslim.verify.request import Architecture, Claims, architectures
 from wheelslim.verify.same.content import definitions
 
 _DEFAULT_LABEL = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
@@ -33,7 +33,7 @@ def check_given_up(claims: Claims, slimming: Slimming, may_search: bool) -> None
 
 
 class Served:
-    """Which GPUs the libraries of one input serve, once --drop-arch has had its way."""
+    """Which GPUs the libraries of one input serve, of those that the options keep."""
 
     def __init__(self, layouts: Mapping[str, Layout], slimming: Slimming) -> None:
         self._layouts, self._slimming = layouts, slimming
@@ -50,7 +50,11 @@ class Served:
     def includes(self, gpu: Gpu) -> bool:
         """Whether it may load a kernel. A Jetson counts by the cautious reading."""
         for name, layout in () if gpu.jetsons_share else self._layouts.items():
-            dropped = library_request(self._slimming, Claims(), name).drop_arch
+            options = self._slimming.for_member(name)
+            listed = [spec for spec in options.arch if spec.gpu.vendor == gpu.vendor]
+            if listed and not _holds([spec for spec in listed if spec.real], gpu):
+                continue
+            dropped = architectures(options.drop_arch)
             for site in (site for site in layout.sites if site.role != "object"):
                 slices = site.container.slices
                 offer = tuple(

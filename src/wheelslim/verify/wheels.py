@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import NamedTuple
 
+from packaging.metadata import parse_email
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import VerificationError, in_member
@@ -144,6 +145,14 @@ class WheelVerifier:
             asked, arch = dict(self._split.variants), self._slimming.defaults.arch
             check_groups(self._groups, asked, arch, self._served())
 
+    @cached_property
+    def _project(self) -> str:
+        """As the input's METADATA states it. A new name mends a file name that disagrees."""
+        name = self._source.location.name
+        dist_info = expected_naming(self._input, name, name).dist_info
+        fields = parse_email(self._input.read(f"{dist_info}/METADATA"))[0]
+        return fields.get("name", FileName.parse(name).project).strip()
+
     def _served(self) -> Served:
         originals = {name: self._original(name) for name in sorted(self._examined)}
         layouts = {name: self._libraries.original(old).layout for name, old in originals.items()}
@@ -154,7 +163,7 @@ class WheelVerifier:
         old_name, asked = self._source.location.name, dict(self._split.variants)
         label, group, has_limit = None, None, True
         if self._is_split and not self._is_release:
-            label = label_of(old_name, name, self._split.naming, asked)
+            label = label_of(old_name, self._project, name, self._split.naming, asked)
             has_limit = label is not None  # the fallback has to serve every GPU
         elif name != old_name:
             raise VerificationError(f"{name} is not the name that it had")
@@ -260,8 +269,9 @@ class WheelVerifier:
             if is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif name == f"{naming.old_dist_info}/{SBOM_FILE}" and naming.is_renamed:
-                project = FileName.parse(self._source.location.name).project
-                check_renamed_sbom(self._input.read(name), wheel.read(path), project, file_name)
+                check_renamed_sbom(
+                    self._input.read(name), wheel.read(path), self._project, file_name
+                )
             elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(claims):
                 slimming, label = self._slimming, naming.file_name.label
                 may_lose = bool(claims.given_up or slimming.defaults.allow_gpu_loss)

@@ -167,7 +167,9 @@ def _compare(path: str, before: Trace, after: Trace, added: Collection[str]) -> 
     if after.status not in (0, before.status) or not after.is_complete:
         faults.append(f"it ends with status {after.status}")
     faults += (f"{name} is no longer loaded" for name in old if name not in new)
-    faults += (f"{name} is newly loaded" for name in new if name not in old)
+    # For a library that needs no other, glibc does not list even itself.
+    surplus = (name for name in new if name not in old and (old or name.startswith(_ROOT)))
+    faults += (f"{name} is newly loaded" for name in surplus)
     if faults:
         fault = faults[0].replace(f"{_ROOT}/", "")
         member = path.partition("/")[2]

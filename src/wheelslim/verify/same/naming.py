@@ -91,10 +91,12 @@ def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
     return Naming(after, is_renamed, stem + _DIST_INFO, folders)
 
 
-def label_of(old_name: str, new_name: str, naming: str, labels: Iterable[str]) -> str | None:
+def label_of(
+    old_name: str, stated: str, new_name: str, naming: str, labels: Iterable[str]
+) -> str | None:
     """The group that a wheel of a split is named after: one of `labels`, if there are any.
 
-    None for the fallback of --naming variant.
+    `stated` is the project in the input's METADATA. None stands for the fallback of variants.
     """
     old, new = FileName.parse(old_name), FileName.parse(new_name)
     if naming == "variant" and new_name == old_name:
@@ -104,7 +106,7 @@ def label_of(old_name: str, new_name: str, naming: str, labels: Iterable[str]) -
         if naming == "variant":
             is_named = new == old._replace(label=label)
         else:
-            project = f"{old.project}-{label}" if naming == "name" else old.project
+            project = f"{stated}-{label}" if naming == "name" else stated
             local = f"{'.' if '+' in old.version else '+'}{label}" if naming == "local" else ""
             # Indexes and installers want both parts of a new file name in their normal form.
             normal = canonicalize_name(project).replace("-", "_"), str(Version(old.version + local))
