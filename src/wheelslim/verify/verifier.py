@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from zlib_ng import zlib_ng
 
@@ -24,8 +24,9 @@ from wheelslim.verify.request import FileKind, StagedFile, Submission
 from wheelslim.verify.same.variants import check_index
 from wheelslim.verify.wheels import WheelVerifier
 
-_READ_FAULTS: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib_ng.error, csv.Error, EOFError)
-_READ_FAULTS += (ValueError, MalformedError, NotImplementedError)  # the last is a zip's version
+_INFLATE_ERROR = cast(type[Exception], zlib_ng.error)  # its stubs take it for an instance
+_ZIP_FAULTS = (zipfile.BadZipFile, NotImplementedError, EOFError, _INFLATE_ERROR)
+_READ_FAULTS = (*_ZIP_FAULTS, csv.Error, ValueError, MalformedError)
 
 
 class Verified(NamedTuple):

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import NamedTuple
 
-from packaging.metadata import parse_email
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import VerificationError, in_member
@@ -16,13 +15,14 @@ from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.addons import AddonInstalls
-from wheelslim.verify.claims import Group, Served, check_given_up, check_groups, listed_group
+from wheelslim.verify.claims import Served
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
 from wheelslim.verify.extras import settle_extras
 from wheelslim.verify.host_wheels import Host, device_folder, metadata_additions
 from wheelslim.verify.judges import loader
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.judges.metadata import check_metadata
+from wheelslim.verify.labels import Labels
 from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.read.zips import Zip
@@ -35,11 +35,9 @@ from wheelslim.verify.request import (
 )
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import (
-    FileName,
     Naming,
     check_renamed_metadata,
     expected_naming,
-    label_of,
 )
 from wheelslim.verify.same.removals import check_removal
 from wheelslim.verify.same.sbom import SBOM_FILE, check_renamed_sbom
@@ -94,7 +92,7 @@ class WheelVerifier:
         self._originals: dict[str, Span] = {}
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, bytes, str]] = set()
-        self._groups: dict[str, Group] = {}  # by label
+        self._labels = Labels(source.location.name, self._input, options, is_split)
         self._examined: set[str] = set()
         self._loader: loader.LoaderJudge | None = None
 
@@ -110,7 +108,7 @@ class WheelVerifier:
         """
         members.check_zip(wheel := Zip(data), self._input)
         naming = expected_naming(self._input, self._source.location.name, name)
-        claims = self._settle(name, len(data), claims)
+        claims = self._labels.settle(name, len(data), claims)
         joiners = self._device_members(wheel, naming)
         added = [f"{naming.dist_info}/{VARIANT_FILE}"] * self._is_variant(claims)
         names = members.check_listing(self._input, wheel, naming, [*added, *joiners])
@@ -141,41 +139,13 @@ class WheelVerifier:
 
     def check_labels(self) -> None:
         """Raise unless the wheels so far are all that a split into whole wheels has to give."""
-        if self._is_split and not self._is_release:
-            asked, arch = dict(self._split.variants), self._slimming.defaults.arch
-            check_groups(self._groups, asked, arch, self._served())
-
-    @cached_property
-    def _project(self) -> str:
-        """As the input's METADATA states it. A new name mends a file name that disagrees."""
-        name = self._source.location.name
-        dist_info = expected_naming(self._input, name, name).dist_info
-        fields = parse_email(self._input.read(f"{dist_info}/METADATA"))[0]
-        return fields.get("name", FileName.parse(name).project).strip()
+        if self._labels.are_given:
+            self._labels.check_complete(self._served())
 
     def _served(self) -> Served:
         originals = {name: self._original(name) for name in sorted(self._examined)}
         layouts = {name: self._libraries.original(old).layout for name, old in originals.items()}
         return Served(layouts, self._slimming)
-
-    def _settle(self, name: str, size: int, claims: Claims) -> Claims:
-        """The claims that count. The file name and the options say which GPUs it is for."""
-        old_name, asked = self._source.location.name, dict(self._split.variants)
-        label, group, has_limit = None, None, True
-        if self._is_split and not self._is_release:
-            label = label_of(old_name, self._project, name, self._split.naming, asked)
-            has_limit = label is not None  # the fallback has to serve every GPU
-        elif name != old_name:
-            raise VerificationError(f"{name} is not the name that it had")
-        if label:
-            group = listed_group(asked[label], claims.group, False) if asked else claims.group
-            if not group:
-                raise VerificationError(f"the group {label} is for no GPU")
-            self._groups[label] = group
-        check_given_up(claims, self._slimming, may_search=has_limit and not self._is_release)
-        if has_limit and size > (self._slimming.max_size or size):
-            raise VerificationError("it is over the size limit")
-        return claims._replace(group=group)
 
     def _is_variant(self, claims: Claims) -> bool:
         return claims.group is not None and self._split.naming == "variant"
@@ -270,7 +240,7 @@ class WheelVerifier:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif name == f"{naming.old_dist_info}/{SBOM_FILE}" and naming.is_renamed:
                 check_renamed_sbom(
-                    self._input.read(name), wheel.read(path), self._project, file_name
+                    self._input.read(name), wheel.read(path), self._labels.project, file_name
                 )
             elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(claims):
                 slimming, label = self._slimming, naming.file_name.label
@@ -319,7 +289,6 @@ class WheelVerifier:
             added = metadata_additions(
                 self._input.read(metadata), wheel.read(metadata), name, split
             )
-            index.check_bounds(added.requirements)
         place = partial(installed_path, wheel_file=wheel.read(wheel_file))
         hosts, layouts = {}, {}
         for library in libraries:
@@ -352,6 +321,7 @@ class WheelVerifier:
             return _Installs(proofs, installs.distinct, paths, unjudged)
         if sorted(added.extras) != sorted(output.claims.extras):
             raise VerificationError("it does not gain exactly the new extras", member=metadata)
+        index.check_bounds(added.requirements)
         extras = settle_extras(output.claims, self._options, self._served() if hosts else None)
         brought = {x: index.install(added.requirements, name, x) for x in (None, *extras)}
         for extra, claims in extras.items():
