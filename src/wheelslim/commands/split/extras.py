@@ -162,7 +162,8 @@ def _plan_extras(host: HostPlan, groups: Mapping[str, Group], project: DevicePro
     plans = dict.fromkeys((None, *project.extras), host.plan)
     if groups:
         with in_wheel(host.source.path):
-            no_gpu = Group(project.cpu_extra, (), ()).slimming(slimming).with_defaults(require=())
+            no_gpu = Group(project.cpu_extra, (), ()).slimming(slimming)
+            no_gpu = no_gpu.with_defaults(arch=(), require=())
             empty = plan_or_refuse(inventory, no_gpu, frozenset(host.plan.before.targets()))
             plans[project.cpu_extra] = empty
             for extra, group in groups.items():
