@@ -118,8 +118,6 @@ class WheelVerifier:
         libraries = self._read_members(output)
         self._examined.update(library.name for library in libraries)
         self._check_streams(output)
-        if naming.is_renamed or self._is_release:
-            check_metadata(self._input, naming.old_dist_info, wheel, naming.dist_info)
         edited = {library.name: library.new for library in libraries if library.new}
         for member in edited:
             if not self._slimming.for_member(member).ignore_checksums:
@@ -128,6 +126,8 @@ class WheelVerifier:
             installs = self._prove_host(libraries, output, index)
         else:
             installs = _Installs(self._prove(libraries, output))
+        if naming.is_renamed or self._is_release:
+            check_metadata(self._input, naming.old_dist_info, wheel, naming.dist_info)
         notes = [f"the joiners were read but not run: {why}" for why in sorted(installs.unjudged)]
         for why in sorted(self._ask_loader(edited, output, installs) if self._is_split else ()):
             notes.append(f"the system's linker did not judge every library: {why}")
