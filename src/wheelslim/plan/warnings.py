@@ -13,7 +13,7 @@ from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.regressions import describe_regressions
-from wheelslim.support.wording import counted, spell_kernels
+from wheelslim.support.wording import counted, listed, spell_kernels
 
 
 def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
@@ -32,6 +32,7 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     yield from _about_min_driver(plan)
     if plan.given_up or any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
+        yield from _about_shared_ptx_version(plan)
     for name, obstacle in plan.obstacles.items():
         if obstacle.cause is Cause.IRREPLACEABLE:
             yield f"{name} was skipped: {obstacle}"
@@ -96,6 +97,30 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
                 + "; --allow-gpu-loss removes those that a GPU may look for by name"
                 * bool(plan.removals.held_back)
             )
+
+
+def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
+    """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
+    sharing = [p for p in plan.libraries if p.library.host and p.library.host.shares_ptx_version]
+    moved = {library: list(_moved_by_drop(plan, library)) for library in sharing}
+    if gpus := sorted({gpu for found in moved.values() for gpu in found}):
+        changed = listed([library.name for library in sharing if moved[library]])
+        others = [library.name for library in sharing if not moved[library]]
+        yield (
+            f"on {'; '.join(map(str, gpus))}, CUB in {changed} now gives another PTX version, "
+            f"and shares it with {f'{listed(others)} and ' * bool(others)}any library that has "
+            "the same CUB. One that keeps the dropped code may launch kernels with wrong shapes"
+        )
+
+
+def _moved_by_drop(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
+    """The GPUs that now load another target. Even a twin gives another version."""
+    for gpu in plan.before.listed_gpus():
+        before, after = (code.loaded_by([gpu]) for code in (library.before, library.after))
+        gone = {s.target for s in before - after if s.target}
+        is_named = any(spec.names(t) for spec in library.options.drop_arch for t in gone)
+        if after and intent_for(gpu, library.options.arch) and (is_named or gone & plan.given_up):
+            yield gpu
 
 
 def _about_require(plan: Plan) -> Iterator[str]:
