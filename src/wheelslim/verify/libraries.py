@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from wheelslim.errors import MalformedError, VerificationError, in_member
+from wheelslim.options.model import Strip
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.gpus import Gpu, Target
@@ -26,7 +28,17 @@ from wheelslim.verify.request import LibraryEdit
 from wheelslim.verify.same.content import Definitions, Likeness, compare_cubins, definitions
 from wheelslim.verify.same.host_code import DEBUG_PREFIXES, verify_host
 from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
-from wheelslim.verify.same.slices import Comparison, Contents, DriverRule, comparisons, pair_slices
+from wheelslim.verify.same.slices import (
+    Comparison,
+    DriverRule,
+    Question,
+    answer_or_question,
+    comparisons,
+    have_equal_content,
+    pair_slices,
+)
+
+Result = TypeVar("Result")
 
 STAGE = "verify"
 # How libraries, programs and files of fatbins start.
@@ -96,7 +108,7 @@ class LibraryVerifier:
         self._originals: dict[Span, _Original] = {}
         self._hosts: dict[object, Image] = {}
         self.stripped: dict[Span, Stripped] = {}  # among the edits so far, by original
-        self._contents = Contents()
+        self._answers: dict[Question, bool] = {}
         self._definitions: dict[Slice, Definitions] = {}
         self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
         self._targets: dict[Span, set[Target | None]] = {}
@@ -119,7 +131,7 @@ class LibraryVerifier:
     def original(self, old: Span) -> _Original:
         """What is known of an original."""
         if old not in self._originals:
-            layout = read_layout(read_image(old))
+            layout = self._workers.call(_read_original, old)
             self._originals.setdefault(old, _Original(layout, DriverRule(layout)))
         return self._originals[old]
 
@@ -139,7 +151,9 @@ class LibraryVerifier:
             if unchanged:
                 containers = {site: site.container for site in layout.sites}
             else:
-                containers = follow(layout, self._proved_host(edit, layout), edit.elsewhere)
+                new = self._proved_host(edit, layout)
+                found = self._workers.call(_new_containers, layout, new, {**edit.elsewhere})
+                containers = {layout.sites[position]: found[position] for position in found}
             to_compare = [
                 comparison
                 for site, container in containers.items()
@@ -151,9 +165,7 @@ class LibraryVerifier:
         """The new library, whose host code needs one proof however it is installed."""
         host = edit.request.strip, edit.device_library, edit.device_folders
         if (key := (edit.old, edit.new, host)) not in self._hosts:
-            new = read_image(edit.new)
-            verify_host(layout.image, new, edited_strays(layout, new), *host)
-            self._hosts[key] = new
+            self._hosts[key] = new = self._workers.call(_read_proved_host, layout, edit.new, *host)
             if gone := _unloaded(layout.image) - _unloaded(new):
                 is_debug = any(name.startswith(DEBUG_PREFIXES) for name in gone)
                 self.stripped[edit.old] = Stripped(edit.name, layout.image, is_debug)
@@ -163,14 +175,18 @@ class LibraryVerifier:
         """For each new slice, the old ones whose content it holds."""
         names = {job: library.edit.name for library in libraries for job in library.comparisons}
 
-        def compare(job: Comparison) -> bool:
-            with _blaming(names[job]):
-                return self._contents.are_equal(job)
+        def each(task: Callable[[Comparison], Result], jobs: Iterable[Comparison]) -> list[Result]:
+            named, blamed = [(names[job], job) for job in jobs], partial(_blamed, task)
+            return self._workers.map(STAGE, blamed, named, lambda n: n[1].memory, plain=True)
 
+        asked = dict(zip(names, each(answer_or_question, names), strict=True))
+        new = {
+            q: job for job, q in asked.items() if isinstance(q, tuple) and q not in self._answers
+        }
+        self._answers.update(zip(new, each(have_equal_content, new.values()), strict=True))
         equal = defaultdict(set)
-        answers = self._workers.map(STAGE, compare, list(names), lambda job: job.memory)
-        for job, is_equal in zip(names, answers, strict=True):
-            if is_equal:
+        for job, question in asked.items():
+            if self._answers[question] if isinstance(question, tuple) else question:
                 equal[job.new].add(job.old)
         return equal
 
@@ -203,7 +219,7 @@ class LibraryVerifier:
         """Returns the targets of the twins that held CUB's empty kernel."""
         pairs = list({(gone, instead) for _, gone, instead in fallbacks} - self._likenesses.keys())
         found = self._workers.map(
-            STAGE, lambda pair: compare_cubins(*pair), pairs, lambda p: sum(s.memory for s in p)
+            STAGE, _likeness, pairs, lambda pair: sum(s.memory for s in pair), plain=True
         )
         self._likenesses.update(zip(pairs, found, strict=True))
         for (site, gone, instead), gpu in fallbacks.items():
@@ -228,8 +244,37 @@ class LibraryVerifier:
 
     def _read_definitions(self, slices: set[Slice]) -> None:
         unread = list(slices - self._definitions.keys())
-        found = self._workers.map(STAGE, definitions, unread, lambda slice_: slice_.memory)
+        found = self._workers.map(STAGE, definitions, unread, lambda s: s.memory, plain=True)
         self._definitions.update(zip(unread, found, strict=True))
+
+
+def _read_original(old: Span) -> Layout:
+    return read_layout(read_image(old))
+
+
+def _read_proved_host(
+    layout: Layout, data: Span, strip: Strip, soname: str | None, folders: tuple[str, ...]
+) -> Image:
+    new = read_image(data)
+    verify_host(layout.image, new, edited_strays(layout, new), strip, soname, folders)
+    return new
+
+
+def _new_containers(
+    layout: Layout, new: Image, elsewhere: Mapping[int, Span]
+) -> dict[int, Container]:
+    """By the position of their sites, since a worker has only copies of those."""
+    found = follow(layout, new, elsewhere)
+    return {position: found[site] for position, site in enumerate(layout.sites) if site in found}
+
+
+def _blamed(task: Callable[[Comparison], Result], named: tuple[str, Comparison]) -> Result:
+    with _blaming(named[0]):
+        return task(named[1])
+
+
+def _likeness(pair: tuple[Slice, Slice]) -> Likeness:
+    return compare_cubins(*pair)
 
 
 def _unloaded(image: Image) -> set[str]:

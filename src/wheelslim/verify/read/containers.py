@@ -80,10 +80,7 @@ class Slice:
 
     def content(self) -> bytes:
         """The decoded cubin, PTX or code object."""
-        return self.decode(self.stored.read())
-
-    def decode(self, stored: bytes) -> bytes:
-        """As `content`, for a caller that has read the stored bytes already."""
+        stored = self.stored.read()
         if self.codec == "raw":
             return stored
         fault = MalformedError(f"a {self.label} slice does not decompress to the size it claims")

@@ -7,7 +7,6 @@ whatever its neighbours use.
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -28,6 +27,8 @@ _CUDA_13 = 13  # it needs driver 580
 _PTX_OF_CUDA_13, _CUBIN_OF_CUDA_13 = (9, 0), (1, 8)  # CUDA 12 writes 1.8 too, for Blackwell
 _RELEASE = re.compile(rb"release (\d+)\.")
 _LARGEST_WINDOW = 8 * 2**20  # no driver is known to read more
+
+Question = tuple[object, ...]
 
 
 class Comparison(NamedTuple):
@@ -79,7 +80,7 @@ def pair_slices(
         old = next((other for other in remaining if other in equal[slice_]), None)
         if not old:
             raise VerificationError("the order of a fatbin's slices changed", offset=offset)
-        if site.stray and old is not slice_ and not _is_stored_alike(old, slice_):
+        if site.stray and not _is_stored_alike(old, slice_):
             message = "a slice was encoded anew in a fatbin outside the usual sections"
             raise VerificationError(message, offset=offset)
         pairs[old] = slice_
@@ -90,42 +91,31 @@ def pair_slices(
 
 def _is_stored_alike(old: Slice, new: Slice) -> bool:
     same_sizes = (old.codec, old.size, len(old.stored)) == (new.codec, new.size, len(new.stored))
-    return same_sizes and old.stored.equals(new.stored)
+    return old is new or (same_sizes and old.stored.equals(new.stored))
 
 
-class Contents:
-    """Compares contents, and remembers its answers by hashes of the stored bytes."""
+def answer_or_question(comparison: Comparison) -> bool | Question:
+    """The answer, if the stored bytes give it. Else a key, which those with one answer share."""
+    old, new, may_strip = comparison
+    if old.packed_digest:
+        return old.packed_digest == new.packed_digest
+    untouched = _is_stored_alike(old, new)
+    if untouched and new.codec == "raw":
+        return True
+    if not old.understood:
+        return False
+    stored = ((s.stored.digest(), s.codec, s.size) for s in ([new] if untouched else [old, new]))
+    return old.target, may_strip, *stored
 
-    def __init__(self) -> None:
-        self._decoded: set[tuple[object, ...]] = set()
-        self._answers: dict[tuple[object, ...], bool] = {}
 
-    def are_equal(self, comparison: Comparison) -> bool:
-        """Whether the new slice decodes to the old one's content, or to that stripped."""
-        old, new, may_strip = comparison
-        if old.packed_digest:
-            return old.packed_digest == new.packed_digest
-        untouched = old is new or _is_stored_alike(old, new)
-        if untouched and new.codec == "raw":
-            return True
-        if not old.understood:
-            return False
-        stored = new.stored.read()
-        key = (hashlib.sha256(stored).digest(), new.codec, new.size)
-        if untouched:
-            if key not in self._decoded:
-                new.decode(stored)
-                self._decoded.add(key)
-            return True
-        question = (old, may_strip, *key)
-        if question not in self._answers:
-            after = new.decode(stored)
-            del stored
-            before = old.content()
-            self._answers[question] = before == after or (
-                may_strip and _is_stripped(old, before, after)
-            )
-        return self._answers[question]
+def have_equal_content(comparison: Comparison) -> bool:
+    """Whether the new slice decodes to the old one's content, or to that stripped."""
+    old, new, may_strip = comparison
+    after = new.content()
+    if _is_stored_alike(old, new):
+        return True
+    before = old.content()
+    return before == after or (may_strip and _is_stripped(old, before, after))
 
 
 def _is_stripped(old: Slice, before: bytes, after: bytes) -> bool:
