@@ -115,12 +115,12 @@ class Library:
         """Every slice, with its container."""
         return ((located, s) for located in self.containers for s in located.container.slices)
 
-    def own_containers(self) -> list[LocatedContainer]:
-        """The containers that lie in its own file."""
+    def embedded_containers(self) -> list[LocatedContainer]:
+        """The containers that lie in its file, and not in a device library."""
         return [located for located in self.containers if not located.detached]
 
-    def own_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
-        """The slices that lie in its own file, with their containers."""
+    def embedded_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
+        """The slices of its embedded containers, with those."""
         return (pair for pair in self.slices() if not pair[0].detached)
 
     def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
@@ -130,7 +130,8 @@ class Library:
     def host_parts(self) -> list[Span]:
         """Its bytes other than containers, debug info and symbols."""
         taken = [
-            (located.offset, located.offset + located.size) for located in self.own_containers()
+            (located.offset, located.offset + located.size)
+            for located in self.embedded_containers()
         ]
         taken += [(region.offset, region.end) for region in self.strippable("all")]
         return [self.data.part(start, end - start) for start, end in gaps(taken, 0, len(self.data))]

@@ -236,7 +236,7 @@ def _why_foreign(host: Host, platform: str | None, has_device_code: bool) -> str
     if not machine or platform is None:
         return ""
     if platform == "any":
-        is_own = has_device_code or machine in ("x86_64", "aarch64")
+        is_native = has_device_code or machine in ("x86_64", "aarch64")
     else:
-        is_own = "linux" in platform and f"_{machine}" in platform
-    return "" if is_own else f"it is for another machine than the wheel: {machine}"
+        is_native = "linux" in platform and f"_{machine}" in platform
+    return "" if is_native else f"it is for another machine than the wheel: {machine}"

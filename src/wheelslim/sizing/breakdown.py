@@ -84,7 +84,7 @@ def _library_parts(
     for name, size in host.installed.items():
         yield _Kind(name), host.zipped[name], size
     unreachable = DeviceCode(library).unreachable(inventory.gpus)
-    for located, slice_ in library.own_slices():
+    for located, slice_ in library.embedded_slices():
         cost = estimates.slices[slice_]
         kind, share = _Kind("ptx" if slice_.is_ptx else "cubin", slice_.target), cost.debug_share
         if slice_.opaque:
@@ -211,7 +211,7 @@ def _library_tiles(
 ) -> tuple[Tile, ...]:
     unreachable = DeviceCode(library).unreachable(inventory.gpus)
     groups = defaultdict(list)
-    for _, slice_ in library.own_slices():
+    for _, slice_ in library.embedded_slices():
         if slice_ in unreachable:
             groups[f"{slice_.label}, unreachable", "unreachable"].append(slice_)
         else:

@@ -71,7 +71,7 @@ class Estimates:
 
     def zipped(self, library: Library) -> int:
         """The zipped size of a library as it came."""
-        device = sum(self.slices[slice_].zipped for _, slice_ in library.own_slices())
+        device = sum(self.slices[slice_].zipped for _, slice_ in library.embedded_slices())
         return device + sum(self.hosts[library].zipped.values())
 
     def predict(self, plan: Plan) -> int:
@@ -193,8 +193,8 @@ def _measure_host(library: Library) -> HostCost:
     }
     installed = {kind: sum(map(len, spans)) for kind, spans in parts.items()}
     # The containers' own headers and padding count as host code.
-    installed["host_code"] += sum(located.size for located in library.own_containers())
-    installed["host_code"] -= sum(slice_.size for _, slice_ in library.own_slices())
+    installed["host_code"] += sum(located.size for located in library.embedded_containers())
+    installed["host_code"] -= sum(slice_.size for _, slice_ in library.embedded_slices())
     return HostCost(installed, {kind: roughly_zipped(spans) for kind, spans in parts.items()})
 
 
@@ -202,7 +202,9 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
     """Make a library's estimates add up to its real size in the zip."""
     host = estimates.hosts[library].zipped
     weights: dict[Slice | str, float] = {**{kind: size + 1e-9 for kind, size in host.items()}}
-    weights.update((slice_, estimates.slices[slice_].zipped) for _, slice_ in library.own_slices())
+    weights.update(
+        (slice_, estimates.slices[slice_].zipped) for _, slice_ in library.embedded_slices()
+    )
     for key, share in apportion(actual, weights).items():
         if isinstance(key, str):
             host[key] = share

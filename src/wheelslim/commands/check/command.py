@@ -47,7 +47,7 @@ def check(
     with concerning(path), open_workspace(invocation, options.jobs) as workspace:
         decoded = _decode(path, workspace, identify=bool(original))
         inventory, source = decoded.inventory, decoded.inventory.source
-        findings = list(_own_findings(decoded, demands))
+        findings = list(_soundness_findings(decoded, demands))
         findings += release.missing_parts(inventory)
         warnings, new_projects = list(absent_device_code(inventory)), []
         for wheel in listed_wheels([path]):
@@ -131,7 +131,9 @@ def _decode(path: Path, workspace: Workspace, identify: bool) -> soundness.Decod
         return soundness.decode_all(inventory, workspace.workers, identify)
 
 
-def _own_findings(decoded: soundness.DecodedInput, demands: CheckOptions) -> Iterator[Finding]:
+def _soundness_findings(
+    decoded: soundness.DecodedInput, demands: CheckOptions
+) -> Iterator[Finding]:
     source = decoded.inventory.source
     yield from source.faults(decoded.inventory.digests)
     yield from soundness.layout_findings(decoded.inventory)

@@ -97,7 +97,7 @@ def _loaded_span(library: Library) -> int:
 
 
 def _fatbin_bytes(library: Library) -> int:
-    return sum(located.size for located in library.own_containers())
+    return sum(located.size for located in library.embedded_containers())
 
 
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
