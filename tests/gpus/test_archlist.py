@@ -133,3 +133,16 @@ def test_a_product_is_one_gpu(capability):
 def test_all_stands_for_the_gpus_that_are_served(text, numbers):
     served = [Gpu(NVIDIA, number) for number in (80, 86, 90, 130)]
     assert [entry.gpu.number for entry in without_unserved(parse_list(text), served)] == numbers
+
+
+@pytest.mark.parametrize(
+    ("name", "processor"),
+    [
+        ("AMD Radeon RX 7900 XTX", "gfx1100"),
+        ("RX 9070 XT", "gfx1201"),
+        ("Radeon PRO W7800", "gfx1100"),
+        ("AMD Radeon AI PRO R9700", "gfx1201"),
+    ],
+)
+def test_radeons_by_name(name, processor):
+    assert [spec.gpu.id for spec in parse_list(name)] == [processor]

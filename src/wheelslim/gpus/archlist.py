@@ -40,6 +40,7 @@ BY_NAME = {
 # What surrounds a name without telling capabilities apart, as in "NVIDIA A100-SXM4-80GB".
 _TRIMMINGS = re.compile(
     r"\b(?:nvidia|(?<!\+)tesla|geforce|amd|instinct|radeon|quadro(?=\s+g[pv]))\s+(?=[a-z])"
+    r"|\b(?:ai\s+)?pro\s+(?=[rvw]\d{3})"
     r"|[\s-](?:\d+\s?gb|(?<=gh200\s)\d+g|hbm\d?e?|pcie|sxm\d?|nvl|3e|sff|generation|edition"
     r"|server|workstation|laptop|embedded|gpu|with|max-q|design)\b"
     r"|\s\((?:pascal|nvgpu)\)",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+
+from wheelslim.gpus.functions import DRIVER_BY_FUNCTION
 from wheelslim.gpus.table import CAPABILITIES, DRIVER_BY_PTX_VERSION, DRIVER_BY_TOOLKIT
 
 
@@ -25,6 +28,12 @@ def for_ptx(version: tuple[int, int]) -> int:
     return max(
         (driver for since, driver in DRIVER_BY_PTX_VERSION.items() if since <= version), default=0
     )
+
+
+def for_function(symbol: str) -> int:
+    """The first driver that exports this function, or 0 if it is old or unknown."""
+    name = re.sub(r"_pt(?:sz|ds)$", "", symbol)
+    return DRIVER_BY_FUNCTION.get(name) or DRIVER_BY_FUNCTION.get(re.sub(r"_v\d$", "", name), 0)
 
 
 def toolkit_of_ptx(version: tuple[int, int]) -> int:

@@ -83,12 +83,14 @@ PROCESSORS = {
     "gfx90a": Chip("MI210, MI250, MI250X", is_common=True),
     "gfx942": Chip("MI300X, MI300A, MI325X", is_common=True),
     "gfx950": Chip("MI350X, MI355X"),
-    "gfx1030": Chip("RX 6800, RX 6900, W6800"),
-    "gfx1100": Chip("RX 7900, W7900", is_common=True),
-    "gfx1101": Chip("RX 7800"),
-    "gfx1102": Chip("RX 7600"),
-    "gfx1200": Chip("RX 9060"),
-    "gfx1201": Chip("RX 9070"),
+    "gfx1030": Chip("RX 6800, RX 6900, W6800", 0, "RX 6800 XT, RX 6900 XT, RX 6950 XT, V620"),
+    "gfx1100": Chip(
+        "RX 7900, W7900, W7800", 0, "RX 7900 XTX, RX 7900 XT, RX 7900 GRE, RX 7900M", is_common=True
+    ),
+    "gfx1101": Chip("RX 7800", 0, "RX 7800 XT, RX 7700, RX 7700 XT, W7700, V710"),
+    "gfx1102": Chip("RX 7600", 0, "RX 7600 XT, W7600, W7500"),
+    "gfx1200": Chip("RX 9060", 0, "RX 9060 XT"),
+    "gfx1201": Chip("RX 9070, R9700", 0, "RX 9070 XT, RX 9070 GRE"),
 }
 GENERIC = {
     "gfx9-generic": ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from wheelslim.gpus.table import (
     AMD,
     CAPABILITIES,
+    GENERATIONS,
     GENERIC,
     NVIDIA,
     OLDEST_GROWING_MAJOR,
@@ -104,6 +106,22 @@ def amd_target(target_id: str) -> Target | None:
     if digits != processor and 3 <= len(digits) <= 4 and set(digits) <= set("0123456789abcdef"):
         return Target(AMD, processor_number(processor), features=modes)
     return None
+
+
+def parse_target(label: str) -> Target | None:
+    """The target that is spelt so, such as sm_90a. None if it is not understood."""
+    if match := re.fullmatch(r"(sm|compute)_(\d{2,3})([af]?)", label):
+        return Target(NVIDIA, int(match[2]), match[1] == "compute", match[3])
+    return amd_target(label)
+
+
+def generation_of(target: Target) -> str:
+    """As in "Hopper". An AMD target, or one of no known generation, stands for itself."""
+    capability = f"{target.number // 10}.{target.number % 10}"
+    for name, members in GENERATIONS.items() if target.vendor == NVIDIA else ():
+        if capability in members.replace("+PTX", "").split():
+            return name.partition("+")[0].title()
+    return str(target)
 
 
 def gpus_for(
