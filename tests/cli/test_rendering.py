@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.cli.render.page import Box, squarify
-from wheelslim.cli.render.show import told_apart
+from wheelslim.cli.render.kernels import told_apart
+from wheelslim.cli.render.treemap import Box, squarify
 
 MARKUP = "demo/<img src=x> [red]a|b ``` [link](x) @someone ##[error] \u202e\x9b.fatbin"
 

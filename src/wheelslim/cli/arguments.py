@@ -16,9 +16,9 @@ from wheelslim.options.table import SECTIONS, SWITCH, Option
 _COMMANDS = {
     "repair": ("slim wheels; by default no GPU and no driver is lost", "WHEEL..."),
     "split": ("make one slimmed wheel for each group of GPUs", "WHEEL..."),
-    "show": ("explain where the bytes are, and which GPUs can run them", "WHEEL"),
+    "show": ("say which GPUs run a wheel or environment, and how to slim it", "WHEEL"),
     "diff": ("show what grew or shrank, and which GPUs are served differently", "OLD NEW"),
-    "check": ("test wheels for CI, and write nothing", "WHEEL..."),
+    "check": ("test wheels or an environment, and write nothing", "WHEEL..."),
 }
 _LISTS = """\
 A LIST names GPUs or targets, in any letter case, separated by commas,
@@ -29,7 +29,9 @@ _EXAMPLES = """\
 examples:
   wheelslim show dist/demo-1.0-*.whl
   wheelslim repair dist/*.whl --max-size pypi
-  wheelslim check wheelhouse/*.whl --require A100,H100"""
+  wheelslim check wheelhouse/*.whl --require A100,H100
+  wheelslim check /opt/venv --require H100    # which package blocks this GPU?
+  wheelslim repair --in-place --arch H100 /opt/venv"""
 _EXIT_CODES = """\
 Exit status: 0 success; 1 a requirement or a check is not met; 2 bad usage or
 bad input; 3 verification or the machine failed."""
@@ -104,9 +106,14 @@ def _add_inputs(command: argparse.ArgumentParser, inputs: str) -> None:
         command.add_argument("old", metavar="OLD", help="a wheel, a library or a folder")
         command.add_argument("new", metavar="NEW", help="the one to compare with it")
     elif inputs == "WHEEL":
-        command.add_argument("wheels", nargs=1, metavar=inputs, help="a wheel, library or folder")
+        command.add_argument(
+            "wheels",
+            nargs=1,
+            metavar=inputs,
+            help="a wheel, a library, or a folder such as an environment",
+        )
     else:
-        text = "wheels, libraries, folders or patterns"
+        text = "wheels, libraries, patterns, or folders such as environments"
         command.add_argument("wheels", nargs="+", metavar="WHEEL", help=text)
 
 

@@ -74,7 +74,10 @@ def _check(call: Call) -> Result:
 
     report = check(call.path, call.options, call.invocation, call.peers, call.in_release)
     return Result(
-        report, list(check_lines(report)), _about(call, report.warnings), int(not report.ok)
+        report,
+        list(check_lines(report, call.verbose)),
+        _about(call, report.warnings),
+        int(not report.ok),
     )
 
 

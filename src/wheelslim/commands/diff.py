@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.new_stubs import new_stubs
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.errors import concerning
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
+from wheelslim.reports.base import GpuChange
 from wheelslim.reports.diff import Change, CodecChange, DiffReport
 from wheelslim.sizing.breakdown import kernel_table, member_sizes, target_costs
 from wheelslim.sizing.measure import measure
@@ -26,7 +30,7 @@ class _Amount(NamedTuple):
 
 
 class _Side(NamedTuple):
-    coverage: Coverage
+    inventory: Inventory
     size: int
     installed: int
     members: Mapping[str, _Amount]
@@ -39,7 +43,7 @@ def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> Diff
     """List what grew or shrank, and the GPUs that are served differently."""
     with concerning(new), open_workspace(invocation, options.jobs) as workspace:
         before, after = _measure(old, workspace), _measure(new, workspace)
-    gpus = sorted({*before.coverage.gpus, *after.coverage.gpus})
+        gpus = tuple(_gpu_changes(before.inventory, after.inventory))
     return DiffReport(
         old=str(old),
         new=str(new),
@@ -50,7 +54,7 @@ def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> Diff
         members=_compare(before.members, after.members, exact=True),
         targets=_compare(before.targets, after.targets),
         templates=_compare(before.templates, after.templates),
-        gpus=after.coverage.code_changes_from(before.coverage, gpus),
+        gpus=gpus,
         codecs=_codec_changes(before, after),
     )
 
@@ -62,14 +66,34 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
     targets = target_costs(inventory, estimates).values()
     templates = kernel_table(inventory, estimates).templates
     return _Side(
-        Coverage.of(inventory),
-        source.zipped_size or sum(member.zipped for member in members),
+        inventory,
+        sum(member.zipped for member in members) if source.is_one_library else source.size,
         source.installed_size,
         {source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
         {t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},
         {t.name: _Amount(t.zipped, t.size, t.instantiations) for t in templates},
         _codecs(inventory),
     )
+
+
+def _gpu_changes(old: Inventory, new: Inventory) -> Iterator[GpuChange]:
+    """The GPUs that are served differently. A move between twins is no difference."""
+    gpus = sorted(gpu for gpu in {*old.gpus, *new.gpus} if gpu.is_listed)
+    before, after = (Verdicts(side, asked=gpus) for side in (old, new))
+
+    @cache
+    def without_twins() -> list[Verdicts]:
+        sides = (old, before), (new, after)
+        return [Verdicts(side, v.as_loaded.without_twins(), gpus) for side, v in sides]
+
+    for gpu in gpus:
+        for change in after.changes_from(before, [gpu]):
+            if stubs := new_stubs(before, after, gpu):
+                yield replace(change, new_stubs=stubs)
+            elif change.changed:
+                was, now = (side.standing(gpu) for side in without_twins())
+                if replace(change, before=was, after=now).changed:
+                    yield change
 
 
 def _codecs(inventory: Inventory) -> dict[Target, tuple[str, ...]]:

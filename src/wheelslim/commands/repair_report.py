@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from itertools import chain
 
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
+from wheelslim.inventory.cautions import cautions
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options
@@ -30,6 +32,11 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     )
     left_alone = {**plan.inventory.left_alone}
     left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
+    before = Verdicts(plan.inventory, plan.before)
+    after = Verdicts(plan.inventory, build.coverage)
+    gpus = [g for g in plan.inventory.gpus if g in before.listed_gpus or g in after.listed_gpus]
+    # The destination names skipped files too.
+    warnings = dict.fromkeys((*package.warnings, *cautions(plan.inventory)))
     return RepairReport(
         wheel=str(source.path),
         output=str(package.path),
@@ -51,19 +58,27 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
         driver_before=plan.before.oldest_driver(),
         driver_after=build.coverage.oldest_driver(),
         given_up=tuple(map(str, sorted(plan.given_up))),
-        gpus=build.coverage.changes_from(plan.before, plan.inventory.gpus),
+        gpus=after.changes_from(before, gpus),
         libraries=tuple(_library_report(built, output) for built in build.libraries),
         left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
         verified=_total([unit.proof for unit in units]),
         warnings=(
-            *package.warnings,
+            *warnings,
             *_outdated_digests(build),
             *plan_warnings(plan, build.coverage),
             *_removed_code(plan),
         ),
         removed=tuple(sorted(removed.names)),
         sha256=output.sha256,
+        packages_before=before.by_package(gpus, detailed=False),
+        packages=after.by_package(gpus, detailed=False),
     )
+
+
+def read_for_report(plan: Plan) -> None:
+    """Read what the report needs from slices and records, before a repair replaces their files."""
+    verdicts = Verdicts(plan.inventory, plan.before)
+    verdicts.by_package(verdicts.listed_gpus, detailed=False)
 
 
 def _as_one(outputs: Sequence[Output]) -> Output:

@@ -93,16 +93,6 @@ class Coverage:
             if before.lists(gpu) or self.lists(gpu)
         )
 
-    def code_changes_from(self, before: Coverage, gpus: Iterable[Gpu]) -> tuple[GpuChange, ...]:
-        """The GPUs that are served differently. A move between twins is no difference."""
-        gpus = list(gpus)
-        changes = [change for change in self.changes_from(before, gpus) if change.changed]
-        if not changes:
-            return ()
-        distinct = self.without_twins().changes_from(before.without_twins(), gpus)
-        differing = {change.gpu for change in distinct if change.changed}
-        return tuple(change for change in changes if change.gpu in differing)
-
     def without_twins(self, staying: Collection[Target] = ()) -> Coverage:
         """The same code with no cubin twice, but for the twins of `staying` that guide CUB."""
 
@@ -129,6 +119,7 @@ class Coverage:
         for code in self.codes:
             running = ([s.driver for s in code.services(g).values() if s.runs] for g in self.gpus)
             needs.append(min((max(drivers) for drivers in running if drivers), default=0))
+            needs.append(code.library.needs.driver)
         return max(needs) or None
 
     def targets(self) -> list[Target]:

@@ -39,6 +39,7 @@ _FIRST_WITH_WIDE_INSTRUCTIONS = 70
 _MEMORY_OPCODES = frozenset(
     {0x180, 0x181, 0x184, 0x185, 0x186, 0x188, 0x18A, 0x18C, 0x18E, 0x1A8, 0x1AE}
 )
+_TRAP_OPCODE = 0x15C  # BPT
 # Textures and tensor copies have opcodes of their own, but never fit in this many bytes.
 _LARGEST_STUB = 1024
 _SIZE_OF_EMPTY, _SIZE_OF_WORKING = 64, 512  # for instruction sets that are not decoded
@@ -46,6 +47,7 @@ _PTX_WORK = re.compile(
     rb"\s(?:(?:ldu?|st)\.(?!param|local|const)|(?:atom|red|cp|tex|tld4|suld|sust|sured|multimem)\."
     rb"|call(?:\.uni)?\s+(?:\([^)]*\),\s*)?(?!vprintf|__assertfail)[\w%$])"
 )
+_PTX_TRAP = re.compile(rb"\strap;|__assertfail")
 
 
 class KernelCode(NamedTuple):
@@ -53,6 +55,7 @@ class KernelCode(NamedTuple):
 
     size: int  # of its code, before compression
     works: bool | None  # False for a stub, None where that is not known
+    traps: bool = False  # it is a stub that ends in an error
 
 
 def kernels_in(slice_: Slice, content: bytes) -> dict[str, KernelCode]:
@@ -80,7 +83,9 @@ def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
         # Inline assembly has braces of its own, so the last one ends the kernel.
         end = ptx.rfind(b"\n}", start, limit)
         if end >= 0 and ptx.find(b"{", start, end) >= 0:
-            found[name] = KernelCode(end + 2 - start, bool(_PTX_WORK.search(ptx, start, end)))
+            works = bool(_PTX_WORK.search(ptx, start, end))
+            traps = not works and bool(_PTX_TRAP.search(ptx, start, end))
+            found[name] = KernelCode(end + 2 - start, works, traps)
     return found
 
 
@@ -97,8 +102,10 @@ def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[by
                 section = tables.sections[symbol.section]
                 start = section.offset + (symbol.value - section.address if amd else 0)
                 size = symbol.size if amd else section.size
-                works = _machine_code_works(target, content[start : start + size])
-                found[string_at(strings, symbol.name)] = KernelCode(size, works)
+                code = content[start : start + size]
+                works = _machine_code_works(target, code)
+                traps = works is False and _is_decoded(target) and _has_trap(code)
+                found[string_at(strings, symbol.name)] = KernelCode(size, works, traps)
     return found
 
 
@@ -135,12 +142,23 @@ def template_of(name: str) -> str:
     return without_build_namespaces("".join(outside)).removeprefix("void ").strip() or name
 
 
+def _is_decoded(target: Target) -> bool:
+    return target.vendor != AMD and target.number >= _FIRST_WITH_WIDE_INSTRUCTIONS
+
+
+def _opcodes(code: memoryview) -> memoryview:
+    return code[: len(code) // 16 * 16].cast("H")[::8]
+
+
+def _has_trap(code: memoryview) -> bool:
+    return any(opcode & 0x1FF == _TRAP_OPCODE for opcode in _opcodes(code))
+
+
 def _machine_code_works(target: Target, code: memoryview) -> bool | None:
     """Whether a kernel's machine code does any work, or None if that is not known."""
-    if target.vendor == AMD or target.number < _FIRST_WITH_WIDE_INSTRUCTIONS:
+    if not _is_decoded(target):
         known = not _SIZE_OF_EMPTY < len(code) <= _SIZE_OF_WORKING
         return len(code) > _SIZE_OF_EMPTY if known else None
-    opcodes = code[: len(code) // 16 * 16].cast("H")[::8]
-    if any(opcode & 0x1FF in _MEMORY_OPCODES for opcode in opcodes):
+    if any(opcode & 0x1FF in _MEMORY_OPCODES for opcode in _opcodes(code)):
         return True
     return False if len(code) <= _LARGEST_STUB else None

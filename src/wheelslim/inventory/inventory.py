@@ -48,6 +48,7 @@ class Inventory:
     checksums: ChecksumReferences
     addon_files: Mapping[str, Span] = field(default_factory=dict)  # joiners, packs, stand-ins
     device_files: tuple[Path, ...] = ()  # beside the source, holding its detached containers
+    packed_files: tuple[str, ...] = ()  # compressed files and tarballs, which are not opened
 
     @cached_property
     def unmanaged(self) -> tuple[UnmanagedCode, ...]:

@@ -14,6 +14,8 @@ from wheelslim.formats.cuda.twins import has_empty_kernel, may_be_twins, twin_di
 from wheelslim.formats.kernels import KernelCode, kernels_in
 from wheelslim.gpus.table import NVIDIA
 
+_SMALL_SLICE, _SHARE_OF_WORKING = 64 * 2**10, 0.75
+
 
 class CubinIdentity(NamedTuple):
     """What tells whether two cubins are twins."""
@@ -96,6 +98,7 @@ class KernelSet(NamedTuple):
     names: frozenset[str] = frozenset()
     working: frozenset[str] = frozenset()
     stubs: frozenset[str] = frozenset()
+    traps: frozenset[str] = frozenset()  # those of the stubs that end in an error
 
     @classmethod
     def of(cls, kernels: Mapping[str, KernelCode]) -> KernelSet:
@@ -105,6 +108,7 @@ class KernelSet(NamedTuple):
             frozenset(works),
             frozenset(name for name in works if works[name]),
             frozenset(name for name in works if works[name] is False),
+            frozenset(name for name in works if kernels[name].traps),
         )
 
     @classmethod
@@ -125,6 +129,7 @@ class KernelIndex:
         self._containers = {slice_: holder for holder in containers for slice_ in holder.slices}
         self._sets: dict[Slice, KernelSet] = {}
         self._lost: dict[tuple[tuple[Slice, ...], ...], frozenset[str]] = {}
+        self._idle: dict[Slice, bool] = {}
 
     def __setitem__(self, slice_: Slice, kernels: KernelSet) -> None:
         self._sets[slice_] = kernels
@@ -142,6 +147,31 @@ class KernelIndex:
         """The kernels of one container, read from the slice that is quickest to decode."""
         known = [slice_ for slice_ in slices if not slice_.opaque]
         return self[min(known, key=lambda s: s.content_size)].names if known else frozenset()
+
+    def disabled_in(self, slice_: Slice) -> frozenset[str]:
+        """Its stubs that trap, or that do work in another slice. Others are empty by design."""
+        kernels = self[slice_]
+        if quiet := kernels.stubs - kernels.traps:
+            others = self._containers[slice_].slices
+            return kernels.traps.union(*(quiet & self[other].working for other in others))
+        return kernels.traps
+
+    def is_idle(self, slice_: Slice) -> bool:
+        """Whether all its kernels are stubs, and some of them should not be."""
+        if slice_ not in self._idle:
+            self._idle[slice_] = (
+                (slice_ in self._sets or self._may_be_idle(slice_))
+                and self[slice_].names == self[slice_].stubs
+                and bool(self.disabled_in(slice_))
+            )
+        return self._idle[slice_]
+
+    def _may_be_idle(self, slice_: Slice) -> bool:
+        """Spares a repair from decoding large slices that are not much smaller than their kin."""
+        container = self._containers[slice_]
+        kin = (s.content_size for s in container.slices if s.is_ptx == slice_.is_ptx)
+        largest_idle = max(_SMALL_SLICE, _SHARE_OF_WORKING * max(kin))
+        return container.vendor == NVIDIA and slice_.content_size <= largest_idle
 
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:
         """The kernels that a GPU loses if it loads `after` in place of `before`."""

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.host import Host, Region
 from wheelslim.formats.joiner.reader import Place
+from wheelslim.inventory.host_needs import HostNeeds
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.support.spans import Span, gaps
@@ -79,6 +80,7 @@ class Library:
     unmanaged: tuple[UnmanagedCode, ...] = ()
     kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
     packs: Mapping[str, Place] = field(default_factory=dict)  # that its joiner seeks, by place
+    needs: HostNeeds = field(default_factory=HostNeeds)
 
     @property
     def name(self) -> str:

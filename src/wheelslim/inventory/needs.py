@@ -11,7 +11,6 @@ from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
-from wheelslim.support.spans import NamedFile
 
 
 def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -28,7 +27,7 @@ def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tupl
         needed: name
         for name, library in libraries.items()
         if name not in leaving
-        for needed in _needed_by(library)
+        for needed in library.needs.libraries
     }
     staying = {PurePosixPath(name).name for name in source.files if name not in leaving}
     for name in loadable:
@@ -38,27 +37,6 @@ def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tupl
         if library and (soname := _soname(library)) not in staying:
             known_as.append(soname)
         yield from ((name, users[alias]) for alias in known_as if alias in users)
-
-
-def _needed_by(library: Library) -> list[str]:
-    """The file names of the libraries that it loads; in lower case on Windows."""
-    if isinstance(library.host, Pe):
-        return _windows_imports(library)
-    return [PurePosixPath(name).name for name in library.host.needed] if library.host else []
-
-
-def _windows_imports(library: Library) -> list[str]:
-    import pefile
-
-    assert isinstance(library.data.source, NamedFile)
-    kinds = ("DIRECTORY_ENTRY_IMPORT", "DIRECTORY_ENTRY_DELAY_IMPORT")
-    try:
-        with pefile.PE(str(library.data.source.path), fast_load=True) as image:
-            image.parse_data_directories([pefile.DIRECTORY_ENTRY[f"IMAGE_{k}"] for k in kinds])
-            entries = [entry for kind in kinds for entry in getattr(image, kind, ())]
-            return [entry.dll.decode(errors="replace").lower() for entry in entries]
-    except pefile.PEFormatError:
-        return []
 
 
 def _soname(library: Library) -> str:

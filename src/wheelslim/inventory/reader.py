@@ -19,6 +19,7 @@ from wheelslim.formats.lief_process import LiefProcess
 from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
+from wheelslim.inventory.host_needs import read_host_needs
 from wheelslim.inventory.inventory import Batch, Inventory
 from wheelslim.inventory.joining import by_file_name, is_addon_file, with_packs
 from wheelslim.inventory.kernel_index import KernelIndex, identify, possible_twins
@@ -33,6 +34,7 @@ from wheelslim.inventory.unmanaged import (
 )
 from wheelslim.options.model import Slimming
 from wheelslim.packages.base import Source
+from wheelslim.packages.packed import is_packed
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
@@ -53,6 +55,7 @@ class _Member(NamedTuple):
     left_alone: str = ""
     code: tuple[UnmanagedCode, ...] = ()
     addon_file: Span | None = None
+    is_packed: bool = False
 
 
 def read_inventory(
@@ -90,6 +93,7 @@ def read_inventory(
         tuple(code for member in others.values() for code in member.code),
         checksums,
         addon_files,
+        packed_files=tuple(name for name, member in others.items() if member.is_packed),
     )
 
 
@@ -172,7 +176,8 @@ def _read_member(name: str, source: Source, scratch: Scratch, slimming: Slimming
         packed = UnmanagedCode(name, "pack", NVIDIA, None, 1, len(data))
         return _Member(digest.digest(), code=(packed,) * source.is_device_wheel, addon_file=data)
     if not (place and path):
-        return _Member(digest.digest(), path if is_library else None, reason)
+        packed_file = not is_link and is_packed(head)
+        return _Member(digest.digest(), path if is_library else None, reason, is_packed=packed_file)
     code = find_unmanaged(name, place, [Span.of_file(path)])
     is_narrowed = slimming and slimming.for_member(name).narrows and not slimming.excludes(name)
     if is_narrowed and code and reason in detect.UNLINKED:
@@ -220,6 +225,7 @@ def _open_library(
             containers,
             LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
             kernels=KernelIndex(located.container for located in containers),
+            needs=read_host_needs(host),
         )
         place: Place = "embedded" if host.is_linked else "archive"
         return replace(library, unmanaged=find_unmanaged(library.name, place, library.host_parts()))

@@ -70,7 +70,9 @@ SECTIONS = (
         Option("device_max_size", _BYTES, "the new projects' limit (default: --max-size)"),
         Option("cpu_extra", _NAME, "extras: the one that installs no GPU code (default: cpu)"),
     )),
-    Section("output", ("repair",), (Option("in_place", SWITCH, "overwrite each input"),)),
+    Section("output", ("repair",), (
+        Option("in_place", SWITCH, "overwrite each input; needed for a folder"),
+    )),
     Section("output", _WRITERS, (
         Option("wheel_dir", _FOLDER, "the folder (default: wheelhouse)", ("-w", "--wheel-dir")),
         Option("dry_run", SWITCH, "do and verify everything, but write nothing"),
@@ -114,8 +116,10 @@ SECTIONS = (
     )),
     Section("demands", ("check",), (
         Option("max_size", _BYTES, f"fail above this size: {_SIZE}"),
-        Option("require", _GPUS, "fail unless these GPUs run it, natively or by JIT"),
-        Option("allow_partial", SWITCH, "accept a required GPU that lacks some fatbins"),
+        Option("require", _GPUS,
+               "fail unless these GPUs run it, natively or by JIT; names the packages that block them"),
+        Option("allow_partial", SWITCH,
+               "accept a package with gaps on a required GPU, but not one with no code for it"),
         Option("against", Kind(values.path, "ORIGINAL"),
                "fail if a GPU is served worse, a newer driver is needed, or a slice is lost"),
         Option("baseline", Kind(values.path, "PATH"),
@@ -126,7 +130,7 @@ SECTIONS = (
     Section("general", (*_WRITERS, "show", "diff", "check"), (
         Option("json", SWITCH, "write one JSON document to standard output"),
         Option("quiet", SWITCH, "print only warnings and errors", ("-q", "--quiet")),
-        Option("verbose", SWITCH, "print every row", ("-v", "--verbose")),
+        Option("verbose", SWITCH, "print every row and detail", ("-v", "--verbose")),
         Option("jobs", Kind(values.count, "N"), "threads (default: all cores)", ("-j", "--jobs")),
     )),
 )  # fmt: skip

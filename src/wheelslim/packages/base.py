@@ -32,6 +32,14 @@ class StoredFile(NamedTuple):
     is_link: bool = False
 
 
+class InstalledPackage(NamedTuple):
+    """A package of an environment."""
+
+    name: str
+    version: str = ""
+    metadata: Path | None = None  # its METADATA, if it came in a wheel
+
+
 class Source(ABC):
     """An input: some files, each under a name."""
 
@@ -44,14 +52,29 @@ class Source(ABC):
     platform: str | None = None  # the platform tags that it claims, if it claims any
     records: frozenset[str] = frozenset()  # the members that list the others, and follow each edit
     size_limit = 0  # of the index that takes such inputs, if one does
-    # What it is known to zip to, as a whole and by member. The rest has to be estimated.
-    zipped_size = 0
-    zipped_sizes: Mapping[str, int] = MappingProxyType({})
     header_size = 0  # of what it holds besides its members
     is_installed = False  # its files are in use, and may belong to many packages
     is_one_library = False
     is_device_wheel = False  # a split made it, to hold the device code of a host wheel
     repair_flags: Sequence[str] = ()  # that a command needs to repair it
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether it is a folder, whose sizes are those on disk."""
+        return self.is_installed and not self.is_one_library
+
+    @property
+    def owners(self) -> Mapping[str, InstalledPackage]:
+        """By member, the installed package that lists it. Empty unless it is an environment."""
+        return {}
+
+    def unread(self) -> Iterable[str]:
+        """Warnings about what lies in it and is no member."""
+        return ()
+
+    def is_borrowed(self, name: str) -> bool:
+        """Whether a member was read through a symbolic link that leads out of the input."""
+        return False
 
     @property
     def installed_size(self) -> int:

@@ -13,6 +13,7 @@ from wheelslim.packages.folder.destination import CopyDestination, InPlaceDestin
 from wheelslim.packages.folder.records import records_above
 from wheelslim.packages.folder.replacing import LEFTOVER, finish_killed_run
 from wheelslim.packages.folder.source import FileSource, FolderSource
+from wheelslim.packages.packed import refuse_if_packed
 from wheelslim.packages.wheel.archive import open_archive, open_input
 from wheelslim.packages.wheel.auditwheel import prepare_wheel
 from wheelslim.packages.wheel.deflater import Deflater
@@ -24,10 +25,10 @@ from wheelslim.support.workspace import Workspace
 
 
 def open_source(path: Path, workspace: Workspace) -> Source:
-    """Open a wheel, a library or a folder, whichever lies at `path`, to read it."""
+    """Open a wheel, a library or a folder, whichever lies at `path`, only to read it."""
     if _is_wheel(path):
         return WheelSource(path, workspace.open_inputs.enter_context(open_archive(path)))
-    return FolderSource(path) if path.is_dir() else FileSource(path)
+    return FolderSource(path, follows_links=True) if path.is_dir() else FileSource(path)
 
 
 def open_wheel(path: Path, options: Options, workspace: Workspace) -> WheelSource:
@@ -77,6 +78,8 @@ def _is_wheel(path: Path) -> bool:
     if path.is_dir():
         return False
     with open_input(path) as (file, _):
+        if path.suffix != ".whl":
+            refuse_if_packed(path, file.read(0, 512))
         return path.suffix == ".whl" or file.read(0, 2) == b"PK"
 
 

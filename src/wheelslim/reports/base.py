@@ -30,6 +30,7 @@ class Standing:
     targets: tuple[str, ...]
     driver: int | None
     lost_kernels: tuple[str, ...] = ()  # by a move to older code or PTX; their fatbins are missing
+    verdict: Status | None = None  # the worst of its packages', to which specialties are no lack
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class GpuChange:
     names: str
     before: Standing
     after: Standing
+    new_stubs: tuple[str, ...] = ()  # for `diff`, kernels that worked, and now only trap or return
 
     @property
     def changed(self) -> bool:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from wheelslim.reports.base import Report
+from wheelslim.reports.verdicts import PackageVerdicts
 
 
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong."""
 
-    check: (
-        str  # record, zip, layout, slice, size, gpu, driver, survival, growth, release or partner
-    )
+    # record, zip, layout, slice, size, gpu, driver, survival, growth, release or partner
+    check: str
     member: str | None
     message: str
 
@@ -36,3 +36,5 @@ class CheckReport(Report):
     # For a required GPU that another wheel of the same split serves, that wheel.
     served_elsewhere: dict[str, str] = field(default_factory=dict)
     new_projects: tuple[str, ...] = ()  # device projects that the baseline did not have
+    packages: tuple[PackageVerdicts, ...] = ()  # on the GPUs of --require
+    passed: tuple[str, ...] = ()  # those GPUs that meet it

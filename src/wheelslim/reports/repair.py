@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wheelslim.reports.base import GpuChange, Report
+from wheelslim.reports.verdicts import PackageVerdicts
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,5 @@ class RepairReport(Report):
     warnings: tuple[str, ...]
     removed: tuple[str, ...] = ()  # members that were left out
     sha256: str | None = None  # of the output, if it is one file and was written
+    packages_before: tuple[PackageVerdicts, ...] = ()
+    packages: tuple[PackageVerdicts, ...] = ()

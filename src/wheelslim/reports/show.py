@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wheelslim.reports.base import Gap, GpuStanding, Report
+from wheelslim.reports.verdicts import PackageVerdicts
 
 # What a suggestion costs, the least first.
 Harm = Literal["none", "split", "driver", "debugging", "speed", "gpu"]
+SumKind = Literal["package", "folder", "extension", "target"]
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,11 @@ class UnreachableCode:
 
 @dataclass(frozen=True)
 class SpareMembers:
-    """Whole members that the wheel may not need."""
+    """Members, or repeats in them, that the wheel may not need."""
 
-    kind: Literal["copies", "debug_files", "static_archives", "nvidia_library"]
+    kind: Literal[
+        "copies", "debug_files", "static_archives", "nvidia_library", "driver", "repeated_fatbins"
+    ]
     members: tuple[str, ...]
     saving: int
     change: str
@@ -107,6 +111,17 @@ class MemberSize:
     """The size of one member."""
 
     member: str
+    zipped: int
+    installed: int
+
+
+@dataclass(frozen=True)
+class MemberSum:
+    """Members of one package, folder or extension, or with one target in their names."""
+
+    kind: SumKind
+    name: str
+    members: int
     zipped: int
     installed: int
 
@@ -202,3 +217,7 @@ class ShowReport(Report):
     build_changes: tuple[BuildChange, ...] = ()
     tiles: tuple[Tile, ...] = ()  # only for --html
     device_files: tuple[str, ...] = ()  # beside a host, from which its device code was read
+    packages: tuple[PackageVerdicts, ...] = ()
+    sums: tuple[MemberSum, ...] = ()
+    unread: tuple[str, ...] = ()  # the warnings about what was not read
+    on_disk: bool = False  # it is a folder, so `size` and every `zipped` are bytes on disk

@@ -37,9 +37,10 @@ class _Kind(NamedTuple):
 
 
 def zipped_sizes(inventory: Inventory, estimates: Estimates) -> dict[str, int]:
-    """Each member's zipped size: the real one, or outside a wheel, an estimate."""
-    estimated = {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
-    return dict(inventory.source.zipped_sizes) or estimated
+    """Each member's size in its wheel, or in a folder, on disk. A bare library's is an estimate."""
+    if inventory.source.is_one_library:
+        return {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
+    return {name: file.stored_size for name, file in inventory.source.files.items()}
 
 
 def member_sizes(inventory: Inventory, estimates: Estimates) -> list[MemberSize]:
@@ -61,17 +62,21 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
             installed[kind] += size * len(library.names)
         for name in library.names:
             zipped.update(apportion(sizes[name], weights))
+    is_estimate = not source.is_folder
     parts = [
-        Part(kind.name, kind.target and str(kind.target), zipped[kind], installed[kind], True)
+        Part(
+            kind.name, kind.target and str(kind.target), zipped[kind], installed[kind], is_estimate
+        )
         for kind in sorted(installed, key=lambda k: (bool(k.target), k.target or Target("", 0)))
         if zipped[kind] or installed[kind]
     ]
-    if source.header_size:
+    if not source.is_one_library:
         libraries = {name for library in inventory.libraries for name in library.names}
         others = [file for name, file in source.files.items() if name not in libraries]
         # A folder's entry can hold an empty deflate stream, which no file accounts for.
         in_others = source.size - source.header_size - sum(sizes[name] for name in libraries)
         parts.append(Part("other_files", None, in_others, sum(f.size for f in others), False))
+    if source.header_size:
         parts.append(Part("zip_headers", None, source.header_size, 0, False))
     return parts
 

@@ -1,4 +1,4 @@
-"""Estimate what slices and hosts cost in a zipped wheel, and what a plan would leave."""
+"""Estimate what slices and hosts cost in a wheel or a folder, and what a plan would leave."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.cuda import recode
 from wheelslim.formats.kernels import kernels_in
@@ -35,7 +36,7 @@ _PICKS = 32
 
 @dataclass
 class SliceCost:
-    """The zipped bytes of one slice."""
+    """The zipped bytes of one slice. In a folder nothing is zipped, so they are bytes on disk."""
 
     zipped: int
     repaired: int = 0  # once it is stripped and re-encoded
@@ -75,11 +76,12 @@ class Estimates:
         return device + sum(self.hosts[library].zipped.values())
 
     def predict(self, plan: Plan) -> int:
-        """About how large the plan's wheel would be."""
-        size = plan.inventory.source.zipped_size
+        """About how large the plan's output would be."""
+        source = plan.inventory.source
+        size = 0 if source.is_one_library else source.size
         for library in plan.libraries:
-            before = self.zipped(library.library) if plan.inventory.source.zipped_size else 0
-            size += (self._predict_library(library) - before) * len(library.names)
+            before = 0 if source.is_one_library else self.zipped(library.library)
+            size += (self._predict_library(library, source.is_folder) - before) * len(library.names)
         return size
 
     def predict_detachable(self, plan: Plan) -> int:
@@ -97,11 +99,16 @@ class Estimates:
         cost = self.slices[slice_]
         return cost.with_zstd if options.allows_zstd else cost.repaired
 
-    def _predict_library(self, plan: LibraryPlan) -> int:
+    def _predict_library(self, plan: LibraryPlan, on_disk: bool) -> int:
         if plan.left_alone:
             return self.zipped(plan.library)
         host, options = self.hosts[plan.library].zipped, plan.options
         size = sum(self._after(slice_, options) for slice_ in plan.after.slices())
+        # What a fatbin that cannot move loses is zeroed, which saves nothing on disk.
+        for located, kept in plan.after.kept.items() if on_disk else ():
+            if located.region is None:
+                size += sum(s.size for s in located.container.slices)
+                size -= sum(self._after(slice_, options) for slice_ in kept)
         size += host["host_code"]
         size += host["host_debug"] if options.strip == "none" else 0
         return size + (host["symbols"] if options.strip != "all" else 0)
@@ -112,10 +119,14 @@ def measure(
 ) -> Estimates:
     """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
     batches, libraries = inventory.batches(), inventory.libraries
+    source = inventory.source
     spared = stand_ins(inventory) if slimming else {}
     twins = possible_twins(located.container for lib in libraries for located in lib.containers)
     results = workers.map(
-        "measure", lambda b: _measure(b, slimming, spared, twins, kernels), batches, Batch.memory
+        "measure",
+        lambda b: _measure(b, slimming, spared, twins, kernels, source.is_folder),
+        batches,
+        Batch.memory,
     )
     slices = {}
     faults: dict[Library, str] = {}
@@ -125,11 +136,15 @@ def measure(
             faults.setdefault(batch.library, fault)
     for slice_, others in spared.items():
         slices[slice_].follow([slices[other] for other in others])
-    hosts = workers.map("measure", _measure_host, libraries, lambda library: len(library.data) // 4)
+    hosts = workers.map(
+        "measure",
+        lambda library: _measure_host(library, source.is_folder),
+        libraries,
+        lambda library: len(library.data) // 4,
+    )
     estimates = Estimates(slices, dict(zip(libraries, hosts, strict=True)), faults)
-    for library in libraries:
-        if actual := inventory.source.zipped_sizes.get(library.name):
-            _scale(estimates, library, actual)
+    for library in () if source.is_installed else libraries:
+        _scale(estimates, library, source.files[library.name].stored_size)
     return estimates
 
 
@@ -139,10 +154,11 @@ def _measure(
     spared: Collection[Slice],
     twins: Collection[Slice],
     kernels: bool,
+    on_disk: bool,
 ) -> tuple[dict[Slice, SliceCost], str]:
     costs = {}
     for slice_ in batch.slices:
-        zipped = _zipped(slice_)
+        zipped = slice_.size if on_disk else _zipped(slice_)
         costs[slice_] = SliceCost(zipped, zipped, zipped)
     try:
         for slice_, content in batch.decoded():
@@ -154,15 +170,16 @@ def _measure(
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
             if slimming and not (slice_.opaque or slice_ in spared):
-                sizes = _after_repair(batch.located, slice_, content, slimming) or [cost.zipped] * 2
-                cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in sizes)
+                sizes = _after_repair(batch.located, slice_, content, slimming, on_disk)
+                if sizes:
+                    cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in sizes)
     except MalformedError as error:
         return costs, str(error)
     return costs, ""
 
 
 def _after_repair(
-    located: LocatedContainer, slice_: Slice, content: bytes, slimming: Slimming
+    located: LocatedContainer, slice_: Slice, content: bytes, slimming: Slimming, on_disk: bool
 ) -> tuple[int, int] | None:
     """Its zipped size by default, and with zstd allowed. None if repair leaves its bytes."""
     codec = allowed_codec(located, slice_, LibraryOptions())
@@ -170,11 +187,20 @@ def _after_repair(
     if not (encoding := encoding_for(plan, slimming.effort)):
         return None
     if located.container.vendor != NVIDIA:
-        size = estimate_by_samples(content) if codec == "raw" else slice_.size
+        size = estimate_by_samples(content) if codec == "raw" and not on_disk else slice_.size
         return size, size
     content = recode.strip(slice_, content, encoding).content
     with_zstd = recode.estimate_zstd(content, encoding, share=6 if codec == "zstd" else 16)
-    return with_zstd if codec == "zstd" else recode.estimate_lz4(content, encoding), with_zstd
+    if codec == "zstd":
+        return with_zstd, with_zstd
+    if not on_disk:
+        return recode.estimate_lz4(content, encoding), with_zstd
+    with_lz4 = estimate_by_samples(
+        content,
+        cheap=lambda data: len(encode_lz4(data, 0)),
+        dear=lambda data: len(encode_lz4(data, encoding.lz4_level)),
+    )
+    return with_lz4, with_zstd
 
 
 def _zipped(slice_: Slice) -> int:
@@ -183,7 +209,7 @@ def _zipped(slice_: Slice) -> int:
     return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
 
 
-def _measure_host(library: Library) -> HostCost:
+def _measure_host(library: Library, on_disk: bool) -> HostCost:
     debug = library.strippable("debug")
     symbols = [region for region in library.strippable("all") if region not in debug]
     parts: dict[str, list[Span]] = {
@@ -195,6 +221,8 @@ def _measure_host(library: Library) -> HostCost:
     # The containers' own headers and padding count as host code.
     installed["host_code"] += sum(located.size for located in library.embedded_containers())
     installed["host_code"] -= sum(slice_.size for _, slice_ in library.embedded_slices())
+    if on_disk:
+        return HostCost(installed, installed)
     return HostCost(installed, {kind: roughly_zipped(spans) for kind, spans in parts.items()})
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from wheelslim.cli.render.layout import clipped, file_names, line_width, more_rows, wrapped
 from wheelslim.reports.show import BuildChange, ShowReport, Suggestion, UnreachableCode
 from wheelslim.support.sizes import human
+from wheelslim.support.wording import listed
 
 NEXT_STEPS = "What to do next, least harm first (estimates, which do not add up)"
 NEXT_BUILD = "Or fix the build (estimates, which do not add up)"
@@ -45,29 +46,26 @@ def spellings(change: BuildChange) -> list[tuple[str, str]]:
     return [(tool, spelling) for tool, spelling in tools if spelling]
 
 
-def unreachable_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
-    """Why code is unreachable. Without `verbose`, only where that is a hundredth of the input."""
+def unreachable_lines(report: ShowReport) -> Iterator[str]:
+    """Why code is unreachable."""
     groups = defaultdict(list)
     for code in report.unreachable:
         groups[why_unreachable(code)].append(code)
     sizes = {why: sum(code.zipped for code in codes) for why, codes in groups.items()}
-    ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
-    shown = ranked if verbose else [why for why in ranked[:_ROWS] if sizes[why] * 100 > report.size]
-    if shown:
+    if groups:
         yield "Why code is unreachable"
-    for why in shown:
-        targets = list(dict.fromkeys(code.target for code in groups[why]))
-        named = ", ".join(targets) if verbose else clipped(targets, ", ", 30)
-        where = _where([code.member for code in groups[why]], report, verbose)
-        yield from wrapped(f"{named}{where} (~{human(sizes[why])}): {why}")
-    yield from more_rows(len(ranked) - len(shown) if shown else 0)
+    for why in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        targets = ", ".join(dict.fromkeys(code.target for code in groups[why]))
+        where = _where([code.member for code in groups[why]], report)
+        yield from wrapped(f"{targets}{where} (~{human(sizes[why])}): {why}")
 
 
 def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
     """The commands to run, the members to leave out, and the changes to the build."""
-    if report.suggestions:
+    suggestions = report.suggestions if verbose else _next_steps(report)
+    if suggestions:
         yield NEXT_STEPS
-    for suggestion in report.suggestions[: None if verbose else _SUGGESTIONS]:
+    for suggestion in suggestions:
         command, outcome = command_of(suggestion, report), outcome_of(suggestion, report)
         costs = " | ".join(suggestion.costs) or "keeps every GPU and driver"
         if len(line := f"  {command}  {outcome}") <= line_width():
@@ -75,13 +73,25 @@ def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         else:
             yield f"  {command}"
             costs = f"{outcome}; {costs}"
-        if verbose or suggestion.harm not in ("speed", "gpu"):
+        if verbose or report.on_disk or suggestion.harm not in ("speed", "gpu"):
             yield from wrapped(costs, "    ")
         else:
             yield f"    {clipped(costs.split('; '), '; ', line_width() - 4)}"
-    yield from more_rows(0 if verbose else len(report.suggestions) - _SUGGESTIONS)
     yield from _member_lines(report, verbose)
-    yield from _build_lines(report, verbose)
+    if verbose:
+        yield from _build_lines(report)
+    elif helpful := dict.fromkeys(c.change for c in report.build_changes if c.helps):
+        yield from wrapped(f"Or fix the build: {listed(list(helpful), _ROWS + 1, '; ')}", "")
+
+
+def _next_steps(report: ShowReport) -> Sequence[Suggestion]:
+    """What loses nothing. Trade-offs come only if that leaves a wheel over its limit."""
+    if report.on_disk:
+        return [step for step in report.suggestions if step.harm in ("none", "gpu")]
+    harmless = [step for step in report.suggestions if step.harm in ("none", "split")]
+    smallest = min((step.size for step in harmless), default=report.size)
+    is_stuck = report.wheel.endswith(".whl") and smallest > report.limit
+    return report.suggestions[:_SUGGESTIONS] if is_stuck else harmless
 
 
 def _member_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
@@ -96,38 +106,22 @@ def _member_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
     yield from more_rows(0 if verbose else len(report.spare_members) - _ROWS)
 
 
-def _build_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
-    helpful = [change for change in report.build_changes if change.helps]
-    if helpful:
-        yield (
-            NEXT_BUILD
-            if verbose
-            else "Or fix the build (-v spells each for CMake, PyTorch and nvcc)"
-        )
-    for change in helpful[: None if verbose else _ROWS + 1]:
-        is_only = sum(other.topic == change.topic for other in helpful) == 1
-        is_general = is_only and change.topic != "targets" and not verbose
-        where = "" if is_general else _where(change.members, report, verbose)
-        text = f"{change.change}{where}: saves ~{human(change.saving)}; {change.note}"
-        yield from wrapped(text)
-        for tool, spelling in spellings(change) if verbose else ():
+def _build_lines(report: ShowReport) -> Iterator[str]:
+    if helpful := [change for change in report.build_changes if change.helps]:
+        yield NEXT_BUILD
+    for change in helpful:
+        where = _where(change.members, report)
+        yield from wrapped(f"{change.change}{where}: saves ~{human(change.saving)}; {change.note}")
+        for tool, spelling in spellings(change):
             yield from wrapped(f"{tool:<8} {spelling}", "    ", " " * 9)
-    yield from more_rows(0 if verbose else len(helpful) - _ROWS - 1)
-    futile = [change for change in report.build_changes if not change.helps]
-    if futile and verbose:
+    if futile := [change for change in report.build_changes if not change.helps]:
         yield "What would not help the next build"
-        for change in futile:
-            yield from wrapped(
-                f"{change.change}{_where(change.members, report, True)}: {change.note}"
-            )
-    elif flags := [change.change for change in futile if change.topic == "compression"]:
-        yield from wrapped(
-            f"Flags that would not help (-v says why): {'; '.join(dict.fromkeys(flags))}", ""
-        )
+    for change in futile:
+        yield from wrapped(f"{change.change}{_where(change.members, report)}: {change.note}")
 
 
-def _where(members: Sequence[str], report: ShowReport, verbose: bool) -> str:
+def _where(members: Sequence[str], report: ShowReport) -> str:
     """The libraries that something concerns, unless there is only one in all."""
     if not members or len(report.libraries) < 2:
         return ""
-    return f" in {file_names(members, len(members) if verbose else 1)}"
+    return f" in {file_names(members, len(members))}"

@@ -17,6 +17,7 @@ from wheelslim.cli.render.layout import (
 )
 from wheelslim.reports.base import GpuChange, Standing
 from wheelslim.reports.diff import Change, DiffReport
+from wheelslim.support.wording import counted, spell_kernels
 
 _LIST_ROWS = 10
 
@@ -45,6 +46,8 @@ def change_cells(change: Change) -> tuple[str, ...]:
 def changed_standings(change: GpuChange) -> tuple[str, str]:
     def detail(standing: Standing, other: Standing) -> str:
         text = status(standing)
+        if standing.missing > other.missing and text == status(other):
+            text += ", less code"
         if standing.targets and other.targets:
             if new := [target for target in standing.targets if target not in other.targets]:
                 text += f", {new[0]}"
@@ -52,7 +55,15 @@ def changed_standings(change: GpuChange) -> tuple[str, str]:
                 text += f", driver {standing.driver or 'unknown'}"
         return text
 
-    return detail(change.before, change.after), detail(change.after, change.before)
+    after = detail(change.after, change.before)
+    if change.new_stubs:
+        after += f", {counted(len(change.new_stubs), 'new stub')}"
+    return detail(change.before, change.after), after
+
+
+def new_stubs(report: DiffReport) -> list[str]:
+    """The kernels that worked on some GPU, and now only trap or return."""
+    return sorted({name for change in report.gpus for name in change.new_stubs})
 
 
 def codec_changes(report: DiffReport) -> Iterator[str]:
@@ -79,5 +90,7 @@ def diff_lines(report: DiffReport, verbose: bool) -> Iterator[str]:
     if report.gpus:
         rows = [("GPU", "", "before", "after"), *gpu_runs(report.gpus, changed_standings, False)]
         yield from gpu_table(rows)
+        if names := new_stubs(report):
+            yield from wrapped(f"New stubs, which only trap or return: {spell_kernels(names)}", "")
     else:
         yield "No GPU's standing changed."

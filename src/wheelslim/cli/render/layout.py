@@ -18,7 +18,13 @@ from wheelslim.support.wording import and_more, counted, listed
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
 _NARROWEST = 40
-STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}
+STATUSES = {
+    "native": "runs natively",
+    "jit": "runs by JIT",
+    "partial": "partial",
+    "cannot-run": "cannot run",
+    "unknown": "unknown",
+}
 PARTS = {
     "host_code": "host code",
     "host_debug": "host debug info",
@@ -118,10 +124,7 @@ def against_limit(size: int, limit: int, name: str) -> str:
 def status(standing: Standing) -> str:
     if standing.lost_kernels:
         return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
-    if standing.status == "partial":
-        served = standing.native + standing.jit
-        return f"partial, {served} of {served + standing.missing}{' (JIT)' if standing.jit else ''}"
-    return STATUSES.get(standing.status, standing.status)
+    return STATUSES[standing.verdict or standing.status]
 
 
 def gpu_runs(

@@ -6,11 +6,17 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from wheelslim.cli.render.diff import change_cells, changed_standings, codec_changes, diff_sections
+from wheelslim.cli.render.diff import (
+    change_cells,
+    changed_standings,
+    codec_changes,
+    diff_sections,
+    new_stubs,
+)
 from wheelslim.cli.render.layout import gpu_runs, shortened, sizes
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.diff import DiffReport
-from wheelslim.support.wording import and_more
+from wheelslim.support.wording import and_more, listed
 
 _ROWS = 15
 _CUT_NOTE = b"\nThe rest does not fit in the job summary.\n\n"
@@ -41,6 +47,8 @@ def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
     if report.gpus:
         rows = gpu_runs(report.gpus, changed_standings, merge=False)
         yield from _table(("GPU", "names", "before", "after"), rows)
+        if names := list(map(_code, new_stubs(report))):
+            yield from ("", f"New stubs, which only trap or return: {listed(names)}")
     else:
         yield "- No GPU's standing changed."
     for heading, changes in diff_sections(report):

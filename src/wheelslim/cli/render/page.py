@@ -1,20 +1,18 @@
-"""One self-contained page for `show --html`. It has no script, and every name is escaped.
-
-The tiles of its treemap are <details> elements, so they open without a script.
-"""
+"""One self-contained page for `show --html`. It has no script, and every name is escaped."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from html import escape
 from pathlib import Path
-from typing import NamedTuple
 
 from wheelslim.cli.render import advice
-from wheelslim.cli.render.gpus import gap_text, libraries_apart, who_runs_heading
-from wheelslim.cli.render.layout import CODECS, PARTS, against_limit, shortened, status
-from wheelslim.cli.terminal import printable
-from wheelslim.reports.show import ShowReport, Tile
+from wheelslim.cli.render.layout import CODECS, PARTS, shortened, status
+from wheelslim.cli.render.libraries import gap_text, libraries_apart, who_runs_heading
+from wheelslim.cli.render.sizes import size_line
+from wheelslim.cli.render.treemap import TREEMAP_STYLE, as_text, treemap
+from wheelslim.cli.render.verdicts import is_environment, package_summary
+from wheelslim.reports.base import GpuStanding
+from wheelslim.reports.show import ShowReport
 from wheelslim.support.sizes import human
 
 _ROWS = 25
@@ -28,33 +26,6 @@ th,td{text-align:left;padding:.25rem .6rem;border-bottom:1px solid #d8dee4;verti
 td{overflow-wrap:anywhere;min-width:4rem;max-width:36rem}td.whole{white-space:nowrap}
 .native{background:#e2f5e8}.jit{background:#e4effb}.partial{background:#fdf3d4}
 .cannot-run{background:#fde4e4}
-"""
-_WIDTH, _HEIGHT = 100.0, 50.0
-_KEY = (
-    '<p class="key"><span class="library">library</span> '
-    '<span class="cubin">GPU machine code</span> '
-    '<span class="ptx">PTX</span> <span class="unreachable">debug info and unreachable code</span> '
-    "<span>everything else</span></p>"
-)
-# An open tile becomes a bar across its level, and the next level covers the rest.
-TREEMAP_STYLE = """
-.map{position:relative;aspect-ratio:2/1;margin-bottom:1rem;font-size:13px}
-.level{position:absolute;inset:0;background:#fff}
-.level .level{top:1.8rem;z-index:1}
-.tile{position:absolute;left:var(--left);top:var(--top);width:var(--width);height:var(--height);
-box-sizing:border-box;border:1px solid #fff;overflow:hidden;display:block}
-.tile span{display:block;padding:.15rem .35rem;overflow-wrap:anywhere}
-.tile b{display:block}.tile.small span{display:none}
-summary.tile{cursor:zoom-in}summary.tile:hover{filter:brightness(.93)}
-summary.tile b::before{content:"\\25b8\\a0"}
-[open]>summary.tile{inset:0;width:100%;height:1.8rem;z-index:1;cursor:zoom-out}
-[open]>summary.tile span{display:block;white-space:nowrap}
-[open]>summary.tile b{display:inline}[open]>summary.tile b::before{content:"\\25be  "}
-.key span{padding:.1rem .5rem;margin-right:.4rem;font-size:13px;white-space:nowrap}
-.tile,.key span{background:#d8dee4}
-:is(.map,.key) .library{background:#d5cdf2}
-:is(.map,.key) .cubin{background:#a5cdf5}:is(.map,.key) .ptx{background:#a8e0c5}
-:is(.map,.key) :is(.unreachable,.device_debug,.host_debug){background:#f7cd9c}
 """
 
 
@@ -129,9 +100,15 @@ def _advice(report: ShowReport) -> Iterator[str]:
 def render_page(report: ShowReport) -> str:
     """The whole page."""
     name = as_text(Path(report.wheel).name)
-    limit = as_text(against_limit(report.size, report.limit, "PyPI's limit"))
+    zipped = "on disk" if report.on_disk else "zipped"
+
+    def standing(row: GpuStanding) -> str:
+        if is_environment(report.packages):
+            return package_summary(row.gpu, report.packages, _ROWS)
+        return status(row.standing)
+
     gpus = (
-        (g.gpu, g.names, status(g.standing), ", ".join(g.standing.targets), g.standing.driver or "")
+        (g.gpu, g.names, standing(g), ", ".join(g.standing.targets), g.standing.driver or "")
         for g in report.gpus
     )
     parts = (
@@ -141,16 +118,16 @@ def render_page(report: ShowReport) -> str:
     templates = report.kernels.templates[:_ROWS] if report.kernels else ()
     sections = [
         f"<h1>{name}</h1>",
-        f"<p>{human(report.size)} zipped, {human(report.installed)} installed; {limit}.</p>",
+        f"<p>{as_text(size_line(report))}.</p>",
         *(f"<p><b>Warning:</b> {as_text(warning)}</p>" for warning in report.warnings),
-        "<h2>Where the zipped bytes are (~ marks an estimate)</h2>",
+        f"<h2>Where the {'zipped ' * (not report.on_disk)}bytes are (~ marks an estimate)</h2>",
         "<p>Click a library or a target to open it, and its bar to close it.</p>",
         treemap(report.tiles),
         _table(
             who_runs_heading(report),
             ("GPU", "names", "standing", "loads", "driver"),
             gpus,
-            [g.standing.status for g in report.gpus],
+            [g.standing.verdict or g.standing.status for g in report.gpus],
         ),
         *(f"<p>{as_text(gap_text(gap, report))}.</p>" for gap in report.gaps),
         _table(
@@ -159,10 +136,10 @@ def render_page(report: ShowReport) -> str:
             ((", ".join(members), summary) for summary, members in libraries_apart(report).items()),
         ),
         *_advice(report),
-        _table("Parts", ("part", "zipped", "installed"), parts),
+        _table("Parts", ("part", zipped, "installed"), parts),
         _table(
             "Largest members",
-            ("member", "zipped", "installed"),
+            ("member", zipped, "installed"),
             ((m.member, human(m.zipped), human(m.installed)) for m in report.members[:_ROWS]),
         ),
         _table(
@@ -188,75 +165,3 @@ def render_page(report: ShowReport) -> str:
         + "\n".join(filter(None, sections))
         + "\n</body></html>\n"
     )
-
-
-class Box(NamedTuple):
-    """A rectangle."""
-
-    left: float
-    top: float
-    width: float
-    height: float
-
-
-def squarify(sizes: Sequence[float], box: Box) -> Iterator[Box]:
-    """Tile `box` with one rectangle for each size, largest first, keeping them near square."""
-    scale = box.width * box.height / (sum(sizes) or 1)
-    areas = [size * scale for size in sizes]
-    while areas:
-        side = max(min(box.width, box.height), 1e-9)
-
-        def worst(row: list[float], side: float = side) -> float:
-            thickness = sum(row) / side
-            return max(max(area / thickness**2, thickness**2 / area) for area in row)
-
-        count = 1
-        while count < len(areas) and worst(areas[: count + 1]) <= worst(areas[:count]):
-            count += 1
-        row, areas = areas[:count], areas[count:]
-        thickness, along = sum(row) / side, 0.0
-        upright = box.width >= box.height
-        for length in (area / thickness for area in row):
-            if upright:
-                yield Box(box.left, box.top + along, thickness, length)
-            else:
-                yield Box(box.left + along, box.top, length, thickness)
-            along += length
-        if upright:
-            box = box._replace(left=box.left + thickness, width=box.width - thickness)
-        else:
-            box = box._replace(top=box.top + thickness, height=box.height - thickness)
-
-
-def as_text(value: object) -> str:
-    """A value as HTML in which nothing is markup."""
-    return escape(printable(str(value)))
-
-
-def treemap(tiles: Sequence[Tile]) -> str:
-    """The map and its key."""
-    return f'<div class="map" id="treemap">{_level(tiles)}</div>{_KEY}'
-
-
-def _level(tiles: Sequence[Tile]) -> str:
-    boxes = squarify([tile.zipped for tile in tiles], Box(0, 0, _WIDTH, _HEIGHT))
-    # A library that is nearly all of the wheel starts open.
-    total = sum(tile.zipped for tile in tiles)
-    starts_open = (tile.kind == "library" and tile.zipped > 0.9 * total for tile in tiles)
-    return f'<div class="level">{"".join(map(_tile, tiles, boxes, starts_open))}</div>'
-
-
-def _tile(tile: Tile, box: Box, is_open: bool) -> str:
-    name, size = as_text(tile.name), f"~{human(tile.zipped)}"
-    place = (
-        f"--left:{box.left / _WIDTH:.3%};--top:{box.top / _HEIGHT:.3%};"
-        f"--width:{box.width / _WIDTH:.3%};--height:{box.height / _HEIGHT:.3%}"
-    )
-    small = " small" * (box.width < 7 or box.height < 3.5)
-    attributes = f'class="tile {tile.kind}{small}" style="{place}" title="{name}: {size}"'
-    brief = as_text(tile.name.rpartition("/")[2]) if tile.kind == "library" else name
-    label = f"<span><b>{brief}</b> {size}</span>"
-    if not tile.tiles:
-        return f"<div {attributes}>{label}</div>"
-    summary = f"<summary {attributes}>{label}</summary>"
-    return f"<details{' open' * is_open}>{summary}{_level(tile.tiles)}</details>"

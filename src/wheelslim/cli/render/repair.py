@@ -16,13 +16,14 @@ from wheelslim.cli.render.layout import (
     table,
     wrapped,
 )
+from wheelslim.cli.render.verdicts import environment_lines, is_environment, loss_lines, note_lines
 from wheelslim.cli.terminal import printable
-from wheelslim.reports.base import GpuChange
+from wheelslim.reports.base import GpuChange, GpuStanding
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, exact, human
 from wheelslim.support.wording import counted, spell_kernels
 
-_SHOWN = 5
+_SHOWN = 3
 
 
 def room(report: RepairReport) -> str:
@@ -47,7 +48,7 @@ def standings(change: GpuChange) -> tuple[str, str]:
     after = status(change.after)
     if change.after.targets and change.after.targets != change.before.targets:
         target = change.after.targets[0]
-        after = f"{after[:-1]}, {target})" if after.endswith(")") else f"{after} ({target})"
+        after = f"{after} ({target})"
     return status(change.before), after
 
 
@@ -89,13 +90,12 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield from wrapped(given_up, hanging=" " * 11)
     if report.zstd_saving > max(MIB, report.size_after // 20):
         yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
-    if steps := [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]:
+    steps = [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]
+    if verbose and steps:
         yield "Saved by (estimated shares)"
         yield from table(steps, "<>")
     if report.gpus:
-        yield "GPUs"
-        rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
-        yield from gpu_table(rows)
+        yield from _gpu_lines(report, verbose)
     if verbose and report.libraries:
         yield "Libraries"
         libraries = [
@@ -116,6 +116,26 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield from more_rows(0 if verbose else len(notes) - _SHOWN)
     if verified := proof(report):
         yield from wrapped(f"Verified: {verified}", "")
+    for note in report.verified.unjudged:
+        yield from wrapped(f"Not judged: {note}", "")
+
+
+def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    if not is_environment(report.packages):
+        yield "GPUs"
+        rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
+        yield from gpu_table(rows)
+        for package in report.packages:
+            # The table says what was given up, so only the gaps that it came with need words.
+            kept = [v for v in package.gpus if all(gap.cause != "removed" for gap in v.gaps)]
+            yield from note_lines(kept, verbose)
+        return
+    losses = list(loss_lines(report.packages_before, report.packages))
+    gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
+    if losses and not verbose:  # they say the rest
+        gpus = [row for row in gpus if row.standing.verdict in ("native", "jit")] or gpus
+    yield from environment_lines(gpus, report.packages, verbose)
+    yield from losses
 
 
 def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:

@@ -10,10 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from wheelslim.commands.check.comparison import revealed_drivers
-from wheelslim.commands.show.alternatives import Alternatives, rank
+from wheelslim.commands.check.comparison import disabled_kernels, revealed_drivers
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.package import WORST_FIRST
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.gpus.targets import Gpu
+from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Growth
 from wheelslim.reports.base import Standing
 from wheelslim.reports.check import Finding
@@ -29,44 +31,49 @@ def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Findin
         yield Finding("growth", None, message)
 
 
-def standing_findings(before: Coverage, after: Coverage) -> Iterator[Finding]:
+def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Finding]:
     """The GPUs that are served worse or need a newer driver, by library where it has one name."""
+    gpus = Coverage.of(earlier).listed_gpus()
+    before, after = (Verdicts(side, asked=gpus) for side in (earlier, inventory))
+    yield from disabled_kernels(before, after)
     by_name = {name: code for code in after.codes if code.kept for name in code.library.names}
     libraries = [
-        _Pair(code.library.name, before.only(code), after.only(by_name[code.library.name]))
+        _Pair(name, before.of_library(code), after.of_library(by_name[name]), earlier)
         for code in before.codes
-        if code.library.name in by_name
+        if (name := code.library.name) in by_name
     ]
-    whole = _Pair(None, before, after)
+    whole = _Pair(None, before, after, earlier)
     found: dict[Finding, list[Gpu]] = defaultdict(list)
-    for gpu in before.listed_gpus():
+    for gpu in gpus:
         findings = list(filter(None, (library.compare(gpu) for library in libraries)))
         for finding in findings or filter(None, [whole.compare(gpu)]):
             found[finding].append(gpu)
-    for finding, gpus in found.items():
-        message = f"{finding.message}, on {'; '.join(map(str, gpus))}"
+    for finding, affected in found.items():
+        message = f"{finding.message}, on {'; '.join(map(str, affected))}"
         yield Finding(finding.check, finding.member, message)
 
 
 class _Pair:
     """A library, or with no member the whole input, in both builds."""
 
-    def __init__(self, member: str | None, before: Coverage, after: Coverage) -> None:
-        self.member, self.before, self.after = member, Alternatives(before), Alternatives(after)
-        self.revealed = revealed_drivers(before, after)
+    def __init__(
+        self, member: str | None, before: Verdicts, after: Verdicts, earlier: Inventory
+    ) -> None:
+        self.member, self.before, self.after, self._earlier = member, before, after, earlier
+        self.revealed = revealed_drivers(before.as_loaded, after.as_loaded)
 
     @cached_property
-    def _before_without_twins(self) -> Alternatives:
-        return Alternatives(self.before.coverage.without_twins())
+    def _before_without_twins(self) -> Verdicts:
+        return Verdicts(self._earlier, self.before.as_loaded.without_twins())
 
     def compare(self, gpu: Gpu) -> Finding | None:
         was, now = self.before.standing(gpu), self.after.standing(gpu)
         is_older = (
-            was.status == now.status == "native"
+            was.verdict == now.verdict == "native"
             and _newest(now) < _newest(was)
             and _newest(now) < _newest(self._before_without_twins.standing(gpu))
         )
-        if is_older or rank(now) < rank(was) or _has_slipped(was, now):
+        if is_older or _is_worse(was, now) or _has_slipped(was, now):
             message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
             return Finding("gpu", self.member, message)
         if was.driver and (now.driver or 0) > was.driver and now.driver not in self.revealed:
@@ -80,11 +87,18 @@ def _newest(standing: Standing) -> int:
     return max(map(int, re.findall(r"sm_(\d+)", " ".join(standing.targets))), default=0)
 
 
+def _is_worse(was: Standing, now: Standing) -> bool:
+    """Whether the verdict fell. A new specialty for other GPUs changes only the counts."""
+    return WORST_FIRST.index(now.verdict or now.status) < WORST_FIRST.index(
+        was.verdict or was.status
+    )
+
+
 def _has_slipped(was: Standing, now: Standing) -> bool:
     """Whether fatbins that ran are missing, or that were native need JIT."""
     lost = now.missing > was.missing and now.native + now.jit < was.native + was.jit
     slower = now.jit > was.jit and now.native < was.native
-    return was.status == now.status and (lost or slower)
+    return lost or slower
 
 
 def _loads(standing: Standing) -> str:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.check import baseline, comparison, release, soundness
-from wheelslim.commands.check.required import gpu_findings, unmet_gpus
-from wheelslim.coverage.coverage import Coverage
+from wheelslim.commands.check.required import gpu_findings, required_gpus, unsuited_alternatives
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
+from wheelslim.inventory.cautions import cautions
 from wheelslim.inventory.device_wheels import absent_device_code, inspect_input, read_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
@@ -45,11 +46,12 @@ def check(
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
     original, earlier = _partner(path, demands.against), _partner(path, demands.baseline)
     with concerning(path), open_workspace(invocation, options.jobs) as workspace:
-        decoded = _decode(path, workspace, identify=bool(original))
+        judged = bool(demands.require or original or earlier)
+        decoded = _decode(path, workspace, bool(original), judged)
         inventory, source = decoded.inventory, decoded.inventory.source
         findings = list(_soundness_findings(decoded, demands))
         findings += release.missing_parts(inventory)
-        warnings, new_projects = list(absent_device_code(inventory)), []
+        warnings, new_projects = [*absent_device_code(inventory), *cautions(inventory)], []
         for wheel in listed_wheels([path]):
             index = wheels_beside(path)
             if in_release or release.is_whole_release(wheel, listed_wheels(invocation.inputs)):
@@ -62,13 +64,20 @@ def check(
                 warnings += (f"the extra {extra} is gone" for extra in gone)
         if demands.max_size == PYPI_LIMIT:
             warnings += (f"PyPI will refuse this wheel: {why}" for why in source.index_refusals())
+        verdicts = Verdicts(inventory, decoded.coverage, (spec.gpu for spec in demands.require))
         # A device wheel's host is judged for it.
-        unmet = {} if source.is_device_wheel else unmet_gpus(decoded.coverage, demands)
+        gpus = [] if source.is_device_wheel else required_gpus(verdicts, demands)
+        unmet = {gpu: why for gpu in gpus if (why := list(gpu_findings(verdicts, gpu, demands)))}
+        packages = verdicts.by_package(gpus, detailed=True)
+        warnings += (text for gpu in gpus for text in unsuited_alternatives(verdicts, gpu))
         elsewhere = _served_by(siblings_of(path, peers), list(unmet), demands, workspace)
         findings += (finding for gpu in unmet if gpu not in elsewhere for finding in unmet[gpu])
         if original:
-            unslimmed = _decode(original, workspace, identify=True)
+            unslimmed = _decode(original, workspace, identify=True, judged=True)
             findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
+            findings += comparison.disabled_kernels(
+                Verdicts(unslimmed.inventory, unslimmed.coverage), verdicts
+            )
             findings += comparison.lost_code(unslimmed, decoded)
         elif demands.against:
             findings.append(Finding("partner", None, _no_partner(demands.against)))
@@ -96,6 +105,8 @@ def check(
         baseline=str(earlier) if earlier else None,
         served_elsewhere={gpu.id: str(wheel) for gpu, wheel in elsewhere.items()},
         new_projects=tuple(new_projects),
+        packages=packages,
+        passed=tuple(gpu.id for gpu in gpus if gpu not in unmet),
     )
 
 
@@ -125,10 +136,12 @@ def _gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
     return {}
 
 
-def _decode(path: Path, workspace: Workspace, identify: bool) -> soundness.DecodedInput:
+def _decode(
+    path: Path, workspace: Workspace, identify: bool, judged: bool
+) -> soundness.DecodedInput:
     with in_wheel(path):
         inventory = inspect_input(path, workspace)
-        return soundness.decode_all(inventory, workspace.workers, identify)
+        return soundness.decode_all(inventory, workspace.workers, identify, judged)
 
 
 def _soundness_findings(
@@ -146,7 +159,7 @@ def _soundness_findings(
 def _baseline_findings(
     earlier: Inventory, decoded: soundness.DecodedInput, demands: CheckOptions
 ) -> Iterator[Finding]:
-    yield from baseline.standing_findings(Coverage.of(earlier), decoded.coverage)
+    yield from baseline.standing_findings(earlier, decoded.inventory)
     if demands.max_growth:
         sizes = earlier.source.size, decoded.inventory.source.size
         yield from baseline.growth_findings(*sizes, demands.max_growth)
@@ -159,8 +172,8 @@ def _served_by(
     found: dict[Gpu, Path] = {}
     for sibling in siblings:
         if left := [gpu for gpu in gpus if gpu not in found]:
-            coverage = Coverage.of(inspect_input(sibling, workspace))
-            found |= {gpu: sibling for gpu in left if not any(gpu_findings(coverage, gpu, demands))}
+            verdicts = Verdicts(inspect_input(sibling, workspace), asked=left)
+            found |= {gpu: sibling for gpu in left if not any(gpu_findings(verdicts, gpu, demands))}
     return found
 
 

@@ -10,11 +10,13 @@ from itertools import chain, repeat
 from wheelslim.commands.check.soundness import DecodedInput
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import NO_SERVICE, Service
+from wheelslim.coverage.new_stubs import new_stubs
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.gpus import drivers
 from wheelslim.gpus.targets import Gpu
 from wheelslim.reports.base import Standing
 from wheelslim.reports.check import Finding
-from wheelslim.support.wording import counted
+from wheelslim.support.wording import counted, spell_kernels
 
 
 def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
@@ -42,6 +44,17 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
         for (had, needs), gpus in rises.items() if member or len(raised) == 1 else ():
             message = f"driver {needs} is needed, where {had or 'an older one'} was enough"
             yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
+
+
+def disabled_kernels(before: Verdicts, after: Verdicts) -> Iterator[Finding]:
+    """The kernels that worked on some GPU, and are now stubs there."""
+    found = defaultdict(list)
+    for gpu in before.listed_gpus:
+        if names := new_stubs(before, after, gpu):
+            found[names].append(str(gpu))
+    for names, gpus in found.items():
+        message = f"only a trap or an empty body is left of the {spell_kernels(names)}"
+        yield Finding("gpu", None, f"{message}, on {'; '.join(gpus)}")
 
 
 def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:

@@ -5,33 +5,69 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.package import Package
+from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.gpus.archlist import without_unserved
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import CheckOptions
 from wheelslim.reports.check import Finding
-from wheelslim.support.wording import counted
+from wheelslim.reports.phrases import describe_shortfall
+from wheelslim.reports.verdicts import Verdict
+from wheelslim.support.wording import listed
 
 
-def unmet_gpus(coverage: Coverage, options: CheckOptions) -> dict[Gpu, list[Finding]]:
-    """The GPUs of --require that do not run it, with the reasons."""
-    required = without_unserved(options.require, coverage.served_gpus())
-    found = {spec.gpu: list(gpu_findings(coverage, spec.gpu, options)) for spec in required}
-    return {gpu: findings for gpu, findings in found.items() if findings}
+def required_gpus(verdicts: Verdicts, options: CheckOptions) -> list[Gpu]:
+    """The GPUs of --require that count for this input."""
+    specs = without_unserved(options.require, verdicts.as_loaded.served_gpus())
+    return list(dict.fromkeys(spec.gpu for spec in specs))
 
 
-def gpu_findings(coverage: Coverage, gpu: Gpu, options: CheckOptions) -> Iterator[Finding]:
-    """Why a GPU does not meet --require, if it does not."""
-    standing = coverage.standing(gpu)
-    if standing.status == "cannot-run":
-        yield Finding("gpu", None, f"{gpu} cannot run it: it holds {coverage.spell_code()}")
-    elif standing.status == "unknown":
-        yield Finding("gpu", None, f"{gpu} may not run it: {_why_unknown(coverage, gpu)}")
-    elif standing.status == "partial" and not options.allow_partial:
-        for code in coverage.codes:
-            if missing := coverage.only(code).standing(gpu).missing:
-                message = f"{gpu} has no code in {counted(missing, 'fatbin')}"
-                yield Finding("gpu", code.library.name, f"{message} (--allow-partial accepts that)")
+def gpu_findings(verdicts: Verdicts, gpu: Gpu, options: CheckOptions) -> Iterator[Finding]:
+    """Why a GPU does not meet --require, for each package that keeps it from that."""
+    for package in verdicts.deciding(gpu):
+        status = package.verdict(gpu).status
+        if status in ("native", "jit") or (status == "partial" and options.allow_partial):
+            continue
+        verdict, identity = package.detailed_verdict(gpu), package.identity
+        name = " ".join(identity[:2]).strip() if identity else "it"
+        remedy = _remedy(package, verdict)
+        if status == "cannot-run":
+            yield Finding(
+                "gpu", None, f"{gpu} cannot run {name}: {_why_not(package, verdict)}{remedy}"
+            )
+        elif status == "unknown":
+            why = _why_unknown(package.coverage, gpu)
+            yield Finding("gpu", None, f"{gpu} may not run {name}: {why}{remedy}")
+        for gap in verdict.gaps if status == "partial" else ():
+            lack = f"{describe_shortfall(gap)} (--allow-partial accepts that)"
+            yield Finding("gpu", gap.member, f"{gpu} runs only part of {name}: {lack}{remedy}")
+
+
+def unsuited_alternatives(verdicts: Verdicts, gpu: Gpu) -> Iterator[str]:
+    """Warnings about the libraries that `gpu` cannot run, although it runs one of their family."""
+    for family in (family for p in verdicts.packages for family in p.families if family[1:]):
+        unsuited = [
+            code.library.name
+            for code in family
+            if code.services(gpu) and not verdicts.coverage.only(code).serves(gpu)
+        ]
+        if 0 < len(unsuited) < len(family):
+            yield f"{gpu} cannot run {listed(unsuited, 3)}, so it has to load an alternative"
+
+
+def _remedy(package: Package, verdict: Verdict) -> str:
+    if verdict.install:
+        return f". Run: {verdict.install}"
+    return ". Install a build of it for this GPU, or uninstall it" if package.identity else ""
+
+
+def _why_not(package: Package, verdict: Verdict) -> str:
+    if verdict.install:
+        return "its code for this GPU is not installed"
+    if broken := [gap for gap in verdict.gaps if gap.cause in ("traps", "not_linked")]:
+        return listed(list(map(describe_shortfall, broken)), 2, "; ")
+    return f"it holds {package.coverage.spell_code()}"
 
 
 def _why_unknown(coverage: Coverage, gpu: Gpu) -> str:

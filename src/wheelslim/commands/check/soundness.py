@@ -8,7 +8,9 @@ from typing import NamedTuple
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.formats.containers import Slice
+from wheelslim.formats.kernels import kernels_in
 from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.reports.check import Finding
 from wheelslim.support.workers import Workers
 from wheelslim.verify.read.library import read_image
@@ -24,14 +26,21 @@ class DecodedInput(NamedTuple):
     findings: tuple[Finding, ...]  # the slices that do not
 
 
-def decode_all(inventory: Inventory, workers: Workers, identify: bool) -> DecodedInput:
-    """Decode every slice, and with `identify`, take its fingerprint."""
+def decode_all(
+    inventory: Inventory, workers: Workers, identify: bool, judged: bool
+) -> DecodedInput:
+    """Decode every slice, and with `identify`, take its fingerprint.
+
+    If GPUs are to be `judged`, its kernels are noted while it is at hand.
+    """
     fingerprints = {}
 
     def decode(batch: Batch) -> Finding | None:
         try:
             for slice_, content in batch.decoded():
                 fingerprints[slice_] = fingerprint(content) if identify else b""
+                if judged:
+                    batch.library.kernels[slice_] = KernelSet.of(kernels_in(slice_, content))
         except MalformedError as error:
             return Finding("slice", batch.library.name, str(error))
         return None

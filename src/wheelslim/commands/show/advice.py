@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import get_args
 
 from wheelslim.commands.show.build_flags import build_changes
-from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError
-from wheelslim.gpus.archlist import ArchSpec
+from wheelslim.gpus.archlist import ArchSpec, parse_list
 from wheelslim.gpus.native import resolve_native_gpus
+from wheelslim.gpus.targets import KNOWN_GPUS, Gpu
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Slimming
 from wheelslim.plan.groups import default_lists
@@ -59,20 +59,27 @@ def with_advice(
         plan = make_plan(inventory, tradeoff.apply(plain.slimming))
         harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
         found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
-    for target in plain.before.targets():
+    is_folder = inventory.source.is_folder
+    for gpus in _gpus_to_keep(report, configured) if is_folder else ():
+        plan = make_plan(inventory, plain.slimming.with_defaults(arch=parse_list(gpus)))
+        cost = "other GPUs stop running it; name those that you have"
+        found.append(suggestion(["--arch", gpus], plan, [cost], "gpu"))
+    for target in () if is_folder else plain.before.targets():
         plan = make_plan(inventory, plain.slimming, given_up=frozenset({target}))
         worse = regressions(plan)
         harm = _HARMS[max(worse.values(), default=Regression.NONE)]
         drop = suggestion(drop_flags(plan), plan, describe_regressions(plan), harm)
         savings[str(target)] = drop.saving
-        if not any(
+        harms_required = any(
             gpu.includes(other) or other.includes(gpu) for gpu in required for other in worse
-        ):
+        )
+        if not harms_required and any(map(plan.after.serves, plain.before.listed_gpus())):
             found.append(drop)
     worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
     # The plain repair comes first whatever it saves, since the others are measured from it.
     worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
-    changes = build_changes(Coverage.of(inventory), estimates, size * WORTH_SUGGESTING)
+    # Whoever has a folder has installed it, and did not build it.
+    changes = [] if is_folder else build_changes(plain.before, estimates, size * WORTH_SUGGESTING)
     return replace(
         report,
         targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
@@ -85,6 +92,21 @@ def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:
     for specs in (configured.defaults.require, configured.defaults.arch):
         with suppress(InputError):  # the list names `native`, and this machine has no GPU
             yield from resolve_native_gpus(specs)
+
+
+def _gpus_to_keep(report: ShowReport, configured: Slimming) -> list[str]:
+    """A value for --arch: the configured GPUs, or the newest common one of those served best."""
+    if specs := list(_kept_gpus(configured)):
+        return [",".join(dict.fromkeys(spec.text for spec in specs))]
+    standings = {row.gpu: row.standing for row in report.gpus if row.standing.targets}
+
+    def merit(gpu: Gpu) -> tuple[bool, bool, bool, int]:
+        standing = standings[gpu.id]
+        runs, is_native = standing.verdict in ("native", "jit"), standing.native > standing.jit
+        return runs, is_native, gpu.chip.is_common, gpu.number
+
+    best = max((gpu for gpu in KNOWN_GPUS if gpu.id in standings), key=merit, default=None)
+    return [best.names.split(", ")[0] or best.id] if best else []
 
 
 def _command(inventory: Inventory, *words: str) -> str:

@@ -58,7 +58,14 @@ def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> lis
             change.topic, change.change.removeprefix("add "), False, why, members=change.members
         )
 
-    return sorted(map(weighed, found), key=lambda change: -change.saving)
+    changes = sorted(map(weighed, found), key=lambda change: -change.saving)
+    # A flag that helps some libraries is advised, whatever it does for the others.
+    advised = {_flag_of(change) for change in changes if change.helps}
+    return [change for change in changes if change.helps or _flag_of(change) not in advised]
+
+
+def _flag_of(change: BuildChange) -> str:
+    return change.change.removeprefix("add ")
 
 
 def _members(pieces: Sequence[_Piece]) -> tuple[str, ...]:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from wheelslim.commands.repair_report import opaque_notes
 from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
-from wheelslim.commands.show.alternatives import Alternatives, find_gaps
+from wheelslim.commands.show.gaps import find_gaps
+from wheelslim.commands.show.sums import member_sums
 from wheelslim.commands.show.waste import explain_unreachable, find_spare_members
-from wheelslim.coverage.coverage import Coverage
-from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.coverage.verdicts import Verdicts
+from wheelslim.coverage.working_code import WorkingCode
 from wheelslim.errors import concerning
+from wheelslim.inventory.cautions import cautions, unread_parts
 from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
@@ -42,25 +44,26 @@ def show(
     advises = for_page or not options.kernels
     with concerning(path), open_workspace(invocation, options.jobs) as workspace:
         inventory = inspect_input(path, workspace, to_edit=advises)
+        source = inventory.source
         advises &= not inventory.is_split  # it is the original that could be made smaller
+        advises &= not any(
+            source.is_borrowed(lib.name) for lib in inventory.libraries if lib.containers
+        )
         slimming = Slimming() if advises else None
         estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
-        coverage, parts = Coverage.of(inventory), parts_of(inventory, estimates)
-        size, alternatives = sum(part.zipped for part in parts), Alternatives(coverage)
+        verdicts, parts = Verdicts(inventory), parts_of(inventory, estimates)
+        size, gpus = sum(part.zipped for part in parts), verdicts.listed_gpus
         report = ShowReport(
             wheel=str(path),
             size=size,
-            installed=inventory.source.installed_size,
+            installed=source.installed_size,
             limit=PYPI_LIMIT,
             parts=tuple(parts),
             members=tuple(member_sizes(inventory, estimates)),
             targets=tuple(target_costs(inventory, estimates).values()),
-            libraries=tuple(_facts(code, alternatives) for code in coverage.codes),
-            gpus=tuple(
-                GpuStanding(gpu.id, gpu.names, alternatives.standing(gpu))
-                for gpu in coverage.listed_gpus()
-            ),
-            gaps=tuple(gap for group in alternatives.apart() for gap in find_gaps(group)),
+            libraries=tuple(_facts(code, verdicts) for code in verdicts.codes),
+            gpus=tuple(GpuStanding(gpu.id, gpu.names, verdicts.standing(gpu)) for gpu in gpus),
+            gaps=tuple(find_gaps(verdicts)),
             compression=tuple(codec_use(inventory)),
             suggestions=(),
             kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
@@ -69,26 +72,32 @@ def show(
                 UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
                 for code in inventory.unmanaged
             ),
-            unreachable=tuple(explain_unreachable(coverage, estimates)),
-            spare_members=tuple(find_spare_members(inventory, size * WORTH_SUGGESTING)),
+            unreachable=tuple(explain_unreachable(verdicts.as_loaded, estimates)),
+            spare_members=tuple(find_spare_members(inventory, estimates, size * WORTH_SUGGESTING)),
             tiles=tiles_of(inventory, estimates, size) if for_page else (),
             device_files=tuple(map(str, inventory.device_files)),
+            packages=verdicts.by_package(gpus, detailed=True),
+            sums=tuple(member_sums(inventory, size * WORTH_SUGGESTING)),
+            unread=tuple(unread_parts(inventory)),
+            on_disk=source.is_folder,
         )
         return with_advice(report, inventory, estimates, options.slimming) if advises else report
 
 
-def _facts(code: DeviceCode, alternatives: Alternatives) -> LibraryFacts:
-    library, alone = code.library, alternatives.coverage.only(code)
-    gpus = alternatives.coverage.listed_gpus() if library.containers else []
+def _facts(code: WorkingCode, verdicts: Verdicts) -> LibraryFacts:
+    library, alone = code.library, verdicts.of_library(code)
+    gpus = verdicts.listed_gpus if library.containers else []
+    families = (codes for package in verdicts.packages for codes in package.families)
+    family = next((codes for codes in families if code in codes and code.kept), [])
     return LibraryFacts(
         library.name,
         library.names[1:],
         len(library.containers),
-        alone.oldest_driver(),
+        alone.as_loaded.oldest_driver(),
         _loaded_span(library),
         _fatbin_bytes(library),
         tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
-        alternatives.of(code),
+        tuple(other.library.name for other in family if other is not code),
     )
 
 
@@ -102,13 +111,16 @@ def _fatbin_bytes(library: Library) -> int:
 
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from absent_device_code(inventory)
+    yield from cautions(inventory)
+    # Whoever installed an environment can do nothing about how its libraries were built.
+    is_for_builder = not inventory.source.owners
     if unmanaged := [code for code in inventory.unmanaged if code.place != "device_wheel"]:
         yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
     for library in inventory.libraries:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
-        yield from (f"{library.name}: {note}" for note in opaque_notes(library))
-        if (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
+        yield from (f"{library.name}: {note}" for note in opaque_notes(library) if is_for_builder)
+        if is_for_builder and (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
                 "which 32-bit relocations stop it from linking; "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Literal
@@ -13,7 +13,9 @@ from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
 from wheelslim.gpus.selection import choose
 from wheelslim.gpus.targets import Gpu, Target
+from wheelslim.inventory.cautions import bundled_drivers
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.reports.show import SpareMembers, UnreachableCode
 from wheelslim.sizing.measure import Estimates
 from wheelslim.support.wording import counted
@@ -45,11 +47,14 @@ def nvidia_package_of(member: str) -> str | None:
     return _PACKAGES[match["start"]] if match else None
 
 
-def find_spare_members(inventory: Inventory, least: float) -> list[SpareMembers]:
+def find_spare_members(
+    inventory: Inventory, estimates: Estimates, least: float
+) -> list[SpareMembers]:
     """The groups of members that take more than `least` bytes, the largest first."""
     if inventory.source.is_one_library:
         return []
     found = [*_copies(inventory), *_by_suffix(inventory), *_nvidia_libraries(inventory)]
+    found += (*_drivers(inventory), *_repeated_fatbins(inventory, estimates))
     return sorted((row for row in found if row.saving > least), key=lambda row: -row.saving)
 
 
@@ -70,6 +75,35 @@ def _copies(inventory: Inventory) -> Iterator[SpareMembers]:
             f"keep one of {len(names):,} identical copies",
             "the other names stop working; of a library, keep the one that is its SONAME",
         )
+
+
+def _drivers(inventory: Inventory) -> Iterator[SpareMembers]:
+    if names := tuple(bundled_drivers(inventory)):
+        cost = "none: every machine with a GPU has the driver that suits it"
+        yield SpareMembers(
+            "driver", names, _size(inventory, names), "do not bundle the driver", cost
+        )
+
+
+def _repeated_fatbins(inventory: Inventory, estimates: Estimates) -> Iterator[SpareMembers]:
+    """For each set of libraries, the fatbins that all of them hold."""
+    by_size: dict[int, list[tuple[Library, LocatedContainer]]] = defaultdict(list)
+    for library in inventory.libraries:
+        for located in library.embedded_containers():
+            by_size[located.size].append((library, located))
+    holders: dict[bytes, dict[Library, LocatedContainer]] = defaultdict(dict)
+    for alike in by_size.values():
+        for library, located in alike if len({library for library, _ in alike}) > 1 else ():
+            holders[located.container.span.digest()][library] = located
+    savings = Counter[tuple[str, ...]]()
+    for copies in holders.values():
+        repeats = (s for located in list(copies.values())[1:] for s in located.container.slices)
+        names = tuple(library.name for library in copies)
+        savings[names] += sum(estimates.slices[slice_].zipped for slice_ in repeats)
+    for names, saving in savings.items():
+        change = f"{len(names):,} libraries repeat the same fatbins; one could hold them for all"
+        cost = "their builder has to move those kernels into a shared library"
+        yield SpareMembers("repeated_fatbins", names, saving, change, cost)
 
 
 def _by_suffix(inventory: Inventory) -> Iterator[SpareMembers]:

@@ -1,4 +1,4 @@
-"""Installed files as an input: a folder, which is never left, or one library."""
+"""Installed files as an input: a folder or one library."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import re
 import stat
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from wheelslim.errors import InputError
-from wheelslim.packages.base import Source, StoredFile
+from wheelslim.packages.base import InstalledPackage, Source, StoredFile
+from wheelslim.packages.folder.links import OutwardLinks, outward_links
+from wheelslim.packages.folder.owners import find_owners
 from wheelslim.packages.folder.records import is_record
 from wheelslim.packages.folder.replacing import LEFTOVER, TEMPORARY
 from wheelslim.support.limits import MAX_MEMBERS
@@ -107,11 +109,28 @@ class FolderSource(InstalledSource):
     platform = "any"
     repair_flags = ("--in-place",)
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, path.resolve(), walk(path.resolve()), ())
+    def __init__(self, path: Path, follows_links: bool = False) -> None:
+        """With `follows_links`, a link to a file elsewhere counts as that file. Never edit then."""
+        root = path.resolve()
+        listing, self._follows_links = walk(root), follows_links
+        self._outward: OutwardLinks = outward_links(root, listing.files)
+        if follows_links:
+            listing.files.update(self._outward.files)
+        super().__init__(path, root, listing, ())
         self.records = frozenset(
             name for name, file in self.files.items() if is_record(name) and not file.is_link
         )
+
+    @cached_property
+    def owners(self) -> Mapping[str, InstalledPackage]:
+        return find_owners(self.location, self.records)
+
+    def is_borrowed(self, name: str) -> bool:
+        return name in self._outward.files
+
+    def unread(self) -> Iterator[str]:
+        yield from (f"{name} was skipped: {why}" for name, why in self.listing.skipped.items())
+        yield from self._outward.warnings(self._follows_links)
 
     def covers(self, name: str) -> bool:
         return not any(f"{name}/".startswith(f"{other}/") for other in self.listing.skipped)

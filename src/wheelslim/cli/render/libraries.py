@@ -1,25 +1,14 @@
-"""Who can run an input, as text."""
+"""Who can run each library, and the fatbins that some GPUs lack, as text."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from wheelslim.cli.render.layout import (
-    file_names,
-    gpu_runs,
-    gpu_table,
-    line_width,
-    more_rows,
-    shortened,
-    status,
-    wrapped,
-)
-from wheelslim.reports.base import Gap, GpuStanding
+from wheelslim.cli.render.layout import file_names, gpu_runs, line_width, shortened, wrapped
+from wheelslim.reports.base import Gap
 from wheelslim.reports.show import LibraryFacts, ShowReport
 from wheelslim.support.wording import counted
-
-_GAPS, _LIBRARY_ROWS = 2, 4
 
 
 def who_runs_heading(report: ShowReport) -> str:
@@ -28,27 +17,20 @@ def who_runs_heading(report: ShowReport) -> str:
     return "Who can run it" + ", with the best of its alternative libraries" * has_alternatives
 
 
-def gpu_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
-    """The standing of each GPU, that of each library where they differ, and the gaps."""
-    yield who_runs_heading(report)
-    yield from gpu_table(list(gpu_runs(report.gpus, _standing, not verbose)))
-    for gap in report.gaps[: None if verbose else _GAPS]:
-        yield from wrapped(gap_text(gap, report))
-        kernels = [name for fatbin in gap.fatbins for name in fatbin.kernels]
-        if verbose:
-            for fatbin in gap.fatbins:
-                yield f"    {fatbin.member} at {fatbin.offset:#x}"
-                yield from (f"      {shortened(name, line_width() - 6)}" for name in fatbin.kernels)
-        elif kernels:
-            example = f"    {counted(len(kernels), 'kernel')}, such as {min(kernels, key=len)}"
-            yield shortened(example, line_width())
-    yield from more_rows(0 if verbose else len(report.gaps) - _GAPS)
-    groups = list(libraries_apart(report).items())
-    if groups:
+def library_lines(report: ShowReport) -> Iterator[str]:
+    """The libraries where they differ, and outside an environment, each fatbin that GPUs lack."""
+    if groups := libraries_apart(report):
         yield "By library"
-    for summary, members in groups[: None if verbose else _LIBRARY_ROWS]:
-        yield from wrapped(f"{file_names(members, len(members) if verbose else 1)}: {summary}")
-    yield from more_rows(0 if verbose else len(groups) - _LIBRARY_ROWS)
+    for summary, members in groups.items():
+        yield from wrapped(f"{file_names(members, len(members))}: {summary}")
+    gaps = () if any(package.name for package in report.packages) else report.gaps
+    if gaps:
+        yield "Fatbins that some GPUs lack"
+    for gap in gaps:
+        yield from wrapped(gap_text(gap, report))
+        for fatbin in gap.fatbins:
+            yield f"    {fatbin.member} at {fatbin.offset:#x}"
+            yield from (f"      {shortened(name, line_width() - 6)}" for name in fatbin.kernels)
 
 
 def libraries_apart(report: ShowReport) -> dict[str, list[str]]:
@@ -63,15 +45,11 @@ def libraries_apart(report: ShowReport) -> dict[str, list[str]]:
 def _summary(library: LibraryFacts) -> str:
     """As in "native 7.0-9.0; JIT 10.0-future; from driver 525"."""
     runs = defaultdict(list)
-    for ids, _, verdict in gpu_runs(library.gpus, lambda row: (row.standing.status,), True):
+    for ids, _, verdict in gpu_runs(library.gpus, lambda row: (row.standing.verdict or "",), True):
         if verdict != "cannot-run":
             runs[verdict.replace("jit", "JIT")].append(ids)
     parts = [f"{verdict} {', '.join(ids)}" for verdict, ids in runs.items()] or ["no GPU"]
     return "; ".join(parts + [f"driver {library.driver}+"] * bool(library.driver))
-
-
-def _standing(row: GpuStanding) -> tuple[str, str]:
-    return status(row.standing), f"driver {row.standing.driver}" if row.standing.driver else ""
 
 
 def gap_text(gap: Gap, report: ShowReport) -> str:

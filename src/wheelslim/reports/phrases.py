@@ -1,0 +1,54 @@
+"""Verdicts in the words that findings and text reports share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from wheelslim.gpus.targets import NEWEST, generation_of, parse_target
+from wheelslim.reports.verdicts import Shortfall
+from wheelslim.support.wording import listed
+
+_LONGEST_KERNEL = 48
+_CAUSES = {
+    "not_linked": "cannot load: its relocatable (-rdc) code never had a device link (nvcc -dlink)",
+    "not_installed": "has its code for this GPU in a package that is not installed",
+    "removed": "loses its code for this GPU",
+}
+
+
+def built_for(labels: Sequence[str]) -> str:
+    """As in "Blackwell only (sm_100a)"."""
+    targets = [target for label in labels if (target := parse_target(label))]
+    generations = list(dict.fromkeys(map(generation_of, targets)))
+    if not targets:
+        return "no GPU"
+    if generations == list(labels):
+        return f"{listed(labels, 4)} only"
+    # Plain PTX also serves later generations, where there are any.
+    is_open = any(t.virtual and not t.suffix and t.number < NEWEST // 10 * 10 for t in targets)
+    return f"{', '.join(generations)} {'and newer' if is_open else 'only'} ({listed(labels, 4)})"
+
+
+def kernel_examples(names: Sequence[str], most: int = 2) -> str:
+    """A few names, each cut to a length that leaves room for a sentence."""
+    return ", ".join(n[:_LONGEST_KERNEL] + "..." * (len(n) > _LONGEST_KERNEL) for n in names[:most])
+
+
+def subject_of(shortfall: Shortfall) -> str:
+    """As in "libfp4.so" or "kernels of libcore.so"."""
+    name = PurePosixPath(shortfall.member).name
+    return name if shortfall.is_whole_library else f"kernels of {name}"
+
+
+def describe_shortfall(shortfall: Shortfall) -> str:
+    """As in "kernels of libcore.so, such as gemm, are for Blackwell only (sm_100a)"."""
+    name, is_whole = PurePosixPath(shortfall.member).name, shortfall.is_whole_library
+    if shortfall.cause in _CAUSES:
+        return f"{name} {_CAUSES[shortfall.cause]}"
+    such_as = f", such as {kernel_examples(shortfall.kernels)}," if shortfall.kernels else ""
+    if shortfall.cause == "traps":
+        kernels = f"{'the ' * is_whole}kernels of {name}{such_as}"
+        return f"{kernels} only trap or return, and work on {built_for(shortfall.targets)}"
+    subject = f"{name} is" if is_whole else f"kernels of {name}{such_as} are"
+    return f"{subject} for {built_for(shortfall.targets)}"

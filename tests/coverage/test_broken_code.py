@@ -1,0 +1,89 @@
+"""Code that is there and cannot work: traps, a missing device link, too old a driver."""
+
+from pathlib import Path
+
+import pytest
+from support.fatbins import make_fatbin, make_slice
+from support.wheels import fixture, make_wheel
+
+import wheelslim
+from wheelslim.gpus import drivers
+
+pytestmark = pytest.mark.usefixtures("shared_lief")
+WORK, TRAP, NOTHING = " st.global.u32 [a], v;", " trap;", " ret;"
+
+
+def wheel_of(folder="dist", **targets):
+    """One fatbin. Each target has the bodies of its kernels, by name."""
+
+    def ptx(bodies):
+        text = "".join(f".entry {name}()\n{{\n{body}\n}}\n" for name, body in bodies.items())
+        return text.encode() + b"\0"
+
+    slices = (make_slice(target, ptx(bodies)) for target, bodies in targets.items())
+    return make_wheel(Path(folder), {"demo/k.fatbin": make_fatbin(slices)})
+
+
+def library_wheel(name, old=b"", new=b"", **others):
+    """A fixture, with one of its names replaced by another of the same length."""
+    library = fixture(name)
+    assert old in library
+    return make_wheel(Path("dist"), {"demo/a.so": library.replace(old, new), **others})
+
+
+@pytest.mark.parametrize("stub", [TRAP, NOTHING])
+def test_a_gpu_whose_kernels_are_all_stubs_cannot_run_it(stub):
+    wheel = wheel_of(compute_80={"gemm": stub}, compute_90={"gemm": WORK})
+    report = wheelslim.check(wheel, require="A100,H100", allow_partial=True)
+    (finding,) = report.findings
+    assert "such as gemm, only trap or return" in finding.message
+    assert report.passed == ("9.0",)
+    shown = {row.gpu: row.standing.status for row in wheelslim.show(wheel).gpus}
+    repaired = {row.gpu: row.after.status for row in wheelslim.repair(wheel).gpus}
+    assert shown["8.0"] == repaired["8.0"] == "cannot-run"
+
+
+@pytest.mark.parametrize(("body", "runs"), [(TRAP, False), (NOTHING, True)])
+def test_a_kernel_may_be_empty_everywhere_but_not_trap_everywhere(body, runs):
+    assert wheelslim.check(wheel_of(compute_80={"k": body}), require="A100").ok == runs
+
+
+def test_stubs_beside_working_kernels_are_named():
+    wheel = make_wheel(Path("dist"), {"demo/k.fatbin": fixture("guarded.fatbin")})
+    report = wheelslim.check(wheel, require="8.6")
+    assert report.ok
+    assert report.packages[0].gpus[0].stubs == ("emptied", "trapping")
+
+
+def test_comparisons_notice_a_kernel_that_became_a_trap():
+    old = wheel_of("old", compute_90={"gemm": WORK, "copy": WORK})
+    new = wheel_of("new", compute_90={"gemm": TRAP, "copy": WORK})
+    for option in ("against", "baseline"):
+        findings = wheelslim.check(new, **{option: old}).findings
+        assert any("left of the kernel gemm" in finding.message for finding in findings)
+    assert {change.new_stubs for change in wheelslim.diff(old, new).gpus} == {("gemm",)}
+    assert wheelslim.check(old, baseline=new).ok
+    assert wheelslim.check(new, baseline=new).ok
+
+
+def test_relocatable_code_needs_a_device_link():
+    wheel = library_wheel("plain.so", b"__cudaRegisterFatBinaryEnd", b"__cudaRegisterLinkedBinary")
+    (finding,) = wheelslim.check(wheel, require="H100", allow_partial=True).findings
+    assert "never had a device link" in finding.message
+    assert wheelslim.check(library_wheel("rdc.so"), require="H100").ok
+
+
+def test_the_driver_includes_imported_functions():
+    old = b"__cudaRegisterFatBinaryEnd"
+    wheel = library_wheel("cuda12.so", old, b"cuMemGetMemPool".ljust(len(old), b"\0"))
+    (verdict,) = wheelslim.check(wheel, require="A100").packages[0].gpus
+    assert (verdict.driver, verdict.driver_reason) == (580, "demo/a.so imports cuMemGetMemPool")
+    assert wheelslim.repair(wheel).driver_after == 580
+
+
+@pytest.mark.parametrize(
+    ("symbol", "driver"),
+    [("cuInit", 0), ("cuMemAlloc_v2", 0), ("cuCtxCreate_v4", 555), ("cuMemAllocAsync_ptsz", 460)],
+)
+def test_the_driver_of_a_function(symbol, driver):
+    assert drivers.for_function(symbol) == driver
