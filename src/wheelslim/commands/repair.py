@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wheelslim.commands.outputs import finish
-from wheelslim.commands.repair_report import repair_report
+from wheelslim.commands.repair_report import read_for_report, repair_report
 from wheelslim.errors import concerning
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone
@@ -43,6 +43,7 @@ class _Repair:
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
+        read_for_report(plan)
         touched = plan.removals.names.union(*inseparable_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})

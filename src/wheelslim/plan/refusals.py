@@ -12,6 +12,7 @@ from wheelslim.errors import InputError, RequirementError
 from wheelslim.formats import scan
 from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
 from wheelslim.gpus.targets import Gpu, spell_targets
+from wheelslim.inventory.cautions import unread_parts
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.needs import needs_among
 from wheelslim.packages.folder.records import is_metadata
@@ -91,7 +92,9 @@ def _require_served(plan: Plan, specs: Iterable[ArchSpec]) -> None:
         statuses = (coverage.standing(gpu).status for gpu in spec.gpus)
         if spec.real and not spec.optional and all(status == "cannot-run" for status in statuses):
             held = coverage.spell_code()
-            raise RequirementError(f"{spec.gpu} cannot run this {noun}, which holds {held}")
+            hint = ". ".join(unread_parts(plan.inventory))
+            message = f"{spec.gpu} cannot run this {noun}, which holds {held}"
+            raise RequirementError(message + " in what was read" * bool(hint), hint=hint or None)
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:

@@ -28,13 +28,12 @@ class WheelSource(Source):
     def __init__(self, path: Path, archive: Archive) -> None:
         self.path, self.location, self.archive = path, archive.path, archive
         self.data = archive.data
-        self.size = self.zipped_size = len(archive.data)
+        self.size = len(archive.data)
         self.files = {
             name: StoredFile(member.size, len(member.data), member.is_link)
             for name, member in archive.members.items()
             if not member.is_directory
         }
-        self.zipped_sizes = {name: file.stored_size for name, file in self.files.items()}
         self.header_size = self.size - sum(len(m.data) for m in archive.members.values())
         self.platform = platform_tags(archive.path.name)
         self.records = frozenset({archive.record_name, *record.signatures(archive.dist_info)})
