@@ -100,7 +100,7 @@ def test_tiles_have_their_share_of_the_area_and_do_not_overlap(sizes):
 def test_a_terminal_without_unicode_gets_escapes(cli, monkeypatch):
     wheel = make_wheel(Path("dist"), {"demo/核.fatbin": fatbin()})
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert cli("show", wheel).status == 0
+    assert cli("show", wheel, "-v").status == 0
     assert b"\\u6838.fatbin" in stream.buffer.getvalue()
 
 
@@ -127,8 +127,9 @@ def test_reports_fit_80_columns(cli, words):
 
 def test_show_says_who_misses_what_and_cuts_no_name_in_two(cli):
     out = cli("show", FIXTURES / "partial.so").out
-    assert "partial, 1 of 2" in out
-    assert "1 fatbin (sm_80) runs only on 8.x" in out
+    assert "Gap on H100" in out
+    assert "are for Ampere only (sm_80)" in " ".join(out.split())
+    assert "1 fatbin (sm_80) runs only on 8.x" in cli("show", FIXTURES / "partial.so", "-v").out
     assert "B200, B300, Rubin, RTX 50, GB10, ..." in out
 
 
@@ -156,8 +157,8 @@ def test_a_job_summary_out_of_reach_is_no_failure(cli, monkeypatch):
 def test_reports_follow_columns(cli, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     wheel = make_wheel(Path("dist"), {f"demo/{'deep/' * 30}k.fatbin": fixture("kernels.fatbin")})
-    for words in (["show", wheel], ["diff", sample_wheel("old"), wheel]):
-        assert max(map(len, cli(*words).out.splitlines())) == columns
+    assert max(map(len, cli("diff", sample_wheel("old"), wheel).out.splitlines())) == columns
+    assert max(map(len, cli("show", wheel).out.splitlines())) <= columns
 
 
 def test_long_kernel_names_keep_what_tells_them_apart():

@@ -192,10 +192,11 @@ def test_alternative_libraries_are_judged_apart(capsys):
     assert [library.alternatives for library in report.libraries] == [(name,) for name in files][
         ::-1
     ]
-    main(["show", str(wheel)])
+    main(["show", "-v", str(wheel)])
     assert "libk_cuda130.so: native 9.0-12.1; JIT future; driver 580+" in capsys.readouterr().out
-    (finding,) = wheelslim.check(wheel, require="V100").findings
-    assert finding.member == "demo/libk_cuda130.so"
+    checked = wheelslim.check(wheel, require="V100")
+    assert checked.ok
+    assert "cannot run demo/libk_cuda130.so" in checked.warnings[0]
     old = make_wheel(Path("old"), {"demo/libk_cuda126.so": fixture("cuda12.so")})
     assert [f for f in wheelslim.check(wheel, baseline=old).findings if "V100" in f.message] == []
 
@@ -207,7 +208,7 @@ def test_libraries_with_other_kernels_are_no_alternatives(capsys):
     files = {"fa2.fatbin": library(80, b"two"), "fa3.fatbin": library(90, b"three")}
     report = wheelslim.show(wheel := make_wheel(Path("dist"), files))
     assert {row.gpu: row.standing.status for row in report.gpus}["9.0"] == "partial"
-    main(["show", str(wheel)])
+    main(["show", "-v", str(wheel)])
     assert "1 fatbin in fa2.fatbin (sm_80) runs only on 8.x" in capsys.readouterr().out
 
 

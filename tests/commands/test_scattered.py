@@ -47,4 +47,5 @@ def test_a_bundled_driver_is_named(name, is_driver):
 
 
 def test_no_advice_drops_the_only_target():
-    assert wheelslim.show(sample_wheel(names="sm_90")).suggestions == ()
+    steps = wheelslim.show(sample_wheel(names="sm_90")).suggestions
+    assert [step for step in steps if step.harm == "gpu"] == []

@@ -60,7 +60,8 @@ def test_conda_packages_and_files_of_no_package(site):
 
 
 @pytest.mark.parametrize(
-    "options", [{"naming": "addons", "extra_prefix": "cuda"}, {"naming": "extras"}]
+    "options",
+    [{"naming": "addons", "extra_prefix": "cuda", "default_gpus": "none"}, {"naming": "extras"}],
 )
 def test_a_split_package_says_what_to_install(options):
     report = wheelslim.split([release_wheel()], **options)

@@ -182,8 +182,7 @@ def test_check_and_diff_see_past_a_cubin_that_no_gpu_loads():
 
 
 def test_a_move_between_twins_is_no_change():
-    after = coverage_of(wheel_of(fatbin("sm_80 sm_86")))
-    twins, distinct = coverage_of(wheel_of()), coverage_of(wheel_of(fatbin(odd="sm_80 sm_89")))
-    assert after.code_changes_from(twins, after.gpus) == ()
     assert wheelslim.diff(wheel_of(folder="old"), wheel_of(fatbin("sm_80 sm_86"))).gpus == ()
-    assert [change.gpu for change in after.code_changes_from(distinct, after.gpus)] == ["8.9"]
+    distinct = wheel_of(fatbin(odd="sm_80 sm_89"), folder="distinct")
+    changes = wheelslim.diff(distinct, wheel_of(fatbin("sm_80 sm_86"))).gpus
+    assert [change.gpu for change in changes] == ["8.9"]

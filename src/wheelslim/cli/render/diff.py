@@ -45,8 +45,8 @@ def change_cells(change: Change) -> tuple[str, ...]:
 
 def changed_standings(change: GpuChange) -> tuple[str, str]:
     def detail(standing: Standing, other: Standing) -> str:
-        text = status(standing)
-        if standing.missing > other.missing and text == status(other):
+        text = status(standing, brief=True)
+        if standing.missing > other.missing and text == status(other, brief=True):
             text += ", less code"
         if standing.targets and other.targets:
             if new := [target for target in standing.targets if target not in other.targets]:

@@ -25,6 +25,7 @@ STATUSES = {
     "cannot-run": "cannot run",
     "unknown": "unknown",
 }
+_BRIEF_STATUSES = {"native": "native", "jit": "JIT"}
 PARTS = {
     "host_code": "host code",
     "host_debug": "host debug info",
@@ -121,10 +122,12 @@ def against_limit(size: int, limit: int, name: str) -> str:
     return f"{human(abs(limit - size))} {'under' if size <= limit else 'OVER'} {name}"
 
 
-def status(standing: Standing) -> str:
+def status(standing: Standing, brief: bool = False) -> str:
+    """The verdict in words. A `brief` one leaves room for details beside it."""
     if standing.lost_kernels:
         return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
-    return STATUSES[standing.verdict or standing.status]
+    verdict = standing.verdict or standing.status
+    return (STATUSES | _BRIEF_STATUSES if brief else STATUSES)[verdict]
 
 
 def gpu_runs(

@@ -45,11 +45,11 @@ def proof(report: RepairReport) -> str:
 
 
 def standings(change: GpuChange) -> tuple[str, str]:
-    after = status(change.after)
+    after = status(change.after, brief=True)
     if change.after.targets and change.after.targets != change.before.targets:
         target = change.after.targets[0]
         after = f"{after} ({target})"
-    return status(change.before), after
+    return status(change.before, brief=True), after
 
 
 def _drivers(report: RepairReport) -> str:

@@ -54,7 +54,10 @@ def largest_lines(report: ShowReport) -> Iterator[str]:
     if notable:
         rows = (f"{r.name} {human(r.zipped)} in {counted(r.members, 'file')}" for r in notable)
         yield from wrapped(f"Other files: {'; '.join(rows)}")
-    if sum(row.zipped for row in sums["target"]) > _NOTABLE_SHARE * report.size:
+    if (
+        sums["target"][1:]
+        and sum(row.zipped for row in sums["target"]) > _NOTABLE_SHARE * report.size
+    ):
         targets = listed(_spelt(sums["target"]), _LARGEST)
         yield from wrapped(f"Files named for a GPU, which --remove can leave out: {targets}")
 

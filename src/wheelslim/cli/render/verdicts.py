@@ -24,9 +24,9 @@ def is_environment(packages: Packages) -> bool:
     return any(package.name for package in packages)
 
 
-def short_name(verdict: Verdict) -> str:
+def short_name(row: Verdict | GpuStanding) -> str:
     """As in "H100"."""
-    return "newer GPUs" if verdict.gpu == "future" else verdict.names.split(", ")[0] or verdict.gpu
+    return "newer GPUs" if row.gpu == "future" else row.names.split(", ")[0] or row.gpu
 
 
 def verdicts_on(gpu: str, packages: Packages) -> dict[str, Verdict]:
@@ -53,7 +53,11 @@ def package_summary(gpu: str, packages: Packages, most: int) -> str:
     )
     parts = [f"cannot run {listed(blocked, most)}"] * bool(blocked)
     parts += [f"runs only part of {listed(partial, most)}"] * bool(partial)
-    if running := named(lambda v: v.runs):
+    running = named(lambda v: v.runs)
+    if len(running) == 1 and verdicts[running[0]].status == "jit":
+        how = "by JIT" if verdicts[running[0]].is_mostly_jit else "partly by JIT"
+        return "; ".join([*parts, f"runs {running[0]} {how}"])
+    if running:
         if parts and running[1:]:
             parts.append(f"runs the other {len(running):,}")
         else:
@@ -74,13 +78,20 @@ def environment_lines(
     yield f"Who can run its {counted(len(judged or packages), 'package')} with GPU code"
 
     def summary(row: GpuStanding) -> tuple[str]:
-        driver = row.standing.driver if row.standing.verdict != "cannot-run" else None
-        return (package_summary(row.gpu, packages, most) + f"; driver {driver}" * bool(driver),)
+        return (package_summary(row.gpu, packages, most),)
 
     for ids, names, text in gpu_runs(gpus, summary, not verbose):
         yield from wrapped(
             f"{names} ({ids}): {text}" if names else f"{ids}: {text}", hanging="    "
         )
+    drivers = defaultdict(list)
+    for row in gpus:
+        if row.standing.driver and row.standing.verdict != "cannot-run":
+            drivers[row.standing.driver].append(short_name(row))
+    if needs := [
+        f"{driver} for {listed(names, most)}" for driver, names in sorted(drivers.items())
+    ]:
+        yield from wrapped(f"Driver: {'; '.join(needs)}")
     if others := [str(package.name) for package in packages if package not in judged]:
         yield from wrapped(f"Not judged, with no kernels in fatbins: {listed(others, most)}")
     yield from install_lines(packages, verbose)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.folder.records import is_metadata
 from wheelslim.reports.show import MemberSum, SumKind
 
 _TARGET_IN_PATH = re.compile(r"(?<![a-z])(gfx\d{1,3}[0-9a-fx]|sm_?\d{2,3}[af]?)(?![0-9a-z])")
@@ -23,12 +24,12 @@ def member_sums(inventory: Inventory, least: float) -> list[MemberSum]:
     for name in source.files:
         if owner := source.owners.get(name):
             groups["package", owner.name].append(name)
-        if name in libraries:
+        if name in libraries or name in inventory.addon_files or is_metadata(name):
             continue
         *folders, base = name.split("/")
         for depth in range(1, len(folders) + 1):
             groups["folder", "/".join(folders[:depth]) + "/"].append(name)
-        if suffix := PurePosixPath(base).suffix:
+        if (suffix := PurePosixPath(base).suffix) and not suffix[1:].isdigit():
             groups["extension", f"*{suffix.lower()}"].append(name)
         if targets := _TARGET_IN_PATH.findall(name.lower()):
             groups["target", f"*{targets[-1]}*"].append(name)
