@@ -31,6 +31,8 @@ def wheel_of(**libraries):
         ("H100", "native", {"cutlass": ["sm_90a"], "mxfp8": ["sm_100 compute_120"]}),
         ("H100", "native", {"core": [GENERAL, "sm_90a", "sm_75", "sm_80 sm_100a"]}),
         ("H100", "jit", {"fft": ["compute_75", "sm_80", "sm_90"]}),
+        ("A100", "jit", {"fft": ["compute_75", "sm_80", "sm_86", "sm_87", "sm_110"]}),
+        ("H100", "native", {"cnn": [GENERAL, GENERAL, "sm_75"], "engines": ["sm_90a"]}),
         ("A100", "native", {"solver": [GENERAL, GENERAL, "sm_90 sm_100"]}),
         ("A100", "native", {"core": [GENERAL], "attention_sm89": ["sm_89"]}),
         ("H100", "partial", {"core": [GENERAL, GENERAL, "sm_75"]}),

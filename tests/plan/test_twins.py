@@ -10,9 +10,6 @@ from support.twins import DIFFERENCES, cubin_for
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.coverage.coverage import Coverage
-from wheelslim.inventory.device_wheels import inspect_input
-from wheelslim.support.workspace import Invocation, open_workspace
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -38,12 +35,6 @@ def wheel_of(*fatbins, folder="dist", other=None, **more):
 
 def left(wheel, **options):
     return kept(wheelslim.repair(wheel, **options).output, LIBRARY)
-
-
-def coverage_of(wheel):
-    with open_workspace(Invocation()) as workspace:
-        inventory = inspect_input(Path(wheel), workspace, to_edit=True)
-    return Coverage.of(inventory)
 
 
 def test_a_twin_goes_and_its_gpu_stays_native():

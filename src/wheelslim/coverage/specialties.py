@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from wheelslim.coverage.device_code import Level
 from wheelslim.coverage.working_code import WorkingCode
-from wheelslim.gpus.targets import Gpu, Target, generation_of
+from wheelslim.gpus.table import NVIDIA
+from wheelslim.gpus.targets import INTEGRATED, Gpu, Target, generation_of
 from wheelslim.inventory.library import LocatedContainer
 
 # Below this share of the best served GPU's fatbins, a GPU has only a package's odds and ends.
@@ -59,19 +60,21 @@ def is_specialty(lacked: Group, gpu: Gpu, package: Sequence[Group]) -> bool:
     if _is_marked(lacked):
         return True
     beside = [group for group in served if group.code is lacked.code]
-    if _has_counterpart(lacked, gpu, beside) and any(g.runners & lacked.runners for g in beside):
+    if any(g.runners & lacked.runners for g in beside) and _has_counterpart(lacked, gpu, beside):
         return True
     if min(target.number for target in lacked.targets) <= gpu.number:
-        return False  # built for older GPUs, so this one was left out
-    # Code for newer GPUs, of the library or else of the package.
-    marked = [group for group in served if _is_marked(group)]
+        # Built for older GPUs. Unless the package is made of variants, this one was left out.
+        return _is_minor_part(lacked, gpu, beside) and _has_counterpart(lacked, gpu, served)
     is_one_generation = len(set(map(generation_of, lacked.targets))) == 1
-    general = [
-        group
-        for group in (served if is_one_generation else beside)
-        if gpu in group.native and group.native & lacked.runners
-    ]
-    return _has_counterpart(lacked, gpu, marked) or _count(general) > _count([lacked])
+    if _is_minor_part(lacked, gpu, served if is_one_generation else beside):
+        return True
+    return _has_counterpart(lacked, gpu, list(filter(_is_marked, served)))
+
+
+def _is_minor_part(lacked: Group, gpu: Gpu, served: Sequence[Group]) -> bool:
+    """Whether more containers have machine code both for `gpu` and for its GPUs."""
+    general = [group for group in served if gpu in group.native and group.native & lacked.runners]
+    return _count(general) > _count([lacked])
 
 
 def _count(groups: Sequence[Group]) -> int:
@@ -93,9 +96,20 @@ def _is_marked(group: Group) -> bool:
     """Whether its targets, or the name of its library, say that it is for particular GPUs."""
     name = group.code.library.name.rpartition("/")[2]
     named = {int(number) for number in _ARCHITECTURE_IN_NAME.findall(name.lower())}
-    return all(target.suffix in ("a", "f") or target.number in named for target in group.targets)
+    return all(
+        target.suffix in ("a", "f")
+        or (target.vendor == NVIDIA and not target.virtual and target.number in INTEGRATED)
+        or target.number in named
+        for target in group.targets
+    )
 
 
 def _has_counterpart(lacked: Group, gpu: Gpu, served: Sequence[Group]) -> bool:
-    """Whether `gpu` has machine code that the GPUs which run `lacked` do not."""
-    return any(gpu in group.native and not group.runners & lacked.runners for group in served)
+    """Whether `gpu` has machine code that is not meant for the GPUs which run `lacked`."""
+    # The later GPUs of a major also run the cubins of the earlier ones, so there targets tell.
+    is_for_kin = gpu.vendor == NVIDIA and all(t.number // 10 == gpu.family for t in lacked.targets)
+    return any(
+        not (group.targets & lacked.targets if is_for_kin else group.runners & lacked.runners)
+        for group in served
+        if gpu in group.native
+    )

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from wheelslim.cli.render.layout import gpu_runs, gpu_table, more_rows, status, wrapped
+from wheelslim.gpus.targets import KNOWN_GPUS
 from wheelslim.reports.base import GpuStanding
 from wheelslim.reports.phrases import built_for, describe_shortfall, kernel_examples, subject_of
 from wheelslim.reports.verdicts import PackageVerdicts, Shortfall, Verdict
@@ -13,6 +14,7 @@ from wheelslim.support.wording import counted, listed
 
 Packages = Sequence[PackageVerdicts]
 _NOTES, _NAMES = 3, 3
+_COMMON = frozenset(gpu.id for gpu in KNOWN_GPUS if gpu.chip.is_common)
 DRIVER_SCOPE = (
     "Driver figures cover device code, a CUDA runtime that is linked, and imported driver "
     "functions. They leave out what is looked up while running."
@@ -74,11 +76,17 @@ def environment_lines(
 ) -> Iterator[str]:
     """For each run of GPUs that fare alike, the packages that stand in their way."""
     most = len(packages) if verbose else _NAMES
+    gpus = [row for row in gpus if verbose or row.gpu != "future"]
     judged = [p for p in packages if any(verdict.status != "unknown" for verdict in p.gpus)]
     yield f"Who can run its {counted(len(judged or packages), 'package')} with GPU code"
 
     def summary(row: GpuStanding) -> tuple[str]:
-        return (package_summary(row.gpu, packages, most),)
+        if verbose or row.gpu in _COMMON:
+            return (package_summary(row.gpu, packages, len(packages)),)
+        blocked = sum(v.status == "cannot-run" for v in verdicts_on(row.gpu, packages).values())
+        if blocked > max(_NAMES, len(packages) / 2):
+            return ("cannot run most of them",)
+        return (package_summary(row.gpu, packages, _NAMES),)
 
     for ids, names, text in gpu_runs(gpus, summary, not verbose):
         yield from wrapped(

@@ -54,9 +54,8 @@ def _gaps_among(coverage: Coverage) -> list[Gap]:
 
 
 def _objects_behind(library: Library, link: LocatedContainer) -> list[LocatedContainer]:
-    return [
-        other for other in library.containers if (link.role, other.role) == ("linked", "object")
-    ]
+    others = library.containers if link.role == "linked" else ()
+    return [other for other in others if other.role == "object"]
 
 
 def _missing_fatbin(library: Library, located: LocatedContainer) -> MissingFatbin:
