@@ -130,7 +130,7 @@ def test_show_says_who_misses_what_and_cuts_no_name_in_two(cli):
     assert "Gap on H100" in out
     assert "are for Ampere only (sm_80)" in " ".join(out.split())
     assert "1 fatbin (sm_80) runs only on 8.x" in cli("show", FIXTURES / "partial.so", "-v").out
-    assert "B200, B300, Rubin, RTX 50, GB10, ..." in out
+    assert "B200, B300, Rubin, RTX 50, GB10, newer" in out
 
 
 def test_the_job_summary_gains_reports_and_errors(cli, summary, odd_wheel):

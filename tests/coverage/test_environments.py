@@ -49,6 +49,13 @@ def test_a_repair_names_the_packages_that_lose_a_gpu(site, capsys):
     )
 
 
+def test_a_package_whose_only_hope_lies_outside_fatbins_is_named(site, capsys):
+    ptx = b".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry k()\n{\nret;\n}\n"
+    files = {"dnn/k.fatbin": fatbin("sm_90"), "dnn/k.ptx": ptx}
+    install(site, files, "dnn")
+    assert "may not run dnn" in text_of(capsys, "check", site, "--require=A100")
+
+
 def test_conda_packages_and_files_of_no_package(site):
     for folder in ("conda-meta", "lib", "opt"):
         (site / folder).mkdir()

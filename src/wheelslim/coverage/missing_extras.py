@@ -56,7 +56,9 @@ class SplitHost(NamedTuple):
         if self.wheel.every_gpu_extra:
             extra = self._addon_extra(gpu, extra, extras)
         elif not extra:
-            return self._every_gpu_command()
+            numbers = _by_number(extras)
+            is_too_old = gpu.vendor == NVIDIA and gpu.number < min(numbers, default=0)
+            return None if is_too_old else self._every_gpu_command()
         elif not self._lacks(extra):
             return None
         return extra and f'pip install "{self.wheel.project}[{extra}]=={self.wheel.version}"'
@@ -105,10 +107,14 @@ def _smallest_with(wanted: set[str], brought: Mapping[str, set[str]]) -> str | N
     return min(enough, key=lambda extra: len(brought[extra]), default=None)
 
 
+def _by_number(extras: Sequence[str]) -> dict[int, str]:
+    return {int(match[1]): extra for extra in extras if (match := _NUMBERED.search(extra))}
+
+
 def _extra_named_for(gpu: Gpu, extras: Sequence[str]) -> str | None:
     """As "sm86", or failing that "sm80", is for an A10."""
     if gpu.vendor != NVIDIA:
         return next((extra for extra in extras if extra.endswith(f"gfx{gpu.number:x}")), None)
-    numbers = {int(match[1]): extra for extra in extras if (match := _NUMBERED.search(extra))}
+    numbers = _by_number(extras)
     fitting = [number for number in numbers if gpu.family * 10 <= number <= gpu.number]
     return numbers[max(fitting)] if fitting else None

@@ -117,7 +117,7 @@ SECTIONS = (
     Section("demands", ("check",), (
         Option("max_size", _BYTES, f"fail above this size: {_SIZE}"),
         Option("require", _GPUS,
-               "fail unless these GPUs run it, natively or by JIT; names the packages that block them"),
+               "fail unless these GPUs run it, natively or by JIT; names what blocks them"),
         Option("allow_partial", SWITCH,
                "accept a package with gaps on a required GPU, but not one with no code for it"),
         Option("against", Kind(values.path, "ORIGINAL"),

@@ -35,12 +35,6 @@ def kernel_examples(names: Sequence[str], most: int = 2) -> str:
     return ", ".join(n[:_LONGEST_KERNEL] + "..." * (len(n) > _LONGEST_KERNEL) for n in names[:most])
 
 
-def subject_of(shortfall: Shortfall) -> str:
-    """As in "libfp4.so" or "kernels of libcore.so"."""
-    name = PurePosixPath(shortfall.member).name
-    return name if shortfall.is_whole_library else f"kernels of {name}"
-
-
 def describe_shortfall(shortfall: Shortfall) -> str:
     """As in "kernels of libcore.so, such as gemm, are for Blackwell only (sm_100a)"."""
     name, is_whole = PurePosixPath(shortfall.member).name, shortfall.is_whole_library

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.cli.render.layout import STATUSES, wrapped
@@ -16,9 +15,8 @@ from wheelslim.cli.render.verdicts import (
 )
 from wheelslim.cli.terminal import printable
 from wheelslim.reports.check import CheckReport
-from wheelslim.reports.phrases import describe_shortfall
 from wheelslim.support.sizes import exact
-from wheelslim.support.wording import counted, listed
+from wheelslim.support.wording import counted
 
 
 def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
@@ -48,15 +46,11 @@ def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
 
 
 def _passed_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
-    for verdict in (
-        v for package in report.packages for v in package.gpus if v.gpu in report.passed
-    ):
-        parts = [STATUSES[verdict.status], *[f"driver {verdict.driver}"] * bool(verdict.driver)]
-        parts += map(describe_shortfall, () if verbose else verdict.specialties[:2])
-        more = len(verdict.specialties) > 2 and not verbose
-        parts += ["-v lists more specialties"] * more
-        yield from wrapped(f"{verdict.names} ({verdict.gpu}): {'; '.join(parts)}")
-        yield from note_lines([verdict if verbose else replace(verdict, specialties=())], verbose)
+    passed = [v for package in report.packages for v in package.gpus if v.gpu in report.passed]
+    for verdict in passed:
+        driver = f"; driver {verdict.driver}" if verdict.driver else ""
+        yield from wrapped(f"{verdict.names} ({verdict.gpu}): {STATUSES[verdict.status]}{driver}")
+    yield from note_lines(passed, verbose)
 
 
 def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
@@ -68,17 +62,11 @@ def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
         yield from wrapped(
             f"{sample.names} ({sample.gpu}): {summary}" + f"; driver {driver}" * bool(driver)
         )
-        for heading, names in (
-            ("run", [name for name, verdict in verdicts.items() if verdict.runs]),
-            (
-                "with kernels that only trap or return there",
-                [n for n, v in verdicts.items() if v.stubs],
-            ),
-        ):
-            if names and (heading != "run" or names[1:]):
-                yield from wrapped(
-                    f"{heading}: {listed(names, len(names) if verbose else 20)}", "    "
-                )
+        if len(running := [name for name, verdict in verdicts.items() if verdict.runs]) > 1:
+            yield from wrapped(f"runs: {', '.join(running)}", "    ")
+        if stubbed := [name for name, verdict in verdicts.items() if verdict.stubs]:
+            text = f"some kernels only trap or return, which -v names, in: {', '.join(stubbed)}"
+            yield from wrapped(text, "    ")
         for name, verdict in verdicts.items() if verbose else ():
             if notes := list(note_lines([verdict], verbose)):
                 yield from (*wrapped(name, ""), *notes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from wheelslim.cli.render.layout import gpu_runs, gpu_table, more_rows, status, wrapped
 from wheelslim.gpus.targets import KNOWN_GPUS
 from wheelslim.reports.base import GpuStanding
-from wheelslim.reports.phrases import built_for, describe_shortfall, kernel_examples, subject_of
+from wheelslim.reports.phrases import describe_shortfall, kernel_examples
 from wheelslim.reports.verdicts import PackageVerdicts, Shortfall, Verdict
 from wheelslim.support.wording import counted, listed
 
@@ -55,6 +56,10 @@ def package_summary(gpu: str, packages: Packages, most: int) -> str:
     )
     parts = [f"cannot run {listed(blocked, most)}"] * bool(blocked)
     parts += [f"runs only part of {listed(partial, most)}"] * bool(partial)
+    # One without kernels in fatbins is not judged at all, and has nothing that a GPU could lack.
+    with_kernels = verdicts_on(gpu, [package for package in packages if package.targets]).values()
+    if unsure := named(lambda v: v.status == "unknown" and any(v is w for w in with_kernels)):
+        parts.append(f"may not run {listed(unsure, most)}")
     running = named(lambda v: v.runs)
     if len(running) == 1 and verdicts[running[0]].status == "jit":
         how = "by JIT" if verdicts[running[0]].is_mostly_jit else "partly by JIT"
@@ -161,22 +166,19 @@ def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
 
 def _specialties(found: Sequence[Shortfall]) -> str:
     """One sentence, whichever GPUs lack them. Whole libraries come first."""
-    targets: dict[str, dict[str, None]] = defaultdict(dict)
-    for specialty in sorted(found, key=lambda specialty: not specialty.is_whole_library):
-        targets[subject_of(specialty)] |= dict.fromkeys(specialty.targets)
-    named = [
-        f"{subject} are for particular GPUs"
-        if subject.startswith("kernels of ") and len(labels) > _NAMES
-        else f"{subject} for {built_for(list(labels))}"
-        for subject, labels in targets.items()
-    ]
-    return f"Specialties, which other GPUs run without: {listed(named, 2, '; ')}"
+    merged: dict[str, Shortfall] = {}
+    for one in sorted(found, key=lambda specialty: not specialty.is_whole_library):
+        first = merged.get(one.member, one)
+        targets = tuple(dict.fromkeys((*first.targets, *one.targets)))
+        merged[one.member] = replace(first, cause="not_built", targets=targets, kernels=())
+    named = listed(list(map(describe_shortfall, merged.values())), 2, "; ")
+    return f"Specialties, which other GPUs run without: {named}"
 
 
 def loss_lines(before: Packages, after: Packages) -> Iterator[str]:
     """The installed packages that a repair takes from each GPU, or moves to JIT."""
     found = defaultdict(list)
-    for sample in after[0].gpus if after else ():
+    for sample in (v for package in after[:1] for v in package.gpus if v.gpu != "future"):
         was, now = (verdicts_on(sample.gpu, side) for side in (before, after))
         had_code = [name for name, old in was.items() if old.runs or old.status == "partial"]
         lost = [

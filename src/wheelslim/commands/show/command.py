@@ -13,6 +13,7 @@ from wheelslim.commands.show.waste import explain_unreachable, find_spare_member
 from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.coverage.working_code import WorkingCode
 from wheelslim.errors import concerning
+from wheelslim.formats.containers import LTO_IR
 from wheelslim.inventory.cautions import cautions, unread_parts
 from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
 from wheelslim.inventory.inventory import Inventory
@@ -119,7 +120,8 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     for library in inventory.libraries:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
-        yield from (f"{library.name}: {note}" for note in opaque_notes(library) if is_for_builder)
+        notes = (note for note in opaque_notes(library) if is_for_builder or LTO_IR not in note)
+        yield from (f"{library.name}: {note}" for note in notes)
         if is_for_builder and (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
             yield (
                 f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
