@@ -10,9 +10,6 @@ from support.twins import DIFFERENCES, cubin_for
 from support.wheels import make_wheel
 
 import wheelslim
-from wheelslim.coverage.coverage import Coverage
-from wheelslim.inventory.device_wheels import inspect_input
-from wheelslim.support.workspace import Invocation, open_workspace
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -38,12 +35,6 @@ def wheel_of(*fatbins, folder="dist", other=None, **more):
 
 def left(wheel, **options):
     return kept(wheelslim.repair(wheel, **options).output, LIBRARY)
-
-
-def coverage_of(wheel):
-    with open_workspace(Invocation()) as workspace:
-        inventory = inspect_input(Path(wheel), workspace, to_edit=True)
-    return Coverage.of(inventory)
 
 
 def test_a_twin_goes_and_its_gpu_stays_native():
@@ -182,8 +173,7 @@ def test_check_and_diff_see_past_a_cubin_that_no_gpu_loads():
 
 
 def test_a_move_between_twins_is_no_change():
-    after = coverage_of(wheel_of(fatbin("sm_80 sm_86")))
-    twins, distinct = coverage_of(wheel_of()), coverage_of(wheel_of(fatbin(odd="sm_80 sm_89")))
-    assert after.code_changes_from(twins, after.gpus) == ()
     assert wheelslim.diff(wheel_of(folder="old"), wheel_of(fatbin("sm_80 sm_86"))).gpus == ()
-    assert [change.gpu for change in after.code_changes_from(distinct, after.gpus)] == ["8.9"]
+    distinct = wheel_of(fatbin(odd="sm_80 sm_89"), folder="distinct")
+    changes = wheelslim.diff(distinct, wheel_of(fatbin("sm_80 sm_86"))).gpus
+    assert [change.gpu for change in changes] == ["8.9"]

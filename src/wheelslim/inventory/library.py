@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.host import Host, Region
 from wheelslim.formats.joiner.reader import Place
+from wheelslim.inventory.host_needs import HostNeeds
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.support.spans import Span, gaps
@@ -79,6 +80,7 @@ class Library:
     unmanaged: tuple[UnmanagedCode, ...] = ()
     kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
     packs: Mapping[str, Place] = field(default_factory=dict)  # that its joiner seeks, by place
+    needs: HostNeeds = field(default_factory=HostNeeds)
 
     @property
     def name(self) -> str:
@@ -115,12 +117,12 @@ class Library:
         """Every slice, with its container."""
         return ((located, s) for located in self.containers for s in located.container.slices)
 
-    def own_containers(self) -> list[LocatedContainer]:
-        """The containers that lie in its own file."""
+    def embedded_containers(self) -> list[LocatedContainer]:
+        """The containers that lie in its file, and not in a device library."""
         return [located for located in self.containers if not located.detached]
 
-    def own_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
-        """The slices that lie in its own file, with their containers."""
+    def embedded_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
+        """The slices of its embedded containers, with those."""
         return (pair for pair in self.slices() if not pair[0].detached)
 
     def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
@@ -130,7 +132,8 @@ class Library:
     def host_parts(self) -> list[Span]:
         """Its bytes other than containers, debug info and symbols."""
         taken = [
-            (located.offset, located.offset + located.size) for located in self.own_containers()
+            (located.offset, located.offset + located.size)
+            for located in self.embedded_containers()
         ]
         taken += [(region.offset, region.end) for region in self.strippable("all")]
         return [self.data.part(start, end - start) for start, end in gaps(taken, 0, len(self.data))]

@@ -18,7 +18,14 @@ from wheelslim.support.wording import and_more, counted, listed
 
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
 _NARROWEST = 40
-STATUSES = {"jit": "JIT", "cannot-run": "cannot run"}
+STATUSES = {
+    "native": "runs natively",
+    "jit": "runs by JIT",
+    "partial": "partial",
+    "cannot-run": "cannot run",
+    "unknown": "unknown",
+}
+_BRIEF_STATUSES = {"native": "native", "jit": "JIT"}
 PARTS = {
     "host_code": "host code",
     "host_debug": "host debug info",
@@ -115,13 +122,12 @@ def against_limit(size: int, limit: int, name: str) -> str:
     return f"{human(abs(limit - size))} {'under' if size <= limit else 'OVER'} {name}"
 
 
-def status(standing: Standing) -> str:
+def status(standing: Standing, brief: bool = False) -> str:
+    """The verdict in words. A `brief` one leaves room for details beside it."""
     if standing.lost_kernels:
         return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
-    if standing.status == "partial":
-        served = standing.native + standing.jit
-        return f"partial, {served} of {served + standing.missing}{' (JIT)' if standing.jit else ''}"
-    return STATUSES.get(standing.status, standing.status)
+    verdict = standing.verdict or standing.status
+    return (STATUSES | _BRIEF_STATUSES if brief else STATUSES)[verdict]
 
 
 def gpu_runs(
