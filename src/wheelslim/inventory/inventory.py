@@ -27,10 +27,6 @@ class Batch(NamedTuple):
     located: LocatedContainer
     slices: tuple[Slice, ...]
 
-    def decoded(self) -> Iterator[tuple[Slice, bytes]]:
-        """Each slice with its content."""
-        return zip(self.slices, self.located.container.contents(self.slices), strict=True)
-
     def memory(self) -> int:
         """About how many bytes decoding takes."""
         return working_memory(self.located.container, self.slices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, Slice
@@ -116,9 +116,16 @@ class KernelSet(NamedTuple):
         """The kernels of several slices together."""
         return cls(*(frozenset[str]().union(*column) for column in zip(*sets, strict=True)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, tuple(self)  # the slices of a fatbin then share their long names
+
     def lost_in(self, other: KernelSet) -> frozenset[str]:
         """The kernels that `other` lacks, or holds only as stubs."""
         return self.names - other.names | self.working & other.stubs - other.working
+
+
+def _interned(*columns: frozenset[str]) -> KernelSet:
+    return KernelSet(*(frozenset(map(sys.intern, names)) for names in columns))
 
 
 class KernelIndex:

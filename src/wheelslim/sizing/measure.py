@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.codecs import encode_lz4
-from wheelslim.formats.containers import Slice
+from wheelslim.formats.containers import Slice, working_memory
 from wheelslim.formats.cuda import recode
 from wheelslim.formats.kernels import kernels_in
 from wheelslim.formats.zipped import (
@@ -20,8 +21,8 @@ from wheelslim.formats.zipped import (
     zipped_lz4,
 )
 from wheelslim.gpus.table import NVIDIA
-from wheelslim.inventory.inventory import Batch, Inventory
-from wheelslim.inventory.kernel_index import KernelSet, identify, possible_twins
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.kernel_index import CubinIdentity, KernelSet, identify, possible_twins
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.packing.encoder import encoding_for
@@ -122,18 +123,28 @@ def measure(
     source = inventory.source
     spared = stand_ins(inventory) if slimming else {}
     twins = possible_twins(located.container for lib in libraries for located in lib.containers)
-    results = workers.map(
-        "measure",
-        lambda b: _measure(b, slimming, spared, twins, kernels, source.is_folder),
-        batches,
-        Batch.memory,
-    )
+    jobs = [
+        _Job(
+            batch.located,
+            batch.slices,
+            frozenset(s for s in batch.slices if slimming and not (s.opaque or s in spared)),
+            frozenset(twins.intersection(batch.slices)),
+        )
+        for batch in batches
+    ]
+    task = partial(_measure, slimming=slimming, kernels=kernels, on_disk=source.is_folder)
+    results = workers.map("measure", task, jobs, _Job.memory, plain=True)
     slices = {}
     faults: dict[Library, str] = {}
-    for batch, (costs, fault) in zip(batches, results, strict=True):
-        slices.update(costs)
+    for (library, _, batch), (measured, fault) in zip(batches, results, strict=True):
+        for slice_, (cost, kernel_set, identity) in zip(batch, measured, strict=True):
+            slices[slice_] = cost
+            if kernel_set is not None:
+                library.kernels[slice_] = kernel_set
+            if identity:
+                library.kernels.twins[slice_] = identity
         if fault:
-            faults.setdefault(batch.library, fault)
+            faults.setdefault(library, fault)
     for slice_, others in spared.items():
         slices[slice_].follow([slices[other] for other in others])
     hosts = workers.map(
@@ -148,34 +159,44 @@ def measure(
     return estimates
 
 
+class _Job(NamedTuple):
+    located: LocatedContainer
+    slices: tuple[Slice, ...]  # that are decoded together
+    to_repair: frozenset[Slice]
+    to_identify: frozenset[Slice]
+
+    def memory(self) -> int:
+        return working_memory(self.located.container, self.slices)
+
+
+class _Measured(NamedTuple):
+    cost: SliceCost
+    kernels: KernelSet | None = None
+    identity: CubinIdentity | None = None
+
+
 def _measure(
-    batch: Batch,
-    slimming: Slimming | None,
-    spared: Collection[Slice],
-    twins: Collection[Slice],
-    kernels: bool,
-    on_disk: bool,
-) -> tuple[dict[Slice, SliceCost], str]:
-    costs = {}
-    for slice_ in batch.slices:
-        zipped = slice_.size if on_disk else _zipped(slice_)
-        costs[slice_] = SliceCost(zipped, zipped, zipped)
+    job: _Job, slimming: Slimming | None, kernels: bool, on_disk: bool
+) -> tuple[list[_Measured], str]:
+    """What is found of each slice, and why some of them do not decode, if so."""
+    sizes = {slice_: slice_.size if on_disk else _zipped(slice_) for slice_ in job.slices}
+    measured = {slice_: _Measured(SliceCost(size, size, size)) for slice_, size in sizes.items()}
     try:
-        for slice_, content in batch.decoded():
-            cost, found = costs[slice_], kernels_in(slice_, content)
+        contents = job.located.container.contents(job.slices)
+        for slice_, content in zip(job.slices, contents, strict=True):
+            cost, found = measured[slice_].cost, kernels_in(slice_, content)
             cost.debug_share = recode.debug_share(slice_, content)
-            batch.library.kernels[slice_] = KernelSet.of(found)
-            if slice_ in twins:
-                batch.library.kernels.twins[slice_] = identify(slice_, content)
+            identity = identify(slice_, content) if slice_ in job.to_identify else None
+            measured[slice_] = _Measured(cost, KernelSet.of(found), identity)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
-            if slimming and not (slice_.opaque or slice_ in spared):
-                sizes = _after_repair(batch.located, slice_, content, slimming, on_disk)
-                if sizes:
-                    cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in sizes)
+            if slimming and slice_ in job.to_repair:
+                after = _after_repair(job.located, slice_, content, slimming, on_disk)
+                if after:
+                    cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in after)
     except MalformedError as error:
-        return costs, str(error)
-    return costs, ""
+        return list(measured.values()), str(error)
+    return list(measured.values()), ""
 
 
 def _after_repair(

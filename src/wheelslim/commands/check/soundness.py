@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import MalformedError, VerificationError
-from wheelslim.formats.containers import Slice
+from wheelslim.formats.containers import Container, Slice, working_memory
 from wheelslim.formats.kernels import kernels_in
-from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.reports.check import Finding
 from wheelslim.support.workers import Workers
@@ -33,22 +34,36 @@ def decode_all(
 
     If GPUs are to be `judged`, its kernels are noted while it is at hand.
     """
-    fingerprints = {}
+    batches, fingerprints, findings = inventory.batches(), {}, []
+    jobs = [(batch.located.container, batch.slices) for batch in batches]
+    task = partial(_decode, identify=identify, judged=judged)
+    results = workers.map("check", task, jobs, lambda job: working_memory(*job), plain=True)
+    for (library, _, slices), result in zip(batches, results, strict=True):
+        if isinstance(result, str):
+            findings.append(Finding("slice", library.name, result))
+            continue
+        for slice_, (digest, kernels) in zip(slices, result, strict=True):
+            fingerprints[slice_] = digest
+            if kernels is not None:
+                library.kernels[slice_] = kernels
+    return DecodedInput(inventory, Coverage.of(inventory), fingerprints, tuple(findings))
 
-    def decode(batch: Batch) -> Finding | None:
-        try:
-            for slice_, content in batch.decoded():
-                fingerprints[slice_] = fingerprint(content) if identify else b""
-                if judged:
-                    batch.library.kernels[slice_] = KernelSet.of(kernels_in(slice_, content))
-        except MalformedError as error:
-            return Finding("slice", batch.library.name, str(error))
-        return None
 
-    findings = workers.map("check", decode, inventory.batches(), Batch.memory)
-    return DecodedInput(
-        inventory, Coverage.of(inventory), fingerprints, tuple(filter(None, findings))
-    )
+def _decode(
+    job: tuple[Container, Sequence[Slice]], identify: bool, judged: bool
+) -> list[tuple[bytes, KernelSet | None]] | str:
+    """The fingerprint and kernels of each slice, or why they do not decode."""
+    container, slices = job
+    try:
+        return [
+            (
+                fingerprint(content) if identify else b"",
+                KernelSet.of(kernels_in(slice_, content)) if judged else None,
+            )
+            for slice_, content in zip(slices, container.contents(slices), strict=True)
+        ]
+    except MalformedError as error:
+        return str(error)
 
 
 def layout_findings(inventory: Inventory) -> Iterator[Finding]:
