@@ -3,8 +3,9 @@
 import argparse
 import compileall
 import importlib.util
-import statistics
+import os
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -18,12 +19,13 @@ from measure import MIB, measure, print_table
 import wheelslim
 
 NAMES = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "torchvision", "nvjpeg12")
-# With those, every wheel of the corpus that has fatbins and is under 300 MiB, for one Python each.
+# With those, the wheels whose savings the manual lists.
 OTHER_CUDA_WHEELS = (
     *("catboost", "faiss", "flash-attn-jax", "libcuml", "spconv", "vllm", "torchvision-old"),
-    *("nvjpeg11", "nvjpeg12-aarch64", "nvjpeg12-windows"),
+    *("nvjpeg11", "nvjpeg12-aarch64", "nvjpeg12-windows", "lmdeploy", "cvcuda"),
 )
 RELEASE = ("cupy12-py311", "cupy12", "cupy12-py313", "cupy12-py314")
+SPLIT = ("cupy12", "libcuml", "lmdeploy", "cvcuda", "vllm")
 PEER, ZSTD = "auditwheel --strip", "--min-driver 550"
 RUNS = {
     PEER: ["auditwheel", "repair", "--strip", "--exclude", "*", "--plat", "manylinux_2_39_x86_64"],
@@ -46,10 +48,10 @@ def sizes(wheel: Path) -> tuple[float, float]:
         return wheel.stat().st_size / MIB, sum(row.file_size for row in archive.infolist()) / MIB
 
 
-def run(command: list[str], *wheels: Path) -> Result:
+def run(command: list[str], *wheels: Path, cores: int = 0) -> Result:
     """Run a command once. The sizes are those of all that it writes."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = measure(*command, "-w", folder, *wheels)
+        seconds, peak = measure(*command, "-w", folder, *wheels, cores=cores)
         size, installed = map(sum, zip(*map(sizes, Path(folder).glob("*.whl")), strict=True))
         return Result(size, installed, seconds, peak / MIB)
 
@@ -82,8 +84,7 @@ def compare_sizes(arguments: argparse.Namespace) -> None:
         savings.append(1 - left / shipped)
         rows.append([name, f"{shipped:.1f}", f"{left:.1f}", f"{savings[-1]:.0%}"])
     print_table(["wheel, MiB", "shipped", "default", "saved"], rows)
-    median, least, most = statistics.median(savings), min(savings), max(savings)
-    print(f"\nThe median saving is {median:.0%}, and the range {least:.0%} to {most:.0%}.")
+    print(f"\nThe savings range from {min(savings):.0%} to {max(savings):.0%}.")
 
 
 def compare_times(arguments: argparse.Namespace) -> None:
@@ -152,18 +153,35 @@ def compare_cache(arguments: argparse.Namespace) -> None:
 
 
 def compare_split(arguments: argparse.Namespace) -> None:
-    """Splitting beside one repair."""
-    wheel = fetch("cupy12")
-    splits = {
-        naming: partial(run, ["wheelslim", "split", "--naming", naming], wheel)
-        for naming in ("extras", "local")
-    }
-    best = quickest(arguments.rounds, runs_of(["default"], "cupy12") | splits)
-    repair = best["default"].seconds
-    print()
-    for naming in splits:
-        seconds = best[naming].seconds
-        print(f"split --naming {naming} on cupy12: {seconds:.1f} s, {seconds / repair:.2f} repairs")
+    """A split into add-ons beside one repair, and what an H100 downloads beside --arch H100."""
+    rows: list[list[object]] = []
+    for name in SPLIT:
+        wheel, repair = fetch(name), result_of("default", name)
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            options = {"naming": "addons", "default_gpus": "none", "max_size": "pypi"}
+            report = wheelslim.split(wheel, wheel_dir=folder, **options)
+            seconds = time.perf_counter() - started
+            files = [path.stat().st_size / MIB for path in Path(folder).iterdir()]
+        downloads = {install.extra: install.size / MIB for install in report.installs}
+        narrowed = run([*RUNS["default"], "--arch", "H100"], wheel).size
+        figures = (sizes(wheel)[0], repair.size, sum(files), max(files), downloads[None])
+        figures += (downloads["sm90"], narrowed)
+        rows.append([name, *(f"{x:.1f}" for x in figures), f"{seconds / repair.seconds:.2f}"])
+    heading = ["wheel, MiB", "shipped", "repair", "all files", "largest", "host", "host + [sm90]"]
+    print_table([*heading, "--arch H100", "time, in repairs"], rows)
+
+
+def compare_cores(arguments: argparse.Namespace) -> None:
+    """One core, two and all of them, beside auditwheel."""
+    rows: list[list[object]] = []
+    counts = sorted({1, 2, len(os.sched_getaffinity(0))})
+    for wheel in arguments.wheel or map(fetch, ("cupy13", "cusolver")):
+        runs = {str(count): partial(run, RUNS["default"], wheel, cores=count) for count in counts}
+        best = quickest(arguments.rounds, runs | {PEER: partial(run, RUNS[PEER], wheel)})
+        seconds = (f"{result.seconds:.1f}" for result in best.values())
+        rows.append([wheel.name.split("-")[0], *seconds, f"{best[str(counts[-1])].peak:.0f}"])
+    print_table(["seconds, by cores", *map(str, counts), PEER, "peak memory, MiB"], rows)
 
 
 def compare_kernels(arguments: argparse.Namespace) -> None:
@@ -183,6 +201,7 @@ SECTIONS = {
     "small": compare_small,
     "release": compare_release,
     "split": compare_split,
+    "cores": compare_cores,
     "kernels": compare_kernels,
     "cache": compare_cache,
 }
@@ -200,6 +219,7 @@ def main() -> None:
     parser.add_argument("--default-only", action="store_true", help="time no other options")
     parser.add_argument("--rounds", type=int, default=3, help="a time is the best of so many")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="write the README's chart")
+    parser.add_argument("--wheel", type=Path, action="append", help="use this one for cores")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")

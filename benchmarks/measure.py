@@ -19,13 +19,16 @@ class Measured(NamedTuple):
     peak: int
 
 
-def measure(module: str, *arguments: object, status: int = 0) -> Measured:
+def measure(module: str, *arguments: object, status: int = 0, cores: int = 0) -> Measured:
+    """Run a module, and with `cores`, on only so many."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     # auditwheel needs the patchelf that is installed beside this interpreter.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with tempfile.TemporaryFile() as log:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=log, stderr=log, env={**os.environ, "PATH": path})
+        if cores:
+            process.cpu_affinity(process.cpu_affinity()[:cores])
         family, ticks = [process], 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

@@ -179,11 +179,14 @@ class DeviceCode:
 
     def regressions(self, gpu: Gpu) -> dict[LocatedContainer, Regression]:
         """The containers that serve `gpu` worse than they did with all their slices."""
-        before, after = (self._original or self).services(gpu), self.services(gpu)
+        if not self._original:
+            return {}
+        before, after = self._original.services(gpu), self.services(gpu)
         return {
             located: regression
             for located, service in before.items()
-            if located in after and (regression := after[located].regression_from(service))
+            if after.get(located, service) != service
+            and (regression := after[located].regression_from(service))
         }
 
     def _links_are_final(self, gpu: Gpu) -> bool:

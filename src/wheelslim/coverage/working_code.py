@@ -22,7 +22,9 @@ class WorkingCode(DeviceCode):
     def services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
         if gpu not in self._services:
             self._services[gpu] = {
-                located: service if self._works(located, service) else NO_SERVICE
+                located: service
+                if not service.level or self._works(located, service)
+                else NO_SERVICE
                 for located, service in self.as_loaded.services(gpu).items()
             }
         return self._services[gpu]

@@ -16,7 +16,7 @@ from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.claims import check_given_up
 from wheelslim.verify.judges.checksums import Vouchers
-from wheelslim.verify.libraries import BINARY_STARTS, LibraryProof, LibraryVerifier, Stripped
+from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.request import (
     FileKind,
     Input,
@@ -52,18 +52,18 @@ class InstalledVerifier:
             for file in submission.of_kind(FileKind.LIBRARY)
             for name in self._names(file)
         }
-        edits, edited = {}, 0
-        for name in sorted({*new, *submission.claims.examined}):
-            old, request = (
-                self._read(name),
-                library_request(self._slimming, submission.claims, name),
-            )
+        olds = {name: self._read(name) for name in sorted({*new, *submission.claims.examined})}
+        files = list({*olds.values(), *(file.data for file in new.values())})
+        found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024)
+        digests, edits, edited = dict(zip(files, found, strict=True)), {}, 0
+        for name, old in olds.items():
+            request = library_request(self._slimming, submission.claims, name)
             after = new[name].data if name in new else old
-            is_edited = name in new and not after.equals(old)
+            is_edited = digests[after] != digests[old]
             if is_edited and not self._slimming.for_member(name).ignore_checksums:
                 self._vouchers.check(name, old)
             if is_edited or name in submission.claims.examined:
-                key = old.digest(), after.digest() if is_edited else b"", request
+                key = digests[old], digests[after], request
                 edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
         for file in submission.of_kind(FileKind.REMOVAL):
             self._check_removal(file.path.relative_to(self._root).as_posix(), submission)
@@ -73,7 +73,7 @@ class InstalledVerifier:
             for file in submission.of_kind(FileKind.RECORD):
                 _check_attributes(file.path, file, is_in_place=True)
         if self._records:
-            self._records.check(submission.files)
+            self._records.check(submission.files, digests)
         others = self._neighbours({*new, *submission.claims.examined})
         libraries = LibraryVerifier(workers)
         proofs = libraries.verify(list(edits.values()), lambda: others)

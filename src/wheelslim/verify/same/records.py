@@ -40,8 +40,11 @@ class Records:
                     for spelt in filter(None, _read(record, record.read_bytes())):
                         self._listing[self._place(record, spelt)].add(record)
 
-    def check(self, files: Sequence[StagedFile]) -> None:
-        """Raise unless the records, as they will be, are true of these files and lose nothing."""
+    def check(self, files: Sequence[StagedFile], digests: Mapping[Span, bytes]) -> None:
+        """Raise unless the records, as they will be, are true of these files and lose nothing.
+
+        `digests` are those that the verifier has taken already.
+        """
         coming = {
             path: file.data if file.temporary else None
             for file in files
@@ -57,7 +60,8 @@ class Records:
             for spelt, entry in old.items():
                 path = self._place(record, spelt)
                 matters = spelt and path != record and (path in coming or new.get(spelt) != entry)
-                if matters and not _is_true(new.get(spelt), entry, self._content(path, coming)):
+                content = self._content(path, coming) if matters else None
+                if matters and not _is_true(new.get(spelt), entry, content, digests):
                     raise VerificationError(f"it is wrong about {spelt}", member=str(record))
 
     def _place(self, record: Path, spelt: str) -> Path:
@@ -83,11 +87,11 @@ def _read(record: Path, content: bytes) -> Entries:
     return {**entries, "": package}
 
 
-def _is_true(entry: Any, was: Any, content: Span | None) -> bool:
+def _is_true(entry: Any, was: Any, content: Span | None, digests: Mapping[Span, bytes]) -> bool:
     """An entry may leave out the hash or the size only if it did before."""
     if entry is None or content is None:
         return entry is None and content is None
-    digest, size = content.digest(), len(content)
+    digest, size = digests.get(content) or content.digest(), len(content)
     if isinstance(entry, dict):
         right = {"sha256_in_prefix": digest.hex(), "size_in_bytes": size}
         listed = was.get("sha256_in_prefix") or was.get("sha256")
