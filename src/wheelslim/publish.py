@@ -73,6 +73,7 @@ class Staging:
                     backups[path] = self._back_up(path, is_locked, keep=bool(temporary))
                 if temporary:
                     temporary.replace(path)
+            verified.check_published()
         except BaseException:
             for path, backup in backups.items():
                 with suppress(OSError):

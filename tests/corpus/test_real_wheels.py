@@ -23,8 +23,10 @@ large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELS
 
 MIB = 2**20
 LARGE = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm", "catboost", "faiss")
-LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm")
+LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm", "lmdeploy", "cvcuda")
 BENCHMARK_ONLY = (
+    "cupy13",
+    "cusolver",
     "cupy12-py313",
     "cupy12-py314",
     "torch",

@@ -1,6 +1,7 @@
 """One-line bugs in the writers, each of which harms the output and must not be published."""
 
 import json
+import os
 import shutil
 import zlib
 from collections.abc import Callable
@@ -189,7 +190,7 @@ BUGS = {
     # Each output is sound, so only a comparison of two runs shows this one.
     "the cache key lacks the strip setting": Bug(
         lambda: repair_with_and_without_a_cache(),
-        "packing.encoder:_Task.digest",
+        "packing.encoder:_Task.identity",
         lambda real: (
             lambda task: real(task._replace(encoding=encoder.Encoding("lz4", 1, 1, False, False)))
         ),
@@ -245,6 +246,21 @@ BUGS = {
         instead(0o100700 << 16),
         "neither 644 nor 755",
     ),
+    # What happens after one run's files were verified.
+    "a hard link is renamed to the wrong name": Bug(
+        lambda: repair_hard_links(),
+        "publish:Staging._moves",
+        lambda real: (
+            lambda self, staged, file: ((t, file.path, x) for t, _, x in real(self, staged, file))
+        ),
+        r"b\.so is not what was verified",
+    ),
+    "a post-release takes the device wheels' names of its release": Bug(
+        lambda: wheelslim.split([release_wheel(version="1.0.post1")], naming="extras"),
+        "packages.wheel.extras:DeviceProject._numbered",
+        instead(lambda _, number: f"1.0.post{number}"),
+        "version does not follow",
+    ),
     "an added member is a link": Bug(
         split(naming="variant"),
         "packages.wheel.archive:Archive.new_member",
@@ -252,6 +268,12 @@ BUGS = {
         "neither 644 nor 755",
     ),
 }
+
+
+def repair_hard_links():
+    unpack(make_wheel("dist", HOST), Path("site"))
+    os.link("site/demo/a.so", "site/demo/b.so")
+    wheelslim.repair("site", in_place=True)
 
 
 def repair_with_and_without_a_cache():

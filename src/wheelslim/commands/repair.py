@@ -21,6 +21,7 @@ from wheelslim.plan.planner import leaving_alone, plan_or_refuse
 from wheelslim.plan.selection import inseparable_libraries
 from wheelslim.reports.repair import RepairReport
 from wheelslim.sizing.fit import fit
+from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Invocation, open_workspace
 from wheelslim.verify.request import Claims
 
@@ -30,7 +31,7 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
     with concerning(path), open_workspace(invocation, options.cache_dir) as workspace:
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
-        job = _Repair(destination, options, invocation.pool.jobs)
+        job = _Repair(destination, options, workspace.workers)
         return repair_report(run_pipeline([destination.source], job, options, workspace), options)
 
 
@@ -40,15 +41,15 @@ class _Repair:
 
     destination: Destination
     options: Options
-    jobs: int
+    workers: Workers
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
-        read_for_report(plan)
+        read_for_report(plan, self.workers)
         touched = plan.removals.names.union(*inseparable_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
-        units = self.destination.units(inseparable_libraries(plan), self.jobs)
+        units = self.destination.units(inseparable_libraries(plan), self.workers.pool.jobs)
         return [Order(plan, self.destination, members) for members in units]
 
     def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:

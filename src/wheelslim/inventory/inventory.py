@@ -51,6 +51,12 @@ class Inventory:
         """All the device code outside containers."""
         return (*(code for lib in self.libraries for code in lib.unmanaged), *self.loose_code)
 
+    @property
+    def unjudged(self) -> list[UnmanagedCode]:
+        """The part of that which could change a verdict. An environment runs no static archive."""
+        idle = ("device_wheel", "archive") if self.source.owners else ("device_wheel",)
+        return [code for code in self.unmanaged if code.place not in idle]
+
     @cached_property
     def code_files(self) -> Mapping[str, Sequence[UnmanagedCode]]:
         """The members that are nothing but device code, all of it for known targets."""

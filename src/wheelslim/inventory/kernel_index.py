@@ -128,6 +128,15 @@ def _interned(*columns: frozenset[str]) -> KernelSet:
     return KernelSet(*(frozenset(map(sys.intern, names)) for names in columns))
 
 
+def does_work(slice_: Slice) -> bool:
+    """Whether a fatbin's slice surely holds no stubs, or more than stubs."""
+    try:
+        kernels = kernels_in(slice_, decode(slice_)).values()
+    except MalformedError:
+        return False
+    return not kernels or any(code.works is not False for code in kernels)
+
+
 class KernelIndex:
     """A library's kernels by slice. A slice is decoded when it is first asked about."""
 
@@ -167,13 +176,17 @@ class KernelIndex:
         """Whether all its kernels are stubs, and some of them should not be."""
         if slice_ not in self._idle:
             self._idle[slice_] = (
-                (slice_ in self._sets or self._may_be_idle(slice_))
+                (slice_ in self._sets or self.may_be_idle(slice_))
                 and self[slice_].names == self[slice_].stubs
                 and bool(self.disabled_in(slice_))
             )
         return self._idle[slice_]
 
-    def _may_be_idle(self, slice_: Slice) -> bool:
+    def note_work(self, slice_: Slice) -> None:
+        """Remember what `does_work` found, so that `is_idle` need not decode the slice."""
+        self._idle[slice_] = False
+
+    def may_be_idle(self, slice_: Slice) -> bool:
         """Spares a repair from decoding large slices that are not much smaller than their kin."""
         container = self._containers[slice_]
         kin = (s.content_size for s in container.slices if s.is_ptx == slice_.is_ptx)

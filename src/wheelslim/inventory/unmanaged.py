@@ -115,9 +115,7 @@ def describe(found: Sequence[UnmanagedCode]) -> str:
 
 def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
     """Why a verdict on `gpu` may be wrong, or nothing if no such code could change it."""
-    relevant = [
-        code for code in found if code.vendor == gpu.vendor and code.place != "device_wheel"
-    ]
+    relevant = [code for code in found if code.vendor == gpu.vendor]
     if not relevant:
         return ""
     fits = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"

@@ -131,7 +131,7 @@ def _about_require(plan: Plan) -> Iterator[str]:
             yield f"{gpu} is required, but whether it runs this {noun} is unknown"
         elif standing.missing:
             yield f"{gpu} is required, but never ran {counted(standing.missing, 'fatbin')}"
-        if doubt := doubt_about(plan.inventory.unmanaged, gpu):
+        if doubt := doubt_about(plan.inventory.unjudged, gpu):
             yield doubt
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
 from typing import NamedTuple
@@ -171,7 +172,8 @@ def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratc
         hashes = members.read_record(wheel, dist_info)
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
         metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
-        _check_name(name, metadata, wheel_file, host.name)
+        _check_name(name, metadata, wheel_file)
+        _check_version(Version(name.version), Version(host.name.version), options.split.naming)
         check_metadata(host.wheel, host.dist_info, wheel, dist_info)
         _check_inheritance(wheel, dist_info, metadata, host)
         files, folder = {}, device_folder(host.name, options.split)
@@ -189,7 +191,7 @@ def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratc
     return _Wheel(name, _tags(name), tuple(metadata.get("requires_dist", ())), files)
 
 
-def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes, host: FileName) -> None:
+def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> None:
     stated = name._replace(project=metadata.get("name", ""), version=metadata.get("version", ""))
     fields = BytesHeaderParser().parsebytes(wheel_file)
     if (
@@ -201,7 +203,18 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes, host: 
         raise VerificationError("its metadata does not agree with its file name")
     if fields["Wheel-Version"] != "1.0" or fields["Root-Is-Purelib"] not in ("true", "false"):
         raise VerificationError("installers would refuse its WHEEL file")
-    if Version(name.version).base_version != Version(host.version).base_version:
+
+
+def _check_version(version: Version, host: Version, naming: str) -> None:
+    """No other release may come to the same file name, since an index keeps only the first."""
+    if naming == "addons":
+        is_right = version == host
+    else:
+        is_plain = host == Version(host.base_version)
+        block = 0 if is_plain else 10**8 + zlib.crc32(str(host).encode()) % (9 * 10**8)
+        first, last = (f"{host.base_version}.post{block * 10**4 + n}" for n in (0, 10**4 - 1))
+        is_right = Version(first) <= version <= Version(last)
+    if not is_right:
         raise VerificationError("its version does not follow from its host's")
 
 

@@ -55,16 +55,17 @@ class InstalledVerifier:
         olds = {name: self._read(name) for name in sorted({*new, *submission.claims.examined})}
         files = list({*olds.values(), *(file.data for file in new.values())})
         found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024)
-        digests, edits, edited = dict(zip(files, found, strict=True)), {}, 0
+        digests, edits, bound, edited = dict(zip(files, found, strict=True)), {}, {}, 0
         for name, old in olds.items():
             request = library_request(self._slimming, submission.claims, name)
             after = new[name].data if name in new else old
             is_edited = digests[after] != digests[old]
             if is_edited and not self._slimming.for_member(name).ignore_checksums:
-                self._vouchers.check(name, old)
+                bound[name] = old
             if is_edited or name in submission.claims.examined:
                 key = digests[old], digests[after], request
                 edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
+        self._vouchers.check(bound, workers)
         for file in submission.of_kind(FileKind.REMOVAL):
             self._check_removal(file.path.relative_to(self._root).as_posix(), submission)
         if not self._is_dry_run:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import csv
+import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -34,6 +35,20 @@ class Verified(NamedTuple):
 
     files: Sequence[StagedFile]
     proofs: Sequence[Verification]
+    # The file that each installed name is to lead to. Any other output is under no lock, and
+    # another run may replace it at once.
+    installed: Mapping[Path, os.stat_result]
+
+    def check_published(self) -> None:
+        """Raise `VerificationError` unless the names have come to be as they were verified."""
+        with _failing_clearly():
+            for file in self.files:
+                for path in (file.path, *file.links):
+                    is_right = os.path.lexists(path) == bool(file.temporary)
+                    if is_right and path in self.installed:
+                        is_right = os.path.samestat(path.lstat(), self.installed[path])
+                    if not is_right:
+                        raise VerificationError(f"{path} is not what was verified")
 
 
 class Verifier:
@@ -83,7 +98,13 @@ class Verifier:
                 check_index(by_kind[FileKind.VARIANT_INDEX], by_kind[FileKind.WHEEL])
             if output.debug_dir and not output.dry_run:
                 check_debug_files(output.debug_dir, stripped, by_kind[FileKind.DEBUG_FILE])
-        return Verified(files, proofs)
+        installed = {
+            path: file.temporary.stat()
+            for file in (*by_kind[FileKind.LIBRARY], *by_kind[FileKind.RECORD])
+            if file.temporary and output.in_place
+            for path in (file.path, *file.links)
+        }
+        return Verified(files, proofs, installed)
 
     def _check_input_survives(self, submission: Submission) -> None:
         """Only --in-place may replace or remove anything, and of wheels only the input."""

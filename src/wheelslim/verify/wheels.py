@@ -119,9 +119,8 @@ class WheelVerifier:
         self._examined.update(library.name for library in libraries)
         self._check_streams(output)
         edited = {library.name: library.new for library in libraries if library.new}
-        for member in edited:
-            if not self._slimming.for_member(member).ignore_checksums:
-                self._vouchers.check(member, self._original(member))
+        bound = (m for m in edited if not self._slimming.for_member(m).ignore_checksums)
+        self._vouchers.check({member: self._original(member) for member in bound}, self._workers)
         if self._is_release:
             installs = self._prove_host(libraries, output, index)
         else:

@@ -60,7 +60,7 @@ def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
         summary = package_summary(sample.gpu, packages, len(packages))
         driver = max(verdict.driver or 0 for verdict in verdicts.values())
         yield from wrapped(
-            f"{sample.names} ({sample.gpu}): {summary}" + f"; driver {driver}" * bool(driver)
+            f"{sample.names} ({sample.gpu}): {summary}" + f"; driver {driver}+" * bool(driver)
         )
         if len(running := [name for name, verdict in verdicts.items() if verdict.runs]) > 1:
             yield from wrapped(f"runs: {', '.join(running)}", "    ")
@@ -69,6 +69,6 @@ def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
             yield from wrapped(text, "    ")
         for name, verdict in verdicts.items() if verbose else ():
             if notes := list(note_lines([verdict], verbose)):
-                yield from (*wrapped(name, ""), *notes)
+                yield from (*wrapped(f"{name}:", "    "), *(f"    {note}" for note in notes))
     if report.ok:  # a finding has its command
         yield from install_lines(packages, verbose)

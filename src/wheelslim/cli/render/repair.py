@@ -21,7 +21,7 @@ from wheelslim.cli.terminal import printable
 from wheelslim.reports.base import GpuChange, GpuStanding
 from wheelslim.reports.repair import RepairReport
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, exact, human
-from wheelslim.support.wording import counted, spell_kernels
+from wheelslim.support.wording import counted, listed, spell_kernels
 
 _SHOWN = 3
 
@@ -134,8 +134,7 @@ def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
     if losses and not verbose:  # they say the rest
         gpus = [row for row in gpus if row.standing.verdict in ("native", "jit")] or gpus
-    yield from environment_lines(gpus, report.packages, verbose)
-    yield from losses
+    yield from environment_lines(gpus, report.packages, verbose, losses)
 
 
 def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
@@ -150,8 +149,8 @@ def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
             yield f"{name} is left alone: {reason}"
         else:
             others[reason].append(name)
-    for reason, (name, *more) in others.items():
-        yield f"{name} is left alone{f', as are {len(more):,} more' * bool(more)}: {reason}"
+    for reason, names in others.items():
+        yield f"{listed(names, 1)} {'are' if names[1:] else 'is'} left alone: {reason}"
     yield from (f"{lib.member}: {note}" for lib in report.libraries for note in lib.notes)
     for library in report.libraries:
         if library.duplicates:

@@ -77,7 +77,7 @@ def package_summary(gpu: str, packages: Packages, most: int) -> str:
 
 
 def environment_lines(
-    gpus: Sequence[GpuStanding], packages: Packages, verbose: bool
+    gpus: Sequence[GpuStanding], packages: Packages, verbose: bool, losses: Sequence[str] = ()
 ) -> Iterator[str]:
     """For each run of GPUs that fare alike, the packages that stand in their way."""
     most = len(packages) if verbose else _NAMES
@@ -90,7 +90,7 @@ def environment_lines(
             return (package_summary(row.gpu, packages, len(packages)),)
         blocked = sum(v.status == "cannot-run" for v in verdicts_on(row.gpu, packages).values())
         if blocked > max(_NAMES, len(packages) / 2):
-            return ("cannot run most of them",)
+            return (f"cannot run {'most' if blocked < len(judged) else 'any'} of them",)
         return (package_summary(row.gpu, packages, _NAMES),)
 
     for ids, names, text in gpu_runs(gpus, summary, not verbose):
@@ -99,15 +99,18 @@ def environment_lines(
         )
     drivers = defaultdict(list)
     for row in gpus:
-        if row.standing.driver and row.standing.verdict != "cannot-run":
+        verdicts = verdicts_on(row.gpu, packages).values()
+        runs_some = row.gpu in _COMMON and any(verdict.runs for verdict in verdicts)
+        if row.standing.driver and (runs_some or row.standing.verdict != "cannot-run"):
             drivers[row.standing.driver].append(short_name(row))
     if needs := [
         f"{driver} for {listed(names, most)}" for driver, names in sorted(drivers.items())
     ]:
-        yield from wrapped(f"Driver: {'; '.join(needs)}")
+        yield from wrapped(f"Oldest driver: {'; '.join(needs)}")
     if others := [str(package.name) for package in packages if package not in judged]:
         yield from wrapped(f"Not judged, with no kernels in fatbins: {listed(others, most)}")
     yield from install_lines(packages, verbose)
+    yield from losses
     for package in packages if verbose else ():
         if notes := list(note_lines(package.gpus, verbose)):
             yield from wrapped(f"{package.name} {package.version or ''}", "")

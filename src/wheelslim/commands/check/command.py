@@ -88,7 +88,7 @@ def check(
             f"new in this release, so own them before it goes up: {', '.join(new_projects)}"
         )
     required = dict.fromkeys(spec.gpu for spec in demands.require)
-    warnings += filter(None, (doubt_about(inventory.unmanaged, gpu) for gpu in required))
+    warnings += filter(None, (doubt_about(inventory.unjudged, gpu) for gpu in required))
     if demands.baseline and not earlier:
         warnings.append(f"it was not compared: {_no_partner(demands.baseline)}")
     return CheckReport(

@@ -8,7 +8,7 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.package import Package
 from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.gpus.archlist import without_unserved
-from wheelslim.gpus.targets import Gpu
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import CheckOptions
 from wheelslim.reports.check import Finding
@@ -31,7 +31,7 @@ def gpu_findings(verdicts: Verdicts, gpu: Gpu, options: CheckOptions) -> Iterato
             continue
         verdict, identity = package.detailed_verdict(gpu), package.identity
         name = " ".join(identity[:2]).strip() if identity else "it"
-        remedy = _remedy(package, verdict)
+        remedy = _remedy(package, verdict, gpu)
         if status == "cannot-run":
             yield Finding(
                 "gpu", None, f"{gpu} cannot run {name}: {_why_not(package, verdict)}{remedy}"
@@ -56,10 +56,12 @@ def unsuited_alternatives(verdicts: Verdicts, gpu: Gpu) -> Iterator[str]:
             yield f"{gpu} cannot run {listed(unsuited, 3)}, so it has to load an alternative"
 
 
-def _remedy(package: Package, verdict: Verdict) -> str:
+def _remedy(package: Package, verdict: Verdict, gpu: Gpu) -> str:
     if verdict.install:
         return f". Run: {verdict.install}"
-    return ". Install a build of it for this GPU, or uninstall it" if package.identity else ""
+    target = Target(gpu.vendor, gpu.number)
+    remedy = f". Install a build of it with {target} code, or do without its kernels"
+    return remedy if package.identity else ""
 
 
 def _why_not(package: Package, verdict: Verdict) -> str:

@@ -115,8 +115,8 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from cautions(inventory)
     # Whoever installed an environment can do nothing about how its libraries were built.
     is_for_builder = not inventory.source.owners
-    if unmanaged := [code for code in inventory.unmanaged if code.place != "device_wheel"]:
-        yield f"who can run it is judged by fatbins, but it also holds {describe(unmanaged)}"
+    if unjudged := inventory.unjudged:
+        yield f"who can run it is judged by fatbins, but it also holds {describe(unjudged)}"
     for library in inventory.libraries:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"

@@ -15,6 +15,7 @@ from posixpath import basename, splitext
 
 from wheelslim.errors import VerificationError
 from wheelslim.support.spans import Span
+from wheelslim.support.workers import Workers
 
 _SIDECAR_ENDINGS = {".md5", ".sha1", ".sha224", ".sha256", ".sha384", ".sha512", ".hmac", ".chk"}
 _SIDECAR_ENDINGS |= {".md5sum", ".sha256sum", ".checksum", ".sig", ".asc", ".p7s", ".minisig"}
@@ -38,17 +39,24 @@ class Vouchers:
         self._sizes, self._read = sizes, read
         self._cleared: set[str] = set()
 
-    def check(self, name: str, old: Span) -> None:
-        """Raise if some file vouches for the member `name`, which had these bytes."""
-        if name in self._cleared:
+    def check(self, edited: Mapping[str, Span], workers: Workers) -> None:
+        """Raise if some file vouches for one of these members, which had these bytes."""
+        if not (names := [name for name in edited if name not in self._cleared]):
             return
         by_name, by_digest = self._references
-        holders = [by_name.get(basename(name))]
-        for algorithm, digests in by_digest.items():
-            holders.append(digests.get(old.digest(algorithm)))
-        for holder in filter(None, holders):
-            raise VerificationError(f"it changed, though {holder} vouches for it", member=name)
-        self._cleared.add(name)
+        jobs = [(name, algorithm) for name in names for algorithm in by_digest]
+        found = workers.map(
+            "verify",
+            lambda job: by_digest[job[1]].get(edited[job[0]].digest(job[1])),
+            jobs,
+            lambda job: len(edited[job[0]]) // 1024,
+        )
+        holders = [(name, by_name.get(basename(name))) for name in names]
+        holders += ((name, holder) for (name, _), holder in zip(jobs, found, strict=True))
+        for name, holder in holders:
+            if holder:
+                raise VerificationError(f"it changed, though {holder} vouches for it", member=name)
+        self._cleared.update(names)
 
     @cached_property
     def _references(self) -> tuple[dict[str, str], dict[str, dict[bytes, str]]]:

@@ -103,7 +103,8 @@ def read_joiner(path: str, installed: Mapping[str, Span]) -> Joined:
     try:
         return _Reader(path, installed).read()
     except (MalformedError, LookupError) as error:
-        raise VerificationError(f"the joiner {path} cannot be read: {error}") from error
+        why = error if isinstance(error, MalformedError) else "its table names what is not there"
+        raise VerificationError(f"the joiner {path} cannot be read: {why}") from error
 
 
 class _Reader:
