@@ -115,7 +115,7 @@ def demangle(name: str) -> str:
     # nvcc puts a prefix before the mangled name of a static kernel in relocatable code.
     start = name.find("_Z") if name.startswith("__nv_static_") else 0
     mangled = name[max(start, 0) :]
-    if not mangled.startswith("_Z") or len(mangled) > _LONGEST_NAME:
+    if not mangled.startswith("_Z") or len(mangled) > _LONGEST_NAME or "\0" in mangled:
         return name
     try:
         return str(_demangle(mangled) or name)
