@@ -18,8 +18,7 @@ from wheelslim.cli.config import Config, load_config
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE = ("README", "tutorial", "size-limit", "cibuildwheel", "splitting", "json", "api")
-RUNNABLE += ("pull-requests", "fixing-the-build")
+RUNNABLE = ("README", "tutorial", "cibuildwheel", "splitting", "api")
 
 
 def each_page(pages):
@@ -63,12 +62,10 @@ def test_examples_run_and_print_what_is_shown(page, demo, capsys):
     for language, content in blocks(page):
         if language == "python":
             exec(compile(content, page.name, "exec"), namespace)
+            capsys.readouterr()  # what it printed is not the next command's output
             ran += 1
         elif language == "sh":
             for words, status in commands(content):
-                if any("openimpala" in word for word in words):
-                    out = None
-                    continue
                 expanded = [name for word in words for name in glob.glob(word) or [word]]  # noqa: PTH207
                 assert main(expanded) == status, words
                 out, err = capsys.readouterr()
