@@ -3,9 +3,9 @@
 import struct
 
 import pytest
+from support import hosts
 from support.detached import SONAME, detach, plan, write_device_libraries
 from support.elf import make_library
-from support.hosts import host_opener
 from support.images import read_elf
 from support.synthetic import fatbin_of, flipped, patched
 from support.wheels import fixture
@@ -27,8 +27,7 @@ LIBRARIES["old hash"] = make_library(FATBINS)
 
 @pytest.fixture(scope="module")
 def host_of():
-    with host_opener() as opener:
-        yield opener
+    return hosts.host_of
 
 
 def in_entries(change):
