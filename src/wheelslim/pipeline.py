@@ -30,8 +30,8 @@ class Published(NamedTuple):
 class Job(Protocol[Unit]):
     """What a command makes of its inputs.
 
-    A unit is all that has to appear together: a wheel, the wheels of a split, or an installed
-    library with its RECORD rows.
+    A unit is a set of files that are published all or none: a wheel, the wheels of a split, or
+    some installed libraries with their records.
     """
 
     def plan(self, inventories: Sequence[Inventory]) -> Iterable[Unit]:
@@ -48,7 +48,7 @@ def run_pipeline(
     workspace: Workspace,
     is_split: bool = False,
 ) -> list[Published]:
-    """Take the sources through the five stages. `is_split` tells the verifier the command."""
+    """Take the sources through the five stages. With `is_split`, a split's rules apply."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
     verifier, published = Verifier(options, is_split), list[Published]()
     for unit in job.plan(inventories):

@@ -1,10 +1,10 @@
-"""The one way in which files get their names: those that the verifier passed, all or none."""
+"""Rename the files that the verifier passed into place: all of them, or none."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from wheelslim.errors import InputError, MachineError
 from wheelslim.packages.base import NewFile
 from wheelslim.packages.folder.replacing import copy_attributes, successor_name, temporary_name
 from wheelslim.support.spans import Span, joined, write_file
+from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import StagedFile
 from wheelslim.verify.verifier import Verified
 
 
 class Staging:
-    """Files under temporary names, each in the folder that it is for. No old file is written to."""
+    """Temporary files, each beside its target. Old files are replaced, and never edited."""
 
     def __init__(self, workspace: Workspace, is_dry_run: bool) -> None:
         self._workspace, self._is_dry_run = workspace, is_dry_run
@@ -28,7 +29,7 @@ class Staging:
         self._temporaries: list[Path] = []
 
     def write(self, file: NewFile) -> StagedFile:
-        """Write a file under a temporary name. Several packages may bring the same one."""
+        """Write a file under a temporary name, unless its path is staged already."""
         if file.path not in self._by_path:
             temporary = None if file.content is None else self._write(file, joined(file.content))
             self._by_path[file.path] = StagedFile(file.path, file.kind, temporary, file.links)
@@ -41,9 +42,9 @@ class Staging:
             return temporary
         make_folder(file.path.parent)
         temporary = self._temporary(temporary_name(file.path, under_lock=bool(file.replaces)))
-        twin = self._replaced.get(_identity(file.replaces)) if file.replaces else None
-        if twin and Span.of_file(twin).equals(content):
-            os.link(twin, temporary)  # it was a hard link to an earlier input, and stays one
+        replaced = self._replaced.get(_identity(file.replaces)) if file.replaces else None
+        if replaced and Span.of_file(replaced).equals(content):
+            os.link(replaced, temporary)  # keep the hard link to a file that this run replaced
         elif file.replaces:
             _write_durably(temporary, content.chunks(), mode=0o600)
             copy_attributes(file.path, temporary)
@@ -58,13 +59,13 @@ class Staging:
         return path
 
     def publish(self, verified: Verified) -> None:
-        """Give each file its names. If one fails, the others get their old content back."""
+        """Rename each file and its hard links into place. If one fails, all are put back."""
         if self._is_dry_run:
             return
         self._workspace.workers.progress("publish", 0, 1)
         self._workspace.open_inputs.close()  # Windows cannot replace a file that is open
         files = {staged: self._files[staged] for staged in verified.files}
-        # Every link exists before the first rename, so that a later run can finish a killed one.
+        # Make all the temporary hard links first, so that the next run can finish after a kill.
         moves = [move for staged, file in files.items() for move in self._moves(staged, file)]
         backups: dict[Path, Path | None] = {}
         try:
@@ -75,9 +76,7 @@ class Staging:
                     temporary.replace(path)
             verified.check_published()
         except BaseException:
-            for path, backup in backups.items():
-                with suppress(OSError):
-                    backup.replace(path) if backup else path.unlink()
+            self._put_back(backups)
             raise
         self._replaced |= {_identity(f.replaces): f.path for f in files.values() if f.replaces}
         self.discard()
@@ -85,6 +84,21 @@ class Staging:
         for folder in (folder for file in files.values() for folder in file.prunes):
             with suppress(OSError):
                 folder.rmdir()
+
+    def _put_back(self, backups: Mapping[Path, Path | None]) -> None:
+        """An old file that cannot get its name back is kept under another, and never deleted."""
+        stranded = []
+        for path, backup in backups.items():
+            try:
+                backup.replace(path) if backup else path.unlink(missing_ok=True)
+            except OSError:
+                if backup:
+                    self._temporaries.remove(backup)
+                    with suppress(OSError):  # or the next run would take it for a leftover
+                        backup = backup.rename(backup.with_suffix(".old"))
+                    stranded.append(f"the old {path} is now {backup}")
+        if stranded:
+            raise MachineError(f"publishing failed, and could not be undone: {listed(stranded, 5)}")
 
     def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[tuple[Path | None, Path, bool]]:
         for path in (file.path, *file.links):
@@ -128,6 +142,10 @@ def staging(workspace: Workspace, is_dry_run: bool) -> Iterator[Staging]:
 def save_report(path: Path, content: bytes) -> None:
     """Write a report, so that it appears whole or not at all."""
     make_folder(path.parent)
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)  # a pipe or a device, which must not be replaced
+        return
+    path = path.resolve()
     temporary = temporary_name(path, under_lock=False)
     try:
         _write_durably(temporary, [content])
@@ -148,7 +166,7 @@ def make_folder(folder: Path) -> None:
 
 
 def _inherit(file: NewFile, temporary: Path) -> None:
-    """An output takes the mode that it was given, or what it can of the file that it overwrites."""
+    """Set the given mode. Without one, copy the old file's attributes, or at least its mode."""
     if file.mode is not None:
         temporary.chmod(file.mode)
     elif file.path.is_file():

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,6 +19,7 @@ from support.wheels import DEMO_WHEEL, FIXTURES, make_wheel
 import wheelslim
 from wheelslim.cli import commands
 from wheelslim.cli.main import main
+from wheelslim.publish import Staging
 from wheelslim.support import processes, workers
 
 QUICK = {"demo/k.fatbin": make_fatbin(make_slice(t, code(t, 50_000)) for t in ("sm_80", "sm_90"))}
@@ -99,6 +103,20 @@ def test_a_caller_needs_no_main_guard(source):
     assert (done.stdout, done.stderr, Path("runs").read_text()) == ("True\n", "", "x")
 
 
+def test_workers_find_a_copy_that_only_the_current_folder_held(monkeypatch):
+    home = str(Path(wheelslim.__file__).parents[1])
+    monkeypatch.setattr(sys, "path", ["", *(entry for entry in sys.path if entry != home)])
+    with closing(processes.Processes()) as pool:
+        assert pool.call(partial(eval, "__import__('sys').path[0]", {})) == home
+
+
+def test_a_worker_that_hangs_is_named_as_such():
+    with closing(processes.Processes()) as pool:
+        with pytest.raises(wheelslim.MachineError, match="no answer in"):
+            pool.call(partial(time.sleep, 60), patience=0.1)
+        assert pool.call(int) == 0
+
+
 def test_workers_end_when_their_parent_is_killed():
     script = "import os, time; from wheelslim.support.processes import Processes\n"
     script += "pool = Processes(); print(pool.call(os.getpid), flush=True); time.sleep(120)"
@@ -114,15 +132,17 @@ def three_wheels():
 
 
 def test_wheels_overlap_and_are_reported_in_order(monkeypatch, capsys):
-    wheels, repair, last_ended = three_wheels(), commands.COMMANDS["repair"], threading.Event()
+    wheels, repair, last_verified = three_wheels(), commands.COMMANDS["repair"], threading.Event()
     Path(wheels[1]).write_bytes(b"no zip")
+    publish = Staging.publish
 
     def first_is_slow(call):
-        assert str(call.path) != wheels[0] or last_ended.wait(60)
-        result = repair(call)
-        last_ended.set()
-        return result
+        if str(call.path) == wheels[0]:
+            assert last_verified.wait(60)
+            assert not list(Path("wheelhouse").glob("*.whl"))
+        return repair(call)
 
+    monkeypatch.setattr(Staging, "publish", lambda *given: last_verified.set() or publish(*given))
     monkeypatch.setitem(commands.COMMANDS, "repair", first_is_slow)
     assert main(["repair", "-j2", "--json", "--arch", "A100", *wheels]) == 2
     captured = capsys.readouterr()

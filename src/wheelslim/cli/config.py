@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wheelslim.errors import InputError, concerning
-from wheelslim.options.model import Options, matches
+from wheelslim.options.model import Display, Options, matches
 from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, parse_options
 
 if sys.version_info >= (3, 11):
@@ -42,6 +42,8 @@ class Config:
             values.pop("auditwheel_args", None)  # they are for the runs that use auditwheel
         if not {**values, **flags}.get("baseline"):
             values.pop("max_growth", None)  # likewise
+        if {**values, **flags}.get("html") == "":  # as an empty variable of a shell gives it
+            flags = {**flags, "html": None}
         values["overrides"] = [
             {key: value for key, value in table.items() if key not in flags}
             for table in values.get("overrides", [])
@@ -107,6 +109,8 @@ def _checked(values: dict[str, Any]) -> Config:
         if "members" in table:
             by_member.append(table)
         elif isinstance(pattern := table.pop("wheels"), str):
+            for key in table.keys() & Display.__annotations__:
+                raise InputError(f"{key} holds for the whole command, and not for some wheels")
             parse_options(table)
             by_wheel.append((pattern, table))
         else:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -14,27 +12,25 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.commands import COMMANDS, Call, Result
 from wheelslim.cli.config import Config, load_config
 from wheelslim.cli.inputs import expand, pair, unclaimed
-from wheelslim.cli.overlap import Work, overlapped
+from wheelslim.cli.overlap import Work, can_overlap, overlapped
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
+from wheelslim.options.table import WRITERS
 from wheelslim.packages.wheel.pairing import wheels_in
 from wheelslim.reports.base import SCHEMA_VERSION
 from wheelslim.support.workers import Pool, Progress
 from wheelslim.support.workspace import Invocation
 
-_WRITERS = ("repair", "split")
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
-_STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class _Run:
@@ -54,13 +50,13 @@ class _Run:
         config = load_config(flags.get("config"))
         self.settings = config.settings(flags)
         config.options(flags)  # a bad flag is reported once, not for each wheel
-        if config.path and flags["command"] in _WRITERS and not self.settings.get("quiet"):
+        if config.path and flags["command"] in WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)
         self._run_all(self._inputs(flags), config, flags)
         self._name_unpaired()
 
     def _run_all(self, paths: Sequence[Path], config: Config, flags: Mapping[str, Any]) -> None:
-        options, writes = config.options(flags), flags["command"] in _WRITERS
+        options, writes = config.options(flags), flags["command"] in WRITERS
         with ExitStack() as stack:
             # The wheels of a release often hold the same device code, which is encoded once.
             is_release = flags["command"] == "split" and options.split.takes_a_release
@@ -77,11 +73,10 @@ class _Run:
                 if writes and not in_place and first_named[own[0].name] != own[0]:
                     raise InputError("another input has the same file name", wheel=str(own[0]))
                 chosen = replace(chosen, cache_dir=chosen.cache_dir or cache)
-                return self._run(own, chosen, replace(invocation, progress=progress))
+                return self._call(own, chosen, replace(invocation, progress=progress))
 
             works: list[Work[Result]] = [partial(work, own) for own in inputs]
-            # Splits and installed files take locks, so they could only wait for one another.
-            if flags["command"] != "split" and paths[1:] and all(p.suffix == ".whl" for p in paths):
+            if can_overlap(flags["command"], paths):
                 works = stack.enter_context(overlapped(works, invocation.pool))
             for own, each in zip(inputs, works, strict=True):
                 try:
@@ -113,7 +108,7 @@ class _Run:
                 warning = f"wheelslim: warning: {wheel} has no partner, and was not compared"
                 emit([warning], sys.stderr)
 
-    def _run(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> Result:
+    def _call(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> Result:
         path, settings = paths[0], self.settings
         old = self.partners.get(path, path)
         given = [Path(settings[side]) for side in ("old", "new") if side in settings]
@@ -125,7 +120,7 @@ class _Run:
     def _report(self, paths: Sequence[Path], work: Work[Result]) -> None:
         settings, command = self.settings, self.settings["command"]
         quiet = settings.get("quiet", False)
-        talkative = not quiet and (command in _WRITERS or sys.stderr.isatty())
+        talkative = not quiet and (command in WRITERS or sys.stderr.isatty())
         name = f"{len(paths)} files, in {paths[0].parent}" if paths[1:] else str(paths[0])
         try:
             with progress_for(name, talkative) as progress:
@@ -188,47 +183,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except WheelslimError as error:
         current.fail(error)
     return current.finish()
-
-
-class _Stopped(BaseException):
-    pass
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    for stop in _STOPS:
-        signal.signal(stop, signal.SIG_IGN)  # let the clean-up finish
-    raise _Stopped(number)
-
-
-def _open_closed_streams() -> None:
-    """Point closed standard streams nowhere, or files that are opened later take their numbers."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
-
-
-def run() -> NoReturn:
-    """The console script."""
-    # Imports and inventories make many objects that stay, and hardly any cycles.
-    gc.set_threshold(20_000, 50)
-    # numpy only searches here, and the threads of its linear algebra would spin as it loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    _open_closed_streams()
-    for stop in _STOPS:
-        under_nohup = stop.name == "SIGHUP" and signal.getsignal(stop) == signal.SIG_IGN
-        if not under_nohup:
-            signal.signal(stop, _stop)
-    try:
-        status = main()
-        gc.freeze()  # or the interpreter would search them all for cycles on its way out
-        sys.exit(status)
-    except _Stopped as stopped:
-        with suppress(OSError):  # after a hang-up there is no terminal to tell
-            emit(["wheelslim: stopped"], sys.stderr)
-        os._exit(128 + stopped.args[0])  # without waiting for a worker that is inside a codec
-    except BrokenPipeError:
-        os._exit(141)
-    except OSError as error:
-        with suppress(OSError):
-            emit([f"wheelslim: error: {error.strerror or error}"], sys.stderr)
-        os._exit(MachineError.exit_code)

@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wheelslim.commands.outputs import finish
-from wheelslim.commands.repair_report import read_for_report, repair_report
+from wheelslim.commands.repair_report import (
+    read_input_for_report,
+    read_result_for_report,
+    repair_report,
+)
 from wheelslim.errors import concerning
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone
@@ -37,7 +41,7 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
 
 @dataclass(frozen=True)
 class _Repair:
-    """One input, in as many units as its destination takes it in."""
+    """The job for one input. Its destination divides it into units."""
 
     destination: Destination
     options: Options
@@ -45,7 +49,7 @@ class _Repair:
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
-        read_for_report(plan, self.workers)
+        read_input_for_report(plan, self.workers)
         touched = plan.removals.names.union(*inseparable_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
@@ -53,17 +57,7 @@ class _Repair:
         return [Order(plan, self.destination, members) for members in units]
 
     def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
-        # The last plan leaves alone what could not be built so far, which may keep twins here.
+        # Use the last unit's plan: if a library failed there, this unit may have to keep twins.
         output = fit(unit._replace(plan=earlier[-1].output.plan) if earlier else unit, builder)
-        _judge_gpus(output)
+        read_result_for_report(output)
         return [finish(output, Claims(), self.options, builder.workspace)]
-
-
-def _judge_gpus(output: Output) -> None:
-    """Judging a GPU may read old slices. The report comes too late for that, once they are gone."""
-    plan = output.plan
-    for built in output.build.libraries:
-        options = built.plan.options
-        specs = (*options.arch, *options.require, *plan.slimming.defaults.arch)
-        for gpu in {*plan.inventory.gpus, *(g for spec in specs for g in (spec.gpu, *spec.gpus))}:
-            built.plan.after.services(gpu)

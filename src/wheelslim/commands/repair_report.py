@@ -35,7 +35,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     left_alone = {**plan.inventory.left_alone}
     left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
     before = Verdicts(plan.inventory, plan.before)
-    after = Verdicts(plan.inventory, build.coverage)
+    after = Verdicts(plan.inventory.without(removed.names), build.coverage)
     gpus = [g for g in plan.inventory.gpus if g in before.listed_gpus or g in after.listed_gpus]
     # The destination names skipped files too.
     warnings = dict.fromkeys((*package.warnings, *cautions(plan.inventory)))
@@ -77,7 +77,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     )
 
 
-def read_for_report(plan: Plan, workers: Workers) -> None:
+def read_input_for_report(plan: Plan, workers: Workers) -> None:
     """Read what the report needs from slices and records, before a repair replaces their files."""
     doubtful = {
         slice_: library.kernels
@@ -90,6 +90,16 @@ def read_for_report(plan: Plan, workers: Workers) -> None:
         doubtful[slice_].note_work(slice_)
     verdicts = Verdicts(plan.inventory, plan.before)
     verdicts.by_package(verdicts.listed_gpus, detailed=False)
+
+
+def read_result_for_report(output: Output) -> None:
+    """Work out how each GPU is served now, since publishing replaces the files that this reads."""
+    plan = output.plan
+    for built in output.build.libraries:
+        options = built.plan.options
+        specs = (*options.arch, *options.require, *plan.slimming.defaults.arch)
+        for gpu in {*plan.inventory.gpus, *(g for spec in specs for g in (spec.gpu, *spec.gpus))}:
+            built.plan.after.services(gpu)
 
 
 def _as_one(outputs: Sequence[Output]) -> Output:

@@ -145,7 +145,7 @@ def _lacks(groups: Sequence[Group], gpu: Gpu, is_incomplete: bool) -> Iterator[_
     regressions = {code: code.regressions(gpu) for code in {group.code for group in groups}}
     for group in (group for group in groups if gpu in group.lacking):
         code = group.code
-        if not code.is_linked:
+        if not code.has_device_links:
             yield _Lack(group, "not_linked", True)
         elif code.as_loaded.services(gpu)[group.containers[0]].runs:
             yield _Lack(group, "traps", not is_specialty(group, gpu, groups))

@@ -50,7 +50,7 @@ def groups_in(code: WorkingCode, gpus: Sequence[Gpu]) -> Iterator[Group]:
 
 def is_specialty(lacked: Group, gpu: Gpu, package: Sequence[Group]) -> bool:
     """Whether `gpu` runs a package without this group of its containers."""
-    if not lacked.code.is_linked:
+    if not lacked.code.has_device_links:
         return False
     if not lacked.targets:
         return True  # a repair emptied them, or they never worked, so no GPU has them

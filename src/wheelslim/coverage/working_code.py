@@ -15,9 +15,9 @@ from wheelslim.inventory.library import LocatedContainer
 class WorkingCode(DeviceCode):
     """Neither a slice of nothing but stubs nor a library that cannot load serves any GPU."""
 
-    def __init__(self, code: DeviceCode, is_linked: bool) -> None:
+    def __init__(self, code: DeviceCode, has_device_links: bool) -> None:
         super().__init__(code.library, code.kept)
-        self.as_loaded, self.is_linked = code, is_linked
+        self.as_loaded, self.has_device_links = code, has_device_links
 
     def services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
         if gpu not in self._services:
@@ -48,8 +48,8 @@ class WorkingCode(DeviceCode):
 
     def _works(self, located: LocatedContainer, service: Service) -> bool:
         if service.lost_kernels or not service.slices:
-            return self.is_linked
-        return self.is_linked and not all(self._is_idle(located, s) for s in service.slices)
+            return self.has_device_links
+        return self.has_device_links and not all(self._is_idle(located, s) for s in service.slices)
 
     def _is_idle(self, located: LocatedContainer, slice_: Slice) -> bool:
         # A package picks among the fatbins in its host data by itself, and may have thousands.

@@ -1,4 +1,8 @@
-"""Facts about GPUs and drivers. A new GPU is a row here; planner and verifier both read it."""
+"""Facts about GPUs and drivers, which the planner and the verifier both read.
+
+A new GPU is a row in `CAPABILITIES`. A new generation is one in `GENERATIONS` too, and a new
+toolkit one in each `DRIVER_BY_` table.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from wheelslim.support.sizes import parse_size
 
 Group = TypeVar("Group")
 _SIZE = "320MiB, 1.5GiB, bytes, or pypi for 100 MiB; MB means MiB"
-_WRITERS = ("repair", "split")
+WRITERS = ("repair", "split")
 
 
 class Kind(NamedTuple):
@@ -73,12 +73,12 @@ SECTIONS = (
     Section("output", ("repair",), (
         Option("in_place", SWITCH, "overwrite each input; needed for a folder"),
     )),
-    Section("output", _WRITERS, (
+    Section("output", WRITERS, (
         Option("wheel_dir", _FOLDER, "the folder (default: wheelhouse)", ("-w", "--wheel-dir")),
         Option("dry_run", SWITCH, "do and verify everything, but write nothing"),
         Option("debug_dir", _FOLDER, "save stripped host debug info for gdb"),
     )),
-    Section("what to keep", _WRITERS, (
+    Section("what to keep", WRITERS, (
         Option("arch", _GPUS, "keep only what these GPUs load", per_member=True),
         Option("drop_arch", _GPUS, "remove these targets, unless a GPU would stop running",
                per_member=True),
@@ -95,14 +95,14 @@ SECTIONS = (
         Option("ignore_checksums", SWITCH, "edit libraries whose checksum the wheel holds",
                per_member=True),
     )),
-    Section("size", _WRITERS, (
+    Section("size", WRITERS, (
         Option("min_driver", Kind(values.driver, "VERSION"), "550 or more allows zstd everywhere"),
         Option("effort", _choice(Effort), "how hard to compress; max is slow"),
         Option("cache_dir", _FOLDER, "keep encoded slices for later runs"),
         Option("max_size", _BYTES, f"meet this limit or fail: {_SIZE}"),
         Option("require", _GPUS, "GPUs that keep their code; --max-size may give up the others"),
     )),
-    Section("auditwheel", _WRITERS, (
+    Section("auditwheel", WRITERS, (
         Option("auditwheel", SWITCH, "run auditwheel repair first"),
         Option("auditwheel_args", Kind(values.arguments, "ARGS"),
                "its options, as one quoted string"),
@@ -127,7 +127,7 @@ SECTIONS = (
         Option("max_growth", Kind(values.growth, "AMOUNT"),
                "fail if it grew more since then: 5%%, or a size"),
     )),
-    Section("general", (*_WRITERS, "show", "diff", "check"), (
+    Section("general", (*WRITERS, "show", "diff", "check"), (
         Option("json", SWITCH, "write one JSON document to standard output"),
         Option("quiet", SWITCH, "print only warnings and errors", ("-q", "--quiet")),
         Option("verbose", SWITCH, "print every row and detail", ("-v", "--verbose")),

@@ -1,4 +1,4 @@
-"""`Source` and `Destination`. No stage knows more of where files come from, or where they go."""
+"""`Source` and `Destination`, through which a pass reads its input and packs its output."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ class Source(ABC):
     size: int
     files: Mapping[str, StoredFile]
     platform: str | None = None  # the platform tags that it claims, if it claims any
-    records: frozenset[str] = frozenset()  # the members that list the others, and follow each edit
-    size_limit = 0  # of the index that takes such inputs, if one does
-    header_size = 0  # of what it holds besides its members
+    records: frozenset[str] = frozenset()  # files such as RECORD, which each edit updates
+    size_limit = 0  # the upload limit in bytes; 0 if there is none
+    header_size = 0  # bytes of archive overhead
     is_installed = False  # its files are in use, and may belong to many packages
     is_one_library = False
     is_device_wheel = False  # a split made it, to hold the device code of a host wheel
-    repair_flags: Sequence[str] = ()  # that a command needs to repair it
+    repair_flags: Sequence[str] = ()  # further flags that `repair` needs for this input
 
     @property
     def is_folder(self) -> bool:
@@ -87,7 +87,7 @@ class Source(ABC):
 
     @abstractmethod
     def unversioned(self, name: str) -> str:
-        """The name under which a member meets its counterpart in another version."""
+        """A member's name without the version, for matching it across releases."""
 
     def path_of(self, name: str) -> Path | None:
         """Where a member lies on disk, if it needs no unpacking."""
@@ -106,7 +106,7 @@ class Source(ABC):
         return ()
 
     def unmet_requirements(self) -> Iterable[str]:
-        """The device wheels that it may come to require, and that do not lie beside it."""
+        """The device wheels that it can depend on, and that are missing from its folder."""
         return ()
 
     def index_refusals(self) -> Iterable[str]:
@@ -186,7 +186,7 @@ class Package(NamedTuple):
     installed_size: int
     stored_sizes: Mapping[str, int] = MappingProxyType({})  # by the names in the source
     changed: bool = True
-    may_grow: bool = False  # its metadata or its zip had to change
+    may_grow: bool = False  # as its metadata or its zip structure was rewritten
     warnings: tuple[str, ...] = ()
 
     def sha256(self) -> str | None:

@@ -26,7 +26,7 @@ from wheelslim.support.workspace import Workspace
 
 def open_source(path: Path, workspace: Workspace) -> Source:
     """Open a wheel, a library or a folder, whichever lies at `path`, only to read it."""
-    if _is_wheel(path):
+    if _opens_as_wheel(path):
         return WheelSource(path, workspace.open_inputs.enter_context(open_archive(path)))
     return FolderSource(path, follows_links=True) if path.is_dir() else FileSource(path)
 
@@ -40,7 +40,7 @@ def open_wheel(path: Path, options: Options, workspace: Workspace) -> WheelSourc
 def open_for_repair(path: Path, options: Options, workspace: Workspace) -> Destination:
     """Where `repair` puts whatever lies at `path`. The destination knows its source."""
     output = options.output
-    if _is_wheel(path):
+    if _opens_as_wheel(path):
         source = open_wheel(path, options, workspace)
         target = _output_path(path, source.location.name, output)
         # auditwheel may have changed the platform tag, and one wheel is to be left.
@@ -74,7 +74,8 @@ def refuse_overwrite(original: Path, output: Path, hint: str) -> None:
         raise InputError(f"the output {output} would overwrite the input", hint=hint)
 
 
-def _is_wheel(path: Path) -> bool:
+def _opens_as_wheel(path: Path) -> bool:
+    """False for a folder or a library. A tarball or an image is refused here, with advice."""
     if path.is_dir():
         return False
     with open_input(path) as (file, _):

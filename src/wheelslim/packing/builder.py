@@ -1,4 +1,4 @@
-"""Build the libraries that a plan asks for, none of them twice."""
+"""Build a plan's libraries, reusing the results of equal plans."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Builder:
     def encode(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:
         """Encode the slices that these members keep, but write no library.
 
-        In the members named by `lightly`, a slice is encoded anew only if its content changes.
+        The members in `lightly` get the effort "fast": only stripped slices are recompressed.
         """
         efforts = {
             library: _effort(plan, library, lightly)
@@ -72,7 +72,7 @@ def _effort(plan: Plan, library: LibraryPlan, lightly: Collection[str]) -> Effor
 
 
 def _key(plan: LibraryPlan, effort: Effort) -> Hashable:
-    """Equal for plans that give the same bytes."""
+    """A cache key: equal keys mean equal bytes."""
     soname = plan.detach and plan.detach.soname
     return plan.library, plan.left_alone, plan.options.strip, effort, soname, *plan.slices.values()
 

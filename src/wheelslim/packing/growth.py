@@ -1,4 +1,4 @@
-"""Make an output that is no larger than its input. This is the one place that sees to it."""
+"""Undo the edits that would make a package larger than its input."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _PACKAGE_GROWS = "editing it would make the zipped wheel larger"
 
 
 def make_output(order: Order, builder: Builder) -> Output:
-    """Build and pack. Where that grows, encode less, and failing that, leave libraries alone."""
+    """Build and pack. A library that grows is not recompressed, or failing that, not edited."""
 
     def attempt(plan: Plan, lightly: Collection[str] = ()) -> Output:
         return _pack(order._replace(plan=plan), builder, lightly)
 
     output, lightly = attempt(order.plan), set[str]()
     if grown := [library for library, growth in _growth(output).items() if growth > 0]:
-        # Re-encoded slices can zip worse, which need not cost the other savings.
+        # Recompressed slices can zip worse. Try again with only the stripping and the dropping.
         light = attempt(output.plan, {library.name for library in grown})
         shrunk = {library.name for library, growth in _growth(light).items() if growth <= 0}
         lightly = {library.name for library in grown} & shrunk
-        # One that is to lose GPUs is edited all the same, if the others make up for it.
+        # An edit that drops GPUs stays, unless the whole package grows.
         hopeless = [g for g in grown if g.name not in shrunk and not light.plan.narrows(g.options)]
         output = attempt(_without_edits(light.plan, hopeless, _LIBRARY_GROWS), lightly)
     while output.package.size > output.source.size and (blamed := _to_blame(output)):
@@ -39,10 +39,7 @@ def make_output(order: Order, builder: Builder) -> Output:
 
 
 def better_left_encoded(order: Order, builder: Builder) -> set[str]:
-    """The libraries whose slices `make_output` would not encode anew, since they would zip worse.
-
-    Only those that may are packed to find out.
-    """
+    """The libraries that recompression would enlarge. Only those that a sample flags are packed."""
     build = builder.encode(order.plan, order.members)
     doubtful = {name for built in build.libraries if _may_grow(built) for name in built.plan.names}
     growth = (
@@ -84,7 +81,7 @@ def _growth(output: Output) -> dict[LibraryPlan, int]:
 def _to_blame(output: Output) -> list[LibraryPlan]:
     """The libraries whose edits have to go, in a package that grew."""
     growth = _growth(output)
-    # Zeros in the place of dropped code can push repeats out of each other's reach in deflate.
+    # Zeros in the place of dropped code can put repeated data beyond deflate's 32 KiB window.
     if sum(growth.values()) > 0:
         return [library for library in growth if growth[library] > 0]
     return [] if output.package.may_grow else list(growth)

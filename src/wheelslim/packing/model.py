@@ -32,7 +32,7 @@ class BuiltLibrary:
     """One library's plan, carried out."""
 
     plan: LibraryPlan
-    encoded: Mapping[tuple[Slice, ...], Encoded]  # by batch; empty if it was left alone
+    encoded: Mapping[tuple[Slice, ...], Encoded]  # by the slices that are compressed together
     rewritten: Rewritten | None = None  # None if nothing changed
 
     @cached_property
@@ -45,7 +45,7 @@ class BuiltLibrary:
 class Build:
     """A plan, carried out for the libraries of one unit."""
 
-    plan: Plan  # the one that was ordered, but leaving alone what could not be built
+    plan: Plan  # as it was ordered, with the libraries that failed marked as left alone
     libraries: tuple[BuiltLibrary, ...]
 
     @cached_property
@@ -80,7 +80,7 @@ class Output:
     build: Build
     package: Package
     claims: Claims = field(default_factory=Claims)
-    savings: Mapping[str, int] = field(default_factory=dict)  # in its libraries, by step
+    savings: Mapping[str, int] = field(default_factory=dict)  # bytes that each step saved
     sha256: str | None = None  # of its file
     group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
 

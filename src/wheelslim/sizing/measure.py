@@ -121,7 +121,7 @@ def measure(
     """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
     batches, libraries = inventory.batches(), inventory.libraries
     source = inventory.source
-    spared = stand_ins(inventory) if slimming else {}
+    spared = predictors(inventory) if slimming else {}
     twins = possible_twins(located.container for lib in libraries for located in lib.containers)
     jobs = [
         _Job(
@@ -261,7 +261,7 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
             estimates.slices[key].zipped = share
 
 
-def stand_ins(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
+def predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
     """Each slice that need not be measured, with the sampled slices that predict its cost."""
     kinds = defaultdict(list)
     for library, located, slice_ in inventory.slices():

@@ -15,9 +15,11 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from wheelslim.errors import MachineError
@@ -85,14 +87,18 @@ class Processes:
         for process in self._all:
             process.kill()
         for process in self._all:
-            process.__exit__(None, None, None)
+            with suppress(OSError):  # a task may have been on its way to it
+                process.__exit__(None, None, None)
+            process.wait()
 
 
 class _Process(subprocess.Popen[bytes]):
     """One worker. It ends when its input does, so it never outlives this process by long."""
 
     def __init__(self, *modules: str) -> None:
-        import_path = json.dumps([os.fspath(entry) for entry in sys.path if entry])
+        # An empty entry is the current folder, which may have changed since wheelslim was found.
+        home, entries = str(Path(__file__).parents[2]), [os.fspath(e) for e in sys.path if e]
+        import_path = json.dumps(entries if home in entries else [home, *entries])
         super().__init__(
             [sys.executable, "-I", "-c", _START, import_path, *modules],
             stdin=subprocess.PIPE,
@@ -104,7 +110,7 @@ class _Process(subprocess.Popen[bytes]):
 
     def ask(self, request: bytes, patience: float | None) -> bytes:
         assert self.stdin and self.stdout
-        watchdog = threading.Timer(patience or 0, self.kill)
+        started, watchdog = time.monotonic(), threading.Timer(patience or 0, self.kill)
         if patience:
             watchdog.daemon = True
             watchdog.start()
@@ -117,7 +123,12 @@ class _Process(subprocess.Popen[bytes]):
             with suppress(OSError):
                 self.stdin.close()
             message = f"a worker process died (status {self.wait()})"
-            if self._is_ready and self.returncode not in _KILLED_FROM_OUTSIDE:
+            if patience and time.monotonic() - started >= patience:
+                raise MachineError(f"a worker process gave no answer in {patience} s") from None
+            if not self._is_ready:
+                hint = f"See what `{sys.executable} -c 'import wheelslim.pipeline'` says."
+                raise MachineError(f"{message} as it started", hint=hint) from None
+            if self.returncode not in _KILLED_FROM_OUTSIDE:
                 raise CrashError(message) from None
             raise MachineError(message, hint="If memory ran out, try -j 1.") from None
         finally:

@@ -21,7 +21,7 @@ Arguments = ParamSpec("Arguments")
 Progress = Callable[[str, int, int], None]
 
 MEMORY_PER_JOB = 350 * MIB
-SMALLEST_FOR_PROCESSES = 32 * MIB  # of libraries. With less, they cost more than they gain
+SMALLEST_FOR_PROCESSES = 32 * MIB  # bytes of libraries, from which processes pay off
 _MEMORY_PER_PROCESS = 150 * MIB  # with LIEF and numpy imported
 _SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
 _PATIENCE = 300  # seconds, after which an isolated task is taken to hang
@@ -80,7 +80,7 @@ class Pool:
                 self._changed.notify_all()
 
     def _take(self) -> tuple[_Batch[Any, Any], _Share] | None:
-        """The first batch's heaviest share if it fits the budget, or else its lightest."""
+        """Wait until the first batch's heaviest or lightest share fits the budget, and take it."""
         with self._changed:
             while batch := next((batch for batch in self._batches if batch.waiting), None):
                 for end, pop in ((0, batch.waiting.popleft), (-1, batch.waiting.pop)):
@@ -106,7 +106,7 @@ class Workers:
         self.uses_processes = False
 
     def expect(self, size: int) -> None:
-        """Get ready for one more library. Any thread may call this."""
+        """Count a library's size, and start processes once the total is large. Thread-safe."""
         if not self.uses_processes:
             self._library_sizes.append(size)
             if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
@@ -115,15 +115,15 @@ class Workers:
 
     def progress(self, stage: str, done: int, total: int) -> None:
         """Report progress. This is also where an input learns that the command has ended."""
-        if self.pool.is_closed:
-            raise MachineError("the run was stopped")
         if self._progress:
             self._progress(stage, done, total)
+        if self.pool.is_closed:
+            raise MachineError("the run was stopped")
 
     def call(
         self, task: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Run one plain task, as a step of a task of `map`."""
+        """Run one plain task. Call this from inside a task of `map`, which holds the slot."""
         bound = partial(task, *args, **kwargs)
         return self.pool.processes.call(bound) if self.uses_processes else bound()
 
@@ -140,7 +140,10 @@ class Workers:
         memory: Callable[[Item], int],
         plain: bool = False,
     ) -> list[Result]:
-        """Run `task` on each item, heaviest first. Results keep the items' order."""
+        """Run `task` on each item, heaviest first. Results keep the items' order.
+
+        A task must not call `map` itself, since it would wait for its own slot.
+        """
         if not items:
             return []
         each: Callable[[list[Item]], list[Result]] = partial(_each, task)
@@ -195,7 +198,7 @@ class _Batch(Generic[Item, Result]):
         self.rank, self._run, self._items = rank, run, items
         self.waiting, self.unfinished = shares, len(shares)
         self.results: dict[int, Result] = {}
-        self.errors: dict[int, BaseException] = {}
+        self.errors: dict[tuple[int, int], BaseException] = {}  # by the order of starting
         self.ended = threading.Event()
 
     def run(self, share: _Share) -> None:
@@ -203,4 +206,4 @@ class _Batch(Generic[Item, Result]):
             results = self._run([self._items[index] for index in share.indices])
             self.results.update(zip(share.indices, results, strict=True))
         except BaseException as error:
-            self.errors[share.indices[0]] = error
+            self.errors[-share.memory, share.indices[0]] = error

@@ -29,18 +29,21 @@ _INFLATE_ERROR = cast(type[Exception], zlib_ng.error)  # its stubs take it for a
 _ZIP_FAULTS = (zipfile.BadZipFile, NotImplementedError, EOFError, _INFLATE_ERROR)
 _READ_FAULTS = (*_ZIP_FAULTS, csv.Error, ValueError, MalformedError)
 
+_FROM_INSTALLED = (FileKind.LIBRARY, FileKind.RECORD, FileKind.REMOVAL, FileKind.DEBUG_FILE)
+_FROM_WHEELS = (FileKind.WHEEL, FileKind.DEVICE_WHEEL, FileKind.VARIANT_INDEX, FileKind.DEBUG_FILE)
+
 
 class Verified(NamedTuple):
     """Files that may be published, and what was proved of each submission."""
 
     files: Sequence[StagedFile]
     proofs: Sequence[Verification]
-    # The file that each installed name is to lead to. Any other output is under no lock, and
-    # another run may replace it at once.
+    # The inode that each path is to have after --in-place. Other outputs are not locked, and
+    # another run may replace them at once, so they need only exist.
     installed: Mapping[Path, os.stat_result]
 
     def check_published(self) -> None:
-        """Raise `VerificationError` unless the names have come to be as they were verified."""
+        """Raise `VerificationError` unless each path now exists, or is gone, as it was staged."""
         with _failing_clearly():
             for file in self.files:
                 for path in (file.path, *file.links):
@@ -54,7 +57,7 @@ class Verified(NamedTuple):
 class Verifier:
     """Holds outputs against their inputs and the user's options.
 
-    Only with `is_split` may wheels get new names, and are libraries handed to the system's linker.
+    Only a split may rename wheels, and only for a split is the system's linker run.
     """
 
     def __init__(self, options: Options, is_split: bool = False) -> None:
@@ -75,6 +78,7 @@ class Verifier:
                 proof = Verification(0, 0, 0, 0, 0)
                 with in_wheel(source.path):
                     self._check_input_survives(submission)
+                    _check_kinds(submission)
                     if source.wheel is None:
                         self._installed = self._installed or InstalledVerifier(source, options)
                         proof, found = self._installed.verify(submission, workspace.workers)
@@ -87,9 +91,10 @@ class Verifier:
                                 source, source.wheel, options, self._is_split, workspace
                             )
                         data = _open(file.temporary, opened)
-                        proof = by_input[source.location].verify(
-                            file.path.name, data, claims, index
-                        )
+                        # In place, a symbolic link keeps its name, and its target is replaced.
+                        is_target = source.path.is_symlink() and file.path == source.path.resolve()
+                        name = (source.path if is_target else file.path).name
+                        proof = by_input[source.location].verify(name, data, claims, index)
                 proofs.append(proof)
             for verifier in by_input.values():
                 verifier.check_labels()
@@ -107,7 +112,7 @@ class Verifier:
         return Verified(files, proofs, installed)
 
     def _check_input_survives(self, submission: Submission) -> None:
-        """Only --in-place may replace or remove anything, and of wheels only the input."""
+        """Only --in-place may replace or remove a file. The only wheel it removes is the input."""
         output, given = self._options.output, submission.input.path
         for file in submission.files:
             is_removal = not file.temporary
@@ -116,6 +121,14 @@ class Verifier:
             is_harmed = is_removal or (file.path.exists() and file.path.samefile(given))
             if is_harmed and not (output.in_place or output.dry_run):
                 raise VerificationError(f"{file.path} would be removed or overwritten")
+
+
+def _check_kinds(submission: Submission) -> None:
+    """Refuse a kind of file that no proof for this kind of input would look at."""
+    proved = _FROM_INSTALLED if submission.input.wheel is None else _FROM_WHEELS
+    for file in submission.files:
+        if file.kind not in proved:
+            raise VerificationError(f"nothing proves {file.path}")
 
 
 def _open(path: Path, opened: ExitStack) -> Span:
