@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.wheels import fixture, make_wheel
 
@@ -13,15 +14,18 @@ pytestmark = pytest.mark.usefixtures("shared_lief")
 WORK, TRAP, NOTHING = " st.global.u32 [a], v;", " trap;", " ret;"
 
 
-def wheel_of(folder="dist", **targets):
-    """One fatbin. Each target has the bodies of its kernels, by name."""
+def fatbin_of(**targets):
+    """Each target has the bodies of its kernels, by name."""
 
     def ptx(bodies):
         text = "".join(f".entry {name}()\n{{\n{body}\n}}\n" for name, body in bodies.items())
         return text.encode() + b"\0"
 
-    slices = (make_slice(target, ptx(bodies)) for target, bodies in targets.items())
-    return make_wheel(Path(folder), {"demo/k.fatbin": make_fatbin(slices)})
+    return make_fatbin(make_slice(target, ptx(bodies)) for target, bodies in targets.items())
+
+
+def wheel_of(folder="dist", **targets):
+    return make_wheel(Path(folder), {"demo/k.fatbin": fatbin_of(**targets)})
 
 
 def library_wheel(name, old=b"", new=b"", **others):
@@ -48,6 +52,16 @@ def test_a_kernel_may_be_empty_everywhere_but_not_trap_everywhere(body, runs):
     assert wheelslim.check(wheel_of(compute_80={"k": body}), require="A100").ok == runs
 
 
+@pytest.mark.parametrize(("working", "status"), [(3, "partial"), (30, "jit")])
+def test_a_few_fatbins_of_stubs_among_many_are_a_specialty(working, status):
+    def fatbin(on_hopper):
+        return fatbin_of(compute_80={"gemm": WORK}, compute_90={"gemm": on_hopper})
+
+    library = make_library([fatbin(TRAP), *[fatbin(WORK)] * working])
+    report = wheelslim.check(make_wheel(Path("dist"), {"demo/a.so": library}), require="H100")
+    assert report.packages[0].gpus[0].status == status
+
+
 def test_stubs_beside_working_kernels_are_named():
     wheel = make_wheel(Path("dist"), {"demo/k.fatbin": fixture("guarded.fatbin")})
     report = wheelslim.check(wheel, require="8.6")
@@ -71,6 +85,14 @@ def test_relocatable_code_needs_a_device_link():
     (finding,) = wheelslim.check(wheel, require="H100", allow_partial=True).findings
     assert "never had a device link" in finding.message
     assert wheelslim.check(library_wheel("rdc.so"), require="H100").ok
+
+
+def test_a_repair_that_removes_the_device_link_says_so():
+    link = b"__cudaRegisterLinkedBinary"
+    defining = fixture("libcudart_stub.so").replace(b"__cudaPopCallConfiguration", link)
+    wheel = library_wheel("plain.so", b"__cudaRegisterFatBinaryEnd", link, **{"link.so": defining})
+    rows = {row.gpu: row for row in wheelslim.repair(wheel, remove="link.so").gpus}
+    assert (rows["9.0"].before.verdict, rows["9.0"].after.verdict) == ("native", "cannot-run")
 
 
 def test_the_driver_includes_imported_functions():

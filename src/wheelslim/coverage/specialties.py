@@ -62,6 +62,9 @@ def is_specialty(lacked: Group, gpu: Gpu, package: Sequence[Group]) -> bool:
     beside = [group for group in served if group.code is lacked.code]
     if any(g.runners & lacked.runners for g in beside) and _has_counterpart(lacked, gpu, beside):
         return True
+    is_stubbed = lacked.code.as_loaded.services(gpu)[lacked.containers[0]].runs
+    if is_stubbed and _count([lacked]) < _LEAST_SHARE * _count(beside):
+        return True
     if min(target.number for target in lacked.targets) <= gpu.number:
         # Built for older GPUs. Unless the package is made of variants, this one was left out.
         return _is_minor_part(lacked, gpu, beside) and _has_counterpart(lacked, gpu, served)
