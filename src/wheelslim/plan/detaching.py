@@ -27,7 +27,7 @@ def why_it_stays(library: LibraryPlan) -> str:
     return ""
 
 
-def lasting_name(library: LibraryPlan) -> list[str]:
+def lasting_names(library: LibraryPlan) -> list[str]:
     """A library's members, without the Python version, so that a release's wheels agree on it."""
     return sorted(_PYTHON_TAG.sub("", name) for name in library.names)
 
@@ -38,7 +38,8 @@ def name_detachment(library: LibraryPlan, folder: str) -> Detach:
     They hold a hash of the code, so that the device library of another build does not load.
     """
     movable = [located for located in library.library.containers if located.movable]
-    names = lasting_name(library)
+    names = lasting_names(library)
+    # Released device libraries are named by this very spelling.
     digest = hashlib.sha256(repr([folder, names]).encode())
     for located in movable:
         for chunk in located.container.span.chunks():

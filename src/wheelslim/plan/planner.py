@@ -80,7 +80,7 @@ def why_left_alone(
             Cause.CHECKSUMMED, f"{reference}; --ignore-checksums edits it all the same"
         )
     if inventory.source.is_installed and library.is_editable:
-        detail = _why_spared(library, options) or _why_inseparable(inventory, name, slimming)
+        detail = _why_spared(library, options) or _why_links_conflict(inventory, name, slimming)
         return LeftAlone(Cause.EXCLUDED, detail) if detail else None
     return library.left_alone
 
@@ -98,7 +98,7 @@ def _why_spared(library: Library, options: LibraryOptions) -> str:
     return ""
 
 
-def _why_inseparable(inventory: Inventory, name: str, slimming: Slimming) -> str:
+def _why_links_conflict(inventory: Inventory, name: str, slimming: Slimming) -> str:
     """Editing only some names of a file would part them, and take more room than before."""
 
     def treatment(member: str) -> object:

@@ -170,12 +170,12 @@ class WheelVerifier:
         if reason := loader.why_no_loader(platform):
             return {reason}
         wheel_file = self._input.read(f"{output.naming.old_dist_info}/WHEEL")
-        place = partial(installed_path, wheel_file=wheel_file)
+        path_of = partial(installed_path, wheel_file=wheel_file)
         if not self._loader:
-            originals = {place(name): self._original(name) for name in self._shared_libraries}
+            originals = {path_of(name): self._original(name) for name in self._shared_libraries}
             self._loader = loader.LoaderJudge(platform, originals, self._workspace)
-        removed = [place(name) for name in self._shared_libraries if name not in output.names]
-        new = {place(name): edited[name] for name in self._shared_libraries if name in edited}
+        removed = [path_of(name) for name in self._shared_libraries if name not in output.names]
+        new = {path_of(name): edited[name] for name in self._shared_libraries if name in edited}
         return self._loader.check(new, removed, installs.device_files, installs.hosts)
 
     @cached_property
@@ -288,12 +288,12 @@ class WheelVerifier:
             added = metadata_additions(
                 self._input.read(metadata), wheel.read(metadata), name, split
             )
-        place = partial(installed_path, wheel_file=wheel.read(wheel_file))
+        path_of = partial(installed_path, wheel_file=wheel.read(wheel_file))
         hosts, layouts = {}, {}
         for library in libraries:
             if library.new and (new := read_image(library.new)).imports:
                 layouts[library.name] = layout = self._libraries.original(library.old).layout
-                hosts[library.name] = Host(library.name, place(library.name), layout.image, new)
+                hosts[library.name] = Host(library.name, path_of(library.name), layout.image, new)
 
         def prove(installed: Mapping[str, Span], claims: Claims) -> list[LibraryProof]:
             linked = []
@@ -312,7 +312,7 @@ class WheelVerifier:
         paths = {host.path for host in hosts.values()}
         if split.naming == "addons":
             joiners = {
-                place(n): self._scratch.write(wheel.chunks(n)) for n in output.device_members
+                path_of(n): self._scratch.write(wheel.chunks(n)) for n in output.device_members
             }
             installs = AddonInstalls(name, added, joiners, index, split)
             proofs = prove(installs.whole, output.claims)

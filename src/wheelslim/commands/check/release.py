@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from packaging.utils import canonicalize_name
@@ -19,6 +20,8 @@ from wheelslim.support.workspace import Workspace
 
 # Installers and PyPI read these from any one wheel, and take them for the whole release's.
 _SHARED_FIELDS = ("requires_dist", "provides_extra", "requires_python")
+# The end of the name of a device library or a pack: the hash of its code, and the suffix.
+_BUILD_MARK = re.compile(r"[0-9a-f]+\.so\.\d+$")
 
 
 def is_whole_release(host: ListedWheel, given: Sequence[ListedWheel]) -> bool:
@@ -65,7 +68,7 @@ def _foreign_wheels(
         held = {wheel.path.name: _file_names(wheel) for wheel in wheels}
         if not missing and (absent := wanted.difference(*held.values())):
             # A stale wheel has a file of the same stem. Failing that, any may be the one.
-            stem = min(absent)[: -len("0123456789abcdef.so.1")]
+            stem = _BUILD_MARK.sub("", min(absent))
             stale = [name for name in held if any(f.startswith(stem) for f in held[name] - wanted)]
             message = f"it needs {min(absent)}, so {listed(stale or [*held])} is from another build"
             yield Finding("release", None, message)

@@ -194,10 +194,10 @@ def _share(host: HostPlan, output: Output, selection: Build, folder: str) -> _Sh
                 containers.append(Exported(symbol, located.region.name, alignment, new.pieces))
                 kept[located] = wanted.plan.after.kept[located]
                 codecs |= new.codecs
-        places = (InstalledPath.of(name, host.source.archive) for name in built.plan.names)
+        copies = (InstalledPath.of(name, host.source.archive) for name in built.plan.names)
         paths = tuple(
             dict.fromkeys(
-                InstalledPath(place.scheme, f"{folder}/", detach.soname) for place in places
+                InstalledPath(copy.scheme, f"{folder}/", detach.soname) for copy in copies
             )
         )
         libraries.append(DeviceLibrary(wanted.plan.name, library.host, paths, tuple(containers)))

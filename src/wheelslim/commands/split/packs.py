@@ -18,7 +18,7 @@ from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.device_wheel import Files, InstalledPath
 from wheelslim.packing.model import Build, BuiltLibrary
 from wheelslim.packing.rewrite import assemble
-from wheelslim.plan.detaching import lasting_name
+from wheelslim.plan.detaching import lasting_names
 from wheelslim.plan.places import Places
 from wheelslim.reports.split import KeptInHost
 from wheelslim.support.spans import Piece, Span, joined
@@ -96,7 +96,7 @@ class HostCode:
             plan = built.plan
             assert plan.detach and plan.library.host
             placed = [(c.separated, _in_parts(c, parts)) for c in containers]
-            library = f"{folder}:{lasting_name(plan)}"
+            library = ":".join([folder, *lasting_names(plan)])
             files = write_joiner(
                 plan.library.host, plan.detach.soname, library, placed, projects.advice
             )

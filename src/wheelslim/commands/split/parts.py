@@ -36,7 +36,7 @@ def write_parts(
 
     A host needs only its first part, which needs the others. So one host suits every cut.
     """
-    places, files = [], []
+    destinations, files = [], []
     for library in libraries:
         soname = library.paths[0].name
         used = sorted({1, *(part_of.get(c.symbol, 1) for c in library.containers)})
@@ -44,11 +44,11 @@ def write_parts(
             held = [c for c in library.containers if part_of.get(c.symbol, 1) == part]
             needed = [part_soname(soname, other) for other in used[1:] if part == 1]
             name = part_soname(soname, part)
-            places.append((part, [path._replace(name=name) for path in library.paths]))
+            destinations.append((part, [path._replace(name=name) for path in library.paths]))
             files.append(joined(device_library(library.host, name, held, needed)))
     contents = workspace.workers.map("rewrite", Content.of, files, lambda file: len(file) // 1024)
     parts: list[dict[InstalledPath, Content]] = [{} for _ in range(count)]
-    for (part, paths), content in zip(places, contents, strict=True):
+    for (part, paths), content in zip(destinations, contents, strict=True):
         parts[part - 1] |= dict.fromkeys(paths, content)
     return list(parts)
 

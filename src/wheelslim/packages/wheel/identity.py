@@ -51,7 +51,6 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
             folders[top] = f"{stem}.data"
 
     metadata = archive.read(archive.metadata_name)
-    old_name, old_version = (metadata_field(archive, key) for key in ("Name", "Version"))
     for key, value in (("Name", name), ("Version", version)):
         metadata = field_pattern(key).sub(rb"\g<1>%b\g<3>" % value.encode(), metadata, count=1)
     contents = {archive.metadata_name: metadata}
@@ -62,7 +61,7 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
             sbom = json.loads(archive.read(sbom_name))
         except ValueError as error:
             raise InputError(f"it is not JSON: {error}", member=sbom_name) from error
-        rename = _SbomRename(old_name, old_version, name, version, file_name)
+        rename = _SbomRename(metadata_field(archive, "Name"), name, version, file_name)
         contents[sbom_name] = json.dumps(rename.apply(sbom)).encode()
     return Identity(file_name, folders, contents)
 
@@ -70,7 +69,6 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
 @dataclass(frozen=True)
 class _SbomRename:
     old_name: str
-    old_version: str
     name: str
     version: str
     file_name: str

@@ -35,6 +35,13 @@ def platform_is_arm(platform: str | None) -> bool | None:
     return bool(re.search("aarch64|arm", platform)) if platform and platform != "any" else None
 
 
+def linux_machine(platform: str) -> str:
+    """The machine of these platform tags, or nothing unless they are for Linux on just one."""
+    matches = map(_LINUX.fullmatch, platform.split("."))
+    machine, *others = {match[1] if match else "" for match in matches}
+    return "" if others else machine
+
+
 class Tags(NamedTuple):
     """What follows the version in a wheel's file name."""
 
@@ -59,9 +66,7 @@ class Tags(NamedTuple):
     @property
     def linux_machine(self) -> str:
         """Its machine, such as x86_64, or nothing unless it is for Linux on just one."""
-        matches = map(_LINUX.fullmatch, self.platform.split("."))
-        machine, *others = {match[1] if match else "" for match in matches}
-        return "" if others else machine
+        return linux_machine(self.platform)
 
 
 def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:

@@ -18,7 +18,7 @@ from wheelslim.packages.wheel.addons import EVERY_GPU_EXTRA
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.extras import EVERY_GPU
 from wheelslim.packages.wheel.metadata import read_metadata
-from wheelslim.packages.wheel.names import Tags
+from wheelslim.packages.wheel.names import linux_machine
 
 # A pure wheel is installed on these too, where the markers of --naming extras hold.
 _LINUX_MACHINES = ("x86_64", "aarch64")
@@ -134,7 +134,7 @@ def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Install:
 
 
 def _environments(tag: Tag, extra: str | None) -> Iterator[dict[str, str]]:
-    machine = Tags("", "", "", tag.platform).linux_machine
+    machine = linux_machine(tag.platform)
     for name in _LINUX_MACHINES if tag.platform == "any" else [machine]:
         system = "linux" if name else tag.platform
         yield {"sys_platform": system, "platform_machine": name, "extra": extra or ""}
