@@ -14,6 +14,7 @@ from wheelslim.gpus.archlist import ArchSpec, without_unserved
 from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.options.model import LibraryOptions, Slimming, SplitOptions
+from wheelslim.plan.refusals import cannot_run
 
 
 class Group(NamedTuple):
@@ -127,5 +128,4 @@ def _refuse_unserved(
 ) -> None:
     for spec in (spec for arch in lists.values() for spec in arch if not spec.optional):
         if not any(coverage.serves(gpu) for coverage in coverages for gpu in spec.gpus):
-            held = coverages[0].spell_code()
-            raise RequirementError(f"{spec.gpu} cannot run this wheel, which holds {held}")
+            raise cannot_run(spec.gpu, coverages[0])

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.formats import scan
@@ -91,10 +92,15 @@ def _require_served(plan: Plan, specs: Iterable[ArchSpec]) -> None:
     for spec in specs:
         statuses = (coverage.standing(gpu).status for gpu in spec.gpus)
         if spec.real and not spec.optional and all(status == "cannot-run" for status in statuses):
-            held = coverage.spell_code()
-            hint = ". ".join(unread_parts(plan.inventory))
-            message = f"{spec.gpu} cannot run this {noun}, which holds {held}"
-            raise RequirementError(message + " in what was read" * bool(hint), hint=hint or None)
+            raise cannot_run(spec.gpu, coverage, noun, ". ".join(unread_parts(plan.inventory)))
+
+
+def cannot_run(
+    gpu: Gpu, coverage: Coverage, noun: str = "wheel", unread: str = ""
+) -> RequirementError:
+    """The error for a GPU that was asked for, and has no code. `unread` says what may hold some."""
+    message = f"{gpu} cannot run this {noun}, which holds {coverage.spell_code()}"
+    return RequirementError(message + " in what was read" * bool(unread), hint=unread or None)
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:

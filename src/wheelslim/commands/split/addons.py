@@ -11,9 +11,15 @@ from packaging.utils import canonicalize_name
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
 from wheelslim.commands.split.packs import HostCode, Written
-from wheelslim.commands.split.release import DeviceOutput, HostOutput, ReleaseSplit, Selection
+from wheelslim.commands.split.release import (
+    DeviceOutput,
+    HostOutput,
+    ReleaseSplit,
+    Selection,
+    in_order_of_upload,
+)
 from wheelslim.commands.split.release_checks import refuse_clashes
-from wheelslim.errors import InputError, RequirementError, SizeError, in_wheel
+from wheelslim.errors import InputError, SizeError, in_wheel
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
@@ -27,6 +33,7 @@ from wheelslim.packing.model import Order, Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.places import Places, choose_places, extra_of
 from wheelslim.plan.planner import plan_or_refuse
+from wheelslim.plan.refusals import cannot_run
 from wheelslim.support.sizes import exact, human
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import Claims
@@ -96,8 +103,7 @@ class AddonsSplit(ReleaseSplit):
                 if not spec.optional and {g[:2] for g in spec.gpus}.isdisjoint(
                     g[:2] for g in served
                 ):
-                    held = coverages[0].spell_code()
-                    raise RequirementError(f"{spec.gpu} cannot run this wheel, which holds {held}")
+                    raise cannot_run(spec.gpu, coverages[0])
             return [gpu for spec in arch for gpu in spec.gpus]
 
         gpus = {extra_of(gpu): [gpu] for gpu in served if gpu.is_listed and not gpu.is_future}
@@ -130,9 +136,9 @@ class AddonsSplit(ReleaseSplit):
             for place in projects.places
             for part, wheel in enumerate(addons.wheels[host.planned.tags, place], 1)
         }
-        return self.in_order_of_upload(
-            (DeviceOutput.of(*device) for device in devices.values()), outputs, workspace
-        )
+        ordered = in_order_of_upload((DeviceOutput.of(*d) for d in devices.values()), outputs)
+        self.claim_folder(ordered, workspace)
+        return ordered
 
     def _encode(self, planned: HostPlan, places: Places, builder: Builder) -> _Host:
         """A first build of the host shows which libraries really give up their code."""

@@ -10,7 +10,13 @@ from packaging.utils import canonicalize_name
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
 from wheelslim.commands.split.parts import DeviceLibrary, UncutWheel, cut_to_fit, write_parts
-from wheelslim.commands.split.release import DeviceOutput, HostOutput, ReleaseSplit, Selection
+from wheelslim.commands.split.release import (
+    DeviceOutput,
+    HostOutput,
+    ReleaseSplit,
+    Selection,
+    in_order_of_upload,
+)
 from wheelslim.commands.split.release_checks import refuse_clashes
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import InputError, in_wheel
@@ -110,7 +116,9 @@ class ExtrasSplit(ReleaseSplit):
                     warnings=tuple(_ungrouped_warnings(planned)),
                 )
             )
-        return self.in_order_of_upload(devices, hosts, workspace)
+        outputs = in_order_of_upload(devices, hosts)
+        self.claim_folder(outputs, workspace)
+        return outputs
 
     def _build_host(self, planned: _Host, project: DeviceProject, builder: Builder) -> _BuiltHost:
         host, archive = planned.host, planned.host.source.archive

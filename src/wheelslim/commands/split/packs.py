@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from wheelslim.commands.split.cutting import spread
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
@@ -87,7 +88,9 @@ class HostCode:
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
         """The files, with each place cut into so many parts."""
         parts = {
-            place: self._cut(place, count) for place, count in part_counts.items() if count > 1
+            place: spread(self.zipped_sizes(place), count)
+            for place, count in part_counts.items()
+            if count > 1
         }
         members: dict[str, bytes] = {}
         packs: list[tuple[str, InstalledPath, list[Piece]]] = []
@@ -112,14 +115,6 @@ class HostCode:
         for (place, path, _), content in zip(packs, contents, strict=True):
             by_place[place][path] = content
         return Written(members, dict(by_place))
-
-    def _cut(self, place: str, count: int) -> dict[bytes, int]:
-        """Each slice's part. The largest goes first, to the part that holds least."""
-        loads, parts = dict.fromkeys(range(1, count + 1), 0), {}
-        for digest, size in self.zipped_sizes(place).items():
-            parts[digest] = min(loads, key=loads.__getitem__)
-            loads[parts[digest]] += size
-        return parts
 
     def coverage(self, places: Collection[str]) -> Coverage:
         """How the host serves each GPU with the add-ons of these places."""

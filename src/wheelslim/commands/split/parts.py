@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from wheelslim.commands.split.cutting import spread
 from wheelslim.errors import SizeError
 from wheelslim.formats.elf.device_library import Exported, device_library
 from wheelslim.formats.host import Host
@@ -64,13 +65,10 @@ class UncutWheel:
     whole: Files
 
     def cut(self, parts: int) -> list[Package]:
-        """Its wheels, with each container, the largest first, in the part that holds least."""
+        """Its wheels, with the containers spread over so many parts."""
         if parts == 1:
             return self._pack([self.whole])
-        loads, part_of = dict.fromkeys(range(1, parts + 1), 0), {}
-        for symbol, size in self.zipped_sizes.items():
-            part_of[symbol] = min(loads, key=loads.__getitem__)
-            loads[part_of[symbol]] += size
+        part_of = spread(self.zipped_sizes, parts)
         return self._pack(write_parts(self.libraries, part_of, parts, self.writer.workspace))
 
     def _pack(self, parts: Sequence[Files]) -> list[Package]:

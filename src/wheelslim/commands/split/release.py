@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from wheelslim.commands.repair_report import repair_report
 from wheelslim.commands.split import release_checks
+from wheelslim.commands.split.folder import hold_folder
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpus.targets import listed_ids
 from wheelslim.options.model import LEVELS, Options
@@ -23,7 +24,6 @@ from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.model import Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.regressions import lost_gpus
-from wheelslim.publish import make_folder
 from wheelslim.reports.split import (
     DeviceWheel,
     Install,
@@ -33,7 +33,6 @@ from wheelslim.reports.split import (
     Storage,
     Variant,
 )
-from wheelslim.support.locks import locked
 from wheelslim.support.sizes import PYPI_LIMIT, PYPI_PROJECT_LIMIT, human
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
@@ -73,6 +72,14 @@ class DeviceOutput(Output):
         return cls(host.build, package, row=row, is_required_by_host=part == 1)
 
 
+def in_order_of_upload(
+    devices: Iterable[DeviceOutput], hosts: Sequence[HostOutput]
+) -> list[Output]:
+    """A wheel goes up after those that it requires, so that no install meets a gap."""
+    distinct = {device.package.path: device for device in devices}.values()
+    return [*sorted(distinct, key=lambda device: device.is_required_by_host), *hosts]
+
+
 class ReleaseSplit:
     """The base of both namings' jobs."""
 
@@ -90,18 +97,11 @@ class ReleaseSplit:
         level = LEVELS[self.options.slimming.effort].deflate
         return DeviceWheelWriter(host.archive, tags, self._folder, level, self.deflater, workspace)
 
-    def in_order_of_upload(
-        self, devices: Iterable[DeviceOutput], hosts: Sequence[HostOutput], workspace: Workspace
-    ) -> list[Output]:
-        """A wheel goes up after those that it requires, so that no install meets a gap."""
-        distinct = {device.package.path: device for device in devices}.values()
-        outputs = [*sorted(distinct, key=lambda device: device.is_required_by_host), *hosts]
+    def claim_folder(self, outputs: Sequence[Output], workspace: Workspace) -> None:
+        """Hold the folder, and refuse outputs, in order of upload, that harm a release in it."""
         if not self.options.output.dry_run:
-            # The folder is held from here, so that what is found in it still holds on publishing.
-            make_folder(self._folder)
-            workspace.locks.enter_context(locked(self._folder, workspace.workers.progress))
+            hold_folder(self._folder, workspace)
             release_checks.refuse_harm_to_earlier_run(self._folder, [o.package for o in outputs])
-        return outputs
 
     def report(self, published: Sequence[Published]) -> SplitReport:
         """What was written, what each command installs, and what to upload first."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
+from wheelslim.commands.split.folder import hold_folder
 from wheelslim.errors import InputError
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.gpus.targets import INTEGRATED, listed_ids
@@ -29,10 +30,8 @@ from wheelslim.plan.groups import Group, make_groups
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
-from wheelslim.publish import make_folder
 from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.sizing.fit import fit
-from wheelslim.support.locks import locked
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import Claims, FileKind
 
@@ -110,8 +109,7 @@ class WholeWheelSplit:
     def _new_index(self, wheels: Sequence[Output], workspace: Workspace) -> NewFile:
         """Other runs add to the index too, so none may read it until this one has published."""
         if not self._options.output.dry_run:
-            make_folder(self._folder)
-            workspace.locks.enter_context(locked(self._folder, workspace.workers.progress))
+            hold_folder(self._folder, workspace)
         content = variants.merged_index(self._index, self._capabilities(wheels))
         return NewFile(self._index, FileKind.VARIANT_INDEX, [content])
 
