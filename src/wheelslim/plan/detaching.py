@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from wheelslim.formats.host import Detach
@@ -15,11 +16,11 @@ _SCHEME = re.compile(r"^[^/]+\.data/[^/]+/")
 _OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)([^/]+)/")
 
 
-def why_it_stays(library: LibraryPlan) -> str:
+def why_it_stays(library: LibraryPlan, removed: Collection[str] = ()) -> str:
     """Why none of a library's containers can leave it, as far as the plan can tell."""
     if library.left_alone:
         return str(library.left_alone)
-    for name in library.names:
+    for name in (name for name in library.names if name not in removed):
         if match := _OUTSIDE_PACKAGES.match(name):
             return f"it is installed under {match[1]}, away from the packages"
     if not any(located.movable for located in library.library.containers):
@@ -32,10 +33,11 @@ def lasting_names(library: LibraryPlan) -> list[str]:
     return sorted(_PYTHON_TAG.sub("", name) for name in library.names)
 
 
-def name_detachment(library: LibraryPlan, folder: str) -> Detach:
+def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) -> Detach:
     """Names for the device library in the top-level `folder`, and for each container that leaves.
 
     They hold a hash of the code, so that the device library of another build does not load.
+    The search path leads to `folder` from each of `copies`.
     """
     movable = [located for located in library.library.containers if located.movable]
     names = lasting_names(library)
@@ -52,7 +54,7 @@ def name_detachment(library: LibraryPlan, folder: str) -> Detach:
         at.offset: f"__device_{mark}_{number}{OBJECT_SUFFIX * (at.role == 'object')}"
         for number, at in enumerate(movable)
     }
-    depths = (_SCHEME.sub("", name).count("/") for name in library.names)
+    depths = (_SCHEME.sub("", name).count("/") for name in copies)
     return Detach(soname, symbols, tuple(dict.fromkeys("../" * depth + folder for depth in depths)))
 
 

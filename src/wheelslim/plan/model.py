@@ -128,6 +128,15 @@ class Plan:
         stuck = {name for name, why in self.obstacles.items() if why.cause is Cause.IRREPLACEABLE}
         return find_removals(self.inventory, self.slimming, stuck)
 
+    @property
+    def remaining(self) -> Plan:
+        """The plan for what --remove leaves of the input."""
+        return self.without(self.removals.named)
+
+    def copies(self, library: LibraryPlan) -> list[str]:
+        """The members of the output that hold a library."""
+        return [name for name in library.names if name not in self.removals.names]
+
     def without(self, leaving: frozenset[str]) -> Plan:
         """The plan for an input that never had these members."""
         if not leaving:

@@ -27,7 +27,7 @@ _HINT = "Narrow the glob, or keep this member with --exclude."
 def refuse_if_harmful(plan: Plan) -> None:
     """Raise an error that says why, unless the plan may be built."""
     _refuse_harmful_removals(plan)
-    plan = plan.without(plan.removals.named)
+    plan = plan.remaining
     _refuse_malformed(plan)
     _refuse_unmet_arch(plan)
     _refuse_unmet_require(plan)

@@ -20,7 +20,7 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     """The warnings about a plan, whose built slices give the coverage `result`."""
     yield from _about_globs(plan)
     yield from _about_checksum_lists(plan)
-    whole, plan = plan, plan.without(plan.removals.named)
+    whole, plan = plan, plan.remaining
     if plan.inventory.has_device_code:
         yield from _about_arch(plan)
     yield from _about_drop_arch(plan)

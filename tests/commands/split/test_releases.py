@@ -207,3 +207,28 @@ def test_diff_reads_device_wheels_with_their_host(split, capsys):
 def test_the_report_of_extras_warns_of_lock_files():
     note = wheelslim.split([release_wheel()], naming="extras").note
     assert "lock file" in note and "--naming addons" in note
+
+
+@pytest.mark.parametrize(
+    "copy", ["demo/tests/a.so", "a.so", "demo-1.0.data/scripts/a.so", "demo-1.0.data/platlib/a.so"]
+)
+def test_a_removed_copy_has_no_say_in_where_the_code_goes(split, copy):
+    files = dict.fromkeys(sorted(["demo/b.so", copy]), release_library())
+    report = split(release_wheel(files), remove=[copy])
+    assert not report.release.kept_in_host and findings() == ""
+    assert not any(".data/" in name for wheel in FOLDER.glob("*.whl") for name in members(wheel))
+
+
+def test_a_removed_library_brings_no_gpus(split):
+    old = release_library("old", ["sm_70"])
+    wheel = release_wheel({"demo/a.so": release_library(), "demo/old.so": old})
+    removed, plain = split(wheel, remove=["demo/old.so"]), split(wheel_dir="plain")
+    assert removed.release.projects == plain.release.projects
+    assert [i.extra for i in removed.release.installs] == [i.extra for i in plain.release.installs]
+    assert removed.variants[0].gpus == plain.variants[0].gpus
+    assert findings() == ""
+
+
+def test_a_release_with_every_library_removed_is_refused(split):
+    with pytest.raises(InputError, match="no fatbins"):
+        split(remove=["*.so"])

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from support.releases import release_library, release_wheel
 from support.samples import MEMBER, USUAL, fatbin, has_debug_info, kept, sample_wheel
 from support.wheels import DEMO_WHEEL, assert_record_valid, fixture, make_wheel, members
 
@@ -246,3 +247,14 @@ def test_a_dry_run_overwrites_nothing_and_so_is_not_refused():
     report = wheelslim.split(wheel, naming="variant", wheel_dir=wheel.parent, dry_run=True)
     assert Path(report.variants[-1].report.output).name == wheel.name
     assert {path: path.read_bytes() for path in wheel.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize("naming", ["local", "name", "variant"])
+def test_a_removed_library_brings_no_group(naming):
+    files = {"demo/a.so": release_library(), "demo/old.so": release_library("old", ["sm_70"])}
+    removed = wheelslim.split(release_wheel(files), naming=naming, remove=["demo/old.so"])
+    plain = wheelslim.split(release_wheel(), naming=naming, wheel_dir="plain")
+    assert [(v.label, v.gpus) for v in removed.variants] == [
+        (v.label, v.gpus) for v in plain.variants
+    ]
+    assert (removed.left_out, removed.warnings) == (plain.left_out, plain.warnings)

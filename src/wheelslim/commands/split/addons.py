@@ -87,7 +87,7 @@ class AddonsSplit(ReleaseSplit):
     def _projects(self, hosts: Sequence[HostPlan], places: Sequence[Places]) -> AddonProjects:
         """The same for every wheel, since installers read one wheel's requirements for all."""
         split = self.options.split
-        coverages = [host.plan.after for host in hosts if host.plan.detachments]
+        coverages = [host.plan.remaining.after for host in hosts if host.plan.detachments]
         served = sorted({gpu for coverage in coverages for gpu in coverage.served_gpus()})
         every = sorted(
             {p for found in places for p in found.of_slice.values()}, key=lambda p: (len(p), p)

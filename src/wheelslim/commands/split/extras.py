@@ -77,7 +77,7 @@ class ExtrasSplit(ReleaseSplit):
         split, defaults = self.options.split, self.options.slimming.defaults
         hosts = plan_hosts(self.sources, inventories, folder_of(self.name), self.options)
         detached = [host for host in hosts if host.plan.detachments]
-        groups = release_groups([host.plan.after for host in detached], split, defaults)
+        groups = release_groups([host.plan.remaining.after for host in detached], split, defaults)
         machines = tuple(sorted({host.tags.linux_machine for host in detached}))
         cpu = canonicalize_name(split.cpu_extra)
         project = DeviceProject(self.stem, self.name, self.version, cpu, tuple(groups[0]), machines)
@@ -202,7 +202,8 @@ def _share(host: HostPlan, output: Output, selection: Build, folder: str) -> _Sh
                 containers.append(Exported(symbol, located.region.name, alignment, new.pieces))
                 kept[located] = wanted.plan.after.kept[located]
                 codecs |= new.codecs
-        copies = (InstalledPath.of(name, host.source.archive) for name in built.plan.names)
+        names = output.plan.copies(built.plan)
+        copies = (InstalledPath.of(name, host.source.archive) for name in names)
         paths = tuple(
             dict.fromkeys(
                 InstalledPath(copy.scheme, f"{folder}/", detach.soname) for copy in copies
@@ -210,7 +211,7 @@ def _share(host: HostPlan, output: Output, selection: Build, folder: str) -> _Sh
         )
         libraries.append(DeviceLibrary(wanted.plan.name, library.host, paths, tuple(containers)))
         codes.append(wanted.plan.after.narrowed(kept).recoded(codecs))
-    return _Share(libraries, Coverage.of(output.plan.inventory, codes))
+    return _Share(libraries, Coverage.of(output.plan.remaining.inventory, codes))
 
 
 def _fingerprint(files: Mapping[str | None, Files]) -> frozenset[object]:
@@ -230,7 +231,9 @@ def _ungrouped_warnings(planned: _Host) -> Iterator[str]:
     """A warning if some GPUs are in no group. The plain install still serves them."""
     groups = planned.groups.values()
     vendors = {spec.gpu.vendor for group in groups for spec in group.arch}
-    served = (gpu for gpu in planned.host.plan.after.served_gpus() if gpu.vendor in vendors)
+    served = (
+        gpu for gpu in planned.host.plan.remaining.after.served_gpus() if gpu.vendor in vendors
+    )
     if left := [gpu for gpu in served if gpu.is_listed and not any(gpu in g.gpus for g in groups)]:
         gpus = "; ".join(map(str, left))
         yield f"these GPUs are in no group, and have to install without an extra: {gpus}"

@@ -80,17 +80,19 @@ def plan_hosts(
 
 def _plan_host(source: WheelSource, whole: Plan, folder: str, options: Options) -> HostPlan:
     is_linux = bool(Tags.of(source.location.name).linux_machine)
-    detachments, reasons = {}, {}
-    for library in whole.libraries:
+    detachments, reasons, removed = {}, {}, whole.removals.names
+    for library in whole.remaining.libraries:
         host, containers = library.library.host, library.library.containers
         if not host or not containers:
             continue
-        reason = why_it_stays(library) if is_linux else "only Linux wheels have device wheels"
+        reason = (
+            why_it_stays(library, removed) if is_linux else "only Linux wheels have device wheels"
+        )
         if not reason and options.split.naming == "addons":
             reasons_against = [why_inseparable(at.container) for at in containers if at.movable]
             reason = reasons_against[0] if all(reasons_against) else ""
         if not reason:
-            detach = name_detachment(library, folder)
+            detach = name_detachment(library, whole.copies(library), folder)
             # What stays cannot move, and so takes at most the room up to its old end.
             used: dict[Region, int] = {
                 at.region: 0 for at in containers if at.region and at.movable
@@ -169,7 +171,7 @@ def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
         elif staying:
             yield KeptInHost(path, plan.name, size, str(plan.left_alone or host.reasons[plan.name]))
     sizes: Counter[tuple[str, str]] = Counter()
-    for code in output.plan.inventory.unmanaged:
+    for code in output.plan.remaining.inventory.unmanaged:
         sizes[code.member, code.place] += code.size
     if loose := sum(size for (_, place), size in sizes.items() if place == "file"):
         yield KeptInHost(path, "(loose code files)", loose, "the package picks among them itself")

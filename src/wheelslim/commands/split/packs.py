@@ -103,7 +103,7 @@ class HostCode:
             files = write_joiner(
                 plan.library.host, plan.detach.soname, library, placed, projects.advice
             )
-            for root in dict.fromkeys(map(_scheme_root, plan.names)):
+            for root in dict.fromkeys(map(_scheme_root, self._build.plan.copies(plan))):
                 members[f"{root}{folder}/{plan.detach.soname}"] = joined(files.joiner).read()
                 for place, pack in files.packs.items():
                     members[f"{root}{folder}/{pack.stand_in_path}"] = joined(pack.stand_in).read()
@@ -122,7 +122,7 @@ class HostCode:
         codes = []
         for built, code in zip(self._build.libraries, self._codes, strict=True):
             codes.append(code.as_installed(absent) if built.plan.detach else code)
-        return Coverage.of(self._build.plan.inventory, codes)
+        return Coverage.of(self._build.plan.remaining.inventory, codes)
 
     def kept_in_joiners(self, host: str) -> Iterator[KeptInHost]:
         """The code that left its library but not the host wheel."""

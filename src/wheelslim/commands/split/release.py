@@ -132,14 +132,16 @@ class ReleaseSplit:
             variants=tuple(
                 Variant(
                     None,
-                    listed_ids(p.output.plan.after.served_gpus()),
+                    listed_ids(p.output.plan.remaining.after.served_gpus()),
                     repair_report([p], self.options),
                 )
                 for p in published
                 if p.output in hosts
             ),
             index=None,
-            left_out=listed_ids(sorted({gpu for host in hosts for gpu in lost_gpus(host.plan)})),
+            left_out=listed_ids(
+                sorted({gpu for host in hosts for gpu in lost_gpus(host.plan.remaining)})
+            ),
             note=f"Before a host wheel goes up, own {', '.join(projects)} on the index: "
             f"whoever registers such a name first would be installed by your users.{self.caution}",
             warnings=(

@@ -64,7 +64,7 @@ class WholeWheelSplit:
         (inventory,), slimming = inventories, self._options.slimming
         # The limit is for the variants. The fallback has to serve every GPU.
         whole = plan_or_refuse(inventory, replace(slimming, max_size=None))
-        groups = make_groups(whole.after, self._options.split, slimming.defaults)
+        groups = make_groups(whole.remaining.after, self._options.split, slimming.defaults)
         self._refuse_unnameable(groups)
         plans: dict[Group | None, Plan] = {
             group: plan_or_refuse(inventory, group.slimming(slimming)) for group in groups
@@ -82,7 +82,7 @@ class WholeWheelSplit:
     def _build(self, group: Group | None, plan: Plan, builder: Builder) -> Output:
         output = fit(self._order(group, plan), builder, is_variant=True)
         if group:
-            lost = lost_gpus(output.plan)
+            lost = lost_gpus(output.plan.remaining)
             left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
             if left != group and _capabilities(left, self._options.split):
                 group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
@@ -135,11 +135,13 @@ class WholeWheelSplit:
         naming, found = self._options.split.naming, []
         for wheel in published:
             group = wheel.output.group
-            gpus = listed_ids(group.gpus if group else wheel.output.plan.after.served_gpus())
+            gpus = listed_ids(
+                group.gpus if group else wheel.output.plan.remaining.after.served_gpus()
+            )
             label = group.label if group else None
             found.append(Variant(label, gpus, repair_report([wheel], self._options)))
         wheels = [output for output, _ in published if output.group]
-        lost = set.intersection(*(lost_gpus(wheel.plan) for wheel in wheels))
+        lost = set.intersection(*(lost_gpus(wheel.plan.remaining) for wheel in wheels))
         warnings = _misdirected(self._capabilities(wheels), wheels) if self._has_index else ()
         return SplitReport(
             wheel=str(self._source.path),
@@ -165,7 +167,8 @@ def _misdirected(
     """A GPU that no variant lists gets the nearest older one of its major, not the fallback."""
     listed = {number for numbers in capabilities.values() for number in numbers}
     for (label, numbers), output in zip(capabilities.items(), outputs, strict=True):
-        before, after = output.plan.before, output.plan.after
+        plan = output.plan.remaining
+        before, after = plan.before, plan.after
         for gpu in before.listed_gpus():
             nearest = max((n for n in listed if gpu.family * 10 <= n <= gpu.number), default=None)
             is_given = gpu.vendor == NVIDIA and gpu.number in CAPABILITIES and nearest in numbers
