@@ -258,3 +258,10 @@ def test_a_removed_library_brings_no_group(naming):
         (v.label, v.gpus) for v in plain.variants
     ]
     assert (removed.left_out, removed.warnings) == (plain.left_out, plain.warnings)
+
+
+def test_renaming_warns_of_a_requirement_on_the_old_name():
+    fields = 'Requires-Dist: Demo[a]; extra == "all"\nRequires-Dist: demo-data>=1\n'
+    (warning,) = hopper(release_wheel(fields=fields), naming="name").warnings
+    assert 'Demo[a]; extra == "all" still names demo' in warning
+    assert not hopper(release_wheel(fields=fields), naming="local").warnings

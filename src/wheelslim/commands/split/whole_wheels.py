@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from packaging.utils import canonicalize_name
+
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
 from wheelslim.commands.split.folder import hold_folder
@@ -21,7 +23,7 @@ from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
 from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packages.wheel.metadata import metadata_field
+from wheelslim.packages.wheel.metadata import metadata_field, read_metadata
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.model import Order, Output
@@ -56,9 +58,10 @@ class WholeWheelSplit:
         self._source, self._options, self._deflater = source, options, Deflater()
         self._folder, self._has_index = options.output.wheel_dir, options.split.naming == "variant"
         self._index = self._folder / variants.index_name(source.location.name)
-        self._lookups = (
-            [*_lookups_by_name(source.archive)] if options.split.naming == "name" else []
-        )
+        self._uses_of_name: list[str] = []
+        if options.split.naming == "name":
+            self._uses_of_name += _lookups_by_name(source.archive)
+            self._uses_of_name += _requirements_on_itself(source.archive)
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Plans]:
         (inventory,), slimming = inventories, self._options.slimming
@@ -151,7 +154,7 @@ class WholeWheelSplit:
             index=str(self._index) if self._has_index else None,
             left_out=listed_ids(gpu for gpu in wheels[0].plan.inventory.gpus if gpu in lost),
             note=_NOTES[naming],
-            warnings=(*self._lookups, *warnings),
+            warnings=(*self._uses_of_name, *warnings),
         )
 
 
@@ -185,3 +188,14 @@ def _lookups_by_name(archive: Archive) -> Iterator[str]:
             source = archive.read(member.name)
             if re.search(rb"importlib|pkg_resources", source) and by_name.search(source):
                 yield f"{member.name} looks up {name} by name, which fails once it is renamed"
+
+
+def _requirements_on_itself(archive: Archive) -> Iterator[str]:
+    name = metadata_field(archive, "Name")
+    for line in read_metadata(archive).get("requires_dist", []):
+        required = re.split(r"[^\w.-]", line.strip(), maxsplit=1)[0]
+        if canonicalize_name(required) == canonicalize_name(name):
+            yield (
+                f"Requires-Dist: {line} still names {name}, which would be installed beside the "
+                "renamed project, and owns the same files"
+            )
