@@ -232,3 +232,13 @@ def test_a_removed_library_brings_no_gpus(split):
 def test_a_release_with_every_library_removed_is_refused(split):
     with pytest.raises(InputError, match="no fatbins"):
         split(remove=["*.so"])
+
+
+def test_a_local_version_may_be_in_the_file_name_alone(split):
+    metadata = {
+        "demo-1.0+cu12.dist-info/METADATA": b"Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n"
+    }
+    report = split(release_wheel({"demo/a.so": release_library(), **metadata}, version="1.0+cu12"))
+    stated = split(release_wheel(version="1.0+cu12"), wheel_dir="stated")
+    assert for_sm90(report).name == for_sm90(stated).name
+    assert findings() == ""

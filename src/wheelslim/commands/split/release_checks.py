@@ -35,7 +35,9 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
             if sum(other.location.name == name for other in sources) > 1:
                 raise InputError("another input has the same file name")
             project = metadata_field(archive, "Name")
-            version = Version(metadata_field(archive, "Version"))
+            stated, named = Version(metadata_field(archive, "Version")), Version(name.split("-")[1])
+            # Only the file name may have the local version, and installers choose by that.
+            version = stated if stated == named else named
             releases[canonicalize_name(project), version] = project, version
             if len(releases) > 1:
                 first, second = (f"{name} {number}" for name, number in releases.values())
