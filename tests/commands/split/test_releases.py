@@ -242,3 +242,17 @@ def test_a_local_version_may_be_in_the_file_name_alone(split):
     stated = split(release_wheel(version="1.0+cu12"), wheel_dir="stated")
     assert for_sm90(report).name == for_sm90(stated).name
     assert findings() == ""
+
+
+OWN_EXTRA = 'Provides-Extra: all-gpus\nRequires-Dist: other==1.0; extra == "all-gpus"\n'
+OWN_GPU_EXTRA = 'Provides-Extra: sm90\nRequires-Dist: other==1.0; extra == "sm90"\n'
+
+
+@pytest.mark.parametrize("fields", [OWN_EXTRA, f"{OWN_GPU_EXTRA}{OWN_EXTRA}\nA description.\n"])
+def test_a_project_may_have_its_own_extra_for_all_gpus(fields):
+    wheel = release_wheel(fields=fields)
+    assert findings(wheel.parent) == ""
+    report = wheelslim.split(wheel, naming="addons", extra_prefix="gpu")
+    assert findings(against=wheel) == ""
+    Path(report.release.device_wheels[0].output).unlink()
+    assert "requires demo-device" in findings()

@@ -17,6 +17,8 @@ from wheelslim.packages.wheel.names import escaped
 from wheelslim.packages.wheel.release_metadata import install_command
 
 EVERY_GPU_EXTRA = "all-gpus"
+# In a host's description. It tells our extras from a project's own.
+ADDONS_NOTICE = "The GPU code lies in add-ons."
 
 
 def part_of(place: str, part: int) -> str:
@@ -97,9 +99,7 @@ class AddonProjects:
         rows.append(("every GPU", every, "all of them"))
         brings = ", ".join(self.default) or "none of them"
         brings = "all of them" if self.default == self.places else brings
-        intro = (
-            f"The GPU code lies in add-ons. A plain install brings {brings}, and extras add more"
-        )
+        intro = f"{ADDONS_NOTICE} A plain install brings {brings}, and extras add more"
         if is_markdown:
             head, *body = (f"| {' | '.join(row)} |" for row in rows)
             yield from ("## GPU add-ons", "", f"{intro}:", "", head, "|---|---|---|", *body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,11 +11,12 @@ from typing import NamedTuple
 
 from packaging.metadata import RawMetadata
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from wheelslim.errors import InputError, in_wheel
-from wheelslim.packages.wheel.addons import EVERY_GPU_EXTRA
+from wheelslim.packages.wheel.addons import ADDONS_NOTICE, EVERY_GPU_EXTRA
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.extras import EVERY_GPU
 from wheelslim.packages.wheel.metadata import read_metadata
@@ -52,12 +54,28 @@ class ListedWheel:
     @cached_property
     def every_gpu_extra(self) -> str | None:
         """If it is a host of --naming addons, the extra that brings all its add-ons."""
-        pin = f"=={self.version}"
-        for extra in self.metadata.get("provides_extra", []):
-            brought = [r for r in self.requirements if str(r.marker) == f'extra == "{extra}"']
-            if extra.endswith(EVERY_GPU_EXTRA) and {str(r.specifier) for r in brought} == {pin}:
-                return extra
-        return None
+        extras = self.metadata.get("provides_extra", [])
+        # A split adds its extras after the project's own, which may have such a name too.
+        every = next((x for x in reversed(extras) if x.endswith(EVERY_GPU_EXTRA)), None)
+        if not every or not (pins := self._pins_of(every)):
+            return None
+        if "description" in self.metadata:
+            return every if ADDONS_NOTICE in self.metadata["description"] else None
+        # With no description to read, the extras for single GPUs tell.
+        for_gpu = re.compile(rf"{re.escape(every.removesuffix(EVERY_GPU_EXTRA))}(sm|gfx)\d\w*")
+        return (
+            every
+            if any(self._pins_of(x) & pins for x in filter(for_gpu.fullmatch, extras))
+            else None
+        )
+
+    def _pins_of(self, extra: str) -> set[str]:
+        """The projects that an extra brings, if it pins them all to this wheel's version."""
+        brought = [r for r in self.requirements if str(r.marker) == f'extra == "{extra}"']
+        # The METADATA of an installed wheel may lack the local version of its pins.
+        pins = {SpecifierSet(str(wanted.specifier).partition("+")[0]) for wanted in brought}
+        is_pinned = pins == {SpecifierSet(f"=={self.version.public}")}
+        return {wanted.name for wanted in brought if is_pinned}
 
     @cached_property
     def device_requirements(self) -> list[Requirement]:
