@@ -256,3 +256,11 @@ def test_a_project_may_have_its_own_extra_for_all_gpus(fields):
     assert findings(against=wheel) == ""
     Path(report.release.device_wheels[0].output).unlink()
     assert "requires demo-device" in findings()
+
+
+def test_a_release_that_is_cut_into_parts_passes(split):
+    wheel = release_wheel({"demo/a.so": release_library(count=6)})
+    largest = max(w.size for w in split(wheel, dry_run=True).release.device_wheels)
+    report = split(wheel, device_max_size=largest * 2 // 3)
+    assert any(project.endswith("2") for project in report.release.projects)
+    assert findings() == ""

@@ -45,7 +45,8 @@ def release_findings(
         platforms = listed(sorted({tag.platform for tag in wheel.tags}))
         message = f"it requires {requirement}, and no wheel of that installs on {platforms}"
         yield Finding("release", None, message)
-    yield from _foreign_wheels(wheel, index, inventory)
+    if wheel.device_requirements:
+        yield from _foreign_wheels(wheel, index, inventory)
 
 
 def _field(wheel: ListedWheel, field: str) -> object:
