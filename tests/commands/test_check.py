@@ -5,7 +5,7 @@ import pytest
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.samples import MEMBER, USUAL, fatbin, sample_wheel
-from support.wheels import DEMO_WHEEL, make_wheel
+from support.wheels import DEMO_WHEEL, fixture, make_wheel
 
 import wheelslim
 
@@ -148,3 +148,15 @@ def test_a_compressed_slice_whose_content_changed():
 def test_a_missing_original_is_named():
     with pytest.raises(wheelslim.InputError, match=r"absent\.whl"):
         wheelslim.check(sample_wheel(), against="absent.whl")
+
+
+def test_a_limit_needs_wheels_or_installed_files(tmp_path):
+    (folder := tmp_path / "artifacts").mkdir()
+    with pytest.raises(wheelslim.InputError, match="no wheel at the top"):
+        wheelslim.check(folder, max_size="pypi")
+    make_wheel(folder / "linux", {"demo/a.py": b""})
+    with pytest.raises(wheelslim.InputError, match="no wheel at the top") as caught:
+        wheelslim.check(folder, max_size="pypi")
+    assert "linux" in caught.value.hint and wheelslim.check(folder).ok
+    (folder / "libz.so").write_bytes(fixture("zstd.so"))
+    assert [finding.check for finding in wheelslim.check(folder, max_size=100).findings] == ["size"]

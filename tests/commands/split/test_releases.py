@@ -264,3 +264,21 @@ def test_a_release_that_is_cut_into_parts_passes(split):
     report = split(wheel, device_max_size=largest * 2 // 3)
     assert any(project.endswith("2") for project in report.release.projects)
     assert findings() == ""
+
+
+@pytest.mark.parametrize("flag", ["against", "baseline"])
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_release_compares_with_its_original_through_the_host(split, flag, as_folder):
+    wheel = release_wheel()
+    report, options = split(wheel), {flag: wheel.parent if as_folder else wheel}
+    assert findings(**options) == ""
+    alone = wheelslim.check(for_sm90(report), **options)
+    assert alone.ok and any("was not compared" in text for text in alone.warnings)
+    split(wheel, arch="H100", wheel_dir="narrow")
+    assert "A100" in findings("narrow", **options)
+
+
+def test_device_wheels_get_no_doubt_about_a_verdict(split):
+    split()
+    report = wheelslim.check(FOLDER, require="A100")
+    assert report.ok and not any("verdict" in text for text in report.warnings)

@@ -17,6 +17,7 @@ from wheelslim.inventory.device_wheels import absent_device_code, inspect_input,
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import CheckOptions, Options
+from wheelslim.packages.kinds import open_source
 from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 from wheelslim.packages.wheel.releases import listed_wheels, wheels_beside
 from wheelslim.packages.wheel.siblings import siblings_of
@@ -44,70 +45,163 @@ def check(
         demands = replace(options.check, require=resolve_native_gpus(options.check.require))
     if demands.max_growth and not demands.baseline:
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
-    original, earlier = _partner(path, demands.against), _partner(path, demands.baseline)
+    partners = _partner(path, demands.against), _partner(path, demands.baseline)
     with concerning(path), open_workspace(invocation) as workspace:
+        original, earlier = (_if_comparable(path, other, workspace) for other in partners)
         judged = bool(demands.require or original or earlier)
         decoded = _decode(path, workspace, bool(original), judged)
-        inventory, source = decoded.inventory, decoded.inventory.source
-        findings = list(_soundness_findings(decoded, demands))
-        findings += release.missing_parts(inventory)
-        warnings, new_projects = [*absent_device_code(inventory), *cautions(inventory)], []
-        for wheel in listed_wheels([path]):
-            index = wheels_beside(path)
-            if in_release or release.is_whole_release(wheel, listed_wheels(invocation.inputs)):
-                findings += release.release_findings(wheel, index, inventory)
-            if earlier:
-                new_projects = release.new_projects(wheel, index, wheels_beside(earlier))
-                before, after = (_gpus_by_extra(side, workspace) for side in (earlier, path))
-                findings += release.extra_findings(before, after)
-                gone = (extra for extra, gpus in before.items() if not gpus and extra not in after)
-                warnings += (f"the extra {extra} is gone" for extra in gone)
-        if demands.max_size == PYPI_LIMIT:
-            warnings += (f"PyPI will refuse this wheel: {why}" for why in source.index_refusals())
-        verdicts = Verdicts(inventory, decoded.coverage, (spec.gpu for spec in demands.require))
-        # A device wheel's host is judged for it.
-        gpus = [] if source.is_device_wheel else required_gpus(verdicts, demands)
-        unmet = {gpu: why for gpu in gpus if (why := list(gpu_findings(verdicts, gpu, demands)))}
-        packages = verdicts.by_package(gpus, detailed=True)
-        warnings += (text for gpu in gpus for text in unsuited_alternatives(verdicts, gpu))
-        elsewhere = _served_by(siblings_of(path, peers), list(unmet), demands, workspace)
-        findings += (finding for gpu in unmet if gpu not in elsewhere for finding in unmet[gpu])
-        if original:
-            unslimmed = _decode(original, workspace, identify=True, judged=True)
-            findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
-            findings += comparison.disabled_kernels(
-                Verdicts(unslimmed.inventory, unslimmed.coverage), verdicts
-            )
-            findings += comparison.lost_code(unslimmed, decoded)
-        elif demands.against:
-            findings.append(Finding("partner", None, _no_partner(demands.against)))
+        if demands.max_size:
+            with in_wheel(path):
+                _refuse_folder_without_wheels(decoded.inventory)
+        gate = _Gate(path, decoded, demands, workspace)
+        gate.check_soundness()
+        gate.check_release(in_release)
         if earlier:
-            findings += _baseline_findings(inspect_input(earlier, workspace), decoded, demands)
-    if new_projects:
-        warnings.append(
-            f"new in this release, so own them before it goes up: {', '.join(new_projects)}"
+            gate.check_extras(earlier)
+        gate.check_index()
+        gate.check_required(peers)
+        gate.check_against(original, has_company=in_release or len(invocation.inputs) > 1)
+        gate.check_baseline(earlier)
+        return gate.report(original, earlier)
+
+
+class _Gate:
+    """Gathers what each demand finds in one input."""
+
+    def __init__(
+        self,
+        path: Path,
+        decoded: soundness.DecodedInput,
+        demands: CheckOptions,
+        workspace: Workspace,
+    ) -> None:
+        self._path, self._decoded, self._demands = path, decoded, demands
+        self._inventory, self._source = decoded.inventory, decoded.inventory.source
+        self._workspace, self._wheel = workspace, next(iter(listed_wheels([path])), None)
+        asked = (spec.gpu for spec in demands.require)
+        self._verdicts = Verdicts(self._inventory, decoded.coverage, asked)
+        # A device wheel's host is judged for it.
+        self._gpus = [] if self._source.is_device_wheel else required_gpus(self._verdicts, demands)
+        self._findings: list[Finding] = []
+        self._warnings: list[str] = []
+        self._new_projects: list[str] = []
+        self._unmet: dict[Gpu, list[Finding]] = {}
+        self._elsewhere: dict[Gpu, Path] = {}
+
+    def check_soundness(self) -> None:
+        """What holds without any flag, and --max-size."""
+        self._findings += _soundness_findings(self._decoded, self._demands)
+        self._findings += release.missing_parts(self._inventory)
+        self._warnings += (*absent_device_code(self._inventory), *cautions(self._inventory))
+
+    def check_release(self, in_release: bool) -> None:
+        """A wheel that was given with its release has to find all that it needs beside it."""
+        wheel, given = self._wheel, listed_wheels(self._workspace.invocation.inputs)
+        if wheel and (in_release or release.is_whole_release(wheel, given)):
+            index = wheels_beside(self._path)
+            self._findings += release.release_findings(wheel, index, self._inventory)
+
+    def check_extras(self, earlier: Path) -> None:
+        """How the extras and the projects of a release differ from the baseline's."""
+        if not self._wheel:
+            return
+        index, old_index = wheels_beside(self._path), wheels_beside(earlier)
+        self._new_projects = release.new_projects(self._wheel, index, old_index)
+        before, after = (_gpus_by_extra(side, self._workspace) for side in (earlier, self._path))
+        self._findings += release.extra_findings(before, after)
+        gone = (extra for extra, gpus in before.items() if not gpus and extra not in after)
+        self._warnings += (f"the extra {extra} is gone" for extra in gone)
+        if names := ", ".join(self._new_projects):
+            self._warnings.append(f"new in this release, so own them before it goes up: {names}")
+
+    def check_index(self) -> None:
+        """--max-size pypi says where the wheel is to go."""
+        if self._demands.max_size == PYPI_LIMIT:
+            refusals = self._source.index_refusals()
+            self._warnings += (f"PyPI will refuse this wheel: {why}" for why in refusals)
+
+    def check_required(self, peers: Sequence[Path]) -> None:
+        """--require, which another wheel of the same split may meet."""
+        verdicts, demands = self._verdicts, self._demands
+        for gpu in self._gpus:
+            if findings := list(gpu_findings(verdicts, gpu, demands)):
+                self._unmet[gpu] = findings
+            self._warnings += unsuited_alternatives(verdicts, gpu)
+        siblings = siblings_of(self._path, peers)
+        self._elsewhere = _served_by(siblings, list(self._unmet), demands, self._workspace)
+        for gpu, findings in self._unmet.items():
+            self._findings += () if gpu in self._elsewhere else findings
+        if not self._source.is_device_wheel:
+            required = dict.fromkeys(spec.gpu for spec in demands.require)
+            doubts = (doubt_about(self._inventory.unjudged, gpu) for gpu in required)
+            self._warnings += filter(None, doubts)
+
+    def check_against(self, original: Path | None, has_company: bool) -> None:
+        """--against. `has_company` says that a device wheel's host may be checked too."""
+        decoded, given = self._decoded, self._demands.against
+        if original:
+            unslimmed = _decode(original, self._workspace, identify=True, judged=True)
+            before = Verdicts(unslimmed.inventory, unslimmed.coverage)
+            self._findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
+            self._findings += comparison.disabled_kernels(before, self._verdicts)
+            self._findings += comparison.lost_code(unslimmed, decoded)
+        elif given and not self._source.is_device_wheel:
+            self._findings.append(Finding("partner", None, _no_partner(given)))
+        elif given and not has_company:
+            self._warnings.append("it was not compared: a device wheel counts with its host")
+
+    def check_baseline(self, earlier: Path | None) -> None:
+        """--baseline and --max-growth."""
+        given = self._demands.baseline
+        if earlier:
+            before = inspect_input(earlier, self._workspace)
+            self._findings += _baseline_findings(before, self._decoded, self._demands)
+        elif given and wheels_in(given):
+            self._warnings.append(f"it was not compared: {_no_partner(given)}")
+        elif given:
+            self._warnings.append(f"it was not compared: {given} is no device wheel")
+
+    def report(self, original: Path | None, earlier: Path | None) -> CheckReport:
+        source, slices = self._source, self._decoded.fingerprints
+        return CheckReport(
+            wheel=str(self._path),
+            ok=not self._findings,
+            size=source.size,
+            limit=self._demands.max_size,
+            members=0 if source.is_one_library else len(source.files),
+            libraries=sum(len(library.names) for library in self._inventory.libraries),
+            compressed_slices=sum(s.codec != "raw" and not s.opaque for s in slices),
+            findings=tuple(self._findings),
+            warnings=tuple(self._warnings),
+            against=str(original) if original else None,
+            baseline=str(earlier) if earlier else None,
+            served_elsewhere={gpu.id: str(wheel) for gpu, wheel in self._elsewhere.items()},
+            new_projects=tuple(self._new_projects),
+            packages=self._verdicts.by_package(self._gpus, detailed=True),
+            passed=tuple(gpu.id for gpu in self._gpus if gpu not in self._unmet),
         )
-    required = dict.fromkeys(spec.gpu for spec in demands.require)
-    warnings += filter(None, (doubt_about(inventory.unjudged, gpu) for gpu in required))
-    if demands.baseline and not earlier:
-        warnings.append(f"it was not compared: {_no_partner(demands.baseline)}")
-    return CheckReport(
-        wheel=str(path),
-        ok=not findings,
-        size=source.size,
-        limit=demands.max_size,
-        members=0 if source.is_one_library else len(source.files),
-        libraries=sum(len(library.names) for library in inventory.libraries),
-        compressed_slices=sum(s.codec != "raw" and not s.opaque for s in decoded.fingerprints),
-        findings=tuple(findings),
-        warnings=tuple(warnings),
-        against=str(original) if original else None,
-        baseline=str(earlier) if earlier else None,
-        served_elsewhere={gpu.id: str(wheel) for gpu, wheel in elsewhere.items()},
-        new_projects=tuple(new_projects),
-        packages=packages,
-        passed=tuple(gpu.id for gpu in gpus if gpu not in unmet),
-    )
+
+
+def _refuse_folder_without_wheels(inventory: Inventory) -> None:
+    """A limit counts for installed files, but not for a folder that was meant to hold wheels."""
+    source = inventory.source
+    is_environment = inventory.libraries or any(".dist-info/" in name for name in source.files)
+    nested = sorted(name for name in source.files if name.endswith(".whl"))
+    if source.is_installed and not is_environment and (nested or not source.files):
+        raise InputError(
+            "--max-size has nothing to measure: there is no wheel at the top of this folder",
+            hint=f"Name {(source.path / nested[0]).parent} instead." if nested else None,
+        )
+
+
+def _if_comparable(path: Path, partner: Path | None, workspace: Workspace) -> Path | None:
+    """A device wheel compares only with another. Its code is compared as a part of its host."""
+
+    def is_device_wheel(wheel: Path) -> bool:
+        with in_wheel(wheel):
+            return wheel.is_file() and open_source(wheel, workspace).is_device_wheel
+
+    return None if partner and is_device_wheel(path) and not is_device_wheel(partner) else partner
 
 
 def _as_one(folder: Path, reports: Sequence[CheckReport]) -> CheckReport:
