@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
-from types import MappingProxyType
-from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -14,17 +12,16 @@ from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.addons import AddonInstalls
 from wheelslim.verify.claims import Served
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
-from wheelslim.verify.extras import settle_extras
-from wheelslim.verify.host_wheels import Host, device_folder, metadata_additions
+from wheelslim.verify.host_wheels import device_folder
+from wheelslim.verify.installs import Installs, LibraryProofs, prove_host
 from wheelslim.verify.judges import loader
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.judges.metadata import check_metadata
 from wheelslim.verify.labels import Labels
 from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
-from wheelslim.verify.read.library import read_image
+from wheelslim.verify.read.library import Layout
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import (
     Claims,
@@ -42,38 +39,7 @@ from wheelslim.verify.same.naming import (
 from wheelslim.verify.same.removals import check_removal
 from wheelslim.verify.same.sbom import SBOM_FILE, check_renamed_sbom
 from wheelslim.verify.same.variants import VARIANT_FILE, check_variant
-
-
-class _Library(NamedTuple):
-    """A member that may be an edited library, unpacked from both wheels."""
-
-    name: str
-    old: Span
-    new: Span | None  # None if it is the same as the old
-    digest: bytes  # of the new, if there is one
-    request: LibraryRequest
-    device_library: str | None = None
-    device_folders: tuple[str, ...] = ()
-    elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
-
-
-class _Output(NamedTuple):
-    file_name: str
-    wheel: Zip
-    claims: Claims
-    naming: Naming
-    names: Mapping[str, str]  # of its members, old to new
-    hashes: Mapping[str, members.Listed]
-    device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains
-
-
-class _Installs(NamedTuple):
-    """What was proved of the ways to install one wheel."""
-
-    proofs: list[LibraryProof]  # of the install for every GPU
-    device_files: Sequence[Mapping[str, Span]] = ({},)  # each set that can come with it
-    hosts: Collection[str] = ()  # the installed paths of the libraries that load those
-    unjudged: Collection[str] = ()
+from wheelslim.verify.staged_wheel import Library, StagedWheel
 
 
 class WheelVerifier:
@@ -113,7 +79,7 @@ class WheelVerifier:
         added = [f"{naming.dist_info}/{VARIANT_FILE}"] * self._is_variant(claims)
         names = members.check_listing(self._input, wheel, naming, [*added, *joiners])
         hashes = members.read_record(wheel, naming.dist_info)
-        output = _Output(name, wheel, claims, naming, names, hashes, joiners)
+        output = StagedWheel(name, wheel, claims, naming, names, hashes, joiners)
         self._check_removals(output)
         libraries = self._read_members(output)
         self._examined.update(library.name for library in libraries)
@@ -122,9 +88,12 @@ class WheelVerifier:
         bound = (m for m in edited if not self._slimming.for_member(m).ignore_checksums)
         self._vouchers.check({member: self._original(member) for member in bound}, self._workers)
         if self._is_release:
-            installs = self._prove_host(libraries, output, index)
+            proofs = LibraryProofs(self._layout, self._served, partial(self._prove, output=output))
+            installs = prove_host(
+                self._input, output, libraries, proofs, index, self._options, self._workspace
+            )
         else:
-            installs = _Installs(self._prove(libraries, output))
+            installs = Installs(self._prove(libraries, output))
         if naming.is_renamed or self._is_release:
             check_metadata(self._input, naming.old_dist_info, wheel, naming.dist_info)
         notes = [f"the joiners were read but not run: {why}" for why in sorted(installs.unjudged)]
@@ -142,14 +111,16 @@ class WheelVerifier:
             self._labels.check_complete(self._served())
 
     def _served(self) -> Served:
-        originals = {name: self._original(name) for name in sorted(self._examined)}
-        layouts = {name: self._libraries.original(old).layout for name, old in originals.items()}
+        layouts = {name: self._layout(self._original(name)) for name in sorted(self._examined)}
         return Served(layouts, self._slimming)
+
+    def _layout(self, original: Span) -> Layout:
+        return self._libraries.original(original).layout
 
     def _is_variant(self, claims: Claims) -> bool:
         return claims.group is not None and self._split.naming == "variant"
 
-    def _check_streams(self, output: _Output) -> None:
+    def _check_streams(self, output: StagedWheel) -> None:
         """A stream that was copied from the input is no worse than it was there."""
         copied = (
             path
@@ -160,7 +131,7 @@ class WheelVerifier:
         members.check_streams(output.wheel, set(copied))
 
     def _ask_loader(
-        self, edited: Mapping[str, Span], output: _Output, installs: _Installs
+        self, edited: Mapping[str, Span], output: StagedWheel, installs: Installs
     ) -> set[str]:
         """Returns why some edited ELF libraries could not be judged."""
         edited = {name: new for name, new in edited.items() if new.peek(0, 4) == b"\x7fELF"}
@@ -190,7 +161,7 @@ class WheelVerifier:
         gains_joiners = self._is_release and self._split.naming == "addons"
         return [name for name in wheel.members if gains_joiners and folder in name.split("/")]
 
-    def _check_removals(self, output: _Output) -> None:
+    def _check_removals(self, output: StagedWheel) -> None:
         """A member goes if --remove names it, and else only if it is code that was given up."""
         signatures = [f"{output.naming.old_dist_info}/{name}" for name in members.SIGNATURES]
         unnamed = []
@@ -208,7 +179,7 @@ class WheelVerifier:
 
         self._workers.map(STAGE, check, unnamed, lambda n: 2 * self._input.members[n].file_size)
 
-    def _read_members(self, output: _Output) -> list[_Library]:
+    def _read_members(self, output: StagedWheel) -> list[Library]:
         sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
         found = self._workers.map(
             STAGE,
@@ -220,7 +191,7 @@ class WheelVerifier:
         by_name = {library.name: library for batch in found for library in batch if library}
         return [by_name[name] for name in output.names if name in by_name]
 
-    def _read_member(self, name: str, output: _Output) -> _Library | None:
+    def _read_member(self, name: str, output: StagedWheel) -> Library | None:
         """Prove a member, or unpack it if it may be an edited library."""
         file_name, wheel, claims, naming, names, hashes, _ = output
         path, old = names[name], self._input.members.get(name)
@@ -251,9 +222,9 @@ class WheelVerifier:
                 return None
             new, digest = (Span.of_file(copy), digest) if copy else (None, b"")
             request = library_request(self._slimming, claims, name)
-            return _Library(name, self._original(name), new, digest, request)
+            return Library(name, self._original(name), new, digest, request)
 
-    def _is_as_expected(self, name: str, digest: bytes, output: _Output) -> bool:
+    def _is_as_expected(self, name: str, digest: bytes, output: StagedWheel) -> bool:
         if name == f"{output.naming.old_dist_info}/RECORD":
             return True
         if members.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
@@ -278,56 +249,7 @@ class WheelVerifier:
         """Those of these members of the input that are libraries or fatbins, unpacked."""
         return [self._original(n) for n in names if self._input.head(n).startswith(BINARY_STARTS)]
 
-    def _prove_host(
-        self, libraries: list[_Library], output: _Output, index: DeviceIndex
-    ) -> _Installs:
-        """Prove each way to install it."""
-        wheel, name, split = output.wheel, output.naming.file_name, self._split
-        metadata, wheel_file = (f"{output.naming.dist_info}/{n}" for n in ("METADATA", "WHEEL"))
-        with in_member(metadata):
-            added = metadata_additions(
-                self._input.read(metadata), wheel.read(metadata), name, split
-            )
-        path_of = partial(installed_path, wheel_file=wheel.read(wheel_file))
-        hosts, layouts = {}, {}
-        for library in libraries:
-            if library.new and (new := read_image(library.new)).imports:
-                layouts[library.name] = layout = self._libraries.original(library.old).layout
-                hosts[library.name] = Host(library.name, path_of(library.name), layout.image, new)
-
-        def prove(installed: Mapping[str, Span], claims: Claims) -> list[LibraryProof]:
-            linked = []
-            for library in libraries:
-                if host := hosts.get(library.name):
-                    copies = (other for other in hosts.values() if other.old is host.old)
-                    library = library._replace(
-                        request=library_request(self._slimming, claims, library.name),
-                        device_library=host.device_library,
-                        device_folders=tuple(c.way_to(device_folder(name, split)) for c in copies),
-                        elsewhere=host.containers(installed),
-                    )
-                linked.append(library)
-            return self._prove(linked, output)
-
-        paths = {host.path for host in hosts.values()}
-        if split.naming == "addons":
-            joiners = {
-                path_of(n): self._scratch.write(wheel.chunks(n)) for n in output.device_members
-            }
-            installs = AddonInstalls(name, added, joiners, index, split)
-            proofs = prove(installs.whole, output.claims)
-            unjudged = installs.check([(hosts[n], layouts[n]) for n in hosts], self._workspace)
-            return _Installs(proofs, installs.distinct, paths, unjudged)
-        if sorted(added.extras) != sorted(output.claims.extras):
-            raise VerificationError("it does not gain exactly the new extras", member=metadata)
-        index.check_bounds(added.requirements)
-        extras = settle_extras(output.claims, self._options, self._served() if hosts else None)
-        brought = {x: index.install(added.requirements, name, x) for x in (None, *extras)}
-        for extra, claims in extras.items():
-            prove(brought[extra], claims)
-        return _Installs(prove(brought[None], output.claims), list(brought.values()), paths)
-
-    def _prove(self, libraries: list[_Library], output: _Output) -> list[LibraryProof]:
+    def _prove(self, libraries: list[Library], output: StagedWheel) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
         platform = output.naming.file_name.tags[-1]

@@ -1,0 +1,41 @@
+"""A finished wheel and its libraries, as the proofs read them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from wheelslim.support.spans import Span
+from wheelslim.verify.read.zips import Zip
+from wheelslim.verify.request import (
+    Claims,
+    LibraryRequest,
+)
+from wheelslim.verify.same import members
+from wheelslim.verify.same.naming import (
+    Naming,
+)
+
+
+class Library(NamedTuple):
+    """A member that may be an edited library, unpacked from both wheels."""
+
+    name: str
+    old: Span
+    new: Span | None  # None if it is the same as the old
+    digest: bytes  # of the new, if there is one
+    request: LibraryRequest
+    device_library: str | None = None
+    device_folders: tuple[str, ...] = ()
+    elsewhere: Mapping[int, Span] = MappingProxyType({})  # as in `LibraryEdit`
+
+
+class StagedWheel(NamedTuple):
+    file_name: str
+    wheel: Zip
+    claims: Claims
+    naming: Naming
+    names: Mapping[str, str]  # of its members, old to new
+    hashes: Mapping[str, members.Listed]
+    device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains
