@@ -87,8 +87,8 @@ def unended(content, is_last, level):
 
 
 def searching_its_folder(real):
-    def detach(library, folder):
-        named = real(library, folder)
+    def detach(library, copies, folder):
+        named = real(library, copies, folder)
         return named._replace(folders=(".", *named.folders))
 
     return detach

@@ -41,7 +41,6 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
     """
     movable = [located for located in library.library.containers if located.movable]
     names = lasting_names(library)
-    # Released device libraries are named by this very spelling.
     digest = hashlib.sha256(repr([folder, names]).encode())
     for located in movable:
         for chunk in located.container.span.chunks():
