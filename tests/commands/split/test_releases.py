@@ -207,3 +207,78 @@ def test_diff_reads_device_wheels_with_their_host(split, capsys):
 def test_the_report_of_extras_warns_of_lock_files():
     note = wheelslim.split([release_wheel()], naming="extras").note
     assert "lock file" in note and "--naming addons" in note
+
+
+@pytest.mark.parametrize(
+    "copy", ["demo/tests/a.so", "a.so", "demo-1.0.data/scripts/a.so", "demo-1.0.data/platlib/a.so"]
+)
+def test_a_removed_copy_has_no_say_in_where_the_code_goes(split, copy):
+    files = dict.fromkeys(sorted(["demo/b.so", copy]), release_library())
+    report = split(release_wheel(files), remove=[copy])
+    assert not report.release.kept_in_host and findings() == ""
+    assert not any(".data/" in name for wheel in FOLDER.glob("*.whl") for name in members(wheel))
+
+
+def test_a_removed_library_brings_no_gpus(split):
+    old = release_library("old", ["sm_70"])
+    wheel = release_wheel({"demo/a.so": release_library(), "demo/old.so": old})
+    removed, plain = split(wheel, remove=["demo/old.so"]), split(wheel_dir="plain")
+    assert removed.release.projects == plain.release.projects
+    assert [i.extra for i in removed.release.installs] == [i.extra for i in plain.release.installs]
+    assert removed.variants[0].gpus == plain.variants[0].gpus
+    assert findings() == ""
+
+
+def test_a_release_with_every_library_removed_is_refused(split):
+    with pytest.raises(InputError, match="no fatbins"):
+        split(remove=["*.so"])
+
+
+def test_a_local_version_may_be_in_the_file_name_alone(split):
+    metadata = {
+        "demo-1.0+cu12.dist-info/METADATA": b"Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n"
+    }
+    report = split(release_wheel({"demo/a.so": release_library(), **metadata}, version="1.0+cu12"))
+    stated = split(release_wheel(version="1.0+cu12"), wheel_dir="stated")
+    assert for_sm90(report).name == for_sm90(stated).name
+    assert findings() == ""
+
+
+OWN_EXTRA = 'Provides-Extra: all-gpus\nRequires-Dist: other==1.0; extra == "all-gpus"\n'
+OWN_GPU_EXTRA = 'Provides-Extra: sm90\nRequires-Dist: other==1.0; extra == "sm90"\n'
+
+
+@pytest.mark.parametrize("fields", [OWN_EXTRA, f"{OWN_GPU_EXTRA}{OWN_EXTRA}\nA description.\n"])
+def test_a_project_may_have_its_own_extra_for_all_gpus(fields):
+    wheel = release_wheel(fields=fields)
+    assert findings(wheel.parent) == ""
+    report = wheelslim.split(wheel, naming="addons", extra_prefix="gpu")
+    assert findings(against=wheel) == ""
+    Path(report.release.device_wheels[0].output).unlink()
+    assert "requires demo-device" in findings()
+
+
+def test_a_release_that_is_cut_into_parts_passes(split):
+    wheel = release_wheel({"demo/a.so": release_library(count=6)})
+    largest = max(w.size for w in split(wheel, dry_run=True).release.device_wheels)
+    report = split(wheel, device_max_size=largest * 2 // 3)
+    assert any(project.endswith("2") for project in report.release.projects)
+    assert findings() == ""
+
+
+@pytest.mark.parametrize("flag", ["against", "baseline"])
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_release_compares_with_its_original_through_the_host(split, flag, as_folder):
+    wheel = release_wheel()
+    report, options = split(wheel), {flag: wheel.parent if as_folder else wheel}
+    assert findings(**options) == ""
+    alone = wheelslim.check(for_sm90(report), **options)
+    assert alone.ok and any("was not compared" in text for text in alone.warnings)
+    split(wheel, arch="H100", wheel_dir="narrow")
+    assert "A100" in findings("narrow", **options)
+
+
+def test_device_wheels_get_no_doubt_about_a_verdict(split):
+    split()
+    report = wheelslim.check(FOLDER, require="A100")
+    assert report.ok and not any("verdict" in text for text in report.warnings)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from wheelslim.commands.split.cutting import spread
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
@@ -18,7 +19,7 @@ from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.device_wheel import Files, InstalledPath
 from wheelslim.packing.model import Build, BuiltLibrary
 from wheelslim.packing.rewrite import assemble
-from wheelslim.plan.detaching import lasting_name
+from wheelslim.plan.detaching import lasting_names
 from wheelslim.plan.places import Places
 from wheelslim.reports.split import KeptInHost
 from wheelslim.support.spans import Piece, Span, joined
@@ -87,7 +88,9 @@ class HostCode:
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
         """The files, with each place cut into so many parts."""
         parts = {
-            place: self._cut(place, count) for place, count in part_counts.items() if count > 1
+            place: spread(self.zipped_sizes(place), count)
+            for place, count in part_counts.items()
+            if count > 1
         }
         members: dict[str, bytes] = {}
         packs: list[tuple[str, InstalledPath, list[Piece]]] = []
@@ -96,11 +99,11 @@ class HostCode:
             plan = built.plan
             assert plan.detach and plan.library.host
             placed = [(c.separated, _in_parts(c, parts)) for c in containers]
-            library = f"{folder}:{lasting_name(plan)}"
+            library = ":".join([folder, *lasting_names(plan)])
             files = write_joiner(
                 plan.library.host, plan.detach.soname, library, placed, projects.advice
             )
-            for root in dict.fromkeys(map(_scheme_root, plan.names)):
+            for root in dict.fromkeys(map(_scheme_root, self._build.plan.copies(plan))):
                 members[f"{root}{folder}/{plan.detach.soname}"] = joined(files.joiner).read()
                 for place, pack in files.packs.items():
                     members[f"{root}{folder}/{pack.stand_in_path}"] = joined(pack.stand_in).read()
@@ -113,21 +116,13 @@ class HostCode:
             by_place[place][path] = content
         return Written(members, dict(by_place))
 
-    def _cut(self, place: str, count: int) -> dict[bytes, int]:
-        """Each slice's part. The largest goes first, to the part that holds least."""
-        loads, parts = dict.fromkeys(range(1, count + 1), 0), {}
-        for digest, size in self.zipped_sizes(place).items():
-            parts[digest] = min(loads, key=loads.__getitem__)
-            loads[parts[digest]] += size
-        return parts
-
     def coverage(self, places: Collection[str]) -> Coverage:
         """How the host serves each GPU with the add-ons of these places."""
         absent = {s for s, place in self._places.of_slice.items() if place not in places}
         codes = []
         for built, code in zip(self._build.libraries, self._codes, strict=True):
             codes.append(code.as_installed(absent) if built.plan.detach else code)
-        return Coverage.of(self._build.plan.inventory, codes)
+        return Coverage.of(self._build.plan.remaining.inventory, codes)
 
     def kept_in_joiners(self, host: str) -> Iterator[KeptInHost]:
         """The code that left its library but not the host wheel."""

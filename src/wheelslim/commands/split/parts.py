@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from wheelslim.commands.split.cutting import spread
 from wheelslim.errors import SizeError
 from wheelslim.formats.elf.device_library import Exported, device_library
 from wheelslim.formats.host import Host
@@ -36,7 +37,7 @@ def write_parts(
 
     A host needs only its first part, which needs the others. So one host suits every cut.
     """
-    places, files = [], []
+    destinations, files = [], []
     for library in libraries:
         soname = library.paths[0].name
         used = sorted({1, *(part_of.get(c.symbol, 1) for c in library.containers)})
@@ -44,11 +45,11 @@ def write_parts(
             held = [c for c in library.containers if part_of.get(c.symbol, 1) == part]
             needed = [part_soname(soname, other) for other in used[1:] if part == 1]
             name = part_soname(soname, part)
-            places.append((part, [path._replace(name=name) for path in library.paths]))
+            destinations.append((part, [path._replace(name=name) for path in library.paths]))
             files.append(joined(device_library(library.host, name, held, needed)))
     contents = workspace.workers.map("rewrite", Content.of, files, lambda file: len(file) // 1024)
     parts: list[dict[InstalledPath, Content]] = [{} for _ in range(count)]
-    for (part, paths), content in zip(places, contents, strict=True):
+    for (part, paths), content in zip(destinations, contents, strict=True):
         parts[part - 1] |= dict.fromkeys(paths, content)
     return list(parts)
 
@@ -64,13 +65,10 @@ class UncutWheel:
     whole: Files
 
     def cut(self, parts: int) -> list[Package]:
-        """Its wheels, with each container, the largest first, in the part that holds least."""
+        """Its wheels, with the containers spread over so many parts."""
         if parts == 1:
             return self._pack([self.whole])
-        loads, part_of = dict.fromkeys(range(1, parts + 1), 0), {}
-        for symbol, size in self.zipped_sizes.items():
-            part_of[symbol] = min(loads, key=loads.__getitem__)
-            loads[part_of[symbol]] += size
+        part_of = spread(self.zipped_sizes, parts)
         return self._pack(write_parts(self.libraries, part_of, parts, self.writer.workspace))
 
     def _pack(self, parts: Sequence[Files]) -> list[Package]:

@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from packaging.utils import canonicalize_name
+
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
+from wheelslim.commands.split.folder import hold_folder
 from wheelslim.errors import InputError
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.gpus.targets import INTEGRATED, listed_ids
@@ -20,7 +23,7 @@ from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
 from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packages.wheel.metadata import metadata_field
+from wheelslim.packages.wheel.metadata import metadata_field, read_metadata
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.model import Order, Output
@@ -29,10 +32,8 @@ from wheelslim.plan.groups import Group, make_groups
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
-from wheelslim.publish import make_folder
 from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.sizing.fit import fit
-from wheelslim.support.locks import locked
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import Claims, FileKind
 
@@ -57,15 +58,16 @@ class WholeWheelSplit:
         self._source, self._options, self._deflater = source, options, Deflater()
         self._folder, self._has_index = options.output.wheel_dir, options.split.naming == "variant"
         self._index = self._folder / variants.index_name(source.location.name)
-        self._lookups = (
-            [*_lookups_by_name(source.archive)] if options.split.naming == "name" else []
-        )
+        self._uses_of_name: list[str] = []
+        if options.split.naming == "name":
+            self._uses_of_name += _lookups_by_name(source.archive)
+            self._uses_of_name += _requirements_on_itself(source.archive)
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Plans]:
         (inventory,), slimming = inventories, self._options.slimming
         # The limit is for the variants. The fallback has to serve every GPU.
         whole = plan_or_refuse(inventory, replace(slimming, max_size=None))
-        groups = make_groups(whole.after, self._options.split, slimming.defaults)
+        groups = make_groups(whole.remaining.after, self._options.split, slimming.defaults)
         self._refuse_unnameable(groups)
         plans: dict[Group | None, Plan] = {
             group: plan_or_refuse(inventory, group.slimming(slimming)) for group in groups
@@ -83,7 +85,7 @@ class WholeWheelSplit:
     def _build(self, group: Group | None, plan: Plan, builder: Builder) -> Output:
         output = fit(self._order(group, plan), builder, is_variant=True)
         if group:
-            lost = lost_gpus(output.plan)
+            lost = lost_gpus(output.plan.remaining)
             left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
             if left != group and _capabilities(left, self._options.split):
                 group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
@@ -110,8 +112,7 @@ class WholeWheelSplit:
     def _new_index(self, wheels: Sequence[Output], workspace: Workspace) -> NewFile:
         """Other runs add to the index too, so none may read it until this one has published."""
         if not self._options.output.dry_run:
-            make_folder(self._folder)
-            workspace.locks.enter_context(locked(self._folder, workspace.workers.progress))
+            hold_folder(self._folder, workspace)
         content = variants.merged_index(self._index, self._capabilities(wheels))
         return NewFile(self._index, FileKind.VARIANT_INDEX, [content])
 
@@ -137,11 +138,13 @@ class WholeWheelSplit:
         naming, found = self._options.split.naming, []
         for wheel in published:
             group = wheel.output.group
-            gpus = listed_ids(group.gpus if group else wheel.output.plan.after.served_gpus())
+            gpus = listed_ids(
+                group.gpus if group else wheel.output.plan.remaining.after.served_gpus()
+            )
             label = group.label if group else None
             found.append(Variant(label, gpus, repair_report([wheel], self._options)))
         wheels = [output for output, _ in published if output.group]
-        lost = set.intersection(*(lost_gpus(wheel.plan) for wheel in wheels))
+        lost = set.intersection(*(lost_gpus(wheel.plan.remaining) for wheel in wheels))
         warnings = _misdirected(self._capabilities(wheels), wheels) if self._has_index else ()
         return SplitReport(
             wheel=str(self._source.path),
@@ -151,7 +154,7 @@ class WholeWheelSplit:
             index=str(self._index) if self._has_index else None,
             left_out=listed_ids(gpu for gpu in wheels[0].plan.inventory.gpus if gpu in lost),
             note=_NOTES[naming],
-            warnings=(*self._lookups, *warnings),
+            warnings=(*self._uses_of_name, *warnings),
         )
 
 
@@ -167,7 +170,8 @@ def _misdirected(
     """A GPU that no variant lists gets the nearest older one of its major, not the fallback."""
     listed = {number for numbers in capabilities.values() for number in numbers}
     for (label, numbers), output in zip(capabilities.items(), outputs, strict=True):
-        before, after = output.plan.before, output.plan.after
+        plan = output.plan.remaining
+        before, after = plan.before, plan.after
         for gpu in before.listed_gpus():
             nearest = max((n for n in listed if gpu.family * 10 <= n <= gpu.number), default=None)
             is_given = gpu.vendor == NVIDIA and gpu.number in CAPABILITIES and nearest in numbers
@@ -184,3 +188,14 @@ def _lookups_by_name(archive: Archive) -> Iterator[str]:
             source = archive.read(member.name)
             if re.search(rb"importlib|pkg_resources", source) and by_name.search(source):
                 yield f"{member.name} looks up {name} by name, which fails once it is renamed"
+
+
+def _requirements_on_itself(archive: Archive) -> Iterator[str]:
+    name = metadata_field(archive, "Name")
+    for line in read_metadata(archive).get("requires_dist", []):
+        required = re.split(r"[^\w.-]", line.strip(), maxsplit=1)[0]
+        if canonicalize_name(required) == canonicalize_name(name):
+            yield (
+                f"Requires-Dist: {line} still names {name}, which would be installed beside the "
+                "renamed project, and owns the same files"
+            )
