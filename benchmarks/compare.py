@@ -163,7 +163,7 @@ def compare_split(arguments: argparse.Namespace) -> None:
             report = wheelslim.split(wheel, wheel_dir=folder, **options)
             seconds = time.perf_counter() - started
             files = [path.stat().st_size / MIB for path in Path(folder).iterdir()]
-        downloads = {install.extra: install.download / MIB for install in report.installs}
+        downloads = {install.extra: install.download / MIB for install in report.release.installs}
         narrowed = run([*RUNS["default"], "--arch", "H100"], wheel).size
         figures = (sizes(wheel)[0], repair.size, sum(files), max(files), downloads[None])
         figures += (downloads["sm90"], narrowed)

@@ -106,7 +106,8 @@ def test_a_cpu_quota_counts(control_groups, own, files, cores):
 
 def test_a_memory_limit_bounds_the_budget_and_the_workers(control_groups):
     control_groups("0::/", {"memory.max": str(700 * MIB)})
-    pool = Pool()
+    with closing(Pool()) as pool:
+        pool.start_processes()
     assert (pool.budget, pool.jobs) == (350 * MIB, 2)
 
 

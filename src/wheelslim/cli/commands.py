@@ -7,12 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.cli.render.check import check_lines
-from wheelslim.cli.render.diff import diff_lines
 from wheelslim.cli.render.markdown import diff_markdown
 from wheelslim.cli.render.repair import repair_lines
-from wheelslim.cli.render.show import show_lines
-from wheelslim.cli.render.split import split_lines, split_warnings
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Options
 from wheelslim.reports.base import Report
@@ -63,6 +59,7 @@ def _repair(call: Call) -> Result:
 
 
 def _split(call: Call) -> Result:
+    from wheelslim.cli.render.split import split_lines, split_warnings
     from wheelslim.commands.split.command import split
 
     report = split(call.paths, call.options, call.invocation)
@@ -70,6 +67,7 @@ def _split(call: Call) -> Result:
 
 
 def _check(call: Call) -> Result:
+    from wheelslim.cli.render.check import check_lines
     from wheelslim.commands.check.command import check
 
     report = check(call.path, call.options, call.invocation, call.peers, call.in_release)
@@ -82,6 +80,7 @@ def _check(call: Call) -> Result:
 
 
 def _diff(call: Call) -> Result:
+    from wheelslim.cli.render.diff import diff_lines
     from wheelslim.commands.diff import diff
 
     report = diff(call.old, call.path, call.options, call.invocation)
@@ -95,6 +94,7 @@ def _diff(call: Call) -> Result:
 
 def _show(call: Call) -> Result:
     from wheelslim.cli.render.page import render_page
+    from wheelslim.cli.render.show import show_lines
     from wheelslim.commands.show.command import show
     from wheelslim.packages.kinds import refuse_overwrite
     from wheelslim.publish import save_report

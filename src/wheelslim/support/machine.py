@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -23,6 +21,8 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """The bytes that the machine has to spare, or the limit that is set if that is less."""
+    import psutil  # slow to import
+
     limits = [*_limits("memory.max"), *_limits("memory.limit_in_bytes")]
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
 

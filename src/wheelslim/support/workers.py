@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -23,6 +23,7 @@ Progress = Callable[[str, int, int], None]
 MEMORY_PER_JOB = 350 * MIB
 SMALLEST_FOR_PROCESSES = 32 * MIB  # bytes of libraries, from which processes pay off
 _MEMORY_PER_PROCESS = 150 * MIB  # with LIEF and numpy imported
+_ALWAYS_THERE = 64 * MIB  # so a small input need not ask how much memory there is
 _SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
 _PATIENCE = 300  # seconds, after which an isolated task is taken to hang
 TICK = 0.1  # seconds between reports of progress
@@ -32,10 +33,7 @@ class Pool:
     """The threads and processes of one command, which all its inputs share."""
 
     def __init__(self, jobs: int | None = None) -> None:
-        half = available_memory() // 2
-        self.jobs = max(1, min(jobs or usable_cores(), half // _MEMORY_PER_PROCESS))
-        # Running tasks together hold at most this much. A heavier task runs alone.
-        self.budget = min(half, self.jobs * MEMORY_PER_JOB)
+        self.jobs = jobs or usable_cores()
         self.processes = Processes()
         self.only_process = threading.Lock()  # held by whichever small input needs a process
         self.is_closed = False
@@ -43,6 +41,16 @@ class Pool:
         self._batches: list[_Batch[Any, Any]] = []
         self._threads = self._memory = 0
         self._changed = threading.Condition()
+
+    @cached_property
+    def budget(self) -> int:
+        """The most that running tasks hold together. A heavier task runs alone."""
+        return min(available_memory() // 2, self.jobs * MEMORY_PER_JOB)
+
+    def start_processes(self) -> None:
+        """Start one for each job, and have fewer jobs if memory is short of that."""
+        self.jobs = max(1, min(self.jobs, self.budget // _MEMORY_PER_PROCESS))
+        self.processes.start(self.jobs, "wheelslim.pipeline")
 
     def add(self, batch: _Batch[Any, Any]) -> None:
         """Start on a batch, as soon as those of earlier inputs leave room."""
@@ -83,9 +91,12 @@ class Pool:
         """Wait until the first batch's heaviest or lightest share fits the budget, and take it."""
         with self._changed:
             while batch := next((batch for batch in self._batches if batch.waiting), None):
+                if self._threads > self.jobs:
+                    break
                 for end, pop in ((0, batch.waiting.popleft), (-1, batch.waiting.pop)):
-                    if not self._memory or self._memory + batch.waiting[end].memory <= self.budget:
-                        self._memory += batch.waiting[end].memory
+                    total = self._memory + batch.waiting[end].memory
+                    if not self._memory or total <= _ALWAYS_THERE or total <= self.budget:
+                        self._memory = total
                         return batch, pop()
                 self._changed.wait()
             self._threads -= 1
@@ -111,7 +122,7 @@ class Workers:
             self._library_sizes.append(size)
             if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
                 self.uses_processes = True
-                self.pool.processes.start(self.pool.jobs, "wheelslim.pipeline")
+                self.pool.start_processes()
 
     def progress(self, stage: str, done: int, total: int) -> None:
         """Report progress. This is also where an input learns that the command has ended."""
