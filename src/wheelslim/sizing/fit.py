@@ -96,8 +96,10 @@ class _Search:
         if "linux" not in (plan.inventory.source.platform or ""):
             return ""
         estimates = self._measured(plan)
-        host = output.package.size * (
-            1 - estimates.predict_detachable(plan) / estimates.predict(plan)
+        host = output.package.size - sum(
+            estimates.detachable_share(library) * output.package.stored_sizes[name]
+            for library in plan.libraries
+            for name in plan.copies(library)
         )
         if host > self._limit:
             return ""

@@ -85,16 +85,13 @@ class Estimates:
             size += (self._predict_library(library, source.is_folder) - before) * len(library.names)
         return size
 
-    def predict_detachable(self, plan: Plan) -> int:
-        """About how much of the plan's wheel `split --naming addons` could move out of it."""
-        return sum(
-            self._after(slice_, library.options) * len(library.names)
-            for library in plan.libraries
-            if not why_it_stays(library)
-            for located, slices in library.after.kept.items()
-            if located.movable
-            for slice_ in slices
-        )
+    def detachable_share(self, plan: LibraryPlan) -> float:
+        """About how much of a zipped library `split --naming addons` could move out of it."""
+        if why_it_stays(plan):
+            return 0
+        moving = (s for at, slices in plan.after.kept.items() if at.movable for s in slices)
+        size = sum(self._after(slice_, plan.options) for slice_ in moving)
+        return size / max(self._predict_library(plan, on_disk=False), 1)
 
     def _after(self, slice_: Slice, options: LibraryOptions) -> int:
         cost = self.slices[slice_]

@@ -1,5 +1,6 @@
 """What `show`, `diff`, `check` and `repair` make of host wheels and device wheels."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -113,6 +114,13 @@ def test_a_failed_limit_offers_the_split_before_any_loss(capsys):
     error = capsys.readouterr().err
     assert error.index("split --naming addons --max-size 135000") < error.index("--drop-arch")
     wheelslim.split(wheel, naming="addons", max_size=135_000)
+
+
+def test_what_is_removed_does_not_count_against_the_split():
+    wheel = wheel_of(**{"demo/data.bin": random.Random(0).randbytes(1_000_000)})
+    with pytest.raises(SizeError, match="split --naming addons"):
+        wheelslim.repair(wheel, max_size=135_000, remove="demo/data.bin")
+    wheelslim.split(wheel, naming="addons", max_size=135_000, remove="demo/data.bin")
 
 
 @pytest.mark.parametrize(("platform", "limit"), [("win_amd64", 135_000), ("linux_x86_64", 1024)])
