@@ -59,8 +59,8 @@ def test_the_page_in_chromium(tmp_path):
     assert (seen["title"], seen["images"], seen["overflow"]) == (wheel.name, 0, 0)
     rows = {row[0]: row[1:] for row in seen["rows"]}
     assert NAME in rows
-    assert rows["9.0"][:3] == ["H100, H200, GH200", "native", "sm_90"]
-    assert rows["7.5"][1] == "partial, 2 of 3"
+    assert rows["9.0"][:3] == ["H100, H200, GH200", "runs natively", "sm_90"]
+    assert rows["7.5"][1] == "partial"
     report = wheelslim.show(wheel)
     libraries, targets, templates = (
         {title.rpartition(": ")[0]: share for title, share in level} for level in seen["levels"]

@@ -21,7 +21,7 @@ CASES = [
 
 @pytest.mark.parametrize(("platform", "python"), CASES)
 def test_every_dependency_has_a_wheel(platform, python):
-    target = ("--python-platform", platform, "--python-version", python)
+    target = ("--python-platform", platform, "--python-version", python, "--no-python-downloads")
     pins = run(tool("uv"), "pip", "compile", PROJECT, "--only-binary", ":all:", *target)
     names = {line.partition("==")[0] for line in pins.splitlines()}
     assert "lief" in names
