@@ -1,6 +1,8 @@
 """Inputs that are large enough for worker processes, and several wheels at once."""
 
+import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -61,6 +63,16 @@ def test_threads_and_processes_write_the_same(monkeypatch, started):
         assert (report.to_dict(), outputs("out")) == expected
         assert len(started) == jobs
         assert all(process.poll() is not None for process in started)
+
+
+@pytest.mark.parametrize("algorithm", ["md5", "sha3_256"])
+def test_processes_find_a_digest_in_a_wheel_and_in_a_folder(monkeypatch, algorithm):
+    monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 0)
+    digest = hashlib.new(algorithm, QUICK["demo/k.fatbin"]).digest()
+    wheel = make_wheel(Path("in"), {**QUICK, "demo/data": algorithm.encode() + b"\0" + digest})
+    shutil.unpack_archive(wheel, "site", "zip")
+    for report in (wheelslim.repair(wheel), wheelslim.repair("site", in_place=True)):
+        assert "demo/data holds its digest" in report.left_alone["demo/k.fatbin"]
 
 
 def test_an_input_without_libraries_of_that_size_starts_no_process(monkeypatch, started):

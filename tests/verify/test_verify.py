@@ -20,7 +20,7 @@ from wheelslim.packages.wheel import destination, record
 from wheelslim.packing import builder
 from wheelslim.packing.model import Content
 from wheelslim.plan import planner
-from wheelslim.support.spans import Span, write_file
+from wheelslim.support.spans import Span
 
 LIBRARY = make_library(
     [
@@ -124,9 +124,9 @@ def damage_library(monkeypatch):
     """The damage comes before hashing, so RECORD agrees with it."""
 
     def plant(damage):
-        def rewrite(each, encoder, path, real=builder.rewrite):
-            result = real(each, encoder, path)
-            data = write_file(path, [damage(path.read_bytes())])
+        def rewrite(each, encoder, workspace, real=builder.rewrite):
+            result = real(each, encoder, workspace)
+            data = workspace.scratch.write([damage(result.content.data.read())])
             return replace(result, content=Content.of(data))
 
         monkeypatch.setattr(builder, "rewrite", rewrite)

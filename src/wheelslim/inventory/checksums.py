@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.tables import MAGIC, Tables
-from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, DigestSearch, algorithms_named_in
+from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, Searched, search
 from wheelslim.inventory.keyed_checksums import keyed_checksums
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
-from wheelslim.support.spans import Span, stream, total_size
+from wheelslim.support.spans import Span, joined, total_size
 from wheelslim.support.workers import Workers
 
 _SUMS = r"(?:md5|sha\d*(?:[-_]\d+)?|b[23]|blake[23]\w?|crc(?:32)?|ck|check)(?:[-_]?sums?)?"
@@ -99,30 +99,28 @@ def _digest_holders(
         if name not in source.records
         if name not in by_name or (name == by_name[name].name and editable != [by_name[name]])
     ]
+    files = [
+        Searched(joined(by_name[name].host_parts()).chunks)
+        if name in by_name
+        else Searched(source.reader(name), name)
+        for name in names
+    ]
+    sizes = {file: source.files[name].size for name, file in zip(names, files, strict=True)}
+    with_numpy = sum(sizes.values()) > _WORTH_IMPORTING_NUMPY
     named: set[str] = set()
-
-    def chunks(name: str) -> Iterator[bytes]:
-        if name in by_name:
-            yield from stream(by_name[name].host_parts())
-            return
-        for number, chunk in enumerate(source.chunks(name)):
-            if not number:
-                named.update(algorithms_named_in(name.encode() + chunk))
-            yield chunk
 
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
         jobs = [(library, a) for library in editable for a in algorithms if a != "sha256"]
-        files = [(library.data, algorithm) for library, algorithm in jobs]
-        taken = workers.map("scan", _digest, files, lambda file: len(file[0]) // 1024)
-        known = [(library, digests[library.name]) for library in editable if "sha256" in algorithms]
-        known += zip((library for library, _ in jobs), taken, strict=True)
-        sizes = {name: source.files[name].size for name in names}
-        search = DigestSearch(known, with_numpy=sum(sizes.values()) > _WORTH_IMPORTING_NUMPY)
-        results = workers.map(
-            "scan", lambda name: search.owners_in(chunks(name)), names, lambda n: sizes[n] // 1024
-        )
-        for name, owners in zip(names, results, strict=True):
-            yield from ((library, name) for library in owners)
+        hashed = [(library.data, algorithm) for library, algorithm in jobs]
+        taken = workers.map("scan", _digest, hashed, lambda job: len(job[0]) // 1024, plain=True)
+        owners = {digest: library for digest, (library, _) in zip(taken, jobs, strict=True)}
+        if "sha256" in algorithms:
+            owners |= {digests[library.name]: library for library in editable}
+        task = partial(search, frozenset(owners), with_numpy)
+        results = workers.map("scan", task, files, lambda file: sizes[file] // 1024, plain=True)
+        for name, found in zip(names, results, strict=True):
+            named.update(found.algorithms)
+            yield from ((owners[digest], name) for digest in found.digests)
 
     if names:
         yield from search_for(USUAL_ALGORITHMS)

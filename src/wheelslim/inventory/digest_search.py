@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
-Owner = TypeVar("Owner", bound=Hashable)
+from wheelslim.support.spans import Reader
 
 USUAL_ALGORITHMS = ("md5", "sha1", "sha256", "sha512")
 # Hashing a library in every way would be slow, so these are tried only where a file names them.
@@ -26,39 +27,56 @@ _SIEVE_BITS = 22
 _MIXER = 0x9E3779B97F4A7C15  # odd, so that every bit of a word counts in the product's top bits
 
 
-def algorithms_named_in(text: bytes) -> list[str]:
-    """The rare hash algorithms that this text mentions."""
+class Searched(NamedTuple):
+    """A file to search."""
+
+    read: Reader
+    name: str = ""  # if it has one, that and its first chunk may mention rare algorithms
+
+
+class Found(NamedTuple):
+    """What one file holds."""
+
+    digests: set[bytes]
+    algorithms: list[str]  # the rare ones that it mentions
+
+
+def search(digests: frozenset[bytes], with_numpy: bool, file: Searched) -> Found:
+    """`with_numpy` searches several times as fast, after an import that takes a while."""
+    index, found, window = _index(digests, with_numpy), Found(set(), []), b""
+    for chunk in file.read():
+        if file.name and not window:
+            found.algorithms.extend(_algorithms_named_in(file.name.encode() + chunk))
+        window = window[-_LONGEST_FORM:] + chunk
+        for word in index.forms.keys() & index.suspects(window):
+            found.digests.update(digest for form, digest in index.forms[word] if form in window)
+    return found
+
+
+def _algorithms_named_in(text: bytes) -> list[str]:
     text = text.lower()
     found = {name for pattern in _RARE_NAMES for name in pattern.findall(text)}
     mentioned = (group for names, group in _RARE_ALGORITHMS.items() if found.intersection(names))
     return [algorithm for group in mentioned for algorithm in group]
 
 
-class DigestSearch(Generic[Owner]):
-    """Knows the digests of some files, each by its owner."""
+class _Index(NamedTuple):
+    forms: Mapping[int, list[tuple[bytes, bytes]]]  # by word, each form that has it and its digest
+    suspects: Callable[[bytes], Iterable[int]]  # the words of some data that are worth looking up
 
-    def __init__(self, digests: Iterable[tuple[Owner, bytes]], with_numpy: bool = False) -> None:
-        """`with_numpy` searches several times as fast, after an import that takes a while."""
-        # Wherever a digest lies, one of its first eight words is aligned. Looking up the aligned
-        # words of the data finds every digest in one pass.
-        self._by_word: dict[int, list[tuple[bytes, Owner]]] = defaultdict(list)
-        for owner, value in digests:
-            for form in _forms(value):
-                for start in range(_WORD):
-                    self._by_word[_words(form[start:])[0]].append((form, owner))
-        self._words = frozenset(self._by_word)
-        self._suspects: Callable[[bytes], Iterable[int]] = (
-            _sieve(self._words) if with_numpy else _words
-        )
 
-    def owners_in(self, chunks: Iterable[bytes]) -> set[Owner]:
-        """The owners of the digests that this stream holds."""
-        owners, window = set(), b""
-        for chunk in chunks:
-            window = window[-_LONGEST_FORM:] + chunk
-            for word in self._words.intersection(self._suspects(window)):
-                owners |= {owner for form, owner in self._by_word[word] if form in window}
-        return owners
+@lru_cache(maxsize=2)
+def _index(digests: frozenset[bytes], with_numpy: bool) -> _Index:
+    """Wherever a digest lies, one of its first eight words is aligned.
+
+    So looking up the aligned words of the data finds every digest in one pass.
+    """
+    forms = defaultdict(list)
+    for digest in digests:
+        for form in _forms(digest):
+            for start in range(_WORD):
+                forms[_words(form[start:])[0]].append((form, digest))
+    return _Index(forms, _sieve(forms) if with_numpy else _words)
 
 
 def _forms(digest: bytes) -> set[bytes]:
@@ -66,7 +84,7 @@ def _forms(digest: bytes) -> set[bytes]:
     return {digest, digest.hex().encode(), *(text.rstrip(b"=") for text in texts)}
 
 
-def _sieve(wanted: frozenset[int]) -> Callable[[bytes], Iterable[int]]:
+def _sieve(wanted: Iterable[int]) -> Callable[[bytes], Iterable[int]]:
     """A function that gives the words of some data which may be `wanted`, and few others."""
     import numpy as np
 

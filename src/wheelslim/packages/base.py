@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 
 from wheelslim.options.model import Effort
 from wheelslim.reports.check import Finding
-from wheelslim.support.spans import Piece, Span, joined, total_size
+from wheelslim.support.spans import Piece, Reader, Span, joined, total_size
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import FileKind
 
@@ -82,8 +82,12 @@ class Source(ABC):
         return sum(file.size for file in self.files.values())
 
     @abstractmethod
+    def reader(self, name: str) -> Reader:
+        """A function that gives a member's content. It is plain, so a worker can call it."""
+
     def chunks(self, name: str) -> Iterator[bytes]:
         """A member's content."""
+        return self.reader(name)()
 
     @abstractmethod
     def unversioned(self, name: str) -> str:

@@ -62,7 +62,7 @@ class Builder:
         if built.plan.left_alone:
             return None
         try:
-            return rewrite(built.plan, built.encoded, self.workspace.scratch.new_path())
+            return rewrite(built.plan, built.encoded, self.workspace)
         except MalformedError as error:
             return error
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Slice
-from wheelslim.formats.host import Edit, Region
+from wheelslim.formats.host import Edit, Host, Outcome, Region
 from wheelslim.formats.scan import writer_for
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.packages.base import Content
@@ -16,6 +16,7 @@ from wheelslim.packing.encoder import EncodedBatches
 from wheelslim.packing.model import Rewritten
 from wheelslim.plan.model import LibraryPlan
 from wheelslim.support.spans import Piece, Span, align_up, total_size
+from wheelslim.support.workspace import Workspace
 
 Changed = Mapping[LocatedContainer, Sequence[Piece]]
 
@@ -36,17 +37,22 @@ class Placement(NamedTuple):
     zeroed: int  # freed bytes that lie before a container which cannot move
 
 
-def rewrite(plan: LibraryPlan, encoded: EncodedBatches, path: Path) -> Rewritten | None:
-    """Write the library to `path`. None if the plan changes nothing."""
+def rewrite(plan: LibraryPlan, encoded: EncodedBatches, workspace: Workspace) -> Rewritten | None:
+    """Write the library to a scratch file. None if the plan changes nothing."""
     library = plan.library
     if not library.host:
         return None
     edit, codecs, zeroed = lay_out(plan, encoded)
     if not edit.patches and not library.strippable(plan.options.strip):
         return None
-    outcome = library.host.write(edit, path)
+    path = workspace.scratch.new_path()
+    outcome, content = workspace.workers.call(_write, library.host, edit, path)
     outcome = outcome._replace(zeroed=outcome.zeroed + zeroed - outcome.blanked)
-    return Rewritten(Content.of(Span.of_file(path)), outcome, codecs)
+    return Rewritten(content, outcome, codecs)
+
+
+def _write(host: Host, edit: Edit, path: Path) -> tuple[Outcome, Content]:
+    return host.write(edit, path), Content.of(Span.of_file(path))
 
 
 def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatches) -> Assembled:

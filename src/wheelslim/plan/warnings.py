@@ -172,8 +172,8 @@ def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
 def _about_raised_drivers(plan: Plan, result: Coverage) -> Iterator[str]:
     """PTX needs the driver of its own toolkit release, which a cubin does not."""
     for gpu in plan.before.listed_gpus():
-        before, after = plan.before.standing(gpu), result.standing(gpu)
-        had, needs = before.driver or 0, after.driver or 0
-        is_raised = 0 < had < needs and intent_for(gpu, plan.slimming.defaults.arch)
-        if is_raised and _loads_other_code(plan, gpu):
+        if not intent_for(gpu, plan.slimming.defaults.arch):
+            continue
+        had, needs = (side.standing(gpu).driver or 0 for side in (plan.before, result))
+        if 0 < had < needs and _loads_other_code(plan, gpu):
             yield f"{gpu} now needs driver {needs}, where {had} was enough"

@@ -6,7 +6,7 @@ import hashlib
 import struct
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Protocol, TypeAlias
 from wheelslim.errors import MalformedError
 
 CHUNK = 2**20
+Reader = Callable[[], Iterator[bytes]]  # gives some content from its start, in chunks
 
 
 class Readable(Protocol):
@@ -44,6 +45,9 @@ class OpenFile:
         with self.lock:
             self.file.seek(offset)
             return self.file.read(size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NamedFile, (Path(self.file.name).absolute(),)  # a worker has to open it itself
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class InstalledVerifier:
         }
         olds = {name: self._read(name) for name in sorted({*new, *submission.claims.examined})}
         files = list({*olds.values(), *(file.data for file in new.values())})
-        found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024)
+        found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024, plain=True)
         digests, edits, bound, edited = dict(zip(files, found, strict=True)), {}, {}, 0
         for name, old in olds.items():
             request = library_request(self._slimming, submission.claims, name)

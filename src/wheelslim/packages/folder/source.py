@@ -19,7 +19,7 @@ from wheelslim.packages.folder.owners import find_owners
 from wheelslim.packages.folder.records import is_record
 from wheelslim.packages.folder.replacing import LEFTOVER, TEMPORARY
 from wheelslim.support.limits import MAX_MEMBERS
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Reader, Span
 
 _VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
@@ -48,10 +48,10 @@ class InstalledSource(Source):
         }
         self.size = self.installed_size
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def reader(self, name: str) -> Reader:
         if self.files[name].is_link:
-            return iter([os.fsencode((self.location / name).readlink())])
-        return Span.of_file(self.location / name).chunks()
+            return Span.of_bytes(os.fsencode((self.location / name).readlink())).chunks
+        return Span.of_file(self.location / name).chunks
 
     def path_of(self, name: str) -> Path | None:
         return None if self.files[name].is_link else self.location / name

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from zlib_ng import zlib_ng
 from wheelslim.errors import InputError, in_member
 from wheelslim.packages.wheel.names import without_variant_label
 from wheelslim.support import limits
-from wheelslim.support.spans import CHUNK, OpenFile, Span
+from wheelslim.support.spans import CHUNK, OpenFile, Reader, Span
 from wheelslim.support.zip_records import END, END64, END64_LOCATOR, LOCAL, UTF8_FLAG
 
 _UNSAFE_NAME = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|[\x00-\x1f\x7f]|^$")
@@ -137,43 +138,13 @@ class Archive:
                 raise InputError("not a wheel: this member is missing", member=required)
         return matching[0]
 
-    def chunks(self, member: Member) -> Iterator[bytes]:
-        """The member's content. Its size and CRC are checked by the time this ends."""
-        crc = size = 0
-        try:
-            for chunk in self._decompress(member):
-                crc, size = zlib_ng.crc32(chunk, crc), size + len(chunk)
-                if size > member.size:
-                    break
-                yield chunk
-        except _STREAM_FAULTS as error:
-            raise InputError(f"it does not decompress ({error})", member=member.name) from error
-        if size != member.size:
-            raise InputError(
-                f"it does not hold the {member.size:,} bytes it claims", member=member.name
-            )
-        if crc != member.crc:
-            raise InputError("its CRC check fails", member=member.name)
+    def reader(self, name: str) -> Reader:
+        """A plain function that gives a member's content."""
+        return partial(_checked_content, self.members[name], self.path, self._rows[name])
 
-    def _decompress(self, member: Member) -> Iterator[bytes]:
-        if member.method == zipfile.ZIP_STORED:
-            yield from member.data.chunks()
-        elif member.method == zipfile.ZIP_DEFLATED:
-            inflater = zlib_ng.decompressobj(-15)
-            for data in member.data.chunks(CHUNK // 4):
-                while chunk := inflater.decompress(data, CHUNK):
-                    yield chunk
-                    data = inflater.unconsumed_tail
-            if not inflater.eof or inflater.unused_data:
-                raise EOFError("the deflate stream does not end where the member does")
-        else:
-            try:
-                with zipfile.ZipFile(self.path) as zip_, zip_.open(self._rows[member.name]) as file:
-                    yield from iter(lambda: file.read(4096), b"")
-            except MemoryError:
-                raise
-            except Exception as error:  # each method that zipfile learns has errors of its own
-                raise zipfile.BadZipFile(error) from error
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A member's content. Its size and CRC are checked by the time this ends."""
+        return self.reader(name)()
 
     def new_member(self, name: str) -> Member:
         """An empty entry, which is dated as the WHEEL file is."""
@@ -182,11 +153,11 @@ class Archive:
     def read(self, name: str) -> bytes:
         """The whole of a member that is no larger than the limit for metadata."""
         _check_metadata_size(self.members[name])
-        return b"".join(self.chunks(self.members[name]))
+        return b"".join(self.chunks(name))
 
     def digest(self, name: str, algorithm: str) -> bytes:
         state = hashlib.new(algorithm)
-        for chunk in self.chunks(self.members[name]):
+        for chunk in self.chunks(name):
             state.update(chunk)
         return state.digest()
 
@@ -209,6 +180,45 @@ def open_input(path: Path) -> Iterator[tuple[OpenFile, int]]:
         raise InputError(f"it cannot be read: {error.strerror}") from error
     with file:
         yield OpenFile(file), file.seek(0, 2)
+
+
+def _checked_content(member: Member, wheel: Path, row: zipfile.ZipInfo) -> Iterator[bytes]:
+    crc = size = 0
+    try:
+        for chunk in _decompress(member, wheel, row):
+            crc, size = zlib_ng.crc32(chunk, crc), size + len(chunk)
+            if size > member.size:
+                break
+            yield chunk
+    except _STREAM_FAULTS as error:
+        raise InputError(f"it does not decompress ({error})", member=member.name) from error
+    if size != member.size:
+        raise InputError(
+            f"it does not hold the {member.size:,} bytes it claims", member=member.name
+        )
+    if crc != member.crc:
+        raise InputError("its CRC check fails", member=member.name)
+
+
+def _decompress(member: Member, wheel: Path, row: zipfile.ZipInfo) -> Iterator[bytes]:
+    if member.method == zipfile.ZIP_STORED:
+        yield from member.data.chunks()
+    elif member.method == zipfile.ZIP_DEFLATED:
+        inflater = zlib_ng.decompressobj(-15)
+        for data in member.data.chunks(CHUNK // 4):
+            while chunk := inflater.decompress(data, CHUNK):
+                yield chunk
+                data = inflater.unconsumed_tail
+        if not inflater.eof or inflater.unused_data:
+            raise EOFError("the deflate stream does not end where the member does")
+    else:
+        try:
+            with zipfile.ZipFile(wheel) as zip_, zip_.open(row) as file:
+                yield from iter(lambda: file.read(4096), b"")
+        except MemoryError:
+            raise
+        except Exception as error:  # each method that zipfile learns has errors of its own
+            raise zipfile.BadZipFile(error) from error
 
 
 def _raw_name(row: zipfile.ZipInfo) -> bytes:

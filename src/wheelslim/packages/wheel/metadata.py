@@ -33,7 +33,7 @@ def metadata_field(archive: Archive, name: str) -> str:
     """The Name or Version that METADATA states."""
     member = archive.metadata_name
     start = bytearray()
-    for chunk in archive.chunks(archive.members[member]):
+    for chunk in archive.chunks(member):
         start += chunk
         if len(start) >= _LONGEST_HEADERS:
             break

@@ -91,7 +91,7 @@ def _audit_rows(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
     record_name = archive.record_name
     exempt = {record_name, *signatures(archive.dist_info)}
     problems, listed, untidy = {}, set(), False
-    for number, line in enumerate(_lines(archive.chunks(archive.members[record_name]))):
+    for number, line in enumerate(_lines(archive.chunks(record_name))):
         if number > 2 * len(digests) + _SPARE_ROWS:
             raise _UnreadableError("has far more rows than the wheel has members")
         if not number and line.startswith(codecs.BOM_UTF8):

@@ -15,7 +15,7 @@ from wheelslim.packages.wheel.names import platform_tags
 from wheelslim.packages.wheel.releases import every_install, listed_wheels, resolve, wheels_beside
 from wheelslim.reports.check import Finding
 from wheelslim.support.sizes import PYPI_LIMIT
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Reader, Span
 from wheelslim.verify.judges import pypi
 
 
@@ -41,8 +41,8 @@ class WheelSource(Source):
         self._audit: record.Audit | None = None
         self._stored_sizes: dict[tuple[Span, ...], int] = {}
 
-    def chunks(self, name: str) -> Iterator[bytes]:
-        return self.archive.chunks(self.archive.members[name])
+    def reader(self, name: str) -> Reader:
+        return self.archive.reader(name)
 
     def unversioned(self, name: str) -> str:
         top, slash, rest = name.partition("/")

@@ -45,14 +45,11 @@ class Vouchers:
             return
         by_name, by_digest = self._references
         jobs = [(name, algorithm) for name in names for algorithm in by_digest]
-        found = workers.map(
-            "verify",
-            lambda job: by_digest[job[1]].get(edited[job[0]].digest(job[1])),
-            jobs,
-            lambda job: len(edited[job[0]]) // 1024,
-        )
+        hashed = [(edited[name], algorithm) for name, algorithm in jobs]
+        digests = workers.map("verify", _digest, hashed, lambda j: len(j[0]) // 1024, plain=True)
         holders = [(name, by_name.get(basename(name))) for name in names]
-        holders += ((name, holder) for (name, _), holder in zip(jobs, found, strict=True))
+        for (name, algorithm), digest in zip(jobs, digests, strict=True):
+            holders.append((name, by_digest[algorithm].get(digest)))
         for name, holder in holders:
             if holder:
                 raise VerificationError(f"it changed, though {holder} vouches for it", member=name)
@@ -79,6 +76,11 @@ class Vouchers:
             for algorithm, digest in digests_in(text):
                 by_digest.setdefault(algorithm, {})[digest] = member
         return by_name, by_digest
+
+
+def _digest(job: tuple[Span, str]) -> bytes:
+    data, algorithm = job
+    return data.digest(algorithm)
 
 
 def digests_in(text: bytes) -> Iterator[tuple[str, bytes]]:
