@@ -85,15 +85,21 @@ class AddonInstalls:
         subsets = [
             ({path: self.whole[path] for path in paths}, arch) for paths, arch in promised.items()
         ]
-        workspace.workers.map(STAGE, partial(self._check_host, subsets=subsets), hosts, lambda _: 0)
-        runs = dict(
-            self._runs([host for host, _ in hosts], [self.whole, *(files for files, _ in subsets)])
-        )
-        used = {path for paths in runs for path in paths}
-        for path in sorted(self.whole.keys() - used):
+        check, workers = partial(self._check_host, subsets=subsets), workspace.workers
+        workers.map(STAGE, check, hosts, lambda pair: len(pair[1].sites), plain=True)
+        sonames = {host.device_library for host, _ in hosts}
+        every = [
+            _Run(path, files)
+            for path in self._members
+            if path.rpartition("/")[2] in sonames
+            for files in (self.whole, *(files for files, _ in subsets))
+        ]
+        loaded = workers.map(STAGE, _with_loaded_files, every, _Run.memory, plain=True)
+        runs = list({frozenset(run.files): run for run in loaded}.values())
+        for path in sorted(self.whole.keys() - {path for run in runs for path in run.files}):
             raise VerificationError("no library would load it", member=path)
-        run = partial(_run, scratch=workspace.scratch)
-        return set(workspace.workers.map(STAGE, run, list(runs.values()), lambda _: 0)) - {""}
+        judge = partial(_run, scratch=workspace.scratch)
+        return set(workers.map(STAGE, judge, runs, _Run.memory, plain=True)) - {""}
 
     def _gpus_of(self, extra: str | None) -> Iterator[Architecture]:
         """What an extra promises is told by its name, or by the --variant of that name."""
@@ -142,17 +148,6 @@ class AddonInstalls:
                 ):
                     raise VerificationError(f"{gpu} runs it, but has no extra")
 
-    def _runs(
-        self, hosts: Sequence[Host], installs: Sequence[Installed]
-    ) -> Iterator[tuple[frozenset[str], _Run]]:
-        """Each joiner with each set of its packs, by the files that it would load."""
-        sonames = {host.device_library for host in hosts}
-        for path in (path for path in self._members if path.rpartition("/")[2] in sonames):
-            for files in installs:
-                joined = read_joiner(path, files)
-                loaded = frozenset((path, *joined.packs, *joined.stand_ins))
-                yield loaded, _Run(path, {name: files[name] for name in loaded})
-
 
 def _is_jetson(item: Architecture) -> bool:
     chip = CAPABILITIES.get(item.number) if item.vendor == NVIDIA else None
@@ -160,8 +155,20 @@ def _is_jetson(item: Architecture) -> bool:
 
 
 class _Run(NamedTuple):
+    """A joiner, and the files that are installed with it."""
+
     joiner: str
     files: Installed
+
+    def memory(self) -> int:
+        return len(self.files[self.joiner])
+
+
+def _with_loaded_files(run: _Run) -> _Run:
+    """The same run with only the files that the joiner loads, so that equal runs show."""
+    joined = read_joiner(*run)
+    paths = (run.joiner, *joined.packs, *joined.stand_ins)
+    return _Run(run.joiner, {path: run.files[path] for path in paths})
 
 
 def _run(run: _Run, scratch: Scratch) -> str:
