@@ -1,6 +1,8 @@
 """Make finished GPU wheels smaller, and prove what was kept."""
 
-from wheelslim.api import check, diff, repair, show, split
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from wheelslim.errors import (
     InputError,
     MachineError,
@@ -9,11 +11,14 @@ from wheelslim.errors import (
     VerificationError,
     WheelslimError,
 )
-from wheelslim.reports.check import CheckReport
-from wheelslim.reports.diff import DiffReport
-from wheelslim.reports.repair import RepairReport
-from wheelslim.reports.show import ShowReport
-from wheelslim.reports.split import SplitReport
+
+if TYPE_CHECKING:
+    from wheelslim.api import check, diff, repair, show, split
+    from wheelslim.reports.check import CheckReport
+    from wheelslim.reports.diff import DiffReport
+    from wheelslim.reports.repair import RepairReport
+    from wheelslim.reports.show import ShowReport
+    from wheelslim.reports.split import SplitReport
 
 __all__ = [
     "CheckReport",
@@ -37,10 +42,14 @@ __all__ = [
 __version__: str
 
 
-def __getattr__(name: str) -> str:
-    """`__version__` is looked up when it is asked for, since that takes longer than the import."""
-    if name != "__version__":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib.metadata import version
+def __getattr__(name: str) -> object:
+    """Load a name when it is asked for. The command line and its workers need none of them."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name in __all__:
+        return getattr(import_module("wheelslim.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-    return version(__name__)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
