@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from zlib_ng import zlib_ng
@@ -41,7 +42,8 @@ def reopened(stream: bytes, content: bytes) -> bytes | None:
 def _advanced(inflater: Inflater, data: bytes) -> tuple[Inflater, int]:
     """A copy of the inflater that has read `data`, and how many bytes that gave."""
     copy = inflater.copy()
-    return copy, len(copy.decompress(data))
+    pieces = (data[start : start + _SEARCHED] for start in range(0, len(data), _SEARCHED))
+    return copy, sum(len(copy.decompress(piece)) for piece in pieces)
 
 
 def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterator[int]:
@@ -50,8 +52,10 @@ def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterato
     if stored := bisect_left(lengths, True, key=lambda size: not content.endswith(tail[-size:])):
         yield len(tail) - stored
     # While an inflater reads the code tables in a block's header, it gives nothing.
-    for start in reversed(range(0, len(tail), _SEARCHED)):
-        inflater, _ = _advanced(at_tail, tail[:start])
+    inflaters = {0: at_tail.copy()}
+    for last, start in pairwise(range(0, len(tail), _SEARCHED)):
+        inflaters[start], _ = _advanced(inflaters[last], tail[last:start])
+    for start, inflater in reversed(inflaters.items()):
         steps = range(start, min(start + _SEARCHED, len(tail) - _STEP), _STEP)
         silent = {place for place in steps if not inflater.decompress(tail[place : place + _STEP])}
         yield from sorted((place for place in silent if place - _STEP not in silent), reverse=True)
