@@ -12,15 +12,18 @@ from pathlib import Path
 import psutil
 import pytest
 
+from wheelslim.support.machine import usable_cores
+
 pytestmark = pytest.mark.gpu
 
 PACKAGES = ("torch", "torch-*", "nvidia", "nvidia_*", "cupy", "cupyx", "cupy_*")
 USED = ("torch_cuda", "cudnn", "cublas", "cublasLt", "cufft", "cusolver", "cusparse", "curand")
 MIB, GIB = 2**20, 2**30
+IDLE_WORKER = 150 * MIB  # what the pool allows for a process with LIEF and numpy
 
 
 def slim(site, arch):
-    """The report, and the peak memory of the command with its LIEF process."""
+    """The report, and the peak memory of the command with its workers."""
     command = [sys.executable, "-m", "wheelslim", "repair", "--in-place", "--json", site]
     output, peak, started = site.with_name("report.json"), 0, time.monotonic()
     with output.open("w") as file:
@@ -70,4 +73,4 @@ def test_the_environment_shrinks_and_computes_the_same(site, workload):
     ours = [Path(path).name for path in after["loaded"] if path.startswith(str(site))]
     assert [name for name in USED if not any(own.startswith(f"lib{name}.so") for own in ours)] == []
     assert new <= 0.64 * old
-    assert peak <= 1.5 * libraries[0]["size_before"] + GIB
+    assert peak <= 1.5 * libraries[0]["size_before"] + GIB + usable_cores() * IDLE_WORKER

@@ -66,6 +66,7 @@ class InPlaceDestination(Destination):
         self._warnings = [f"{n} was skipped: {why}" for n, why in source.listing.skipped.items()]
         self._records_of: dict[Path, dict[Path, None]] = defaultdict(dict)  # by the listed file
         self._rest, self._mounted = frozenset(source.files), mount_points()
+        self._listed_file = cache(self._find_listed_file)
         inside = (self._root / name for name in sorted(source.records))
         for record in () if is_dry_run else (*inside, *records_above(source.path.resolve())):
             try:
@@ -186,7 +187,7 @@ class InPlaceDestination(Destination):
         outer = {other: None for record in direct for other in self._records_of.get(record, ())}
         return sorted(direct | outer, key=lambda record: record.name != "RECORD")
 
-    def _listed_file(self, record: Path, path: str) -> Path:
+    def _find_listed_file(self, record: Path, path: str) -> Path:
         """Where an entry leads, through `..` or a link to a folder such as lib64."""
         folder, _, file = path.replace("\\", "/").rpartition("/")
         return Path(self._real_folder(record.parents[1] / folder), file)
@@ -199,4 +200,6 @@ class InPlaceDestination(Destination):
         return [self._root / member for member in (name, *links)]
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self._root).as_posix() if self._root in path.parents else ""
+        """Its name as a member. Empty if it lies outside the source."""
+        depth = len(self._root.parts)
+        return "/".join(path.parts[depth:]) if path.parts[:depth] == self._root.parts else ""
