@@ -79,7 +79,8 @@ def test_equal_slices_are_encoded_once_in_a_command(work):
         make_wheel(Path("dist"), {"a.so": library, "b.so": library + b"\0"}, tag=f"py3{n}-none-any")
         for n in range(2)
     ]
-    assert main(["repair", *map(str, wheels)]) == 0
+    # In turn, since wheels that overlap may both begin a slice before either has stored it.
+    assert main(["repair", "-j", "1", *map(str, wheels)]) == 0
     assert work.count("choose") == 2 * once > 0
 
 
