@@ -14,7 +14,7 @@ from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, Searched, search
 from wheelslim.inventory.keyed_checksums import keyed_checksums
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
-from wheelslim.support.spans import Span, joined, total_size
+from wheelslim.support.spans import Span, digest_with, joined, total_size
 from wheelslim.support.workers import Workers
 
 _SUMS = r"(?:md5|sha\d*(?:[-_]\d+)?|b[23]|blake[23]\w?|crc(?:32)?|ck|check)(?:[-_]?sums?)?"
@@ -112,7 +112,7 @@ def _digest_holders(
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
         jobs = [(library, a) for library in editable for a in algorithms if a != "sha256"]
         hashed = [(library.data, algorithm) for library, algorithm in jobs]
-        taken = workers.map("scan", _digest, hashed, lambda job: len(job[0]) // 1024, plain=True)
+        taken = workers.map("scan", digest_with, hashed, lambda j: len(j[0]) // 1024, plain=True)
         owners = {digest: library for digest, (library, _) in zip(taken, jobs, strict=True)}
         if "sha256" in algorithms:
             owners |= {digests[library.name]: library for library in editable}
@@ -126,11 +126,6 @@ def _digest_holders(
         yield from search_for(USUAL_ALGORITHMS)
     if named:
         yield from search_for(sorted(named))
-
-
-def _digest(file: tuple[Span, str]) -> bytes:
-    data, algorithm = file
-    return data.digest(algorithm)
 
 
 def _checksum_files(

@@ -174,6 +174,12 @@ def total_size(pieces: Iterable[Piece]) -> int:
     return sum(map(len, pieces))
 
 
+def digest_with(job: tuple[Span, str]) -> bytes:
+    """The digest of some bytes by the named algorithm, as a task for a worker."""
+    data, algorithm = job
+    return data.digest(algorithm)
+
+
 def joined(pieces: Iterable[Piece]) -> Span:
     return Span.of_parts([p if isinstance(p, Span) else Span.of_bytes(p) for p in pieces])
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from wheelslim.cli.render.layout import file_names, gpu_runs, line_width, shortened, wrapped
+from wheelslim.cli.render.verdicts import is_environment
 from wheelslim.reports.base import Gap
 from wheelslim.reports.show import LibraryFacts, ShowReport
 from wheelslim.support.wording import counted
@@ -23,7 +24,7 @@ def library_lines(report: ShowReport) -> Iterator[str]:
         yield "By library"
     for summary, members in groups.items():
         yield from wrapped(f"{file_names(members, len(members))}: {summary}")
-    gaps = () if any(package.name for package in report.packages) else report.gaps
+    gaps = () if is_environment(report.packages) else report.gaps
     if gaps:
         yield "Fatbins that some GPUs lack"
     for gap in gaps:

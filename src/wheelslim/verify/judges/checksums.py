@@ -14,7 +14,7 @@ from functools import cached_property
 from posixpath import basename, splitext
 
 from wheelslim.errors import VerificationError
-from wheelslim.support.spans import Span
+from wheelslim.support.spans import Span, digest_with
 from wheelslim.support.workers import Workers
 
 _SIDECAR_ENDINGS = {".md5", ".sha1", ".sha224", ".sha256", ".sha384", ".sha512", ".hmac", ".chk"}
@@ -46,7 +46,9 @@ class Vouchers:
         by_name, by_digest = self._references
         jobs = [(name, algorithm) for name in names for algorithm in by_digest]
         hashed = [(edited[name], algorithm) for name, algorithm in jobs]
-        digests = workers.map("verify", _digest, hashed, lambda j: len(j[0]) // 1024, plain=True)
+        digests = workers.map(
+            "verify", digest_with, hashed, lambda j: len(j[0]) // 1024, plain=True
+        )
         holders = [(name, by_name.get(basename(name))) for name in names]
         for (name, algorithm), digest in zip(jobs, digests, strict=True):
             holders.append((name, by_digest[algorithm].get(digest)))
@@ -76,11 +78,6 @@ class Vouchers:
             for algorithm, digest in digests_in(text):
                 by_digest.setdefault(algorithm, {})[digest] = member
         return by_name, by_digest
-
-
-def _digest(job: tuple[Span, str]) -> bytes:
-    data, algorithm = job
-    return data.digest(algorithm)
 
 
 def digests_in(text: bytes) -> Iterator[tuple[str, bytes]]:
