@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.reader import read_inventory
+from wheelslim.inventory.survey import survey_slices
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Source
 from wheelslim.packing.builder import Builder
@@ -50,6 +51,8 @@ def run_pipeline(
 ) -> list[Published]:
     """Take the sources through the five stages. With `is_split`, a split's rules apply."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
+    for inventory in inventories:
+        survey_slices(inventory, options.slimming, workspace.workers)
     verifier, published = Verifier(options, is_split), list[Published]()
     for unit in job.plan(inventories):
         with (

@@ -47,6 +47,21 @@ def test_a_gpu_whose_kernels_are_all_stubs_cannot_run_it(stub):
     assert shown["8.0"] == repaired["8.0"] == "cannot-run"
 
 
+@pytest.mark.parametrize("on_hopper", [TRAP, WORK])
+def test_stubs_count_alike_in_every_command_however_large_their_slice(on_hopper):
+    names = [f"gemm_{'x' * 200}_{number}" for number in range(500)]
+    wheel = wheel_of(
+        compute_80=dict.fromkeys(names, TRAP),
+        compute_90={**dict.fromkeys(names, TRAP), names[-1]: on_hopper},
+    )
+    shown = {row.gpu: row.standing.verdict for row in wheelslim.show(wheel).gpus}
+    assert (shown["8.0"], shown["9.0"] == "jit") == ("cannot-run", on_hopper == WORK)
+    changes = wheelslim.repair(wheel).gpus
+    assert {row.gpu: row.before.verdict for row in changes} == shown
+    assert {row.gpu: row.after.verdict for row in changes} == shown
+    assert not wheelslim.check(wheel, require="A100", allow_partial=True).ok
+
+
 @pytest.mark.parametrize(("body", "runs"), [(TRAP, False), (NOTHING, True)])
 def test_a_kernel_may_be_empty_everywhere_but_not_trap_everywhere(body, runs):
     assert wheelslim.check(wheel_of(compute_80={"k": body}), require="A100").ok == runs

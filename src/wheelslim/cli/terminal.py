@@ -18,7 +18,6 @@ _STAGES = {
     "read": "reading",
     "scan": "finding device code",
     "measure": "measuring",
-    "twins": "comparing cubins",
     "check": "checking slices",
     "encode": "encoding slices",
     "rewrite": "rewriting libraries",

@@ -49,7 +49,7 @@ class _Repair:
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
-        read_input_for_report(plan, self.workers)
+        read_input_for_report(plan)
         touched = plan.removals.names.union(*inseparable_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from itertools import chain, compress
+from itertools import chain
 
 from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.cautions import cautions
-from wheelslim.inventory.kernel_index import does_work
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options
@@ -21,7 +20,6 @@ from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport, Verification
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted
-from wheelslim.support.workers import Workers
 
 
 def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
@@ -77,17 +75,8 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     )
 
 
-def read_input_for_report(plan: Plan, workers: Workers) -> None:
+def read_input_for_report(plan: Plan) -> None:
     """Read what the report needs from slices and records, before a repair replaces their files."""
-    doubtful = {
-        slice_: library.kernels
-        for library in plan.inventory.libraries
-        for located, slice_ in library.slices()
-        if located.region and not slice_.opaque and library.kernels.may_be_idle(slice_)
-    }
-    found = workers.map("check", does_work, [*doubtful], lambda s: 2 * s.content_size, plain=True)
-    for slice_ in compress(doubtful, found):
-        doubtful[slice_].note_work(slice_)
     verdicts = Verdicts(plan.inventory, plan.before)
     verdicts.by_package(verdicts.listed_gpus, detailed=False)
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
@@ -60,23 +61,33 @@ class KernelCode(NamedTuple):
 
 def kernels_in(slice_: Slice, content: bytes) -> dict[str, KernelCode]:
     """The kernels of a decoded slice, by mangled name."""
-    if slice_.opaque or not slice_.target:
+    try:
+        return {name.decode("utf-8", "replace"): code for name, code in _kernels(slice_, content)}
+    except MalformedError:
         return {}
+
+
+def has_only_stubs(slice_: Slice, content: bytes) -> bool:
+    """Whether a decoded slice has kernels, all of them stubs. It stops at the first that is not."""
+    are_stubs = (code.works is False for _, code in _kernels(slice_, content))
+    try:
+        return next(are_stubs, False) and all(are_stubs)
+    except MalformedError:
+        return False
+
+
+def _kernels(slice_: Slice, content: bytes) -> Iterator[tuple[bytes, KernelCode]]:
+    if slice_.opaque or not slice_.target:
+        return
     if slice_.target.virtual:
-        found = _ptx_kernels(content)
-    else:
-        tables = cubin.read_tables(content)
-        try:
-            found = _elf_kernels(tables, memoryview(content), slice_.target) if tables else {}
-        except MalformedError:
-            found = {}
-    return {name.decode("utf-8", "replace"): code for name, code in found.items() if code.size}
+        yield from _ptx_kernels(content)
+    elif tables := cubin.read_tables(content):
+        yield from _elf_kernels(tables, memoryview(content), slice_.target)
 
 
-def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
-    starts = [(match.start(), match[1]) for match in _PTX_ENTRY.finditer(ptx)]
-    found = {}
-    for (start, name), (following, _) in pairwise([*starts, (len(ptx), b"")]):
+def _ptx_kernels(ptx: bytes) -> Iterator[tuple[bytes, KernelCode]]:
+    starts = ((match.start(), match[1]) for match in _PTX_ENTRY.finditer(ptx))
+    for (start, name), (following, _) in pairwise(chain(starts, [(len(ptx), b"")])):
         function = ptx.find(b".func ", start, following)
         sections = ptx.find(b".section", start, following)
         limit = min(offset for offset in (function, sections, following) if offset >= 0)
@@ -85,12 +96,13 @@ def _ptx_kernels(ptx: bytes) -> dict[bytes, KernelCode]:
         if end >= 0 and ptx.find(b"{", start, end) >= 0:
             works = bool(_PTX_WORK.search(ptx, start, end))
             traps = not works and bool(_PTX_TRAP.search(ptx, start, end))
-            found[name] = KernelCode(end + 2 - start, works, traps)
-    return found
+            yield name, KernelCode(end + 2 - start, works, traps)
 
 
-def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[bytes, KernelCode]:
-    amd, found = target.vendor == AMD, {}
+def _elf_kernels(
+    tables: Tables, content: memoryview, target: Target
+) -> Iterator[tuple[bytes, KernelCode]]:
+    amd = target.vendor == AMD
     for index, table in enumerate(tables.sections):
         if table.type != (SHT_DYNSYM if amd else SHT_SYMTAB):
             continue
@@ -98,15 +110,14 @@ def _elf_kernels(tables: Tables, content: memoryview, target: Target) -> dict[by
         for symbol in tables.symbols(index):
             if symbol.info & 0xF != _FUNCTION or not 0 < symbol.section < len(tables.sections):
                 continue
-            if amd or symbol.other & _CUDA_ENTRY:
-                section = tables.sections[symbol.section]
+            section = tables.sections[symbol.section]
+            size = symbol.size if amd else section.size
+            if size and (amd or symbol.other & _CUDA_ENTRY):
                 start = section.offset + (symbol.value - section.address if amd else 0)
-                size = symbol.size if amd else section.size
                 code = content[start : start + size]
                 works = _machine_code_works(target, code)
                 traps = works is False and _is_decoded(target) and _has_trap(code)
-                found[string_at(strings, symbol.name)] = KernelCode(size, works, traps)
-    return found
+                yield string_at(strings, symbol.name), KernelCode(size, works, traps)
 
 
 @lru_cache(maxsize=2**14)

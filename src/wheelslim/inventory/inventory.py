@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.formats.bare_code import is_code_file_name
-from wheelslim.formats.containers import Slice, working_memory
+from wheelslim.formats.containers import Slice
 from wheelslim.gpus.targets import Gpu, gpus_for
 from wheelslim.inventory.checksums import ChecksumReferences
 from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
@@ -26,10 +26,6 @@ class Batch(NamedTuple):
     library: Library
     located: LocatedContainer
     slices: tuple[Slice, ...]
-
-    def memory(self) -> int:
-        """About how many bytes decoding takes."""
-        return working_memory(self.located.container, self.slices)
 
 
 @dataclass(frozen=True, eq=False)

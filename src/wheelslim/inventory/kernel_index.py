@@ -14,8 +14,6 @@ from wheelslim.formats.cuda.twins import has_empty_kernel, may_be_twins, twin_di
 from wheelslim.formats.kernels import KernelCode, kernels_in
 from wheelslim.gpus.table import NVIDIA
 
-_SMALL_SLICE, _SHARE_OF_WORKING = 64 * 2**10, 0.75
-
 
 class CubinIdentity(NamedTuple):
     """What tells whether two cubins are twins."""
@@ -128,15 +126,6 @@ def _interned(*columns: frozenset[str]) -> KernelSet:
     return KernelSet(*(frozenset(map(sys.intern, names)) for names in columns))
 
 
-def does_work(slice_: Slice) -> bool:
-    """Whether a fatbin's slice surely holds no stubs, or more than stubs."""
-    try:
-        kernels = kernels_in(slice_, decode(slice_)).values()
-    except MalformedError:
-        return False
-    return not kernels or any(code.works is not False for code in kernels)
-
-
 class KernelIndex:
     """A library's kernels by slice. A slice is decoded when it is first asked about."""
 
@@ -175,23 +164,13 @@ class KernelIndex:
     def is_idle(self, slice_: Slice) -> bool:
         """Whether all its kernels are stubs, and some of them should not be."""
         if slice_ not in self._idle:
-            self._idle[slice_] = (
-                (slice_ in self._sets or self.may_be_idle(slice_))
-                and self[slice_].names == self[slice_].stubs
-                and bool(self.disabled_in(slice_))
-            )
+            kernels = self[slice_]
+            self._idle[slice_] = kernels.names == kernels.stubs and bool(self.disabled_in(slice_))
         return self._idle[slice_]
 
     def note_work(self, slice_: Slice) -> None:
-        """Remember what `does_work` found, so that `is_idle` need not decode the slice."""
+        """Remember that a slice has more than stubs, so that `is_idle` need not decode it."""
         self._idle[slice_] = False
-
-    def may_be_idle(self, slice_: Slice) -> bool:
-        """Spares a repair from decoding large slices that are not much smaller than their kin."""
-        container = self._containers[slice_]
-        kin = (s.content_size for s in container.slices if s.is_ptx == slice_.is_ptx)
-        largest_idle = max(_SMALL_SLICE, _SHARE_OF_WORKING * max(kin))
-        return container.vendor == NVIDIA and slice_.content_size <= largest_idle
 
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:
         """The kernels that a GPU loses if it loads `after` in place of `before`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,9 @@ from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
 from wheelslim.inventory.host_needs import read_host_needs
-from wheelslim.inventory.inventory import Batch, Inventory
+from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import by_file_name, is_addon_file, with_packs
-from wheelslim.inventory.kernel_index import KernelIndex, identify, possible_twins
+from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
 from wheelslim.inventory.unmanaged import (
@@ -80,8 +80,6 @@ def read_inventory(
         checksums = ChecksumReferences({}, {}, {})
         if slimming:
             checksums = find_checksum_references(source, libraries, digests, workers)
-        if slimming and not slimming.defaults.keep_twins:
-            _compare_cubins(libraries, workers)
     taken = {name for library in libraries for name in library.names}
     others = {name: member for name, member in members.items() if name not in taken}
     return Inventory(
@@ -117,21 +115,6 @@ def _open_libraries(
             "or a fatbin"
         )
     return libraries
-
-
-def _compare_cubins(libraries: Sequence[Library], workers: Workers) -> None:
-    """Fill each library's index of twins in parallel, so that no plan has to wait for it."""
-    batches = [
-        Batch(library, located, (slice_,))
-        for library in libraries
-        for located in library.containers
-        if not (library.left_alone or located.stray)
-        for slice_ in possible_twins([located.container])
-    ]
-    memory = {batch.slices[0]: batch.memory() for batch in batches}
-    identities = workers.map("twins", identify, list(memory), memory.__getitem__, plain=True)
-    for batch, identity in zip(batches, identities, strict=True):
-        batch.library.kernels.twins[batch.slices[0]] = identity
 
 
 def _with_absent_code(library: Library, source: Source) -> Library:

@@ -117,7 +117,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     if verified := proof(report):
         yield from wrapped(f"Verified: {verified}", "")
     for note in report.verified.unjudged:
-        yield from wrapped(f"Not judged: {note}", "")
+        yield from wrapped(f"Not judged here: {note}", "")
 
 
 def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:

@@ -1,0 +1,56 @@
+"""Decode each slice once, in parallel, to learn which are twins and which hold only stubs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from wheelslim.errors import MalformedError, in_wheel
+from wheelslim.formats.containers import Container, Slice, working_memory
+from wheelslim.formats.kernels import has_only_stubs
+from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.kernel_index import CubinIdentity, identify, possible_twins
+from wheelslim.options.model import Slimming
+from wheelslim.support.workers import Workers
+
+
+def survey_slices(inventory: Inventory, slimming: Slimming, workers: Workers) -> None:
+    """Fill the libraries' indexes, so that no plan or report has to wait for a slice."""
+    jobs = []
+    for library in inventory.libraries:
+        for located in (located for located in library.containers if located.region):
+            keeps_twins = slimming.defaults.keep_twins or library.left_alone or located.stray
+            container = located.container
+            twins = set() if keeps_twins else possible_twins([container])
+            jobs += [
+                (library, _Job(replace(container, slices=batch), twins.intersection(batch)))
+                for batch in container.batches(container.slices)
+            ]
+    with in_wheel(inventory.source.path):
+        results = workers.map("check", _survey, [job for _, job in jobs], _Job.memory, plain=True)
+    for (library, job), found in zip(jobs, results, strict=True):
+        for slice_, (only_stubs, identity) in zip(job.batch.slices, found, strict=False):
+            if not only_stubs:
+                library.kernels.note_work(slice_)
+            if identity:
+                library.kernels.twins[slice_] = identity
+
+
+class _Job(NamedTuple):
+    batch: Container  # with only the slices that are decoded together, so that it is quick to send
+    to_identify: set[Slice]
+
+    def memory(self) -> int:
+        return working_memory(self.batch, self.batch.slices)
+
+
+def _survey(job: _Job) -> list[tuple[bool, CubinIdentity | None]]:
+    """For each slice, whether it has only stubs, and its identity. Empty if one is malformed."""
+    slices = job.batch.slices
+    try:
+        return [
+            (has_only_stubs(s, content), identify(s, content) if s in job.to_identify else None)
+            for s, content in zip(slices, job.batch.contents(slices), strict=True)
+        ]
+    except MalformedError:
+        return []  # whoever encodes or checks the slice reports that
