@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
+from support.releases import release_wheel
 from support.wheels import fixture, make_wheel
 
 import wheelslim
@@ -75,6 +76,18 @@ def test_a_few_fatbins_of_stubs_among_many_are_a_specialty(working, status):
     library = make_library([fatbin(TRAP), *[fatbin(WORK)] * working])
     report = wheelslim.check(make_wheel(Path("dist"), {"demo/a.so": library}), require="H100")
     assert report.packages[0].gpus[0].status == status
+
+
+@pytest.mark.parametrize("naming", ["addons", "extras"])
+def test_stubs_are_still_found_after_a_split(naming):
+    fatbin = fatbin_of(compute_80={"gemm": TRAP}, compute_90={"gemm": WORK})
+    wheel = release_wheel({"demo/a.so": make_library([fatbin] * 100)})
+    report = wheelslim.split([wheel], naming=naming, variants={"every": "80,90"})
+    host = report.variants[0].report.output
+    expected = {row.gpu: row.standing.verdict for row in wheelslim.show(wheel).gpus}
+    assert (expected["8.0"], expected["9.0"]) == ("cannot-run", "jit")
+    assert {row.gpu: row.standing.verdict for row in wheelslim.show(host).gpus} == expected
+    assert not wheelslim.check(host, require="A100", allow_partial=True).ok
 
 
 def test_stubs_beside_working_kernels_are_named():

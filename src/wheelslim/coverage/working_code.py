@@ -52,5 +52,5 @@ class WorkingCode(DeviceCode):
         return self.has_device_links and not all(self._is_idle(located, s) for s in service.slices)
 
     def _is_idle(self, located: LocatedContainer, slice_: Slice) -> bool:
-        # A package picks among the fatbins in its host data by itself, and may have thousands.
-        return located.region is not None and self.library.kernels.is_idle(slice_)
+        # A library may have thousands of fatbins in its host data.
+        return not located.is_host_data and self.library.kernels.is_idle(slice_)

@@ -67,6 +67,11 @@ class LocatedContainer:
         """The bytes that it takes there."""
         return len(self.container.span)
 
+    @property
+    def is_host_data(self) -> bool:
+        """Whether it lies among its library's data, where the package picks it by itself."""
+        return self.region is None and not self.detached
+
 
 @dataclass(frozen=True, eq=False)
 class Library:

@@ -18,7 +18,7 @@ def survey_slices(inventory: Inventory, slimming: Slimming, workers: Workers) ->
     """Fill the libraries' indexes, so that no plan or report has to wait for a slice."""
     jobs = []
     for library in inventory.libraries:
-        for located in (located for located in library.containers if located.region):
+        for located in (at for at in library.containers if not at.is_host_data):
             keeps_twins = slimming.defaults.keep_twins or library.left_alone or located.stray
             container = located.container
             twins = set() if keeps_twins else possible_twins([container])

@@ -104,7 +104,7 @@ class Estimates:
         size = sum(self._after(slice_, options) for slice_ in plan.after.slices())
         # What a fatbin that cannot move loses is zeroed, which saves nothing on disk.
         for located, kept in plan.after.kept.items() if on_disk else ():
-            if located.region is None:
+            if located.is_host_data:
                 size += sum(s.size for s in located.container.slices)
                 size -= sum(self._after(slice_, options) for slice_ in kept)
         size += host["host_code"]
