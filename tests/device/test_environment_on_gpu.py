@@ -12,14 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from wheelslim.support.machine import usable_cores
-
 pytestmark = pytest.mark.gpu
 
 PACKAGES = ("torch", "torch-*", "nvidia", "nvidia_*", "cupy", "cupyx", "cupy_*")
 USED = ("torch_cuda", "cudnn", "cublas", "cublasLt", "cufft", "cusolver", "cusparse", "curand")
 MIB, GIB = 2**20, 2**30
-IDLE_WORKER = 150 * MIB  # what the pool allows for a process with LIEF and numpy
 
 
 def slim(site, arch):
@@ -27,7 +24,8 @@ def slim(site, arch):
     command = [sys.executable, "-m", "wheelslim", "repair", "--in-place", "--json", site]
     output, peak, started = site.with_name("report.json"), 0, time.monotonic()
     with output.open("w") as file:
-        process = psutil.Popen([*command, "--arch", arch], stdout=file)
+        # By default the peak grows with the machine's cores, so no one bound would hold.
+        process = psutil.Popen([*command, "-j", "2", "--arch", arch], stdout=file)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 family = (process, *process.children(recursive=True))
@@ -73,4 +71,4 @@ def test_the_environment_shrinks_and_computes_the_same(site, workload):
     ours = [Path(path).name for path in after["loaded"] if path.startswith(str(site))]
     assert [name for name in USED if not any(own.startswith(f"lib{name}.so") for own in ours)] == []
     assert new <= 0.64 * old
-    assert peak <= 1.5 * libraries[0]["size_before"] + GIB + usable_cores() * IDLE_WORKER
+    assert peak <= 1.5 * libraries[0]["size_before"] + GIB
