@@ -16,20 +16,21 @@ from wheelslim.support.workers import Workers
 
 def survey_slices(inventory: Inventory, slimming: Slimming, workers: Workers) -> None:
     """Fill the libraries' indexes, so that no plan or report has to wait for a slice."""
-    jobs = []
-    for library in inventory.libraries:
-        for located in (at for at in library.containers if not at.is_host_data):
-            keeps_twins = slimming.defaults.keep_twins or library.left_alone or located.stray
-            container = located.container
-            twins = set() if keeps_twins else possible_twins([container])
-            jobs += [
-                (library, _Job(replace(container, slices=batch), twins.intersection(batch)))
-                for batch in container.batches(container.slices)
-            ]
+    batches = [batch for batch in inventory.batches() if not batch.located.is_host_data]
+    twins = possible_twins(
+        located.container
+        for library in inventory.libraries
+        for located in library.containers
+        if not (slimming.defaults.keep_twins or library.left_alone or located.stray)
+    )
+    jobs = [
+        _Job(replace(located.container, slices=slices), twins.intersection(slices))
+        for _, located, slices in batches
+    ]
     with in_wheel(inventory.source.path):
-        results = workers.map("check", _survey, [job for _, job in jobs], _Job.memory, plain=True)
-    for (library, job), found in zip(jobs, results, strict=True):
-        for slice_, (only_stubs, identity) in zip(job.batch.slices, found, strict=False):
+        results = workers.map("check", _survey, jobs, _Job.memory, plain=True)
+    for (library, _, slices), found in zip(batches, results, strict=True):
+        for slice_, (only_stubs, identity) in zip(slices, found, strict=False):
             if not only_stubs:
                 library.kernels.note_work(slice_)
             if identity:
