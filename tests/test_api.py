@@ -12,7 +12,7 @@ def test_each_function_returns_its_report_and_prints_nothing(capfd):
     wheel = str(sample_wheel())
     reports = {
         wheelslim.RepairReport: wheelslim.repair(wheel),
-        wheelslim.SplitReport: wheelslim.split(wheel),
+        wheelslim.SplitReport: wheelslim.split(wheel, naming="local"),
         wheelslim.ShowReport: wheelslim.show(wheel),
         wheelslim.DiffReport: wheelslim.diff(wheel, wheel),
         wheelslim.CheckReport: wheelslim.check(wheel),

@@ -39,7 +39,7 @@ def test_a_kind_of_file_that_nothing_proves_is_refused(monkeypatch):
 
 def test_an_old_file_that_cannot_be_put_back_is_kept(monkeypatch):
     wheel = make_wheel("dist", FILES)
-    wheelslim.split(wheel, wheel_dir="out")
+    wheelslim.split(wheel, naming="local", wheel_dir="out")
     first = min(Path("out").iterdir())
     first.write_bytes(b"old")
     renames = []
@@ -52,5 +52,5 @@ def test_an_old_file_that_cannot_be_put_back_is_kept(monkeypatch):
 
     monkeypatch.setattr(Path, "replace", fails_from_the_second)
     with pytest.raises(wheelslim.MachineError, match="could not be undone"):
-        wheelslim.split(wheel, wheel_dir="out")
+        wheelslim.split(wheel, naming="local", wheel_dir="out")
     assert b"old" in [path.read_bytes() for path in Path("out").glob("*.old")]

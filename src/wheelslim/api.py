@@ -87,17 +87,16 @@ def split(
     wheel: StrPath | Sequence[StrPath],
     *,
     variants: Mapping[str, ArchList] | None = None,
-    naming: Naming = "local",
+    naming: Naming = "addons",
     device_name: str | None = None,
-    cpu_extra: str = "cpu",
     default_gpus: ArchList = "all",
     extra_prefix: str | None = None,
     device_max_size: int | str | None = None,
     **options: Unpack[SlimOptions],
 ) -> SplitReport:
-    """Write one slimmed wheel for each group of GPUs: all of them, or none.
+    """Split the wheels of a release into host wheels and add-ons. All are written, or none.
 
-    With the namings "addons" and "extras", `wheel` may list all the wheels of a release.
+    With a naming other than "addons", it takes one wheel and writes one for each group of GPUs.
     """
     from wheelslim.commands.split.command import split
 
@@ -106,7 +105,6 @@ def split(
         "variants": variants,
         "naming": naming,
         "device_name": device_name,
-        "cpu_extra": cpu_extra,
         "default_gpus": default_gpus,
         "extra_prefix": extra_prefix,
         "device_max_size": device_max_size,

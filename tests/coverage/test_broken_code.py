@@ -78,11 +78,10 @@ def test_a_few_fatbins_of_stubs_among_many_are_a_specialty(working, status):
     assert report.packages[0].gpus[0].status == status
 
 
-@pytest.mark.parametrize("naming", ["addons", "extras"])
-def test_stubs_are_still_found_after_a_split(naming):
+def test_stubs_are_still_found_after_a_split():
     fatbin = fatbin_of(compute_80={"gemm": TRAP}, compute_90={"gemm": WORK})
     wheel = release_wheel({"demo/a.so": make_library([fatbin] * 100)})
-    report = wheelslim.split([wheel], naming=naming, variants={"every": "80,90"})
+    report = wheelslim.split([wheel], variants={"every": "80,90"})
     host = report.variants[0].report.output
     expected = {row.gpu: row.standing.verdict for row in wheelslim.show(wheel).gpus}
     assert (expected["8.0"], expected["9.0"]) == ("cannot-run", "jit")

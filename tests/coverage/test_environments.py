@@ -66,17 +66,12 @@ def test_conda_packages_and_files_of_no_package(site):
     assert (found["lib-a"], found["opt/"]) == ("cannot-run", "native")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"naming": "addons", "extra_prefix": "cuda", "default_gpus": "none"}, {"naming": "extras"}],
-)
-def test_a_split_package_says_what_to_install(options):
-    report = wheelslim.split([release_wheel()], **options)
-    prefix = "cuda-" * ("extra_prefix" in options)
-    site = unpack_install(report, f"{prefix}sm80")
+def test_a_split_package_says_what_to_install():
+    report = wheelslim.split([release_wheel()], extra_prefix="cuda", default_gpus="none")
+    site = unpack_install(report, "cuda-sm80")
     (finding,) = wheelslim.check(site, require="A100,H100").findings
-    assert finding.message.endswith(f'Run: pip install "demo[{prefix}sm90]==1.0"')
-    assert wheelslim.check(unpack_install(report, f"{prefix}sm90", "other"), require="H100").ok
+    assert finding.message.endswith('Run: pip install "demo[cuda-sm90]==1.0"')
+    assert wheelslim.check(unpack_install(report, "cuda-sm90", "other"), require="H100").ok
 
 
 @needs_links

@@ -88,7 +88,9 @@ def test_each_variant_of_the_example_does_what_its_report_says(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "-wn"], cwd=project, check=True)
     (wheel,) = (project / "dist").glob("*.whl")
     outcomes = {}
-    for variant in wheelslim.split(wheel, wheel_dir=tmp_path, auditwheel=True).variants:
+    for variant in wheelslim.split(
+        wheel, naming="local", wheel_dir=tmp_path, auditwheel=True
+    ).variants:
         (status,) = (row.after.status for row in variant.report.gpus if row.gpu == "9.0")
         done = subprocess.run(
             [sys.executable, "-c", "import saxpy; print(saxpy.run())"],

@@ -4,7 +4,7 @@ import struct
 import subprocess
 
 import pytest
-from support.detached import SONAME, detach, plan, write_device_libraries
+from support.detached import SONAME, detach, plan, write_device_library
 from support.elf import make_library
 from support.fatbins import targets
 from support.hosts import pinned_wrappers
@@ -13,9 +13,8 @@ from support.loader import registered_targets
 from support.synthetic import fatbin_of, patched
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.formats.elf.device_library import device_library
 from wheelslim.formats.host import Detach
-from wheelslim.support.spans import stream, total_size
+from wheelslim.support.spans import total_size
 
 LOADABLE = ["plain.so", "gold.so", "lld.so", "mold.so", "relr.so", "patched.so", "padded.so"]
 LOADABLE += ["rdc.so", "rdc_ptx.so", "hip.so", "hip_compressed.so"]
@@ -43,10 +42,10 @@ def test_the_host_loses_its_device_code_and_nothing_else(host_of, tmp_path, name
 
 
 @needs_loader
-@pytest.mark.parametrize(("staying", "parts"), [((), 0), ((0,), 0), ((), 2)])
+@pytest.mark.parametrize("staying", [(), (0,)])
 @pytest.mark.parametrize("name", LOADABLE)
-def test_the_same_fatbins_are_registered(host_of, tmp_path, name, staying, parts):
-    result = detach(host_of(fixture(name)), tmp_path / "out", staying, parts)
+def test_the_same_fatbins_are_registered(host_of, tmp_path, name, staying):
+    result = detach(host_of(fixture(name)), tmp_path / "out", staying)
     result.verify()
     assert registered_targets(result.path) == registered_targets(FIXTURES / name)
 
@@ -69,7 +68,7 @@ def test_a_position_independent_program_runs(host_of, tmp_path):
 def test_a_device_library_of_another_build_does_not_load(host_of, tmp_path):
     host = host_of(fixture("plain.so"))
     result = detach(host, tmp_path / "out")
-    write_device_libraries(host, tmp_path / "out", plan(host, salt=b"another build")[1])
+    write_device_library(host, tmp_path / "out", plan(host, salt=b"another build")[1])
     with pytest.raises(AssertionError, match="undefined symbol: code_"):
         registered_targets(result.path)
     result.path.with_name(SONAME).unlink()
@@ -118,18 +117,6 @@ def test_both_files_read_back_and_a_repair_leaves_the_host(slim, host_of, tmp_pa
     repaired = slim(make_wheel(tmp_path, files))
     assert repaired.after["host.so"] == files["host.so"]
     assert not repaired.report.left_alone
-
-
-def test_a_device_library_depends_only_on_the_machine_and_has_little_padding(host_of):
-    hosts = [host_of(fixture(name)) for name in ("plain.so", "patched.so", "aarch64.so")]
-    _, exported = plan(hosts[0])
-    one, two, arm = (b"".join(stream(device_library(h, SONAME, exported, ["b"]))) for h in hosts)
-    assert one == two
-    assert len(one) == len(arm) < sum(total_size(c.pieces) for c in exported) + 2000
-    assert (read_elf(arm)["e_machine"], loads(arm)[0].p_align) == ("EM_AARCH64", 65536)
-    assert host_of(one).needed == ["b"]
-    (stack,) = read_elf(one).iter_segments("PT_GNU_STACK")
-    assert not any(row["p_flags"] & 1 for row in (stack, *loads(one)))
 
 
 @needs_loader

@@ -50,7 +50,7 @@ def test_the_machines_gpus_are_found(machine, text, nvidia, amd, gpus):
 def test_repair_and_split_take_it(machine, amd):
     machine("8.6", amd)
     assert kept(wheelslim.repair(sample_wheel(), arch="native").output) == "sm_80"
-    (variant,) = wheelslim.split(sample_wheel(), arch="native").variants
+    (variant,) = wheelslim.split(sample_wheel(), naming="local", arch="native").variants
     assert kept(variant.report.output) == "sm_80"
 
 

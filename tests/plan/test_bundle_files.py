@@ -74,7 +74,7 @@ def test_a_bundle_goes_only_if_no_kept_gpu_could_run_any_entry(slim, form, optio
 
 def test_each_variant_has_its_own_bundles():
     wheel = make_wheel(Path(), {**files_of(version=3), "hip.so": fixture("hip.so")})
-    (variant,) = wheelslim.split(wheel, variants={"mi300": "gfx942"}).variants
+    (variant,) = wheelslim.split(wheel, naming="local", variants={"mi300": "gfx942"}).variants
     assert files_of().keys() - members(variant.report.output).keys() == {"old.co"}
 
 

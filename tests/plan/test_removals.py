@@ -105,7 +105,8 @@ def test_drop_arch_loses_no_gpu_unasked(slim):
 
 def test_each_variant_has_its_own_files():
     wheel = make_wheel(Path(), {**FILES, "k.fatbin": fatbin("sm_80 sm_90")})
-    held = {v.label: stems(members(v.report.output)) for v in wheelslim.split(wheel).variants}
+    variants = wheelslim.split(wheel, naming="local").variants
+    held = {v.label: stems(members(v.report.output)) for v in variants}
     assert {label: names - set(AMD.split()) for label, names in held.items()} == {
         "sm80": {"sm_80"},
         "sm90": {"sm_90", "sm_90a", "compute_90"},

@@ -91,12 +91,14 @@ def test_a_utf8_name_without_its_flag_is_mended(slim, tmp_path):
 
 def test_an_arch_override_cannot_take_a_variants_gpu_away():
     overrides = [{"members": "*.fatbin", "arch": "A100"}]
-    report = wheelslim.split(sample_wheel(), variants={"sm90": "H100"}, overrides=overrides)
+    report = wheelslim.split(
+        sample_wheel(), naming="local", variants={"sm90": "H100"}, overrides=overrides
+    )
     assert kept(report.variants[0].report.output) == "sm_90"
 
 
 def test_split_under_arch_keeps_no_more_and_names_who_is_left_out():
-    report = wheelslim.split(sample_wheel(), arch="80-real,90-virtual")
+    report = wheelslim.split(sample_wheel(), naming="local", arch="80-real,90-virtual")
     assert [kept(each.report.output) for each in report.variants] == ["sm_80 compute_90"]
     assert report.left_out == ("7.5",)
 
@@ -104,7 +106,7 @@ def test_split_under_arch_keeps_no_more_and_names_who_is_left_out():
 def test_split_fails_when_no_variant_lists_a_required_gpu():
     wheel = make_wheel(Path("dist"), {"demo/kernels.fatbin": fatbin()})
     with pytest.raises(wheelslim.RequirementError, match="no variant lists it"):
-        wheelslim.split(wheel, variants={"a": "A100"}, require="H100")
+        wheelslim.split(wheel, naming="local", variants={"a": "A100"}, require="H100")
 
 
 def test_a_min_driver_below_what_the_code_needs_warns(slim):

@@ -1,11 +1,11 @@
-"""Move a library's containers into device libraries, with no planner and no change to them."""
+"""Move a library's containers into a device library, with no planner and no change to them."""
 
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.device_library import Exported, device_library
 from wheelslim.formats import scan
-from wheelslim.formats.elf.device_library import Exported, device_library
 from wheelslim.formats.host import Detach, Edit
 from wheelslim.support.spans import Span, stream, write_file
 from wheelslim.verify.judges.linker import link
@@ -34,13 +34,8 @@ def plan(host, staying=(), salt=b"", folders=(".",)) -> tuple[Edit, list[Exporte
     return edit, exported
 
 
-def write_device_libraries(host, folder: Path, exported, parts=0) -> None:
-    """With `parts`, the first library holds nothing but the names of that many others."""
-    names = [f"libpart{number}.so" for number in range(parts)]
-    contents = {SONAME: ([] if parts else exported, names)}
-    contents |= {name: (exported[number::parts], []) for number, name in enumerate(names)}
-    for name, (containers, needed) in contents.items():
-        write_file(folder / name, stream(device_library(host, name, containers, needed)))
+def write_device_library(host, folder: Path, exported) -> None:
+    write_file(folder / SONAME, stream(device_library(host, SONAME, exported)))
 
 
 def installed_in(root: Path) -> dict[str, Span]:
@@ -50,7 +45,7 @@ def installed_in(root: Path) -> dict[str, Span]:
 
 @dataclass
 class Detached:
-    """A host library beside its device libraries."""
+    """A host library beside its device library."""
 
     original: Span
     path: Path
@@ -68,8 +63,8 @@ class Detached:
             assert before.equals(data.part(0, len(before)))
 
 
-def detach(host, folder: Path, staying=(), parts=0, folders=(".",)) -> Detached:
-    """Write the host as `host.so` into a new folder, and its device libraries where it looks."""
+def detach(host, folder: Path, staying=(), folders=(".",)) -> Detached:
+    """Write the host as `host.so` into a new folder, and its device library where it looks."""
     edit, exported = plan(host, staying, folders=folders)
     assert host.why_not_detachable(edit.detach, edit.used) == ""
     folder.mkdir()
@@ -77,5 +72,5 @@ def detach(host, folder: Path, staying=(), parts=0, folders=(".",)) -> Detached:
     (folder / "host.so").chmod(0o755)
     device_folder = folder.joinpath(*folders[-1:])
     device_folder.mkdir(exist_ok=True)
-    write_device_libraries(host, device_folder, exported, parts)
+    write_device_library(host, device_folder, exported)
     return Detached(host.data, folder / "host.so", folders)

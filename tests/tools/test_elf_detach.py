@@ -82,9 +82,8 @@ def fatbins_first():
 
 @pytest.mark.parametrize("name", [*LIBRARIES, "aarch64.so", "musl.so", "program_pie"])
 def test_elflint_has_no_new_complaint(host_of, tmp_path, name):
-    result = detach(host_of(fixture(name)), tmp_path / "out", parts=1)
+    result = detach(host_of(fixture(name)), tmp_path / "out")
     assert lint(result.path) <= lint(FIXTURES / name)
-    assert lint(result.path.with_name(SONAME)) == lint(tmp_path / "out/libpart0.so") == set()
 
 
 @pytest.mark.parametrize("later", LATER)
@@ -105,7 +104,7 @@ def test_each_linker_and_loader(host_of, tmp_path, compiler, linker, flags, is_p
     build(compiler, f"-fuse-ld={linker}", f"-Wl,{flags}")
     if is_patched:
         run(tool("patchelf"), "--force-rpath", "--set-rpath", "$ORIGIN/../demo.libs", "a.so")
-    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out", parts=2)
+    result = detach(host_of(Path("a.so").read_bytes()), tmp_path / "out")
     result.verify()
     assert run(*emulator, "./opener", result.path) == "80 90 "
     assert result.path.stat().st_size < Path("a.so").stat().st_size - 100_000
@@ -153,19 +152,9 @@ def test_a_search_path_that_musl_ignores_cannot_lead_to_a_device_library(host_of
 
 
 def test_a_program_links_against_a_detached_library(host_of, tmp_path):
-    result = detach(host_of(fixture("padded.so")), tmp_path / "out", parts=2)
+    result = detach(host_of(fixture("padded.so")), tmp_path / "out")
     Path("main.c").write_text(
         "int fixture_answer(void); int main() { return fixture_answer() - 42; }"
     )
     run(tool("gcc"), "main.c", result.path, "-o", "main")
     run("./main")
-
-
-@pytest.mark.parametrize("name", ["plain.so", "rdc.so"])
-def test_cuobjdump_reads_the_device_library(host_of, tmp_path, name):
-    def listed(path):
-        copy = shutil.copy(path, "listed.so")
-        return sorted(run(tool("cuobjdump"), "-all", "-lelf", "-lptx", copy).splitlines())
-
-    result = detach(host_of(fixture(name)), tmp_path / "out")
-    assert listed(result.path.with_name(SONAME)) == listed(FIXTURES / name) != []

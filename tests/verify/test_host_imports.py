@@ -4,7 +4,7 @@ import struct
 
 import pytest
 from support import hosts
-from support.detached import SONAME, detach, plan, write_device_libraries
+from support.detached import SONAME, detach, plan, write_device_library
 from support.elf import make_library
 from support.images import read_elf
 from support.synthetic import fatbin_of, flipped, patched
@@ -137,18 +137,10 @@ def test_a_device_library_off_the_search_path_is_not_found(host_of, tmp_path):
         result.verify()
 
 
-@pytest.mark.parametrize("gone", [SONAME, "libpart2.so"])
-def test_a_missing_library_is_named_even_if_it_holds_no_symbol(host_of, tmp_path, gone):
-    result = detach(host_of(fixture("plain.so")), tmp_path / "out", parts=3)
-    result.path.with_name(gone).unlink()
-    with pytest.raises(VerificationError, match=gone):
-        result.verify()
-
-
 def test_a_device_library_of_another_build(host_of, tmp_path):
     host = host_of(fixture("plain.so"))
     result = detach(host, tmp_path / "out")
-    write_device_libraries(host, tmp_path / "out", plan(host, salt=b"another build")[1])
+    write_device_library(host, tmp_path / "out", plan(host, salt=b"another build")[1])
     with pytest.raises(VerificationError, match="no library defines its symbol code_"):
         result.verify()
 

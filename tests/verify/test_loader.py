@@ -12,7 +12,9 @@ from wheelslim import VerificationError
 from wheelslim.formats.elf.builder import LibraryBuilder
 from wheelslim.support.spans import Span, joined
 from wheelslim.support.workspace import Invocation, open_workspace
-from wheelslim.verify.judges import linker, loader
+from wheelslim.verify import addons
+from wheelslim.verify.judges import loader
+from wheelslim.verify.read import joiner
 
 PLATFORM = "manylinux_2_17_x86_64"
 pytestmark = [
@@ -40,19 +42,20 @@ def test_only_split_hands_it_anything(traced):
 
 
 def test_it_catches_what_the_verifiers_linker_misses(monkeypatch):
-    def finish(*given, real=LibraryBuilder.finish):
-        return [patched(joined(real(*given)).read(), 20, b"\0")]
+    def finish(*given, real=LibraryBuilder.finish, **named):
+        return [patched(joined(real(*given, **named)).read(), 20, b"\0")]
 
     monkeypatch.setattr(LibraryBuilder, "finish", finish)
-    monkeypatch.setattr(linker, "check_form", lambda *_: None)
+    monkeypatch.setattr(joiner, "check_form", lambda *_: None)
+    monkeypatch.setattr(addons, "_run", lambda *_, scratch: "")
     with pytest.raises(VerificationError, match=r"system's linker refuses it: .*ELF file version"):
-        wheelslim.split([release_wheel()], naming="extras", dry_run=True)
+        wheelslim.split([release_wheel()], dry_run=True)
 
 
 def test_a_linker_that_cannot_run_is_reported(monkeypatch):
     stopped = loader.Trace(127, (), frozenset(["a.so: failed to map segment from shared object"]))
     monkeypatch.setattr(loader, "trace", lambda *_: stopped)
-    report = wheelslim.split(release_wheel(), dry_run=True)
+    report = wheelslim.split(release_wheel(), naming="local", dry_run=True)
     assert "may not be run" in report.variants[0].report.verified.unjudged[0]
 
 

@@ -172,7 +172,7 @@ def test_split_renames_the_wheel_wrongly(tmp_path, monkeypatch, kind):
     bug, message = IDENTITY_BUGS[kind]
     files = {"a.fatbin": fatbin_of("sm_80"), "demo-1.0.data/scripts/run": b"#!python\n"}
     wheel = make_wheel(tmp_path, files)
-    wheelslim.split(wheel, dry_run=True)
+    wheelslim.split(wheel, naming="local", dry_run=True)
 
     def renamed(*given, real=identity._renamed):
         bug(result := real(*given))
@@ -180,4 +180,4 @@ def test_split_renames_the_wheel_wrongly(tmp_path, monkeypatch, kind):
 
     monkeypatch.setattr(identity, "_renamed", renamed)
     with pytest.raises(VerificationError, match=message):
-        wheelslim.split(wheel, dry_run=True)
+        wheelslim.split(wheel, naming="local", dry_run=True)

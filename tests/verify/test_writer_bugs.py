@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 import pytest
+from packaging.version import Version
 from support.elf import AARCH64, make_library
 from support.fatbins import make_fatbin, make_slice
 from support.releases import ALL, release_wheel
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.usefixtures("shared_lief")
 
 HOST = {"demo/a.so": fixture("host.so")}
 LICENSED = "Metadata-Version: 2.4\nName: demo\nVersion: 1.0\nLicense-File: LICENSE\n"
+LICENSED += "Classifier: Private :: Do Not Upload\nSummary: Demo\n"
 SBOM = json.dumps({"component": {"name": "demo", "version": "1.0", "purl": "pkg:pypi/demo@1.0"}})
 
 
@@ -44,19 +46,21 @@ def repair_folder(files=HOST, **options):
     return run
 
 
-def split(**options):
-    return lambda: wheelslim.split(sample_wheel(), **options)
+def split(naming="local", **options):
+    return lambda: wheelslim.split(sample_wheel(), naming=naming, **options)
 
 
-def release(naming="extras", machine=None, **options):
+def release(machine=None, **options):
     def run():
         files = {
-            "demo/a.so": make_library([fatbin_of(*ALL, size=20_000)], machine=machine or 62),
+            "demo/a.so": make_library(
+                [fatbin_of(*ALL, seed=n, size=20_000) for n in (1, 2)], machine=machine or 62
+            ),
             "demo-1.0.dist-info/METADATA": LICENSED.encode(),
             "demo-1.0.dist-info/licenses/LICENSE": b"terms",
         }
         platform = f"manylinux_2_17_{'aarch64' if machine else 'x86_64'}"
-        wheelslim.split([release_wheel(files, platform=platform)], naming=naming, **options)
+        wheelslim.split([release_wheel(files, platform=platform)], **options)
 
     return run
 
@@ -144,14 +148,12 @@ BUGS = {
         "a debugger would not find",
     ),
     # It imitated the consumer.
-    "a device library has ELF version 0": Bug(
-        release(), FINISH, library_bytes(20, b"\0"), "ELF header"
+    "a joiner has ELF version 0": Bug(release(), FINISH, library_bytes(20, b"\0"), "ELF header"),
+    "a joiner has a read-only .dynamic": Bug(
+        release(), "formats.joiner.writer:WRITABLE", instead(PF_R), "read-only dynamic"
     ),
-    "a device library has a read-only .dynamic": Bug(
-        release(), "formats.elf.device_library:WRITABLE", instead(PF_R), "read-only dynamic"
-    ),
-    "a device library has two symbol fields swapped": Bug(
-        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "symbol"
+    "a joiner has two symbol fields swapped": Bug(
+        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "imports"
     ),
     "a neighbour can shadow a system library": Bug(
         release(), "commands.split.hosts:name_detachment", searching_its_folder, "search path"
@@ -172,7 +174,7 @@ BUGS = {
         "PE checksum is gone",
     ),
     # Nothing asked.
-    "a device library for aarch64 is aligned to 4 KiB": Bug(
+    "a joiner for aarch64 is aligned to 4 KiB": Bug(
         release(machine=AARCH64), "formats.elf.library:_LARGEST_PAGE", instead(4096), "64 KiB"
     ),
     "a device wheel lacks a licence file": Bug(
@@ -181,11 +183,35 @@ BUGS = {
         instead(lambda _: {}),
         "licence file LICENSE",
     ),
-    "the requirement has no upper bound": Bug(
+    "an add-on of a private wheel is public": Bug(
         release(),
-        "packages.wheel.extras:DeviceProject.host_metadata",
-        result(lambda text: text.replace(b",<=1.0.post9999", b"")),
-        "not bound",
+        "packages.wheel.release_metadata:_is_inherited",
+        lambda real: lambda key, value: key != "Classifier" and real(key, value),
+        "not as private",
+    ),
+    "a host loses a header": Bug(
+        release(),
+        "packages.wheel.release_metadata:with_headers",
+        result(lambda text: text.replace(b"Summary", b"Sum")),
+        "lost or changed",
+    ),
+    "an add-on does not require its other parts": Bug(
+        release(device_max_size=30_000),
+        "packages.wheel.addons:AddonProjects.addon_metadata",
+        lambda real: lambda own, host, place, part, parts: real(own, host, place, part, 1),
+        "would not load|not installed",
+    ),
+    "packs are installed in another scheme": Bug(
+        release(),
+        "packages.wheel.device_wheel:InstalledPath.of",
+        result(lambda path: path._replace(scheme="purelib")),
+        "would not load|no library would load",
+    ),
+    "two fatbins change places": Bug(
+        release(),
+        "commands.split.packs:separate",
+        lambda real: lambda symbol, pieces: real(f"{symbol[:-1]}{1 - int(symbol[-1])}", pieces),
+        "slice changed",
     ),
     # Each output is sound, so only a comparison of two runs shows this one.
     "the cache key lacks the strip setting": Bug(
@@ -204,7 +230,7 @@ BUGS = {
         "in no group",
     ),
     "default labels are swapped": Bug(
-        release(),
+        split(),
         "plan.groups:default_lists",
         result(lambda lists: dict(zip(lists, reversed(lists.values()), strict=True))),
         "not in the group",
@@ -223,7 +249,8 @@ BUGS = {
                     "a.fatbin": fatbin_of("sm_80"),
                     "demo-1.0.dist-info/sboms/auditwheel.cdx.json": SBOM.encode(),
                 },
-            )
+            ),
+            naming="local",
         ),
         "packages.wheel.identity:_SbomRename.apply",
         instead(lambda _, node: node),
@@ -241,7 +268,7 @@ BUGS = {
         "a debugger would not find",
     ),
     "a pack cannot be read by its users": Bug(
-        release("addons"),
+        release(),
         "packages.wheel.device_wheel:_LIBRARY_MODE",
         instead(0o100700 << 16),
         "neither 644 nor 755",
@@ -255,10 +282,10 @@ BUGS = {
         ),
         r"b\.so is not what was verified",
     ),
-    "a post-release takes the device wheels' names of its release": Bug(
-        lambda: wheelslim.split([release_wheel(version="1.0.post1")], naming="extras"),
-        "packages.wheel.extras:DeviceProject._numbered",
-        instead(lambda _, number: f"1.0.post{number}"),
+    "a post-release takes the add-ons' names of its release": Bug(
+        lambda: wheelslim.split([release_wheel(version="1.0.post1")]),
+        "commands.split.addons:release_of",
+        result(lambda release: (release[0], Version("1.0"))),
         "version does not follow",
     ),
     "an added member is a link": Bug(
@@ -297,6 +324,6 @@ def test_a_planted_bug_is_caught(name, monkeypatch):
         run()
 
 
-@pytest.mark.parametrize("naming", ["local", "extras"])
+@pytest.mark.parametrize("naming", ["local", "addons"])
 def test_a_group_need_not_hold_what_arch_gave_up(naming):
     wheelslim.split([release_wheel()], naming=naming, arch="9.0", variants={"any": "all"})

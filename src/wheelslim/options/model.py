@@ -15,7 +15,7 @@ from wheelslim.gpus.table import ZSTD_DRIVER, ZSTD_DRIVER_EXACT
 
 Strip = Literal["debug", "all", "none"]
 Effort = Literal["fast", "default", "max"]
-Naming = Literal["local", "name", "variant", "extras", "addons"]
+Naming = Literal["addons", "local", "name", "variant"]
 
 
 _GPU_LISTS = ("arch", "drop_arch", "require")
@@ -129,18 +129,17 @@ class OutputOptions:
 class SplitOptions:
     """The groups of `split`, and how their wheels are named."""
 
-    naming: Naming = "local"
+    naming: Naming = "addons"
     variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()
     device_name: str | None = None  # by default, the project's name with "-device"
     device_max_size: int | None = None  # by default, --max-size
-    cpu_extra: str = "cpu"
     default_gpus: tuple[ArchSpec, ...] | None = None  # None stands for all
     extra_prefix: str = ""
 
     @property
     def takes_a_release(self) -> bool:
-        """Whether all the wheels of a release are split together, into hosts and device wheels."""
-        return self.naming in ("extras", "addons")
+        """Whether all the wheels of a release are split together, into hosts and add-ons."""
+        return self.naming == "addons"
 
     def with_native_gpus(self) -> SplitOptions:
         """The same, with this machine's GPUs wherever a list says `native`."""

@@ -60,15 +60,14 @@ SECTIONS = (
         Option("variants", Kind(values.variants, "LABEL=LIST", repeats=True),
                "a group, such as sm90=H100; repeatable (default: one for each major architecture)",
                flags=("--variant",)),
-        Option("naming", _choice(Naming),
-               "addons: demo[sm90], for PyPI; local: 1.0+sm90 (default); name: demo-sm90; "
-               "extras: one device wheel at a time; variant: PEP 825, experimental"),
+        Option("naming", Kind(values.naming, "{" + ",".join(get_args(Naming)) + "}"),
+               "addons: demo[sm90], for PyPI (default); local: 1.0+sm90; name: demo-sm90; "
+               "variant: PEP 825, experimental"),
         Option("default_gpus", Kind(values.default_gpus, "all|none|LIST", repeats=True),
                "addons: whose code a plain install brings (default: all)"),
         Option("extra_prefix", Kind(values.name, "WORD"), "addons: call the extras WORD-sm90"),
         Option("device_name", _NAME, "how the new projects' names start (default: NAME-device)"),
         Option("device_max_size", _BYTES, "the new projects' limit (default: --max-size)"),
-        Option("cpu_extra", _NAME, "extras: the one that installs no GPU code (default: cpu)"),
     )),
     Section("output", ("repair",), (
         Option("in_place", SWITCH, "overwrite each input; needed for a folder"),

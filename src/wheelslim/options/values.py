@@ -8,11 +8,11 @@ import shlex
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import ArchSpec, parse_list
-from wheelslim.options.model import Growth
+from wheelslim.options.model import Growth, Naming
 from wheelslim.support.sizes import parse_size
 
 
@@ -37,6 +37,17 @@ def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
         return value.lower()
 
     return parse
+
+
+def naming(value: Any) -> str:
+    """The name of one of `split`'s namings."""
+    if str(value).lower() == "extras":
+        raise InputError(
+            "extras is no longer written, because lock files lost its GPU code in silence",
+            hint="Remove the option to get add-ons, which keep the extras such as demo[sm90]. "
+            "They are new projects, so upload them before the host wheels.",
+        )
+    return one_of(get_args(Naming))(value)
 
 
 def strings(value: Any) -> tuple[str, ...]:

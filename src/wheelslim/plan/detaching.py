@@ -55,8 +55,3 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
     }
     depths = (_SCHEME.sub("", name).count("/") for name in copies)
     return Detach(soname, symbols, tuple(dict.fromkeys("../" * depth + folder for depth in depths)))
-
-
-def part_soname(soname: str, part: int) -> str:
-    """The name of a device library's further part. The first part has the library's own."""
-    return f"{soname.removesuffix('.1')}.{part}"

@@ -19,12 +19,12 @@ class Variant:
 
 @dataclass(frozen=True)
 class DeviceWheel:
-    """One wheel of device libraries."""
+    """One wheel of an add-on."""
 
     output: str
     project: str
     version: str
-    extra: str | None  # one that installs it; None for the one of --naming extras for every GPU
+    extra: str | None  # one that installs it
     size: int
     installed: int
     sha256: str | None = None
@@ -63,7 +63,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Release:
-    """The result of --naming addons or extras, beside the host wheels."""
+    """The result of a split into add-ons, beside the host wheels."""
 
     projects: tuple[str, ...]  # the new names, which have to be owned on the index
     device_wheels: tuple[DeviceWheel, ...]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from email.parser import BytesHeaderParser
 from typing import NamedTuple
@@ -30,7 +29,7 @@ _WRITTEN = {"METADATA", "WHEEL", "RECORD"}
 _LICENCE_NAMES = ("licenses/", "LICENSE", "LICENCE", "COPYING", "NOTICE")
 _LICENCE_FIELDS = ("license", "license_expression", "license_files")
 _STATED_FIELDS = {"metadata_version", "name", "version", "summary", "requires_dist"}
-_STATED_FIELDS |= {"description", "description_content_type"}
+_STATED_FIELDS |= {"description", "description_content_type", "classifiers"}
 
 
 class _Host(NamedTuple):
@@ -93,7 +92,7 @@ class DeviceIndex:
             ours = {Version(w.name.version) for w in self._wheels if w.name.release[0] == project}
             operators = sorted(bound.operator for bound in wanted.specifier)
             bounds = {bound.version for bound in wanted.specifier}
-            if operators not in (["=="], ["<=", ">="]) or not bounds <= set(map(str, ours)):
+            if operators != ["=="] or not bounds <= set(map(str, ours)):
                 raise VerificationError(f"{wanted} is not bound to the wheels of this release")
 
     def install(
@@ -173,10 +172,11 @@ def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratc
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
         metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
         _check_name(name, metadata, wheel_file)
-        _check_version(Version(name.version), Version(host.name.version), options.split.naming)
+        if Version(name.version) != Version(host.name.version):
+            raise VerificationError("its version does not follow from its host's")
         check_metadata(host.wheel, host.dist_info, wheel, dist_info)
         _check_inheritance(wheel, dist_info, metadata, host)
-        files, folder = {}, device_folder(host.name, options.split)
+        files, folder = {}, device_folder(host.name)
         for member in wheel.members:
             members.check_new_member(wheel, member)
             copy = None if member.startswith(f"{dist_info}/") else scratch.new_path()
@@ -205,25 +205,14 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> Non
         raise VerificationError("installers would refuse its WHEEL file")
 
 
-def _check_version(version: Version, host: Version, naming: str) -> None:
-    """No other release may come to the same file name, since an index keeps only the first."""
-    if naming == "addons":
-        is_right = version == host
-    else:
-        is_plain = host == Version(host.base_version)
-        block = 0 if is_plain else 10**8 + zlib.crc32(str(host).encode()) % (9 * 10**8)
-        first, last = (f"{host.base_version}.post{block * 10**4 + n}" for n in (0, 10**4 - 1))
-        is_right = Version(first) <= version <= Version(last)
-    if not is_right:
-        raise VerificationError("its version does not follow from its host's")
-
-
 def _check_inheritance(wheel: Zip, dist_info: str, metadata: RawMetadata, host: _Host) -> None:
     """It holds its host's code under its host's licence, and demands nothing of its own."""
     inherited = parse_email(host.wheel.read(f"{host.dist_info}/METADATA"))[0]
     for field in sorted({*metadata, *_LICENCE_FIELDS} - _STATED_FIELDS):
         if metadata.get(field) != inherited.get(field):
             raise VerificationError(f"its field {field} is not its host's")
+    if _private_classifiers(metadata) != _private_classifiers(inherited):
+        raise VerificationError("it is not as private as its host")
     if any(r.marker or r.url for r in map(Requirement, metadata.get("requires_dist", ()))):
         raise VerificationError("it requires another part only in some places")
     theirs, ours = files_in(host.wheel, host.dist_info), files_in(wheel, dist_info)
@@ -235,3 +224,8 @@ def _check_inheritance(wheel: Zip, dist_info: str, metadata: RawMetadata, host: 
             f"{host.dist_info}/{name}"
         ):
             raise VerificationError(f"its {name} is not its host's")
+
+
+def _private_classifiers(metadata: RawMetadata) -> list[str]:
+    """The classifiers for which PyPI refuses a wheel that is not meant to be public."""
+    return [text for text in metadata.get("classifiers", []) if text.lower().startswith("private")]

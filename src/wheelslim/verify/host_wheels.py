@@ -28,10 +28,10 @@ class Additions(NamedTuple):
     extras: list[str]
 
 
-def device_folder(wheel: FileName, split: SplitOptions) -> str:
+def device_folder(wheel: FileName) -> str:
     """The one top-level folder in which a host may look for its device code."""
     project = canonicalize_name(wheel.project).replace("-", "_")
-    return f"{project}.device" if split.naming == "addons" else f"{project}.device-code"
+    return f"{project}.device"
 
 
 def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOptions) -> Additions:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from wheelslim.errors import VerificationError, in_member
+from wheelslim.errors import in_member
 from wheelslim.options.model import Options
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.addons import AddonInstalls
-from wheelslim.verify.claims import Served
 from wheelslim.verify.device_wheels import DeviceIndex, installed_path
-from wheelslim.verify.extras import settle_extras
 from wheelslim.verify.host_wheels import Host, device_folder, metadata_additions
 from wheelslim.verify.libraries import LibraryProof
 from wheelslim.verify.read.library import Layout, read_image
@@ -38,7 +36,6 @@ class LibraryProofs(NamedTuple):
     """What the verifier of the wheel knows and can prove of its libraries."""
 
     layout: Callable[[Span], Layout]  # of an original
-    served: Callable[[], Served]
     prove: Callable[[list[Library]], list[LibraryProof]]
 
 
@@ -71,26 +68,15 @@ def prove_host(
                 library = library._replace(
                     request=library_request(options.slimming, claims, library.name),
                     device_library=host.device_library,
-                    device_folders=tuple(c.way_to(device_folder(name, split)) for c in copies),
+                    device_folders=tuple(c.way_to(device_folder(name)) for c in copies),
                     elsewhere=host.containers(installed),
                 )
             linked.append(library)
         return proofs.prove(linked)
 
     paths = {host.path for host in hosts.values()}
-    if split.naming == "addons":
-        joiners = {
-            path_of(n): workspace.scratch.write(wheel.chunks(n)) for n in output.device_members
-        }
-        installs = AddonInstalls(name, added, joiners, index, split)
-        whole = prove(installs.whole, output.claims)
-        unjudged = installs.check([(hosts[n], layouts[n]) for n in hosts], workspace)
-        return Installs(whole, installs.distinct, paths, unjudged)
-    if sorted(added.extras) != sorted(output.claims.extras):
-        raise VerificationError("it does not gain exactly the new extras", member=metadata)
-    index.check_bounds(added.requirements)
-    extras = settle_extras(output.claims, options, proofs.served() if hosts else None)
-    brought = {x: index.install(added.requirements, name, x) for x in (None, *extras)}
-    for extra, claims in extras.items():
-        prove(brought[extra], claims)
-    return Installs(prove(brought[None], output.claims), list(brought.values()), paths)
+    joiners = {path_of(n): workspace.scratch.write(wheel.chunks(n)) for n in output.device_members}
+    installs = AddonInstalls(name, added, joiners, index, split)
+    whole = prove(installs.whole, output.claims)
+    unjudged = installs.check([(hosts[n], layouts[n]) for n in hosts], workspace)
+    return Installs(whole, installs.distinct, paths, unjudged)

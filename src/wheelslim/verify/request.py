@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from wheelslim.gpus.archlist import ArchSpec
@@ -62,7 +61,6 @@ class Claims(NamedTuple):
     group: tuple[ArchSpec, ...] | None = None  # the GPUs that this wheel of a split is for
     given_up: frozenset[Target] = frozenset()  # to meet a size
     examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
-    extras: Mapping[str, Claims] = MappingProxyType({})  # for a host of --naming extras
 
 
 class Submission(NamedTuple):

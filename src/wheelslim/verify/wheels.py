@@ -88,7 +88,7 @@ class WheelVerifier:
         bound = (m for m in edited if not self._slimming.for_member(m).ignore_checksums)
         self._vouchers.check({member: self._original(member) for member in bound}, self._workers)
         if self._is_release:
-            proofs = LibraryProofs(self._layout, self._served, partial(self._prove, output=output))
+            proofs = LibraryProofs(self._layout, partial(self._prove, output=output))
             installs = prove_host(
                 self._input, output, libraries, proofs, index, self._options, self._workspace
             )
@@ -155,11 +155,10 @@ class WheelVerifier:
         return [name for name in named if loader.is_for_loader(self._input.head(name))]
 
     def _device_members(self, wheel: Zip, naming: Naming) -> list[str]:
-        folder = device_folder(naming.file_name, self._split)
+        folder = device_folder(naming.file_name)
         if self._is_release and any(folder in name.split("/") for name in self._input.members):
             raise VerificationError(f"{folder} holds more than device code")
-        gains_joiners = self._is_release and self._split.naming == "addons"
-        return [name for name in wheel.members if gains_joiners and folder in name.split("/")]
+        return [name for name in wheel.members if self._is_release and folder in name.split("/")]
 
     def _check_removals(self, output: StagedWheel) -> None:
         """A member goes if --remove names it, and else only if it is code that was given up."""

@@ -1,4 +1,4 @@
-"""`split --naming addons`: what it writes, and what loads from that."""
+"""A split into add-ons: what it writes, and what loads from that."""
 
 import re
 import shutil
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("shared_lief")
 
 
 def split(*wheels, **options):
-    return wheelslim.split(wheels or [release_wheel()], naming="addons", **options)
+    return wheelslim.split(wheels or [release_wheel()], **options)
 
 
 def brought(report, host=0):
@@ -69,7 +69,10 @@ def test_extras_add_to_the_default(default, places):
 
 
 @needs_loader
-@pytest.mark.parametrize("name", ["lz4.so", "gold.so", "lld.so", "mold.so", "relr.so", "rdc.so"])
+@pytest.mark.parametrize(
+    "name",
+    ["lz4.so", "gold.so", "lld.so", "mold.so", "relr.so", "patched.so", "rdc.so", "cuda12.so"],
+)
 def test_with_every_pack_the_fatbins_are_those_of_repair(name):
     wheel = release_wheel({"demo/a.so": fixture(name)})
     repaired = unpack(wheelslim.repair(wheel, wheel_dir="whole").output, Path("repaired"))
@@ -184,7 +187,7 @@ def test_show_diff_and_check_read_them_side_by_side_and_installed():
 
 
 def test_the_text_report(capsys):
-    assert main(["split", str(DEMO_WHEEL), "--naming", "addons", "--default-gpus", "none"]) == 0
+    assert main(["split", str(DEMO_WHEEL), "--default-gpus", "none"]) == 0
     out = capsys.readouterr().out
     assert 'pip install "demo[sm80]"' in out and "the same with [sm86], [sm89]" in out
 

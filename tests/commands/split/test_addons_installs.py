@@ -20,13 +20,9 @@ import wheelslim
 
 pytestmark = needs_loader
 installers = pytest.mark.parametrize("installer", ["pip", "uv"])
-# By version: how it was released, and the groups that a plain install brings.
-RELEASES = {
-    "0.8": (None, None),
-    "0.9": ("extras", "all"),
-    "1.0": ("addons", "all"),
-    "2.0": ("addons", "none"),
-}
+# By version: the groups that a plain install brings. 0.7 is not split.
+RELEASES = {"0.7": None, "1.0": "all", "2.0": "none"}
+RELEASED = Path(__file__).parents[2] / "released"  # 0.8 has extras, and 0.9 has add-ons
 LIBRARY = release_library()
 INIT = b"import ctypes, os\nlib = ctypes.CDLL(os.path.join(os.path.dirname(__file__), 'a.so'))\n"
 
@@ -40,14 +36,16 @@ def index(tmp_path_factory, shared_lief):
         "win_amd64": {"demo/a.dll": fixture("windows.dll")},
         "any": {"demo/__init__.py": b""},
     }
-    for version, (naming, default) in RELEASES.items():
-        place = folder / "in" if naming else folder
+    for version, default in RELEASES.items():
+        place = folder / "in" if default else folder
         wheels = [
             release_wheel(f, platform=p, folder=place, version=version)
             for p, f in platforms.items()
         ]
-        if naming:
-            wheelslim.split(wheels, naming=naming, default_gpus=default, wheel_dir=folder)
+        if default:
+            wheelslim.split(wheels, default_gpus=default, wheel_dir=folder)
+    for naming in ("extras", "addons"):
+        shutil.copytree(RELEASED / naming, folder, dirs_exist_ok=True)
     for name, wanted in {"user": "demo==1.0", "old": "demo[sm80]", "new": "demo[sm90]"}.items():
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\nRequires-Dist: {wanted}\n"
         files = {f"{name}-1.0.dist-info/METADATA": metadata.encode()}
@@ -108,8 +106,8 @@ def test_uninstalling_an_addon_and_then_the_host(index, installer):
 
 
 @installers
-@pytest.mark.parametrize("old", ["demo==0.8", "demo[sm80]==0.9"])
-def test_upgrading_from_a_whole_wheel_and_from_extras(index, installer, old):
+@pytest.mark.parametrize("old", ["demo==0.7", "demo[sm80]==0.8", "demo==0.9"])
+def test_upgrading_from_a_whole_wheel_and_from_earlier_splits(index, installer, old):
     environment = Environment(installer, index)
     environment.install(old)
     environment.install("-U", "demo<2")

@@ -1,4 +1,4 @@
-"""What it takes to get a split release onto PyPI, under either naming."""
+"""What it takes to get a split release onto PyPI."""
 
 import hashlib
 import json
@@ -21,12 +21,8 @@ pytestmark = pytest.mark.usefixtures("shared_lief")
 FOLDER = Path("wheelhouse")
 
 
-@pytest.fixture(params=["addons", "extras"])
-def split(request):
-    def run(*wheels, **options):
-        return wheelslim.split(wheels or [release_wheel()], naming=request.param, **options)
-
-    return run
+def split(*wheels, **options):
+    return wheelslim.split(wheels or [release_wheel()], **options)
 
 
 def findings(path=FOLDER, **options):
@@ -37,7 +33,7 @@ def for_sm90(report):
     return next(Path(w.output) for w in report.release.device_wheels if w.extra == "sm90")
 
 
-def test_a_folder_fails_if_a_required_wheel_is_absent(split):
+def test_a_folder_fails_if_a_required_wheel_is_absent():
     report = split()
     assert findings() == "" and main(["check", "wheelhouse"]) == 0
     for_sm90(report).unlink()
@@ -46,19 +42,19 @@ def test_a_folder_fails_if_a_required_wheel_is_absent(split):
     assert main(["check", report.variants[0].report.output]) == 0
 
 
-def test_a_folder_fails_if_a_wheel_is_from_another_build(split):
+def test_a_folder_fails_if_a_wheel_is_from_another_build():
     other = split(release_wheel({"demo/a.so": release_library("other")}), wheel_dir="other")
     shutil.copy(for_sm90(other), for_sm90(split()))
     assert f"{for_sm90(other).name} is from another build" in findings()
 
 
-def test_a_folder_fails_if_its_wheels_disagree(split):
+def test_a_folder_fails_if_its_wheels_disagree():
     split()
     release_wheel({"demo/a.py": b""}, platform="win_amd64", folder=FOLDER)
     assert "Requires-Dist is not that of demo-1.0-py3-none-win_amd64.whl" in findings()
 
 
-def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not(split):
+def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not():
     split(release_wheel(), release_wheel({"demo/a.py": b""}, platform="any"))
     assert findings() == ""
     for wheel in FOLDER.glob("demo_device*-any.whl"):
@@ -66,7 +62,7 @@ def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not(split)
     assert "no wheel of that installs on any" in findings()
 
 
-def test_an_environment_fails_if_a_host_cannot_load(split):
+def test_an_environment_fails_if_a_host_cannot_load():
     site = unpack_install(split(), None)
     assert findings(site) == ""
     next(site.glob("demo.device*/libdevice*")).unlink()
@@ -74,7 +70,7 @@ def test_an_environment_fails_if_a_host_cannot_load(split):
 
 
 def test_an_environment_fails_for_a_pack_that_is_cut_short_or_stale():
-    report = wheelslim.split([release_wheel()], naming="addons")
+    report = wheelslim.split([release_wheel()])
     site = unpack_install(report, None)
     pack = next(site.glob("demo.device/packs/*sm90*"))
     pack.write_bytes(pack.read_bytes()[:9000])
@@ -99,17 +95,17 @@ def test_the_limit_of_pypi_brings_warnings_of_its_other_rules(given, reason):
     wheel = release_wheel(**given)
     assert wheelslim.repair(wheel).warnings == wheelslim.check(wheel).warnings == ()
     checked = wheelslim.check(wheel, max_size="pypi")
-    host = wheelslim.split([wheel], naming="addons", max_size="pypi").variants[0].report
+    host = wheelslim.split([wheel], max_size="pypi").variants[0].report
     for report in (wheelslim.repair(wheel, max_size="pypi"), host, checked):
         assert [reason in text for text in report.warnings] == [True]
     assert checked.ok
 
 
 def test_local_versions_point_to_addons():
-    assert "--naming addons" in " ".join(wheelslim.split(release_wheel(), max_size="pypi").warnings)
+    assert "--naming addons" in " ".join(split(naming="local", max_size="pypi").warnings)
 
 
-def test_new_projects_have_a_limit_of_their_own(split, monkeypatch):
+def test_new_projects_have_a_limit_of_their_own(monkeypatch):
     monkeypatch.setattr(release, "PYPI_LIMIT", 70_000)
     wheel = release_wheel(
         {"demo/a.so": release_library(count=5), "demo/data": code("data", 90_000)}
@@ -120,7 +116,7 @@ def test_new_projects_have_a_limit_of_their_own(split, monkeypatch):
     assert report.warnings == () and report.variants[0].report.size_after > 70_000
 
 
-def test_storage_and_digests_are_those_of_the_files(split):
+def test_storage_and_digests_are_those_of_the_files():
     report = split(wheel := release_wheel())
     files = [*report.release.device_wheels, report.variants[0].report]
     assert [f.sha256 for f in files] == [
@@ -135,7 +131,7 @@ def test_storage_and_digests_are_those_of_the_files(split):
         assert (row.size, row.releases_that_fit) == (size, 10 * 2**30 // size)
 
 
-def test_a_host_that_is_too_large_names_its_members_and_what_would_be_left(split):
+def test_a_host_that_is_too_large_names_its_members_and_what_would_be_left():
     wheel = release_wheel({"demo/a.so": fixture("debug.so"), "demo/compiler": code("cc", 200_000)})
     with pytest.raises(
         SizeError, match=r"KiB  demo/compiler; --remove leaves .*\n.*a\.so"
@@ -145,7 +141,7 @@ def test_a_host_that_is_too_large_names_its_members_and_what_would_be_left(split
     assert split(wheel, max_size=100_000, remove="compiler")
 
 
-def test_a_second_run_never_breaks_the_first(split):
+def test_a_second_run_never_breaks_the_first():
     split(release_wheel(python="cp311-cp311"))
     before = snapshot(FOLDER)
     with pytest.raises(InputError, match=r"cp311.* needs, from an earlier split"):
@@ -155,7 +151,7 @@ def test_a_second_run_never_breaks_the_first(split):
     assert findings() == ""
 
 
-def test_the_upload_commands_send_every_device_wheel_before_any_host(split):
+def test_the_upload_commands_send_every_device_wheel_before_any_host():
     release = split(release_wheel(), release_wheel({"a.py": b""}, platform="any")).release
     first, second = (
         sorted(map(str, Path().glob(shlex.split(c)[-1]))) for c in release.upload_commands
@@ -164,7 +160,7 @@ def test_the_upload_commands_send_every_device_wheel_before_any_host(split):
     assert second == sorted(release.upload_order[-2:])
 
 
-def test_a_baseline_shows_new_projects_and_extras_that_are_gone(split):
+def test_a_baseline_shows_new_projects_and_extras_that_are_gone():
     def wheel(version, *targets):
         return release_wheel({"demo/a.so": release_library(targets=targets)}, version=version)
 
@@ -176,13 +172,13 @@ def test_a_baseline_shows_new_projects_and_extras_that_are_gone(split):
     assert findings("old", baseline="old") == ""
 
 
-def test_a_baseline_shows_an_extra_that_serves_fewer_gpus(split):
+def test_a_baseline_shows_an_extra_that_serves_fewer_gpus():
     split(variants={"dc": "A100,H100"}, wheel_dir="old", default_gpus="none")
     split(variants={"dc": "A100"}, default_gpus="none")
     assert "the extra dc no longer serves H100" in findings(baseline="old")
 
 
-def test_device_wheels_have_the_licence_files_that_they_declare(split):
+def test_device_wheels_have_the_licence_files_that_they_declare():
     files = {"demo/a.so": release_library(), "demo-1.0.dist-info/EULA.txt": b"terms"}
     for wheel in split(
         release_wheel(files, fields="License-File: EULA.txt\n")
@@ -193,33 +189,28 @@ def test_device_wheels_have_the_licence_files_that_they_declare(split):
 def test_progress_and_warnings_name_the_right_wheel(capsys):
     release_wheel(python="cp311-cp311")
     release_wheel(python="cp312-cp312", record=lambda text: text.replace("sha256=", "sha256=x", 1))
-    assert main(["split", "dist", "--naming", "addons"]) == 0
+    assert main(["split", "dist"]) == 0
     err = capsys.readouterr().err
     assert f"warning: demo-1.0-cp312-cp312-{LINUX}.whl: RECORD" in err and "cp311" not in err
 
 
-def test_diff_reads_device_wheels_with_their_host(split, capsys):
+def test_diff_reads_device_wheels_with_their_host(capsys):
     split()
     assert main(["diff", "dist", "wheelhouse", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["unpaired"] == []
 
 
-def test_the_report_of_extras_warns_of_lock_files():
-    note = wheelslim.split([release_wheel()], naming="extras").note
-    assert "lock file" in note and "--naming addons" in note
-
-
 @pytest.mark.parametrize(
     "copy", ["demo/tests/a.so", "a.so", "demo-1.0.data/scripts/a.so", "demo-1.0.data/platlib/a.so"]
 )
-def test_a_removed_copy_has_no_say_in_where_the_code_goes(split, copy):
+def test_a_removed_copy_has_no_say_in_where_the_code_goes(copy):
     files = dict.fromkeys(sorted(["demo/b.so", copy]), release_library())
     report = split(release_wheel(files), remove=[copy])
     assert not report.release.kept_in_host and findings() == ""
     assert not any(".data/" in name for wheel in FOLDER.glob("*.whl") for name in members(wheel))
 
 
-def test_a_removed_library_brings_no_gpus(split):
+def test_a_removed_library_brings_no_gpus():
     old = release_library("old", ["sm_70"])
     wheel = release_wheel({"demo/a.so": release_library(), "demo/old.so": old})
     removed, plain = split(wheel, remove=["demo/old.so"]), split(wheel_dir="plain")
@@ -229,12 +220,12 @@ def test_a_removed_library_brings_no_gpus(split):
     assert findings() == ""
 
 
-def test_a_release_with_every_library_removed_is_refused(split):
+def test_a_release_with_every_library_removed_is_refused():
     with pytest.raises(InputError, match="no fatbins"):
         split(remove=["*.so"])
 
 
-def test_a_local_version_may_be_in_the_file_name_alone(split):
+def test_a_local_version_may_be_in_the_file_name_alone():
     metadata = {
         "demo-1.0+cu12.dist-info/METADATA": b"Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n"
     }
@@ -252,13 +243,13 @@ OWN_GPU_EXTRA = 'Provides-Extra: sm90\nRequires-Dist: other==1.0; extra == "sm90
 def test_a_project_may_have_its_own_extra_for_all_gpus(fields):
     wheel = release_wheel(fields=fields)
     assert findings(wheel.parent) == ""
-    report = wheelslim.split(wheel, naming="addons", extra_prefix="gpu")
+    report = wheelslim.split(wheel, extra_prefix="gpu")
     assert findings(against=wheel) == ""
     Path(report.release.device_wheels[0].output).unlink()
     assert "requires demo-device" in findings()
 
 
-def test_a_release_that_is_cut_into_parts_passes(split):
+def test_a_release_that_is_cut_into_parts_passes():
     wheel = release_wheel({"demo/a.so": release_library(count=6)})
     largest = max(w.size for w in split(wheel, dry_run=True).release.device_wheels)
     report = split(wheel, device_max_size=largest * 2 // 3)
@@ -268,7 +259,7 @@ def test_a_release_that_is_cut_into_parts_passes(split):
 
 @pytest.mark.parametrize("flag", ["against", "baseline"])
 @pytest.mark.parametrize("as_folder", [False, True])
-def test_a_release_compares_with_its_original_through_the_host(split, flag, as_folder):
+def test_a_release_compares_with_its_original_through_the_host(flag, as_folder):
     wheel = release_wheel()
     report, options = split(wheel), {flag: wheel.parent if as_folder else wheel}
     assert findings(**options) == ""
@@ -278,7 +269,7 @@ def test_a_release_compares_with_its_original_through_the_host(split, flag, as_f
     assert "A100" in findings("narrow", **options)
 
 
-def test_device_wheels_get_no_doubt_about_a_verdict(split):
+def test_device_wheels_get_no_doubt_about_a_verdict():
     split()
     report = wheelslim.check(FOLDER, require="A100")
     assert report.ok and not any("verdict" in text for text in report.warnings)

@@ -1,3 +1,5 @@
+"""The namings that give each group of GPUs a whole wheel."""
+
 import json
 from pathlib import Path
 
@@ -16,6 +18,10 @@ METADATA = (
 )
 
 
+def split(wheel, naming="local", **options):
+    return wheelslim.split(wheel, naming=naming, **options)
+
+
 def outputs(report):
     return {variant.label: Path(variant.report.output) for variant in report.variants}
 
@@ -25,7 +31,7 @@ def written():
 
 
 def hopper(wheel, **options):
-    return wheelslim.split(wheel, variants={"sm90": "H100"}, **options)
+    return split(wheel, variants={"sm90": "H100"}, **options)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +44,7 @@ def hopper(wheel, **options):
     ],
 )
 def test_default_groups_serve_every_gpu_as_the_input_did(names, expected):
-    report = wheelslim.split(sample_wheel(names=names))
+    report = split(sample_wheel(names=names))
     assert {label: kept(path) for label, path in outputs(report).items()} == expected
     served = [each.gpu for each in report.variants[0].report.gpus if each.before.targets]
     assert sorted(gpu for variant in report.variants for gpu in variant.gpus) == sorted(served)
@@ -48,14 +54,14 @@ def test_default_groups_serve_every_gpu_as_the_input_did(names, expected):
 
 
 def test_real_libraries_are_slimmed_and_pass_check():
-    report = wheelslim.split(DEMO_WHEEL)
+    report = split(DEMO_WHEEL)
     assert kept(outputs(report)["sm80"], "demo/libdemo.so") == "sm_80 | sm_80"
     assert not has_debug_info(members(outputs(report)["sm80"])["demo/libdemo.so"])
     assert wheelslim.check(outputs(report)["sm90"], require="H100 B200").ok
 
 
 def test_chosen_groups_and_who_is_left_out():
-    report = wheelslim.split(sample_wheel(), variants={"ampere": "80,86,89", "sm90": "H100"})
+    report = split(sample_wheel(), variants={"ampere": "80,86,89", "sm90": "H100"})
     assert [variant.gpus for variant in report.variants] == [("8.0", "8.6", "8.9"), ("9.0",)]
     assert {"7.5", "10.0", "future"} <= set(report.left_out)
     assert not {"7.0", "8.6", "9.0"} & set(report.left_out)
@@ -118,7 +124,7 @@ def test_a_lookup_of_the_old_name_is_warned_of(source, warns):
 
 
 def test_variant_naming_writes_variants_an_index_and_a_fallback():
-    report = wheelslim.split(sample_wheel(), naming="variant")
+    report = split(sample_wheel(), naming="variant")
     paths, index = outputs(report), json.loads(INDEX.read_text())
     assert "experimental" in report.note
     fallback = paths.pop(None)
@@ -135,27 +141,27 @@ def test_variant_naming_writes_variants_an_index_and_a_fallback():
 def test_the_index_is_merged_and_a_conflict_refused():
     wheel = sample_wheel()
     hopper(wheel, naming="variant")
-    wheelslim.split(wheel, naming="variant", variants={"sm75": "T4"})
+    split(wheel, naming="variant", variants={"sm75": "T4"})
     before = INDEX.read_text()
     assert json.loads(before)["variants"] == {
         "sm75": {"nvidia": {"sm_arch": ["75_real"]}},
         "sm90": {"nvidia": {"sm_arch": ["90_real"]}},
     }
     with pytest.raises(wheelslim.InputError, match="already gives the label sm90"):
-        wheelslim.split(wheel, naming="variant", variants={"sm90": "A100"})
+        split(wheel, naming="variant", variants={"sm90": "A100"})
     assert INDEX.read_text() == before
 
 
 def test_x86_and_arm_wheels_share_one_index():
     for tag in (TAG, "py3-none-linux_aarch64"):
-        assert wheelslim.split(sample_wheel(tag=tag), naming="variant").warnings == ()
+        assert split(sample_wheel(tag=tag), naming="variant").warnings == ()
     assert len(written()) == 2 * 4 + 1
     assert json.loads(INDEX.read_text())["variants"].keys() == {"sm75", "sm80", "sm90"}
 
 
 def test_a_gpu_that_uv_would_give_a_variant_it_cannot_run_is_warned_of():
     wheel = sample_wheel(names="sm_120a compute_120")
-    report = wheelslim.split(wheel, naming="variant", variants={"sm120": "12.0"})
+    report = split(wheel, naming="variant", variants={"sm120": "12.0"})
     (warning,) = report.warnings
     assert warning.startswith("uv gives sm120 to GB10 (12.1)")
 
@@ -185,36 +191,36 @@ def test_a_variant_is_not_labelled_twice():
 )
 def test_all_variants_appear_or_none(options, error):
     with pytest.raises(error):
-        wheelslim.split(sample_wheel(), **options)
+        split(sample_wheel(), **options)
     assert written() == []
 
 
 def test_the_limit_is_for_each_variant_and_not_the_fallback():
-    *variants, fallback = wheelslim.split(sample_wheel(), naming="variant", max_size=7000).variants
+    *variants, fallback = split(sample_wheel(), naming="variant", max_size=7000).variants
     assert max(each.report.size_after for each in variants) <= 7000 < fallback.report.size_after
 
 
 def test_the_fallback_never_replaces_the_input():
     with pytest.raises(wheelslim.InputError, match="overwrite the input"):
-        wheelslim.split(sample_wheel(), naming="variant", wheel_dir="dist")
+        split(sample_wheel(), naming="variant", wheel_dir="dist")
 
 
 def test_dry_run_writes_nothing():
-    assert len(wheelslim.split(sample_wheel(), naming="variant", dry_run=True).variants) == 4
+    assert len(split(sample_wheel(), naming="variant", dry_run=True).variants) == 4
     assert written() == []
 
 
 def test_ptx_alone_gives_no_default_groups():
     with pytest.raises(wheelslim.InputError, match="no cubins"):
-        wheelslim.split(sample_wheel(names="compute_80"))
+        split(sample_wheel(names="compute_80"))
 
 
 def test_amd_wheels_split_by_any_naming_but_variant():
     wheel = make_wheel(Path("dist"), {"demo/hip.so": fixture("hip.so")})
     with pytest.raises(wheelslim.InputError, match="cannot name AMD GPUs"):
-        wheelslim.split(wheel, naming="variant")
+        split(wheel, naming="variant")
     assert written() == []
-    report = wheelslim.split(wheel)
+    report = split(wheel)
     assert {"gfx90a", "gfx942", "gfx1100"} <= outputs(report).keys()
     assert report.left_out == ()
     library = members(outputs(report)["gfx942"])["demo/hip.so"]
@@ -222,7 +228,7 @@ def test_amd_wheels_split_by_any_naming_but_variant():
 
 
 def test_a_gpu_that_the_limit_costs_is_left_out_and_not_claimed():
-    report = wheelslim.split(sample_wheel(), naming="variant", max_size=4000, require="A100 H100")
+    report = split(sample_wheel(), naming="variant", max_size=4000, require="A100 H100")
     sm90 = report.variants[2]
     assert (sm90.gpus, kept(sm90.report.output)) == (("9.0",), "sm_90")
     assert {"10.0", "12.0", "future"} <= set(report.left_out)
@@ -236,7 +242,7 @@ def test_a_gpu_that_the_limit_costs_is_left_out_and_not_claimed():
 
 def test_a_variant_over_the_limit_is_not_offered_a_drop_that_would_regroup():
     with pytest.raises(wheelslim.SizeError, match=r"\+sm90") as caught:
-        wheelslim.split(sample_wheel(), max_size=4000)
+        split(sample_wheel(), max_size=4000)
     assert caught.value.remedies == ()
     assert "--variant" in caught.value.hint
 
@@ -244,7 +250,7 @@ def test_a_variant_over_the_limit_is_not_offered_a_drop_that_would_regroup():
 def test_a_dry_run_overwrites_nothing_and_so_is_not_refused():
     wheel = sample_wheel()
     before = {path: path.read_bytes() for path in wheel.parent.iterdir()}
-    report = wheelslim.split(wheel, naming="variant", wheel_dir=wheel.parent, dry_run=True)
+    report = split(wheel, naming="variant", wheel_dir=wheel.parent, dry_run=True)
     assert Path(report.variants[-1].report.output).name == wheel.name
     assert {path: path.read_bytes() for path in wheel.parent.iterdir()} == before
 
@@ -252,8 +258,8 @@ def test_a_dry_run_overwrites_nothing_and_so_is_not_refused():
 @pytest.mark.parametrize("naming", ["local", "name", "variant"])
 def test_a_removed_library_brings_no_group(naming):
     files = {"demo/a.so": release_library(), "demo/old.so": release_library("old", ["sm_70"])}
-    removed = wheelslim.split(release_wheel(files), naming=naming, remove=["demo/old.so"])
-    plain = wheelslim.split(release_wheel(), naming=naming, wheel_dir="plain")
+    removed = split(release_wheel(files), naming=naming, remove=["demo/old.so"])
+    plain = split(release_wheel(), naming=naming, wheel_dir="plain")
     assert [(v.label, v.gpus) for v in removed.variants] == [
         (v.label, v.gpus) for v in plain.variants
     ]

@@ -1,4 +1,4 @@
-"""The report of `split --naming addons` and `extras`, as text."""
+"""The report of a split into add-ons, as text."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
             yield from repair_lines(hosts[host], verbose)
         yield f"{Path(host).name} (was {human(hosts[host].size_before)})"
         if others:
-            yield f"  and {counted(len(others), 'more wheel')} with the same device wheels"
+            yield f"  and {counted(len(others), 'more wheel')} with the same add-ons"
         yield from _install_lines(by_host[host])
     if release.kept_in_host:
         yield "Device code that stays in a host wheel, for all GPUs"

@@ -1,32 +1,36 @@
-"""--naming addons: a release becomes host wheels, and add-ons that can be installed in any mix."""
+"""Split a release into host wheels, and add-ons that can be installed in any mix."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from wheelslim.commands.outputs import finish
+from wheelslim.commands.split.folder import hold_folder
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
 from wheelslim.commands.split.packs import HostCode, Written
-from wheelslim.commands.split.release import (
-    DeviceOutput,
-    HostOutput,
-    ReleaseSplit,
-    Selection,
-    in_order_of_upload,
+from wheelslim.commands.split.release import AddonOutput, HostOutput, Selection, release_report
+from wheelslim.commands.split.release_checks import (
+    refuse_clashes,
+    refuse_harm_to_earlier_run,
+    release_of,
 )
-from wheelslim.commands.split.release_checks import refuse_clashes
 from wheelslim.errors import InputError, SizeError, in_wheel
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.options.model import LEVELS, Options
 from wheelslim.packages.base import Package
 from wheelslim.packages.wheel.addons import EVERY_GPU_EXTRA, AddonProjects, folder_of, part_of
+from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
+from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter
 from wheelslim.packages.wheel.names import Tags, device_tags
+from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import better_left_encoded
 from wheelslim.packing.model import Order, Output
@@ -34,6 +38,7 @@ from wheelslim.pipeline import Published
 from wheelslim.plan.places import Places, choose_places, extra_of
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
+from wheelslim.reports.split import SplitReport
 from wheelslim.support.sizes import exact, human
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.request import Claims
@@ -62,16 +67,23 @@ class _Addons(NamedTuple):
     wheels: Mapping[tuple[Tags, str], Sequence[Package]]  # each part, by host and place
 
 
-class AddonsSplit(ReleaseSplit):
+class AddonsSplit:
     """The host wheels of one release, and a project for each place of their device code."""
+
+    def __init__(self, sources: Sequence[WheelSource], given: Sequence[Path], options: Options):
+        self.sources, self.given, self.options = sources, given, options
+        self.name, self.version = release_of(sources)
+        self.deflater = Deflater()
+
+    def report(self, published: Sequence[Published]) -> SplitReport:
+        """Describe the wheels that were published."""
+        return release_report(published, self.given, self.options)
 
     def plan(self, inventories: Sequence[Inventory]) -> list[_Release]:
         hosts = plan_hosts(self.sources, inventories, folder_of(self.name), self.options)
         places = [choose_places(host.plan, self._variants()) for host in hosts]
         projects = self._projects(hosts, places)
-        hint = "Rename ours with --extra-prefix WORD, as in --extra-prefix gpu for gpu-sm90."
-        names = map(projects.name, projects.places)
-        refuse_clashes(self.sources, names, dict.fromkeys(projects.extras, hint))
+        refuse_clashes(self.sources, map(projects.name, projects.places), projects.extras)
         return [_Release(projects, hosts, places)]
 
     def _variants(self) -> Sequence[tuple[str, Sequence[ArchSpec]]]:
@@ -111,7 +123,7 @@ class AddonsSplit(ReleaseSplit):
             gpus[canonicalize_name(label)] = [*gpus.get(label, ()), *named_by(arch)]
         prefix = f"{canonicalize_name(split.extra_prefix)}-" if split.extra_prefix else ""
         return AddonProjects(
-            self.stem,
+            split.device_name or f"{self.name}-device",
             self.name,
             self.version,
             every if split.default_gpus is None else needed_by(named_by(split.default_gpus)),
@@ -123,22 +135,25 @@ class AddonsSplit(ReleaseSplit):
         projects, workspace = unit.projects, builder.workspace
         hosts = [self._encode(*pair, builder) for pair in zip(unit.hosts, unit.places, strict=True)]
         addons = self._cut_to_fit(hosts, projects, workspace)
-        outputs = [self._build_host(host, addons, projects, builder) for host in hosts]
-        devices = {
-            wheel.path: (
-                output,
-                wheel,
-                projects.name(part_of(place, part)),
-                projects.first_extra(place),
-                part,
-            )
-            for host, output in zip(hosts, outputs, strict=True)
-            for place in projects.places
-            for part, wheel in enumerate(addons.wheels[host.planned.tags, place], 1)
-        }
-        ordered = in_order_of_upload((DeviceOutput.of(*d) for d in devices.values()), outputs)
-        self.claim_folder(ordered, workspace)
-        return ordered
+        host_outputs = [self._build_host(host, addons, projects, builder) for host in hosts]
+        by_path = {}
+        for host, output in zip(hosts, host_outputs, strict=True):
+            for place in projects.places:
+                extra = projects.first_extra(place)
+                for part, wheel in enumerate(addons.wheels[host.planned.tags, place], 1):
+                    if wheel.path not in by_path:
+                        addon = AddonOutput.of(
+                            output, wheel, projects.name(part_of(place, part)), extra
+                        )
+                        by_path[wheel.path] = (part == 1, addon)
+        # A wheel goes up after those that it requires: later parts, first parts, and then hosts.
+        in_order = [addon for _, addon in sorted(by_path.values(), key=lambda pair: pair[0])]
+        outputs: list[Output] = [*in_order, *host_outputs]
+        if not self.options.output.dry_run:
+            folder = self.options.output.wheel_dir
+            hold_folder(folder, workspace)
+            refuse_harm_to_earlier_run(folder, [output.package for output in outputs])
+        return outputs
 
     def _encode(self, planned: HostPlan, places: Places, builder: Builder) -> _Host:
         """A first build of the host shows which libraries really give up their code."""
@@ -163,7 +178,7 @@ class AddonsSplit(ReleaseSplit):
         self, hosts: Sequence[_Host], projects: AddonProjects, workspace: Workspace
     ) -> _Addons:
         """Each add-on in as few parts as fit, and in as many on every platform."""
-        limit = self.device_limit
+        limit = self.options.split.device_max_size or self.options.slimming.max_size
         counts = {
             place: max(_least_parts(h.code, place, limit) for h in hosts)
             for place in projects.places
@@ -194,6 +209,7 @@ class AddonsSplit(ReleaseSplit):
         """Hosts with equal code share add-ons. One without code in a place gets empty ones."""
         written = {host.planned.tags: host.code.write(projects, counts) for host in hosts}
         sources = {host.planned.tags: host.planned.source for host in hosts}
+        folder, level = self.options.output.wheel_dir, LEVELS[self.options.slimming.effort].deflate
         wheels = {}
         for place, count in counts.items():
             parts = [part_of(place, part) for part in range(1, count + 1)]
@@ -205,7 +221,10 @@ class AddonsSplit(ReleaseSplit):
             )
             packed: dict[Tags, list[Package]] = {}
             for host, source in sources.items():
-                writer, archive = self.writer(source, tags[host], workspace), source.archive
+                archive = source.archive
+                writer = DeviceWheelWriter(
+                    archive, tags[host], folder, level, self.deflater, workspace
+                )
                 metadata = archive.read(archive.metadata_name)
                 packed[tags[host]] = wheels[host, place] = packed.get(tags[host]) or [
                     writer.pack(
@@ -233,6 +252,7 @@ class AddonsSplit(ReleaseSplit):
             selections.append(Selection(extra, wheels, host.code.coverage(places)))
         return HostOutput(
             **vars(finish(output, Claims(), self.options, builder.workspace)),
+            projects=projects,
             selections=selections,
             kept=(
                 *kept_in_host(planned, output),

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from wheelslim.commands.split.addons import AddonsSplit
-from wheelslim.commands.split.extras import ExtrasSplit
 from wheelslim.commands.split.release_checks import SDIST_ENDING
 from wheelslim.commands.split.whole_wheels import WholeWheelSplit
 from wheelslim.errors import InputError, concerning, in_wheel
@@ -25,7 +24,7 @@ class _Split(Job[Any], Protocol):
 
 
 def split(given: Sequence[Path], options: Options, invocation: Invocation) -> SplitReport:
-    """Split a wheel, or with --naming addons or extras a release. All the files appear, or none."""
+    """Split the wheels of a release, or with another naming one wheel. All appear, or none."""
     wheels = _wheels_among(given, options)
     with (
         concerning(wheels[0].parent if wheels[1:] else wheels[0]),
@@ -37,8 +36,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
             with in_wheel(wheel):
                 sources.append(open_wheel(wheel, options, workspace))
         if options.split.takes_a_release:
-            naming = AddonsSplit if options.split.naming == "addons" else ExtrasSplit
-            job: _Split = naming(sources, given, options)
+            job: _Split = AddonsSplit(sources, given, options)
         else:
             job = WholeWheelSplit(sources[0], options)
         report = job.report(run_pipeline(sources, job, options, workspace, is_split=True))
@@ -56,7 +54,7 @@ def _option_warnings(options: Options) -> Iterator[str]:
 def _wheels_among(given: Sequence[Path], options: Options) -> Sequence[Path]:
     if not options.split.takes_a_release:
         if len(given) != 1:
-            raise InputError("give one wheel; only --naming addons and extras take a whole release")
+            raise InputError("give one wheel; only --naming addons takes a whole release")
         return given
     wheels = sorted((p for p in given if not p.name.endswith(SDIST_ENDING)), key=lambda p: p.name)
     if not wheels:

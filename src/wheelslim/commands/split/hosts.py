@@ -62,33 +62,29 @@ def plan_hosts(
             if not options.output.dry_run:
                 output = options.output.wheel_dir / source.location.name
                 refuse_overwrite(source.path, output, "Choose another -w folder.")
-            hosts.append(
-                _plan_host(source, plan_or_refuse(inventory, options.slimming), folder, options)
-            )
+            hosts.append(_plan_host(source, plan_or_refuse(inventory, options.slimming), folder))
     if not any(host.plan.detachments for host in hosts):
         reasons = "".join(
             f"\n  {name}: {why}" for name, why in [*hosts[0].reasons.items()][:_NAMED]
         )
         raise InputError(
-            f"none of the device code can move to a device wheel:{reasons}"
+            f"none of the device code can move to an add-on:{reasons}"
             if reasons
-            else "it holds no fatbins or HIP bundles to move to a device wheel",
-            hint="wheelslim repair slims it, and the other namings give whole wheels.",
+            else "it holds no fatbins or HIP bundles to move to an add-on",
+            hint="wheelslim repair slims it, and --naming local gives each group a whole wheel.",
         )
     return hosts
 
 
-def _plan_host(source: WheelSource, whole: Plan, folder: str, options: Options) -> HostPlan:
+def _plan_host(source: WheelSource, whole: Plan, folder: str) -> HostPlan:
     is_linux = bool(Tags.of(source.location.name).linux_machine)
     detachments, reasons, removed = {}, {}, whole.removals.names
     for library in whole.remaining.libraries:
         host, containers = library.library.host, library.library.containers
         if not host or not containers:
             continue
-        reason = (
-            why_it_stays(library, removed) if is_linux else "only Linux wheels have device wheels"
-        )
-        if not reason and options.split.naming == "addons":
+        reason = why_it_stays(library, removed) if is_linux else "only Linux wheels have add-ons"
+        if not reason:
             reasons_against = [why_inseparable(at.container) for at in containers if at.movable]
             reason = reasons_against[0] if all(reasons_against) else ""
         if not reason:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from wheelslim.commands.split.cutting import spread
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
@@ -88,7 +87,7 @@ class HostCode:
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
         """The files, with each place cut into so many parts."""
         parts = {
-            place: spread(self.zipped_sizes(place), count)
+            place: _spread(self.zipped_sizes(place), count)
             for place, count in part_counts.items()
             if count > 1
         }
@@ -134,6 +133,16 @@ class HostCode:
                     if not place and slice_.content_size:
                         sizes[whole or f"it is not understood: {slice_.opaque}"] += slice_.size
             yield from (KeptInHost(host, built.plan.name, sizes[why], why) for why in sizes)
+
+
+def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:
+    """Give each slice a part, counted from 1. The largest goes first, to the emptiest part."""
+    loads = dict.fromkeys(range(1, count + 1), 0)
+    parts = {}
+    for digest, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        parts[digest] = min(loads, key=loads.__getitem__)
+        loads[parts[digest]] += size
+    return parts
 
 
 def _separate(item: tuple[str, Sequence[Piece]]) -> Separated:

@@ -1,26 +1,23 @@
-"""What the namings addons and extras share: a release of host wheels and device wheels."""
+"""The outputs of a split into add-ons, and the report about them."""
 
 from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.commands.repair_report import repair_report
-from wheelslim.commands.split import release_checks
-from wheelslim.commands.split.folder import hold_folder
+from wheelslim.commands.split.release_checks import folder_warnings, sdist_warnings
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpus.targets import listed_ids
-from wheelslim.options.model import LEVELS, Options
+from wheelslim.options.model import Options
 from wheelslim.packages.base import Package
-from wheelslim.packages.wheel.deflater import Deflater
-from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter
-from wheelslim.packages.wheel.names import Tags, escaped
+from wheelslim.packages.wheel.addons import AddonProjects
+from wheelslim.packages.wheel.names import escaped
 from wheelslim.packages.wheel.release_metadata import install_command
-from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.model import Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.regressions import lost_gpus
@@ -35,11 +32,10 @@ from wheelslim.reports.split import (
 )
 from wheelslim.support.sizes import PYPI_LIMIT, PYPI_PROJECT_LIMIT, human
 from wheelslim.support.wording import listed
-from wheelslim.support.workspace import Workspace
 
 
 class Selection(NamedTuple):
-    """What one install command gets beside one host wheel."""
+    """The add-ons that one install command gets beside one host wheel."""
 
     extra: str | None
     wheels: Sequence[Package]
@@ -50,133 +46,104 @@ class Selection(NamedTuple):
 class HostOutput(Output):
     """A host wheel."""
 
+    projects: AddonProjects
     selections: Sequence[Selection]
     kept: Sequence[KeptInHost]
-    warnings: Sequence[str] = ()  # about the release
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DeviceOutput(Output):
-    """A device wheel."""
+class AddonOutput(Output):
+    """One wheel of an add-on."""
 
     row: DeviceWheel
-    is_required_by_host: bool  # a further part is required by the first
 
     @classmethod
-    def of(
-        cls, host: Output, package: Package, project: str, extra: str | None, part: int
-    ) -> DeviceOutput:
-        """The output for one part, with code that left `host`."""
-        version, sizes = package.path.name.split("-")[1], (package.size, package.installed_size)
-        row = DeviceWheel(str(package.path), project, version, extra, *sizes, package.sha256())
-        return cls(host.build, package, row=row, is_required_by_host=part == 1)
-
-
-def in_order_of_upload(
-    devices: Iterable[DeviceOutput], hosts: Sequence[HostOutput]
-) -> list[Output]:
-    """A wheel goes up after those that it requires, so that no install meets a gap."""
-    distinct = {device.package.path: device for device in devices}.values()
-    return [*sorted(distinct, key=lambda device: device.is_required_by_host), *hosts]
-
-
-class ReleaseSplit:
-    """The base of both namings' jobs."""
-
-    caution = ""  # ends the report's note
-
-    def __init__(self, sources: Sequence[WheelSource], given: Sequence[Path], options: Options):
-        self.sources, self.options, self._given = sources, options, given
-        self.name, self.version = release_checks.release_of(sources)
-        self.stem = options.split.device_name or f"{self.name}-device"
-        self.device_limit = options.split.device_max_size or options.slimming.max_size
-        self.deflater, self._folder = Deflater(), options.output.wheel_dir
-
-    def writer(self, host: WheelSource, tags: Tags, workspace: Workspace) -> DeviceWheelWriter:
-        """The writer of the device wheels with these tags."""
-        level = LEVELS[self.options.slimming.effort].deflate
-        return DeviceWheelWriter(host.archive, tags, self._folder, level, self.deflater, workspace)
-
-    def claim_folder(self, outputs: Sequence[Output], workspace: Workspace) -> None:
-        """Hold the folder, and refuse outputs, in order of upload, that harm a release in it."""
-        if not self.options.output.dry_run:
-            hold_folder(self._folder, workspace)
-            release_checks.refuse_harm_to_earlier_run(self._folder, [o.package for o in outputs])
-
-    def report(self, published: Sequence[Published]) -> SplitReport:
-        """What was written, what each command installs, and what to upload first."""
-        hosts = [output for output, _ in published if isinstance(output, HostOutput)]
-        devices = [output.row for output, _ in published if isinstance(output, DeviceOutput)]
-        stored = Counter({self.name: sum(host.package.size for host in hosts)})
-        for wheel in sorted(devices, key=lambda wheel: (len(wheel.project), wheel.project)):
-            stored[wheel.project] += wheel.size
-        _, *projects = stored
-        release = Release(
-            projects=tuple(projects),
-            device_wheels=tuple(devices),
-            installs=tuple(
-                self._install(host, chosen) for host in hosts for chosen in host.selections
-            ),
-            kept_in_host=tuple(kept for host in hosts for kept in host.kept),
-            upload_order=tuple(str(output.package.path) for output, _ in published),
-            upload_commands=self._upload_commands(devices, hosts),
-            storage=tuple(
-                Storage(p, size, PYPI_PROJECT_LIMIT // size) for p, size in stored.items()
-            ),
-            unsplit_size=sum(source.size for source in self.sources),
+    def of(cls, host: Output, package: Package, project: str, extra: str) -> AddonOutput:
+        """The output for a wheel of `project`, whose code came from `host`."""
+        row = DeviceWheel(
+            output=str(package.path),
+            project=project,
+            version=package.path.name.split("-")[1],
+            extra=extra,
+            size=package.size,
+            installed=package.installed_size,
+            sha256=package.sha256(),
         )
-        return SplitReport(
-            wheel=str(hosts[0].source.path),
-            naming=self.options.split.naming,
-            dry_run=self.options.output.dry_run,
-            variants=tuple(
-                Variant(
-                    None,
-                    listed_ids(p.output.plan.remaining.after.served_gpus()),
-                    repair_report([p], self.options),
-                )
-                for p in published
-                if p.output in hosts
-            ),
-            index=None,
-            left_out=listed_ids(
-                sorted({gpu for host in hosts for gpu in lost_gpus(host.plan.remaining)})
-            ),
-            note=f"Before a host wheel goes up, own {', '.join(projects)} on the index: "
-            f"whoever registers such a name first would be installed by your users.{self.caution}",
-            warnings=(
-                *dict.fromkeys(warning for host in hosts for warning in host.warnings),
-                *_limit_warnings(devices),
-                *release_checks.sdist_warnings(self._given, self.name, self.version),
-                *release_checks.folder_warnings(self._folder, release, self.stem),
-            ),
-            release=release,
+        return cls(host.build, package, row=row)
+
+
+def release_report(
+    published: Sequence[Published], given: Sequence[Path], options: Options
+) -> SplitReport:
+    """Report what was written, what each command installs, and what to upload first."""
+    hosts = [output for output, _ in published if isinstance(output, HostOutput)]
+    addons = [output.row for output, _ in published if isinstance(output, AddonOutput)]
+    projects = hosts[0].projects
+    host_storage, *addon_storage = _storage(hosts, addons)
+    release = Release(
+        projects=tuple(row.project for row in addon_storage),
+        device_wheels=tuple(addons),
+        installs=tuple(install for host in hosts for install in _installs(host)),
+        kept_in_host=tuple(kept for host in hosts for kept in host.kept),
+        upload_order=tuple(str(output.package.path) for output, _ in published),
+        upload_commands=_upload_commands(hosts[0]),
+        storage=(host_storage, *addon_storage),
+        unsplit_size=sum(host.source.size for host in hosts),
+    )
+    variants = []
+    for wheel in published:
+        if isinstance(wheel.output, HostOutput):
+            gpus = listed_ids(wheel.output.plan.remaining.after.served_gpus())
+            variants.append(Variant(None, gpus, repair_report([wheel], options)))
+    lost = {gpu for host in hosts for gpu in lost_gpus(host.plan.remaining)}
+    return SplitReport(
+        wheel=str(hosts[0].source.path),
+        naming=options.split.naming,
+        dry_run=options.output.dry_run,
+        variants=tuple(variants),
+        index=None,
+        left_out=listed_ids(sorted(lost)),
+        note=f"Before a host wheel goes up, own {', '.join(release.projects)} on the index: "
+        "whoever registers such a name first would be installed by your users.",
+        warnings=(
+            *_limit_warnings(addons),
+            *sdist_warnings(given, projects.host_name, projects.version),
+            *folder_warnings(options.output.wheel_dir, release, projects.stem),
+        ),
+        release=release,
+    )
+
+
+def _storage(hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel]) -> list[Storage]:
+    """What the release takes of each project's room on PyPI, the host's project first."""
+    sizes = Counter({hosts[0].projects.host_name: sum(host.package.size for host in hosts)})
+    for wheel in sorted(addons, key=lambda wheel: (len(wheel.project), wheel.project)):
+        sizes[wheel.project] += wheel.size
+    return [Storage(name, size, PYPI_PROJECT_LIMIT // size) for name, size in sizes.items()]
+
+
+def _installs(host: HostOutput) -> Iterator[Install]:
+    for extra, wheels, coverage in host.selections:
+        yield Install(
+            command=install_command(host.projects.host_name, extra),
+            extra=extra,
+            host=str(host.package.path),
+            device_wheels=tuple(str(wheel.path) for wheel in wheels),
+            download=host.package.size + sum(wheel.size for wheel in wheels),
+            gpus=coverage.changes_from(host.plan.before, coverage.gpus),
         )
 
-    def _install(self, host: HostOutput, chosen: Selection) -> Install:
-        return Install(
-            install_command(self.name, chosen.extra),
-            chosen.extra,
-            str(host.package.path),
-            tuple(str(wheel.path) for wheel in chosen.wheels),
-            host.package.size + sum(wheel.size for wheel in chosen.wheels),
-            chosen.coverage.changes_from(host.plan.before, chosen.coverage.gpus),
-        )
 
-    def _upload_commands(
-        self, devices: Sequence[DeviceWheel], hosts: Sequence[Output]
-    ) -> tuple[str, str]:
-        """Not one pattern for the folder: a shell would put the hosts first."""
-        versions = {wheel.version for wheel in devices}
-        version = versions.pop() if len(versions) == 1 else f"{self.version.base_version}.post*"
-        host = "-".join(hosts[0].package.path.name.split("-")[:2])
-        patterns = f"{escaped(self.stem)}*-{version}-*.whl", f"{host}-*.whl"
-        first, second = (f"twine upload {shlex.quote(str(self._folder / p))}" for p in patterns)
-        return first, second
+def _upload_commands(host: HostOutput) -> tuple[str, ...]:
+    """One command for each step. With one pattern for the folder, the hosts would go first."""
+    path, projects = host.package.path, host.projects
+    name, version, *_ = path.name.split("-")
+    patterns = [f"{escaped(projects.stem)}*-{projects.version}-*.whl", f"{name}-{version}-*.whl"]
+    return tuple(f"twine upload {shlex.quote(str(path.parent / each))}" for each in patterns)
 
 
-def _limit_warnings(devices: Sequence[DeviceWheel]) -> Iterator[str]:
-    if over := list({wheel.project: None for wheel in devices if wheel.size > PYPI_LIMIT}):
+def _limit_warnings(addons: Sequence[DeviceWheel]) -> Iterator[str]:
+    if over := list(dict.fromkeys(wheel.project for wheel in addons if wheel.size > PYPI_LIMIT)):
         yield (
             f"wheels of {listed(over)} are over the {human(PYPI_LIMIT)} that PyPI gives a new "
             "project, whatever the host's limit is; --device-max-size pypi cuts them into parts"

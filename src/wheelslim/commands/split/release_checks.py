@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -42,7 +42,8 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
             if len(releases) > 1:
                 first, second = (f"{name} {number}" for name, number in releases.values())
                 raise InputError(
-                    f"this naming takes the wheels of one release, not {first} and {second}"
+                    f"split takes the wheels of one release, not {first} and {second}",
+                    hint="Run it once for each release.",
                 )
     (release,) = releases.values()
     return release
@@ -62,21 +63,21 @@ def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
 
 
 def refuse_clashes(
-    sources: Sequence[WheelSource], projects: Iterable[str], hints: Mapping[str, str]
+    sources: Sequence[WheelSource], projects: Iterable[str], extras: Collection[str]
 ) -> None:
-    """The new projects and extras must not have names that are taken. `hints` are by extra."""
+    """Raise `InputError` if a new project or extra would have a name that is taken."""
     new = set(map(canonicalize_name, projects))
     for source in sources:
         fields = read_metadata(source.archive)
         if canonicalize_name(fields.get("name", "")) in new:
             raise InputError("--device-name must differ from the project's own name")
         for extra in map(canonicalize_name, fields.get("provides_extra", [])):
-            if extra in hints:
+            if extra in extras:
                 raise InputError(
                     f"it already has the extra {extra}",
                     wheel=str(source.path),
                     member=source.archive.metadata_name,
-                    hint=hints[extra],
+                    hint="Rename ours with --extra-prefix WORD: with gpu, sm90 becomes gpu-sm90.",
                 )
 
 
@@ -124,12 +125,11 @@ def folder_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
             f"{listed([host.path.name for host in hosts])} came from an earlier split. All wheels "
             f"of a release need the same requirements: run wheelslim check {folder}"
         )
-    versions = [Version(wheel.version) for wheel in release.device_wheels]
+    version = Version(release.device_wheels[0].version)
     stale = [
         wheel.path.name
         for wheel in others
-        if wheel.project.startswith(canonicalize_name(stem))
-        and min(versions) <= wheel.version <= max(versions)
+        if wheel.project.startswith(canonicalize_name(stem)) and wheel.version == version
     ]
     if stale and not hosts:
         wheels = counted(len(stale), "device wheel")

@@ -32,13 +32,21 @@ def device_metadata(
         f"Name: {name}",
         f"Version: {version}",
         f"Summary: GPU code of {release}",
-        *(f"{key}: {value}" for key, value in fields.items() if key.lower() in _INHERITED),
+        *(f"{key}: {value}" for key, value in fields.items() if _is_inherited(key, value)),
         *(f"Requires-Dist: {requirement}" for requirement in requirements),
         "Description-Content-Type: text/plain",
         "",
         f"This is of no use by itself. It is installed by: {command}",
     ]
     return "".join(f"{line}\n" for line in lines).encode("latin-1")
+
+
+def _is_inherited(key: str, value: str) -> bool:
+    """Whether an add-on repeats this field of its host."""
+    if key.lower() == "classifier":
+        # PyPI refuses a private host, and has to refuse the add-ons that go up before it.
+        return value.lower().startswith("private")
+    return key.lower() in _INHERITED
 
 
 def with_headers(metadata: bytes, lines: Iterable[str]) -> bytes:

@@ -18,7 +18,6 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from wheelslim.errors import InputError, in_wheel
 from wheelslim.packages.wheel.addons import ADDONS_NOTICE, EVERY_GPU_EXTRA
 from wheelslim.packages.wheel.archive import open_archive
-from wheelslim.packages.wheel.extras import EVERY_GPU
 from wheelslim.packages.wheel.metadata import read_metadata
 from wheelslim.packages.wheel.names import linux_machine
 
@@ -97,7 +96,7 @@ class ListedWheel:
 
 def _serves_every_gpu(version: str) -> bool:
     _, is_post, number = version.partition(".post")
-    return bool(is_post) and number.endswith(str(EVERY_GPU))
+    return bool(is_post) and number.endswith("9999")
 
 
 class Install(NamedTuple):

@@ -1,6 +1,4 @@
-"""Write a shared library that holds containers of device code, and no code of its own."""
-
-from __future__ import annotations
+"""A library that exports containers. In tests of a host, it stands in for the joiner."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,9 +6,7 @@ from typing import NamedTuple
 from wheelslim.formats.elf import dynamic as tags
 from wheelslim.formats.elf import tables as elf
 from wheelslim.formats.elf.builder import WRITABLE, LibraryBuilder, segment_of
-from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import Segment
-from wheelslim.formats.host import Host
 from wheelslim.support.spans import Piece, align_up, total_size
 
 _SEGMENTS = 6
@@ -25,22 +21,13 @@ class Exported(NamedTuple):
     pieces: Sequence[Piece]
 
 
-def device_library(
-    host: Host, soname: str, containers: Sequence[Exported], needed: Sequence[str]
-) -> list[Piece]:
-    """The bytes of a library for the machine of `host`, which must be detachable.
-
-    `needed` are the sonames of further parts, which lie in the same folder. Of containers with
-    the same symbol, the first is written.
-    """
-    assert isinstance(host, Elf)
+def device_library(host, soname, containers):
+    """The bytes of a library for the machine of `host`. Each symbol is written once."""
     unique: dict[str, Exported] = {}
     for container in containers:
         unique.setdefault(container.symbol, container)
     builder, page = LibraryBuilder(host.tables, _SEGMENTS), host.page_size
-    entries = [(tags.DT_NEEDED, builder.string(name)) for name in needed]
-    entries += [(tags.DT_RUNPATH, builder.string("$ORIGIN"))] if needed else []
-    entries.append((tags.DT_SONAME, builder.string(soname)))
+    entries = [(tags.DT_SONAME, builder.string(soname))]
     entries += builder.add_symbol_tables(list(unique))
     for name in dict.fromkeys(container.section_name for container in unique.values()):
         _add_section(builder, name, [c for c in unique.values() if c.section_name == name])
