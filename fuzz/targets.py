@@ -56,7 +56,7 @@ def device_elf(data: bytes) -> None:
 
 def _isolated_lief(kind, path):
     try:
-        return _PROCESSES.call(partial(read_model, kind, path), patience=300)
+        return _PROCESSES.call(partial(read_model, kind, path), timeout=300)
     except CrashError as error:
         raise MalformedError("LIEF crashed on it") from error
 

@@ -62,7 +62,7 @@ def test_jobs_bound_all_inputs_together():
 def test_plain_tasks_leave_the_process_only_for_large_inputs(size, is_elsewhere):
     with closing(Pool(2)) as pool:
         own = Workers(pool)
-        own.expect(size)
+        assert own.expect(size) == is_elsewhere
         assert (own.call(os.getpid) != os.getpid()) == is_elsewhere
         assert own.map("x", abs, range(0, -500, -1), abs, plain=True) == list(range(500))
         with pytest.raises(MalformedError, match="past the end") as raised:

@@ -62,6 +62,7 @@ class Staging:
         """Rename each file and its hard links into place. If one fails, all are put back."""
         if self._is_dry_run:
             return
+        self._workspace.invocation.wait_for_turn()
         self._workspace.workers.progress("publish", 0, 1)
         self._workspace.open_inputs.close()  # Windows cannot replace a file that is open
         files = {staged: self._files[staged] for staged in verified.files}

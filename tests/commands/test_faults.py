@@ -269,15 +269,15 @@ def repair_with_worker_hit(scene, monkeypatch, name, ready):
     """The signal reaches LIEF's process while it loads, or before it gets the first library."""
     hit = []
 
-    def ask(self, request, patience, real=processes._Process.ask):
+    def ask(self, request, timeout, real=processes._Process.ask):
         if not hit:
             if ready:
-                real(self, request, patience)
+                real(self, request, timeout)
             hit.append(self)
             psutil.Process(self.pid).rlimit(psutil.RLIMIT_CORE, (0, 0))
             self.send_signal(getattr(signal, name))
             self.wait()
-        return real(self, request, patience)
+        return real(self, request, timeout)
 
     scene.use(DEMO_WHEEL)
     monkeypatch.setattr(processes._Process, "ask", ask)

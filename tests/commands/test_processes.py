@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import venv
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -32,8 +35,8 @@ def started(monkeypatch):
     """The worker processes, as they start."""
     found, start = [], processes._Process.__init__
 
-    def counting(self, *modules):
-        start(self, *modules)
+    def counting(self, *arguments):
+        start(self, *arguments)
         found.append(self)
 
     monkeypatch.setattr(processes._Process, "__init__", counting)
@@ -61,7 +64,7 @@ def test_threads_and_processes_write_the_same(monkeypatch, started):
         started.clear()
         report = wheelslim.repair(wheel, jobs=jobs, wheel_dir="out")
         assert (report.to_dict(), outputs("out")) == expected
-        assert len(started) == jobs
+        assert len(started) == jobs + 1
         assert all(process.poll() is not None for process in started)
 
 
@@ -122,10 +125,38 @@ def test_workers_find_a_copy_that_only_the_current_folder_held(monkeypatch):
         assert pool.call(partial(eval, "__import__('sys').path[0]", {})) == home
 
 
+def test_a_start_up_hook_may_use_the_standard_streams(monkeypatch, capfd):
+    venv.create("env", symlinks=sys.platform != "win32")
+    (site,) = Path("env").glob("[Ll]ib/**/site-packages")
+    hook = "import os, sys; print('hello!', flush=True); sys.stdin.read(); os.environ['HOOK'] = '1'"
+    (site / "hook.pth").write_text(hook)
+    python = shutil.which("python", path=os.pathsep.join(["env/bin", "env/Scripts"]))
+    monkeypatch.setattr(sys, "executable", str(Path(python).absolute()))
+    with closing(processes.Processes()) as pool:
+        assert pool.call(partial(os.getenv, "HOOK"), timeout=60) == "1"
+        assert pool.call(partial(os.write, 1, b"noise"), timeout=60) == 5
+    assert capfd.readouterr() == ("", "")
+
+
+def test_lief_loads_in_one_process_and_workers_import_little(monkeypatch, started):
+    def progress(self, stage, done, total):
+        if stage == "encode" and not modules:
+            alive = [process for process in started if process.poll() is None]
+            modules.extend(pickle.loads(each.ask(request, 60))[0] for each in alive)
+
+    modules, request = [], pickle.dumps(partial(eval, "set(__import__('sys').modules)", {}))
+    monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 0)
+    monkeypatch.setattr(workers.Workers, "progress", progress)
+    assert wheelslim.repair(DEMO_WHEEL, jobs=2).changed
+    assert (len(started), len(modules)) == (3, 3)
+    assert sum("lief" in loaded for loaded in modules) == 1
+    assert not set().union(*modules) & {"elftools", "wheelslim.plan", "wheelslim.pipeline"}
+
+
 def test_a_worker_that_hangs_is_named_as_such():
     with closing(processes.Processes()) as pool:
         with pytest.raises(wheelslim.MachineError, match="no answer in"):
-            pool.call(partial(time.sleep, 60), patience=0.1)
+            pool.call(partial(time.sleep, 60), timeout=0.1)
         assert pool.call(int) == 0
 
 

@@ -1,12 +1,13 @@
 """LIEF's reading of a library: its sections, segments and relocations.
 
 LIEF is slow to import, and is native code that a malformed file can crash. So `read_model` is
-only ever called in a worker process.
+only ever called in the pool's isolated process.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, Literal
@@ -46,11 +47,12 @@ def _elf(file: str | BufferedReader) -> Model | None:
     binary = lief.ELF.parse(file, config)
     if binary is None:
         return None
+    is_relative = cache(lambda kind: "RELATIVE" in str(kind))  # spelling a type out is slow
     return {
         "sections": [[s.virtual_address, s.offset, s.size] for s in binary.sections],
         "segments": [[s.virtual_address, s.file_offset, s.physical_size] for s in binary.segments],
         "relocations": [
-            (r.address, r.addend if r.is_rela else None, "RELATIVE" in str(r.type))
+            (r.address, r.addend if r.is_rela else None, is_relative(r.type))
             for r in binary.dynamic_relocations
         ],
     }

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from wheelslim.errors import InputError, MalformedError, in_wheel
-from wheelslim.formats import bare_code, detect
+from wheelslim.formats import bare_code, detect, lief_model
 from wheelslim.formats.host import Host
-from wheelslim.formats.lief_model import Model, ModelReader, read_model
+from wheelslim.formats.lief_model import Model
 from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
@@ -99,7 +99,7 @@ def _open_libraries(
 ) -> tuple[Library, ...]:
     opened = workers.map(
         "scan",
-        partial(_open_guarded, platform=source.platform, workers=workers),
+        partial(_open_with_lief, platform=source.platform, workers=workers),
         list(_distinct_libraries(source, members)),
         lambda copies: source.files[copies.names[0]].size,
     )
@@ -149,7 +149,7 @@ def _read_member(
     place = "file" if is_code else _PLACES.get(reason)
     path = source.path_of(name)
     if is_library:
-        workspace.workers.expect(source.files[name].size)
+        _prepare_workers(workspace.workers, source.files[name].size)
     unpacked = workspace.scratch.new_path() if (is_library or place) and not path else None
     if unpacked:
         write_file(unpacked, hashed())
@@ -172,6 +172,13 @@ def _read_member(
     return _Member(digest.digest(), None, reason, code)
 
 
+def _prepare_workers(workers: Workers, library_size: int) -> None:
+    """Start the processes once the input proves large, so that they load while it is inflated."""
+    if workers.expect(library_size):
+        workers.pool.isolated.start(1, [lief_model.__name__, "lief"])
+        workers.pool.start_processes([__name__])
+
+
 class _Copies(NamedTuple):
     """Members with the same bytes, and a file that holds those."""
 
@@ -192,25 +199,38 @@ def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator
         yield _Copies(tuple(copies), copies[first])
 
 
-def _open_guarded(copies: _Copies, platform: str | None, workers: Workers) -> Library | None:
-    """LIEF never runs in this process. A library that crashes it is malformed."""
+class _ModelNeededError(Exception):
+    """Opening a library stopped, since it has device code and LIEF has yet to read it."""
 
-    def isolated_lief(kind: Literal["elf", "pe"], path: Path) -> Model:
-        return workers.isolated(partial(read_model, kind, path))
 
+def _open_with_lief(copies: _Copies, platform: str | None, workers: Workers) -> Library | None:
+    """Open a library. LIEF runs in the isolated process, and only for those that need it."""
     try:
-        if workers.uses_processes:
-            return workers.isolated(partial(_open_library, *copies, platform, read_model))
-        return _open_library(*copies, platform, isolated_lief)
+        return workers.call(_open_library, *copies, platform, None)
+    except _ModelNeededError as needed:
+        (kind,) = needed.args
+    try:
+        model = workers.isolated(partial(lief_model.read_model, kind, copies.path))
     except CrashError:
-        reason = LeftAlone(Cause.MALFORMED, "LIEF crashed on it")
-        return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
+        fault = "LIEF crashed on it"
+    except MalformedError as error:
+        fault = str(error)
+    else:
+        return workers.call(_open_library, *copies, platform, model)
+    reason = LeftAlone(Cause.MALFORMED, fault)
+    return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
 
 
 def _open_library(
-    names: tuple[str, ...], path: Path, platform: str | None, lief: ModelReader
+    names: tuple[str, ...], path: Path, platform: str | None, model: Model | None
 ) -> Library | None:
-    """None if the file only starts like a library."""
+    """Return the library, or None if the file only starts like one."""
+
+    def lief(kind: Literal["elf", "pe"], path: Path) -> Model:
+        if model is None:
+            raise _ModelNeededError(kind)
+        return model
+
     data = Span.of_file(path)
     try:
         host = detect.open_host(path, lief)

@@ -21,19 +21,15 @@ from wheelslim.support.spans import CHUNK, Piece, Span, joined, stream, total_si
 SIZE_LIMIT = 2 * 2**30
 _BLOCK = 4096  # what even the smallest file takes on a disk
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+_PACKAGE = Path(__file__).parents[1]
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:\.[0-9a-f]{32})?")
-_ENCODING_MODULES = (
-    *("formats/*.py", "formats/cuda/*.py", "formats/hip/*.py", "formats/elf/tables.py"),
-    *("support/*.py", "packing/encoder.py"),
-    *("packages/wheel/deflater.py", "packages/wheel/open_stream.py"),
-)
 
 
 class Cache(NamedTuple):
     """Bytes by key. Whatever goes wrong with an entry, it is a miss."""
 
     folder: Path
-    salt: bytes  # a digest of all the code that decides an entry's bytes
+    salt: bytes  # a digest of wheelslim's code and of its encoders' versions
 
     def get(self, key: bytes, scratch: Scratch) -> Span | None:
         """A copy of the entry, which no other run can change."""
@@ -73,7 +69,7 @@ def trimmed_afterwards(cache_dir: Path) -> Iterator[Cache]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise MachineError(f"--cache-dir {cache_dir} cannot be used: {error.strerror}") from error
-    yield Cache(folder, _encoders_digest())
+    yield Cache(folder, _code_digest())
     with suppress(OSError):
         _trim(folder)
 
@@ -98,7 +94,8 @@ def _checksum(path: Path, pieces: Sequence[Piece]) -> bytes:
     return joined([path.name.encode(), *pieces]).digest()
 
 
-def _encoders_digest() -> bytes:
+def _code_digest() -> bytes:
+    """Return a digest that changes with any code that could decide an entry's bytes."""
     # These are slow to import, and only a run with a cache needs their versions.
     from importlib.metadata import version
 
@@ -110,7 +107,6 @@ def _encoders_digest() -> bytes:
     encoders = ("deflate", lz4_block.BINDING, "zlib-ng", "zstandard")
     native = (zstandard.ZSTD_VERSION, zlib_ng.ZLIBNG_RUNTIME_VERSION)
     digest = hashlib.sha256(repr((native, *map(version, encoders))).encode())
-    for pattern in _ENCODING_MODULES:
-        for path in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(path.read_bytes())
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.digest()

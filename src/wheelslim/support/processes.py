@@ -1,42 +1,40 @@
 """Call functions in other Python processes, which have a GIL each and may crash by themselves.
 
-`concurrent.futures` has such a pool, but its workers run the caller's `__main__` again, cannot be
-killed in the middle of a task, and do not tell which task one of them died of.
+The pools of `concurrent.futures` and loky do not fit. Their workers outlive a parent that is
+killed and print on its standard output, and one crash fails every task without saying which one
+caused it. The standard library's workers also run the caller's `__main__` again.
 """
 
 from __future__ import annotations
 
-import copyreg
 import json
 import os
 import pickle
-import signal
-import struct
 import subprocess
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from wheelslim.errors import MachineError
+from wheelslim.support import worker_main
 
 Result = TypeVar("Result")
 
-# Imports make many objects that stay, so the collector runs seldom.
-_START = "import gc, json, sys; gc.set_threshold(50_000, 50); sys.path[:] = json.loads(sys.argv[1])"
-_START += "\nfrom wheelslim.support.processes import serve; serve(sys.argv[2:])"
-_ENVIRONMENT = {
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # much of LIEF's time goes to page faults
-    "OPENBLAS_NUM_THREADS": "1",
-}
-_READY = b"!"
+# Imports make many objects that stay, so the garbage collector is set to run seldom.
+_START = f"""
+import gc, json, sys
+gc.set_threshold(50_000, 50)
+sys.path[:] = json.loads(sys.argv[1])
+from {worker_main.__name__} import serve
+serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+"""
+# NumPy only searches here, and the threads of its linear algebra would spin as it loads.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 _KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
-
-copyreg.pickle(struct.Struct, lambda layout: (struct.Struct, (layout.format,)))
 
 
 class CrashError(MachineError):
@@ -46,25 +44,27 @@ class CrashError(MachineError):
 class Processes:
     """Worker processes. A call takes an idle one, or starts another."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        """`environment` holds variables for the workers. Those that the user has set win."""
+        self._environment = {**_ENVIRONMENT, **(environment or {})}
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def start(self, count: int, *modules: str) -> None:
-        """Have so many at least. New ones import `modules` while they wait for their first task."""
+    def start(self, count: int, modules: Sequence[str] = ()) -> None:
+        """Start processes until there are `count`. New ones import `modules` while they wait."""
         with self._lock:
             while len(self._all) < count:
-                self._idle.insert(0, self._new(*modules))
+                self._idle.insert(0, self._new(modules))
 
-    def call(self, task: Callable[[], Result], patience: float | None = None) -> Result:
-        """Run a task that can be pickled. After `patience` seconds, its process is killed."""
+    def call(self, task: Callable[[], Result], timeout: float | None = None) -> Result:
+        """Run a task that can be pickled. After `timeout` seconds, its process is killed."""
         request = pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
         with self._lock:
             # The one that worked last is likeliest to have imported what this task needs.
             process = self._idle.pop() if self._idle else self._new()
-        answer = process.ask(request, patience)
+        answer = process.ask(request, timeout)
         with self._lock:
             self._idle.append(process)
         result: Result
@@ -73,85 +73,122 @@ class Processes:
             raise error
         return result
 
-    def _new(self, *modules: str) -> _Process:
+    def _new(self, modules: Sequence[str] = ()) -> _Process:
         if self._is_closed:
             raise MachineError("the run was stopped")
-        self._all.append(_Process(*modules))
-        return self._all[-1]
+        process = _Process(modules, self._environment)
+        self._all.append(process)
+        return process
+
+    def end_idle(self) -> None:
+        """End the processes that have no task, which gives their memory back."""
+        with self._lock:
+            idle = self._idle
+            self._idle = []
+            self._all = [process for process in self._all if process not in idle]
+        _end(idle)
 
     def close(self) -> None:
-        """Kill them all, whatever they are doing."""
+        """Kill all the processes, whatever they are doing, and start no more."""
         with self._lock:
             self._is_closed = True
             self._idle.clear()
-        for process in self._all:
-            process.kill()
-        for process in self._all:
-            with suppress(OSError):  # a task may have been on its way to it
-                process.__exit__(None, None, None)
-            process.wait()
+        _end(self._all)
+
+
+def _end(processes: Sequence[_Process]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+        process.close_pipes()
 
 
 class _Process(subprocess.Popen[bytes]):
-    """One worker. It ends when its input does, so it never outlives this process by long."""
+    """One worker. It ends when its pipe of tasks does, so it never outlives its parent by long.
 
-    def __init__(self, *modules: str) -> None:
-        # An empty entry is the current folder, which may have changed since wheelslim was found.
-        home, entries = str(Path(__file__).parents[2]), [os.fspath(e) for e in sys.path if e]
-        import_path = json.dumps(entries if home in entries else [home, *entries])
-        super().__init__(
-            [sys.executable, "-I", "-c", _START, import_path, *modules],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_ENVIRONMENT | os.environ,
-        )
+    Tasks and answers have pipes of their own, since anything may use the standard streams: a
+    `.pth` hook, a preloaded library, or native code in a task.
+    """
+
+    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
+        their_tasks, our_tasks = os.pipe()
+        our_answers, their_answers = os.pipe()
+        self._tasks = os.fdopen(our_tasks, "wb")
+        self._answers = os.fdopen(our_answers, "rb")
         self._is_ready = False
+        try:
+            handles, inheriting = _to_inherit([their_tasks, their_answers])
+            arguments = [json.dumps(_import_path()), *map(str, handles), *modules]
+            super().__init__(
+                [sys.executable, "-I", "-c", _START, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**environment, **os.environ},
+                **inheriting,
+            )
+        except BaseException:
+            self.close_pipes()
+            raise
+        finally:
+            os.close(their_tasks)
+            os.close(their_answers)
 
-    def ask(self, request: bytes, patience: float | None) -> bytes:
-        assert self.stdin and self.stdout
-        started, watchdog = time.monotonic(), threading.Timer(patience or 0, self.kill)
-        if patience:
+    def close_pipes(self) -> None:
+        """Close our ends of the worker's pipes."""
+        with suppress(OSError):  # a task may have been on its way
+            self._tasks.close()
+        self._answers.close()
+
+    def ask(self, request: bytes, timeout: float | None) -> bytes:
+        """Send a pickled task, and return the pickled answer."""
+        started = time.monotonic()
+        watchdog = threading.Timer(timeout or 0, self.kill)
+        if timeout:
             watchdog.daemon = True
             watchdog.start()
         try:
-            self._is_ready = self._is_ready or self.stdout.read(1) == _READY
-            pickle.dump(request, self.stdin)
-            self.stdin.flush()
-            return bytes(pickle.load(self.stdout))
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            with suppress(OSError):
-                self.stdin.close()
-            message = f"a worker process died (status {self.wait()})"
-            if patience and time.monotonic() - started >= patience:
-                raise MachineError(f"a worker process gave no answer in {patience} s") from None
             if not self._is_ready:
-                hint = f"See what `{sys.executable} -c 'import wheelslim.pipeline'` says."
-                raise MachineError(f"{message} as it started", hint=hint) from None
-            if self.returncode not in _KILLED_FROM_OUTSIDE:
-                raise CrashError(message) from None
-            raise MachineError(message, hint="If memory ran out, try -j 1.") from None
+                self._is_ready = self._answers.read(1) == worker_main.READY
+            pickle.dump(request, self._tasks)
+            self._tasks.flush()
+            return bytes(pickle.load(self._answers))
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.close_pipes()
+            self.wait()
+            if timeout and time.monotonic() - started >= timeout:
+                raise MachineError(f"a worker process gave no answer in {timeout} s") from None
+            raise self._why_it_died() from None
         finally:
             watchdog.cancel()
 
-
-def serve(modules: list[str]) -> None:
-    """What a worker does: read tasks, and answer each with its result or its error."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    # Whatever native code prints must not land among the answers.
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    for module in modules:
-        __import__(module)
-    answers.write(_READY)
-    while True:
-        answers.flush()
-        pickle.dump(_answer(pickle.load(sys.stdin.buffer)), answers)
+    def _why_it_died(self) -> MachineError:
+        message = f"a worker process died (status {self.returncode})"
+        if not self._is_ready:
+            hint = f"See what `{sys.executable} -I -c 'import wheelslim'` says."
+            return MachineError(f"{message} as it started", hint=hint)
+        if self.returncode in _KILLED_FROM_OUTSIDE:
+            return MachineError(message, hint="If memory ran out, try -j 1.")
+        return CrashError(message)
 
 
-def _answer(request: bytes) -> bytes:
-    try:
-        return pickle.dumps((pickle.loads(request)(), None), pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        error.__dict__["__notes__"] = [traceback.format_exc()]
-        return pickle.dumps((None, error))
+def _import_path() -> list[str]:
+    """Return the `sys.path` with which a worker finds the same packages as this process."""
+    # An empty entry is the current folder, which may have changed since wheelslim was found.
+    entries = [os.fspath(entry) for entry in sys.path if entry]
+    home = str(Path(__file__).parents[2])
+    return entries if home in entries else [home, *entries]
+
+
+def _to_inherit(descriptors: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
+    """Return the numbers by which a child knows these pipes, and the arguments that pass them."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handles = [msvcrt.get_osfhandle(descriptor) for descriptor in descriptors]
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        return handles, {"startupinfo": startup}
+    return list(descriptors), {"pass_fds": descriptors}

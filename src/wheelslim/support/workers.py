@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -22,10 +21,12 @@ Progress = Callable[[str, int, int], None]
 
 MEMORY_PER_JOB = 350 * MIB
 SMALLEST_FOR_PROCESSES = 32 * MIB  # bytes of libraries, from which processes pay off
-_MEMORY_PER_PROCESS = 150 * MIB  # with LIEF and numpy imported
+_MEMORY_PER_PROCESS = 150 * MIB  # the least that a process and a usual task take together
 _ALWAYS_THERE = 64 * MIB  # so a small input need not ask how much memory there is
 _SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
-_PATIENCE = 300  # seconds, after which an isolated task is taken to hang
+_ISOLATED_TIMEOUT = 300  # seconds, after which an isolated task is taken to hang
+# An isolated task reads a whole file into memory. With small pages, page faults take half its time.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 TICK = 0.1  # seconds between reports of progress
 
 
@@ -35,7 +36,8 @@ class Pool:
     def __init__(self, jobs: int | None = None) -> None:
         self.jobs = jobs or usable_cores()
         self.processes = Processes()
-        self.only_process = threading.Lock()  # held by whichever small input needs a process
+        self.isolated = Processes(_HUGE_PAGES)  # one process, for native code that may crash
+        self.isolated_turn = threading.Lock()  # held by the task that runs there
         self.is_closed = False
         self.ranks = count()
         self._batches: list[_Batch[Any, Any]] = []
@@ -47,10 +49,13 @@ class Pool:
         """The most that running tasks hold together. A heavier task runs alone."""
         return min(available_memory() // 2, self.jobs * MEMORY_PER_JOB)
 
-    def start_processes(self) -> None:
-        """Start one for each job, and have fewer jobs if memory is short of that."""
+    def start_processes(self, modules: Sequence[str] = ()) -> None:
+        """Start a process for each job, with fewer jobs if memory is short.
+
+        The processes import `modules` while they wait for their first task.
+        """
         self.jobs = max(1, min(self.jobs, self.budget // _MEMORY_PER_PROCESS))
-        self.processes.start(self.jobs, "wheelslim.pipeline")
+        self.processes.start(self.jobs, modules)
 
     def add(self, batch: _Batch[Any, Any]) -> None:
         """Start on a batch, as soon as those of earlier inputs leave room."""
@@ -72,6 +77,7 @@ class Pool:
         """End the processes, and make whoever waits for a batch give up."""
         self.is_closed = True
         self.processes.close()
+        self.isolated.close()
 
     def _work(self) -> None:
         while taken := self._take():
@@ -116,13 +122,13 @@ class Workers:
         self._library_sizes: list[int] = []
         self.uses_processes = False
 
-    def expect(self, size: int) -> None:
-        """Count a library's size, and start processes once the total is large. Thread-safe."""
+    def expect(self, size: int) -> bool:
+        """Count a library's size, and return whether the input is large enough for processes."""
         if not self.uses_processes:
             self._library_sizes.append(size)
             if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
                 self.uses_processes = True
-                self.pool.start_processes()
+        return self.uses_processes
 
     def progress(self, stage: str, done: int, total: int) -> None:
         """Report progress. This is also where an input learns that the command has ended."""
@@ -139,9 +145,12 @@ class Workers:
         return self.pool.processes.call(bound) if self.uses_processes else bound()
 
     def isolated(self, task: Callable[[], Result]) -> Result:
-        """As `call`, but always in a process. Raises `CrashError` if the task brings that down."""
-        with nullcontext() if self.uses_processes else self.pool.only_process:
-            return self.pool.processes.call(task, _PATIENCE)
+        """Run a task in the process that is kept for native code, and wait for its turn there.
+
+        Raises `CrashError` if the task brings that process down. The next task gets a new one.
+        """
+        with self.pool.isolated_turn:
+            return self.pool.isolated.call(task, _ISOLATED_TIMEOUT)
 
     def map(
         self,

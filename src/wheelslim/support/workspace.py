@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from wheelslim.errors import MachineError
 from wheelslim.support.cache import Cache, trimmed_afterwards
 from wheelslim.support.scratch import Scratch, open_scratch
-from wheelslim.support.workers import Pool, Progress, Workers
+from wheelslim.support.workers import TICK, Pool, Progress, Workers
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Invocation:
     pool: Pool = field(default_factory=Pool)
     progress: Progress | None = None
     inputs: Sequence[Path] = ()
+    # Where inputs overlap, this is set once the earlier ones are reported.
+    turn: threading.Event | None = None
     # By an old file's inode and state: what replaced it. Its other hard links follow.
     replaced: dict[tuple[int, ...], Path] = field(default_factory=dict)
     _caches: dict[Path, Cache] = field(default_factory=dict)
@@ -29,6 +33,12 @@ class Invocation:
         if folder not in self._caches:
             self._caches[folder] = self._cleanup.enter_context(trimmed_afterwards(folder))
         return self._caches[folder]
+
+    def wait_for_turn(self) -> None:
+        """Wait until the earlier inputs are reported, since the run may end at one of them."""
+        while self.turn and not self.turn.wait(TICK):
+            if self.pool.is_closed:
+                raise MachineError("the run was stopped")
 
     def close(self) -> None:
         """End the workers, and trim the caches."""
