@@ -57,7 +57,7 @@ def bundle_of(*targets: str, version: int = 0, method: int = 1) -> bytes:
     """A plain HIP bundle, or a compressed one of this version and method (0 zlib, 1 zstd)."""
     entries = {HOST_ENTRY: b""}
     entries |= {f"hipv4-amdgcn-amd-amdhsa--{t}": b"\x7fELF" + code(t, 6000) for t in targets}
-    plain = _plain_bundle(entries)
+    plain = plain_bundle(entries)
     if not version:
         return plain
     frame = (zstandard if method else zlib).compress(plain, 1)
@@ -70,7 +70,7 @@ def bundle_of(*targets: str, version: int = 0, method: int = 1) -> bytes:
     return b"CCOB" + struct.pack("<HH", version, method) + sizes[version] + digest + frame
 
 
-def _plain_bundle(entries: Mapping[str, bytes]) -> bytes:
+def plain_bundle(entries: Mapping[str, bytes]) -> bytes:
     table, body = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(entries)), b""
     for name, content in entries.items():
         body += bytes(-len(body) % 4096)

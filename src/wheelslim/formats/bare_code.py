@@ -16,7 +16,7 @@ from wheelslim.support.spans import Span
 _ELF = b"\x7fELF\x02\x01\x01"
 _VENDORS = {b"\xbe\x00": NVIDIA, b"\xe0\x00": AMD}  # by e_machine
 _LONGEST_NOTE = 2**24
-_AMD_TARGET = re.compile(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f-]+(?:generic)?(?::[a-z]+[+-])*)")
+_AMD_TARGET = re.compile(rb"-amd-amdhsa--(gfx[0-9a-f-]+(?:generic)?(?::[a-z]+[+-])*)")
 _BUILT_FOR = re.compile(rb"-arch sm_(\d+)([af]?)\b")
 # A cubin's flags hold its architecture and the `a` suffix, in places that ABI version 8 moved.
 _NEW_ABI, _OLD_SUFFIX_A, _NEW_SUFFIX_A = 8, 0x800, 0x8

@@ -30,6 +30,7 @@ class Slice:
     header: bytes  # a fatbin slice's header, or a bundle entry's id
     payload: Span
     ptx_version: tuple[int, int] | None = None
+    is_bytecode: bool = False  # Tile IR or SPIR-V, whose kernels are not read
 
     @property
     def is_ptx(self) -> bool:

@@ -77,7 +77,7 @@ def has_only_stubs(slice_: Slice, content: bytes) -> bool:
 
 
 def _kernels(slice_: Slice, content: bytes) -> Iterator[tuple[bytes, KernelCode]]:
-    if slice_.opaque or not slice_.target:
+    if slice_.opaque or slice_.is_bytecode or not slice_.target:
         return
     if slice_.target.virtual:
         yield from _ptx_kernels(content)

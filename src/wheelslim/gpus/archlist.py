@@ -65,7 +65,7 @@ class ArchSpec:
         """The GPU, or with a family or generic target, the family."""
         vendor, number, features = self.gpu
         if vendor == AMD:
-            members = Target(AMD, number, suffix=self.suffix).processors
+            members = Target(AMD, number, self.virtual, self.suffix).processors
             return tuple(Gpu(AMD, member, features) for member in members)
         later = [n for n in CAPABILITIES if n > number and n // 10 == self.gpu.family]
         return (self.gpu, *(Gpu(NVIDIA, n) for n in later if self.suffix == "f"))
@@ -129,7 +129,7 @@ def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
         return 1, spec
     if target := amd_target(word.lower()):
         gpu = Gpu(AMD, target.number, target.features)
-        return 1, ArchSpec(word, gpu, suffix=target.suffix, exact=True)
+        return 1, ArchSpec(word, gpu, not target.virtual, target.virtual, target.suffix, exact=True)
     names = ("native", *BY_NAME, *map(str.title, GENERATIONS))
     known = {squeezed(name): name for name in names}
     close = difflib.get_close_matches(squeezed(word), known, n=1)

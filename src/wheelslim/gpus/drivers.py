@@ -5,8 +5,13 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from wheelslim.gpus.functions import DRIVER_BY_FUNCTION
-from wheelslim.gpus.table import CAPABILITIES, DRIVER_BY_PTX_VERSION, DRIVER_BY_TOOLKIT
+from wheelslim.gpus.functions import RELEASE_BY_FUNCTION
+from wheelslim.gpus.table import (
+    CAPABILITIES,
+    DRIVER_BY_PTX_VERSION,
+    DRIVER_BY_RELEASE,
+    DRIVER_BY_TOOLKIT,
+)
 
 
 @cache
@@ -34,10 +39,19 @@ def for_ptx(version: tuple[int, int]) -> int:
     )
 
 
+@cache
+def for_release(release: tuple[int, int]) -> int:
+    """The driver that came with a release of CUDA. Past the table, it is a lower bound."""
+    known = (driver for since, driver in DRIVER_BY_RELEASE.items() if since <= release)
+    return max(known, default=0)
+
+
 def for_function(symbol: str) -> int:
     """The first driver that exports this function, or 0 if it is old or unknown."""
     name = re.sub(r"_pt(?:sz|ds)$", "", symbol)
-    return DRIVER_BY_FUNCTION.get(name) or DRIVER_BY_FUNCTION.get(re.sub(r"_v\d$", "", name), 0)
+    first_form = re.sub(r"_v\d$", "", name)
+    release = RELEASE_BY_FUNCTION.get(name) or RELEASE_BY_FUNCTION.get(first_form)
+    return for_release(release) if release else 0
 
 
 def toolkit_of_ptx(version: tuple[int, int]) -> int:

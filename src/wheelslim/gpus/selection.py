@@ -67,7 +67,10 @@ def _modes(gpu: Gpu) -> list[Gpu]:
 
 
 def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
-    """Generic code is loaded unless code for the processor itself surely fits this mode."""
+    """The positions that an AMD GPU may load: its own code, else generic code, else SPIR-V.
+
+    Code that depends on a mode which is not known may fit or not, so it hides nothing.
+    """
     opposite = {feature[:-1] + ("-" if feature[-1] == "+" else "+") for feature in gpu.features}
     fitting = {
         position: target
@@ -75,5 +78,10 @@ def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
         if target and target.vendor == AMD and gpu.number in target.processors
         if opposite.isdisjoint(target.features)
     }
-    shadowed = any(not t.suffix and set(t.features) <= set(gpu.features) for t in fitting.values())
-    return [position for position, target in fitting.items() if not (shadowed and target.suffix)]
+    sure = [target for target in fitting.values() if set(target.features) <= set(gpu.features)]
+    if any(not target.suffix for target in sure):
+        return [position for position, target in fitting.items() if not target.suffix]
+    if sure:
+        return list(fitting)
+    spirv = [position for position, t in enumerate(shape) if t and t.vendor == AMD and t.virtual]
+    return [*fitting, *spirv]

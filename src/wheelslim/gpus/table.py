@@ -107,9 +107,20 @@ GENERIC = {
     "gfx12-5-generic": ("gfx1250", "gfx1251"),
     "gfx13-generic": ("gfx1310",),
 }
+# The target of SPIR-V, which AMD's runtime compiles for any GPU that has no code of its own.
+SPIRV = "amdgcnspirv"
 
 ZSTD_DRIVER, ZSTD_DRIVER_EXACT = 550, (550, 54, 14)
 DRIVER_BY_TOOLKIT = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
+# The branch that came with each release of CUDA, and so the first that has its new functions.
+DRIVER_BY_RELEASE = {
+    (11, 0): 450, (11, 1): 455, (11, 2): 460, (11, 3): 465, (11, 4): 470, (11, 5): 495,
+    (11, 6): 510, (11, 7): 515, (11, 8): 520,
+    (12, 0): 525, (12, 1): 530, (12, 2): 535, (12, 3): 545, (12, 4): 550, (12, 5): 555,
+    (12, 6): 560, (12, 8): 570, (12, 9): 575,
+    (13, 0): 580, (13, 1): 590, (13, 2): 595, (13, 3): 610, (13, 4): 615,
+    (13, 5): 616,  # a lower bound: its branch is unknown, but comes after 615
+}  # fmt: skip
 # PTX needs the driver of its own toolkit release, not only of that major version.
 DRIVER_BY_PTX_VERSION = {
     (6, 0): 384, (6, 3): 410, (6, 4): 418, (6, 5): 440,
@@ -118,5 +129,5 @@ DRIVER_BY_PTX_VERSION = {
     (8, 0): 525, (8, 1): 530, (8, 2): 535, (8, 3): 545, (8, 4): 550, (8, 5): 555, (8, 6): 565,
     (8, 7): 570, (8, 8): 575,
     (9, 0): 580, (9, 1): 590, (9, 2): 595, (9, 3): 610, (9, 4): 615,
-    (9, 5): 616,  # a lower bound: the branch of CUDA 13.5 is unknown, but comes after 615
+    (9, 5): DRIVER_BY_RELEASE[13, 5],
 }  # fmt: skip

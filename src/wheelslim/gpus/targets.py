@@ -14,6 +14,7 @@ from wheelslim.gpus.table import (
     NVIDIA,
     OLDEST_GROWING_MAJOR,
     PROCESSORS,
+    SPIRV,
     Chip,
 )
 
@@ -79,8 +80,8 @@ class Gpu(NamedTuple):
 class Target(NamedTuple):
     vendor: str
     number: int  # as Gpu.number; for a generic AMD target, its oldest processor
-    virtual: bool = False  # PTX
-    suffix: str = ""  # "a" or "f"; for a generic AMD target, its name
+    virtual: bool = False  # it is compiled when it is loaded: PTX, Tile IR or SPIR-V
+    suffix: str = ""  # "a" or "f"; for a generic AMD target or SPIR-V, its name
     features: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -90,12 +91,16 @@ class Target(NamedTuple):
 
     @property
     def processors(self) -> tuple[int, ...]:
-        """The AMD processors that run this target."""
+        """The AMD processors that run this target's machine code. SPIR-V has none."""
+        if self.virtual:
+            return ()
         return tuple(map(processor_number, GENERIC[self.suffix])) if self.suffix else (self.number,)
 
 
 def amd_target(target_id: str) -> Target | None:
     """Read a target id such as gfx90a:xnack-. None if it is not understood."""
+    if target_id == SPIRV:
+        return Target(AMD, 0, virtual=True, suffix=SPIRV)
     processor, *features = target_id.split(":")
     if not all(feature[:-1].isalpha() and feature[-1] in "+-" for feature in features):
         return None

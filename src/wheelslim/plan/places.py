@@ -20,6 +20,7 @@ from wheelslim.gpus.targets import NEWEST, Gpu, Target
 from wheelslim.plan.model import Plan
 
 _UNGROUPED = "other"
+_SPIRV = "spirv"
 
 
 class Places(NamedTuple):
@@ -96,5 +97,7 @@ def _named(
 
 def _shared(target: Target, gpus: Sequence[Gpu]) -> str:
     """It is named after the oldest major that loads it, which spares older GPUs the download."""
+    if target.vendor == AMD and target.virtual:
+        return _SPIRV
     major = _major(min(gpus, default=target))
     return major.replace("sm", "ptx") if target.virtual else f"{major}-shared"

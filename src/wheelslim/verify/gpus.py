@@ -11,7 +11,15 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from wheelslim.gpus.table import AMD, CAPABILITIES, GENERIC, NVIDIA, OLDEST_GROWING_MAJOR
+from wheelslim.gpus.table import (
+    AMD,
+    CAPABILITIES,
+    GENERIC,
+    NVIDIA,
+    OLDEST_GROWING_MAJOR,
+    PROCESSORS,
+    SPIRV,
+)
 from wheelslim.verify.request import Architecture
 
 _JETSONS = {number for number, chip in CAPABILITIES.items() if chip.is_integrated}
@@ -29,8 +37,8 @@ class Target(NamedTuple):
 
     vendor: str
     number: int
-    ptx: bool = False
-    suffix: str = ""  # "a" or "f", or the name of a generic AMD target
+    ptx: bool = False  # it is compiled at load time, so Tile IR and SPIR-V count too
+    suffix: str = ""  # "a" or "f", or the name of a generic AMD target or of SPIR-V
     features: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
@@ -67,6 +75,8 @@ Offer = tuple[Target | None, ...]
 
 def amd_target(target_id: str) -> Target | None:
     """Read an id such as gfx90a:xnack-. None if it is not understood."""
+    if target_id == SPIRV:
+        return Target(AMD, 0, ptx=True, suffix=SPIRV)
     match = _AMD_TARGET.fullmatch(target_id)
     if not match:
         return None
@@ -153,16 +163,25 @@ def _cuda_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
 
 
 def _processors(target: Target) -> tuple[int, ...]:
+    """The AMD processors that are known to run a target."""
+    if target.ptx:
+        return tuple(int(name.removeprefix("gfx"), 16) for name in PROCESSORS)
     return _GENERIC_MEMBERS.get(target.suffix, (target.number,))
 
 
 def _runs_on_amd(target: Target, gpu: Gpu) -> bool:
+    if target.ptx:
+        return True
     differing = {feature[:-1] for feature in target.features - gpu.features}
     settled = {feature[:-1] for feature in gpu.features}
     return gpu.number in _processors(target) and not differing & settled
 
 
 def _amd_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
-    """Code for the processor itself comes before generic code, if it is sure to fit."""
-    specific = {target for target in fitting if not target.suffix}
-    return specific if any(target.features <= gpu.features for target in specific) else fitting
+    """The processor's own code comes first, and any machine code before SPIR-V, if sure to fit."""
+    machine_code = {target for target in fitting if not target.ptx}
+    specific = {target for target in machine_code if not target.suffix}
+    for pool in (specific, machine_code):
+        if any(target.features <= gpu.features for target in pool):
+            return pool
+    return fitting

@@ -26,7 +26,8 @@ from wheelslim.formats.host import HIP_MAGIC, Wrapper, find_wrappers
 from wheelslim.formats.references import pins
 from wheelslim.formats.references.model import Loaded, Machine, Program, Range, Sought
 
-WRAPPER_SECTIONS = (b".nvFatBinSegment", b".hipFatBinSegment")
+# nvcc puts the wrappers of Tile code in the second section.
+WRAPPER_SECTIONS = (b".nvFatBinSegment", b".nvFatBinSegmentAlt", b".hipFatBinSegment")
 _MACHINES: dict[int, Machine] = {EM_X86_64: "x86-64", EM_AARCH64: "aarch64"}
 _STT_TLS = 6
 

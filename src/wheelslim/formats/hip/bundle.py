@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from wheelslim.formats.containers import (
     Slice,
 )
 from wheelslim.gpus.table import AMD
-from wheelslim.gpus.targets import amd_target
+from wheelslim.gpus.targets import Target, amd_target
 from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -37,6 +38,12 @@ METHODS: tuple[codecs.Codec, ...] = ("zlib", "zstd")  # by their numbers
 _ZLIB_STEP = 2**14  # inflates to 17 MB at most
 _PAGE = 4096
 _STRONGEST_ZLIB = 12
+# An entry's id is its kind, its triple and its target, as in hipv4-amdgcn-amd-amdhsa--gfx908.
+# Newer versions of LLVM spell that triple amdgpu9.08-amd-amdhsa.
+_DEVICE_ENTRY = re.compile(
+    r"(?:hip|hipv4)-(?P<machine>amdgcn|amdgpu[0-9a-f.]*|spirv64)-amd-amdhsa"
+    r"(?:-unknown)?-+(?P<target>.+)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +108,21 @@ def _parse_plain(data: Span) -> tuple[int, tuple[Slice, ...]]:
 
 def _entry(entry_id: bytes, payload: Span) -> Slice:
     text = entry_id.decode("ascii", "replace")
-    kind, _, target_id = text.partition("-amdgcn-amd-amdhsa-")
-    target = amd_target(target_id.lstrip("-")) if kind in ("hip", "hipv4") else None
-    opaque = "" if target else HOST_ENTRY if text.startswith("host-") else f"entry {text[:80]}"
-    return Slice(target, opaque, "raw", len(payload), len(payload), entry_id, payload)
+    size = len(payload)
+    if target := _entry_target(text):
+        return Slice(target, "", "raw", size, size, entry_id, payload, is_bytecode=target.virtual)
+    opaque = HOST_ENTRY if text.startswith("host-") else f"entry {text[:80]}"
+    return Slice(None, opaque, "raw", size, size, entry_id, payload)
+
+
+def _entry_target(entry_id: str) -> Target | None:
+    """Return the target that an entry's id names, or None if the id is not understood."""
+    match = _DEVICE_ENTRY.fullmatch(entry_id)
+    if not match:
+        return None
+    target = amd_target(match["target"])
+    is_spirv = match["machine"] == "spirv64"
+    return target if target and target.virtual == is_spirv else None
 
 
 def digest_of(plain: bytes) -> bytes:

@@ -46,7 +46,10 @@ _CCOB_HEADERS = {
 _ZLIB, _ZSTD = 0, 1
 _PAGE = 4096
 _STEP = 2**15  # of compressed bytes, so that a wrong size is noticed before memory runs out
-_DEVICE_ENTRY = re.compile(rb"hip(?:v4)?-amdgcn-amd-amdhsa-+([!-~]+)")
+_MACHINE_CODE_ENTRY = re.compile(
+    rb"hip(?:v4)?-amd(?:gcn|gpu[.0-9a-f]*)-amd-amdhsa-(?:unknown-)?-*(gfx[!-~]+)"
+)
+_SPIRV_ENTRY = re.compile(rb"hip(?:v4)?-spirv64-amd-amdhsa-(?:unknown-)?-*(amdgcnspirv)")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -62,11 +65,18 @@ class Slice:
     version: tuple[int, int] = (0, 0)  # of the PTX ISA, or of the cubin format
     packed_digest: bytes = b""  # of the content, if a compressed bundle holds it
     holds_no_gpu_code: bool = False  # a bundle's host entry, or LTO-IR
+    is_tile_ir: bool = False
 
     @property
     def label(self) -> str:
         """The target's name, for messages."""
         return str(self.target or "unknown")
+
+    @property
+    def is_bytecode(self) -> bool:
+        """Whether it is Tile IR or SPIR-V. Neither is looked into, so neither may be stripped."""
+        is_spirv = self.target is not None and self.target.vendor == AMD and self.target.ptx
+        return self.is_tile_ir or is_spirv
 
     @property
     def is_compressed(self) -> bool:
@@ -224,7 +234,7 @@ def _read_plain_bundle(data: Span) -> Container:
         entry_id = data.read(position + _ENTRY.size, id_size)
         position += _ENTRY.size + id_size
         end, alignment = max(end, offset + size), math.gcd(alignment, offset)
-        match = _DEVICE_ENTRY.fullmatch(entry_id)
+        match = _MACHINE_CODE_ENTRY.fullmatch(entry_id) or _SPIRV_ENTRY.fullmatch(entry_id)
         target = amd_target(match[1].decode()) if match else None
         stored, is_host = data.part(offset, size), entry_id.startswith(b"host-")
         slices.append(

@@ -21,7 +21,7 @@ from wheelslim.verify.read.image import (
     wrapper_slots,
 )
 
-WRAPPER_SECTIONS = (".nvFatBinSegment", ".hipFatBinSegment")
+WRAPPER_SECTIONS = (".nvFatBinSegment", ".nvFatBinSegmentAlt", ".hipFatBinSegment")
 DEVICE_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
 _MACHINES = {"EM_X86_64": "x86-64", "EM_AARCH64": "aarch64"}
 # These may follow their sections to another address, so it is their content that is compared.
