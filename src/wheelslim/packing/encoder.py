@@ -116,7 +116,8 @@ class Encoder:
     def _run(self, wanted: Iterable[_Task]) -> None:
         tasks = [task for task in dict.fromkeys(wanted) if task not in self._done]
         identities = {task: identity for task in tasks if (identity := task.identity())}
-        found = self._workers.map("encode", Span.digest, [*identities.values()], len, plain=True)
+        spans = list(identities.values())
+        found = self._workers.map("encode", Span.fingerprint, spans, len, plain=True)
         digests = dict(zip(identities, found, strict=True))
         self._do({digests.get(task, task): task for task in reversed(tasks)}.values(), digests)
         # An error names an offset, so each copy of a malformed slice needs its own.

@@ -6,7 +6,6 @@ with a checksum. So runs share the folder without locks, and any of it may be de
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,13 +13,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from blake3 import blake3
+
 from wheelslim.errors import MachineError, MalformedError
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import CHUNK, Piece, Span, joined, stream, total_size, write_file
 
 SIZE_LIMIT = 2 * 2**30
 _BLOCK = 4096  # what even the smallest file takes on a disk
-_CHECKSUM_SIZE = hashlib.sha256().digest_size
+_CHECKSUM_SIZE = blake3.digest_size
 _PACKAGE = Path(__file__).parents[1]
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:\.[0-9a-f]{32})?")
 
@@ -58,7 +59,7 @@ class Cache(NamedTuple):
                 unfinished.unlink(missing_ok=True)
 
     def _path(self, key: bytes) -> Path:
-        return self.folder / hashlib.sha256(self.salt + key).hexdigest()
+        return self.folder / blake3(self.salt + key).hexdigest()
 
 
 @contextmanager
@@ -90,8 +91,8 @@ def _trim(folder: Path) -> None:
 
 
 def _checksum(path: Path, pieces: Sequence[Piece]) -> bytes:
-    """It covers the name too, so an entry is of no use under another key."""
-    return joined([path.name.encode(), *pieces]).digest()
+    """Hash an entry together with its file name, so that it is of no use under another key."""
+    return joined([path.name.encode(), *pieces]).fingerprint()
 
 
 def _code_digest() -> bytes:
@@ -106,7 +107,7 @@ def _code_digest() -> bytes:
 
     encoders = ("deflate", lz4_block.BINDING, "zlib-ng", "zstandard")
     native = (zstandard.ZSTD_VERSION, zlib_ng.ZLIBNG_RUNTIME_VERSION)
-    digest = hashlib.sha256(repr((native, *map(version, encoders))).encode())
+    digest = blake3(repr((native, *map(version, encoders))).encode())
     for path in sorted(_PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()

@@ -12,6 +12,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeAlias
 
+from blake3 import blake3
+
 from wheelslim.errors import MalformedError
 
 CHUNK = 2**20
@@ -156,7 +158,15 @@ class Span:
         return self.skip_zeros() == self.size
 
     def digest(self, algorithm: str = "sha256") -> bytes:
+        """Hash the bytes with the algorithm that some format or record asks for."""
         state = hashlib.new(algorithm, usedforsecurity=False)
+        for chunk in self.chunks():
+            state.update(chunk)
+        return state.digest()
+
+    def fingerprint(self) -> bytes:
+        """Hash the bytes to tell equal ones. BLAKE3 is as safe as SHA-256, and much faster."""
+        state = blake3()
         for chunk in self.chunks():
             state.update(chunk)
         return state.digest()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import deflate
+from blake3 import blake3
 from zlib_ng import zlib_ng
 
 from wheelslim.formats.cuda import fatbin
@@ -77,7 +77,7 @@ def _deflate_chunk(chunk: Chunk, scratch: Scratch, cache: Cache | None) -> Span:
     content, (_, is_last, level) = chunk.data.read(), chunk
     if not cache or len(content) < _SMALLEST_CACHED:
         return scratch.spool(deflated(content, is_last, level))
-    key = b"deflate %d %d %b" % (level, is_last, hashlib.sha256(content).digest())
+    key = b"deflate %d %d %b" % (level, is_last, blake3(content).digest())
     if not (stream := cache.get(key, scratch)):
         stream = scratch.spool(deflated(content, is_last, level))
         cache.put(key, [stream])

@@ -104,7 +104,8 @@ def answer_or_question(comparison: Comparison) -> bool | Question:
         return True
     if not old.understood:
         return False
-    stored = ((s.stored.digest(), s.codec, s.size) for s in ([new] if untouched else [old, new]))
+    slices = [new] if untouched else [old, new]
+    stored = ((slice_.stored.fingerprint(), slice_.codec, slice_.size) for slice_ in slices)
     return old.target, may_strip, *stored
 
 
