@@ -3,7 +3,6 @@
 import argparse
 import compileall
 import importlib.util
-import os
 import tempfile
 import time
 import zipfile
@@ -26,7 +25,7 @@ OTHER_CUDA_WHEELS = (
 )
 RELEASE = ("cupy12-py311", "cupy12", "cupy12-py313", "cupy12-py314")
 SPLIT = ("cupy12", "libcuml", "lmdeploy", "cvcuda", "vllm")
-PEER, ZSTD = "auditwheel --strip", "--min-driver 550"
+PEER, ZSTD, RELEASED = "auditwheel --strip", "--min-driver 550", "released"
 RUNS = {
     PEER: ["auditwheel", "repair", "--strip", "--exclude", "*", "--plat", "manylinux_2_39_x86_64"],
     "fast": ["wheelslim", "repair", "--effort", "fast"],
@@ -48,10 +47,10 @@ def sizes(wheel: Path) -> tuple[float, float]:
         return wheel.stat().st_size / MIB, sum(row.file_size for row in archive.infolist()) / MIB
 
 
-def run(command: list[str], *wheels: Path, cores: int = 0) -> Result:
+def run(command: list[str], *wheels: Path, cores: int = 0, python: Path | None = None) -> Result:
     """Run a command once. The sizes are those of all that it writes."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = measure(*command, "-w", folder, *wheels, cores=cores)
+        seconds, peak = measure(*command, "-w", folder, *wheels, cores=cores, python=python)
         size, installed = map(sum, zip(*map(sizes, Path(folder).glob("*.whl")), strict=True))
         return Result(size, installed, seconds, peak / MIB)
 
@@ -91,13 +90,17 @@ def compare_times(arguments: argparse.Namespace) -> None:
     """Sizes, times and memory of six wheels, beside auditwheel."""
     labels = [PEER, "default"] if arguments.default_only else [PEER, "fast", "default", ZSTD]
     slow = ["max"] * arguments.max
-    results = {
-        name: {"shipped": Result(*sizes(fetch(name)))}
-        | quickest(arguments.rounds, runs_of(labels, name))
-        | quickest(1, runs_of(slow, name))
-        for name in NAMES
-    }
+    results = {}
+    for name in NAMES:
+        runs = runs_of(labels, name)
+        if arguments.released:
+            runs[RELEASED] = partial(run, RUNS["default"], fetch(name), python=arguments.released)
+        results[name] = {"shipped": Result(*sizes(fetch(name)))}
+        results[name] |= quickest(arguments.rounds, runs)
+        results[name] |= quickest(1, runs_of(slow, name))
     labels += slow
+    if arguments.released:
+        labels.append(RELEASED)
     for title, field, columns in (
         ("wheel, MiB", "size", ["shipped", *labels]),
         ("installed, MiB", "installed", ["shipped", *labels]),
@@ -112,6 +115,8 @@ def compare_times(arguments: argparse.Namespace) -> None:
             totals = [sum(own[column].seconds for own in results.values()) for column in columns]
             rows.append(["total", *(f"{total:.1f}" for total in totals)])
             rows.append(["against auditwheel", *(f"{total / totals[0]:.2f}" for total in totals)])
+            if arguments.released:
+                rows.append(["against released", *(f"{t / totals[-1]:.2f}" for t in totals)])
         print_table([title, *columns], rows)
     if arguments.chart:
         bars = {
@@ -172,18 +177,6 @@ def compare_split(arguments: argparse.Namespace) -> None:
     print_table([*heading, "--arch H100", "time, in repairs"], rows)
 
 
-def compare_cores(arguments: argparse.Namespace) -> None:
-    """One core, two and all of them, beside auditwheel."""
-    rows: list[list[object]] = []
-    counts = sorted({1, 2, len(os.sched_getaffinity(0))})
-    for wheel in arguments.wheel or map(fetch, ("cupy13", "cusolver")):
-        runs = {str(count): partial(run, RUNS["default"], wheel, cores=count) for count in counts}
-        best = quickest(arguments.rounds, runs | {PEER: partial(run, RUNS[PEER], wheel)})
-        seconds = (f"{result.seconds:.1f}" for result in best.values())
-        rows.append([wheel.name.split("-")[0], *seconds, f"{best[str(counts[-1])].peak:.0f}"])
-    print_table(["seconds, by cores", *map(str, counts), PEER, "peak memory, MiB"], rows)
-
-
 def compare_kernels(arguments: argparse.Namespace) -> None:
     """`show --kernels` beside cubloaty."""
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(fetch("xgboost")) as archive:
@@ -201,10 +194,14 @@ SECTIONS = {
     "small": compare_small,
     "release": compare_release,
     "split": compare_split,
-    "cores": compare_cores,
     "kernels": compare_kernels,
     "cache": compare_cache,
 }
+
+
+def compile_checkout() -> None:
+    """Compile wheelslim's modules, as an installer did those of the tools that it is timed with."""
+    compileall.compile_dir(Path(wheelslim.__file__).parent, quiet=1)
 
 
 def main() -> None:
@@ -219,12 +216,13 @@ def main() -> None:
     parser.add_argument("--default-only", action="store_true", help="time no other options")
     parser.add_argument("--rounds", type=int, default=3, help="a time is the best of so many")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="write the README's chart")
-    parser.add_argument("--wheel", type=Path, action="append", help="use this one for cores")
+    parser.add_argument(
+        "--released", type=Path, metavar="PYTHON", help="also time the release that this one has"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
-    # An installer compiles a package, as it did auditwheel. A checkout may not have been.
-    compileall.compile_dir(Path(wheelslim.__file__).parent, quiet=1)
+    compile_checkout()
     for name in arguments.sections or [s for s in SECTIONS if s != "cache" or arguments.max]:
         SECTIONS[name](arguments)
 

@@ -19,9 +19,11 @@ class Measured(NamedTuple):
     peak: int
 
 
-def measure(module: str, *arguments: object, status: int = 0, cores: int = 0) -> Measured:
-    """Run a module, and with `cores`, on only so many."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+def measure(
+    module: str, *arguments: object, status: int = 0, cores: int = 0, python: Path | None = None
+) -> Measured:
+    """Run a module: with `cores`, on only so many, and with `python`, in that interpreter."""
+    command = [str(python or sys.executable), "-m", module, *map(str, arguments)]
     # auditwheel needs the patchelf that is installed beside this interpreter.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with tempfile.TemporaryFile() as log:
@@ -31,10 +33,10 @@ def measure(module: str, *arguments: object, status: int = 0, cores: int = 0) ->
             process.cpu_affinity(process.cpu_affinity()[:cores])
         family, ticks = [process], 0
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                if ticks % 10 == 0:  # listing children costs far more than reading memory
+            if ticks % 10 == 0:  # listing children costs far more than reading memory
+                with contextlib.suppress(psutil.Error):
                     family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_info().rss for each in family))
+            peak = max(peak, sum(map(resident_size, family)))
             ticks += 1
             time.sleep(0.02)
         seconds = time.perf_counter() - started
@@ -43,6 +45,13 @@ def measure(module: str, *arguments: object, status: int = 0, cores: int = 0) ->
             print(log.read().decode(errors="replace"), file=sys.stderr)
             raise subprocess.CalledProcessError(process.returncode, command)
     return Measured(seconds, peak)
+
+
+def resident_size(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.Error:  # it has ended
+        return 0
 
 
 def print_table(heading: list[str], rows: list[list[object]]) -> None:
