@@ -1,4 +1,4 @@
-"""A folder of wheels as an index: which device wheels an installer would take for a host."""
+"""A folder of wheels as an index: which add-ons an installer would take for a host."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import NamedTuple
 from packaging.metadata import RawMetadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from wheelslim.errors import InputError, in_wheel
@@ -20,9 +19,10 @@ from wheelslim.packages.wheel.addons import ADDONS_NOTICE, EVERY_GPU_EXTRA
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.metadata import read_metadata
 from wheelslim.packages.wheel.names import linux_machine
+from wheelslim.support.wheel_tags import Machine, best_wheel, machines_taking
 
-# A pure wheel is installed on these too, where the markers of --naming extras hold.
-_LINUX_MACHINES = ("x86_64", "aarch64")
+# The end of the version that served every GPU, in releases that were split with --naming extras.
+_EVERY_GPU_VERSION = re.compile(r"\.post\d*9999$")
 
 
 class ListedWheel:
@@ -52,7 +52,7 @@ class ListedWheel:
 
     @cached_property
     def every_gpu_extra(self) -> str | None:
-        """If it is a host of --naming addons, the extra that brings all its add-ons."""
+        """If it is a host with add-ons, the extra that brings all its add-ons."""
         extras = self.metadata.get("provides_extra", [])
         # A split adds its extras after the project's own, which may have such a name too.
         every = next((x for x in reversed(extras) if x.endswith(EVERY_GPU_EXTRA)), None)
@@ -83,7 +83,10 @@ class ListedWheel:
             wanted.name
             for wanted in self.requirements
             if str(wanted.marker) == f'extra == "{self.every_gpu_extra}"'
-            or any(s.operator == "<=" and _serves_every_gpu(s.version) for s in wanted.specifier)
+            or any(
+                s.operator == "<=" and _EVERY_GPU_VERSION.search(s.version)
+                for s in wanted.specifier
+            )
         }
         return [wanted for wanted in self.requirements if wanted.name in projects]
 
@@ -92,11 +95,6 @@ class ListedWheel:
         """The extras that a split added."""
         markers = " ".join(str(wanted.marker) for wanted in self.device_requirements)
         return [x for x in self.metadata.get("provides_extra", []) if f'extra == "{x}"' in markers]
-
-
-def _serves_every_gpu(version: str) -> bool:
-    _, is_post, number = version.partition(".post")
-    return bool(is_post) and number.endswith("9999")
 
 
 class Install(NamedTuple):
@@ -121,57 +119,55 @@ def wheels_beside(path: Path) -> list[ListedWheel]:
 
 
 def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) -> Install:
-    """The device wheels that `host[extra]` gets from `index`, on each of its platforms."""
-    wheels: dict[ListedWheel, None] = {}
-    missing: dict[str, None] = {}
-    for tag in sorted(host.tags, key=str):
-        for markers in _environments(tag, extra):
-            wanted = [
-                r for r in host.device_requirements if not r.marker or r.marker.evaluate(markers)
-            ]
-            waiting = [
-                [r for r in wanted if r.name == name] for name in {r.name: 0 for r in wanted}
-            ]
-            for ranges in waiting:
-                if not (wheel := _best(ranges, tag, index)):
-                    missing[f"{ranges[0].name}{ranges[0].specifier}"] = None
-                elif wheel not in wheels:
-                    wheels[wheel] = None
-                    waiting += ([part] for part in wheel.requirements)
-    return Install(list(wheels), list(missing))
+    """Return the wheels that `host[extra]` gets from `index`, on every machine that takes it."""
+    # Only releases that were split with --naming extras have markers about the platform.
+    machine = linux_machine(min(tag.platform for tag in host.tags))
+    markers = {"sys_platform": "linux" if machine else "", "platform_machine": machine}
+    markers["extra"] = extra or ""
+    wanted = [r for r in host.device_requirements if not r.marker or r.marker.evaluate(markers)]
+    if not wanted:
+        return Install([], [])
+    hosts = [w for w in index if (w.project, w.version) == (host.project, host.version)]
+    installs = [_install(wanted, each, index) for each in machines_taking(host, hosts, index)]
+    return _merged(installs)
+
+
+def _install(
+    wanted: Sequence[Requirement], machine: Machine, index: Sequence[ListedWheel]
+) -> Install:
+    """Look up each required project by its name, and then the parts that it requires."""
+    found = Install([], [])
+    waiting = list(wanted)
+    for requirement in waiting:
+        # With --naming extras, a host requires a range of versions and an extra pins one of them.
+        same = [other for other in waiting if other.name == requirement.name]
+        project = canonicalize_name(requirement.name)
+        allowed = [
+            wheel
+            for wheel in index
+            if wheel.project == project and best_wheel(machine, [wheel])
+            if all(other.specifier.contains(wheel.version, prereleases=True) for other in same)
+        ]
+        newest = max((wheel.version for wheel in allowed), default=None)
+        best = best_wheel(machine, (wheel for wheel in allowed if wheel.version == newest))
+        if not best:
+            found.missing.append(f"{requirement.name}{same[0].specifier}")
+        elif best not in found.wheels:
+            found.wheels.append(best)
+            waiting += best.requirements
+    return found
 
 
 def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Install:
     """All that a host may come to need: with each of its extras, and with none."""
-    installs = [resolve(host, extra, index) for extra in (None, *host.device_extras)]
+    extras = [host.every_gpu_extra] if host.every_gpu_extra else [None, *host.device_extras]
+    return _merged([resolve(host, extra, index) for extra in extras])
+
+
+def _merged(installs: Sequence[Install]) -> Install:
     return Install(
         list(dict.fromkeys(wheel for install in installs for wheel in install.wheels)),
         list(dict.fromkeys(spelt for install in installs for spelt in install.missing)),
-    )
-
-
-def _environments(tag: Tag, extra: str | None) -> Iterator[dict[str, str]]:
-    machine = linux_machine(tag.platform)
-    for name in _LINUX_MACHINES if tag.platform == "any" else [machine]:
-        system = "linux" if name else tag.platform
-        yield {"sys_platform": system, "platform_machine": name, "extra": extra or ""}
-
-
-def _best(
-    ranges: Sequence[Requirement], tag: Tag, index: Sequence[ListedWheel]
-) -> ListedWheel | None:
-    """The highest version, and of that, the wheel whose tag is closest to the host's."""
-    ranks = {Tag("py3", "none", "any"): 1, Tag("py3", "none", tag.platform): 2, tag: 3}
-    fitting = [
-        wheel
-        for wheel in index
-        if wheel.project == canonicalize_name(ranges[0].name) and wheel.tags & ranks.keys()
-        if all(wanted.specifier.contains(wheel.version, prereleases=True) for wanted in ranges)
-    ]
-    return max(
-        fitting,
-        key=lambda w: (w.version, max(ranks.get(t, 0) for t in w.tags), w.build),
-        default=None,
     )
 
 
