@@ -42,7 +42,6 @@ class SlimOptions(TypedDict, total=False):
     drop_arch: ArchList | None
     allow_gpu_loss: bool
     keep_unreachable: bool
-    keep_twins: bool
     remove: str | Sequence[str]
     cache_dir: StrPath | None
     exclude: str | Sequence[str]

@@ -52,7 +52,7 @@ def run_pipeline(
     """Take the sources through the five stages. With `is_split`, a split's rules apply."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
     for inventory in inventories:
-        survey_slices(inventory, options.slimming, workspace.workers)
+        survey_slices(inventory, workspace.workers)
     verifier, published = Verifier(options, is_split), list[Published]()
     for unit in job.plan(inventories):
         with (

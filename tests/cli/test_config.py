@@ -4,12 +4,12 @@ import pytest
 from support.samples import USUAL, fatbin, kept, sample_wheel
 from support.wheels import make_wheel
 
+import wheelslim
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.config import load_config
 from wheelslim.options.model import Display
 from wheelslim.options.table import OPTION_KEYS, parse_options
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "cuda-extension"
 # For each option: its value in TOML, and a command line that means the same.
 SPELLINGS = {
     "wheel-dir": ('"out"', "repair -w out"),
@@ -25,14 +25,12 @@ SPELLINGS = {
     "max-growth": ('"5%"\nbaseline = "old"', "check --baseline old --max-growth 5%"),
     "allow-partial": ("true", "check --allow-partial"),
     "remove-signature": ("true", "repair --remove-signature"),
-    "keep-twins": ("true", "repair --keep-twins"),
     "cache-dir": ('"cache"', "repair --cache-dir cache"),
     "remove": ('["*.a", "*.pdb"]', "repair --remove *.a --remove *.pdb"),
     "device-name": ('"demo-gpu"', "split --device-name demo-gpu"),
     "default-gpus": ('"none"', "split --default-gpus none"),
     "extra-prefix": ('"gpu"', "split --extra-prefix gpu"),
     "device-max-size": ('"pypi"', "split --device-max-size 100MiB"),
-    "cpu-extra": ('"nogpu"', "split --cpu-extra nogpu"),
     "ignore-checksums": ("true", "repair --ignore-checksums"),
     "auditwheel": ("true", "repair --auditwheel"),
     "auditwheel-args": (
@@ -60,6 +58,26 @@ def repaired(cli, wheel, *flags):
     result = cli("repair", wheel, "--json", *flags)
     assert result.status == 0, result.err
     return result.document["reports"][0]["output"]
+
+
+@pytest.mark.parametrize("setting", ["keep-twins = true", "keep_twins = false", 'cpu-extra = "x"'])
+@pytest.mark.parametrize("glob", ["", 'wheels = "*"', 'members = "*.so"'])
+def test_a_retired_key_loads_with_a_line_about_it(cli, setting, glob):
+    configure(f"[[tool.wheelslim.overrides]]\n{glob}\n{setting}" if glob else setting)
+    result = cli("check", sample_wheel(), "--quiet")
+    key = setting.split()[0].replace("_", "-")
+    assert result.status == 0
+    assert result.err.startswith(f"wheelslim: warning: pyproject.toml: {key} is ignored")
+    assert result.err.count("\n") == 1
+
+
+def test_a_retired_flag_or_keyword_says_what_changed(cli):
+    result = cli("repair", "x.whl", "--keep-twins")
+    assert result.status == 2
+    assert "same capability" in result.err
+    with pytest.raises(wheelslim.InputError) as caught:
+        wheelslim.repair("x.whl", keep_twins=True)
+    assert "same capability" in caught.value.hint
 
 
 def test_every_option_is_covered():
@@ -93,18 +111,20 @@ def test_a_flag_wins_over_its_opposite(cli):
 
 def test_auditwheel_args_wait_for_a_run_with_auditwheel(cli):
     configure('auditwheel-args = "--exclude libcuda.so.1"')
-    assert cli("split", sample_wheel()).status == 0
+    assert cli("split", sample_wheel(), "--naming", "local").status == 0
     options = load_config(None).options({"auditwheel": True})
     assert options.input.auditwheel_args == ("--exclude", "libcuda.so.1")
 
 
 def test_variants_come_from_the_file_unless_flags_give_some(cli):
+    configure('naming = "local"\nvariants = { sm80 = "A100", sm90 = "H100" }')
+
     def labels(*flags):
-        words = ["split", sample_wheel(), "--json", "--config", EXAMPLE / "pyproject.toml", *flags]
+        words = ["split", sample_wheel(), "--json", *flags]
         return [variant["label"] for variant in cli(*words).document["reports"][0]["variants"]]
 
     assert labels() == ["sm80", "sm90"]
-    assert labels("--variant", "turing=T4", "--require", "T4") == ["turing"]
+    assert labels("--variant", "turing=T4") == ["turing"]
 
 
 def test_overrides_by_wheel(cli):

@@ -32,12 +32,13 @@ def test_a_mistake_is_explained(cli, words, status, told):
 
 
 def test_a_warning_names_the_variant_that_it_is_about(cli):
-    outcome = cli("split", sample_wheel(), "--max-size", "4000", "--require", "H100")
+    flags = ["--naming=local", "--variant=sm90=H100,B200", "--drop-arch=compute_90"]
+    outcome = cli("split", sample_wheel(), *flags, "--variant=sm80=A100", "--allow-gpu-loss")
     assert "sm90: stops running: B200" in outcome.err
     assert "Left out, with no variant that runs: B200" in outcome.out
 
 
 def test_a_gpu_that_lacks_code_in_a_variant_is_not_said_to_run_it(cli):
-    outcome = cli("split", DEMO_WHEEL, "--variant", "ampere=80")
+    outcome = cli("split", DEMO_WHEEL, "--naming", "local", "--variant", "ampere=80")
     (also,) = (line for line in outcome.out.splitlines() if "also runs on" in line)
     assert also.endswith("8.6, 8.9")

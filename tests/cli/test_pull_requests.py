@@ -18,7 +18,9 @@ WINDOWS, OTHER_PYTHON = "cp312-cp312-win_amd64", "cp311-cp311-manylinux_2_28_x86
 @pytest.mark.parametrize("command", ["show", "check", "repair", "split"])
 def test_a_folder_stands_for_its_wheels(cli, command):
     wheels = [sample_wheel(tag=tag) for tag in (LINUX, WINDOWS)]
-    reports = cli(command, "dist", "--json").document["reports"]
+    reports = cli(command, "dist", "--json", *["--naming=local"] * (command == "split")).document[
+        "reports"
+    ]
     assert [report["wheel"] for report in reports] == list(map(str, wheels))
 
 
@@ -164,19 +166,18 @@ def test_diff_names_a_change_of_codec(cli):
     assert cli("diff", old, old, "--json").document["reports"][0]["codecs"] == []
 
 
-@pytest.mark.parametrize("is_twin", [True, False])
-def test_an_older_cubin_is_worse_unless_it_is_a_twin(is_twin):
+def test_an_older_cubin_is_worse_even_with_the_same_code():
     sm86 = make_slice("sm_86", cubin_for(86))
-    sm89 = make_slice("sm_89", cubin_for(89, kernel=b"scale" if is_twin else b"other"))
+    sm89 = make_slice("sm_89", cubin_for(89))
     old = make_wheel(Path("old"), {MEMBER: make_fatbin([sm86, sm89])})
     new = make_wheel(Path("new"), {MEMBER: make_fatbin([sm86])})
-    assert wheelslim.check(new, baseline=old).ok == is_twin
-    assert [change.gpu for change in wheelslim.diff(old, new).gpus] == ["8.9"] * (not is_twin)
+    assert not wheelslim.check(new, baseline=old).ok
+    assert [change.gpu for change in wheelslim.diff(old, new).gpus] == ["8.9"]
 
 
 def test_require_does_not_apply_to_device_wheels(cli):
     Path("pyproject.toml").write_text('[tool.wheelslim]\nrequire = ["A100", "H100"]')
-    assert cli("split", fixture_wheel("dist", "plain.so"), "--naming", "extras").status == 0
+    assert cli("split", fixture_wheel("dist", "plain.so")).status == 0
     device_wheels = list(Path("wheelhouse").glob("demo_device*"))
     assert len(device_wheels) > 2
     assert cli("check", *device_wheels).status == 0

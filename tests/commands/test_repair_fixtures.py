@@ -19,12 +19,11 @@ RELOCATABLE = ["rdc.so", "rdc_relink.so", "rdc_ptx.so", "lto.so"]
 UNLOADABLE = ["aarch64.so", "musl.so", "host32.so", "libcudart_stub.so"]
 LOADABLE = [name for name in ELF if name.endswith(".so") and name not in UNLOADABLE]
 PLATFORMS = {"aarch64.so": "linux_aarch64", "host32.so": "linux_i686"}
-TWINS = {"mixed.so": "sm_86", "suffixed.so": "sm_90a"}
 NATIVE = "linux_x86_64"
 MODES = {
     "default": {},
     "all": {"strip": "all"},
-    "none": {"strip": "none", "keep_twins": True},
+    "none": {"strip": "none"},
     "arch": {"arch": "H100"},
 }
 
@@ -117,11 +116,13 @@ def test_every_gpu_loads_the_same_code_by_default(results, name):
             for position in loaded([s.target for s in fatbin], gpu)
         ]
 
-    assert choices(results("none", name).after[name]) == choices(fixture(name))
-    expected = targets(results("none", name).after[name])
-    assert targets(results("default", name).after[name]) == [
-        [target for target in held if target != TWINS.get(name)] for held in expected
-    ]
+    before, after = choices(fixture(name)), choices(results("none", name).after[name])
+    if name == "suffixed.so":  # its sm_90a cubins are twins of its sm_90 ones
+        assert [target for target, _ in after] == [target.rstrip("a") for target, _ in before]
+    else:
+        assert after == before
+    kept = targets(results("none", name).after[name])
+    assert targets(results("default", name).after[name]) == kept
 
 
 @pytest.mark.parametrize("name", sorted(set(CUDA) - set(RELOCATABLE)))

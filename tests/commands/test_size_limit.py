@@ -1,14 +1,16 @@
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.samples import kept, sample_wheel
-from support.wheels import fixture, make_wheel
+from support.wheels import DEMO_WHEEL, fixture, make_wheel
 
 import wheelslim
 from wheelslim.cli import main
+from wheelslim.cli.render.layout import error_lines
 
 ALL = "sm_80 sm_86 sm_90 compute_80"
 
@@ -39,15 +41,15 @@ def assert_remedies_fit(wheel, limit, *flags, **options):
 def test_a_limit_that_is_met_exactly_costs_nothing(wheel):
     size = wheelslim.repair(wheel).size_after
     report = wheelslim.repair(wheel, max_size=size, require="A100")
-    assert (report.effort, report.given_up, report.room) == ("default", (), 0)
+    assert (report.effort, report.room) == ("default", 0)
     assert kept(report.output) == ALL
 
 
-def test_effort_rises_before_anything_is_given_up():
+def test_effort_rises_to_meet_a_limit():
     wheel = make_wheel(Path("dist"), {"demo/lib.so": fixture("debug.so")})
     size = wheelslim.repair(wheel).size_after
     report = wheelslim.repair(wheel, max_size=size - 1, require="A100")
-    assert (report.effort, report.given_up) == ("max", ())
+    assert report.effort == "max"
     assert Path(report.output).stat().st_size < size
 
 
@@ -60,18 +62,38 @@ def test_effort_rises_before_anything_is_given_up():
     ],
     ids=["older cubin", "then JIT", "then loss"],
 )
-def test_require_gives_up_as_little_as_it_can(wheel, limit, left, hopper):
-    report = wheelslim.repair(wheel, max_size=limit, require="A100")
-    assert Path(report.output).stat().st_size <= limit
-    assert kept(report.output) == left
-    assert set(report.given_up) == set(ALL.split()) - set(left.split())
-    assert {each.gpu: each.after.status for each in report.gpus}["9.0"] == hopper
-    assert any("A10" in warning for warning in report.warnings)
+def test_a_limit_drops_nothing_and_its_remedy_drops_little(wheel, limit, left, hopper):
+    (remedy,) = assert_remedies_fit(wheel, limit, "--require=A100", require="A100")
+    output = Path("wheelhouse", wheel.name)
+    assert kept(output) == left
+    assert {each.gpu: each.standing.status for each in wheelslim.show(output).gpus}["9.0"] == hopper
+    assert any("A10" in cost for cost in remedy.costs)
 
 
-def test_a_required_gpu_keeps_the_very_code_it_loads(wheel):
-    report = wheelslim.repair(wheel, max_size=45_000, require="A10,H100")
-    assert kept(report.output) == "sm_86 sm_90"
+def test_remedies_spare_the_very_code_that_a_required_gpu_loads(wheel):
+    (remedy,) = failure(wheel, max_size=45_000, require="A10,H100").remedies
+    assert remedy.flags == ("--drop-arch", "sm_80,compute_80", "--allow-gpu-loss")
+
+
+def test_the_error_offers_the_split_first():
+    text = "\n".join(error_lines(failure(DEMO_WHEEL, max_size=35_000, require="A100")))
+    assert 0 < text.index("wheelslim split --max-size 35000") < text.index("--drop-arch")
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        ({"drop_arch": "sm_90"}, True),
+        ({"arch": "8.0+PTX"}, True),
+        ({"arch": "8.0"}, False),
+        ({"drop_arch": "sm_90,compute_80", "allow_gpu_loss": True}, False),
+    ],
+)
+def test_require_means_the_same_to_repair_as_to_check(wheel, options, runs):
+    assert wheelslim.check(wheelslim.repair(wheel, **options).output, require="H100").ok == runs
+    refusal = pytest.raises(wheelslim.RequirementError, match=r"H100.* is required")
+    with nullcontext() if runs else refusal:
+        wheelslim.repair(wheel, require="H100", **options)
 
 
 @pytest.mark.parametrize("limit", [65_000, 45_000, 25_000])

@@ -12,7 +12,8 @@ import pefile
 import pytest
 from corpus import WHEELS, fetch
 from elftools.elf.elffile import ELFFile
-from support.fatbins import slices
+from support.fatbins import CUBIN, PTX, SIGNATURE, SLICE_HEADER, slices
+from support.oracle import FUTURE, PRESENT, loaded
 from support.programs import run, tool
 from support.wheels import assert_record_valid
 
@@ -65,15 +66,48 @@ def listed_by_cuobjdump(library):
     return collections.Counter(re.findall(r"(sm_\d+[af]?\.(?:cubin|ptx))$", text, re.M))
 
 
+def capability(target):
+    """The kind and capability of a target: sm_120 for sm_120a. AMD targets stay as they are."""
+    return re.sub(r"(_\d+)[af]$", r"\1", target)
+
+
+def slice_targets(data):
+    """Yield the cubin and PTX targets of each fatbin in a file, read from its headers alone."""
+    for match in re.finditer(re.escape(SIGNATURE), data):
+        position = match.start() + 16
+        end = position + int.from_bytes(data[position - 8 : position], "little")
+        held = []
+        while position < end <= len(data):
+            fields = SLICE_HEADER.unpack_from(data, position)
+            kind, header_size, size, number, flags = (fields[n] for n in (0, 2, 3, 8, 11))
+            suffix = {1: "a", 2: "f"}.get(flags >> 20 & 3, "")
+            if kind in (PTX, CUBIN):
+                held.append(f"{'sm' if kind == CUBIN else 'compute'}_{number}{suffix}")
+            position += max(header_size, SLICE_HEADER.size) + size
+        yield held
+
+
+def loaded_by_each_gpu(wheel):
+    """Count the fatbins from which each GPU loads each kind and capability, by member."""
+    counts = collections.Counter()
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.namelist():
+            for held in slice_targets(archive.read(member)):
+                for gpu in PRESENT + FUTURE:
+                    if found := frozenset(capability(held[n]) for n in loaded(held, gpu)):
+                        counts[member, gpu, found] += 1
+    return counts
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_default_repair_is_valid_lossless_and_final(tmp_path, name):
     report = wheelslim.repair(fetch(name), wheel_dir=tmp_path / "once")
     assert_record_valid(Path(report.output))
     assert report.size_after <= report.size_before
-    # A GPU may load a twin now. That it is one is for --against to confirm.
+    assert loaded_by_each_gpu(report.output) == loaded_by_each_gpu(fetch(name))
     for gpu in report.gpus:
         assert replace(gpu.after, targets=gpu.before.targets) == gpu.before
-        assert gpu.after.targets == gpu.before.targets or report.savings["twins"]
+        assert {*map(capability, gpu.after.targets)} == {*map(capability, gpu.before.targets)}
     assert wheelslim.check(report.output, against=fetch(name)).findings == ()
     again = wheelslim.repair(report.output, wheel_dir=tmp_path / "twice")
     assert Path(again.output).read_bytes() == Path(report.output).read_bytes()

@@ -59,8 +59,8 @@ def test_each_kept_gpu_loads_the_same_slice_and_nothing_else_stays(slim, shapes,
         ("plain.so", {"arch": "90"}, ["sm_90 compute_90"] * 2),
         ("plain.so", {"arch": "80-real;120-virtual"}, ["sm_80 compute_90"] * 2),
         ("suffixed.so", {"arch": "H100"}, ["sm_90a"] * 2),
-        # A later 9.x GPU could not load sm_90a.
-        ("suffixed.so", {"keep_twins": True}, ["sm_90 sm_90a sm_100f sm_120 compute_120"] * 2),
+        # sm_90 is a twin of sm_90a, which a later 9.x GPU could not load.
+        ("suffixed.so", {}, ["sm_90 sm_100f sm_120 compute_120"] * 2),
         ("shadowed.so", {}, ["sm_75 sm_80 compute_80"] * 2),
         ("shadowed.so", {"keep_unreachable": True}, ["sm_75 compute_75 sm_80 compute_80"] * 2),
     ],

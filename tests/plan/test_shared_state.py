@@ -2,13 +2,12 @@
 
 import pytest
 from support.elf import make_library
-from support.fatbins import make_fatbin, make_slice, targets
+from support.fatbins import make_fatbin, make_slice
 from support.objects import make_object, slim_file
 from support.synthetic import fatbin_of
 from support.twins import cubin_for
 
 from wheelslim import VerificationError
-from wheelslim.formats.elf import library as elf_library
 from wheelslim.formats.elf.unlinked import ElfObject
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
@@ -21,18 +20,11 @@ def exporting(name, fatbin=TWINS):
     return make_library([fatbin]).replace(b"fixture_wrapper", name.ljust(15, b"_"), 1)
 
 
+@pytest.mark.parametrize("options", [{"drop_arch": "89"}, {"arch": "8.6"}])
 @pytest.mark.parametrize("name", [b"18PtxVersionCac", b"11EmptyKernelIv", b"get_ptx_version"])
-def test_a_library_that_shares_cubs_answer_keeps_its_twins(slim, monkeypatch, name):
-    assert targets(slim({"a.so": exporting(b"other")}).after["a.so"]) == [["sm_86"]]
-    assert targets(slim({"a.so": exporting(name)}).after["a.so"]) == [["sm_86", "sm_89"]]
-    monkeypatch.setattr(elf_library, "names_ptx_version", lambda _: False)
-    with pytest.raises(VerificationError, match="other libraries can ask"):
-        slim({"a.so": exporting(name)})
-
-
-def test_a_drop_that_changes_cubs_answer_warns(slim):
-    files = dict.fromkeys(("a.so", "b.so"), exporting(b"PtxVersion"))
-    warnings = slim(files, drop_arch="89", exclude="b.so").report.warnings
+def test_an_option_that_changes_cubs_answer_warns(slim, name, options):
+    files = dict.fromkeys(("a.so", "b.so"), exporting(name))
+    warnings = slim(files, exclude="b.so", **options).report.warnings
     assert any("CUB in a.so" in text and "shares it with b.so" in text for text in warnings)
 
 

@@ -1,3 +1,5 @@
+"""A default repair leaves each GPU a slice of the capability that it loaded before."""
+
 from pathlib import Path
 
 import pytest
@@ -10,27 +12,28 @@ from support.twins import DIFFERENCES, cubin_for
 from support.wheels import make_wheel
 
 import wheelslim
+from wheelslim.cli import main
+from wheelslim.inventory import kernel_index
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
 LIBRARY = "demo/a.so"
-CUB = b"_ZN3cub11EmptyKernelIvEEvv"
+BLACKWELL, AMPERE = "sm_120 sm_120a", "sm_86 sm_89"
 
 
-def fatbin(names="sm_80 sm_86 sm_89", odd="sm_80", kernel=b"scale", codecs=None):
-    """The cubins of a major are twins, but for the `odd` ones."""
+def fatbin(names, odd="", codecs=None):
+    """The cubins of a major hold the same code, but for the `odd` ones."""
 
     def cubin(name):
         number, suffix = int(name[3:].rstrip("a")), "a" * name.endswith("a")
         text = code(name if name in odd.split() else "same", 8000)
-        return cubin_for(number, suffix, kernel=kernel, sections={".text.kernel": text})
+        return cubin_for(number, suffix, sections={".text.kernel": text})
 
     return make_fatbin(make_slice(n, cubin(n), (codecs or {}).get(n, "raw")) for n in names.split())
 
 
-def wheel_of(*fatbins, folder="dist", other=None, **more):
-    files = {LIBRARY: make_library(list(fatbins or [fatbin()]))}
-    return make_wheel(Path(folder), files | ({"demo/b.so": other} if other else {}), **more)
+def wheel_of(*fatbins, folder="dist"):
+    return make_wheel(Path(folder), {LIBRARY: make_library(list(fatbins))})
 
 
 def left(wheel, **options):
@@ -38,10 +41,9 @@ def left(wheel, **options):
 
 
 def test_a_twin_goes_and_its_gpu_stays_native():
-    report = wheelslim.repair(wheel_of())
-    assert kept(report.output, LIBRARY) == "sm_80 sm_86"
-    ada = {change.gpu: change.after for change in report.gpus}["8.9"]
-    assert (ada.status, ada.targets, ada.lost_kernels) == ("native", ("sm_86",), ())
+    report = wheelslim.repair(wheel_of(fatbin(BLACKWELL)))
+    rtx_50 = {change.gpu: change.after for change in report.gpus}["12.0"]
+    assert (rtx_50.status, rtx_50.targets, rtx_50.lost_kernels) == ("native", ("sm_120",), ())
     assert report.savings["twins"] > 0 == report.savings["architectures"]
     assert report.warnings == ()
     assert not wheelslim.repair(report.output, wheel_dir="again").changed
@@ -50,130 +52,90 @@ def test_a_twin_goes_and_its_gpu_stays_native():
 @pytest.mark.parametrize(
     ("names", "odd", "expected"),
     [
-        ("sm_80 sm_86 sm_89", "", "sm_80"),
-        ("sm_80 sm_86 sm_89", "sm_86", "sm_80 sm_86 sm_89"),
-        ("sm_89 sm_86", "", "sm_86"),
+        ("sm_80 sm_86 sm_89", "", "sm_80 sm_86 sm_89"),
         ("sm_90a sm_90", "", "sm_90"),
-        ("sm_120 sm_120a", "", "sm_120"),
-        ("sm_120 sm_120a sm_121", "sm_120a", "sm_120 sm_120a"),
-        ("sm_89 sm_90", "", "sm_89 sm_90"),
+        ("sm_120 sm_120a", "sm_120a", "sm_120 sm_120a"),
+        ("sm_120 sm_120a sm_121", "", "sm_120 sm_121"),
+        ("sm_120 sm_121a", "", "sm_120 sm_121a"),
     ],
 )
-def test_only_a_twin_of_the_very_fallback_goes(names, odd, expected):
+def test_a_cubin_goes_only_for_one_of_the_same_capability(names, odd, expected):
     assert left(wheel_of(fatbin(names, odd))) == expected
+
+
+@pytest.mark.parametrize("options", [{"arch": "86,89"}, {"require": "L4"}, {"min_driver": "550"}])
+def test_no_option_moves_a_kept_gpu_to_another_capability(options):
+    assert left(wheel_of(fatbin(AMPERE)), **options) == AMPERE
 
 
 @pytest.mark.parametrize("difference", DIFFERENCES.values(), ids=DIFFERENCES)
 def test_any_other_difference_keeps_a_cubin(difference):
-    cubins = {"sm_86": cubin_for(86), "sm_89": cubin_for(89, **difference)}
-    assert left(wheel_of(make_fatbin(make_slice(*c) for c in cubins.items()))) == "sm_86 sm_89"
+    cubins = {"sm_90": cubin_for(90), "sm_90a": cubin_for(90, "a", **difference)}
+    assert left(wheel_of(make_fatbin(make_slice(*c) for c in cubins.items()))) == "sm_90 sm_90a"
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"keep_twins": True}, "sm_80 sm_86 sm_89"),
-        ({"arch": "89"}, "sm_89"),
-        ({"arch": "86,89"}, "sm_86"),
-        ({"arch": "80,89"}, "sm_80 sm_89"),
-        ({"require": "L4"}, "sm_80 sm_86"),
-        ({"drop_arch": "sm_86"}, "sm_80 sm_89"),
-        ({"drop_arch": "sm_89", "require": "L4"}, "sm_80 sm_86"),
-    ],
-)
-def test_options_take_a_twin_for_the_same_code(options, expected):
-    assert left(wheel_of(), **options) == expected
+@pytest.mark.parametrize("abi", [7, 8])
+def test_a_cubin_made_from_older_ptx_is_no_twin(abi):
+    """The driver reports that PTX's capability as the kernel's ptxVersion."""
+    cubins = {"sm_90": cubin_for(90, abi=abi, made_from=80), "sm_90a": cubin_for(90, "a", abi=abi)}
+    assert left(wheel_of(make_fatbin(make_slice(*c) for c in cubins.items()))) == "sm_90 sm_90a"
 
 
-def test_a_newer_driver_that_was_allowed_is_no_warning_for_a_twin():
-    assert wheelslim.repair(wheel_of(), min_driver="550").warnings == ()
-
-
-def test_dropping_a_twin_by_name_is_no_regression():
-    assert wheelslim.repair(wheel_of(), drop_arch="sm_89").warnings == ()
-    other = wheel_of(fatbin(odd="sm_89"), folder="other")
-    assert "loads older code" in wheelslim.repair(other, drop_arch="sm_89").warnings[0]
-    with pytest.raises(wheelslim.RequirementError, match="is required"):
-        wheelslim.repair(other, drop_arch="sm_89", require="L4")
-
-
-def test_a_size_limit_counts_on_twins():
-    wheel = wheel_of(fatbin("sm_80 sm_86 sm_89 sm_90"))
-    limit = wheelslim.repair(wheel, arch="86,90").size_after + 100
-    assert left(wheel, max_size=limit, require="L4,A10,H100") == "sm_86 sm_90"
-
-
-def test_a_jetson_keeps_a_cubin_that_it_may_not_replace():
-    assert left(wheel_of(fatbin("sm_86 sm_87", "")), arch="86,87") == "sm_86 sm_87"
+def test_the_verifier_catches_a_planner_that_changes_the_capability(monkeypatch):
+    monkeypatch.setattr(kernel_index.TwinIndex, "spare", lambda _, s: {s[1]: s[0]})
+    with pytest.raises(wheelslim.VerificationError, match=r"L4 .* would not load the sm_89"):
+        wheelslim.repair(wheel_of(fatbin(AMPERE)))
 
 
 def test_a_twin_stays_if_its_fallback_needs_a_newer_driver():
-    wheel = wheel_of(fatbin(codecs={"sm_86": "zstd"}))
-    assert left(wheel) == "sm_80 sm_86 sm_89"
-    assert left(wheel, min_driver="550") == "sm_80 sm_86"
+    wheel = wheel_of(fatbin("sm_90 sm_90a", codecs={"sm_90": "zstd"}))
+    assert left(wheel) == "sm_90 sm_90a"
+    assert left(wheel, min_driver="550") == "sm_90"
 
 
 def test_a_stray_fatbin_keeps_its_twins_unless_arch_is_given():
-    wheel = make_wheel(Path("dist"), {LIBRARY: fatbin()})
-    assert left(wheel) == "sm_80 sm_86 sm_89"
-    assert left(wheel, arch="80,86,89") == "sm_80 sm_86"
+    wheel = make_wheel(Path("dist"), {LIBRARY: fatbin(BLACKWELL)})
+    assert left(wheel) == BLACKWELL
+    assert left(wheel, arch="12.0") == "sm_120"
 
 
 def test_code_that_awaits_its_link_keeps_its_twins():
-    unit = make_object([fatbin()], section="__nv_relfatbin")
-    assert targets(slim_file("a.o", unit)[0]) == [["sm_80", "sm_86", "sm_89"]]
-
-
-def test_cubs_empty_kernel_goes_only_with_its_whole_target():
-    pair = "sm_86 sm_89"
-    cub, plain, distinct = fatbin(pair, kernel=CUB), fatbin(pair), fatbin(pair, "sm_89")
-    assert left(wheel_of(cub, plain)) == "sm_86 | sm_86"
-    assert left(wheel_of(cub, plain, distinct)) == f"{pair} | sm_86 | {pair}"
-    assert left(wheel_of(cub, other=make_library([distinct]))) == pair
-    assert left(wheel_of(cub, other=make_library([plain])), exclude=["b.so"]) == pair
-    assert left(wheel_of(cub, other=make_library([plain])[:-100])) == pair
-
-
-def test_cubs_empty_kernel_stays_in_a_device_wheel_and_in_an_object():
-    original = wheel_of(fatbin(kernel=CUB), tag="py3-none-linux_x86_64")
-    release = wheelslim.split([original], naming="extras", keep_twins=True).release
-    (device,) = release.installs[0].device_wheels
-    assert wheelslim.repair(device, wheel_dir="again").savings["twins"] == 0
-    slimmed, _ = slim_file("a.o", make_object([fatbin(kernel=CUB)]))
-    assert targets(slimmed) == [["sm_80", "sm_86", "sm_89"]]
+    unit = make_object([fatbin(BLACKWELL)], section="__nv_relfatbin")
+    assert targets(slim_file("a.o", unit)[0]) == [BLACKWELL.split()]
 
 
 def test_show_names_the_twins_and_predicts_their_removal():
-    wheel = wheel_of()
+    wheel = wheel_of(fatbin(BLACKWELL))
     report = wheelslim.show(wheel)
-    assert [part.installed > 8000 for part in report.parts if part.kind == "twins"] == [True]
+    (twins,) = (part for part in report.parts if part.kind == "twins")
+    assert 8000 < twins.installed < 16_000
     assert report.suggestions[0].size == pytest.approx(wheelslim.repair(wheel).size_after, rel=0.15)
 
 
-def test_check_accepts_a_twin_and_nothing_else():
-    def findings(before, after):
-        report = wheelslim.check(wheel_of(*after), against=wheel_of(*before, folder="old"))
-        return {finding.check for finding in report.findings}
-
-    less, distinct = fatbin("sm_80 sm_86"), fatbin(odd="sm_80 sm_89")
-    assert findings([fatbin()], [less]) == set()
-    assert findings([distinct], [less]) == {"gpu", "survival"}
-    cub, cub_less = fatbin(kernel=CUB), fatbin("sm_80 sm_86", kernel=CUB)
-    assert findings([cub], [cub_less]) == set()
-    assert findings([cub, distinct], [cub_less, distinct]) == {"gpu", "survival"}
+@pytest.mark.parametrize(("odd", "share"), [("", 100), ("sm_89", 50)])
+def test_show_offers_to_drop_a_target_that_repeats_another(capsys, odd, share):
+    wheel = wheel_of(fatbin(AMPERE), fatbin(AMPERE, odd))
+    assert main(["show", str(wheel)]) == 0
+    text = capsys.readouterr().out
+    assert "--drop-arch sm_89" in text
+    assert f"{share}% of the sm_89 code is identical to sm_86" in text
+    assert left(wheel, drop_arch="sm_89", require="L4") == "sm_86 | sm_86"
 
 
-def test_check_and_diff_see_past_a_cubin_that_no_gpu_loads():
-    # sm_87 is for a Jetson, which cannot install this wheel.
-    wheel = wheel_of(fatbin("sm_86 sm_87 sm_89", odd="sm_87"), tag="py3-none-linux_x86_64")
-    output = wheelslim.repair(wheel).output
-    assert kept(output, LIBRARY) == "sm_86"
-    assert wheelslim.check(output, against=wheel).findings == ()
-    assert wheelslim.diff(wheel, output).gpus == ()
+def test_show_does_not_press_for_dropping_distinct_code(capsys):
+    assert main(["show", str(wheel_of(fatbin(AMPERE, odd="sm_89")))]) == 0
+    assert "--drop-arch" not in capsys.readouterr().out
 
 
-def test_a_move_between_twins_is_no_change():
-    assert wheelslim.diff(wheel_of(folder="old"), wheel_of(fatbin("sm_80 sm_86"))).gpus == ()
-    distinct = wheel_of(fatbin(odd="sm_80 sm_89"), folder="distinct")
-    changes = wheelslim.diff(distinct, wheel_of(fatbin("sm_80 sm_86"))).gpus
-    assert [change.gpu for change in changes] == ["8.9"]
+@pytest.mark.parametrize(
+    ("before", "odd", "after", "is_same"),
+    [
+        (BLACKWELL, "", "sm_120", True),
+        ("sm_90 sm_90a", "sm_90a", "sm_90", False),
+        (AMPERE, "", "sm_86", False),
+    ],
+)
+def test_check_and_diff_accept_a_twin_and_nothing_else(before, odd, after, is_same):
+    old, new = wheel_of(fatbin(before, odd), folder="old"), wheel_of(fatbin(after))
+    assert wheelslim.check(new, against=old).ok == is_same
+    assert (wheelslim.diff(old, new).gpus == ()) == is_same

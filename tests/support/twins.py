@@ -8,9 +8,10 @@ ERRATUM = b"\x01\x35\x00\x00"
 _SYMBOL_TABLE = 2
 
 
-def cubin_for(number, suffix="", abi=7, kernel=b"scale", flags=0, sections=None) -> bytes:
+def cubin_for(number, suffix="", abi=7, kernel=b"scale", flags=0, sections=None, made_from=0):
     """What ptxas makes for a target, where the code does not depend on it."""
-    note = struct.pack("<III12sHHI", 12, 8, 1000, b"NVIDIA Corp", 2, number, 130)
+    made_from = made_from or number  # the architecture of its PTX
+    note = struct.pack("<III12sHHI", 12, 8, 1000, b"NVIDIA Corp", 2, made_from, 130)
     content = {
         ".strtab": b"\0" + kernel + b"\0",
         ".symtab": bytes(24) + struct.pack("<IBBHQQ", 1, 0x12, 0x10, 7, 0, 0),
@@ -28,7 +29,7 @@ def cubin_for(number, suffix="", abi=7, kernel=b"scale", flags=0, sections=None)
         patched(cubin, symbols_row + 4, bytes([_SYMBOL_TABLE])), symbols_row + 40, b"\1"
     )
     if abi == 7:
-        flags |= number << 16 | 0x500 | number | (0x800 if suffix else 0)
+        flags |= made_from << 16 | 0x500 | number | (0x800 if suffix else 0)
     else:
         flags |= 0x6000004 | number << 8 | (0x8 if suffix else 0)
     cubin = patched(cubin, 7, bytes([0x33 if abi == 7 else 0x41, abi]))
@@ -40,7 +41,7 @@ def attributes(erratum=False, payload=b"abcd", registers=32) -> bytes:
     return sized + ERRATUM * erratum + struct.pack("<BBH", 3, 0x1B, registers)
 
 
-# What makes an sm_89 cubin differ from `cubin_for(86)`.
+# What makes a cubin differ from what `cubin_for` gives by default.
 DIFFERENCES = {
     "an instruction": {"sections": {".text.kernel": code("text")[:-1] + b"\0"}},
     "a constant": {"sections": {".nv.constant0.kernel": bytes(64)}},

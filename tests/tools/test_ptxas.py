@@ -11,7 +11,7 @@ from support.fatbins import make_fatbin, make_slice
 from support.programs import run, tool
 
 from wheelslim.formats.cuda.recode import strip_line_info
-from wheelslim.formats.cuda.twins import has_empty_kernel, twin_digest
+from wheelslim.formats.cuda.twins import identify
 from wheelslim.verify.same.content import lost_only_line_info
 
 pytestmark = pytest.mark.tools
@@ -54,23 +54,17 @@ def test_ptx_for_the_debugger_stays():
     assert strip_line_info(ptx) is ptx
 
 
-@pytest.mark.parametrize(("factor", "are_twins"), [("3", True), ("__CUDA_ARCH__", False)])
-def test_both_readings_agree_on_twins(factor, are_twins):
+@pytest.mark.parametrize(("factor", "is_same"), [("3", True), ("__CUDA_ARCH__", False)])
+def test_identical_code_is_found_but_may_not_replace_another_capability(factor, is_same):
     cubins = {t: nvcc("-cubin", f"-arch={t}", factor=factor) for t in ("sm_86", "sm_89")}
-    assert (twin_digest(cubins["sm_86"]) == twin_digest(cubins["sm_89"])) == are_twins
+    assert (identify(cubins["sm_86"]).code == identify(cubins["sm_89"]).code) == is_same
     library = make_library([make_fatbin(make_slice(*pair) for pair in cubins.items())])
-    with refused("" if are_twins else "L4"):
+    with refused("L4"):
         verify(library, without(library, "sm_89"))
 
 
 def test_a_suffix_alone_makes_a_twin():
     cubins = {target: nvcc("-cubin", f"-arch={target}") for target in ("sm_90", "sm_90a")}
-    assert twin_digest(cubins["sm_90"]) == twin_digest(cubins["sm_90a"]) is not None
+    assert identify(cubins["sm_90"]) == identify(cubins["sm_90a"]) is not None
     library = make_library([make_fatbin(make_slice(*pair) for pair in cubins.items())])
     assert verify(library, without(library, "sm_90a")).slices == 1
-
-
-def test_cubs_empty_kernel_is_found():
-    source = "#include <cub/util_device.cuh>\nint f(int &v) { return cub::PtxVersion(v); }"
-    assert has_empty_kernel(nvcc("-cubin", "-arch=sm_89", source=source))
-    assert not has_empty_kernel(nvcc("-cubin", "-arch=sm_89"))

@@ -37,13 +37,24 @@ TEXT = code("text", 300) * 20
         ("sm_86 compute_80", "sm_86", {"arch": sm(87)}, "Orin"),
         ("sm_80 compute_80", "compute_80", {"arch": sm(80, ptx=True)}, "PTX that was asked"),
         ("sm_80 sm_86", "sm_86", {"drop_arch": sm(86)}, ""),
-        ("sm_80 sm_86", "sm_86", {"drop_arch": sm(86), "require": sm(89)}, "L4"),
+        ("sm_80 sm_86", "sm_86", {"drop_arch": sm(86), "require": sm(89)}, ""),
+        ("sm_80 sm_90", "sm_90", {"arch": sm(80), "require": sm(90)}, "H100 .* any code"),
         ("sm_80 sm_86", "sm_80", {"drop_arch": sm(80)}, "A100 .* any code"),
         ("sm_80 sm_86", "sm_80", {"drop_arch": sm(80), "allow_gpu_loss": True}, ""),
-        ("sm_80 sm_86", "sm_80", {"given_up": sm(80)}, ""),
+        (
+            "sm_80 sm_86",
+            "sm_80",
+            {"drop_arch": sm(80), "allow_gpu_loss": True, "require": sm(80)},
+            "A100 .* any code",
+        ),
         ("sm_90 sm_90a", "sm_90a", {"drop_arch": sm(90, exact=True)}, "H100"),
         # The PTX was dead, until its GPU's cubin was dropped.
-        ("sm_75 compute_75 compute_80", "sm_75 compute_75", {"given_up": sm(75)}, "T4"),
+        (
+            "sm_75 compute_75 compute_80",
+            "sm_75 compute_75",
+            {"drop_arch": sm(75), "allow_gpu_loss": True},
+            "T4",
+        ),
         ("sm_80 sm_130", "sm_130", {"arch": sm(80)}, "not understood is gone"),
     ],
 )
@@ -169,7 +180,7 @@ def test_slices_keep_their_order_even_with_equal_headers():
     with refused("slice changed|order"):
         verify(old, new)
     last = edited(old, lambda _, slice_: slice_.stored if slice_.stored == two else None)
-    assert verify(old, last, given_up=sm(80)).slices == 1
+    assert verify(old, last, drop_arch=sm(80), allow_gpu_loss=True).slices == 1
 
 
 def test_debug_sections_may_be_emptied_but_not_changed():

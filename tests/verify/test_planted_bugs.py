@@ -135,7 +135,10 @@ def test_a_slice_with_unknown_flags_is_taken_as_understood(fails):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [({"drop_arch": "75"}, "T4 .* any code"), ({"drop_arch": "75", "require": "T4"}, "T4 .*sm_75")],
+    [
+        ({"drop_arch": "75"}, "T4 .* any code"),
+        ({"drop_arch": "75", "require": "T4", "allow_gpu_loss": True}, "T4 .* any code"),
+    ],
 )
 def test_nothing_refuses_the_loss_of_a_gpu(slim, monkeypatch, given, message):
     monkeypatch.setattr("wheelslim.plan.planner.refuse_if_harmful", lambda *_: None)

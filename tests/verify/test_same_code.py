@@ -5,13 +5,8 @@ from support.edits import edited, refused, sm, verify, without
 from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.twins import DIFFERENCES, OBSTACLES, PTX, STRIPPED_PTX, cubin_for
-from support.verifying import verify_wheel
-from support.wheels import make_wheel
 
-from wheelslim.verify.request import Claims, LibraryRequest
 from wheelslim.verify.same.content import fingerprint
-
-EMPTY_KERNEL = b"_ZN3cub11EmptyKernelIvEEvv"
 
 
 def twins(*targets, codec="raw", **more):
@@ -30,11 +25,9 @@ def twins(*targets, codec="raw", **more):
 @pytest.mark.parametrize(
     ("held", "gone", "asked", "message"),
     [
-        ("86 89", "sm_89", {}, ""),
-        ("80 86 89", "sm_86 sm_89", {}, ""),
-        ("86 89", "sm_89", {"require": sm(89), "arch": sm(89), "keep_unreachable": True}, ""),
-        ("86 89", "sm_89", {"keep_unreachable": True}, ""),
-        ("86 89", "sm_89", {"keep_twins": True}, "L4 .* sm_89"),
+        ("86 89", "sm_89", {}, "L4 .* sm_89"),
+        ("86 89", "sm_89", {"arch": sm(89)}, "L4 .* sm_89"),
+        ("120 121a", "sm_121a", {}, "GB10"),
         ("86 89", "sm_86", {}, "A10 .* sm_86"),
         ("89 90", "sm_90", {}, "H100"),
         ("90 90a", "sm_90a", {}, ""),
@@ -49,55 +42,32 @@ def test_which_twins_may_go(held, gone, asked, message, abi):
         verify(library, without(library, *gone.split()), **asked)
 
 
-@pytest.mark.parametrize("kind", DIFFERENCES)
-def test_a_cubin_that_differs_is_no_twin(kind):
-    other = make_slice("sm_89", cubin_for(89, **DIFFERENCES[kind]))
-    fatbins = [twins("86", "89"), make_fatbin([make_slice("sm_86", cubin_for(86)), other])]
+@pytest.mark.parametrize("difference", [*DIFFERENCES.values(), {"made_from": 80}])
+def test_a_cubin_that_differs_is_no_twin(difference):
+    other = make_slice("sm_90a", cubin_for(90, "a", **difference))
+    fatbins = [twins("90", "90a"), make_fatbin([make_slice("sm_90", cubin_for(90)), other])]
     library = make_library(fatbins)
-    with refused("L4 .* would not load the sm_89"):
-        verify(library, without(library, "sm_89"))
+    with refused("H100 .* would not load the sm_90a"):
+        verify(library, without(library, "sm_90a"))
 
 
-def test_a_twin_of_a_cubin_that_the_gpu_does_not_fall_back_to():
-    between = make_slice("sm_86", cubin_for(86, kernel=b"other"))
-    held = [make_slice("sm_80", cubin_for(80)), between, make_slice("sm_89", cubin_for(89))]
-    library = make_library([make_fatbin(held)])
+def test_equal_bytes_under_another_capability_are_no_twin():
+    library = make_library([make_fatbin(make_slice(n, cubin_for(86)) for n in ("sm_86", "sm_89"))])
     with refused("L4"):
         verify(library, without(library, "sm_89"))
 
 
 def test_the_fallback_needs_no_newer_driver():
-    library = make_library([twins("86", "89", codec="zstd")])
-    verify(library, without(library, "sm_89"), min_driver=(550,))
+    library = make_library([twins("90", "90a", codec="zstd")])
+    verify(library, without(library, "sm_90a"), min_driver=(550,))
     with refused("newer driver"):
-        verify(library, without(library, "sm_89"))
+        verify(library, without(library, "sm_90a"))
 
 
 def test_a_stray_fatbin_keeps_its_twins():
-    fatbin = twins("86", "89")
+    fatbin = twins("90", "90a")
     with refused("none was to go"):
-        verify(fatbin, without(fatbin, "sm_89"))
-
-
-@pytest.mark.parametrize(("fatbins", "message"), [([0, 1], ""), ([1], ""), ([0], "CUB")])
-def test_cubs_empty_kernel_goes_only_with_its_whole_target(fatbins, message):
-    library = make_library([twins("86", "89", kernel=EMPTY_KERNEL), twins("86", "89")])
-    with refused(message):
-        verify(library, without(library, "sm_89", fatbins=fatbins))
-
-
-@pytest.mark.parametrize("other", [None, LibraryRequest(), LibraryRequest(excluded=True)])
-@pytest.mark.parametrize(("target", "message"), [("86", ""), ("89", r"a\.so: .*CUB")])
-def test_the_rule_for_cub_spans_the_wheel(other, target, message):
-    library = make_library([twins("86", "89", kernel=EMPTY_KERNEL)])
-    files = {"a.so": library, "b.so": make_library([twins(target)])}
-    old, new = (
-        make_wheel("in", files),
-        make_wheel("out", files | {"a.so": without(library, "sm_89")}),
-    )
-    claims = Claims(examined=frozenset({"b.so"} if other else ()))
-    with refused(message):
-        verify_wheel(old, new, claims, exclude=["b.so"] if other and other.excluded else [])
+        verify(fatbin, without(fatbin, "sm_90a"))
 
 
 def verify_ptx(old, new, codec="raw", **asked):

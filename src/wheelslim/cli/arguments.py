@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from wheelslim.errors import InputError
 from wheelslim.options import values
-from wheelslim.options.table import SECTIONS, SWITCH, Option
+from wheelslim.options.table import RETIRED, SECTIONS, SWITCH, Option
 
 _COMMANDS = {
     "repair": ("slim wheels; by default no GPU and no driver is lost", "WHEEL..."),
@@ -63,6 +63,8 @@ class _CommandParser(_Parser):
         hint, word = f"See {self.prog} --help.", unknown[0].partition("=")[0]
         if not word.startswith("-"):
             hint = f"Keep the wheels together, and join a LIST with commas. {hint}"
+        elif change := RETIRED.get(word.lstrip("-").replace("-", "_")):
+            hint = change
         elif close := difflib.get_close_matches(word, self._option_string_actions, 1, 0.75):
             hint = f"Did you mean {close[0]}? {hint}"
         raise InputError(f"unrecognized arguments: {' '.join(unknown)}", hint=hint)

@@ -11,7 +11,7 @@ from typing import Any
 
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Display, Options, matches
-from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, parse_options
+from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, RETIRED, parse_options
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,6 +26,7 @@ class Config:
     values: dict[str, Any] = field(default_factory=dict)
     by_wheel: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     path: Path | None = None
+    notices: tuple[str, ...] = ()  # what became of each retired key that the file has
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         """A flag also wins over its opposite in the file."""
@@ -67,7 +68,9 @@ def load_config(given: str | None) -> Config:
             if is_project and given:
                 raise InputError("it has no [tool.wheelslim] table")
             table = {} if is_project else document
-        return replace(_checked(_normalised(table, path.parent)), path=path if table else None)
+        values = _normalised(table, path.parent)
+        notices = _remove_retired_keys(values)
+        return replace(_checked(values), path=path if table else None, notices=notices)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -97,6 +100,18 @@ def _normalised(table: Any, folder: Path) -> dict[str, Any]:
             raise InputError("overrides is a list of tables: write [[tool.wheelslim.overrides]]")
         values["overrides"] = [_normalised(override, folder) for override in values["overrides"]]
     return values
+
+
+def _remove_retired_keys(values: dict[str, Any]) -> tuple[str, ...]:
+    """Take retired keys out of the table and its overrides, and return a line about each."""
+    notices = []
+    for key, change in RETIRED.items():
+        tables = [table for table in (values, *values.get("overrides", [])) if key in table]
+        for table in tables:
+            del table[key]
+        if tables:
+            notices.append(f"{key.replace('_', '-')} is ignored, and can be deleted. {change}")
+    return tuple(notices)
 
 
 def _checked(values: dict[str, Any]) -> Config:

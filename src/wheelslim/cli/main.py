@@ -49,6 +49,7 @@ class _Run:
         self.settings = flags = parse_arguments(argv)
         config = load_config(flags.get("config"))
         self.settings = config.settings(flags)
+        emit([f"wheelslim: warning: {config.path}: {text}" for text in config.notices], sys.stderr)
         config.options(flags)  # a bad flag is reported once, not for each wheel
         if config.path and flags["command"] in WRITERS and not self.settings.get("quiet"):
             emit([f"wheelslim: options from {config.path}"], sys.stderr)

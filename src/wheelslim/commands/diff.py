@@ -77,7 +77,7 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
 
 
 def _gpu_changes(old: Inventory, new: Inventory) -> Iterator[GpuChange]:
-    """The GPUs that are served differently. A move between twins is no difference."""
+    """The GPUs that are served differently. A twin of the same capability is no difference."""
     gpus = sorted(gpu for gpu in {*old.gpus, *new.gpus} if gpu.is_listed)
     before, after = (Verdicts(side, asked=gpus) for side in (old, new))
 

@@ -29,7 +29,7 @@ def finish(output: Output, claims: Claims, options: Options, workspace: Workspac
             )
     plans = (built.plan for built in build.libraries)
     examined = (name for p in plans if p.may_change and p.library.containers for name in p.names)
-    claims = claims._replace(given_up=build.plan.given_up, examined=frozenset(examined))
+    claims = claims._replace(examined=frozenset(examined))
     savings = library_savings(output, workspace.workers)
     return replace(output, package=package, claims=claims, savings=savings, sha256=package.sha256())
 

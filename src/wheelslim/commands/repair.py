@@ -14,15 +14,15 @@ from wheelslim.commands.repair_report import (
 )
 from wheelslim.errors import concerning
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.library import Cause, LeftAlone
+from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Destination
 from wheelslim.packages.kinds import open_for_repair
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.model import Order, Output
 from wheelslim.pipeline import Published, run_pipeline
+from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import leaving_alone, plan_or_refuse
-from wheelslim.plan.selection import inseparable_libraries
 from wheelslim.reports.repair import RepairReport
 from wheelslim.sizing.fit import fit
 from wheelslim.support.workers import Workers
@@ -50,14 +50,23 @@ class _Repair:
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
         read_input_for_report(plan)
-        touched = plan.removals.names.union(*inseparable_libraries(plan))
+        touched = plan.removals.names.union(*_changing_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
-        units = self.destination.units(inseparable_libraries(plan), self.workers.pool.jobs)
+        units = self.destination.units(_changing_libraries(plan), self.workers.pool.jobs)
         return [Order(plan, self.destination, members) for members in units]
 
     def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
-        # Use the last unit's plan: if a library failed there, this unit may have to keep twins.
+        # The last unit's plan knows which libraries failed so far, and the report needs them all.
         output = fit(unit._replace(plan=earlier[-1].output.plan) if earlier else unit, builder)
         read_result_for_report(output)
         return [finish(output, Claims(), self.options, builder.workspace)]
+
+
+def _changing_libraries(plan: Plan) -> list[frozenset[str]]:
+    """Return the members that may change. The copies of a library are one set: one file is read."""
+    copies: dict[Library, frozenset[str]] = {}
+    for planned in plan.libraries:
+        if planned.may_change and (names := plan.copies(planned)):
+            copies[planned.library] = copies.get(planned.library, frozenset()).union(names)
+    return list(copies.values())

@@ -57,7 +57,6 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
         ),
         driver_before=plan.before.oldest_driver(),
         driver_after=build.coverage.oldest_driver(),
-        given_up=tuple(map(str, sorted(plan.given_up))),
         gpus=after.changes_from(before, gpus),
         libraries=tuple(_library_report(built, output) for built in build.libraries),
         left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
@@ -149,7 +148,7 @@ def _library_report(built: BuiltLibrary, output: Output) -> LibraryReport:
         slices_after=len(list(plan.after.slices())),
         driver_before=output.plan.before.only(plan.before).oldest_driver(),
         driver_after=output.plan.before.only(built.code).oldest_driver(),
-        notes=tuple(_notes(built, output.plan.narrows(plan.options))),
+        notes=tuple(_notes(built, plan.options.narrows)),
     )
 
 

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from wheelslim.coverage.device_code import DeviceCode, Level, Service
-from wheelslim.formats.containers import Slice
 from wheelslim.formats.kernels import demangle
-from wheelslim.gpus.selection import Shape, best_fits
-from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.library import LocatedContainer
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe
 from wheelslim.reports.base import GpuChange, Standing, Status
 
 OLDEST_ALWAYS_LISTED = 60  # older NVIDIA GPUs are listed only where they are served
-# Whether, in this container, the first of two twins may give way to the second.
-Permit = Callable[[LocatedContainer, Slice, Slice], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,20 +86,14 @@ class Coverage:
             if before.lists(gpu) or self.lists(gpu)
         )
 
-    def without_twins(self, staying: Collection[Target] = ()) -> Coverage:
-        """The same code with no cubin twice, but for the twins of `staying` that guide CUB."""
-
-        def distinct(code: DeviceCode) -> DeviceCode:
-            guides_cub, alive = code.library.kernels.twins.guides_cub, code.loaded_by(self.gpus)
-            # As in a repair, a cubin that no GPU loads does not stand between two twins.
-            dead = {s for s in code.slices() if s not in alive and s.target not in staying}
-            code = code.without({s for s in dead if s.target and s.target.vendor == NVIDIA})
-            twins = spare_twins(
-                code, self.gpus, lambda _, s, __: not (s.target in staying and guides_cub(s))
-            )
-            return DeviceCode(code.library, code.without(twins).kept)
-
-        return replace(self, codes=tuple(map(distinct, self.codes)))
+    def without_twins(self) -> Coverage:
+        """Return the same code, less each cubin that has a twin of the same capability."""
+        codes = []
+        for code in self.codes:
+            index = code.library.kernels.twins
+            spare = {slice_ for slices in code.kept.values() for slice_ in index.spare(slices)}
+            codes.append(code.as_installed(spare))
+        return replace(self, codes=codes)
 
     def lost_kernels(self, gpu: Gpu) -> tuple[str, ...]:
         """The kernels that the code which `gpu` was moved to lacks, or holds only as stubs."""
@@ -140,47 +127,3 @@ def _counts(services: Sequence[Service]) -> tuple[int, int, int]:
     levels = [service.level for service in services if not service.lost_kernels]
     native, jit = levels.count(Level.NATIVE), levels.count(Level.JIT)
     return native, jit, len(services) - native - jit
-
-
-def spare_twins(code: DeviceCode, gpus: Sequence[Gpu], permits: Permit) -> frozenset[Slice]:
-    """The cubins of `code` without which each of `gpus` still loads the same instructions."""
-    spare: set[Slice] = set()
-    index, gpus = code.library.kernels.twins, tuple(gpus)
-    for located, kept in code.kept.items():
-        pairs = frozenset(
-            (kept.index(gone), kept.index(instead))
-            for gone, instead in index.pairs(located.container)
-            if gone in kept and instead in kept and permits(located, gone, instead)
-        )
-        if pairs:
-            shape = tuple(slice_.target for slice_ in kept)
-            spare.update(kept[position] for position in _spare_positions(shape, pairs, gpus))
-    return frozenset(spare)
-
-
-@lru_cache(maxsize=2**12)
-def _spare_positions(
-    shape: Shape, pairs: frozenset[tuple[int, int]], gpus: tuple[Gpu, ...]
-) -> frozenset[int]:
-    """`pairs` are the positions of a cubin that may go, and of a twin that may stand in for it."""
-    readings = [(gpu, apart) for gpu in gpus for apart in (False, True)]
-    loaded = {reading: best_fits(shape, *reading) for reading in readings}
-
-    def can_lose(gone: frozenset[int]) -> bool:
-        rest = tuple(None if position in gone else target for position, target in enumerate(shape))
-        for reading, positions in loaded.items():
-            instead = best_fits(rest, *reading) if gone.intersection(positions) else None
-            if instead is not None and not (
-                instead
-                and all((old, new) in pairs for old in gone & set(positions) for new in instead)
-            ):
-                return False
-        return True
-
-    # The newest and most special go first. One that goes can free another, so the search restarts.
-    candidates = {old for old, _ in pairs} & {old for fits in loaded.values() for old in fits}
-    order = sorted(candidates, key=lambda position: shape[position] or (), reverse=True)
-    gone = frozenset[int]()
-    while larger := next(filter(can_lose, (gone | {p} for p in order if p not in gone)), None):
-        gone = larger
-    return gone

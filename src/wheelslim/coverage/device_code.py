@@ -38,15 +38,23 @@ class Regression(IntEnum):
     LOST = 3
 
 
+class Doubt(IntEnum):
+    """How far a GPU depends on a slice that is not understood, from the least to the most."""
+
+    NONE = 0
+    PREFERS_OPAQUE = 1  # known code fits the GPU too
+    ONLY_OPAQUE = 2
+
+
 class Service(NamedTuple):
     """How one fatbin, or one device link, serves a GPU."""
 
     level: Level
-    # Of the target that is loaded, or of its twin that was; for a relink, the mean.
-    number: float = 0
+    number: float = 0  # of the target that is loaded; for a relink, the mean
     slices: tuple[Slice, ...] = ()
     driver: int = 0
     lost_kernels: frozenset[str] = frozenset()  # which the slices that it loaded before had
+    doubt: Doubt = Doubt.NONE
 
     @property
     def runs(self) -> bool:
@@ -62,6 +70,8 @@ class Service(NamedTuple):
         """How much worse this is than `before`."""
         if self.level < min(before.level, Level.JIT) or self.lost_kernels:
             return Regression.LOST
+        if before.level and self.doubt > before.doubt:
+            return Regression.LOST  # a slice that is not understood is no replacement
         if self.level > before.level:
             return Regression.NONE
         if self.native_share < before.native_share:
@@ -182,12 +192,13 @@ class DeviceCode:
         if not self._original:
             return {}
         before, after = self._original.services(gpu), self.services(gpu)
-        return {
-            located: regression
-            for located, service in before.items()
-            if after.get(located, service) != service
-            and (regression := after[located].regression_from(service))
-        }
+        found = {}
+        for located, old in before.items():
+            # A container that has become too opaque to judge no longer counts as serving the GPU.
+            new = after.get(located, NO_SERVICE)
+            if new != old and (regression := new.regression_from(old)):
+                found[located] = regression
+        return found
 
     def _links_are_final(self, gpu: Gpu) -> bool:
         """Whether every linked fatbin has a cubin for `gpu`, so that no object is loaded.
@@ -253,15 +264,12 @@ class DeviceCode:
         level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
         driver = located.container.oldest_driver(best, self._codecs.get(best, best.codec))
         driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
-        return Service(level, self._tuned_for(located, best, gpu), (best,), driver)
-
-    def _tuned_for(self, located: LocatedContainer, loaded: Slice, gpu: Gpu) -> float:
-        """The number of a slice's target, or of the twin that `gpu` loaded before."""
-        if self._original and len(self.kept[located]) < len(self._original.kept[located]):
-            before = self._original._direct_service(located, gpu)
-            if any(self.library.kernels.twins.are_twins(old, loaded) for old in before.slices):
-                return before.number
-        return loaded.target.number if loaded.target else 0
+        doubt = Doubt.NONE
+        if best.opaque:
+            has_known_code = bool(choose(self._trusted[located], gpu))
+            doubt = Doubt.PREFERS_OPAQUE if has_known_code else Doubt.ONLY_OPAQUE
+        number = best.target.number if best.target else 0
+        return Service(level, number, (best,), driver, doubt=doubt)
 
     def _relinked(self, gpu: Gpu) -> Service:
         services = [self._direct_service(located, gpu) for located in self._objects]
@@ -272,4 +280,5 @@ class DeviceCode:
             sum(service.number for service in services) / len(services),
             tuple(slice_ for service in services for slice_ in service.slices),
             max(service.driver for service in services),
+            doubt=max(service.doubt for service in services),
         )

@@ -3,79 +3,75 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.cuda.fatbin import decode
-from wheelslim.formats.cuda.twins import has_empty_kernel, may_be_twins, twin_digest
+from wheelslim.formats.cuda.twins import CubinIdentity, identify, may_be_twins
 from wheelslim.formats.kernels import KernelCode, kernels_in
 from wheelslim.gpus.table import NVIDIA
 
 
-class CubinIdentity(NamedTuple):
-    """What tells whether two cubins are twins."""
-
-    digest: bytes | None  # None if the cubin is not understood
-    guides_cub: bool
-
-
-def identify(slice_: Slice, content: bytes | None = None) -> CubinIdentity:
-    """The identity of a cubin, which is decoded unless its `content` is at hand."""
-    try:
-        content = decode(slice_) if content is None else content
-    except MalformedError:
-        content = b""  # whoever encodes or checks the slice reports that
-    return CubinIdentity(twin_digest(content), has_empty_kernel(content))
-
-
 class TwinIndex:
-    """Finds twins by their digests. A cubin is decoded and hashed once, when first needed."""
+    """Compares cubins. A cubin is decoded and hashed once, when first needed."""
 
     def __init__(self) -> None:
-        self._identities: dict[Slice, CubinIdentity] = {}
-        self._pairs: dict[Container, tuple[tuple[Slice, Slice], ...]] = {}
+        self._identities: dict[Slice, CubinIdentity | None] = {}
 
-    def __setitem__(self, slice_: Slice, identity: CubinIdentity) -> None:
+    def __setitem__(self, slice_: Slice, identity: CubinIdentity | None) -> None:
         self._identities[slice_] = identity
 
-    def are_twins(self, one: Slice, other: Slice) -> bool:
+    def have_same_code(self, one: Slice, other: Slice) -> bool:
         """Whether these are cubins for two targets, with the same instructions and data."""
         if not _are_candidates(one, other):
             return False
-        digest = self._identity(one).digest
-        return digest is not None and digest == self._identity(other).digest
+        first, second = self._identity(one), self._identity(other)
+        return first is not None and second is not None and first.code == second.code
 
-    def pairs(self, container: Container) -> tuple[tuple[Slice, Slice], ...]:
-        """The twins in a container, each pair both ways round."""
-        if container not in self._pairs:
-            found = [pair for pair in combinations(_cubins(container), 2) if self.are_twins(*pair)]
-            self._pairs[container] = (*found, *((other, one) for one, other in found))
-        return self._pairs[container]
+    def are_twins(self, one: Slice, other: Slice) -> bool:
+        """Whether two cubins have the same code, and report the same capability too."""
+        return self.have_same_code(one, other) and self._identity(one) == self._identity(other)
 
-    def guides_cub(self, slice_: Slice) -> bool:
-        """Whether a cubin holds the empty kernel by whose architecture CUB picks launch shapes."""
-        return self._identity(slice_).guides_cub
+    def spare(self, slices: Sequence[Slice]) -> dict[Slice, Slice]:
+        """Map each cubin that a container can do without to the twin that would replace it.
 
-    def _identity(self, slice_: Slice) -> CubinIdentity:
+        The twin must have the same capability, as sm_120 has for sm_120a. A program can ask which
+        capability was loaded for one kernel, and pick the launch shape of another by the answer.
+        """
+        found = {}
+        for general, *others in cubins_by_capability(slices):
+            if all(self.are_twins(general, other) for other in others):
+                found.update(dict.fromkeys(others, general))
+        return found
+
+    def _identity(self, slice_: Slice) -> CubinIdentity | None:
         if slice_ not in self._identities:
-            self[slice_] = identify(slice_)
+            try:
+                self[slice_] = identify(decode(slice_))
+            except MalformedError:
+                self[slice_] = None  # whoever encodes or checks the slice reports that
         return self._identities[slice_]
 
 
-def possible_twins(containers: Iterable[Container]) -> set[Slice]:
-    """The cubins that their headers alone do not rule out."""
-    pairs = (pair for container in containers for pair in combinations(_cubins(container), 2))
+def cubins_by_capability(slices: Sequence[Slice]) -> list[list[Slice]]:
+    """Group cubins by capability. Each group starts with the cubin that the most GPUs can run."""
+    groups = defaultdict(list)
+    for suffix in ("", "f", "a"):
+        for slice_ in slices:
+            target = slice_.target
+            if target and target.vendor == NVIDIA and not slice_.is_ptx and target.suffix == suffix:
+                groups[target.number].append(slice_)
+    return list(groups.values())
+
+
+def possible_twins(groups: Iterable[Iterable[Slice]]) -> set[Slice]:
+    """Return the cubins whose headers allow that they have a twin in their group."""
+    pairs = (pair for group in groups for pair in combinations(group, 2))
     return {slice_ for pair in pairs if _are_candidates(*pair) for slice_ in pair}
-
-
-def _cubins(container: Container) -> list[Slice]:
-    """Its cubins, or none if it repeats a target: nothing says which copy a GPU takes."""
-    cubins = [s for s in container.slices if s.target and not s.is_ptx and not s.opaque]
-    is_plain = container.vendor == NVIDIA and len({s.target for s in cubins}) == len(cubins)
-    return cubins if is_plain else []
 
 
 def _are_candidates(one: Slice, other: Slice) -> bool:
@@ -177,7 +173,7 @@ class KernelIndex:
         if before == after or any(slice_.opaque for slice_ in after):
             return frozenset()
         if len(before) == len(after) and all(
-            old is new or self.twins.are_twins(old, new)
+            old is new or self.twins.have_same_code(old, new)
             for old, new in zip(before, after, strict=True)
         ):
             return frozenset()

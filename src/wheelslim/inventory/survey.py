@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError, in_wheel
 from wheelslim.formats.containers import Container, Slice, working_memory
+from wheelslim.formats.cuda.twins import CubinIdentity, identify
 from wheelslim.formats.kernels import has_only_stubs
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.kernel_index import CubinIdentity, identify, possible_twins
-from wheelslim.options.model import Slimming
+from wheelslim.inventory.kernel_index import cubins_by_capability, possible_twins
 from wheelslim.support.workers import Workers
 
 
-def survey_slices(inventory: Inventory, slimming: Slimming, workers: Workers) -> None:
+def survey_slices(inventory: Inventory, workers: Workers) -> None:
     """Fill the libraries' indexes, so that no plan or report has to wait for a slice."""
     batches = [batch for batch in inventory.batches() if not batch.located.is_host_data]
     twins = possible_twins(
-        located.container
+        cubins
         for library in inventory.libraries
         for located in library.containers
-        if not (slimming.defaults.keep_twins or library.left_alone or located.stray)
+        for cubins in cubins_by_capability(located.container.slices)
     )
     jobs = [
         _Job(replace(located.container, slices=slices), twins.intersection(slices))
@@ -50,7 +50,7 @@ def _survey(job: _Job) -> list[tuple[bool, CubinIdentity | None]]:
     slices = job.batch.slices
     try:
         return [
-            (has_only_stubs(s, content), identify(s, content) if s in job.to_identify else None)
+            (has_only_stubs(s, content), identify(content) if s in job.to_identify else None)
             for s, content in zip(slices, job.batch.contents(slices), strict=True)
         ]
     except MalformedError:

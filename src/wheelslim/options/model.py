@@ -42,7 +42,6 @@ class LibraryOptions:
     require: tuple[ArchSpec, ...] = ()
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
-    keep_twins: bool = False
     min_driver: tuple[int, ...] = ()
     remove_signature: bool = False
     ignore_checksums: bool = False
@@ -79,6 +78,14 @@ class Slimming:
     def with_defaults(self, **values: Any) -> Slimming:
         """The same, with these values for the libraries that no override speaks for."""
         return replace(self, defaults=replace(self.defaults, **values))
+
+    def with_flag(self, key: str, value: Any) -> Slimming:
+        """Return these options as a flag would change them. A flag also wins over overrides."""
+        overrides = tuple(
+            Override(members, tuple(pair for pair in values if pair[0] != key))
+            for members, values in self.overrides
+        )
+        return replace(self, overrides=overrides).with_defaults(**{key: value})
 
     def with_native_gpus(self) -> Slimming:
         """The same, with this machine's GPUs wherever a list says `native`."""

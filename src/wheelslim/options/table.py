@@ -83,8 +83,6 @@ SECTIONS = (
                per_member=True),
         Option("allow_gpu_loss", SWITCH, "let --drop-arch stop GPUs from running"),
         Option("keep_unreachable", SWITCH, "keep slices that no GPU would load", per_member=True),
-        Option("keep_twins", SWITCH, "keep cubins that only repeat the code of an older target",
-               per_member=True),
         Option("strip", _choice(Strip), "debug: debug info (default); all: static symbols too",
                per_member=True),
         Option("exclude", _GLOBS, "leave these members alone; repeatable"),
@@ -98,8 +96,8 @@ SECTIONS = (
         Option("min_driver", Kind(values.driver, "VERSION"), "550 or more allows zstd everywhere"),
         Option("effort", _choice(Effort), "how hard to compress; max is slow"),
         Option("cache_dir", _FOLDER, "keep encoded slices for later runs"),
-        Option("max_size", _BYTES, f"meet this limit or fail: {_SIZE}"),
-        Option("require", _GPUS, "GPUs that keep their code; --max-size may give up the others"),
+        Option("max_size", _BYTES, f"meet this limit, dropping no GPU, or fail: {_SIZE}"),
+        Option("require", _GPUS, "fail unless these GPUs run the result"),
     )),
     Section("auditwheel", WRITERS, (
         Option("auditwheel", SWITCH, "run auditwheel repair first"),
@@ -133,6 +131,11 @@ SECTIONS = (
         Option("jobs", Kind(values.count, "N"), "workers (default: all cores)", ("-j", "--jobs")),
     )),
 )  # fmt: skip
+# Options of earlier releases, with what changed. A configuration file that has one still loads.
+RETIRED = {
+    "keep_twins": "Every GPU now keeps code of the same capability, so no option is needed.",
+    "cpu_extra": "It belonged to the naming extras, which is no longer written.",
+}
 _BY_KEY = {option.key: option for section in SECTIONS for option in section.options}
 OPTION_KEYS = (*_BY_KEY, "overrides")
 MEMBER_KEYS = tuple(key for key, option in _BY_KEY.items() if option.per_member)
@@ -191,4 +194,5 @@ def check_key(key: str, known: Collection[str], joiner: str = "-") -> None:
         spelt = [name.replace("_", joiner) for name in known]
         close = difflib.get_close_matches(key.replace("_", joiner), spelt, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(spelt)}."
-        raise InputError(f"unknown option {key.replace('_', joiner)!r}", hint=hint)
+        message = f"unknown option {key.replace('_', joiner)!r}"
+        raise InputError(message, hint=RETIRED.get(key, hint))

@@ -31,7 +31,7 @@ def make_output(order: Order, builder: Builder) -> Output:
         shrunk = {library.name for library, growth in _growth(light).items() if growth <= 0}
         lightly = {library.name for library in grown} & shrunk
         # An edit that drops GPUs stays, unless the whole package grows.
-        hopeless = [g for g in grown if g.name not in shrunk and not light.plan.narrows(g.options)]
+        hopeless = [g for g in grown if g.name not in shrunk and not g.options.narrows]
         output = attempt(_without_edits(light.plan, hopeless, _LIBRARY_GROWS), lightly)
     while output.package.size > output.source.size and (blamed := _to_blame(output)):
         output = attempt(_without_edits(output.plan, blamed, _PACKAGE_GROWS), lightly)

@@ -14,7 +14,7 @@ from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.host import Detach
 from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
-from wheelslim.gpus.targets import Gpu, Target
+from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
@@ -33,8 +33,8 @@ class Fate(Enum):
     KEPT = auto()
     DETACHED = auto()  # kept, in a device library
     UNREACHABLE = auto()  # dropped, since no GPU would load it
-    TWIN = auto()  # dropped, since its GPUs fall back to the same code
-    UNWANTED = auto()  # dropped for --arch, --drop-arch or a size limit
+    TWIN = auto()  # dropped, since a cubin of the same capability holds the same code
+    UNWANTED = auto()  # dropped for --arch or --drop-arch
 
 
 class SlicePlan(NamedTuple):
@@ -103,7 +103,6 @@ class Plan:
 
     inventory: Inventory
     slimming: Slimming
-    given_up: frozenset[Target]  # by the size search
     obstacles: Obstacles
     detachments: Detachments
     libraries: tuple[LibraryPlan, ...]
@@ -117,10 +116,6 @@ class Plan:
     def after(self) -> Coverage:
         """How the kept slices would, in the codecs that they came in."""
         return Coverage.of(self.inventory, (library.after for library in self.libraries))
-
-    def narrows(self, options: LibraryOptions) -> bool:
-        """Whether, with these options, slices that some GPU would load are to go."""
-        return options.narrows or bool(self.given_up)
 
     @cached_property
     def removals(self) -> Removals:

@@ -6,41 +6,39 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.formats.containers import Slice
 from wheelslim.formats.pe.library import Pe
-from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
 from wheelslim.plan.refusals import refuse_if_harmful
-from wheelslim.plan.selection import select, without_named, without_twins
+from wheelslim.plan.selection import select, spare_twins
 
 
 def plan_or_refuse(
     inventory: Inventory,
     slimming: Slimming,
-    given_up: frozenset[Target] = frozenset(),
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
     """A plan that gives what was asked. Raises an error that says why, if there is none."""
-    plan = make_plan(inventory, slimming, given_up, obstacles, detachments)
+    plan = make_plan(inventory, slimming, obstacles, detachments)
     refuse_if_harmful(plan)
     return plan
 
 
 def leaving_alone(plan: Plan, obstacles: Obstacles) -> Plan:
-    """The plan in which these members stay as they are. That can keep twins in the others."""
+    """The plan in which these members stay as they are."""
     if obstacles.keys() <= plan.obstacles.keys():
         return plan
     obstacles = {**obstacles, **plan.obstacles}
-    return plan_or_refuse(plan.inventory, plan.slimming, plan.given_up, obstacles, plan.detachments)
+    return plan_or_refuse(plan.inventory, plan.slimming, obstacles, plan.detachments)
 
 
 def make_plan(
     inventory: Inventory,
     slimming: Slimming,
-    given_up: frozenset[Target] = frozenset(),
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
@@ -53,11 +51,14 @@ def make_plan(
             reason = why_left_alone(inventory, library, name, slimming) or obstacles.get(name)
             groups[slimming.for_member(name), reason].append(name)
         for (options, reason), names in groups.items():
-            after = code if reason else select(code, options, gpus, given_up)
+            after = code if reason else select(code, options, gpus)
+            twins = frozenset[Slice]() if reason else spare_twins(after, options)
             detach = None if reason else detachments.get(names[0])
-            plans.append(LibraryPlan(tuple(names), options, gpus, code, after, reason, detach))
-    chosen = tuple(map(without_named, without_twins(inventory, plans)))
-    return Plan(inventory, slimming, given_up, obstacles, detachments, chosen)
+            after = after.without(twins)
+            plans.append(
+                LibraryPlan(tuple(names), options, gpus, code, after, reason, detach, twins)
+            )
+    return Plan(inventory, slimming, obstacles, detachments, tuple(plans))
 
 
 def why_left_alone(

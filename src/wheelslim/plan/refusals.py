@@ -40,7 +40,7 @@ def _refuse_malformed(plan: Plan) -> None:
     for library in plan.libraries:
         reason, options = library.left_alone, library.options
         is_malformed = reason and reason.cause is Cause.MALFORMED
-        if is_malformed and (plan.narrows(options) or options.require) and _may_hold_code(library):
+        if is_malformed and (options.narrows) and _may_hold_code(library):
             raise InputError(
                 f"its architectures cannot be chosen, because {reason}",
                 member=library.name,
@@ -78,11 +78,10 @@ def _refuse_unmet_require(plan: Plan) -> None:
     required = plan.slimming.defaults.require
     _require_served(plan, [replace(spec, real=True) for spec in required])
     for library in plan.libraries:
-        kept = {*library.after.slices(), *library.twins}
         for spec in required:
-            if not library.before.wanted_by([spec]) <= kept:
+            if reason := _why_lost(plan, library, spec.gpu):
                 raise RequirementError(
-                    f"{spec.gpu} is required, but --arch or --drop-arch removes its code",
+                    f"{spec.gpu} is required, but --arch or --drop-arch would stop it: {reason}",
                     member=library.name,
                 )
 
@@ -118,12 +117,13 @@ def _refuse_gpu_loss(plan: Plan) -> None:
 def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
     coverage = plan.after.only(library.after)
     for located, regression in library.after.regressions(gpu).items():
-        before, after = (code.services(gpu)[located] for code in (library.before, library.after))
-        loaded = sorted({s.target for s in before.slices if s.target})
-        # What the size search gave up, it reports itself.
-        is_dropped = any(spec.names(t) for spec in library.options.drop_arch for t in loaded)
-        if regression is not Regression.LOST or not is_dropped:
+        if regression is not Regression.LOST:
             continue
+        before = library.before.services(gpu)[located]
+        after = library.after.services(gpu).get(located)
+        loaded = sorted({s.target for s in before.slices if s.target})
+        if after is None or after.doubt:
+            return f"it loads {spell_targets(loaded)}, and what would remain is not understood"
         if after.lost_kernels:
             moved_to = spell_targets(sorted({s.target for s in after.slices if s.target}))
             kernels = spell_kernels(coverage.lost_kernels(gpu))

@@ -27,23 +27,23 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     yield from _about_require(plan)
     unmanaged = _not_chosen_among(whole)
     options = [plan.slimming.defaults, *(library.options for library in plan.libraries)]
-    if unmanaged and any(map(plan.narrows, options)):
+    if unmanaged and any(each.narrows for each in options):
         yield f"architectures are not chosen among {describe(unmanaged)}; they are kept"
     yield from _about_min_driver(plan)
-    if plan.given_up or any(library.options.drop_arch for library in plan.libraries):
+    if any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
-        yield from _about_shared_ptx_version(plan)
+    yield from _about_shared_ptx_version(plan)
     for name, obstacle in plan.obstacles.items():
         if obstacle.cause is Cause.IRREPLACEABLE:
             yield f"{name} was skipped: {obstacle}"
     for library in plan.libraries:
-        if _is_left_unexpectedly(plan, library):
+        if _is_left_unexpectedly(library):
             yield f"{library.name} was kept byte for byte: {library.left_alone}"
     yield from _about_raised_drivers(plan, result)
 
 
 def _not_chosen_among(plan: Plan) -> list[UnmanagedCode]:
-    decided = plan.removals.names.union(plan.inventory.code_files if not plan.given_up else ())
+    decided = plan.removals.names.union(plan.inventory.code_files)
     return [code for code in plan.inventory.unmanaged if code.member not in decided]
 
 
@@ -102,7 +102,7 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
 def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
     """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
     sharing = [p for p in plan.libraries if p.library.host and p.library.host.shares_ptx_version]
-    moved = {library: list(_moved_by_drop(plan, library)) for library in sharing}
+    moved = {library: list(_moved_gpus(plan, library)) for library in sharing}
     if gpus := sorted({gpu for found in moved.values() for gpu in found}):
         changed = listed([library.name for library in sharing if moved[library]])
         others = [library.name for library in sharing if not moved[library]]
@@ -113,13 +113,16 @@ def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
         )
 
 
-def _moved_by_drop(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
-    """The GPUs that now load another target. Even a twin gives another version."""
+def _moved_gpus(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
+    """Yield the GPUs that --arch or --drop-arch makes load code of another capability."""
+    if not library.options.narrows:
+        return
     for gpu in plan.before.listed_gpus():
-        before, after = (code.loaded_by([gpu]) for code in (library.before, library.after))
-        gone = {s.target for s in before - after if s.target}
-        is_named = any(spec.names(t) for spec in library.options.drop_arch for t in gone)
-        if after and intent_for(gpu, library.options.arch) and (is_named or gone & plan.given_up):
+        before, after = (
+            {slice_.target.number for slice_ in code.loaded_by([gpu]) if slice_.target}
+            for code in (library.before, library.after)
+        )
+        if after and before - after:
             yield gpu
 
 
@@ -154,15 +157,15 @@ def _about_globs(plan: Plan) -> Iterator[str]:
             yield f"{origin} {pattern} matches no member"
 
 
-def _is_left_unexpectedly(plan: Plan, library: LibraryPlan) -> bool:
+def _is_left_unexpectedly(library: LibraryPlan) -> bool:
     cause = library.left_alone.cause if library.left_alone else None
     if cause in (Cause.UNSUPPORTED, Cause.NO_GAIN):
-        return plan.narrows(library.options) and bool(library.library.containers)
+        return library.options.narrows and bool(library.library.containers)
     return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.CHECKSUMMED)
 
 
 def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
-    """Whether `gpu` loads other code than before. A move to a twin does not count."""
+    """Whether `gpu` loads other code than before."""
     before, after = (
         {(s.level, s.number) for s in side.services(gpu)} for side in (plan.before, plan.after)
     )

@@ -57,12 +57,12 @@ class RepairReport(Report):
     zstd_saving: int
     driver_before: int | None
     driver_after: int | None
-    given_up: tuple[str, ...]
     gpus: tuple[GpuChange, ...]
     libraries: tuple[LibraryReport, ...]
     left_alone: dict[str, str]
     verified: Verification
     warnings: tuple[str, ...]
+    given_up: tuple[str, ...] = ()  # always empty; schema_version 1 requires the field
     removed: tuple[str, ...] = ()  # members that were left out
     sha256: str | None = None  # of the output, if it is one file and was written
     packages_before: tuple[PackageVerdicts, ...] = ()

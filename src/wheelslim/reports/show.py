@@ -156,6 +156,7 @@ class Suggestion:
     size: int
     costs: tuple[str, ...]
     harm: Harm = "none"
+    identical_share: float = 0.0  # of the dropped code; its GPUs fall back to the same instructions
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Slice, working_memory
 from wheelslim.formats.cuda import recode
+from wheelslim.formats.cuda.twins import CubinIdentity, identify
 from wheelslim.formats.kernels import kernels_in
 from wheelslim.formats.zipped import (
     estimate_by_samples,
@@ -22,7 +23,7 @@ from wheelslim.formats.zipped import (
 )
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.kernel_index import CubinIdentity, KernelSet, identify, possible_twins
+from wheelslim.inventory.kernel_index import KernelSet, possible_twins
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.packing.encoder import encoding_for
@@ -119,7 +120,7 @@ def measure(
     batches, libraries = inventory.batches(), inventory.libraries
     source = inventory.source
     spared = predictors(inventory) if slimming else {}
-    twins = possible_twins(located.container for lib in libraries for located in lib.containers)
+    twins = possible_twins(at.container.slices for lib in libraries for at in lib.containers)
     jobs = [
         _Job(
             batch.located,
@@ -183,7 +184,7 @@ def _measure(
         for slice_, content in zip(job.slices, contents, strict=True):
             cost, found = measured[slice_].cost, kernels_in(slice_, content)
             cost.debug_share = recode.debug_share(slice_, content)
-            identity = identify(slice_, content) if slice_ in job.to_identify else None
+            identity = identify(content) if slice_ in job.to_identify else None
             measured[slice_] = _Measured(cost, KernelSet.of(found), identity)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations
 from typing import NamedTuple
 
 from wheelslim.coverage.device_code import Regression
 from wheelslim.formats.containers import Slice
+from wheelslim.gpus.archlist import ArchSpec, Intent
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
 from wheelslim.inventory.library import Cause, Library, LocatedContainer
+from wheelslim.options.model import Slimming
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import regressions
@@ -25,31 +27,72 @@ _FRONTIER_SIZE = 60
 
 
 class Candidate(NamedTuple):
-    """Targets to give up, with what that costs and leaves."""
+    """Targets to drop, with what that costs and leaves."""
 
-    cost: tuple[int, ...]  # GPUs that are lost, that move to JIT, that load older code
+    cost: tuple[int, ...]  # as `harm_of` gives it
     size: int  # predicted
     targets: frozenset[Target]
+
+
+def dropping(slimming: Slimming, targets: Collection[Target]) -> Slimming:
+    """Return the options with these targets added to --drop-arch."""
+    added = [
+        ArchSpec(
+            str(target),
+            Gpu(target.vendor, target.number, target.features),
+            real=not target.virtual,
+            virtual=target.virtual,
+            suffix=target.suffix,
+            exact=True,
+        )
+        for target in sorted(targets)
+    ]
+    return slimming.with_flag("drop_arch", (*slimming.defaults.drop_arch, *added))
+
+
+def drop_flags(plan: Plan) -> tuple[str, ...]:
+    """Return the flags that make `repair` drop what this plan drops."""
+    options = plan.slimming.defaults
+    flags = ("--drop-arch", ",".join(dict.fromkeys(spec.text for spec in options.drop_arch)))
+    if options.allow_gpu_loss or Regression.LOST in regressions(plan).values():
+        return (*flags, "--allow-gpu-loss")
+    return flags
+
+
+def harms_required(harmed: Collection[Gpu], required: Collection[Gpu]) -> bool:
+    """Whether a required GPU is among the harmed ones, in any of its modes."""
+    return any(one.includes(other) or other.includes(one) for one in required for other in harmed)
+
+
+def harm_of(worse: Mapping[Gpu, Regression], favoured: Collection[Gpu]) -> tuple[int, ...]:
+    """Count the GPUs that are lost, move to JIT and load older code, as a key to sort by.
+
+    Harm to a `favoured` GPU weighs more than the same harm to any number of others.
+    """
+    counts = Counter((harm, gpu in favoured) for gpu, harm in worse.items())
+    harms = (Regression.LOST, Regression.JIT, Regression.OLDER)
+    return tuple(counts[harm, is_favoured] for harm in harms for is_favoured in (True, False))
 
 
 def candidates(
     baseline: Plan, estimates: Estimates, favoured: Collection[Gpu] = ()
 ) -> list[Candidate]:
-    """What `baseline` could give up, from the least cost to the most. Each saves more.
+    """List what `baseline` could drop, from the least cost to the most. Each saves more.
 
-    Harm to a `favoured` GPU costs more than the same harm to any number of others.
+    No candidate serves a GPU of --require worse.
     """
     inventory, estimates = _condensed(baseline.inventory, estimates)
     malformed = {n: why for n, why in baseline.obstacles.items() if why.cause is Cause.MALFORMED}
+    required = [spec.gpu for spec in baseline.slimming.defaults.require]
+    already = regressions(baseline, Intent.GIVEN_UP)
 
     def judge(targets: frozenset[Target]) -> Candidate | None:
-        plan = make_plan(inventory, baseline.slimming, targets, malformed)
-        if not plan.after.targets():
+        plan = make_plan(inventory, dropping(baseline.slimming, targets), malformed)
+        worse = regressions(plan, Intent.GIVEN_UP)
+        worse = {gpu: harm for gpu, harm in worse.items() if harm != already.get(gpu)}
+        if not plan.after.targets() or harms_required(worse, required):
             return None
-        worse = Counter((harm, gpu in favoured) for gpu, harm in regressions(plan).items())
-        harms = (Regression.LOST, Regression.JIT, Regression.OLDER)
-        cost = tuple(worse[harm, is_favoured] for harm in harms for is_favoured in (True, False))
-        return Candidate(cost, estimates.predict(plan), targets)
+        return Candidate(harm_of(worse, favoured), estimates.predict(plan), targets)
 
     targets = sorted({s.target for _, _, s in inventory.slices() if s.target and not s.opaque})
     ptx = [target for target in targets if target.virtual]
@@ -127,9 +170,5 @@ def _kind_of(library: Library, located: LocatedContainer) -> object:
     kernels = [library.kernels[slice_] for slice_ in slices]
     losses = tuple(bool(old.lost_in(new)) for old, new in permutations(kernels, 2))
     shape = tuple((slice_.target, slice_.opaque) for slice_ in slices)
-    index = library.kernels.twins
-    twins = tuple(
-        (slices.index(gone), slices.index(instead), index.guides_cub(gone), gone.codec)
-        for gone, instead in index.pairs(located.container)
-    )
+    twins = tuple((slices.index(s), s.codec) for s in library.kernels.twins.spare(slices))
     return located.role, located.stray, located.container.inert, shape, losses, twins

@@ -29,7 +29,7 @@ from wheelslim.verify.read.library import Layout, Site, follow
 from wheelslim.verify.request import Architecture, LibraryRequest, architectures
 from wheelslim.verify.same.content import definitions
 from wheelslim.verify.same.naming import FileName
-from wheelslim.verify.same.service import Service
+from wheelslim.verify.same.service import Service, not_loaded
 
 Installed = Mapping[str, Span]
 
@@ -130,8 +130,12 @@ class AddonInstalls:
                 # An extra may be for a Jetson, which only the release's Arm wheel has to serve.
                 possible = (item for item in arch if layout.is_arm or not _is_jetson(item))
                 items = tuple(item._replace(real=True, ptx=False) for item in possible)
-                request = LibraryRequest(arch=items, keep_twins=True, is_subset=True)
-                Service(layout, kept, request, bool(layout.is_arm)).check()
+                request = LibraryRequest(arch=items, is_subset=True)
+                # With some add-ons, a GPU loads the very slice that it loads with all: no twin.
+                for fallback, gpu in (
+                    Service(layout, kept, request, bool(layout.is_arm)).check().items()
+                ):
+                    raise not_loaded(gpu, fallback.site, fallback.gone)
 
     def _check_every_gpu_has_an_extra(self, sites: Sequence[Site], is_arm: bool) -> None:
         containers = [site.container for site in sites if site.role != "object"]

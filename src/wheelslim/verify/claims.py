@@ -12,7 +12,7 @@ from wheelslim.options.model import Slimming
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu
 from wheelslim.verify.read.library import Layout
-from wheelslim.verify.request import Architecture, Claims, architectures
+from wheelslim.verify.request import Architecture, architectures
 from wheelslim.verify.same.content import definitions
 
 _DEFAULT_LABEL = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
@@ -24,12 +24,6 @@ def gpu_of_label(label: str) -> Architecture | None:
     if not (match := _DEFAULT_LABEL.fullmatch(label)):
         return None
     return Architecture(NVIDIA, int(match[1])) if match[1] else Architecture(AMD, int(match[2], 16))
-
-
-def check_given_up(claims: Claims, slimming: Slimming, may_search: bool) -> None:
-    """Only the search for a size gives targets up, and only when told which GPUs must stay."""
-    if claims.given_up and not (may_search and slimming.max_size and slimming.defaults.require):
-        raise VerificationError(f"nothing allows it to give up {min(claims.given_up)}")
 
 
 class Served:

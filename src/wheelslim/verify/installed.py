@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +13,8 @@ from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify.claims import check_given_up
 from wheelslim.verify.judges.checksums import Vouchers
-from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
+from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.request import (
     FileKind,
     Input,
@@ -37,14 +35,12 @@ class InstalledVerifier:
         self._is_dry_run = options.output.dry_run
         is_edited = options.output.in_place and not self._is_dry_run
         self._records = Records(source) if is_edited else None
-        self._rehearsed: set[str] = set()  # in a dry run, whose old files no longer count
         self._vouchers = Vouchers(self._sizes, lambda name: self._read(name).read())
 
     def verify(
         self, submission: Submission, workers: Workers
     ) -> tuple[Verification, list[Stripped]]:
         """Raise `VerificationError` unless each file is one that the options allow."""
-        check_given_up(submission.claims, self._slimming, may_search=False)
         if submission.claims.group is not None:
             raise VerificationError("only a split has groups")
         new = {
@@ -75,10 +71,8 @@ class InstalledVerifier:
                 _check_attributes(file.path, file, is_in_place=True)
         if self._records:
             self._records.check(submission.files, digests)
-        others = self._neighbours({*new, *submission.claims.examined})
         libraries = LibraryVerifier(workers)
-        proofs = libraries.verify(list(edits.values()), lambda: others)
-        self._rehearsed.update(new if self._is_dry_run else ())
+        proofs = libraries.verify(list(edits.values()))
         return Verification(0, edited, *LibraryProof.total(proofs)), [*libraries.stripped.values()]
 
     def _sizes(self) -> dict[str, int]:
@@ -104,20 +98,6 @@ class InstalledVerifier:
             with in_member(name):
                 request = library_request(self._slimming, submission.claims, name)
                 check_removal(self._read(name).read(), request)
-
-    def _neighbours(self, unit: set[str]) -> Iterator[Span]:
-        """The other files that may hold fatbins, as they are now."""
-        for name in self._source.members:
-            is_gone = self._slimming.removes(name) and not self._slimming.excludes(name)
-            if (
-                name in unit
-                or name in self._rehearsed
-                or is_gone
-                or (self._root / name).is_symlink()
-            ):
-                continue
-            if self._read(name).peek(0, 4).startswith(BINARY_STARTS):
-                yield self._read(name)
 
 
 def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:

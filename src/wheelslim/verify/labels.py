@@ -8,7 +8,7 @@ from packaging.metadata import parse_email
 
 from wheelslim.errors import VerificationError
 from wheelslim.options.model import Options
-from wheelslim.verify.claims import Group, Served, check_given_up, check_groups, listed_group
+from wheelslim.verify.claims import Group, Served, check_groups, listed_group
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import Claims
 from wheelslim.verify.same.naming import FileName, expected_naming, label_of
@@ -44,7 +44,6 @@ class Labels:
             if not group:
                 raise VerificationError(f"the group {label} is for no GPU")
             self._groups[label] = group
-        check_given_up(claims, self._slimming, may_search=has_limit and not self._is_release)
         if has_limit and size > (self._slimming.max_size or size):
             raise VerificationError("it is over the size limit")
         return claims._replace(group=group)

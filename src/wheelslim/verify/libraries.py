@@ -12,8 +12,8 @@ from wheelslim.errors import MalformedError, VerificationError, in_member
 from wheelslim.options.model import Strip
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify.gpus import Gpu, Target
-from wheelslim.verify.read.containers import Container, Slice, search_fatbins
+from wheelslim.verify.gpus import Gpu
+from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.image import Image
 from wheelslim.verify.read.library import (
     Layout,
@@ -25,7 +25,7 @@ from wheelslim.verify.read.library import (
 )
 from wheelslim.verify.read.objects import ARCHIVE_START
 from wheelslim.verify.request import LibraryEdit
-from wheelslim.verify.same.content import Definitions, Likeness, compare_cubins, definitions
+from wheelslim.verify.same.content import Definitions, are_twins, definitions
 from wheelslim.verify.same.host_code import DEBUG_PREFIXES, verify_host
 from wheelslim.verify.same.service import Fallback, Service, check_move, not_loaded
 from wheelslim.verify.same.slices import (
@@ -42,8 +42,7 @@ Result = TypeVar("Result")
 
 STAGE = "verify"
 # How libraries, programs and files of fatbins start.
-BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
-_CUB_WORDS = (b"11EmptyKernelI", b"PtxVersion", b"ptx_version", b"ptx_arch", b"ptx_compute_cap")
+_BINARY_STARTS = (b"\x7fELF", b"MZ", b"\x50\xed\x55\xba")
 
 
 class LibraryProof(NamedTuple):
@@ -81,15 +80,6 @@ class _Followed(NamedTuple):
     comparisons: list[Comparison]
 
 
-class _Judged(NamedTuple):
-    """A library that is proved, but for the rule that spans all of them."""
-
-    name: str
-    proof: LibraryProof
-    targets: set[Target | None]  # that stay
-    cub_twins: set[Target | None]  # whose twins went with CUB's empty kernel in them
-
-
 @contextmanager
 def _blaming(name: str) -> Iterator[None]:
     """What cannot be read back has failed verification, whichever reader says so."""
@@ -110,23 +100,13 @@ class LibraryVerifier:
         self.stripped: dict[Span, Stripped] = {}  # among the edits so far, by original
         self._answers: dict[Question, bool] = {}
         self._definitions: dict[Slice, Definitions] = {}
-        self._likenesses: dict[tuple[Slice, Slice], Likeness] = {}
-        self._targets: dict[Span, set[Target | None]] = {}
+        self._twins: dict[tuple[Slice, Slice], bool] = {}
 
-    def verify(
-        self, edits: Sequence[LibraryEdit], neighbours: Callable[[], Iterable[Span]] = tuple
-    ) -> list[LibraryProof]:
-        """Raise `VerificationError` unless each edit is one that its request allows.
-
-        The edits are of one package. `neighbours` gives its other files that may hold fatbins,
-        and is called only if a twin with CUB's empty kernel is gone.
-        """
+    def verify(self, edits: Sequence[LibraryEdit]) -> list[LibraryProof]:
+        """Raise `VerificationError` unless each edit is one that its request allows."""
         libraries = self._workers.map(STAGE, self._follow, edits, lambda edit: len(edit.old) // 64)
         equal = self._compare([library for library in libraries if library])
-        judged = [self._judge(library, equal) if library else None for library in libraries]
-        excluded = [edit.old for edit in edits if edit.request.excluded]
-        self._check_cub(list(filter(None, judged)), lambda: [*excluded, *neighbours()])
-        return [library.proof if library else LibraryProof() for library in judged]
+        return [self._judge(library, equal) if library else LibraryProof() for library in libraries]
 
     def original(self, old: Span) -> _Original:
         """What is known of an original."""
@@ -138,7 +118,7 @@ class LibraryVerifier:
     def _follow(self, edit: LibraryEdit) -> _Followed | None:
         with _blaming(edit.name):
             unchanged = not edit.elsewhere and (edit.old == edit.new or _are_equal(edit))
-            if not (unchanged or edit.old.peek(0, 8).startswith((*BINARY_STARTS, ARCHIVE_START))):
+            if not (unchanged or edit.old.peek(0, 8).startswith((*_BINARY_STARTS, ARCHIVE_START))):
                 raise VerificationError("its content changed")
             if edit.request.excluded:
                 if not unchanged:
@@ -190,7 +170,7 @@ class LibraryVerifier:
                 equal[job.new].add(job.old)
         return equal
 
-    def _judge(self, library: _Followed, equal: Mapping[Slice, set[Slice]]) -> _Judged:
+    def _judge(self, library: _Followed, equal: Mapping[Slice, set[Slice]]) -> LibraryProof:
         edit, (layout, drivers), containers, _ = library
         with _blaming(edit.name):
             kept = {site: pair_slices(site, new, equal) for site, new in containers.items()}
@@ -201,46 +181,25 @@ class LibraryVerifier:
             arm = _may_be_arm(edit.platform) if layout.is_arm is None else layout.is_arm
             service = Service(layout, kept, edit.request, arm)
             fallbacks = service.check()
-            cub_twins = self._prove_twins(fallbacks)
-            if cub_twins and _shares_cub(layout.image):
-                raise VerificationError(
-                    "a twin with CUB's empty kernel is gone, though other libraries can ask for it"
-                )
+            self._prove_twins(fallbacks)
             for site, gone, instead in fallbacks:
                 drivers.check(site, gone, kept[site][instead], edit.request.min_driver)
             moves = service.moves()
             self._read_definitions({s for move in moves for s in (*move.before, *move.after)})
             for move in moves:
                 check_move(move, self._definitions)
-        proof = LibraryProof(len(kept), len(pairs), sum(old.is_compressed for _, old, _ in pairs))
-        return _Judged(edit.name, proof, {old.target for _, old, _ in pairs}, cub_twins)
+        return LibraryProof(len(kept), len(pairs), sum(old.is_compressed for _, old, _ in pairs))
 
-    def _prove_twins(self, fallbacks: Mapping[Fallback, Gpu]) -> set[Target | None]:
-        """Returns the targets of the twins that held CUB's empty kernel."""
-        pairs = list({(gone, instead) for _, gone, instead in fallbacks} - self._likenesses.keys())
+    def _prove_twins(self, fallbacks: Mapping[Fallback, Gpu]) -> None:
+        """Raise unless each cubin that is gone was a twin of the one that its GPU now loads."""
+        pairs = list({(gone, instead) for _, gone, instead in fallbacks} - self._twins.keys())
         found = self._workers.map(
-            STAGE, _likeness, pairs, lambda pair: sum(s.memory for s in pair), plain=True
+            STAGE, _are_twins, pairs, lambda pair: sum(s.memory for s in pair), plain=True
         )
-        self._likenesses.update(zip(pairs, found, strict=True))
+        self._twins.update(zip(pairs, found, strict=True))
         for (site, gone, instead), gpu in fallbacks.items():
-            if not self._likenesses[gone, instead].is_twin:
+            if not self._twins[gone, instead]:
                 raise not_loaded(gpu, site, gone)
-        return {f.gone.target for f in fallbacks if self._likenesses[f.gone, f.instead].guides_cub}
-
-    def _check_cub(self, judged: Sequence[_Judged], others: Callable[[], Sequence[Span]]) -> None:
-        """CUB picks launch shapes by its empty kernel's target, for code in any other fatbin."""
-        if not any(library.cub_twins for library in judged):
-            return
-        staying = {target for library in judged for target in library.targets}
-        for data in others():
-            if data not in self._targets:
-                fatbins = search_fatbins(data)
-                self._targets[data] = {s.target for fatbin in fatbins for s in fatbin.slices}
-            staying |= self._targets[data]
-        for library in judged:
-            for target in sorted(map(str, library.cub_twins & staying)):
-                message = f"a twin with CUB's empty kernel is gone, while other {target} code stays"
-                raise VerificationError(message, member=library.name)
 
     def _read_definitions(self, slices: set[Slice]) -> None:
         unread = list(slices - self._definitions.keys())
@@ -273,18 +232,12 @@ def _blamed(task: Callable[[Comparison], Result], named: tuple[str, Comparison])
         return task(named[1])
 
 
-def _likeness(pair: tuple[Slice, Slice]) -> Likeness:
-    return compare_cubins(*pair)
+def _are_twins(pair: tuple[Slice, Slice]) -> bool:
+    return are_twins(*pair)
 
 
 def _unloaded(image: Image) -> set[str]:
     return {section.name for section in image.sections if not section.loaded}
-
-
-def _shares_cub(image: Image) -> bool:
-    """Whether a dynamic symbol leads to CUB's empty kernel, or to what was learnt from it."""
-    names = b"".join(s.data.read() for s in image.sections if s.name == ".dynstr")
-    return any(word in names for word in _CUB_WORDS)
 
 
 def _are_equal(edit: LibraryEdit) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from wheelslim.gpus.archlist import ArchSpec
-from wheelslim.gpus.targets import Target
 from wheelslim.options.model import Slimming
 from wheelslim.support.spans import Span
 
@@ -59,7 +58,6 @@ class Claims(NamedTuple):
     """
 
     group: tuple[ArchSpec, ...] | None = None  # the GPUs that this wheel of a split is for
-    given_up: frozenset[Target] = frozenset()  # to meet a size
     examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
 
 
@@ -93,12 +91,10 @@ class LibraryRequest:
 
     strip: Literal["none", "debug", "all"] = "debug"
     arch: tuple[Architecture, ...] = ()  # a vendor named here loses its other GPUs
-    require: tuple[Architecture, ...] = ()  # these keep their code, whatever else is said
+    require: tuple[Architecture, ...] = ()  # these have to keep running, whatever else is said
     drop_arch: tuple[Architecture, ...] = ()
-    given_up: tuple[Architecture, ...] = ()  # by the size search, which may lose GPUs
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
-    keep_twins: bool = False
     min_driver: tuple[int, ...] = ()
     is_subset: bool = False  # only the GPUs of `arch` count, whichever their vendor
     excluded: bool = False  # it must stay byte for byte
@@ -132,19 +128,13 @@ def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryR
         require = tuple(
             s for s in require if s.gpu in named or (group and s.gpu.vendor not in vendors)
         )
-    given_up = (
-        Architecture(t.vendor, t.number, t.features, not t.virtual, t.virtual, t.suffix, exact=True)
-        for t in sorted(claims.given_up)
-    )
     return LibraryRequest(
         strip=options.strip,
         arch=architectures(arch),
         require=architectures(require),
         drop_arch=architectures(options.drop_arch),
-        given_up=tuple(given_up),
         allow_gpu_loss=options.allow_gpu_loss,
         keep_unreachable=options.keep_unreachable,
-        keep_twins=options.keep_twins,
         min_driver=options.min_driver,
         excluded=slimming.excludes(member),
         remove_signature=options.remove_signature,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 
 from zlib_ng import zlib_ng
@@ -20,7 +20,7 @@ from wheelslim.verify.judges import loader
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.judges.metadata import check_metadata
 from wheelslim.verify.labels import Labels
-from wheelslim.verify.libraries import BINARY_STARTS, STAGE, LibraryProof, LibraryVerifier, Stripped
+from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.read.library import Layout
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import (
@@ -213,7 +213,7 @@ class WheelVerifier:
                 )
             elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(claims):
                 slimming, label = self._slimming, naming.file_name.label
-                may_lose = bool(claims.given_up or slimming.defaults.allow_gpu_loss)
+                may_lose = slimming.defaults.allow_gpu_loss
                 check_variant(wheel.read(path), label, claims.group or (), may_lose)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
@@ -244,10 +244,6 @@ class WheelVerifier:
             self._originals[name] = data
         return self._originals[name]
 
-    def _binaries(self, names: Iterable[str]) -> list[Span]:
-        """Those of these members of the input that are libraries or fatbins, unpacked."""
-        return [self._original(n) for n in names if self._input.head(n).startswith(BINARY_STARTS)]
-
     def _prove(self, libraries: list[Library], output: StagedWheel) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
         edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
@@ -257,10 +253,7 @@ class WheelVerifier:
                 after = old if new is None else new
                 edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname, folders)
                 edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
-        others = (self._input.members.keys() & output.names) - {lib.name for lib in libraries}
-        proofs = self._libraries.verify(
-            list(edits.values()), lambda: self._binaries(sorted(others))
-        )
+        proofs = self._libraries.verify(list(edits.values()))
         for (old, digest, request, _), proof in zip(edits, proofs, strict=True):
             if not proof.fatbins:
                 self._proved_hosts.add((old, digest, request.strip))

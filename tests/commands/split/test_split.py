@@ -227,17 +227,9 @@ def test_amd_wheels_split_by_any_naming_but_variant():
     assert b"--gfx942" in library and b"--gfx90a" not in library
 
 
-def test_a_gpu_that_the_limit_costs_is_left_out_and_not_claimed():
-    report = split(sample_wheel(), naming="variant", max_size=4000, require="A100 H100")
-    sm90 = report.variants[2]
-    assert (sm90.gpus, kept(sm90.report.output)) == (("9.0",), "sm_90")
-    assert {"10.0", "12.0", "future"} <= set(report.left_out)
-    assert not {"7.5", "8.0", "9.0"} & set(report.left_out)
-    own = json.loads(members(Path(sm90.report.output))["demo-1.0.dist-info/variant.json"])
-    assert own["variants"]["sm90"] == {"nvidia": {"sm_arch": ["90_real"]}}
-    assert json.loads(INDEX.read_text())["variants"]["sm90"] == own["variants"]["sm90"]
-    (warning,) = sm90.report.warnings
-    assert warning.startswith("stops running: B200")
+def test_a_limit_costs_no_gpu_of_a_variant():
+    with pytest.raises(wheelslim.SizeError, match="sm90"):
+        split(sample_wheel(), naming="variant", max_size=4000, require="A100 H100")
 
 
 def test_a_variant_over_the_limit_is_not_offered_a_drop_that_would_regroup():

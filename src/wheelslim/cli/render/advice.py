@@ -15,6 +15,7 @@ NEXT_STEPS = "What to do next, least harm first (estimates, which do not add up)
 NEXT_BUILD = "Or fix the build (estimates, which do not add up)"
 SPARE_MEMBERS = "Members that it may not need"
 _SUGGESTIONS, _ROWS = 4, 2
+_NOTABLE_SHARE = 0.25  # of a target's code that is identical to an older target's
 
 
 def command_of(suggestion: Suggestion, report: ShowReport) -> str:
@@ -85,13 +86,18 @@ def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
 
 
 def _next_steps(report: ShowReport) -> Sequence[Suggestion]:
-    """What loses nothing. Trade-offs come only if that leaves a wheel over its limit."""
+    """Choose the steps that lose little. Others come only if a wheel stays over its limit."""
     if report.on_disk:
         return [step for step in report.suggestions if step.harm in ("none", "gpu")]
     harmless = [step for step in report.suggestions if step.harm in ("none", "split")]
     smallest = min((step.size for step in harmless), default=report.size)
     is_stuck = report.wheel.endswith(".whl") and smallest > report.limit
-    return report.suggestions[:_SUGGESTIONS] if is_stuck else harmless
+    shown = report.suggestions[:_SUGGESTIONS] if is_stuck else harmless
+    return [
+        step
+        for step in report.suggestions
+        if step in shown or (step.harm == "speed" and step.identical_share >= _NOTABLE_SHARE)
+    ]
 
 
 def _member_lines(report: ShowReport, verbose: bool) -> Iterator[str]:

@@ -85,9 +85,6 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
         yield f"  removed    {files}{'' if verbose else ', which -v lists'}"
     if report.driver_before or report.driver_after:
         yield f"  driver     {_drivers(report)}"
-    if report.given_up:
-        given_up = f"dropped    {', '.join(report.given_up)}, to meet the limit"
-        yield from wrapped(given_up, hanging=" " * 11)
     if report.zstd_saving > max(MIB, report.size_after // 20):
         yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
     steps = [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
 from wheelslim.commands.check.comparison import disabled_kernels, revealed_drivers
 from wheelslim.coverage.coverage import Coverage
@@ -38,11 +37,11 @@ def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Find
     yield from disabled_kernels(before, after)
     by_name = {name: code for code in after.codes if code.kept for name in code.library.names}
     libraries = [
-        _Pair(name, before.of_library(code), after.of_library(by_name[name]), earlier)
+        _Pair(name, before.of_library(code), after.of_library(by_name[name]))
         for code in before.codes
         if (name := code.library.name) in by_name
     ]
-    whole = _Pair(None, before, after, earlier)
+    whole = _Pair(None, before, after)
     found: dict[Finding, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
         findings = list(filter(None, (library.compare(gpu) for library in libraries)))
@@ -56,23 +55,13 @@ def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Find
 class _Pair:
     """A library, or with no member the whole input, in both builds."""
 
-    def __init__(
-        self, member: str | None, before: Verdicts, after: Verdicts, earlier: Inventory
-    ) -> None:
-        self.member, self.before, self.after, self._earlier = member, before, after, earlier
+    def __init__(self, member: str | None, before: Verdicts, after: Verdicts) -> None:
+        self.member, self.before, self.after = member, before, after
         self.revealed = revealed_drivers(before.as_loaded, after.as_loaded)
-
-    @cached_property
-    def _before_without_twins(self) -> Verdicts:
-        return Verdicts(self._earlier, self.before.as_loaded.without_twins())
 
     def compare(self, gpu: Gpu) -> Finding | None:
         was, now = self.before.standing(gpu), self.after.standing(gpu)
-        is_older = (
-            was.verdict == now.verdict == "native"
-            and _newest(now) < _newest(was)
-            and _newest(now) < _newest(self._before_without_twins.standing(gpu))
-        )
+        is_older = was.verdict == now.verdict == "native" and _newest(now) < _newest(was)
         if is_older or _is_worse(was, now) or _has_slipped(was, now):
             message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
             return Finding("gpu", self.member, message)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
 from itertools import chain, repeat
 
 from wheelslim.commands.check.soundness import DecodedInput
@@ -28,10 +27,8 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
         if code.library.name in by_name
     ]
     raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
-    distinct = cache(lambda: before.without_twins(after.targets()))
     for gpu in before.listed_gpus():
-        # Finding twins decodes cubins, so only a GPU that seems to be worse off asks for them.
-        if _is_worse(before, after, gpu) and _is_worse(distinct(), after, gpu):
+        if _is_worse(before, after, gpu):
             was, now = _loads(before.standing(gpu)), _loads(after.standing(gpu))
             yield Finding(
                 "gpu", None, f"{gpu} is served worse: it loaded {was}, and now loads {now}"
@@ -65,7 +62,9 @@ def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
 def _ranked(coverage: Coverage, gpu: Gpu) -> list[Service]:
     """The fatbins of two wheels can't be paired by place, so they are paired by rank."""
     services = (service for service in coverage.services(gpu) if service.level)
-    return sorted(services, key=lambda s: (s.level, s.native_share, s.number), reverse=True)
+    return sorted(
+        services, key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True
+    )
 
 
 def _loads(standing: Standing) -> str:
@@ -99,7 +98,7 @@ def _toolkits(coverage: Coverage) -> set[int]:
 def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
     """Each slice that a GPU could load, or that is not understood, has to be somewhere still.
 
-    A cubin also survives in the twin that its GPU falls back to.
+    A cubin also survives in a twin of the same capability.
     """
     present = {(slice_.target, digest) for slice_, digest in after.fingerprints.items()}
     for code in before.coverage.codes:
@@ -111,7 +110,7 @@ def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
             if (slice_.target, before.fingerprints[slice_]) not in present
         }
         if gone:
-            (distinct,) = before.coverage.only(code).without_twins(after.coverage.targets()).codes
+            (distinct,) = before.coverage.only(code).without_twins().codes
             gone &= set(distinct.slices())
         lost = Counter(slice_.label for slice_ in code.slices() if slice_ in gone)
         for label, count in lost.items():

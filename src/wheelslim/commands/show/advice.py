@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import get_args
 
 from wheelslim.commands.show.build_flags import build_changes
+from wheelslim.commands.show.same_code import identical_shares
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import ArchSpec, parse_list
@@ -21,8 +22,9 @@ from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.reports.show import Harm, ShowReport, Suggestion
-from wheelslim.sizing.fit import TRADEOFFS, drop_flags
+from wheelslim.sizing.fit import TRADEOFFS
 from wheelslim.sizing.measure import Estimates
+from wheelslim.sizing.target_search import drop_flags, dropping, harms_required
 from wheelslim.support.sizes import PYPI_LIMIT, as_option
 
 WORTH_SUGGESTING = 0.01  # of the input's size
@@ -56,7 +58,7 @@ def with_advice(
     if size > limit and inventory.source.size_limit:
         found += _split(plain, estimates, limit)
     for tradeoff in TRADEOFFS:
-        plan = make_plan(inventory, tradeoff.apply(plain.slimming))
+        plan = make_plan(inventory, plain.slimming.with_flag(tradeoff.key, tradeoff.value))
         harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
         found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
     is_folder = inventory.source.is_folder
@@ -64,16 +66,19 @@ def with_advice(
         plan = make_plan(inventory, plain.slimming.with_defaults(arch=parse_list(gpus)))
         cost = "other GPUs stop running it; name those that you have"
         found.append(suggestion(["--arch", gpus], plan, [cost], "gpu"))
+    shares = {} if is_folder else identical_shares(plain.after.codes)
     for target in () if is_folder else plain.before.targets():
-        plan = make_plan(inventory, plain.slimming, given_up=frozenset({target}))
-        worse = regressions(plan)
+        plan = make_plan(inventory, dropping(plain.slimming, [target]))
+        worse, costs = regressions(plan), describe_regressions(plan)
         harm = _HARMS[max(worse.values(), default=Regression.NONE)]
-        drop = suggestion(drop_flags(plan), plan, describe_regressions(plan), harm)
+        older, share = shares.get(target, (None, 0.0))
+        if share:
+            costs.insert(0, f"{int(share * 100)}% of the {target} code is identical to {older}")
+        drop = replace(suggestion(drop_flags(plan), plan, costs, harm), identical_share=share)
         savings[str(target)] = drop.saving
-        harms_required = any(
-            gpu.includes(other) or other.includes(gpu) for gpu in required for other in worse
-        )
-        if not harms_required and any(map(plan.after.serves, plain.before.listed_gpus())):
+        if harms_required(worse, required) and (share < 1 or harm == "gpu"):
+            continue
+        if any(map(plan.after.serves, plain.before.listed_gpus())):
             found.append(drop)
     worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
     # The plain repair comes first whatever it saves, since the others are measured from it.

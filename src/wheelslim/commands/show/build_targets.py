@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from wheelslim.commands.show.same_code import repeated_cubins
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
@@ -28,9 +29,8 @@ class Built(NamedTuple):
     @classmethod
     def of(cls, code: DeviceCode, coverage: Coverage) -> Built:
         """Judge one of the libraries of `coverage`."""
-        (distinct,) = coverage.only(code).without_twins().codes
         unreachable = frozenset(code.unreachable(coverage.gpus))
-        return cls(code.library, unreachable, frozenset(code.slices()) - set(distinct.slices()))
+        return cls(code.library, unreachable, frozenset(repeated_cubins(code, unreachable)))
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -116,9 +116,7 @@ def build_host(
     destination = WheelDestination(source, path, plan.slimming, deflater, identity)
     order, limit = Order.for_whole(plan, destination), plan.slimming.max_size
     if not plan.detachments:
-        # With no GPU required, the search for a size gives none up.
-        plan = plan_or_refuse(plan.inventory, plan.slimming.with_defaults(require=()))
-        return fit(order._replace(plan=plan), builder, is_variant=True)
+        return fit(order, builder, is_variant=True)
     output = make_output(order, builder)
     if limit and output.package.size > limit:
         raise _too_large(output, order, builder, limit)

@@ -1,6 +1,5 @@
-"""Twins: cubins for two targets that hold the same instructions and data.
+"""Tell whether cubins for two targets hold the same instructions and data.
 
-A GPU whose cubin is a twin of the one that it would fall back to runs the same code without it.
 Everything counts as a difference, except what is known to name only the target or the tools.
 """
 
@@ -20,7 +19,6 @@ _KERNEL_ATTRIBUTES = b".nv.info."
 _ERRATUM_RECORD = b"\x01\x35\x00\x00"  # which sm_86 gives each kernel, and sm_89 does not
 _SUFFIX_RECORD = b"\x02\x09"  # in .nv.compat, where CUDA 13 says whether the target ends in `a`
 _SIZED_FORMAT = 4  # a record whose value is the length of a payload
-_EMPTY_KERNEL = b"11EmptyKernelI"  # as the template's name is mangled
 # CUB's cache of the loaded PTX version, the functions that ask for it, and the kernel that tells.
 _PTX_VERSION_SYMBOL = re.compile(rb"PtxVersion|ptx_(?:version|arch|compute_cap)|11EmptyKernelI")
 
@@ -29,11 +27,22 @@ class _FlagLayout(NamedTuple):
     """Where the ELF header's flags name the target."""
 
     architecture_shift: int
-    target_bits: int  # the real architecture, the virtual one, and the `a` suffix
+    capability_bits: int  # the real architecture and the virtual one
+    suffix_bit: int  # the `a` suffix
+
+
+class CubinIdentity(NamedTuple):
+    """What tells whether one cubin can replace another."""
+
+    code: bytes  # a digest of the instructions and data
+    capabilities: bytes  # what the driver reports as the cubin's binaryVersion and ptxVersion
 
 
 # By the OS ABI and its version, which are bytes 7 and 8 of the file.
-_FLAG_LAYOUTS = {b"\x33\x07": _FlagLayout(0, 0xFF08FF), b"\x41\x08": _FlagLayout(8, 0xFF08)}
+_FLAG_LAYOUTS = {
+    b"\x33\x07": _FlagLayout(0, 0xFF00FF, 0x800),
+    b"\x41\x08": _FlagLayout(8, 0xFF00, 0x8),
+}
 
 
 def may_be_twins(size: int, other_size: int) -> bool:
@@ -41,22 +50,13 @@ def may_be_twins(size: int, other_size: int) -> bool:
     return abs(size - other_size) <= 2048 + min(size, other_size) // 128
 
 
-def has_empty_kernel(content: bytes) -> bool:
-    """Whether a cubin may hold the kernel by whose architecture CUB picks its launch shapes.
-
-    The linker keeps one such kernel for all objects. So a twin that holds it may go only
-    if no cubin of its target stays in the wheel.
-    """
-    return _EMPTY_KERNEL in content
-
-
 def names_ptx_version(dynamic_names: bytes) -> bool:
     """Whether a library's dynamic symbols let another one see or supply CUB's PTX version."""
     return bool(_PTX_VERSION_SYMBOL.search(dynamic_names))
 
 
-def twin_digest(content: bytes) -> bytes | None:
-    """A digest that twins share, and that stripping does not change. None if not understood."""
+def identify(content: bytes) -> CubinIdentity | None:
+    """Return a cubin's identity, which stripping does not change. None if it is not understood."""
     tables = cubin.read_tables(content)
     if not tables or tables.header.machine != EM_CUDA:
         return None
@@ -64,10 +64,14 @@ def twin_digest(content: bytes) -> bytes | None:
     if not (layout := _FLAG_LAYOUTS.get(header.ident[7:9])):
         return None
     major = (header.flags >> layout.architecture_shift & 0xFF) // 10
-    header = header._replace(flags=header.flags & ~layout.target_bits, phoff=0, shoff=0)
+    capabilities = (header.flags & layout.capability_bits).to_bytes(4, "little")
+    other_flags = header.flags & ~(layout.capability_bits | layout.suffix_bit)
+    header = header._replace(flags=other_flags, phoff=0, shoff=0)
     digest, rows = hashlib.sha256(b"%d" % major + tables.header_row.pack(*header)), []
     for name, section in zip(tables.names, tables.sections, strict=True):
         size = section.size
+        if name in _TARGET_NOTES:
+            capabilities += view[section.offset : section.end][_TARGET_IN_NOTE]
         if name == _TOOL_NOTE or cubin.is_debug_section(name):
             size = 0
         elif section.type not in cubin.BYTELESS_TYPES:
@@ -78,7 +82,7 @@ def twin_digest(content: bytes) -> bytes | None:
             size = len(data)
         rows.append(section._replace(offset=0, size=size))
     digest.update(tables.pack_sections(rows) + _segments(tables, rows))
-    return digest.digest()
+    return CubinIdentity(digest.digest(), capabilities)
 
 
 def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:

@@ -18,7 +18,7 @@ from wheelslim.verify.same.content import Definitions
 
 
 class Move(NamedTuple):
-    """A GPU that --drop-arch moved from some slices to others, or to none."""
+    """A GPU that an option moved from some slices to others, or to none."""
 
     gpu: Gpu
     before: tuple[Slice, ...]
@@ -30,6 +30,8 @@ def check_move(move: Move, defined: Mapping[Slice, Definitions]) -> None:
     had = [defined[slice_] for slice_ in move.before]
     if not move.after and not all(definitions.is_empty for definitions in had):
         raise VerificationError(f"{move.gpu} would not load any code for a fatbin that served it")
+    if any(not slice_.understood and slice_ not in move.before for slice_ in move.after):
+        raise VerificationError(f"{move.gpu} would load a slice that is not understood")
     has = [defined[slice_].kernels for slice_ in move.after]
     if None in has:
         return
@@ -53,7 +55,6 @@ class _Fate(NamedTuple):
 
     target: Target | None
     understood: bool
-    holds_no_gpu_code: bool
     kept: bool
 
 
@@ -86,7 +87,7 @@ class Service:
         alike = defaultdict(list)
         for site, left in kept.items():
             slices = site.container.slices
-            fates = (_Fate(s.target, s.understood, s.holds_no_gpu_code, s in left) for s in slices)
+            fates = (_Fate(s.target, s.understood, s in left) for s in slices)
             alike[site.role, site.stray, tuple(fates)].append(site)
         self._groups = [_Group(*traits, sites) for traits, sites in alike.items()]
         self._links = [group for group in self._groups if group.role == "link"]
@@ -103,21 +104,19 @@ class Service:
     def check(self) -> dict[Fallback, Gpu]:
         """Raise unless only slices are gone that the user let go, or that no kept GPU loads.
 
-        A cubin may also be gone as a twin. Those are returned, to be proved by their contents.
+        A cubin may also be gone for a twin of the same capability. Those are returned, to be
+        proved by their contents.
         """
-        request, let_go = self._request, (*self._request.drop_arch, *self._request.given_up)
+        request = self._request
         # A slice that is not understood is never trusted to stand in for another.
-        original = self._offers(lambda fate: fate.understood)
-        allowed = self._offers(lambda fate: fate.understood and not _is_dropped(fate, let_go))
+        allowed = self._offers(lambda f: f.understood and not _is_dropped(f, request.drop_arch))
         fallbacks: dict[Fallback, Gpu] = {}
-        for promised, offers in ((_gpus_of(request.require), original), (self._promised, allowed)):
-            for gpu in promised:
-                for fallback in self._check_gpu(gpu, offers):
-                    fallbacks.setdefault(fallback, gpu)
-        for architectures, offers in ((request.require, original), (request.arch, allowed)):
-            for architecture in architectures:
-                if architecture.ptx:
-                    _check_ptx(architecture, offers)
+        for gpu in self._promised:
+            for fallback in self._check_gpu(gpu, allowed):
+                fallbacks.setdefault(fallback, gpu)
+        for architecture in request.arch:
+            if architecture.ptx:
+                _check_ptx(architecture, allowed)
         twins = {fallback.gone for fallback in fallbacks if not fallback.site.stray}
         for group in self._groups:
             slices = group.sites[0].container.slices
@@ -127,8 +126,11 @@ class Service:
                     raise VerificationError(f"a {target} slice is gone, though none was to go")
         return fallbacks
 
-    def _offers(self, counts: Callable[[_Fate], bool]) -> _Offers:
-        return {group: group.offer(counts) for group in self._groups}
+    def _offers(self, counts: Callable[[_Fate], bool], only_kept: bool = False) -> _Offers:
+        def is_offered(fate: _Fate) -> bool:
+            return counts(fate) and (fate.kept or not only_kept)
+
+        return {group: group.offer(is_offered) for group in self._groups}
 
     def _may_go_unloaded(self, group: _Group, target: Target) -> bool:
         """Generic AMD targets gain members, so no list of GPUs shows their code to be dead."""
@@ -147,7 +149,8 @@ class Service:
 
     def _fallbacks(self, gpu: Gpu, group: _Group, position: int) -> Iterator[Fallback]:
         instead = gpus.picks(group.offer(lambda fate: fate.kept), gpu)
-        if self._request.keep_twins or gpu.vendor != NVIDIA or not instead:
+        capabilities = {_capability(group.fates[each]) for each in (position, *instead)}
+        if gpu.vendor != NVIDIA or not instead or len(capabilities) > 1:
             site = group.sites[0]
             raise not_loaded(gpu, site, site.container.slices[position])
         for site in group.sites:
@@ -164,27 +167,33 @@ class Service:
         return self._is_linked_elsewhere or not all_linked
 
     def moves(self) -> list[Move]:
-        """Where --drop-arch took a GPU's code, so that `check_move` has to see what it lost."""
-        if not self._request.drop_arch or self._request.allow_gpu_loss:
-            return []
-        before, after = self._offers(lambda fate: True), self._offers(lambda fate: fate.kept)
+        """Return what changed for the GPUs that have to keep running, for `check_move`."""
+        request = self._request
+        must_run = [
+            gpu
+            for item in request.require
+            for gpu in gpus.variants_of(item.vendor, item.number, item.features)
+        ]
+        if request.drop_arch and not request.allow_gpu_loss:
+            must_run += [gpu for gpu in self._promised if not gpu.is_conjectured]
         found: dict[tuple[tuple[Slice, ...], ...], Move] = {}
-        for gpu in self._promised:
-            for group in self._groups:
-                if not gpu.is_conjectured and not (group.role == "object" and self._links):
-                    for move in self._moves_in(group, gpu, before, after):
-                        found.setdefault((move.before, move.after), move)
+        # A GPU must not come to depend on a slice that is not understood, nor come to prefer one.
+        for counts in (lambda fate: fate.understood, lambda fate: True):
+            before = self._offers(counts)
+            after = self._offers(counts, only_kept=True)
+            for gpu in must_run:
+                for move in self._moves_of(gpu, before, after):
+                    found.setdefault((move.before, move.after), move)
         return list(found.values())
 
-    def _moves_in(self, group: _Group, gpu: Gpu, before: _Offers, after: _Offers) -> Iterator[Move]:
-        old, new = (self._serving(group, gpu, offers) for offers in (before, after))
-        fates = (source.fates[position] for source, picked in old.items() for position in picked)
-        if not any(_is_dropped(fate, self._request.drop_arch) for fate in fates):
-            return
-        if not new and _might_serve([fate for fate in group.fates if fate.kept], gpu):
-            return
-        for site in group.sites:
-            yield Move(gpu, _slices(old, group, site), _slices(new, group, site))
+    def _moves_of(self, gpu: Gpu, before: _Offers, after: _Offers) -> Iterator[Move]:
+        for group in self._groups:
+            if group.role == "object" and self._links:
+                continue  # it counts as a part of its link
+            old, new = (self._serving(group, gpu, offers) for offers in (before, after))
+            if old and old != new:
+                for site in group.sites:
+                    yield Move(gpu, _slices(old, group, site), _slices(new, group, site))
 
     def _serving(self, group: _Group, gpu: Gpu, offers: _Offers) -> dict[_Group, frozenset[int]]:
         """What a GPU loads for a container. If a link has nothing, it is linked from objects."""
@@ -221,11 +230,9 @@ def _check_ptx(architecture: Architecture, offers: _Offers) -> None:
                     raise VerificationError(f"{gpu} would not load the PTX that was asked for")
 
 
-def _might_serve(left: Sequence[_Fate], gpu: Gpu) -> bool:
-    """Whether a container holds code for unknown GPUs, or only LTO-IR, which a program links."""
-    unknown = any(not fate.target and not fate.holds_no_gpu_code for fate in left)
-    only_lto = bool(left) and all(fate.holds_no_gpu_code for fate in left)
-    return unknown or (only_lto and gpu.vendor == NVIDIA)
+def _capability(fate: _Fate) -> tuple[int, bool] | None:
+    """Return what a program can learn of a loaded slice: its capability, and whether it is PTX."""
+    return (fate.target.number, fate.target.ptx) if fate.target else None
 
 
 def _slices(
