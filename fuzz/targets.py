@@ -19,9 +19,9 @@ from wheelslim.gpus.targets import Target
 from wheelslim.options.table import parse_options
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
+from wheelslim.support import pypi_zip
 from wheelslim.support.processes import CrashError, Processes
 from wheelslim.support.spans import OpenFile, Span, stream
-from wheelslim.verify.judges import pypi
 from wheelslim.verify.same.content import fingerprint
 
 ENCODING = Encoding("lz4", 3, 3, strip_debug=True, only_changed=True)
@@ -73,7 +73,7 @@ def host(data: bytes) -> None:
 
 def archive(data: bytes) -> None:
     """Zip records, PyPI's rules and RECORD."""
-    pypi.zip_violations(Span.of_bytes(data))
+    pypi_zip.zip_violations(Span.of_bytes(data))
     path = Path(_SCRATCH.name, "demo-1.0-py3-none-any.whl")
     path.write_bytes(data)
     with path.open("rb") as file:

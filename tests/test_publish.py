@@ -10,7 +10,7 @@ from support.wheels import make_wheel
 import wheelslim
 from wheelslim import publish
 from wheelslim.packages.wheel import destination
-from wheelslim.verify.request import FileKind
+from wheelslim.submission import FileKind
 
 FILES = {"demo/k.fatbin": fatbin_of("sm_80", "sm_90", size=20_000)}
 

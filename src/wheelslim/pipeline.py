@@ -15,7 +15,6 @@ from wheelslim.packing.model import Output
 from wheelslim.publish import staging
 from wheelslim.reports.repair import Verification
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import Submission
 from wheelslim.verify.verifier import Verifier
 
 Unit = TypeVar("Unit")
@@ -45,15 +44,15 @@ class Job(Protocol[Unit]):
 def run_pipeline(
     sources: Sequence[Source],
     job: Job[Unit],
+    verifier: Verifier,
     options: Options,
     workspace: Workspace,
-    is_split: bool = False,
 ) -> list[Published]:
-    """Take the sources through the five stages. With `is_split`, a split's rules apply."""
+    """Take the sources through the five stages."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
     for inventory in inventories:
         survey_slices(inventory, workspace.workers)
-    verifier, published = Verifier(options, is_split), list[Published]()
+    published: list[Published] = []
     for unit in job.plan(inventories):
         with (
             workspace.with_new_scratch() as space,
@@ -61,7 +60,7 @@ def run_pipeline(
         ):
             outputs = job.build(unit, Builder(space), published)
             submissions = [
-                Submission(output.input, output.claims, [*map(staged.write, output.package.files)])
+                output.submission([staged.write(file) for file in output.package.files])
                 for output in outputs
             ]
             verified = verifier.verify(submissions, space)

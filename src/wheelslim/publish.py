@@ -11,11 +11,10 @@ from pathlib import Path
 from wheelslim.errors import InputError, MachineError
 from wheelslim.packages.base import NewFile
 from wheelslim.packages.folder.replacing import copy_attributes, successor_name, temporary_name
+from wheelslim.submission import StagedFile, Verified
 from wheelslim.support.spans import Span, joined, write_file
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import StagedFile
-from wheelslim.verify.verifier import Verified
 
 
 class Staging:

@@ -1,77 +1,80 @@
-"""The system's linker as a judge: what it is handed, and what it catches by itself."""
+"""No code of an input runs, and reading a library finds what the system's linker would."""
 
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.detached import detach
+from support.hosts import host_of
+from support.images import needs_loader, read_elf
+from support.programs import run, tool
 from support.releases import release_wheel
-from support.synthetic import patched
+from support.synthetic import flipped
+from support.wheels import fixture
 
 import wheelslim
-from wheelslim import VerificationError
-from wheelslim.formats.elf.builder import LibraryBuilder
-from wheelslim.support.spans import Span, joined
-from wheelslim.support.workspace import Invocation, open_workspace
-from wheelslim.verify import addons
-from wheelslim.verify.judges import loader
-from wheelslim.verify.read import joiner
+from wheelslim import WheelslimError
 
-PLATFORM = "manylinux_2_17_x86_64"
-pytestmark = [
-    pytest.mark.usefixtures("shared_lief"),
-    pytest.mark.skipif(bool(loader.why_no_loader(PLATFORM)), reason="it needs glibc on x86-64"),
-]
+LINKER = Path("/lib64/ld-linux-x86-64.so.2")
+pytestmark = [pytest.mark.usefixtures("shared_lief"), needs_loader]
 
 
-@pytest.fixture
-def traced(monkeypatch):
-    paths, real = [], loader.trace
-    monkeypatch.setattr(loader, "trace", lambda *given: paths.append(given[2]) or real(*given))
-    return paths
+@pytest.mark.parametrize("naming", ["addons", "local"])
+def test_split_starts_no_program_but_python(naming, monkeypatch):
+    programs, real = set(), subprocess.Popen.__init__
 
+    def start(child, command, *given, **named):
+        programs.add(command[0])
+        real(child, command, *given, **named)
 
-def test_only_split_hands_it_anything(traced):
-    wheel = release_wheel()
-    output = wheelslim.repair(wheel, arch="8.0").output
-    wheelslim.show(wheel), wheelslim.check(wheel), wheelslim.diff(wheel, output)
-    assert not traced
-    for naming in ("local", "addons"):
-        report = wheelslim.split([wheel], naming=naming, dry_run=True)
-        assert len(traced) > 2 and not report.variants[0].report.verified.unjudged
-        traced.clear()
-
-
-def test_it_catches_what_the_verifiers_linker_misses(monkeypatch):
-    def finish(*given, real=LibraryBuilder.finish, **named):
-        return [patched(joined(real(*given, **named)).read(), 20, b"\0")]
-
-    monkeypatch.setattr(LibraryBuilder, "finish", finish)
-    monkeypatch.setattr(joiner, "check_form", lambda *_: None)
-    monkeypatch.setattr(addons, "_run", lambda *_, scratch: "")
-    with pytest.raises(VerificationError, match=r"system's linker refuses it: .*ELF file version"):
-        wheelslim.split([release_wheel()], dry_run=True)
-
-
-def test_a_linker_that_cannot_run_is_reported(monkeypatch):
-    stopped = loader.Trace(127, (), frozenset(["a.so: failed to map segment from shared object"]))
-    monkeypatch.setattr(loader, "trace", lambda *_: stopped)
-    report = wheelslim.split(release_wheel(), naming="local", dry_run=True)
-    assert "may not be run" in report.variants[0].report.verified.unjudged[0]
+    monkeypatch.setattr(subprocess.Popen, "__init__", start)
+    wheelslim.split([release_wheel()], naming=naming)
+    assert programs <= {sys.executable}
 
 
 @pytest.mark.tools
-@pytest.mark.parametrize(("cc", "tag"), [("gcc", PLATFORM), ("musl-gcc", "musllinux_1_2_x86_64")])
-def test_it_runs_no_constructor_and_reads_errors_from_the_text(cc, tag):
-    def build(name, more):
-        start = f'__attribute__((constructor)) void s(void) {{ creat("{Path.cwd()}/ran", 0600); }}'
-        source = f"int creat(); {start} int old(), new(); int f(void) {{ return old() {more}; }}"
-        command = [cc, "-shared", "-fPIC", "-xc", "-", "-o", name]
-        subprocess.run(command, input=source, text=True, check=True)
-        return {"platlib/a.so": Span.of_file(Path(name))}
-
-    with open_workspace(Invocation()) as workspace:
-        judge = loader.LoaderJudge(tag, build("a.so", ""), workspace)
-        assert not judge.check(build("b.so", "+ 1"), (), [{}], ())
-        with pytest.raises(VerificationError, match="new"):
-            judge.check(build("c.so", "+ new()"), (), [{}], ())
+@pytest.mark.parametrize("naming", ["addons", "local"])
+def test_an_audit_library_does_not_run(naming):
+    Path("audit.c").write_text(
+        "int creat(const char *, int); unsigned la_version(unsigned v) { return v; }"
+        f'__attribute__((constructor)) void start(void) {{ creat("{Path.cwd()}/ran", 0600); }}'
+    )
+    run(tool("gcc"), "-shared", "-fPIC", "audit.c", "-o", "libaudit.so")
+    Path("main.c").write_text("int answer(void) { return 42; }")
+    audited = "-Wl,--audit,libaudit.so,-rpath,$ORIGIN"
+    run(tool("gcc"), "-g", "-shared", "-fPIC", "main.c", audited, "-o", "main.so")
+    files = {f"demo/{name}": Path(name).read_bytes() for name in ("libaudit.so", "main.so")}
+    wheelslim.split([release_wheel({"demo/a.so": fixture("lz4.so"), **files})], naming=naming)
     assert not Path("ran").exists()
+    trace(Path("main.so").absolute())
+    assert Path("ran").exists()
+
+
+def trace(library):
+    """What the system's linker says when it links a library, without the addresses."""
+    tracing = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_WARN": "yes", "LD_BIND_NOW": "yes"}
+    done = subprocess.run([LINKER, library], env=tracing, capture_output=True, timeout=60)
+    return done.returncode, re.sub(rb"\(0x\w+\)", b"", done.stdout + done.stderr)
+
+
+@pytest.mark.skipif(not LINKER.exists(), reason="it needs glibc")
+def test_reading_finds_all_damage_that_the_systems_linker_notices(tmp_path):
+    result = detach(host_of(fixture("lld.so")), tmp_path / "out")
+    data, sound = result.path.read_bytes(), trace(result.path)
+    elf = read_elf(data)
+    dynamic = elf.get_section_by_name(".dynamic")
+    offsets = [
+        *range(4, 24),
+        *range(elf["e_phoff"], elf["e_phoff"] + 56 * elf["e_phnum"], 8),
+        *range(dynamic["sh_offset"], dynamic["sh_offset"] + dynamic["sh_size"], 8),
+    ]
+    noticed = 0
+    for offset in offsets:
+        result.path.write_bytes(flipped(data, offset))
+        if trace(result.path) != sound:
+            noticed += 1
+            with pytest.raises(WheelslimError):
+                result.verify()
+    assert noticed > 30

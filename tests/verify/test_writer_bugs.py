@@ -14,7 +14,7 @@ import pytest
 from packaging.version import Version
 from support.elf import AARCH64, make_library
 from support.fatbins import make_fatbin, make_slice
-from support.releases import ALL, release_wheel
+from support.releases import ALL, release_library, release_wheel
 from support.samples import sample_wheel, unpack
 from support.signatures import signed
 from support.synthetic import code, fatbin_of, make_cubin, patched
@@ -23,6 +23,7 @@ from support.wheels import fixture, make_wheel
 import wheelslim
 from wheelslim import VerificationError
 from wheelslim.formats.elf.tables import PF_R
+from wheelslim.options.table import parse_options
 from wheelslim.packing import encoder
 from wheelslim.support.spans import joined
 
@@ -63,6 +64,14 @@ def release(machine=None, **options):
         wheelslim.split([release_wheel(files, platform=platform)], **options)
 
     return run
+
+
+def release_with_abi3():
+    wheels = [
+        release_wheel({"demo/a.so": release_library(python)}, python)
+        for python in ("cp311-cp311", "cp39-abi3")
+    ]
+    wheelslim.split(wheels)
 
 
 def result(change):
@@ -189,10 +198,21 @@ BUGS = {
         lambda real: lambda key, value: key != "Classifier" and real(key, value),
         "not as private",
     ),
+    "a cp311 host is paired with abi3 add-ons": Bug(
+        release_with_abi3,
+        "commands.split.addons:device_tags",
+        result(
+            lambda tags: {
+                host: own._replace(python="py3", abi="none") if host.abi == "cp311" else own
+                for host, own in tags.items()
+            }
+        ),
+        "cp311.*would not load",
+    ),
     "a host loses a header": Bug(
         release(),
         "packages.wheel.release_metadata:with_headers",
-        result(lambda text: text.replace(b"Summary", b"Sum")),
+        result(lambda text: text.replace(b"Summary: Demo\n", b"")),
         "lost or changed",
     ),
     "an add-on does not require its other parts": Bug(
@@ -235,11 +255,11 @@ BUGS = {
         result(lambda lists: dict(zip(lists, reversed(lists.values()), strict=True))),
         "not in the group",
     ),
-    "a target is given up unasked": Bug(
+    "a target is dropped unasked": Bug(
         lambda: wheelslim.repair(sample_wheel()),
         "commands.repair:plan_or_refuse",
-        lambda real: lambda *given: real(*given, frozenset(real(*given).before.targets()[:1])),
-        "nothing allows it to give up",
+        lambda real: lambda found, _: real(found, parse_options({"arch": "H100"}).slimming),
+        "would not load",
     ),
     "the SBOM keeps the old name": Bug(
         lambda: wheelslim.split(

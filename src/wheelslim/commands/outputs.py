@@ -12,14 +12,14 @@ from wheelslim.options.model import Options
 from wheelslim.packages.base import NewFile
 from wheelslim.packing.model import Build, Output
 from wheelslim.sizing.savings import library_savings
+from wheelslim.submission import FileKind
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import Claims, FileKind
 
 
-def finish(output: Output, claims: Claims, options: Options, workspace: Workspace) -> Output:
-    """The output with its debug files, savings and digest, and all its claims."""
+def finish(output: Output, options: Options, workspace: Workspace) -> Output:
+    """The output with its debug files, savings and digest."""
     build, package = output.build, output.package
     if (folder := options.output.debug_dir) and not options.output.dry_run:
         for file, warning in _debug_files(build, folder, workspace.scratch):
@@ -27,11 +27,8 @@ def finish(output: Output, claims: Claims, options: Options, workspace: Workspac
                 files=(*package.files, *filter(None, [file])),
                 warnings=(*package.warnings, *filter(None, [warning])),
             )
-    plans = (built.plan for built in build.libraries)
-    examined = (name for p in plans if p.may_change and p.library.containers for name in p.names)
-    claims = claims._replace(examined=frozenset(examined))
     savings = library_savings(output, workspace.workers)
-    return replace(output, package=package, claims=claims, savings=savings, sha256=package.sha256())
+    return replace(output, package=package, savings=savings, sha256=package.sha256())
 
 
 def _debug_files(

@@ -27,7 +27,7 @@ from wheelslim.reports.repair import RepairReport
 from wheelslim.sizing.fit import fit
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Invocation, open_workspace
-from wheelslim.verify.request import Claims
+from wheelslim.verify.verifier import RepairVerifier
 
 
 def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
@@ -36,7 +36,9 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
         job = _Repair(destination, options, workspace.workers)
-        return repair_report(run_pipeline([destination.source], job, options, workspace), options)
+        verifier = RepairVerifier(options)
+        published = run_pipeline([destination.source], job, verifier, options, workspace)
+        return repair_report(published, options)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class _Repair:
         # The last unit's plan knows which libraries failed so far, and the report needs them all.
         output = fit(unit._replace(plan=earlier[-1].output.plan) if earlier else unit, builder)
         read_result_for_report(output)
-        return [finish(output, Claims(), self.options, builder.workspace)]
+        return [finish(output, self.options, builder.workspace)]
 
 
 def _changing_libraries(plan: Plan) -> list[frozenset[str]]:

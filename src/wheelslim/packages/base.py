@@ -17,9 +17,9 @@ from zlib_ng import zlib_ng
 
 from wheelslim.options.model import Effort
 from wheelslim.reports.check import Finding
+from wheelslim.submission import FileKind
 from wheelslim.support.spans import Piece, Reader, Span, joined, total_size
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import FileKind
 
 _LONGEST_CHAIN = 40  # of symbolic links, as in Linux
 

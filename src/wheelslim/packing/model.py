@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from wheelslim.formats.host import Outcome
 from wheelslim.packages.base import Content, Destination, Package, Source
 from wheelslim.plan.groups import Group
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.verify.request import Claims, Input
+from wheelslim.submission import Input, StagedFile, Submission
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,6 @@ class Output:
 
     build: Build
     package: Package
-    claims: Claims = field(default_factory=Claims)
     savings: Mapping[str, int] = field(default_factory=dict)  # bytes that each step saved
     sha256: str | None = None  # of its file
     group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
@@ -94,9 +93,15 @@ class Output:
         """What it was made from."""
         return self.plan.inventory.source
 
-    @property
-    def input(self) -> Input:
-        """Its source, as the verifier is told of it."""
+    def submission(self, files: Sequence[StagedFile]) -> Submission:
+        """All that the verifier is told of this output, whose files are staged as `files`."""
         source, libraries = self.source, self.plan.inventory.libraries
         unpacked = {name: library.data for library in libraries for name in library.names}
-        return Input(source.path, source.location, source.files.keys(), source.data, unpacked)
+        given = Input(source.path, source.location, source.files.keys(), source.data, unpacked)
+        plans = (built.plan for built in self.build.libraries)
+        examined = (
+            name for p in plans if p.may_change and p.library.containers for name in p.names
+        )
+        return Submission(
+            given, files, frozenset(examined), self.group.arch if self.group else None
+        )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError, in_member
@@ -18,8 +16,8 @@ from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify import gpus
-from wheelslim.verify.claims import gpu_of_label
-from wheelslim.verify.device_wheels import DeviceIndex
+from wheelslim.verify.device_wheels import AddonIndex
+from wheelslim.verify.groups import gpu_of_label
 from wheelslim.verify.host_wheels import Additions, Host
 from wheelslim.verify.judges.joiner import run_joiner
 from wheelslim.verify.libraries import STAGE
@@ -28,7 +26,6 @@ from wheelslim.verify.read.joiner import read_joiner
 from wheelslim.verify.read.library import Layout, Site, follow
 from wheelslim.verify.request import Architecture, LibraryRequest, architectures
 from wheelslim.verify.same.content import definitions
-from wheelslim.verify.same.naming import FileName
 from wheelslim.verify.same.service import Service, not_loaded
 
 Installed = Mapping[str, Span]
@@ -39,22 +36,18 @@ class AddonInstalls:
 
     def __init__(
         self,
-        wheel: FileName,
+        file_name: str,
         added: Additions,
         members: Installed,
-        index: DeviceIndex,
+        index: AddonIndex,
         split: SplitOptions,
     ) -> None:
         self._members, self._split, self._extras = members, split, added.extras
         self._prefix = f"{canonicalize_name(split.extra_prefix)}-" if split.extra_prefix else ""
         every = f"{self._prefix}all-gpus"
-        for wanted in map(Requirement, added.requirements):
-            marker = re.fullmatch(r'None|extra == "[\w-]+"', str(wanted.marker))
-            if not marker or [*wanted.specifier] != [f"=={wheel.version}"]:
-                raise VerificationError(f"{wanted} is no plain pin of its own version")
         if every not in added.extras:
             raise VerificationError(f"it lacks the extra {every}")
-        brought = {x: index.install(added.requirements, wheel, x) for x in (None, *added.extras)}
+        brought = index.installs(file_name, added, needs_code=bool(members))
         if members.keys() & brought[every].keys():
             raise VerificationError("a host and an add-on would install the same file")
         self._installs = {extra: {**members, **files} for extra, files in brought.items()}
@@ -66,12 +59,6 @@ class AddonInstalls:
             raise VerificationError("a plain install does not bring every add-on")
         if split.default_gpus == () and self._installs[None] != members:
             raise VerificationError("a plain install brings add-ons")
-
-    @property
-    def distinct(self) -> list[Installed]:
-        """Each set of device files that can be installed, the whole first."""
-        installs = (self.whole, self._members, *self._installs.values())
-        return list({frozenset(files): files for files in installs}.values())
 
     def check(self, hosts: Sequence[tuple[Host, Layout]], workspace: Workspace) -> set[str]:
         """Raise unless each install serves its GPUs as `whole` does.

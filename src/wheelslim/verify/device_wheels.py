@@ -1,27 +1,31 @@
-"""Prove device wheels, and choose among them as an installer would."""
+"""Prove the wheels of add-ons, and look up those that each host is installed with."""
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from email.parser import BytesHeaderParser
 from typing import NamedTuple
 
 from packaging.metadata import RawMetadata, parse_email
 from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
-from packaging.utils import canonicalize_name
+from packaging.utils import BuildTag, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
+from wheelslim.submission import FileKind, StagedFile, Submission
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
+from wheelslim.support.wheel_tags import Machine, best_wheel, machines_taking
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.host_wheels import device_folder
+from wheelslim.verify.host_wheels import Additions, device_folder
 from wheelslim.verify.judges.metadata import check_metadata, files_in
 from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import FileKind, StagedFile, Submission
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import FileName, expected_naming
 
@@ -33,7 +37,7 @@ _STATED_FIELDS |= {"description", "description_content_type", "classifiers"}
 
 
 class _Host(NamedTuple):
-    """The input whose code a device wheel holds."""
+    """The input whose code an add-on holds."""
 
     name: FileName
     wheel: Zip
@@ -45,11 +49,21 @@ class _Host(NamedTuple):
         return cls(FileName.parse(file_name), wheel, dist_info)
 
 
-class _Wheel(NamedTuple):
-    name: FileName
+@dataclass(frozen=True, eq=False)
+class _Wheel:
+    """A host or an add-on, as an installer sees it."""
+
+    name: str
+    project: str
+    build: BuildTag
     tags: frozenset[Tag]
-    requirements: tuple[str, ...]
-    files: Mapping[str, Span]  # unpacked, by where they are installed
+    requirements: Sequence[str] = ()
+    files: Mapping[str, Span] = field(default_factory=dict)  # unpacked, by where they are installed
+
+    @classmethod
+    def named(cls, file_name: str) -> _Wheel:
+        project, _, build, tags = parse_wheel_filename(file_name)
+        return cls(file_name, project, build, tags)
 
 
 def installed_path(member: str, wheel_file: bytes) -> str:
@@ -61,8 +75,8 @@ def installed_path(member: str, wheel_file: bytes) -> str:
     return f"{'purelib' if is_pure == 'true' else 'platlib'}/{member}"
 
 
-class DeviceIndex:
-    """The device wheels of a release, as if they were on a package index."""
+class AddonIndex:
+    """The wheels of a release, as if they were on a package index."""
 
     def __init__(
         self, submissions: Sequence[Submission], options: Options, workspace: Workspace
@@ -70,92 +84,82 @@ class DeviceIndex:
         files = {f: s.input for s in submissions for f in s.of_kind(FileKind.DEVICE_WHEEL)}
         inputs = {source.location: source.wheel for source in files.values()}
         hosts = {path: _Host.of(path.name, Zip(data)) for path, data in inputs.items() if data}
-        self._wheels = workspace.workers.map(
+        self._addons = workspace.workers.map(
             STAGE,
             lambda f: _read_wheel(f, hosts[files[f].location], options, workspace.scratch),
             list(files),
             lambda f: len(f.data) // 1024,
         )
-        seen: dict[tuple[str, str], tuple[str, ...]] = {}
-        for wheel in self._wheels:
-            if seen.setdefault(wheel.name.release, wheel.requirements) != wheel.requirements:
-                raise VerificationError(
-                    f"the wheels of {wheel.name.project} differ in what they require"
-                )
-        for wheel in self._wheels:
-            self.check_bounds(wheel.requirements)
+        names = (file.path.name for each in submissions for file in each.of_kind(FileKind.WHEEL))
+        self._hosts = {name: _Wheel.named(name) for name in names}
+        self._version = Version(FileName.parse(submissions[0].input.location.name).version)
+        self._added: Additions | None = None
+        self._installed: set[_Wheel] = set()
+        self._projects: dict[str, list[_Wheel]] = defaultdict(list)
+        for wheel in self._addons:
+            self._projects[wheel.project].append(wheel)
+            if wheel.requirements != self._projects[wheel.project][0].requirements:
+                raise VerificationError(f"the wheels of {wheel.project} require different parts")
 
-    def check_bounds(self, requirements: Iterable[str]) -> None:
-        """Raise if one of these could be met by a device wheel of another release."""
-        for wanted in map(Requirement, requirements):
-            project = canonicalize_name(wanted.name)
-            ours = {Version(w.name.version) for w in self._wheels if w.name.release[0] == project}
-            operators = sorted(bound.operator for bound in wanted.specifier)
-            bounds = {bound.version for bound in wanted.specifier}
-            if operators != ["=="] or not bounds <= set(map(str, ours)):
-                raise VerificationError(f"{wanted} is not bound to the wheels of this release")
+    def installs(
+        self, host: str, added: Additions, needs_code: bool
+    ) -> dict[str | None, dict[str, Span]]:
+        """Return the files that come with a host wheel, by extra. None is the plain install.
 
-    def install(
-        self, requirements: list[str], host: FileName, extra: str | None
-    ) -> dict[str, Span]:
-        """The files that come with a host wheel which has these requirements on device wheels."""
-        # A pure wheel is also installed on Linux, wherever no other wheel of the release fits.
-        linux = {
-            m["platform_machine"] for w in self._wheels for m in map(_platform_markers, w.tags)
-        }
-        anywhere = [{"sys_platform": "linux", "platform_machine": machine} for machine in linux]
-        results = [
-            self._install(requirements, tag, {**markers, "extra": extra or ""})
-            for tag in _tags(host)
-            for markers in (_platform_markers(tag), *(anywhere if tag.platform == "any" else ()))
-        ]
-        if any(files != results[0] for files in results):
-            raise VerificationError("which device wheel it gets depends on the user's machine")
-        return results[0]
+        A host that needs no code only has to be installable. It gets no files here, since it
+        loads none of those that a machine may pick for it.
+        """
+        self._added = self._added or added
+        if added != self._added:
+            # Lock files apply the requirements of any one wheel to the whole release.
+            raise VerificationError("the host wheels do not all gain the same requirements")
+        machines = machines_taking(self._hosts[host], self._hosts.values(), self._addons)
+        pins = [self._read_pin(line) for line in added.requirements]
+        found = {}
+        for extra in (None, *added.extras):
+            projects = [project for project, only_with in pins if only_with in (None, extra)]
+            picks = {
+                frozenset(wheel for wheel in self._look_up(projects, machine) if wheel.files)
+                for machine in machines
+            }
+            if needs_code and len(picks) > 1:
+                raise VerificationError("which add-ons it gets depends on the user's machine")
+            wheels = picks.pop() if needs_code else frozenset()
+            self._installed |= wheels
+            found[extra] = _files_of(wheels)
+        return found
 
-    def _install(
-        self, requirements: list[str], tag: Tag, environment: dict[str, str]
-    ) -> dict[str, Span]:
-        wanted = list(map(Requirement, requirements))
-        wanted = [r for r in wanted if not r.marker or r.marker.evaluate(environment)]
-        files: dict[str, Span] = {}
-        for wheel in self._resolve(wanted, tag):
-            if clash := files.keys() & wheel.files.keys():
-                raise VerificationError("two device wheels would install it", member=min(clash))
-            files |= wheel.files
-        return files
+    def check_all_code_is_installed(self) -> None:
+        """Raise if an add-on holds files that were not proved with any host."""
+        for wheel in self._addons:
+            if wheel.files and wheel not in self._installed:
+                raise VerificationError(f"no host wheel would be installed with {wheel.name}")
 
-    def _resolve(self, wanted: list[Requirement], tag: Tag) -> Iterator[_Wheel]:
-        generic = Tag("py3", "none", tag.platform)
-        for project in dict.fromkeys(canonicalize_name(r.name) for r in wanted):
-            ranges = [r.specifier for r in wanted if canonicalize_name(r.name) == project]
-            fitting = [
-                wheel
-                for wheel in self._wheels
-                if canonicalize_name(wheel.name.project) == project
-                and wheel.tags & {tag, generic}
-                and all(
-                    allowed.contains(wheel.name.version, prereleases=True) for allowed in ranges
-                )
-            ]
-            if not fitting:
-                raise VerificationError(f"no wheel of {project} meets its requirements on {tag}")
-            best = max(fitting, key=lambda wheel: (Version(wheel.name.version), tag in wheel.tags))
-            yield best
-            yield from self._resolve(list(map(Requirement, best.requirements)), tag)
+    def _read_pin(self, line: str) -> tuple[str, str | None]:
+        """Return the project that a requirement pins, and the extra that it belongs to, if any."""
+        wanted = Requirement(line)
+        extra = re.fullmatch(r'extra == "([\w-]+)"', str(wanted.marker))
+        is_plain = not (wanted.url or wanted.extras) and (extra or not wanted.marker)
+        if not is_plain or [*wanted.specifier] != [f"=={self._version}"]:
+            raise VerificationError(f"{wanted} is no plain pin of this release")
+        return canonicalize_name(wanted.name), extra[1] if extra else None
+
+    def _look_up(self, projects: Iterable[str], machine: Machine) -> Iterator[_Wheel]:
+        """Yield the wheel that the machine takes of each project, and of the parts it requires."""
+        for project in projects:
+            if not (wheel := best_wheel(machine, self._projects[project])):
+                raise VerificationError(f"some machine that takes it has no wheel of {project}")
+            yield wheel
+            yield from self._look_up((self._read_pin(r)[0] for r in wheel.requirements), machine)
 
 
-def _tags(name: FileName) -> frozenset[Tag]:
-    return parse_tag("-".join(name.tags[-3:]))
-
-
-def _platform_markers(tag: Tag) -> dict[str, str]:
-    system, *rest = tag.platform.split("_")
-    if "linux" not in system:
-        return {"sys_platform": system, "platform_machine": ""}
-    while rest and rest[0].isdigit():  # the version of the C library
-        del rest[0]
-    return {"sys_platform": "linux", "platform_machine": "_".join(rest)}
+def _files_of(wheels: Iterable[_Wheel]) -> dict[str, Span]:
+    files: dict[str, Span] = {}
+    for wheel in sorted(wheels, key=lambda wheel: wheel.name):
+        if clash := files.keys() & wheel.files.keys():
+            raise VerificationError("two add-ons would install it", member=min(clash))
+        files |= wheel.files
+    return files
 
 
 def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratch) -> _Wheel:
@@ -188,7 +192,8 @@ def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratc
                     raise VerificationError(f"{member} would be installed outside {folder}")
                 files[path] = Span.of_file(copy)
         members.check_streams(wheel)
-    return _Wheel(name, _tags(name), tuple(metadata.get("requires_dist", ())), files)
+    requirements = metadata.get("requires_dist", [])
+    return replace(_Wheel.named(file.path.name), requirements=requirements, files=files)
 
 
 def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> None:
@@ -197,7 +202,7 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> Non
     if (
         stated.release != name.release
         or name.project != name.release[0].replace("-", "_")
-        or set(fields.get_all("Tag", ())) != set(map(str, _tags(name)))
+        or set(fields.get_all("Tag", ())) != set(map(str, parse_tag("-".join(name.tags[-3:]))))
         or fields.get_all("Build", []) != list(name.tags[:-3])
     ):
         raise VerificationError("its metadata does not agree with its file name")
@@ -208,9 +213,9 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> Non
 def _check_inheritance(wheel: Zip, dist_info: str, metadata: RawMetadata, host: _Host) -> None:
     """It holds its host's code under its host's licence, and demands nothing of its own."""
     inherited = parse_email(host.wheel.read(f"{host.dist_info}/METADATA"))[0]
-    for field in sorted({*metadata, *_LICENCE_FIELDS} - _STATED_FIELDS):
-        if metadata.get(field) != inherited.get(field):
-            raise VerificationError(f"its field {field} is not its host's")
+    for key in sorted({*metadata, *_LICENCE_FIELDS} - _STATED_FIELDS):
+        if metadata.get(key) != inherited.get(key):
+            raise VerificationError(f"its field {key} is not its host's")
     if _private_classifiers(metadata) != _private_classifiers(inherited):
         raise VerificationError("it is not as private as its host")
     if any(r.marker or r.url for r in map(Requirement, metadata.get("requires_dist", ()))):

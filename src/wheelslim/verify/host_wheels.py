@@ -58,8 +58,6 @@ def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOpti
         wanted = list(map(Requirement, found.requirements))
     except InvalidRequirement as error:
         raise VerificationError(f"a requirement cannot be read: {error}") from error
-    if any(r.url or r.extras for r in wanted):
-        raise VerificationError("a new requirement has a URL or extras")
     if not wanted or not all(
         f"{canonicalize_name(r.name)}-".startswith(f"{stem}-") for r in wanted
     ):

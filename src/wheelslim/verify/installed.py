@@ -11,18 +11,12 @@ from pathlib import Path
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
+from wheelslim.submission import FileKind, Input, StagedFile, Submission
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
-from wheelslim.verify.request import (
-    FileKind,
-    Input,
-    LibraryEdit,
-    StagedFile,
-    Submission,
-    library_request,
-)
+from wheelslim.verify.request import LibraryEdit, library_request
 from wheelslim.verify.same.records import Records
 from wheelslim.verify.same.removals import check_removal
 
@@ -41,29 +35,27 @@ class InstalledVerifier:
         self, submission: Submission, workers: Workers
     ) -> tuple[Verification, list[Stripped]]:
         """Raise `VerificationError` unless each file is one that the options allow."""
-        if submission.claims.group is not None:
-            raise VerificationError("only a split has groups")
         new = {
             name: file
             for file in submission.of_kind(FileKind.LIBRARY)
             for name in self._names(file)
         }
-        olds = {name: self._read(name) for name in sorted({*new, *submission.claims.examined})}
+        olds = {name: self._read(name) for name in sorted({*new, *submission.examined})}
         files = list({*olds.values(), *(file.data for file in new.values())})
         found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024, plain=True)
         digests, edits, bound, edited = dict(zip(files, found, strict=True)), {}, {}, 0
         for name, old in olds.items():
-            request = library_request(self._slimming, submission.claims, name)
+            request = library_request(self._slimming, name)
             after = new[name].data if name in new else old
             is_edited = digests[after] != digests[old]
             if is_edited and not self._slimming.for_member(name).ignore_checksums:
                 bound[name] = old
-            if is_edited or name in submission.claims.examined:
+            if is_edited or name in submission.examined:
                 key = digests[old], digests[after], request
                 edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
         self._vouchers.check(bound, workers)
         for file in submission.of_kind(FileKind.REMOVAL):
-            self._check_removal(file.path.relative_to(self._root).as_posix(), submission)
+            self._check_removal(file.path.relative_to(self._root).as_posix())
         if not self._is_dry_run:
             for name, file in new.items():
                 _check_attributes(self._root / name, file, is_in_place=bool(self._records))
@@ -93,10 +85,10 @@ class InstalledVerifier:
     def _read(self, name: str) -> Span:
         return Span.of_file(self._root / name)
 
-    def _check_removal(self, name: str, submission: Submission) -> None:
+    def _check_removal(self, name: str) -> None:
         if self._slimming.excludes(name) or not self._slimming.removes(name):
             with in_member(name):
-                request = library_request(self._slimming, submission.claims, name)
+                request = library_request(self._slimming, name)
                 check_removal(self._read(name).read(), request)
 
 

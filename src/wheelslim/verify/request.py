@@ -1,76 +1,15 @@
-"""All that the verifier is told: the options, the inputs, the files, and the writer's claims."""
+"""What the user's options allow to happen to one library, in the verifier's terms."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.options.model import Slimming
+from wheelslim.submission import Group
 from wheelslim.support.spans import Span
-
-
-class FileKind(Enum):
-    """What a file that is to be published is. Each kind has its own proof."""
-
-    WHEEL = auto()
-    DEVICE_WHEEL = auto()
-    VARIANT_INDEX = auto()
-    LIBRARY = auto()
-    RECORD = auto()  # of installed files: RECORD, or conda's list
-    DEBUG_FILE = auto()
-    REMOVAL = auto()
-
-
-class StagedFile(NamedTuple):
-    """A file as it would be published."""
-
-    path: Path
-    kind: FileKind
-    temporary: Path | None  # where it lies now; None if the file at `path` is to be removed
-    links: tuple[Path, ...] = ()  # further names that it is to get
-
-    @property
-    def data(self) -> Span:
-        """Its content."""
-        assert self.temporary
-        return Span.of_file(self.temporary)
-
-
-class Input(NamedTuple):
-    """What an output was made from."""
-
-    path: Path  # as the user named it
-    location: Path  # the wheel, or the folder that the members' names start from
-    members: Collection[str]
-    wheel: Span | None  # held open, since another run may replace it
-    # Libraries that lie unpacked already. Each is held against the zip's CRC before it is used.
-    unpacked: Mapping[str, Span]
-
-
-class Claims(NamedTuple):
-    """What the writer had to choose for one output, since the options leave it open.
-
-    `verify.claims` holds them against the options and the input.
-    """
-
-    group: tuple[ArchSpec, ...] | None = None  # the GPUs that this wheel of a split is for
-    examined: frozenset[str] = frozenset()  # libraries to prove and count even if unchanged
-
-
-class Submission(NamedTuple):
-    """The files of one output, handed in for verification."""
-
-    input: Input
-    claims: Claims
-    files: Sequence[StagedFile]
-
-    def of_kind(self, kind: FileKind) -> list[StagedFile]:
-        """Its files of one kind."""
-        return [file for file in self.files if file.kind is kind]
 
 
 class Architecture(NamedTuple):
@@ -117,11 +56,11 @@ class LibraryEdit:
     device_folders: tuple[str, ...] = ()  # where it may look for that, from its own folder
 
 
-def library_request(slimming: Slimming, claims: Claims, member: str) -> LibraryRequest:
+def library_request(slimming: Slimming, member: str, group: Group | None = None) -> LibraryRequest:
     """What the options say about one member. In a split, its group replaces --arch."""
     options = slimming.for_member(member)
     arch, require = options.arch, options.require
-    if (group := claims.group) is not None:
+    if group is not None:
         vendors = {spec.gpu.vendor for spec in group}
         arch = (*group, *(s for s in slimming.defaults.arch if s.gpu.vendor not in vendors))
         named = {gpu for spec in group for gpu in (spec.gpu, *spec.gpus)}

@@ -6,16 +6,12 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from wheelslim.submission import Group
 from wheelslim.support.spans import Span
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import (
-    Claims,
-    LibraryRequest,
-)
+from wheelslim.verify.request import LibraryRequest
 from wheelslim.verify.same import members
-from wheelslim.verify.same.naming import (
-    Naming,
-)
+from wheelslim.verify.same.naming import Naming
 
 
 class Library(NamedTuple):
@@ -32,10 +28,14 @@ class Library(NamedTuple):
 
 
 class StagedWheel(NamedTuple):
+    """An output wheel whose listing has been checked."""
+
     file_name: str
     wheel: Zip
-    claims: Claims
     naming: Naming
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, members.Listed]
+    examined: Collection[str]  # as in `Submission`
+    group: Group | None
+    is_host: bool
     device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains

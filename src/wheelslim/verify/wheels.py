@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cached_property, partial
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
+from packaging.metadata import parse_email
 from zlib_ng import zlib_ng
 
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
+from wheelslim.submission import Group, Input
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.claims import Served
-from wheelslim.verify.device_wheels import DeviceIndex, installed_path
+from wheelslim.verify.device_wheels import AddonIndex
+from wheelslim.verify.groups import Served
 from wheelslim.verify.host_wheels import device_folder
-from wheelslim.verify.installs import Installs, LibraryProofs, prove_host
-from wheelslim.verify.judges import loader
+from wheelslim.verify.installs import HostWheel
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.judges.metadata import check_metadata
-from wheelslim.verify.labels import Labels
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.read.library import Layout
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import (
-    Claims,
-    Input,
-    LibraryEdit,
-    LibraryRequest,
-    library_request,
-)
+from wheelslim.verify.request import LibraryEdit, LibraryRequest, library_request
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import (
+    FileName,
     Naming,
     check_renamed_metadata,
     expected_naming,
@@ -45,12 +40,10 @@ from wheelslim.verify.staged_wheel import Library, StagedWheel
 class WheelVerifier:
     """Verifies the wheels made from one input. What it learns of the input serves them all."""
 
-    def __init__(
-        self, source: Input, data: Span, options: Options, is_split: bool, workspace: Workspace
-    ) -> None:
-        self._source, self._input, self._options = source, Zip(data), options
+    def __init__(self, source: Input, options: Options, workspace: Workspace) -> None:
+        assert source.wheel
+        self._source, self._input, self._options = source, Zip(source.wheel), options
         self._slimming, self._split, self._workspace = options.slimming, options.split, workspace
-        self._is_split, self._is_release = is_split, is_split and options.split.takes_a_release
         self._workers, self._scratch = workspace.workers, workspace.scratch
         self._libraries = LibraryVerifier(workspace.workers)
         sizes = {name: row.file_size for name, row in self._input.members.items()}
@@ -58,67 +51,76 @@ class WheelVerifier:
         self._originals: dict[str, Span] = {}
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, bytes, str]] = set()
-        self._labels = Labels(source.location.name, self._input, options, is_split)
         self._examined: set[str] = set()
-        self._loader: loader.LoaderJudge | None = None
 
     @property
     def stripped(self) -> list[Stripped]:
         """The libraries that any of the wheels holds stripped."""
         return list(self._libraries.stripped.values())
 
-    def verify(self, name: str, data: Span, claims: Claims, index: DeviceIndex) -> Verification:
-        """Raise `VerificationError` unless the options allow this wheel, under this file name.
+    @cached_property
+    def project(self) -> str:
+        """The name in the input's METADATA. A new name mends a file name that disagrees."""
+        name = self._source.location.name
+        dist_info = expected_naming(self._input, name, name).dist_info
+        fields = parse_email(self._input.read(f"{dist_info}/METADATA"))[0]
+        return fields.get("name", FileName.parse(name).project).strip()
 
-        A host wheel is joined with what it would get from `index`, with each extra and with none.
-        """
-        members.check_zip(wheel := Zip(data), self._input)
+    def verify(
+        self, name: str, data: Span, examined: Collection[str], group: Group | None = None
+    ) -> Verification:
+        """Raise `VerificationError` unless the options allow this wheel, under this file name."""
+        output = self._read_listing(name, Zip(data), examined, group, is_host=False)
+        libraries = self._prove_members(output)
+        return _counted(output, libraries, self._prove(libraries, output))
+
+    def verify_host(
+        self, name: str, data: Span, examined: Collection[str], index: AddonIndex
+    ) -> Verification:
+        """Verify a host wheel, joined with what it gets from `index` with each extra and none."""
+        output = self._read_listing(name, Zip(data), examined, None, is_host=True)
+        libraries = self._prove_members(output)
+        host = HostWheel(self._input, output, index, self._split, self._workspace)
+        proofs = self._prove(host.linked(libraries, self._layout), output)
+        notes = [f"the joiners were read but not run: {why}" for why in host.check_installs()]
+        return _counted(output, libraries, proofs, notes)
+
+    def _read_listing(
+        self, name: str, wheel: Zip, examined: Collection[str], group: Group | None, is_host: bool
+    ) -> StagedWheel:
+        """Check the zip, the names of its members and RECORD."""
+        members.check_zip(wheel, self._input)
         naming = expected_naming(self._input, self._source.location.name, name)
-        claims = self._labels.settle(name, len(data), claims)
-        joiners = self._device_members(wheel, naming)
-        added = [f"{naming.dist_info}/{VARIANT_FILE}"] * self._is_variant(claims)
-        names = members.check_listing(self._input, wheel, naming, [*added, *joiners])
+        joiners = self._device_members(wheel, naming) if is_host else []
+        added = [f"{naming.dist_info}/{VARIANT_FILE}"] if self._is_variant(group) else joiners
+        names = members.check_listing(self._input, wheel, naming, added)
         hashes = members.read_record(wheel, naming.dist_info)
-        output = StagedWheel(name, wheel, claims, naming, names, hashes, joiners)
+        return StagedWheel(name, wheel, naming, names, hashes, examined, group, is_host, joiners)
+
+    def _prove_members(self, output: StagedWheel) -> list[Library]:
+        """Prove every member that is no library, and return the libraries."""
         self._check_removals(output)
         libraries = self._read_members(output)
         self._examined.update(library.name for library in libraries)
         self._check_streams(output)
-        edited = {library.name: library.new for library in libraries if library.new}
+        edited = (library.name for library in libraries if library.new)
         bound = (m for m in edited if not self._slimming.for_member(m).ignore_checksums)
         self._vouchers.check({member: self._original(member) for member in bound}, self._workers)
-        if self._is_release:
-            proofs = LibraryProofs(self._layout, partial(self._prove, output=output))
-            installs = prove_host(
-                self._input, output, libraries, proofs, index, self._options, self._workspace
-            )
-        else:
-            installs = Installs(self._prove(libraries, output))
-        if naming.is_renamed or self._is_release:
-            check_metadata(self._input, naming.old_dist_info, wheel, naming.dist_info)
-        notes = [f"the joiners were read but not run: {why}" for why in sorted(installs.unjudged)]
-        for why in sorted(self._ask_loader(edited, output, installs) if self._is_split else ()):
-            notes.append(f"the system's linker did not judge every library: {why}")
-        for new in edited.values():
-            if isinstance(new.source, NamedFile):
-                new.source.path.unlink()
-        count = sum(not member.endswith("/") for member in wheel.members)
-        return Verification(count, len(edited), *LibraryProof.total(installs.proofs), tuple(notes))
+        naming = output.naming
+        if naming.is_renamed or output.is_host:
+            check_metadata(self._input, naming.old_dist_info, output.wheel, naming.dist_info)
+        return libraries
 
-    def check_labels(self) -> None:
-        """Raise unless the wheels so far are all that a split into whole wheels has to give."""
-        if self._labels.are_given:
-            self._labels.check_complete(self._served())
-
-    def _served(self) -> Served:
+    def served(self) -> Served:
+        """Which GPUs the input serves, by the libraries that were examined so far."""
         layouts = {name: self._layout(self._original(name)) for name in sorted(self._examined)}
         return Served(layouts, self._slimming)
 
     def _layout(self, original: Span) -> Layout:
         return self._libraries.original(original).layout
 
-    def _is_variant(self, claims: Claims) -> bool:
-        return claims.group is not None and self._split.naming == "variant"
+    def _is_variant(self, group: Group | None) -> bool:
+        return group is not None and self._split.naming == "variant"
 
     def _check_streams(self, output: StagedWheel) -> None:
         """A stream that was copied from the input is no worse than it was there."""
@@ -130,35 +132,11 @@ class WheelVerifier:
         )
         members.check_streams(output.wheel, set(copied))
 
-    def _ask_loader(
-        self, edited: Mapping[str, Span], output: StagedWheel, installs: Installs
-    ) -> set[str]:
-        """Returns why some edited ELF libraries could not be judged."""
-        edited = {name: new for name, new in edited.items() if new.peek(0, 4) == b"\x7fELF"}
-        platform = output.naming.file_name.tags[-1]
-        if not edited:
-            return set()
-        if reason := loader.why_no_loader(platform):
-            return {reason}
-        wheel_file = self._input.read(f"{output.naming.old_dist_info}/WHEEL")
-        path_of = partial(installed_path, wheel_file=wheel_file)
-        if not self._loader:
-            originals = {path_of(name): self._original(name) for name in self._shared_libraries}
-            self._loader = loader.LoaderJudge(platform, originals, self._workspace)
-        removed = [path_of(name) for name in self._shared_libraries if name not in output.names]
-        new = {path_of(name): edited[name] for name in self._shared_libraries if name in edited}
-        return self._loader.check(new, removed, installs.device_files, installs.hosts)
-
-    @cached_property
-    def _shared_libraries(self) -> list[str]:
-        named = (n for n in self._input.members if ".so" in n or n in self._source.unpacked)
-        return [name for name in named if loader.is_for_loader(self._input.head(name))]
-
     def _device_members(self, wheel: Zip, naming: Naming) -> list[str]:
         folder = device_folder(naming.file_name)
-        if self._is_release and any(folder in name.split("/") for name in self._input.members):
+        if any(folder in name.split("/") for name in self._input.members):
             raise VerificationError(f"{folder} holds more than device code")
-        return [name for name in wheel.members if self._is_release and folder in name.split("/")]
+        return [name for name in wheel.members if folder in name.split("/")]
 
     def _check_removals(self, output: StagedWheel) -> None:
         """A member goes if --remove names it, and else only if it is code that was given up."""
@@ -173,7 +151,7 @@ class WheelVerifier:
 
         def check(name: str) -> None:
             with in_member(name):
-                request = library_request(self._slimming, output.claims, name)
+                request = library_request(self._slimming, name, output.group)
                 check_removal(self._input.read(name), request)
 
         self._workers.map(STAGE, check, unnamed, lambda n: 2 * self._input.members[n].file_size)
@@ -192,7 +170,7 @@ class WheelVerifier:
 
     def _read_member(self, name: str, output: StagedWheel) -> Library | None:
         """Prove a member, or unpack it if it may be an edited library."""
-        file_name, wheel, claims, naming, names, hashes, _ = output
+        file_name, wheel, naming, names, hashes, *_ = output
         path, old = names[name], self._input.members.get(name)
         is_edited = (
             old
@@ -203,24 +181,26 @@ class WheelVerifier:
             copy = self._scratch.new_path() if is_edited else None
             digest = members.read_member(wheel, path, hashes.get(path), copy)
             is_metadata = name == f"{naming.old_dist_info}/METADATA"
-            if name in output.device_members or (is_metadata and self._is_release):
+            if name in output.device_members or (is_metadata and output.is_host):
                 return None  # it is proved with the installs that it makes
             if is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif name == f"{naming.old_dist_info}/{SBOM_FILE}" and naming.is_renamed:
                 check_renamed_sbom(
-                    self._input.read(name), wheel.read(path), self._labels.project, file_name
+                    self._input.read(name), wheel.read(path), self.project, file_name
                 )
-            elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(claims):
+            elif name == f"{naming.old_dist_info}/{VARIANT_FILE}" and self._is_variant(
+                output.group
+            ):
                 slimming, label = self._slimming, naming.file_name.label
                 may_lose = slimming.defaults.allow_gpu_loss
-                check_variant(wheel.read(path), label, claims.group or (), may_lose)
+                check_variant(wheel.read(path), label, output.group or (), may_lose)
             elif not copy and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
-            if not copy and name not in claims.examined:
+            if not copy and name not in output.examined:
                 return None
             new, digest = (Span.of_file(copy), digest) if copy else (None, b"")
-            request = library_request(self._slimming, claims, name)
+            request = library_request(self._slimming, name, output.group)
             return Library(name, self._original(name), new, digest, request)
 
     def _is_as_expected(self, name: str, digest: bytes, output: StagedWheel) -> bool:
@@ -258,3 +238,18 @@ class WheelVerifier:
             if not proof.fatbins:
                 self._proved_hosts.add((old, digest, request.strip))
         return proofs
+
+
+def _counted(
+    output: StagedWheel,
+    libraries: Sequence[Library],
+    proofs: Sequence[LibraryProof],
+    notes: Sequence[str] = (),
+) -> Verification:
+    """Count what was proved, and delete the unpacked libraries, which are no longer needed."""
+    edited = [library.new for library in libraries if library.new]
+    for new in edited:
+        if isinstance(new.source, NamedFile):
+            new.source.path.unlink()
+    count = sum(not member.endswith("/") for member in output.wheel.members)
+    return Verification(count, len(edited), *LibraryProof.total(proofs), tuple(notes))

@@ -6,8 +6,8 @@ import zipfile
 import pytest
 from support.synthetic import flipped, patched
 
+from wheelslim.support.pypi_zip import bomb_shortfall, zip_violations
 from wheelslim.support.spans import Span
-from wheelslim.verify.judges.pypi import bomb_shortfall, zip_violations
 
 MIB = 2**20
 

@@ -13,8 +13,8 @@ from support.synthetic import fatbin_of
 from wheelslim.packages.wheel import zip_writer
 from wheelslim.packages.wheel.archive import Member
 from wheelslim.packages.wheel.zip_writer import zip_pieces
+from wheelslim.support.pypi_zip import zip_violations
 from wheelslim.support.spans import Span, stream
-from wheelslim.verify.judges.pypi import zip_violations
 
 DATE = (2024, 1, 2, 3, 4, 6)
 

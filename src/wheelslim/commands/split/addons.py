@@ -41,7 +41,6 @@ from wheelslim.plan.refusals import cannot_run
 from wheelslim.reports.split import SplitReport
 from wheelslim.support.sizes import exact, human
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import Claims
 
 _LONGEST_LABEL = 30  # it is part of each pack's file name
 _ESTIMATE_MARGIN = 1.02
@@ -251,7 +250,7 @@ class AddonsSplit:
             wheels = [wheel for place in places for wheel in addons.wheels[planned.tags, place]]
             selections.append(Selection(extra, wheels, host.code.coverage(places)))
         return HostOutput(
-            **vars(finish(output, Claims(), self.options, builder.workspace)),
+            **vars(finish(output, self.options, builder.workspace)),
             projects=projects,
             selections=selections,
             kept=(

@@ -17,6 +17,7 @@ from wheelslim.pipeline import Job, Published, run_pipeline
 from wheelslim.reports.split import SplitReport
 from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.workspace import Invocation, open_workspace
+from wheelslim.verify.verifier import ReleaseVerifier, Verifier, WholeWheelsVerifier
 
 
 class _Split(Job[Any], Protocol):
@@ -37,9 +38,11 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
                 sources.append(open_wheel(wheel, options, workspace))
         if options.split.takes_a_release:
             job: _Split = AddonsSplit(sources, given, options)
+            verifier: Verifier = ReleaseVerifier(options)
         else:
             job = WholeWheelSplit(sources[0], options)
-        report = job.report(run_pipeline(sources, job, options, workspace, is_split=True))
+            verifier = WholeWheelsVerifier(options)
+        report = job.report(run_pipeline(sources, job, verifier, options, workspace))
     return replace(report, warnings=(*report.warnings, *_option_warnings(options)))
 
 

@@ -34,8 +34,8 @@ from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
 from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.sizing.fit import fit
+from wheelslim.submission import FileKind
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import Claims, FileKind
 
 _LOOKUP = rb"\b(?:version|metadata|distribution|get_distribution|require|metadata\.files)\(\s*"
 _LARGEST_SOURCE = 2**24
@@ -89,8 +89,7 @@ class WholeWheelSplit:
             left = group._replace(gpus=tuple(gpu for gpu in group.gpus if gpu not in lost))
             if left != group and _capabilities(left, self._options.split):
                 group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
-        claims = Claims(group.arch if group else None)
-        return finish(replace(output, group=group), claims, self._options, builder.workspace)
+        return finish(replace(output, group=group), self._options, builder.workspace)
 
     def _order(self, group: Group | None, plan: Plan) -> Order:
         named = self._identity(group)

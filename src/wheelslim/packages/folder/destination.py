@@ -23,10 +23,10 @@ from wheelslim.packages.folder.records import (
 )
 from wheelslim.packages.folder.replacing import mount_points, why_irreplaceable
 from wheelslim.packages.folder.source import InstalledSource
+from wheelslim.submission import FileKind
 from wheelslim.support.spans import Span
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import FileKind
 
 _FREE_SPACE_PER_BYTE = 8  # a library is held three times over until it is published
 

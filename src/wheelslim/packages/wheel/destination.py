@@ -20,12 +20,12 @@ from wheelslim.packages.wheel.zip_writer import (
     with_content,
     zip_pieces,
 )
+from wheelslim.submission import FileKind
+from wheelslim.support import pypi_zip
 from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.spans import Span, total_size
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.judges import pypi
-from wheelslim.verify.request import FileKind
 
 _NAMED_IN_A_WARNING = 20
 
@@ -56,7 +56,7 @@ class WheelDestination(Destination):
         audit = source.record_audit(edits.digests)
         is_stale = bool(audit.problems or audit.untidy)
         needs_mending = is_stale or not self._archive.names_are_flagged
-        needs_mending = needs_mending or bool(pypi.zip_violations(self._archive.data))
+        needs_mending = needs_mending or bool(pypi_zip.zip_violations(self._archive.data))
         written = {name: Content.of(data) for name, data in identity.contents.items()}
         members = self._members(edits, written, workspace)
         changed = members != self._archive.members or needs_mending
@@ -64,7 +64,7 @@ class WheelDestination(Destination):
             new = {name: content.digest for name, content in (written | {**edits.contents}).items()}
             members = self._with_record(members, {**edits.digests, **new}, workspace)
         members = {old: replace(new, name=identity.path(old)) for old, new in members.items()}
-        if changed and not pypi.bomb_shortfall(source.size, source.installed_size):
+        if changed and not pypi_zip.bomb_shortfall(source.size, source.installed_size):
             members = padded_against_bomb_rule(members)
         pieces = zip_pieces(members.values(), self._date_time) if changed else [self._archive.data]
         package = Package(
@@ -141,7 +141,7 @@ class WheelDestination(Destination):
             metadata = self._identity.contents.get(name) or self._archive.read(name)
             for reason in pypi_refusals(self._identity.file_name, metadata):
                 yield f"PyPI will refuse this wheel: {reason}"
-        if pypi.bomb_shortfall(package.size, package.installed_size):
+        if pypi_zip.bomb_shortfall(package.size, package.installed_size):
             yield "PyPI will take this wheel for a zip bomb, as it would the input"
         if (growth := package.size - self.source.size) > 0 and not self._identity.contents:
             yield f"mending the wheel made it {growth:,} bytes larger"

@@ -22,9 +22,9 @@ from wheelslim.packages.wheel.zip_writer import (
     with_content,
     zip_pieces,
 )
+from wheelslim.submission import FileKind
 from wheelslim.support.spans import total_size
 from wheelslim.support.workspace import Workspace
-from wheelslim.verify.request import FileKind
 
 GENERATOR = "Generator: wheelslim"  # the line of WHEEL by which a device wheel is known
 _LIBRARY_MODE = (stat.S_IFREG | 0o755) << 16

@@ -14,9 +14,9 @@ from wheelslim.packages.wheel.metadata import naming_faults, pypi_refusals
 from wheelslim.packages.wheel.names import platform_tags
 from wheelslim.packages.wheel.releases import every_install, listed_wheels, resolve, wheels_beside
 from wheelslim.reports.check import Finding
+from wheelslim.support import pypi_zip
 from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.spans import Reader, Span
-from wheelslim.verify.judges import pypi
 
 
 class WheelSource(Source):
@@ -66,9 +66,9 @@ class WheelSource(Source):
             yield Finding("record", name, f"in RECORD, it {problem}")
         for fault in naming_faults(self.archive):
             yield Finding("zip", fault.member, fault.message)
-        for member, rule in pypi.zip_violations(self.archive.data):
+        for member, rule in pypi_zip.zip_violations(self.archive.data):
             yield Finding("zip", member, f"PyPI refuses it: {rule}")
-        if pypi.bomb_shortfall(self.size, self.installed_size):
+        if pypi_zip.bomb_shortfall(self.size, self.installed_size):
             rule = "it unpacks to over 64 MiB and 50 times its size"
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 

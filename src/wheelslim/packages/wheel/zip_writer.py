@@ -13,6 +13,7 @@ from wheelslim.errors import InputError
 from wheelslim.packages.base import Content
 from wheelslim.packages.wheel.archive import Member
 from wheelslim.packages.wheel.deflater import padded
+from wheelslim.support import pypi_zip
 from wheelslim.support.spans import Piece, Span, total_size
 from wheelslim.support.zip_records import (
     CENTRAL,
@@ -25,7 +26,6 @@ from wheelslim.support.zip_records import (
     UTF8_FLAG,
     ZIP64_EXTRA,
 )
-from wheelslim.verify.judges import pypi
 
 DateTime = tuple[int, int, int, int, int, int]
 _FIRST_SECOND, _LAST_SECOND = 315532800, 4354819198  # a zip's dates span 1980 to 2107
@@ -99,7 +99,9 @@ def with_content(member: Member, content: Content, deflated: Span) -> Member:
 def padded_against_bomb_rule(members: Mapping[str, Member]) -> dict[str, Member]:
     """Zeros that could not be cut out may deflate too well for PyPI, so pad one member."""
     unpacked = sum(member.size for member in members.values())
-    if not (shortfall := pypi.bomb_shortfall(total_size(zip_pieces(members.values())), unpacked)):
+    if not (
+        shortfall := pypi_zip.bomb_shortfall(total_size(zip_pieces(members.values())), unpacked)
+    ):
         return dict(members)
     deflated = (name for name in members if members[name].method == zipfile.ZIP_DEFLATED)
     name = max(deflated, key=lambda name: members[name].size)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wheelslim.errors import VerificationError
+from wheelslim.submission import StagedFile
 from wheelslim.verify.libraries import Stripped
 from wheelslim.verify.read.image import Image
 from wheelslim.verify.read.library import read_image
-from wheelslim.verify.request import StagedFile
 
 _NOTE = struct.Struct("<III4s")
 _NAME_DIGITS = 16  # of its SHA-256, which names the file of a library without a build id

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
+from wheelslim.support import pypi_zip
 from wheelslim.support.zip_records import UTF8_FLAG
-from wheelslim.verify.judges import pypi
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same.naming import Naming
 
@@ -38,7 +38,7 @@ class Listed(NamedTuple):
 
 def check_zip(wheel: Zip, original: Zip | None = None) -> None:
     """Raise unless PyPI would take this zip. It may be a zip bomb only if its original was."""
-    for member, rule in pypi.zip_violations(wheel.data):
+    for member, rule in pypi_zip.zip_violations(wheel.data):
         raise VerificationError(f"PyPI would refuse it: {rule}", member=member)
     for name, row in wheel.members.items():
         if row.flag_bits & _ENCRYPTED_OR_PATCHED or not (
@@ -50,7 +50,7 @@ def check_zip(wheel: Zip, original: Zip | None = None) -> None:
 
 
 def _is_bomb(wheel: Zip) -> bool:
-    return bool(pypi.bomb_shortfall(len(wheel.data), sum(row.file_size for row in wheel.rows)))
+    return bool(pypi_zip.bomb_shortfall(len(wheel.data), sum(row.file_size for row in wheel.rows)))
 
 
 def check_listing(old: Zip, new: Zip, naming: Naming, added: Collection[str]) -> dict[str, str]:

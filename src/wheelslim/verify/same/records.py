@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from wheelslim.errors import VerificationError
+from wheelslim.submission import FileKind, Input, StagedFile
 from wheelslim.support.spans import Span
-from wheelslim.verify.request import FileKind, Input, StagedFile
 
 _PATTERNS = ("*.dist-info/RECORD", "conda-meta/*.json")
 _UNREADABLE = (OSError, ValueError, csv.Error, AttributeError, KeyError, TypeError)

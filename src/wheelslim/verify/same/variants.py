@@ -9,8 +9,8 @@ from typing import Any
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.table import CAPABILITIES
+from wheelslim.submission import StagedFile
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.request import StagedFile
 from wheelslim.verify.same.naming import FileName
 
 VARIANT_FILE = "variant.json"

@@ -1,4 +1,4 @@
-"""Hold the writer's claims against the options and the input, before anything rests on them."""
+"""Prove that the groups of a split into whole wheels leave out no GPU that the input serves."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from wheelslim.errors import VerificationError
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.options.model import Slimming
+from wheelslim.submission import Group
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu
 from wheelslim.verify.read.library import Layout
@@ -16,7 +17,6 @@ from wheelslim.verify.request import Architecture, architectures
 from wheelslim.verify.same.content import definitions
 
 _DEFAULT_LABEL = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
-Group = tuple[ArchSpec, ...]
 
 
 def gpu_of_label(label: str) -> Architecture | None:
@@ -69,15 +69,6 @@ def _names(items: Iterable[Architecture], target: gpus.Target) -> bool:
 
 def _holds(group: Sequence[ArchSpec], gpu: Gpu) -> bool:
     return any(gpu in gpus.gpus_meant_by(item) for item in architectures(group))
-
-
-def listed_group(asked: Group, claimed: Group | None, may_lack_any: bool) -> Group:
-    """The group of a --variant. `check_groups` sees to it that it lacks no GPU that is served.
-
-    It may lack those that "all" brought in, and in a release, those of another platform's wheel.
-    """
-    present = {spec.gpu for spec in claimed or ()}
-    return tuple(s for s in asked if s.gpu in present or not (s.optional or may_lack_any))
 
 
 def check_groups(
