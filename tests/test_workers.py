@@ -54,6 +54,41 @@ def test_a_task_over_the_budget_runs_alone():
     assert [peak for peak in peaks if 2 * BUDGET in peak] == [[2 * BUDGET]]
 
 
+def test_the_few_heavy_tasks_of_a_batch_take_turns():
+    heavy, light = 400 * MIB, 20 * MIB
+    peaks = most_held([heavy] * 2 + [light] * 60, 8)
+    assert max(peak.count(heavy) for peak in peaks) == 1
+    assert max(map(len, peaks)) == 8
+
+
+def test_two_steps_run_together_and_one_reports_progress():
+    meeting, stages = threading.Barrier(2, timeout=30), set()
+    own = Workers(Pool(2), lambda stage, done, total: stages.add(stage))
+
+    def step(name):
+        return own.map(name, lambda item: (meeting.wait(), item)[1], [name], len)
+
+    assert own.together(lambda: step("a"), lambda: step("b")) == (["a"], ["b"])
+    assert stages == {"b"}
+
+
+@pytest.mark.parametrize(("failing", "raised"), [("a", "a"), ("b", "b"), ("ab", "a")])
+def test_steps_that_run_together_both_end_before_an_error_is_raised(failing, raised):
+    ended, second_ended = [], threading.Event()
+
+    def step(name):
+        if name == "a":
+            assert second_ended.wait(30)
+        ended.append(name)
+        second_ended.set()
+        if name in failing:
+            raise ValueError(name)
+
+    with pytest.raises(ValueError, match=raised):
+        Workers(Pool(2)).together(lambda: step("a"), lambda: step("b"))
+    assert ended == ["b", "a"]
+
+
 def test_jobs_bound_all_inputs_together():
     assert max(map(len, most_held([1] * 4, 3, jobs=3, inputs=4))) == 3
 

@@ -50,6 +50,8 @@ def run_pipeline(
 ) -> list[Published]:
     """Take the sources through the five stages."""
     inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
+    if len(workspace.invocation.inputs) <= len(sources):
+        workspace.workers.pool.isolated.end_idle()  # no other input is going to need LIEF
     for inventory in inventories:
         survey_slices(inventory, workspace.workers)
     published: list[Published] = []

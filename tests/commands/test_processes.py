@@ -24,6 +24,7 @@ from support.wheels import DEMO_WHEEL, FIXTURES, make_wheel
 import wheelslim
 from wheelslim.cli import commands
 from wheelslim.cli.main import main
+from wheelslim.commands import outputs as output_steps
 from wheelslim.publish import Staging
 from wheelslim.support import processes, workers
 
@@ -138,7 +139,7 @@ def test_a_start_up_hook_may_use_the_standard_streams(monkeypatch, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_lief_loads_in_one_process_and_workers_import_little(monkeypatch, started):
+def test_lief_ends_after_reading_and_workers_import_little(monkeypatch, started):
     def progress(self, stage, done, total):
         if stage == "encode" and not modules:
             alive = [process for process in started if process.poll() is None]
@@ -148,9 +149,8 @@ def test_lief_loads_in_one_process_and_workers_import_little(monkeypatch, starte
     monkeypatch.setattr(workers, "SMALLEST_FOR_PROCESSES", 0)
     monkeypatch.setattr(workers.Workers, "progress", progress)
     assert wheelslim.repair(DEMO_WHEEL, jobs=2).changed
-    assert (len(started), len(modules)) == (3, 3)
-    assert sum("lief" in loaded for loaded in modules) == 1
-    assert not set().union(*modules) & {"elftools", "wheelslim.plan", "wheelslim.pipeline"}
+    assert (len(started), len(modules)) == (3, 2)
+    assert not set().union(*modules) & {"lief", "elftools", "wheelslim.plan", "wheelslim.pipeline"}
 
 
 def test_a_worker_that_hangs_is_named_as_such():
@@ -217,3 +217,15 @@ def test_an_interruption_stops_the_wheels_behind_the_first(monkeypatch, scratch)
     with pytest.raises(KeyboardInterrupt):
         main(["repair", "-j3", "-q", "--arch", "A100", *wheels])
     assert not [*scratch.iterdir(), *Path("wheelhouse").iterdir()]
+
+
+@pytest.mark.parametrize(("flags", "is_shown"), [([], False), (["-v"], True), (["--json"], True)])
+def test_shares_of_savings_are_worked_out_only_to_be_shown(monkeypatch, capsys, flags, is_shown):
+    calls, real = [], output_steps.library_savings
+    monkeypatch.setattr(
+        output_steps, "library_savings", lambda *given: calls.append(given) or real(*given)
+    )
+    assert main(["repair", "--arch", "A100", *flags, str(make_wheel(Path("in"), QUICK))]) == 0
+    printed = capsys.readouterr().out
+    assert bool(calls) == is_shown
+    assert ("Saved by" in printed or '"architectures"' in printed) == is_shown

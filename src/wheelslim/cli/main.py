@@ -27,7 +27,7 @@ from wheelslim.options.model import Options
 from wheelslim.options.table import WRITERS
 from wheelslim.packages.wheel.pairing import wheels_in
 from wheelslim.reports.base import SCHEMA_VERSION
-from wheelslim.support.workers import Pool, Progress
+from wheelslim.support.workers import Pool
 from wheelslim.support.workspace import Invocation
 
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
@@ -68,20 +68,21 @@ class _Run:
 
             first_named = {path.name: path for path in reversed(paths)}
 
-            def work(own: Sequence[Path], progress: Progress | None) -> Result:
+            def work(own: Sequence[Path], invocation: Invocation) -> Result:
                 chosen = options if is_release else config.options(flags, own[0])
                 in_place = chosen.output.in_place and flags["command"] == "repair"
                 if writes and not in_place and first_named[own[0].name] != own[0]:
                     raise InputError("another input has the same file name", wheel=str(own[0]))
                 chosen = replace(chosen, cache_dir=chosen.cache_dir or cache)
-                return self._call(own, chosen, replace(invocation, progress=progress))
+                is_detailed = chosen.display.json or chosen.display.verbose
+                return self._call(own, chosen, replace(invocation, shows_details=is_detailed))
 
             works: list[Work[Result]] = [partial(work, own) for own in inputs]
             if can_overlap(flags["command"], paths):
-                works = stack.enter_context(overlapped(works, invocation.pool))
+                works = stack.enter_context(overlapped(works, invocation))
             for own, each in zip(inputs, works, strict=True):
                 try:
-                    self._report(own, each)
+                    self._report(own, each, invocation)
                 except WheelslimError as error:
                     self.fail(error)
 
@@ -118,14 +119,14 @@ class _Run:
         call = Call(paths, options, invocation, self.peers, in_release, old, was_paired)
         return COMMANDS[settings["command"]](call)
 
-    def _report(self, paths: Sequence[Path], work: Work[Result]) -> None:
+    def _report(self, paths: Sequence[Path], work: Work[Result], invocation: Invocation) -> None:
         settings, command = self.settings, self.settings["command"]
         quiet = settings.get("quiet", False)
         talkative = not quiet and (command in WRITERS or sys.stderr.isatty())
         name = f"{len(paths)} files, in {paths[0].parent}" if paths[1:] else str(paths[0])
         try:
             with progress_for(name, talkative) as progress:
-                result = work(progress)
+                result = work(replace(invocation, progress=progress))
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:

@@ -19,7 +19,7 @@ from wheelslim.support.workspace import Workspace
 
 
 def finish(output: Output, options: Options, workspace: Workspace) -> Output:
-    """The output with its debug files, savings and digest."""
+    """Return the output with its debug files, and with its savings and digest if they are shown."""
     build, package = output.build, output.package
     if (folder := options.output.debug_dir) and not options.output.dry_run:
         for file, warning in _debug_files(build, folder, workspace.scratch):
@@ -27,6 +27,8 @@ def finish(output: Output, options: Options, workspace: Workspace) -> Output:
                 files=(*package.files, *filter(None, [file])),
                 warnings=(*package.warnings, *filter(None, [warning])),
             )
+    if not workspace.invocation.shows_details:
+        return replace(output, package=package)
     savings = library_savings(output, workspace.workers)
     return replace(output, package=package, savings=savings, sha256=package.sha256())
 

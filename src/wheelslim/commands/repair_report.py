@@ -117,6 +117,9 @@ def _total(proofs: Sequence[Verification]) -> Verification:
 
 
 def _savings(output: Output) -> dict[str, int]:
+    """Return the bytes that each step saved. It is empty if nobody asked for these shares."""
+    if not output.savings:
+        return {}
     source, removals, savings = output.source, output.plan.removals, dict(output.savings)
     for name in removals.names:
         step = "architectures" if name in removals.code else "removed"

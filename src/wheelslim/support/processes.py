@@ -14,13 +14,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from wheelslim.errors import MachineError
 from wheelslim.support import worker_main
+from wheelslim.support.sizes import MIB
 
 Result = TypeVar("Result")
 
@@ -32,8 +33,16 @@ sys.path[:] = json.loads(sys.argv[1])
 from {worker_main.__name__} import serve
 serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
 """
-# NumPy only searches here, and the threads of its linear algebra would spin as it loads.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    # glibc gives buffers of 4 MiB and more back at once, so that an idle worker stays small. Huge
+    # pages spare it the page faults that this would cost.
+    "GLIBC_TUNABLES": (
+        f"glibc.malloc.mmap_threshold={4 * MIB}:glibc.malloc.trim_threshold={8 * MIB}"
+        ":glibc.malloc.hugetlb=1"
+    ),
+    # NumPy only searches here, and the threads of its linear algebra would spin as it loads.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
 
 
@@ -44,9 +53,7 @@ class CrashError(MachineError):
 class Processes:
     """Worker processes. A call takes an idle one, or starts another."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        """`environment` holds variables for the workers. Those that the user has set win."""
-        self._environment = {**_ENVIRONMENT, **(environment or {})}
+    def __init__(self) -> None:
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
         self._lock = threading.Lock()
@@ -76,7 +83,7 @@ class Processes:
     def _new(self, modules: Sequence[str] = ()) -> _Process:
         if self._is_closed:
             raise MachineError("the run was stopped")
-        process = _Process(modules, self._environment)
+        process = _Process(modules)
         self._all.append(process)
         return process
 
@@ -111,7 +118,7 @@ class _Process(subprocess.Popen[bytes]):
     `.pth` hook, a preloaded library, or native code in a task.
     """
 
-    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, modules: Sequence[str]) -> None:
         their_tasks, our_tasks = os.pipe()
         our_answers, their_answers = os.pipe()
         self._tasks = os.fdopen(our_tasks, "wb")
@@ -125,7 +132,7 @@ class _Process(subprocess.Popen[bytes]):
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={**environment, **os.environ},
+                env=_ENVIRONMENT | os.environ,
                 **inheriting,
             )
         except BaseException:

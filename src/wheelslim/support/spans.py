@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import struct
 import threading
 from bisect import bisect_left, bisect_right
@@ -17,6 +18,7 @@ from blake3 import blake3
 from wheelslim.errors import MalformedError
 
 CHUNK = 2**20
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would read text otherwise
 Reader = Callable[[], Iterator[bytes]]  # gives some content from its start, in chunks
 
 
@@ -31,9 +33,16 @@ class NamedFile:
     path: Path
 
     def read(self, offset: int, size: int) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
+        # A file object would make twice as many system calls, and each one gives up the GIL.
+        descriptor = os.open(self.path, _READ_BYTES)
+        try:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            data = os.read(descriptor, size)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
 
 
 class OpenFile:

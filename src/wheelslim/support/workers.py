@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import cached_property, partial
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from wheelslim.errors import MachineError
@@ -16,17 +18,17 @@ from wheelslim.support.sizes import MIB
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+OtherResult = TypeVar("OtherResult")
 Arguments = ParamSpec("Arguments")
 Progress = Callable[[str, int, int], None]
 
 MEMORY_PER_JOB = 350 * MIB
 SMALLEST_FOR_PROCESSES = 32 * MIB  # bytes of libraries, from which processes pay off
 _MEMORY_PER_PROCESS = 150 * MIB  # the least that a process and a usual task take together
+_USUAL_ALLOWANCE = 700 * MIB  # for the running tasks of a batch in which few are heavy
 _ALWAYS_THERE = 64 * MIB  # so a small input need not ask how much memory there is
 _SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
 _ISOLATED_TIMEOUT = 300  # seconds, after which an isolated task is taken to hang
-# An isolated task reads a whole file into memory. With small pages, page faults take half its time.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 TICK = 0.1  # seconds between reports of progress
 
 
@@ -36,7 +38,7 @@ class Pool:
     def __init__(self, jobs: int | None = None) -> None:
         self.jobs = jobs or usable_cores()
         self.processes = Processes()
-        self.isolated = Processes(_HUGE_PAGES)  # one process, for native code that may crash
+        self.isolated = Processes()  # one process, for native code that may crash
         self.isolated_turn = threading.Lock()  # held by the task that runs there
         self.is_closed = False
         self.ranks = count()
@@ -101,12 +103,21 @@ class Pool:
                     break
                 for end, pop in ((0, batch.waiting.popleft), (-1, batch.waiting.pop)):
                     total = self._memory + batch.waiting[end].memory
-                    if not self._memory or total <= _ALWAYS_THERE or total <= self.budget:
+                    if not self._memory or self._has_room(total, batch):
                         self._memory = total
                         return batch, pop()
                 self._changed.wait()
             self._threads -= 1
             return None
+
+    def _has_room(self, total: int, batch: _Batch[Any, Any]) -> bool:
+        """Whether running tasks may hold `total` bytes together.
+
+        Every job has room for a typical task of the batch. The few that are far heavier take turns
+        among the light ones, since running them all at once would set the peak.
+        """
+        allowance = max(_USUAL_ALLOWANCE, self.jobs * batch.typical_memory)
+        return total <= _ALWAYS_THERE or total <= min(allowance, self.budget)
 
 
 class Workers:
@@ -120,6 +131,7 @@ class Workers:
     def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
         self.pool, self._progress, self._rank = pool, progress, next(pool.ranks)
         self._library_sizes: list[int] = []
+        self._own_thread = threading.get_ident()
         self.uses_processes = False
 
     def expect(self, size: int) -> bool:
@@ -132,7 +144,7 @@ class Workers:
 
     def progress(self, stage: str, done: int, total: int) -> None:
         """Report progress. This is also where an input learns that the command has ended."""
-        if self._progress:
+        if self._progress and threading.get_ident() == self._own_thread:
             self._progress(stage, done, total)
         if self.pool.is_closed:
             raise MachineError("the run was stopped")
@@ -151,6 +163,34 @@ class Workers:
         """
         with self.pool.isolated_turn:
             return self.pool.isolated.call(task, _ISOLATED_TIMEOUT)
+
+    def together(
+        self, first: Callable[[], Result], second: Callable[[], OtherResult]
+    ) -> tuple[Result, OtherResult]:
+        """Run two steps that do not depend on each other, and return both results.
+
+        Each may call `map`, so one fills the cores that the other leaves idle. Only the progress
+        of `second` is reported. If both fail, the error of `first` is raised.
+        """
+        outcome: Future[Result] = Future()
+
+        def run_first() -> None:
+            try:
+                outcome.set_result(first())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # Not an executor, whose thread Ctrl-C would have to wait for.
+        helper = threading.Thread(target=run_first, daemon=True)
+        helper.start()
+        try:
+            second_result = second()
+        except Exception:
+            _wait_for(helper)
+            outcome.result()
+            raise
+        _wait_for(helper)
+        return outcome.result(), second_result
 
     def map(
         self,
@@ -183,6 +223,11 @@ class Workers:
         return [batch.results[index] for index in range(len(items))]
 
 
+def _wait_for(thread: threading.Thread) -> None:
+    while thread.is_alive():
+        thread.join(TICK)  # on Windows, Ctrl-C cannot end a wait that has no timeout
+
+
 class _Share(NamedTuple):
     """The items that a worker takes at once, by index."""
 
@@ -201,6 +246,12 @@ def _shares(weights: Sequence[int], jobs: int) -> Iterator[_Share]:
         start += size
 
 
+def _typical_memory(shares: Sequence[_Share]) -> int:
+    """Return what a task needs at the middle of the work, taking its memory for its length."""
+    work_done = list(accumulate(share.memory * len(share.indices) for share in shares))
+    return shares[bisect_left(work_done, work_done[-1] / 2)].memory
+
+
 def _each(task: Callable[[Item], Result], items: list[Item]) -> list[Result]:
     return list(map(task, items))
 
@@ -217,6 +268,7 @@ class _Batch(Generic[Item, Result]):
     ) -> None:
         self.rank, self._run, self._items = rank, run, items
         self.waiting, self.unfinished = shares, len(shares)
+        self.typical_memory = _typical_memory(shares)
         self.results: dict[int, Result] = {}
         self.errors: dict[tuple[int, int], BaseException] = {}  # by the order of starting
         self.ended = threading.Event()

@@ -21,6 +21,8 @@ class Invocation:
     pool: Pool = field(default_factory=Pool)
     progress: Progress | None = None
     inputs: Sequence[Path] = ()
+    # Whether anyone sees what each step saved and an output's digest, which take time to work out.
+    shows_details: bool = True
     # Where inputs overlap, this is set once the earlier ones are reported.
     turn: threading.Event | None = None
     # By an old file's inode and state: what replaced it. Its other hard links follow.
