@@ -16,7 +16,7 @@ from measure import MIB, print_table
 from wheelslim.formats import scan
 from wheelslim.formats.detect import open_host
 from wheelslim.formats.joiner.parts import separate
-from wheelslim.formats.joiner.writer import write_joiner
+from wheelslim.formats.joiner.writer import Joiner, Release
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import stream, total_size, write_file
 
@@ -55,13 +55,16 @@ def main(library: Path, folder: Path) -> None:
     separated = [separate(f"code_{number}", [span]) for number, span in enumerate(spans)]
     placed = [(each, list(map(place_of, each.container.slices))) for each in separated]
     middle = time.perf_counter()
-    files = write_joiner(host, SONAME, library.name, placed, "No pack is installed.")
-    print(f"separate: {middle - started:.2f} s; write_joiner: {time.perf_counter() - middle:.2f} s")
-    written = [files.joiner, *(p.pieces + p.stand_in for p in files.packs.values())]
+    cures = {place: "Install it again." for _, places in placed for place in places if place}
+    release = Release(folder.name, "addon_", cures, (), "No pack is here.", "Python is not here.")
+    files = Joiner(host, library.name, placed, release)
+    joiner = files.write(SONAME)
+    print(f"separate: {middle - started:.2f} s; write: {time.perf_counter() - middle:.2f} s")
+    written = [joiner, *(p.pieces + p.stand_in for p in files.packs.values())]
     ratio = sum(map(total_size, written)) / total_size(spans)
     print(f"{len(spans)} fatbins, {total_size(spans) / MIB:.1f} MiB; files: {ratio:.3f} times")
 
-    write_file(folder / SONAME, stream(files.joiner))
+    write_file(folder / SONAME, stream(joiner))
     rows = []
     for places in (list(files.packs), ["sm80", "sm90"], ["sm90", "sm120"], ["sm90"], []):
         for place, pack in files.packs.items():

@@ -1,19 +1,19 @@
 """The joiner's files, as both readers and the system's loader see them."""
 
 import pytest
-from support.detached import SONAME
 from support.fatbins import make_fatbin, make_slice
 from support.images import loads, needs_loader
-from support.joined import ADVICE, HOST, JOINER, Installation, digests, joiner_files
+from support.joined import ADVICE, HOST, JOINER, NO_SYS_PATH, Installation, digests, joiner_files
 from support.loader import registered_targets
-from support.synthetic import bundle_of, code, fatbin_of, patched
+from support.synthetic import bundle_of, code, fatbin_of, flipped, patched
 from support.wheels import FIXTURES, fixture
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import scan
+from wheelslim.formats.joiner.pack import DATA_OFFSET
 from wheelslim.formats.joiner.parts import separate, why_inseparable
-from wheelslim.formats.joiner.reader import kind_of, read_joiner
-from wheelslim.formats.joiner.writer import write_joiner
+from wheelslim.formats.joiner.reader import PackFiles, kind_of, read_joiner
+from wheelslim.formats.joiner.writer import Joiner, Release
 from wheelslim.support.spans import Span, stream, total_size
 from wheelslim.verify.judges.joiner import run_joiner
 from wheelslim.verify.read import joiner as verifier
@@ -41,10 +41,8 @@ def host(host_of):
 
 
 def shown(installation):
-    def open_pack(path):
-        return Span.of_file(installation.path(path)) if installation.path(path).exists() else None
-
-    return read_joiner(Span.of_file(installation.root / JOINER), open_pack)
+    packs = [(path.name, Span.of_file(path)) for path in installation.path("packs").iterdir()]
+    return read_joiner(Span.of_file(installation.root / JOINER), PackFiles(packs))
 
 
 @pytest.mark.parametrize("name", ["plain.so", "musl.so", "aarch64.so"])
@@ -92,19 +90,21 @@ def test_files_are_told_by_their_bytes(host):
     assert kinds == ["joiner", "pack", "stand-in", None, None]
 
 
-def test_a_cut_or_foreign_pack_is_unusable(host, tmp_path):
+def test_a_cut_damaged_or_foreign_pack_is_unusable(host, tmp_path):
     installation = Installation.of(host, tmp_path / "site", CONTAINERS)
-    other = joiner_files(host, CONTAINERS, soname="libother.so").packs["sm_90"]
+    other = joiner_files(host, CONTAINERS, library="other").packs["sm_90"]
     whole = installation.pack("sm_90").read_bytes()
-    for data in (b"", whole[:900], whole[:-1], b"".join(stream(other.pieces))):
+    damaged = [flipped(whole, offset) for offset in (DATA_OFFSET, len(whole) // 2, len(whole) - 1)]
+    for data in (b"", whole[:900], whole[:-1], *damaged, b"".join(stream(other.pieces))):
         installation.pack("sm_90").write_bytes(data)
         assert shown(installation).places["sm_90"].state == "unusable"
 
 
 def test_a_damaged_joiner_is_malformed(host):
     joiner = b"".join(stream(joiner_files(host, CONTAINERS).joiner))
-    with pytest.raises(MalformedError, match="damaged"):
-        read_joiner(Span.of_bytes(joiner.replace(b'"packs"', b'"pecks"')), lambda path: None)
+    for old, new in ((b'"packs"', b'"pecks"'), (b"joiner/2", b"joiner/9")):
+        with pytest.raises(MalformedError, match="damaged"):
+            read_joiner(Span.of_bytes(joiner.replace(old, new)), PackFiles([]))
 
 
 def test_names_and_bytes_depend_on_the_code_and_not_on_the_host(host, host_of):
@@ -124,18 +124,19 @@ def test_equal_slices_are_stored_once_and_padding_is_small(host, host_of):
     pack = b"".join(stream(joiner_files(host, CONTAINERS).packs["sm_80"].pieces))
     assert pack.count(SHARED) == 1
     arm = joiner_files(host_of(fixture("aarch64.so")), {"a": fatbin_of("sm_80", size=999 * 8)})
-    assert total_size(arm.packs["sm_80"].pieces) < 999 * 8 + 2200
+    assert total_size(arm.packs["sm_80"].pieces) < 999 * 8 + 3200
     assert {row.p_align for row in loads(b"".join(stream(arm.joiner)))} == {2**16}
 
 
 def test_what_cannot_be_taken_apart_says_why_and_takes_no_place(host):
     plain = bundle_of("gfx90a", "gfx942")
+    release = Release("demo.device", "demo_device_", {}, (), ADVICE, NO_SYS_PATH)
     for data, reason in (
         (CONTAINERS["compressed"], "compressed"),
         (patched(plain, 999, b"x"), "clang"),
     ):
         assert reason in why_inseparable(scan.parse(Span.of_bytes(data)))
         with pytest.raises(ValueError, match="cannot have the places"):
-            write_joiner(host, SONAME, "a", [(separate("a", [data]), [None, "b", "c"])], ADVICE)
+            Joiner(host, "a", [(separate("a", [data]), [None, "b", "c"])], release)
     with pytest.raises(ValueError, match="name of a place"):
-        write_joiner(host, SONAME, "a", [(separate("a", [plain]), [None, "b", "../c"])], ADVICE)
+        Joiner(host, "a", [(separate("a", [plain]), [None, "b", "../c"])], release)

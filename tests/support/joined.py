@@ -3,15 +3,18 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from support.detached import SONAME, installed_in, plan
 from support.fatbins import make_fatbin
 from wheelslim.formats import scan
 from wheelslim.formats.joiner.parts import separate, why_inseparable
-from wheelslim.formats.joiner.writer import JoinerFiles, write_joiner
+from wheelslim.formats.joiner.table import group_of
+from wheelslim.formats.joiner.writer import Joiner, Release
 from wheelslim.support.spans import Span, stream, write_file
 
 ADVICE = "demo: no GPU code is installed; try demo[sm80] or demo[sm90]"
+NO_SYS_PATH = "demo: some add-ons were not found, and sys.path cannot be read"
 HOST, JOINER, FOLDERS = "demo/host.so", f"demo.device/{SONAME}", ("../demo.device",)
 
 
@@ -22,9 +25,28 @@ def by_target(separated):
     return separated, [None if is_whole or s.opaque else s.label.split(":")[0] for s in slices]
 
 
-def joiner_files(host, containers: dict[str, bytes], **options) -> JoinerFiles:
-    placed = [by_target(separate(symbol, [data])) for symbol, data in containers.items()]
-    return write_joiner(host, options.pop("soname", SONAME), "demo", placed, ADVICE, **options)
+class JoinerFiles(NamedTuple):
+    joiner: list
+    packs: dict
+
+
+def cure_for(group: str) -> str:
+    return f"Install {group} again."
+
+
+def joiner_files(
+    host, containers, soname=SONAME, library="demo", nodes=(), default=(), places=None
+) -> JoinerFiles:
+    """`places` gives some targets another place than that of their own name."""
+    placed = []
+    for symbol, data in containers.items():
+        separated, targets = by_target(separate(symbol, [data]))
+        placed.append((separated, [(places or {}).get(target, target) for target in targets]))
+    groups = {group_of(place) for _, held in placed for place in held if place} | {"unused"}
+    cures = {group: cure_for(group) for group in sorted(groups)}
+    release = Release("demo.device", "demo_device_", cures, default, ADVICE, NO_SYS_PATH, nodes)
+    joiner = Joiner(host, library, placed, release)
+    return JoinerFiles(joiner.write(soname), joiner.packs)
 
 
 def narrowed(data: bytes, places) -> bytes:
@@ -84,6 +106,12 @@ class Installation:
             if place in places:
                 self.write(pack.path, pack.pieces)
         return self
+
+    def move_pack(self, place: str, site) -> Path:
+        """Install a pack in another folder of packages instead. Returns its new path."""
+        path = Path(site, "demo.device", self.files.packs[place].path).absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return self.pack(place).rename(path)
 
     def installed(self) -> dict[str, Span]:
         return installed_in(self.root)

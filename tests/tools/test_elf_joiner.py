@@ -1,5 +1,7 @@
 """The joiner under real loaders, with packs that are missing, cut, foreign or stripped."""
 
+import copy
+import itertools
 import os
 import shutil
 import subprocess
@@ -9,9 +11,18 @@ from typing import NamedTuple
 import pytest
 from support.hosts import host_of, lint
 from support.images import read_elf
-from support.joined import ADVICE, HOST, JOINER, Installation, joiner_files, narrowed
+from support.joined import (
+    ADVICE,
+    HOST,
+    JOINER,
+    NO_SYS_PATH,
+    Installation,
+    cure_for,
+    joiner_files,
+    narrowed,
+)
 from support.programs import run, tool
-from support.synthetic import fatbin_of
+from support.synthetic import fatbin_of, flipped
 from support.wheels import FIXTURES
 
 from wheelslim.formats import joiner
@@ -77,7 +88,7 @@ class System:
         self.emulator = [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"] if is_arm else []
 
     def install(self, root="site", **options) -> Installation:
-        return Installation.of_host(self.host, Path(root).absolute(), **{"nodes": (), **options})
+        return Installation.of_host(self.host, Path(root).absolute(), **options)
 
     def load(self, *paths, **environment) -> Loaded:
         command = [*self.emulator, self.opener, *(paths or [f"site/{HOST}"])]
@@ -163,7 +174,7 @@ def test_it_copies_where_it_cannot_map_or_read(system_of, failing):
     bodies = {
         "mmap": "long mmap(void) { return -1; }",
         "pread": "long syscall(long, ...); long pread(long f, long to, long size, long at) "
-        "{ return size == 16 ? syscall(17, f, to, size, at) : -1; }",
+        "{ return size == 16 || size == 56 || size == 64 ? syscall(17, f, to, size, at) : -1; }",
     }
     Path("failing.c").write_text(bodies[failing])
     run(tool("gcc"), "-shared", "-fPIC", "failing.c", "-o", "failing.so")
@@ -180,7 +191,7 @@ def test_a_pack_cut_at_any_length_is_named_and_not_used(system_of, name):
     whole = path.read_bytes()
     loadable = read_elf(whole)["e_phoff"] + 6 * 56
     step = 1 if name != "aarch64" else 40
-    lengths = {*range(0, 2100, 7 * step), *range(2100, len(whole), 4093 * step)}
+    lengths = {*range(0, 3100, 7 * step), *range(3100, len(whole), 4093 * step)}
     lengths |= {loadable - 1, loadable, 4096, *(len(whole) - n for n in (1, 16, 17))}
     without = holding("sm_75", "sm_90")
     for length in sorted(lengths, reverse=True):
@@ -195,7 +206,7 @@ def test_a_pack_cut_at_any_length_is_named_and_not_used(system_of, name):
 def test_a_pack_of_another_build_is_named_and_not_used(system_of, name, takes_our_name):
     system = system_of(name)
     installation = system.install().with_places("sm_90")
-    other = joiner_files(system.host, installation.containers, soname="libother.so").packs["sm_80"]
+    other = joiner_files(system.host, installation.containers, library="other").packs["sm_80"]
     path = installation.pack("sm_80") if takes_our_name else installation.path(other.path)
     path.write_bytes(b"".join(stream(other.pieces)))
     loaded = system.load()
@@ -211,16 +222,78 @@ def test_advice_needs_a_gpu_and_no_pack(system_of, tmp_path, name):
     (tmp_path / "gpu").touch()
     assert system.load().errors == system.load(WHEELSLIM_QUIET="0").errors == [ADVICE]
     assert system.load(WHEELSLIM_QUIET="1").errors == []
-    installation.path("packs/libpack-of-another-library.so.1").touch()
+    installation.path("packs/libpack-0123456789ab-of_an_old_release.0.so.1").touch()
+    installation.path("packs/libpack-").touch()
+    assert system.load().errors == [ADVICE]
+    installation.path("packs/libpack-0123456789ab-unused.0.so.1").touch()
     assert system.load().errors == []
 
 
-def test_advice_is_given_once_for_a_package(system_of):
-    system = system_of("glibc")
+@pytest.mark.parametrize("name", LOADERS)
+def test_advice_is_given_once_for_each_package(system_of, name):
+    system = system_of(name)
     installation = system.install(nodes=["/"]).with_places()
-    second = {"soname": "libsecond.so", "nodes": ["/"]}
+    second = {"soname": "libdevice-second.so", "nodes": ["/"]}
     Installation.of(system.host, installation.root, installation.containers, **second).with_places()
-    assert system.load(installation.path("libsecond.so"), f"site/{HOST}").errors == [ADVICE]
+    path = installation.path("libdevice-second.so")
+    assert system.load(path, f"site/{HOST}").errors == [ADVICE]
+    joiner = path.read_bytes()
+    package = joiner.index(b"joiner/2") + 8
+    path.write_bytes(flipped(joiner, package))
+    assert system.load(path, f"site/{HOST}").errors == [ADVICE, ADVICE]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_program_finds_packs_on_pythonpath(system_of, name):
+    """Each choice of linked packs starts the fatbins elsewhere, and the others have to fit."""
+    system = system_of(name)
+    installation = system.install(nodes=["/"], default=EVERY)
+    for count in (1, 2, 3):
+        for moved in itertools.combinations(EVERY, count):
+            installation.with_places(*EVERY)
+            for place in moved:
+                installation.move_pack(place, place)
+            loaded = system.load(PYTHONPATH=":".join(["nowhere", "", *moved]))
+            assert (loaded.status, loaded.errors, loaded.fatbins) == (0, [], holding(*EVERY))
+    assert system.load().errors == [NO_SYS_PATH]
+    assert system.load(PYTHONPATH="sm_90").errors == [NO_SYS_PATH]
+
+
+@pytest.mark.parametrize("page", ["4096", "16384", "65536"])
+def test_packs_from_other_folders_are_mapped_at_each_page_size(system_of, page):
+    system = system_of("aarch64")
+    installation = system.install()
+    for place in EVERY:
+        installation.move_pack(place, "elsewhere")
+    trace = system.load(PYTHONPATH="elsewhere", QEMU_PAGESIZE=page, QEMU_STRACE="1")
+    assert trace.fatbins == holding(*EVERY)
+    assert sum("PROT_READ,MAP_PRIVATE|MAP_FIXED," in line for line in trace.errors) == 3
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_missing_part_is_named(system_of, name):
+    system = system_of(name)
+    installation = system.install(places={"sm_80": "sm_90-part2"}).with_places("sm_90")
+    loaded = system.load()
+    (error,) = loaded.errors
+    assert loaded.fatbins == holding("sm_90")
+    assert installation.pack("sm_90-part2").name in error and error.endswith(cure_for("sm_90"))
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can change an owner")
+def test_a_set_group_id_program_does_not_follow_pythonpath(system_of):
+    system = copy.copy(system_of("glibc"))
+    system.opener = Path(shutil.copy(system.opener, "opener")).absolute()
+    if os.statvfs(system.opener).f_flag & os.ST_NOSUID:
+        pytest.skip("this file system ignores the bit")
+    installation = system.install()
+    installation.move_pack("sm_80", "elsewhere")
+    assert system.load(installation.root / HOST, PYTHONPATH="elsewhere").fatbins == holding(*EVERY)
+    os.chown(system.opener, -1, 12345)
+    system.opener.chmod(0o2755)
+    assert system.load(installation.root / HOST, PYTHONPATH="elsewhere").fatbins == holding(
+        "sm_75", "sm_90"
+    )
 
 
 @pytest.mark.parametrize("name", ["glibc", "musl"])
@@ -237,23 +310,34 @@ def test_other_layouts_work_or_say_so(system_of, name):
         shutil.copy(path, "flat")
     assert system.load("flat/host.so", LD_LIBRARY_PATH="flat")[:2] == whole
     shadowed = system.load(LD_LIBRARY_PATH=str(installation.path("stand-ins")))
-    assert ["passed it over" in line for line in shadowed.errors] == [True] * 3
+    assert (shadowed.fatbins, shadowed.errors) == (whole[1], [])
     installation.path("packs").rename("elsewhere")
     assert system.load().errors == [ADVICE]
     assert system.load(LD_LIBRARY_PATH="elsewhere")[:2] == whole
 
 
-@pytest.mark.parametrize(
-    "later",
-    [["strip"], ["llvm-strip"], ["patchelf", "--add-needed", "libm.so.6"]],
-    ids=lambda w: w[0],
-)
+ADD_PATH = ["patchelf", "--add-rpath", "/opt/x/lib"]
+ADD_NEEDED = ["patchelf", "--add-needed", "libm.so.6"]
+LATER_TOOLS = {
+    "strip": [["strip"]],
+    "llvm-strip": [["llvm-strip"]],
+    "patchelf": [ADD_NEEDED],
+    "patchelf, strip": [ADD_PATH, ["strip"]],
+    "patchelf twice, strip": [ADD_PATH, ADD_NEEDED, ["strip"]],
+    "patchelf, llvm-strip": [ADD_PATH, ["llvm-strip"]],
+    "strip, patchelf, strip": [["strip"], ADD_PATH, ["strip"]],
+}
+
+
+@pytest.mark.parametrize("later", LATER_TOOLS)
 def test_later_tools_keep_it_working(system_of, later):
     system = system_of("glibc")
     installation = system.install().with_places("sm_75", "sm_90")
     for path in installation.root.rglob("*.so*"):
-        run(tool(later[0]), *later[1:], path)
-    loaded = system.load()
+        for program, *words in LATER_TOOLS[later]:
+            run(tool(program), *words, path)
+    installation.move_pack("sm_75", "elsewhere")
+    loaded = system.load(PYTHONPATH="elsewhere")
     assert (loaded.errors, loaded.fatbins) == ([], holding("sm_75", "sm_90"))
 
 

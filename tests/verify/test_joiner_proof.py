@@ -10,7 +10,7 @@ from support.wheels import FIXTURES
 
 from wheelslim import VerificationError
 from wheelslim.formats.detect import open_host
-from wheelslim.formats.joiner import pack, writer
+from wheelslim.formats.joiner import arrangement, pack, table, writer
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import Span
 from wheelslim.verify.host_wheels import _imported_containers
@@ -23,6 +23,10 @@ from wheelslim.verify.read.library import read_image
 def hosts():
     names = ("plain", "aarch64", "musl", "hip")
     return {name: open_host(FIXTURES / f"{name}.so", read_model) for name in names}
+
+
+def _with_more_spare(start, spare, *rest):
+    return table.ContainerRow(start, spare + 2**20, *rest)
 
 
 def imported(host, installation):
@@ -45,7 +49,11 @@ def test_wrappers_lead_to_the_joined_containers(hosts, tmp_path, name):
         (".text", 999, "unexpected code"),
         (".rela.dyn", 24 + 16, "constructors"),
         (".rela.dyn", 48 + 8, "slots"),
-        (".wheelslim.table", 144 + 40, "memory"),
+        (".wheelslim.table", 40 + 7 * 8, "memory"),
+        (".wheelslim.table", 0, "history"),
+        (".wheelslim.table", 24, "history"),
+        (".wheelslim.table", 40 + 3 * 8, "runs"),
+        (".wheelslim.table", 40 + 9 * 8, "addresses"),
         (".dynamic", 0, "dynamic entry"),
     ],
 )
@@ -61,7 +69,14 @@ def test_a_change_to_the_joiner(hosts, tmp_path, name, section, offset, message)
 @pytest.mark.parametrize(
     ("bug", "message"),
     [
-        ((writer, "LIBC_FUNCTIONS", writer.LIBC_FUNCTIONS[::-1]), "imports"),
+        ((table, "LIBC_FUNCTIONS", table.LIBC_FUNCTIONS[::-1]), "imports"),
+        ((table, "OPTIONAL_FUNCTIONS", table.OPTIONAL_FUNCTIONS[::-1]), "imports"),
+        ((writer, "_WEAK_FUNCTION", 0x12), "imports"),
+        ((writer, "_WEAK_OBJECT", 0x11), "packs"),
+        ((writer, "data_address", lambda host: pack.DATA_OFFSET), "addresses"),
+        ((table, "group_of", lambda place: "unused"), "names"),
+        ((table, "PACK_FOLDER", "pack"), "folders"),
+        ((arrangement, "ContainerRow", _with_more_spare), "containers"),
         ((writer, "_TABLE_GAP", 0x20000), "unexpected code"),
         ((pack, "WRITABLE", 7), "executable memory"),
     ],
@@ -84,7 +99,7 @@ def test_aarch64_needs_large_pages(hosts, tmp_path):
 def test_a_pack_that_is_cut_foreign_or_without_a_stand_in_is_named(hosts, tmp_path):
     installation = Installation.of_host(hosts["plain"], tmp_path / "site")
     path, ours = installation.pack("sm_80"), installation.files.packs["sm_80"]
-    other = joiner_files(hosts["plain"], installation.containers, soname="b").packs["sm_80"]
+    other = joiner_files(hosts["plain"], installation.containers, library="b").packs["sm_80"]
     whole = path.read_bytes()
     for pieces in ([whole[:100]], [whole[:-1]], [flipped(whole, len(whole) - 1)], other.pieces):
         installation.write(ours.path, pieces)

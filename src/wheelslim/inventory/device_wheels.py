@@ -8,8 +8,8 @@ from pathlib import Path
 
 from wheelslim.errors import in_wheel
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.joining import by_file_name, exports_of, with_exports, with_packs
-from wheelslim.inventory.library import LocatedContainer
+from wheelslim.inventory.joining import AddonFiles, exports_of, with_exports
+from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.options.model import Slimming
 from wheelslim.packages.kinds import open_source
@@ -40,16 +40,18 @@ def with_device_code(
     hosts = [library for library in inventory.libraries if library.is_detached]
     sonames = {name for library in hosts for name in library.device_libraries}
     paths = inventory.source.device_sources(sonames, extra) if hosts else ()
-    if not (paths or extra):
+    if not (paths or extra or AddonFiles(inventory.addon_files).has_grafted_joiner):
         return inventory
     exports: dict[str, LocatedContainer] = {}
-    files = by_file_name(inventory.addon_files)
+    files = dict(inventory.addon_files)
     for path in paths:
         device = read_input(path, workspace)
-        files |= by_file_name(device.addon_files)
+        for name, data in device.addon_files.items():
+            files[path.as_posix() if device.source.is_one_library else name] = data
         for library in device.libraries:
             exports |= exports_of(library)
-    libraries = tuple(with_packs(with_exports(lib, exports), files) for lib in inventory.libraries)
+    addons = AddonFiles(files)
+    libraries = tuple(addons.join(with_exports(lib, exports)) for lib in inventory.libraries)
     return replace(inventory, libraries=libraries, device_files=tuple(paths))
 
 
@@ -64,6 +66,17 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
     for requirement in inventory.source.unmet_requirements() if inventory.device_files else ():
         yield f"it may require {requirement}, which does not lie beside it"
     for library in inventory.libraries:
-        for pack in library.packs.values():
-            if pack.state == "unusable":
-                yield f"{pack.path} of {library.name} is cut short or from another build"
+        for fault in pack_faults(library):
+            yield f"{library.name}: {fault}"
+
+
+def pack_faults(library: Library) -> Iterator[str]:
+    """Yield a sentence for each pack that a library lacks although its add-on is installed."""
+    for pack in library.packs.values():
+        if pack.state == "unusable":
+            yield f"{pack.name} is cut short, damaged or from another build; install it again"
+        elif pack.state == "lost":
+            yield (
+                f"{pack.name} is missing, so its add-on is incomplete or from another build; "
+                "install it again"
+            )

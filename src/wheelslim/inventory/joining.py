@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
+import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import scan
-from wheelslim.formats.joiner.reader import kind_of, read_joiner
+from wheelslim.formats.joiner.reader import PackFiles, kind_of, read_joiner
+from wheelslim.formats.joiner.table import PACK_FOLDER
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import (
-    DEVICE_LIBRARY,
     OBJECT_SUFFIX,
     Cause,
     LeftAlone,
@@ -21,29 +21,52 @@ from wheelslim.inventory.library import (
 from wheelslim.inventory.locate import LINKED_WRAPPER
 from wheelslim.support.spans import Span
 
-_PACK = re.compile(r"libpack-[\w.-]+\.so\.1")
-# By file name, joiners and packs. A stand-in has its pack's name, and is not among them.
-AddonFiles = Mapping[str, Span]
+_PACK_PREFIX, _JOINER_PREFIX = "libpack-", "libdevice-"
 
 
-def is_addon_file(name: str, data: Span) -> bool:
-    """Whether a member is a joiner, a pack or a pack's stand-in."""
-    base = name.rpartition("/")[2]
-    return bool(_PACK.fullmatch(base) or (DEVICE_LIBRARY.fullmatch(base) and kind_of(data)))
+def is_addon_file(name: str, data: Span, is_library: bool) -> bool:
+    """Return whether a member is a joiner, a pack or a pack's stand-in.
+
+    Its content tells, whatever it is called. But a pack that is cut short has only its name left,
+    and a symbolic link is followed only if it has one of our names.
+    """
+    base = posixpath.basename(name)
+    if base.startswith(_PACK_PREFIX) and base.endswith(".so.1"):
+        return True
+    return (is_library or base.startswith(_JOINER_PREFIX)) and kind_of(data) is not None
 
 
-def by_file_name(members: Mapping[str, Span]) -> dict[str, Span]:
-    """The joiners and packs among these members."""
-    return {
-        n.rpartition("/")[2]: data for n, data in members.items() if kind_of(data) != "stand-in"
-    }
+class AddonFiles:
+    """The joiners and packs at hand, from a mapping that gives each file by its path."""
 
+    def __init__(self, members: Mapping[str, Span]) -> None:
+        self._joiners: dict[str, tuple[str, Span]] = {}
+        self._pack_paths: list[str] = []
+        for path, data in members.items():
+            kind = kind_of(data)
+            if kind == "joiner":
+                self._joiners[posixpath.basename(path)] = (path, data)
+            elif kind != "stand-in":
+                self._pack_paths.append(path)
+        self._packs = PackFiles((posixpath.basename(p), members[p]) for p in self._pack_paths)
 
-def with_packs(library: Library, files: AddonFiles) -> Library:
-    """The library with the containers that its joiner lays out from these files, if it has one."""
-    for joiner in filter(None, map(files.get, library.device_libraries)):
+    @property
+    def has_grafted_joiner(self) -> bool:
+        """Whether a tool such as auditwheel has copied a joiner here, with the packs it found."""
+        return any(not _folder_name(path).endswith(".device") for path, _ in self._joiners.values())
+
+    def join(self, library: Library) -> Library:
+        """Return the library with the containers that its joiner lays out, if that is at hand."""
+        if not library.host or not library.is_detached or library.packs:
+            return library
+        for name in library.host.needed:
+            if name in self._joiners:
+                library = self._join(library, *self._joiners[name])
+        return library
+
+    def _join(self, library: Library, path: str, joiner: Span) -> Library:
         try:
-            joined = read_joiner(joiner, lambda path: files.get(path.rpartition("/")[2]))
+            joined = read_joiner(joiner, self._packs, self._neighbours_of(path))
             containers = {symbol: scan.parse(data) for symbol, data in joined.containers.items()}
         except MalformedError as error:
             return replace(library, left_alone=LeftAlone(Cause.MALFORMED, f"its joiner: {error}"))
@@ -56,8 +79,17 @@ def with_packs(library: Library, files: AddonFiles) -> Library:
         reason = LeftAlone(
             Cause.EXCLUDED, "its device code lies in add-ons, which can be uninstalled"
         )
-        library = replace(with_exports(library, exports), packs=joined.places, left_alone=reason)
-    return library
+        return replace(with_exports(library, exports), packs=joined.places, left_alone=reason)
+
+    def _neighbours_of(self, joiner_path: str) -> list[str]:
+        """Return the names of the packs that add-ons of the joiner's own project installed."""
+        folder = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"
+        paths = (p for p in self._pack_paths if f"/{posixpath.dirname(p)}".endswith(folder))
+        return list(map(posixpath.basename, paths))
+
+
+def _folder_name(path: str) -> str:
+    return posixpath.basename(posixpath.dirname(path))
 
 
 def exports_of(library: Library) -> dict[str, LocatedContainer]:

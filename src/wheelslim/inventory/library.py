@@ -18,8 +18,10 @@ from wheelslim.support.spans import Span, gaps
 
 # With -rdc, each object has a fatbin of relocatable code, and the device link has another.
 Role = Literal["plain", "linked", "object"]
-# The name that `plan.detaching` gives a device library. The number at its end is the part's.
-DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}\.so\.\d+")
+# The name that `plan.detaching` gives a joiner. auditwheel adds a hash when it grafts one.
+# The number at the end is the part's, in a device library of wheelslim 0.1.
+DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}(?:-[0-9a-f]{8})*\.so\.\d+")
+SYMBOL_PREFIX = "__device_"  # starts the symbol of each detached container
 OBJECT_SUFFIX = "_rel"  # ends the symbol of a detached fatbin that has the role "object"
 
 
@@ -105,8 +107,10 @@ class Library:
 
     @property
     def is_detached(self) -> bool:
-        """Whether it finds device code in a device library."""
-        return bool(self.device_libraries) and not self.is_device_library
+        """Whether it finds device code in another library, whatever that is called now."""
+        wrappers = self.host.wrappers if self.host else ()
+        symbols = (wrapper.symbol for wrapper in wrappers if wrapper.symbol)
+        return any(symbol.startswith(SYMBOL_PREFIX) for symbol in symbols)
 
     @property
     def device_libraries(self) -> list[str]:

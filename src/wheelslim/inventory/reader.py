@@ -14,13 +14,14 @@ from typing import Literal, NamedTuple
 from wheelslim.errors import InputError, MalformedError, in_wheel
 from wheelslim.formats import bare_code, detect, lief_model
 from wheelslim.formats.host import Host
+from wheelslim.formats.joiner.reader import kind_of
 from wheelslim.formats.lief_model import Model
 from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
 from wheelslim.inventory.host_needs import read_host_needs
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.joining import by_file_name, is_addon_file, with_packs
+from wheelslim.inventory.joining import AddonFiles, is_addon_file
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
@@ -75,23 +76,33 @@ def read_inventory(
             name: m.addon_file for name, m in members.items() if m.addon_file is not None
         }
         libraries = _open_libraries(source, members, workers)
-        if source.is_installed and (packs := by_file_name(addon_files)):
-            libraries = tuple(with_packs(library, packs) for library in libraries)
+        if source.is_installed and addon_files:
+            libraries = tuple(map(AddonFiles(addon_files).join, libraries))
         checksums = ChecksumReferences({}, {}, {})
         if slimming:
             checksums = find_checksum_references(source, libraries, digests, workers)
     taken = {name for library in libraries for name in library.names}
     others = {name: member for name, member in members.items() if name not in taken}
+    loose_code = [code for member in others.values() for code in member.code]
+    if not any(library.is_detached or library.containers for library in libraries):
+        loose_code += _code_without_host(addon_files)
     return Inventory(
         source,
         digests,
         libraries,
         {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in others.items() if m.left_alone},
-        tuple(code for member in others.values() for code in member.code),
+        tuple(loose_code),
         checksums,
         addon_files,
         packed_files=tuple(name for name, member in others.items() if member.is_packed),
     )
+
+
+def _code_without_host(addon_files: dict[str, Span]) -> Iterator[UnmanagedCode]:
+    """Yield the joiners and packs of an input that holds nothing else, such as an add-on."""
+    for name, data in addon_files.items():
+        if kind_of(data) != "stand-in":
+            yield UnmanagedCode(name, "pack", NVIDIA, None, 1, len(data))
 
 
 def _open_libraries(
@@ -157,9 +168,8 @@ def _read_member(
         for _ in hashed():
             pass
     path = path or unpacked
-    if path and is_addon_file(name, data := Span.of_file(path)):
-        packed = UnmanagedCode(name, "pack", NVIDIA, None, 1, len(data))
-        return _Member(digest.digest(), code=(packed,) * source.is_device_wheel, addon_file=data)
+    if path and is_addon_file(name, data := Span.of_file(path), is_library):
+        return _Member(digest.digest(), addon_file=data)
     if not (place and path):
         packed_file = not is_link and is_packed(head)
         return _Member(digest.digest(), path if is_library else None, reason, is_packed=packed_file)

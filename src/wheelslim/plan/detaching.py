@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from wheelslim.formats.host import Detach
-from wheelslim.inventory.library import OBJECT_SUFFIX
-from wheelslim.plan.model import LibraryPlan
+from wheelslim.inventory.library import OBJECT_SUFFIX, SYMBOL_PREFIX
+from wheelslim.plan.model import LibraryPlan, Plan
 
+_MARK_SIZE = 16
 _PYTHON_TAG = re.compile(r"\.(?:cpython|abi3|pypy|graalpy)[^.]*")
 _SCHEME = re.compile(r"^[^/]+\.data/[^/]+/")
 _OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)([^/]+)/")
@@ -34,9 +36,9 @@ def lasting_names(library: LibraryPlan) -> list[str]:
 
 
 def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) -> Detach:
-    """Names for the device library in the top-level `folder`, and for each container that leaves.
+    """Return names for the joiner in the top-level `folder`, and for each container that leaves.
 
-    They hold a hash of the code, so that the device library of another build does not load.
+    They hold a hash of the input's code, until `named_after` puts the joiner's hash in its place.
     The search path leads to `folder` from each of `copies`.
     """
     movable = [located for located in library.library.containers if located.movable]
@@ -45,13 +47,34 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
     for located in movable:
         for chunk in located.container.span.chunks():
             digest.update(chunk)
-    mark = digest.hexdigest()[:16]
+    mark = digest.hexdigest()[:_MARK_SIZE]
     stem = re.sub(r"[^\w]+", "_", PurePosixPath(names[0]).name.partition(".")[0], flags=re.ASCII)
     # Packages that load every *.so in a folder pass over a name with a version.
     soname = f"libdevice-{stem.removeprefix('lib')[:64]}-{mark}.so.1"
     symbols = {
-        at.offset: f"__device_{mark}_{number}{OBJECT_SUFFIX * (at.role == 'object')}"
+        at.offset: f"{SYMBOL_PREFIX}{mark}_{number}{OBJECT_SUFFIX * (at.role == 'object')}"
         for number, at in enumerate(movable)
     }
     depths = (_SCHEME.sub("", name).count("/") for name in copies)
     return Detach(soname, symbols, tuple(dict.fromkeys("../" * depth + folder for depth in depths)))
+
+
+def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
+    """Return the same detachment, with the joiner's hash in its name and in its symbols.
+
+    A process loads only one library of each name, and may bind a symbol to any library that has
+    it. So two joiners may have a name in common only if they are the same.
+    """
+    stem, _, ending = detach.soname.rpartition("-")
+    old_mark, new_mark = ending[:_MARK_SIZE], joiner_digest.hex()[:_MARK_SIZE]
+    symbols = {offset: name.replace(old_mark, new_mark) for offset, name in detach.symbols.items()}
+    return Detach(f"{stem}-{ending.replace(old_mark, new_mark)}", symbols, detach.folders)
+
+
+def with_detachments(plan: Plan, by_member: Mapping[str, Detach]) -> Plan:
+    """Return the same plan, with other names for the joiners and symbols of these members."""
+    libraries = tuple(
+        replace(library, detach=by_member.get(library.name, library.detach))
+        for library in plan.libraries
+    )
+    return replace(plan, detachments={**plan.detachments, **by_member}, libraries=libraries)

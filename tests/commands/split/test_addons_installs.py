@@ -168,15 +168,13 @@ def test_uvs_symlink_mode(index):
     assert_holds(environment, ["sm_90"])
 
 
-def test_a_folder_for_each_wheel_needs_the_packs_on_the_search_path(index):
+def test_packs_are_also_found_on_the_linkers_search_path(index):
     environment = Environment("uv", index)
     environment.install("demo[sm90]")
     packs = shutil.move(environment.site / "demo.device/packs", Path("elsewhere").absolute())
     library = environment.site / "demo/a.so"
     assert registered_fatbins(library) == with_only([])
     assert registered_fatbins(library, LD_LIBRARY_PATH=str(packs)) == with_only(["sm_90"])
-    (joiner,) = environment.site.glob("demo.device/libdevice*")
-    assert b"demo.device/packs on LD_LIBRARY_PATH" in joiner.read_bytes()
 
 
 FROZEN = """

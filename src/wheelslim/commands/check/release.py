@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from packaging.utils import canonicalize_name
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.formats.joiner.reader import Place
 from wheelslim.gpus.targets import Gpu
-from wheelslim.inventory.device_wheels import with_device_code
+from wheelslim.inventory.device_wheels import pack_faults, with_device_code
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.releases import ListedWheel, every_install, resolve
@@ -89,23 +88,15 @@ def missing_parts(inventory: Inventory) -> Iterator[Finding]:
     source = inventory.source
     present = {*map(_base, source.files), *(path.name for path in inventory.device_files)}
     for library in inventory.libraries:
-        needed = [*library.device_libraries, *(_base(pack.path) for pack in library.packs.values())]
+        needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
         if source.is_installed and not source.is_one_library:
             for name in (name for name in needed if name not in present):
                 message = (
                     f"it cannot load, since {name} is not installed; install its package again"
                 )
                 yield Finding("release", library.name, message)
-        for pack in library.packs.values():
-            is_stale = pack.state == "absent" and _has_other_build(pack, inventory.addon_files)
-            if pack.state == "unusable" or is_stale:
-                message = f"{_base(pack.path)} is cut short, or its add-on is from another build"
-                yield Finding("release", library.name, message)
-
-
-def _has_other_build(pack: Place, members: Collection[str]) -> bool:
-    stem = f"/{pack.path.partition('.')[0]}."
-    return any(stem in member for member in members)
+        for fault in pack_faults(library):
+            yield Finding("release", library.name, fault)
 
 
 def new_projects(

@@ -13,6 +13,7 @@ from wheelslim.formats.kernels import kernels_in
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.reports.check import Finding
+from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.read.library import read_image
 from wheelslim.verify.same.content import fingerprint
@@ -67,12 +68,18 @@ def _decode(
 
 
 def layout_findings(inventory: Inventory) -> Iterator[Finding]:
-    """The libraries that a loader would refuse."""
+    """Yield the libraries, joiners and packs that a loader would refuse."""
     for library in inventory.libraries:
         faults = [library.fault] if library.fault else []
         if library.host and library.host.loaded_span:
-            try:
-                faults = read_image(library.data).faults
-            except VerificationError as error:
-                faults = [error.message]
-        yield from (Finding("layout", library.name, fault) for fault in dict.fromkeys(faults))
+            faults = _load_faults(library.data)
+        yield from (Finding("layout", library.name, fault) for fault in faults)
+    for name, data in inventory.addon_files.items():
+        yield from (Finding("layout", name, fault) for fault in _load_faults(data))
+
+
+def _load_faults(data: Span) -> list[str]:
+    try:
+        return list(dict.fromkeys(read_image(data).faults))
+    except VerificationError as error:
+        return [error.message]

@@ -35,6 +35,7 @@ from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import better_left_encoded
 from wheelslim.packing.model import Order, Output
 from wheelslim.pipeline import Published
+from wheelslim.plan.detaching import with_detachments
 from wheelslim.plan.places import Places, choose_places, extra_of
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
@@ -241,7 +242,9 @@ class AddonsSplit:
     ) -> HostOutput:
         planned, archive = host.planned, host.planned.source.archive
         metadata = projects.host_metadata(archive.read(archive.metadata_name))
-        added = {**addons.written[planned.tags].members, archive.metadata_name: metadata}
+        written = addons.written[planned.tags]
+        planned = planned._replace(plan=with_detachments(planned.plan, written.detachments))
+        added = {**written.members, archive.metadata_name: metadata}
         with in_wheel(planned.source.path):
             output = build_host(planned, added, self.options, builder, self.deflater)
         selections = []

@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.formats.host import Detach
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
-from wheelslim.formats.joiner.writer import write_joiner
+from wheelslim.formats.joiner.writer import Joiner, Release
 from wheelslim.formats.zipped import estimate_zipped
 from wheelslim.packages.base import Content
 from wheelslim.packages.wheel.addons import AddonProjects, folder_of, part_of
 from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.device_wheel import Files, InstalledPath
+from wheelslim.packages.wheel.names import escaped
 from wheelslim.packing.model import Build, BuiltLibrary
 from wheelslim.packing.rewrite import assemble
-from wheelslim.plan.detaching import lasting_names
+from wheelslim.plan.detaching import lasting_names, named_after
 from wheelslim.plan.places import Places
 from wheelslim.reports.split import KeptInHost
 from wheelslim.support.spans import Piece, Span, joined
@@ -44,6 +46,7 @@ class Written(NamedTuple):
 
     members: dict[str, bytes]  # its joiners and their stand-ins
     packs: Mapping[str, Files]  # by place, in which each part counts as a place
+    detachments: Mapping[str, Detach]  # by member, the final names of its joiner and symbols
 
 
 class HostCode:
@@ -93,18 +96,20 @@ class HostCode:
         }
         members: dict[str, bytes] = {}
         packs: list[tuple[str, InstalledPath, list[Piece]]] = []
-        folder = folder_of(projects.host_name)
+        detachments = {}
+        release = _release_of(projects)
+        folder = release.folder
         for built, containers in self._containers.items():
             plan = built.plan
             assert plan.detach and plan.library.host
             placed = [(c.separated, _in_parts(c, parts)) for c in containers]
             library = ":".join([folder, *lasting_names(plan)])
-            files = write_joiner(
-                plan.library.host, plan.detach.soname, library, placed, projects.advice
-            )
+            joiner = Joiner(plan.library.host, library, placed, release)
+            detach, data = _write_named(joiner, plan.detach)
+            detachments[plan.name] = detach
             for root in dict.fromkeys(map(_scheme_root, self._build.plan.copies(plan))):
-                members[f"{root}{folder}/{plan.detach.soname}"] = joined(files.joiner).read()
-                for place, pack in files.packs.items():
+                members[f"{root}{folder}/{detach.soname}"] = data
+                for place, pack in joiner.packs.items():
                     members[f"{root}{folder}/{pack.stand_in_path}"] = joined(pack.stand_in).read()
                     path = InstalledPath.of(f"{root}{folder}/{pack.path}", self._wheel)
                     packs.append((place, path, pack.pieces))
@@ -113,7 +118,7 @@ class HostCode:
         by_place: dict[str, dict[InstalledPath, Content]] = defaultdict(dict)
         for (place, path, _), content in zip(packs, contents, strict=True):
             by_place[place][path] = content
-        return Written(members, dict(by_place))
+        return Written(members, dict(by_place), detachments)
 
     def coverage(self, places: Collection[str]) -> Coverage:
         """How the host serves each GPU with the add-ons of these places."""
@@ -133,6 +138,24 @@ class HostCode:
                     if not place and slice_.content_size:
                         sizes[whole or f"it is not understood: {slice_.opaque}"] += slice_.size
             yield from (KeptInHost(host, built.plan.name, sizes[why], why) for why in sizes)
+
+
+def _release_of(projects: AddonProjects) -> Release:
+    return Release(
+        folder=folder_of(projects.host_name),
+        addon_prefix=f"{escaped(projects.stem)}_",
+        cures={place: projects.cure(place) for place in projects.places},
+        default=projects.default,
+        no_addon_advice=projects.no_addon_advice,
+        no_sys_path_advice=projects.no_sys_path_advice,
+    )
+
+
+def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
+    """Return the names that a joiner takes from its own content, and its file with those names."""
+    detach = named_after(draft, joined(joiner.write(draft.soname)).digest())
+    renamed = {draft.symbols[offset]: symbol for offset, symbol in detach.symbols.items()}
+    return detach, joined(joiner.write(detach.soname, renamed)).read()
 
 
 def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from wheelslim.errors import InputError, in_wheel
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.joining import AddonFiles
 from wheelslim.packages.base import Package
 from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
 from wheelslim.packages.wheel.names import escaped, without_variant_label
@@ -54,8 +55,10 @@ def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
     hint = "Split the wheel that it was made from."
     if inventory.source.is_device_wheel:
         raise InputError("it was split already", hint=hint)
+    # A split library that auditwheel grafted from another project is no obstacle.
+    has_graft = AddonFiles(inventory.addon_files).has_grafted_joiner
     for library in inventory.libraries:
-        if library.is_detached or library.is_device_library:
+        if (library.is_detached and not has_graft) or library.is_device_library:
             raise InputError("it was split already", member=library.name, hint=hint)
     for name in inventory.source.files:
         if folder in name.split("/")[:-1]:

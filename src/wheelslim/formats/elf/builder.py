@@ -93,6 +93,14 @@ class LibraryBuilder:
         fields = {"flags": elf.SHF_ALLOC | elf.SHF_WRITE, "entry_size": _ENTRY.size}
         return self.add(".dynamic", elf.SHT_DYNAMIC, rows, link=_STRINGS, **fields)
 
+    def move_note(self) -> None:
+        """Move the note, which is otherwise the first section, to the end of the file so far."""
+        old = self._rows[_NOTE]
+        offset = align_up(self.size, old.alignment)
+        self._rows[_NOTE] = new = old._replace(offset=offset, address=offset + self.shift)
+        self._contents[new] = self._contents.pop(old)
+        self.size = offset + old.size
+
     def add_names(self, *later: str) -> None:
         """Append the names of the sections, and of those that are added `later`."""
         for name in (".shstrtab", *later):

@@ -29,7 +29,8 @@ from wheelslim.formats.host import Detach
 from wheelslim.support.spans import Piece
 
 ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}
-_DF_1_PIE = 0x08000000
+_DF_1_INITFIRST, _DF_1_PIE = 0x20, 0x08000000
+_DT_PREINIT_ARRAYSZ = 33
 _ANY_VERSION = b"\1\0"
 _WORD = struct.Struct("<Q")
 _BITMAP_SLOTS = 63
@@ -104,6 +105,11 @@ def _check_kind(dynamic: Dynamic) -> None:
     is_static = dynamic.values.get(DT_FLAGS_1, 0) & _DF_1_PIE and not is_program(tables)
     if is_static or dynamic.index is None:
         raise NotDetachableError("it is not linked dynamically")
+    # The joiner lays the containers out in a constructor of its own.
+    if dynamic.values.get(DT_FLAGS_1, 0) & _DF_1_INITFIRST:
+        raise NotDetachableError("its constructors run before all others (-z initfirst)")
+    if dynamic.values.get(_DT_PREINIT_ARRAYSZ):
+        raise NotDetachableError("some of its code runs before all constructors (.preinit_array)")
 
 
 def _table(dynamic: Dynamic, tag: int) -> bytes:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from wheelslim.formats.joiner.pack import DATA_OFFSET
 from wheelslim.formats.joiner.parts import Part, Separated
-from wheelslim.formats.joiner.table import MARK_SIZE, ContainerRow, RunRow
+from wheelslim.formats.joiner.table import ContainerRow, RunRow
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Piece, Span, align_up
 
@@ -16,7 +15,7 @@ from wheelslim.support.spans import Piece, Span, align_up
 Placed = tuple[Separated, Sequence[str | None]]
 
 _PAGE_SIZES = (2**12, 2**14, 2**16)
-# A mapped run splits the joiner's memory, so it costs two of a process's 65,530 mappings.
+# Of one library's runs, only the largest are mapped. joiner.c limits the process as a whole.
 _MOST_MAPPED = 2048
 _PAGES_WORTH_PADDING = 2
 
@@ -50,10 +49,6 @@ class Store:
             self._sources[run.digest] = self.size + padding
             self.size += padding + run.size
         return self._sources[run.digest]
-
-    def mark(self, salt: str) -> str:
-        """A hash of all its bytes."""
-        return hashlib.sha256(repr((salt, self._sources)).encode()).hexdigest()[:MARK_SIZE]
 
 
 class Arrangement:
@@ -89,10 +84,12 @@ class Arrangement:
             pack = packs.index(run.place)
             self.runs.append(RunRow(pack, source, run.size, lead.alignment, weight, entry))
             address += run.size
-        self.room_size = address
-        may_shift = self._may_shift and container.vendor == NVIDIA
-        row = ContainerRow(start, may_shift, separated.counter, first, len(self.runs))
-        self.containers.append(row)
+        spare = 0
+        page = max(map(self._page_for, runs))
+        if self._may_shift and container.vendor == NVIDIA and page > 1:
+            spare = page
+        self.room_size = address + spare
+        self.containers.append(ContainerRow(start, spare, separated.counter, first, len(self.runs)))
 
     def _page_for(self, run: _Run) -> int:
         """The largest page size at which the run is to be mapped, or 1."""

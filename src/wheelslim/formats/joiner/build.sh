@@ -1,5 +1,5 @@
 #!/bin/sh
-# Compile joiner.c for each machine, into the given folder or beside this script.
+# Compile the joiner for each machine, into the given folder or beside this script.
 # The committed builds are those of Debian 12's gcc and gcc-aarch64-linux-gnu.
 set -eu
 source=$(dirname "$0")
@@ -10,7 +10,8 @@ build() {
     shift
     "$machine-linux-gnu-gcc" -Os -Wall -Werror -fPIE -ffreestanding -fno-stack-protector \
         -fno-asynchronous-unwind-tables -U_FORTIFY_SOURCE "$@" -nostdlib -static \
-        -Wl,-T,"$source/joiner.ld",--build-id=none,-e,join "$source/joiner.c" -o "$output/$machine.elf"
+        -Wl,-T,"$source/joiner.ld",--build-id=none,-e,join \
+        "$source/joiner.c" "$source/packs.c" "$source/folders.c" -o "$output/$machine.elf"
     "$machine-linux-gnu-objcopy" -O binary "$output/$machine.elf" "$output/$machine.bin"
     chmod 644 "$output/$machine.bin"
     rm "$output/$machine.elf"

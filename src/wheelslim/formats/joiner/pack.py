@@ -1,39 +1,94 @@
 """Write a pack or its stand-in: a library with one symbol, for the data that ends its file.
 
-The program headers follow everything else that the loader reads. So a file that is cut short
+The program headers follow everything else that the loader needs. So a file that is cut short
 either is refused by the loader, or loads without a fault and lacks the mark behind its data.
 """
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from wheelslim.formats.elf import dynamic as tags
 from wheelslim.formats.elf import tables as elf
 from wheelslim.formats.elf.builder import WRITABLE, LibraryBuilder, segment_of
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import Segment
-from wheelslim.support.spans import Piece, align_up
+from wheelslim.formats.joiner import table
+from wheelslim.support.spans import Piece, align_up, stream
 
-DATA_OFFSET = 2048  # room for all tables, whatever the names
-_SEGMENTS = 6
+DATA_OFFSET = 3072  # room for all tables, whatever the names, within the first page
+# patchelf adds a program header with each edit, and grows the table where it lies.
+_SEGMENTS, _SEGMENT_ROOM = 6, 12
 
 
-def data_library(
+class Pack(NamedTuple):
+    """The pack of one place and its stand-in, which have the same file name."""
+
+    name: str
+    mark: str
+    pieces: list[Piece]
+    stand_in: list[Piece]
+
+    @property
+    def path(self) -> str:
+        """The pack's path from the joiner's folder."""
+        return f"{table.PACK_FOLDER}/{self.name}"
+
+    @property
+    def stand_in_path(self) -> str:
+        """The stand-in's path from the joiner's folder."""
+        return f"{table.STAND_IN_FOLDER}/{self.name}"
+
+
+def write_pack(host: Elf, library: str, place: str, data: Sequence[Piece]) -> Pack:
+    """Return the pack that holds `data`. `library` is the host's name in every release."""
+    stem = f"libpack-{hashlib.sha256(library.encode()).hexdigest()[:12]}-{place}"
+    mark = mark_of(stem, data)
+    name = f"{stem}.{mark}.so.1"
+    pack = _data_library(host, name, symbol_of(mark), table.DATA_SECTION, [*data, mark.encode()])
+    no_symbol = f"__wheelslim_none_{mark}"
+    stand_in = _data_library(host, name, no_symbol, table.STAND_IN_SECTION, [mark.encode()])
+    return Pack(name, mark, pack, stand_in)
+
+
+def mark_of(stem: str, data: Sequence[Piece]) -> str:
+    """Return the hash of a pack's data, and of its file name up to the first dot."""
+    digest = hashlib.sha256(stem.encode())
+    for chunk in stream(data):
+        digest.update(chunk)
+    return digest.hexdigest()[: table.MARK_SIZE]
+
+
+def symbol_of(mark: str) -> str:
+    """Return the name of the symbol through which a joiner finds a pack's data."""
+    return f"__wheelslim_pack_{mark}"
+
+
+def data_address(host: Elf) -> int:
+    """Return the address of the data in a pack for the machine of `host`."""
+    return DATA_OFFSET + host.page_size
+
+
+def _data_library(
     host: Elf, soname: str, symbol: str, section: str, pieces: Sequence[Piece]
 ) -> list[Piece]:
-    """The bytes of a library for the machine of `host`."""
     tables, page = host.tables, host.page_size
     # The usual place of the program headers stays free, since GNU strip moves them there.
-    builder = LibraryBuilder(tables, _SEGMENTS)
+    builder = LibraryBuilder(tables, _SEGMENT_ROOM)
     entries = [(tags.DT_SONAME, builder.string(soname))]
     entries += builder.add_symbol_tables([symbol])
     dynamic = builder.add_dynamic(entries)
     segment_table = align_up(builder.size, 8)
-    builder.size = loaded = segment_table + _SEGMENTS * tables.segment_row.size
+    # The growing table displaces the note into patchelf's first new segment. Otherwise a second
+    # edit would leave that segment empty, and strip would then misalign it.
+    builder.size = segment_table + _SEGMENTS * tables.segment_row.size
+    builder.move_note()
+    builder.size = loaded = segment_table + _SEGMENT_ROOM * tables.segment_row.size
     builder.add_names(section)
     section_table, builder.size = align_up(builder.size, 8), DATA_OFFSET
-    data = builder.add(section, elf.SHT_PROGBITS, pieces, address=DATA_OFFSET + page)
+    data = builder.add(section, elf.SHT_PROGBITS, pieces, address=data_address(host))
     builder.define(symbol, elf.GLOBAL_OBJECT, data, data.address, data.size)
     segments = [
         Segment(elf.PT_LOAD, WRITABLE, 0, 0, 0, loaded, loaded, page),

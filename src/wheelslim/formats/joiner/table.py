@@ -1,4 +1,4 @@
-"""The records that joiner.c reads, and the names of the sections and folders that hold them."""
+"""The records that joiner.h declares, and the names of the sections and folders that hold them."""
 
 from __future__ import annotations
 
@@ -8,44 +8,72 @@ from typing import NamedTuple
 PACK_FOLDER, STAND_IN_FOLDER = "packs", "stand-ins"
 TABLE_SECTION, INDEX_SECTION = ".wheelslim.table", ".wheelslim.index"
 DATA_SECTION, STAND_IN_SECTION = ".wheelslim.data", ".wheelslim.none"
-LIBC_FUNCTIONS = (
-    *("access", "close", "closedir", "dl_iterate_phdr", "dprintf", "getenv", "getpagesize"),
-    *("memcpy", "mmap", "mprotect", "open", "opendir", "pread", "readdir", "snprintf"),
-    *("strncmp", "strrchr"),
-)
+MAGIC = b"joiner/2"
 MARK_SIZE = 16
 
+# The loader puts the addresses of these functions behind the table's head, in this order.
+LIBC_FUNCTIONS = (
+    *("access", "asprintf", "calloc", "close", "closedir", "dl_iterate_phdr", "dprintf", "free"),
+    *("getenv", "getpagesize", "memcmp", "memcpy", "mmap", "mprotect", "munmap", "open"),
+    *(
+        "opendir",
+        "pread",
+        "readdir",
+        "readlink",
+        "realpath",
+        "strcspn",
+        "strlen",
+        "strncmp",
+        "strstr",
+    ),
+)
+# These follow. A process may lack them, and their addresses are then null.
+OPTIONAL_FUNCTIONS = (
+    *("secure_getenv", "PyThreadState_GetUnchecked", "_PyThreadState_UncheckedGet"),
+    *("PyGILState_GetThisThreadState", "PySys_GetObject", "PyList_Size", "PyList_GetItem"),
+    *("PyList_GetItemRef", "PyUnicode_EncodeFSDefault", "PyBytes_AsString", "Py_IncRef"),
+    *("Py_DecRef", "PyErr_Clear", "PyErr_Fetch", "PyErr_Restore"),
+)
+
 # Pad bytes are what the loader or the joiner fills in.
-HEAD = struct.Struct(f"<{8 * (len(LIBC_FUNCTIONS) + 1)}x10q")
-PACK = struct.Struct(f"<24x3q8x2q{MARK_SIZE}s")
+HEAD = struct.Struct("<8s8s24x16q")
+PACK = struct.Struct(f"<8x5q{MARK_SIZE}s40x")
 RUN = struct.Struct("<6q8x")
 CONTAINER = struct.Struct("<5q")
 
 
 class Head(NamedTuple):
-    """The start of the table. What it locates, it gives as a distance from itself."""
+    """The start of the table. Each location in it is a distance from the table's start."""
 
+    magic: bytes
+    package: bytes
     packs: int
     pack_count: int
     runs: int
+    run_count: int
     containers: int
     container_count: int
     room: int
     room_size: int
     smallest_mapped: int
-    advice: int
-    nodes: int
+    data_address: int
+    top_folder: int
+    addon_prefix: int
+    groups: int
+    gpu_nodes: int
+    no_addon_advice: int
+    no_sys_path_advice: int
 
 
 class PackRow(NamedTuple):
     """A pack. The first row is for the data in the joiner itself."""
 
     size: int
-    name: int
-    stem_size: int  # of the part of its name that all builds share
-    file: int
-    is_usable: int
-    mark: bytes
+    name: int = 0
+    group: int = 0
+    cure: int = 0
+    is_default: bool = False
+    mark: bytes = b""
 
 
 class RunRow(NamedTuple):
@@ -63,7 +91,12 @@ class ContainerRow(NamedTuple):
     """A container, as a range of runs."""
 
     start: int
-    may_shift: int
+    spare: int  # 0, or a page size: the container may start up to so many bytes later
     counter: int  # the offset of the header's count of bytes or entries
     first_run: int
     end_run: int
+
+
+def group_of(place: str) -> str:
+    """Return the group that a place is a part of, as sm90 for sm90-part2 and for sm90."""
+    return place.partition("-part")[0]

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ from wheelslim.formats.elf.tables import Section, Segment
 from wheelslim.formats.host import Host
 from wheelslim.formats.joiner import table
 from wheelslim.formats.joiner.arrangement import Arrangement, Placed
-from wheelslim.formats.joiner.pack import data_library
-from wheelslim.formats.joiner.table import CONTAINER, HEAD, LIBC_FUNCTIONS, PACK, RUN
+from wheelslim.formats.joiner.pack import Pack, data_address, symbol_of, write_pack
+from wheelslim.formats.joiner.table import CONTAINER, HEAD, PACK, RUN
 from wheelslim.support.spans import Piece, align_up
 
 GPU_NODES = ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg", "/dev/kfd")
@@ -31,93 +31,62 @@ _BUILDS = {elf.EM_X86_64: "x86_64.bin", elf.EM_AARCH64: "aarch64.bin"}
 _RELATIVE_RELOCATIONS = {elf.EM_X86_64: 8, elf.EM_AARCH64: 1027}
 _JOIN_OFFSET, _TABLE_GAP = 0x100, 0x10000  # as in joiner.ld
 _STUB_SIZE, _SEGMENTS = 16, 7
-_GLOBAL_FUNCTION, _GLOBAL_INDIRECT, _WEAK_OBJECT, _UNIQUE_OBJECT = 0x12, 0x1A, 0x21, 0xA1
+_GLOBAL_FUNCTION, _GLOBAL_INDIRECT, _WEAK_FUNCTION, _WEAK_OBJECT = 0x12, 0x1A, 0x22, 0x21
 _SHT_INIT_ARRAY, _ABI_GNU = 14, 3
 _DT_RELASZ, _DT_RELAENT, _DT_INIT_ARRAY, _DT_INIT_ARRAYSZ = 8, 9, 25, 27
 
 
-class Pack(NamedTuple):
-    """The files of one place, by their paths from the joiner's folder."""
+class Release(NamedTuple):
+    """What each joiner of a release knows about its add-ons."""
 
-    path: str
-    pieces: list[Piece]
-    stand_in_path: str
-    stand_in: list[Piece]
-
-
-class JoinerFiles(NamedTuple):
-    """A joiner, whose file name is its soname, and its packs by place."""
-
-    joiner: list[Piece]
-    packs: dict[str, Pack]
+    folder: str  # the top-level folder of joiners and packs, such as demo.device
+    addon_prefix: str  # how the add-ons' .dist-info folders start, such as demo_device_
+    cures: Mapping[str, str]  # for each group, a sentence that says how to install it again
+    default: Collection[str]  # the groups that a plain install brings
+    no_addon_advice: str  # printed on a machine that has a GPU and no add-on
+    no_sys_path_advice: str  # printed if a default group is absent, and Python cannot be asked
+    gpu_nodes: Sequence[str] = GPU_NODES
 
 
-class _PackName(NamedTuple):
-    stem: str  # the same in every build
-    mark: str
+class Joiner:
+    """The joiner of one detachable host library, and its packs by place.
 
-    @property
-    def file(self) -> str:
-        return f"{self.stem}{self.mark}.so.1"
-
-    @property
-    def symbol(self) -> str:
-        return f"__wheelslim_pack_{self.mark}"
-
-    @property
-    def stand_in_symbol(self) -> str:
-        return f"__wheelslim_none_{self.mark}"
-
-
-def write_joiner(
-    host: Host,
-    soname: str,
-    library: str,
-    containers: Sequence[Placed],
-    advice: str,
-    nodes: Sequence[str] = GPU_NODES,
-) -> JoinerFiles:
-    """The files for a detachable `host`. No slice is read here.
-
-    `library` identifies the host in every release and for every Python version. `advice` is the
-    line to print if no pack is installed and one of the device files `nodes` exists.
+    `library` identifies the host in every release and for every Python version.
     """
-    assert isinstance(host, Elf)
-    # Only glibc lets a function choose a symbol's address.
-    arrangement = Arrangement(containers, host.page_size, may_shift=_GLIBC in host.needed)
-    names, packs = {}, {}
-    for place, store in arrangement.stores.items():
-        if place is None:
-            continue
-        if not _PLACE.fullmatch(place):
-            raise ValueError(f"{place!r} cannot be the name of a place")
-        stem = f"libpack-{_short_hash(library)}-{place}."
-        name = names[place] = _PackName(stem, store.mark(soname + stem))
-        mark = name.mark.encode()
-        packs[place] = Pack(
-            f"{table.PACK_FOLDER}/{name.file}",
-            data_library(host, name.file, name.symbol, table.DATA_SECTION, [*store.pieces, mark]),
-            f"{table.STAND_IN_FOLDER}/{name.file}",
-            data_library(host, name.file, name.stand_in_symbol, table.STAND_IN_SECTION, [mark]),
-        )
-    joiner = _Joiner(host, arrangement, names, advice, nodes)
-    return JoinerFiles(joiner.write(soname, _index(containers, arrangement, names)), packs)
+
+    def __init__(
+        self, host: Host, library: str, containers: Sequence[Placed], release: Release
+    ) -> None:
+        assert isinstance(host, Elf)
+        self.host, self.release = host, release
+        # Only glibc lets a function choose a symbol's address.
+        self.arrangement = Arrangement(containers, host.page_size, may_shift=_GLIBC in host.needed)
+        self.packs: dict[str, Pack] = {}
+        for place, store in self.arrangement.stores.items():
+            if place is None:
+                continue
+            if not _PLACE.fullmatch(place):
+                raise ValueError(f"{place!r} cannot be the name of a place")
+            self.packs[place] = write_pack(host, library, place, store.pieces)
+        self._targets = _targets_by_place(containers)
+
+    def write(self, soname: str, renamed: Mapping[str, str] | None = None) -> list[Piece]:
+        """Return the joiner's file. `renamed` gives each container's symbol a new name."""
+        symbols = self.arrangement.symbols
+        if renamed:
+            symbols = {renamed[symbol]: number for symbol, number in symbols.items()}
+        # The index is for `show`, which needs to know more than the joiner does.
+        packs = [[place, pack.name, self._targets[place]] for place, pack in self.packs.items()]
+        index = json.dumps({"symbols": symbols, "packs": packs}).encode()
+        return _Library(self, symbols).write(soname, index)
 
 
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def _index(
-    containers: Sequence[Placed], arrangement: Arrangement, names: Mapping[str, _PackName]
-) -> bytes:
-    """What `show` needs to know and the joiner does not."""
-    targets: dict[str | None, set[str]] = {place: set() for place in arrangement.stores}
+def _targets_by_place(containers: Sequence[Placed]) -> dict[str | None, list[str]]:
+    targets: dict[str | None, set[str]] = {}
     for separated, places in containers:
         for slice_, place in zip(separated.container.slices, places, strict=True):
-            targets[place].add(slice_.label)
-    packs = [[place, name.file, sorted(targets[place])] for place, name in names.items()]
-    return json.dumps({"symbols": arrangement.symbols, "packs": packs}).encode()
+            targets.setdefault(place, set()).add(slice_.label)
+    return {place: sorted(labels) for place, labels in targets.items()}
 
 
 def _stub(machine: int, number: int, distance: int) -> bytes:
@@ -129,35 +98,45 @@ def _stub(machine: int, number: int, distance: int) -> bytes:
     return struct.pack("<4I", 0xD503245F, *words)
 
 
-class _Joiner:
-    """Wraps the committed build of joiner.c, its table and its room in a library."""
+class _Texts:
+    """The strings and lists at the end of a table. Each method returns the new item's distance."""
 
-    def __init__(
-        self,
-        host: Elf,
-        arrangement: Arrangement,
-        names: Mapping[str, _PackName],
-        advice: str,
-        nodes: Sequence[str],
-    ) -> None:
-        self._host, self._arrangement, self._names = host, arrangement, names
-        self._advice, self._nodes = advice, nodes
-        self._machine = host.tables.header.machine
-        self._builder = LibraryBuilder(host.tables, _SEGMENTS)
-        # glibc gives all libraries of a process the same address for a unique symbol.
-        self._flag = f"__wheelslim_advised_{_short_hash(advice)}"
+    def __init__(self, start: int) -> None:
+        self.data = bytearray()
+        self._start = start
+
+    def add(self, text: str) -> int:
+        return self._start + add_string(self.data, text.encode())
+
+    def add_list(self, texts: Iterable[str]) -> int:
+        distances = [self.add(text) for text in texts]
+        self.data += bytes(-len(self.data) % 8)
+        start = self._start + len(self.data)
+        self.data += struct.pack(f"<{len(distances)}q8x", *distances)
+        return start
+
+
+class _Library:
+    """Wraps the committed build of the joiner's code, its table and its room in a library."""
+
+    def __init__(self, joiner: Joiner, symbols: Mapping[str, int]) -> None:
+        self._host, self._release = joiner.host, joiner.release
+        self._arrangement, self._packs, self._symbols = joiner.arrangement, joiner.packs, symbols
+        self._machine = self._host.tables.header.machine
+        self._builder = LibraryBuilder(self._host.tables, _SEGMENTS)
+        self._undefined = dict.fromkeys(table.LIBC_FUNCTIONS, _GLOBAL_FUNCTION)
+        self._undefined |= dict.fromkeys(table.OPTIONAL_FUNCTIONS, _WEAK_FUNCTION)
         # The slots in the table that the loader fills, by their distances from its start.
-        self._imports = {8 * n: name for n, name in enumerate((*LIBC_FUNCTIONS, self._flag))}
-        self._undefined = dict.fromkeys(LIBC_FUNCTIONS, _GLOBAL_FUNCTION)
-        for number, name in enumerate(names.values(), 1):
-            row = HEAD.size + number * PACK.size
-            self._imports |= {row: name.symbol, row + 8: name.stand_in_symbol}
-            self._undefined |= dict.fromkeys((name.symbol, name.stand_in_symbol), _WEAK_OBJECT)
+        self._imports = {HEAD.size + 8 * n: name for n, name in enumerate(self._undefined)}
+        self._first_pack = HEAD.size + 8 * len(self._imports)
+        for number, pack in enumerate(self._packs.values(), 1):
+            self._imports[self._first_pack + number * PACK.size] = symbol_of(pack.mark)
+            self._undefined[symbol_of(pack.mark)] = _WEAK_OBJECT
 
     def write(self, soname: str, index: bytes) -> list[Piece]:
         builder, arrangement, page = self._builder, self._arrangement, self._host.page_size
         entries = self._name_entries(soname)
-        entries += builder.add_symbol_tables([*arrangement.symbols, self._flag], self._undefined)
+        entries += builder.add_symbol_tables(list(self._symbols), self._undefined)
         blank = [bytes(tags.RELA.size * (len(self._imports) + 2))]
         shape = {"link": builder.symbols_index, "entry_size": tags.RELA.size}
         rela = builder.add(".rela.dyn", elf.SHT_RELA, blank, **shape)
@@ -176,17 +155,15 @@ class _Joiner:
         entries += [(tags.DT_RELA, rela.address), (_DT_RELASZ, rela.size)]
         entries += [(_DT_RELAENT, tags.RELA.size), (_DT_INIT_ARRAY, init.address)]
         dynamic = builder.add_dynamic([*entries, (_DT_INIT_ARRAYSZ, init.size)])
-        flag = builder.add(".data", elf.SHT_PROGBITS, [bytes(8)], flags=writable)
-        end = flag.address + flag.size
+        end = dynamic.address + dynamic.size
         room = align_up(end, page)
         size = room - end + align_up(arrangement.room_size, page)
         bss = builder.add(".bss", elf.SHT_NOBITS, [], flags=writable, size=size)
 
         builder.fill(rows, self._table(room - rows.address))
         join = text.address + len(stubs) + _JOIN_OFFSET
-        relative = {rows.address + HEAD.size: data.address, init.address: join}
+        relative = {rows.address + self._first_pack: data.address, init.address: join}
         builder.fill(rela, self._relocations(rows.address, relative))
-        builder.define(self._flag, _UNIQUE_OBJECT, flag, flag.address, 1)
         self._define_containers(text, bss, room)
         sizes = {"file_size": end - rows.address, "memory_size": end + size - rows.address}
         segments = [
@@ -199,8 +176,8 @@ class _Joiner:
         return builder.finish(segments, abi=_ABI_GNU)
 
     def _name_entries(self, soname: str) -> list[tuple[int, int]]:
-        """It needs libc by the host's name for it, so that libc is set up first."""
-        needed = [name.file for name in self._names.values()]
+        """The joiner needs libc by the host's name for it, so that libc is set up first."""
+        needed = [pack.name for pack in self._packs.values()]
         needed += filter(_ANY_LIBC.fullmatch, self._host.needed)
         path = f"$ORIGIN/{table.PACK_FOLDER}:$ORIGIN/{table.STAND_IN_FOLDER}"
         texts = [(tags.DT_NEEDED, name) for name in needed]
@@ -214,36 +191,48 @@ class _Joiner:
         return b"".join(stubs), build.read_bytes()
 
     def _table(self, room: int) -> list[Piece]:
-        arrangement = self._arrangement
-        runs = HEAD.size + PACK.size * len(arrangement.stores)
+        arrangement, release = self._arrangement, self._release
+        runs = self._first_pack + PACK.size * len(arrangement.stores)
         containers = runs + RUN.size * len(arrangement.runs)
-        nodes = containers + CONTAINER.size * len(arrangement.containers)
-        strings = bytearray()
-
-        def string(text: str) -> int:
-            return nodes + 8 * (len(self._nodes) + 1) + add_string(strings, text.encode())
-
-        packs = [table.PackRow(arrangement.stores[None].size, 0, 0, -1, True, b"")]
-        for place, name in self._names.items():
-            size, mark = arrangement.stores[place].size, name.mark.encode()
-            packs.append(table.PackRow(size, string(name.file), len(name.stem), -1, False, mark))
+        texts = _Texts(containers + CONTAINER.size * len(arrangement.containers))
+        packs = [table.PackRow(arrangement.stores[None].size)]
+        packs += [self._pack_row(place, texts) for place in self._packs]
         head = table.Head(
-            packs=HEAD.size,
+            magic=table.MAGIC,
+            package=hashlib.sha256(release.no_addon_advice.encode()).digest()[:8],
+            packs=self._first_pack,
             pack_count=len(packs),
             runs=runs,
+            run_count=len(arrangement.runs),
             containers=containers,
             container_count=len(arrangement.containers),
             room=room,
             room_size=align_up(arrangement.room_size, self._host.page_size),
             smallest_mapped=arrangement.smallest_mapped,
-            advice=string(self._advice),
-            nodes=nodes,
+            data_address=data_address(self._host),
+            top_folder=texts.add(release.folder),
+            addon_prefix=texts.add(release.addon_prefix),
+            groups=texts.add_list(release.cures),
+            gpu_nodes=texts.add_list(release.gpu_nodes),
+            no_addon_advice=texts.add(release.no_addon_advice),
+            no_sys_path_advice=texts.add(release.no_sys_path_advice),
         )
-        rows = [HEAD.pack(*head), *(PACK.pack(*row) for row in packs)]
+        rows = [HEAD.pack(*head).ljust(self._first_pack, b"\0")]
+        rows += [PACK.pack(*row) for row in packs]
         rows += [RUN.pack(*row) for row in arrangement.runs]
         rows += [CONTAINER.pack(room + start, *rest) for start, *rest in arrangement.containers]
-        rows.append(struct.pack(f"<{len(self._nodes)}q8x", *map(string, self._nodes)))
-        return [b"".join(rows), bytes(strings)]
+        return [b"".join(rows), bytes(texts.data)]
+
+    def _pack_row(self, place: str, texts: _Texts) -> table.PackRow:
+        pack, group = self._packs[place], table.group_of(place)
+        return table.PackRow(
+            size=self._arrangement.stores[place].size,
+            name=texts.add(pack.name),
+            group=texts.add(group),
+            cure=texts.add(self._release.cures[group]),
+            is_default=group in self._release.default,
+            mark=pack.mark.encode(),
+        )
 
     def _relocations(self, start: int, relative: Mapping[int, int]) -> list[Piece]:
         rows = [(slot, _RELATIVE_RELOCATIONS[self._machine], to) for slot, to in relative.items()]
@@ -253,9 +242,9 @@ class _Joiner:
         return [tags.RELA.pack(*row) for row in rows]
 
     def _define_containers(self, text: Section, bss: Section, room: int) -> None:
-        for symbol, number in self._arrangement.symbols.items():
+        for symbol, number in self._symbols.items():
             row = self._arrangement.containers[number]
-            if row.may_shift:
+            if row.spare:
                 stub = text.address + number * _STUB_SIZE
                 self._builder.define(symbol, _GLOBAL_INDIRECT, text, stub, _STUB_SIZE)
             else:

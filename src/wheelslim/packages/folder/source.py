@@ -70,14 +70,14 @@ class InstalledSource(Source):
         return found
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Device libraries lie beside their host, or in a folder at the top of the packages."""
+        """Return the joiners and packs beside their host, or in a folder at the packages' top."""
         wanted = set(sonames) - {name.rpartition("/")[2] for name in self.files}
         tops = (self.location, *self.location.parents) if wanted else ()
         found: list[Path] = []
         for folder in (*tops[:1], *(below for top in tops for below in top.glob("*.device*"))):
             # The number at the end of a name is the part's.
             if held := [path for name in sorted(wanted) for path in folder.glob(f"{name[:-1]}*")]:
-                found += sorted((*held, *folder.glob("*/libpack-*")))
+                found += sorted((*held, *folder.glob("libpack-*"), *folder.glob("*/libpack-*")))
         return found
 
     @abstractmethod

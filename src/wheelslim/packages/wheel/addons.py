@@ -76,15 +76,28 @@ class AddonProjects:
         return next(extra for extra, places in self.extras.items() if place in places)
 
     @property
-    def advice(self) -> str:
-        """What the joiner prints on a machine that has a GPU and no add-on."""
+    def no_addon_advice(self) -> str:
+        """The line that a joiner prints on a machine that has a GPU and no add-on."""
         name, (*extras, every) = self.host_name, self.extras
         return (
             f'{name}: no GPU code is installed. Run pip install "{name}[{every}]'
-            f'=={self.version}", or choose among the extras {", ".join(extras)}. Add-ons that lie '
-            f"elsewhere need their {folder_of(self.host_name)}/packs on LD_LIBRARY_PATH. "
-            "WHEELSLIM_QUIET=1 silences this."
+            f'=={self.version}", or choose among the extras {", ".join(extras)}. If add-ons are '
+            "installed in another folder, put it on PYTHONPATH. WHEELSLIM_QUIET=1 silences this."
         )
+
+    @property
+    def no_sys_path_advice(self) -> str:
+        """The line that a joiner prints if it lacks a default add-on, and cannot ask Python."""
+        return (
+            f"{self.host_name}: some GPU code was not found. Its library was loaded by native "
+            f"code, which cannot read sys.path. If add-ons ({self.stem}-*) are installed in "
+            "another folder, put it on PYTHONPATH. If you left them out, WHEELSLIM_QUIET=1 "
+            "silences this."
+        )
+
+    def cure(self, place: str) -> str:
+        """Return the sentence that tells a user how to replace a stale or damaged add-on."""
+        return f'Run pip install --force-reinstall "{self._pin(place)}".'
 
     def _pin(self, place: str) -> str:
         return f"{self.name(place)}=={self.version}"

@@ -7,7 +7,7 @@ import posixpath
 import re
 import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import Span
@@ -15,10 +15,10 @@ from wheelslim.verify.read.dynamic import DynamicTables, Tag
 from wheelslim.verify.read.image import EXECUTABLE, WRITABLE, Image, SectionView
 from wheelslim.verify.read.library import read_image
 
-# The SHA-256 of each committed build of joiner.c.
+# The SHA-256 of each committed build of the joiner's code.
 BUILDS = {
-    "x86-64": "ef8bd877ed5ffbd22a53a155514c55473485dcaa7237b8fa934a148248d11e5b",
-    "aarch64": "312e65a507a0b04d638579b5b9c89396b42d1dde5fe25030f5c9ed7cc31c9309",
+    "x86-64": "3b77669c61158755b84ab9a94aa7c10b4d95cc67f272afe333c2defeb7c3e3cb",
+    "aarch64": "67a5a74fd6cf7d0eef4712a1d1a046cfaf5135af1d6d58fbf4b1c9937675cb60",
 }
 _PAGES = {"x86-64": 2**12, "aarch64": 2**16}
 # Version 1 in both places, the System V or GNU ABI, no flags, and rows of the usual sizes.
@@ -27,16 +27,38 @@ _PLAIN_HEADER = re.compile(
 )
 _READABLE = 0x4
 _TABLE_SECTION = ".wheelslim.table"
-_BUILD_SIZE, _JOIN_OFFSET, _TABLE_DISTANCE, _STUB_SIZE = 0x1000, 0x100, 0x11000, 16
+_BUILD_SIZE, _JOIN_OFFSET, _TABLE_DISTANCE, _STUB_SIZE = 0x2000, 0x100, 0x12000, 16
+# The functions whose addresses follow the table's head. A process may lack the optional ones.
 _FUNCTIONS = (
-    *("access", "close", "closedir", "dl_iterate_phdr", "dprintf", "getenv", "getpagesize"),
-    *("memcpy", "mmap", "mprotect", "open", "opendir", "pread", "readdir", "snprintf"),
-    *("strncmp", "strrchr"),
+    *("access", "asprintf", "calloc", "close", "closedir", "dl_iterate_phdr", "dprintf", "free"),
+    *("getenv", "getpagesize", "memcmp", "memcpy", "mmap", "mprotect", "munmap", "open"),
+    *(
+        "opendir",
+        "pread",
+        "readdir",
+        "readlink",
+        "realpath",
+        "strcspn",
+        "strlen",
+        "strncmp",
+        "strstr",
+    ),
 )
-_HEAD = struct.Struct("<144x7q")
-_PACK = struct.Struct("<24xq24x2q16s")
-_RUN, _CONTAINER = struct.Struct("<6q8x"), struct.Struct("<5q")
-_OBJECT, _INDIRECT_FUNCTION = 0x11, 0x1A  # both global
+_OPTIONAL_FUNCTIONS = (
+    *("secure_getenv", "PyThreadState_GetUnchecked", "_PyThreadState_UncheckedGet"),
+    *("PyGILState_GetThisThreadState", "PySys_GetObject", "PyList_Size", "PyList_GetItem"),
+    *("PyList_GetItemRef", "PyUnicode_EncodeFSDefault", "PyBytes_AsString", "Py_IncRef"),
+    *("Py_DecRef", "PyErr_Clear", "PyErr_Fetch", "PyErr_Restore"),
+)
+_MAGIC = b"joiner/2"
+_HEAD, _PACK = struct.Struct("<8s8x24s16q"), struct.Struct("<8s5q16s40s")
+_RUN, _CONTAINER, _WORD = struct.Struct("<7q"), struct.Struct("<5q"), struct.Struct("<q")
+_PACK_NAME = re.compile(
+    r"libpack-[0-9a-f]{12}-(?P<group>[\w-]+?)(-part\d+)?\.(?P<mark>\w{16})\.so\.1"
+)
+_SMALLEST_PAGE, _LONGEST_TEXT = 2**12, 2**14
+_OBJECT, _FUNCTION, _INDIRECT_FUNCTION = 0x11, 0x12, 0x1A  # all global
+_WEAK_OBJECT, _WEAK_FUNCTION = 0x21, 0x22
 _PASSIVE_TAGS = {Tag.NEEDED, Tag.RUNPATH, Tag.SONAME, Tag.GNU_HASH}
 _PASSIVE_TAGS |= {Tag.STRTAB, Tag.STRSZ, Tag.SYMTAB, Tag.SYMENT}
 _JOINER_TAGS = {Tag.RELA, Tag.RELASZ, Tag.RELAENT, Tag.INIT_ARRAY, Tag.INIT_ARRAYSZ}
@@ -57,6 +79,38 @@ class Joined(NamedTuple):
     stand_ins: list[str]  # of those that are loaded in place of the others
 
 
+class _Head(NamedTuple):
+    magic: bytes
+    state: bytes  # which the joiner fills in
+    packs: int
+    pack_count: int
+    runs: int
+    run_count: int
+    containers: int
+    container_count: int
+    room: int
+    room_size: int
+    smallest_mapped: int
+    data_address: int
+    top_folder: int
+    addon_prefix: int
+    groups: int
+    gpu_nodes: int
+    no_addon_advice: int
+    no_sys_path_advice: int
+
+
+class _Pack(NamedTuple):
+    linked: bytes  # which the loader fills in
+    size: int
+    name: int
+    group: int
+    cure: int
+    is_default: int
+    mark: bytes
+    state: bytes  # which the joiner fills in
+
+
 class _Run(NamedTuple):
     pack: int
     source: int
@@ -64,6 +118,22 @@ class _Run(NamedTuple):
     alignment: int
     weight: int
     entry: int
+    placed: int  # which the joiner fills in
+
+
+class _Container(NamedTuple):
+    start: int
+    spare: int
+    counter: int
+    first_run: int
+    end_run: int
+
+
+class _Import(NamedTuple):
+    """A symbol that the loader is to find in another library."""
+
+    name: str
+    info: int  # its binding and type
 
 
 def is_joiner(image: Image) -> bool:
@@ -108,60 +178,59 @@ def read_joiner(path: str, installed: Mapping[str, Span]) -> Joined:
 
 
 class _Reader:
-    """Follows the joiner's table as its code does."""
+    """Follows the joiner's table as its code does, and checks all that the code takes on trust."""
 
     def __init__(self, path: str, installed: Mapping[str, Span]) -> None:
         self._path, self._installed = path, installed
         self._image = image = read_image(installed[path])
         check_form(posixpath.basename(path), image)
-        self._tables = tables = DynamicTables(image)
+        self._tables = DynamicTables(image)
         sections = {section.name: section for section in image.sections}
-        self._text, self._address = sections[".text"], sections[_TABLE_SECTION].address
+        self._code, self._address = sections[".text"], sections[_TABLE_SECTION].address
         self._table = image.bytes_from(self._address)
+        self._head = _Head(*self._table.unpack(_HEAD))
         self._joined = Joined({}, [], [])
-        # By slot: an address in the joiner, or the name of a symbol.
-        self._pointers: dict[int, int | str] = {}
-        for row in tables.relocations():
-            is_relative = row.kind == tables.relative_kind
-            self._require(
-                is_relative or (row.kind, row.addend) == (tables.absolute_kind, 0), "slots"
-            )
-            name = tables.text(tables.symbol(row.symbol).name_offset)
-            self._pointers[row.slot] = row.addend if is_relative else name
+        self._pointers = self._read_pointers()
 
     def _require(self, condition: bool, what: str) -> None:
         if not condition:
             raise VerificationError(f"the joiner {self._path} has unexpected {what}")
 
+    def _read_pointers(self) -> dict[int, int | _Import]:
+        """Return what the loader puts in each slot: an address in the joiner, or an import's."""
+        tables = self._tables
+        pointers: dict[int, int | _Import] = {}
+        for row in tables.relocations():
+            if row.kind == tables.relative_kind:
+                pointers[row.slot] = row.addend
+                continue
+            symbol = tables.symbol(row.symbol)
+            is_plain = (row.kind, row.addend) == (tables.absolute_kind, 0)
+            self._require(is_plain and not symbol.section and not symbol.other, "slots")
+            pointers[row.slot] = _Import(tables.text(symbol.name_offset), symbol.info)
+        return pointers
+
     def read(self) -> Joined:
-        packs, pack_count, runs, containers, count, room, room_size = self._table.unpack(_HEAD)
-        self._check_code(self._text, count)
-        sources = [self._source(packs + n * _PACK.size, n) for n in range(pack_count)]
+        self._check_code(self._code)
+        self._check_imports()
+        self._check_head()
+        self._check_room()
+        sources = [self._own_data(), *map(self._pack_data, range(1, self._head.pack_count))]
         self._require(not self._pointers, "slots")
-        self._check_room(self._address + room, room_size)
-        found: dict[tuple[int, int], Exported] = {}
-        free_from = room
-        for number in range(count):
-            row = self._table.unpack(_CONTAINER, containers + number * _CONTAINER.size)
-            start, may_shift, counter, first, end = row
-            rows = self._table.read(runs + first * _RUN.size, (end - first) * _RUN.size)
-            held = dict(enumerate(map(_Run._make, _RUN.iter_unpack(rows)), first))
-            self._require(start >= free_from and not held[first].pack, "containers")
-            free_from = start + self._whole_size(held, may_shift)
-            stub, address = self._text.address + number * _STUB_SIZE, self._address + start
-            key = (_INDIRECT_FUNCTION, stub) if may_shift else (_OBJECT, address)
-            found[key] = Exported(_lay_out(held, counter, sources), address)
-        self._require(free_from <= room + room_size, "containers")
+        found = self._containers(sources)
         for symbol in self._tables.all_symbols():
-            name = self._tables.text(symbol.name_offset)
-            if symbol.section and not name.startswith("__wheelslim_advised_"):
+            if symbol.section:
+                name = self._tables.text(symbol.name_offset)
                 self._require(self._tables.look_up(name) == symbol, "symbols")
                 self._joined.containers[name] = found[symbol.info, symbol.value]
         return self._joined
 
-    def _check_code(self, text: SectionView, count: int) -> None:
-        """It has to be a stub for each container and then the committed build, which runs."""
+    def _check_code(self, text: SectionView) -> None:
+        """Check that the code is one stub per container plus the known build of the joiner, and
+        that the constructor calls that build."""
         machine, values = self._image.machine, self._tables.values
+        count = self._head.container_count
+        self._require(0 <= count * _STUB_SIZE <= len(text.data), "code")
         stubs = b"".join(_stub(machine, number, count) for number in range(count))
         code, build = self._image.bytes_from(text.address).read(), text.address + len(stubs)
         mapping = self._image.mapping_at(text.address)
@@ -169,50 +238,135 @@ class _Reader:
         digest = hashlib.sha256(code.removeprefix(stubs)).hexdigest()
         is_ours = digest == BUILDS[machine] and len(code) == len(stubs) + _BUILD_SIZE
         self._require(bool(is_all) and is_ours and self._address == build + _TABLE_DISTANCE, "code")
+        # aarch64 needs its instructions aligned, and the build counts on that for its constants.
+        self._require(not text.address % _STUB_SIZE, "code")
         constructor = values[Tag.INIT_ARRAYSZ], self._pointers.pop(values[Tag.INIT_ARRAY])
         self._require(constructor == (8, build + _JOIN_OFFSET), "constructors")
-        *called, flag = (
-            self._pointers.pop(self._address + 8 * n) for n in range(len(_FUNCTIONS) + 1)
-        )
-        self._require(
-            tuple(called) == _FUNCTIONS and bool(self._tables.look_up(str(flag))), "imports"
-        )
 
-    def _check_room(self, address: int, size: int) -> None:
-        """It is made read-only by whole pages, and its zeros are a bundle's padding."""
+    def _check_imports(self) -> None:
+        wanted = [_Import(name, _FUNCTION) for name in _FUNCTIONS]
+        wanted += [_Import(name, _WEAK_FUNCTION) for name in _OPTIONAL_FUNCTIONS]
+        for number, function in enumerate(wanted):
+            slot = self._address + _HEAD.size + _WORD.size * number
+            self._require(self._pointers.pop(slot) == function, "imports")
+
+    def _check_head(self) -> None:
+        head = self._head
+        self._require(head.magic == _MAGIC and not any(head.state), "history")
+        folder = posixpath.basename(posixpath.dirname(self._path))
+        self._require(self._text(head.top_folder) == folder, "folders")
+        self._require(
+            self._tables.search_path() == ["$ORIGIN/packs", "$ORIGIN/stand-ins"], "folders"
+        )
+        self._require(all(node.startswith("/") for node in self._texts(head.gpu_nodes)), "texts")
+        self._text(head.addon_prefix)
+        self._text(head.no_addon_advice)
+        self._text(head.no_sys_path_advice)
+
+    def _check_room(self) -> None:
+        """The room is made read-only by whole pages, and its zeros are a bundle's padding."""
+        address, size = self._address + self._head.room, self._head.room_size
         mapping = self._image.mappings[-1]
         zeros = mapping.address + mapping.file_size, mapping.address + mapping.memory_size
         is_inside = zeros[0] <= address and address + size <= zeros[1]
         is_aligned = not (address | size) % _PAGES[self._image.machine]
-        holds_table = mapping.flags & WRITABLE and mapping.address <= self._address
+        # Later joiners look for the table at the start of a writable segment.
+        holds_table = mapping.flags & WRITABLE and mapping.address == self._address
         self._require(is_inside and is_aligned and bool(holds_table), "memory")
 
-    def _whole_size(self, runs: Mapping[int, _Run], may_shift: int) -> int:
-        size = 0
-        for run in runs.values():
-            self._require(run.alignment > 0 and run.alignment.bit_count() == 1, "runs")
-            self._require(not may_shift or (run.size % 8, run.alignment) == (0, 1), "runs")
-            size += -size % run.alignment + run.size
-        return size
+    def _text(self, distance: int) -> str:
+        """Return a string in the table. None of them may be empty."""
+        text, terminator, _ = self._table.part(distance).peek(0, _LONGEST_TEXT).partition(b"\0")
+        self._require(bool(text and terminator), "texts")
+        return text.decode(errors="replace")
 
-    def _source(self, row: int, number: int) -> Span | None:
-        """The data of a pack, or None if its stand-in is loaded."""
-        size, file, is_usable, mark = self._table.unpack(_PACK, row)
-        self._require((file, is_usable) == (-1, number == 0), "packs")
-        target = self._pointers.pop(self._address + row)
-        if number == 0:
-            return self._image.bytes_from(target if isinstance(target, int) else -1).part(0, size)
-        stand_in = self._pointers.pop(self._address + row + 8)
-        path, image = self._load(self._tables.texts(Tag.NEEDED)[number - 1])
-        tables = DynamicTables(image)
-        symbol = tables.look_up(str(target))
-        if not symbol and tables.look_up(str(stand_in)):
+    def _texts(self, distance: int) -> list[str]:
+        """Return the strings of a list in the table, which ends with a zero."""
+        texts = []
+        while item := self._table.unpack(_WORD, distance)[0]:
+            texts.append(self._text(item))
+            distance += _WORD.size
+        return texts
+
+    def _pack_row(self, number: int) -> tuple[_Pack, int | _Import]:
+        """Return a pack's row, and what the loader puts at its start."""
+        distance = self._head.packs + number * _PACK.size
+        row = _Pack(*self._table.unpack(_PACK, distance))
+        self._require(not any(row.state), "packs")
+        return row, self._pointers.pop(self._address + distance)
+
+    def _own_data(self) -> Span:
+        row, target = self._pack_row(0)
+        self._require(isinstance(target, int), "packs")
+        return self._image.bytes_from(cast(int, target)).part(0, row.size)
+
+    def _pack_data(self, number: int) -> Span | None:
+        """Return the data of a pack, or None if its stand-in is loaded."""
+        row, target = self._pack_row(number)
+        name = self._tables.texts(Tag.NEEDED)[number - 1]
+        self._check_pack_name(row, name)
+        symbol_name = f"__wheelslim_pack_{row.mark.decode()}"
+        self._require(target == _Import(symbol_name, _WEAK_OBJECT), "packs")
+        path, image = self._load(name)
+        symbol = DynamicTables(image).look_up(symbol_name)
+        if not symbol and posixpath.dirname(path).endswith("/stand-ins"):
             self._joined.stand_ins.append(path)
             return None
-        if not symbol or image.bytes_from(symbol.value).peek(size, len(mark)) != mark:
+        if not symbol or image.bytes_from(symbol.value).peek(row.size, len(row.mark)) != row.mark:
             raise VerificationError(f"the pack {path} is damaged, or from another build")
+        # In another folder, the joiner finds the data by this address and not by the symbol.
+        self._require(symbol.value == self._head.data_address, "addresses")
         self._joined.packs.append(path)
-        return image.bytes_from(symbol.value).part(0, size)
+        return image.bytes_from(symbol.value).part(0, row.size)
+
+    def _check_pack_name(self, row: _Pack, name: str) -> None:
+        """The joiner seeks a pack by its name, and tells by names which add-ons are installed."""
+        group = self._text(row.group)
+        parts = _PACK_NAME.fullmatch(name)
+        is_named_so = parts and (parts["group"], parts["mark"].encode()) == (group, row.mark)
+        self._require(bool(is_named_so) and self._text(row.name) == name, "names")
+        self._require(group in self._texts(self._head.groups), "names")
+        self._text(row.cure)
+
+    def _containers(self, sources: list[Span | None]) -> dict[tuple[int, int], Exported]:
+        """Return each container, by the kind and the value of the symbols that lead to it."""
+        head, found = self._head, {}
+        free_from, next_run = head.room, 0
+        for number in range(head.container_count):
+            distance = head.containers + number * _CONTAINER.size
+            row = _Container(*self._table.unpack(_CONTAINER, distance))
+            self._require(row.start >= free_from and row.first_run == next_run, "containers")
+            runs = self._runs_of(row)
+            free_from = row.start + row.spare + _whole_size(runs)
+            next_run = row.end_run
+            address = self._address + row.start
+            key = (_OBJECT, address)
+            if row.spare:
+                key = (_INDIRECT_FUNCTION, self._code.address + number * _STUB_SIZE)
+            found[key] = Exported(_lay_out(runs, row.counter, sources), address)
+        self._require(free_from <= head.room + head.room_size, "containers")
+        self._require(next_run == head.run_count, "runs")
+        return found
+
+    def _runs_of(self, row: _Container) -> dict[int, _Run]:
+        """Return the runs of a container, by their numbers."""
+        size = (row.end_run - row.first_run) * _RUN.size
+        rows = self._table.read(self._head.runs + row.first_run * _RUN.size, size)
+        runs = dict(enumerate(map(_Run._make, _RUN.iter_unpack(rows)), row.first_run))
+        header = runs[row.first_run]
+        self._require(header.pack == 0 and 0 <= row.counter <= header.size - 8, "containers")
+        self._require(row.spare >= 0 and not row.spare % _SMALLEST_PAGE, "containers")
+        # musl has no indirect functions.
+        self._require(not row.spare or "libc.so.6" in self._tables.texts(Tag.NEEDED), "containers")
+        for run in runs.values():
+            self._require(0 <= run.pack < self._head.pack_count and not run.placed, "runs")
+            self._require(run.alignment > 0 and run.alignment.bit_count() == 1, "runs")
+            if row.spare:  # whatever is absent, the start has to stay aligned
+                self._require((run.size % 8, run.alignment) == (0, 1), "runs")
+            if run.entry:  # it is written to, so it has to be there, and must not be mapped
+                entry = runs[run.entry]
+                self._require(entry.pack == run.pack and 8 <= entry.size < _SMALLEST_PAGE, "runs")
+        return runs
 
     def _load(self, name: str) -> tuple[str, Image]:
         paths = (posixpath.join(folder, name) for folder in self._tables.folders(self._path))
@@ -242,6 +396,13 @@ def _stub(machine: str, number: int, count: int) -> bytes:
     high, low = divmod(number, 2**16)
     moves = 0x52800000 + 32 * low, 0x72A00000 + 32 * high
     return struct.pack("<4I", 0xD503245F, *moves, 0x14000000 + ahead // 4 - 3)
+
+
+def _whole_size(runs: Mapping[int, _Run]) -> int:
+    size = 0
+    for run in runs.values():
+        size += -size % run.alignment + run.size
+    return size
 
 
 def _lay_out(runs: Mapping[int, _Run], counter: int, sources: list[Span | None]) -> Span:

@@ -11,6 +11,7 @@ from wheelslim.verify.read.image import Image
 
 REWRITTEN_TAGS = (Tag.NEEDED, Tag.RPATH, Tag.RUNPATH, Tag.RELACOUNT)
 _SYMBOL_SIZE, _GLOBAL_OBJECT = 24, 0x11
+_DT_PREINIT_ARRAYSZ, _DT_FLAGS_1, _INIT_FIRST = 33, 0x6FFFFFFB, 0x20
 
 
 def verify_imports(
@@ -22,6 +23,8 @@ def verify_imports(
 ) -> None:
     """`contents` has the old and the new bytes of each table that may have changed."""
     before, after = DynamicTables(old), DynamicTables(new)
+    if after.values.get(_DT_PREINIT_ARRAYSZ) or after.values.get(_DT_FLAGS_1, 0) & _INIT_FIRST:
+        raise VerificationError("its code could run before its joiner has laid out its fatbins")
     added = _added_symbols(after, contents)
     _compare_relocations(before, after, added)
     needed = before.texts(Tag.NEEDED)
