@@ -15,7 +15,7 @@ from wheelslim.options.table import RETIRED, SECTIONS, SWITCH, Option
 
 _COMMANDS = {
     "repair": ("slim wheels; by default no GPU and no driver is lost", "WHEEL..."),
-    "split": ("make one slimmed wheel for each group of GPUs", "WHEEL..."),
+    "split": ("move a release's GPU code into an add-on for each group of GPUs", "WHEEL..."),
     "show": ("say which GPUs run a wheel or environment, and how to slim it", "WHEEL"),
     "diff": ("show what grew or shrank, and which GPUs are served differently", "OLD NEW"),
     "check": ("test wheels or an environment, and write nothing", "WHEEL..."),
@@ -29,6 +29,7 @@ _EXAMPLES = """\
 examples:
   wheelslim show dist/demo-1.0-*.whl
   wheelslim repair dist/*.whl --max-size pypi
+  wheelslim split dist/*.whl --max-size pypi
   wheelslim check wheelhouse/*.whl --require A100,H100
   wheelslim check /opt/venv --require H100    # which package blocks this GPU?
   wheelslim repair --in-place --arch H100 /opt/venv"""
