@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
@@ -63,6 +64,9 @@ class Submission(NamedTuple):
     examined: frozenset[str] = frozenset()
     # The GPUs that a whole wheel of a split is for. The verifier checks that none is left out.
     group: Group | None = None
+    # A wheel's edited libraries as they lay before they were zipped. The verifier proves these
+    # while it reads the zip back, which has to hold the same bytes.
+    edited: Mapping[str, Span] = MappingProxyType({})
 
     def of_kind(self, kind: FileKind) -> list[StagedFile]:
         """Return the files of one kind."""

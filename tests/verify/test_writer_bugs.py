@@ -24,6 +24,7 @@ import wheelslim
 from wheelslim import VerificationError
 from wheelslim.formats.elf.tables import PF_R
 from wheelslim.options.table import parse_options
+from wheelslim.packages.base import Content
 from wheelslim.packing import encoder
 from wheelslim.support.spans import joined
 
@@ -107,6 +108,19 @@ def searching_its_folder(real):
     return detach
 
 
+def zipping(change):
+    """The zip gets other bytes than the library that was written, with a RECORD to match."""
+
+    def plant(real):
+        def pack(destination, edits, workspace):
+            contents = {n: Content.of(change(c.data.read())) for n, c in edits.contents.items()}
+            return real(destination, edits._replace(contents=contents), workspace)
+
+        return pack
+
+    return plant
+
+
 class Bug(NamedTuple):
     run: Callable[[], object]
     place: str  # below wheelslim, as "module:attribute"
@@ -116,7 +130,14 @@ class Bug(NamedTuple):
 
 ALONE = ("plan.planner:why_left_alone", instead(lambda *_: None))
 FINISH = "formats.elf.builder:LibraryBuilder.finish"
+PACK = "packages.wheel.destination:WheelDestination.pack"
 BUGS = {
+    "the zip holds a changed library": Bug(
+        repair(), PACK, zipping(lambda data: patched(data, 9, b"\1")), "holds other bytes"
+    ),
+    "the zip holds a library that is cut short": Bug(
+        repair(), PACK, zipping(lambda data: data[:-1]), "holds other bytes"
+    ),
     # The verifier was told the writer's conclusions.
     "--exclude is ignored in a folder": Bug(repair_folder(exclude="a.so"), *ALONE, "was to stay"),
     "a group keeps its first GPU": Bug(

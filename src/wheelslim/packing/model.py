@@ -102,6 +102,10 @@ class Output:
         examined = (
             name for p in plans if p.may_change and p.library.containers for name in p.names
         )
-        return Submission(
-            given, files, frozenset(examined), self.group.arch if self.group else None
-        )
+        group = self.group.arch if self.group else None
+        edited = {
+            name: new.content.data
+            for plan, new in self.build.rewritten.items()
+            for name in plan.names
+        }
+        return Submission(given, files, frozenset(examined), group, edited)

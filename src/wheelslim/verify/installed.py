@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.verify.judges.checksums import Vouchers
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
-from wheelslim.verify.request import LibraryEdit, library_request
+from wheelslim.verify.request import LibraryEdit, LibraryRequest, library_request
 from wheelslim.verify.same.records import Records
 from wheelslim.verify.same.removals import check_removal
 
@@ -42,17 +43,41 @@ class InstalledVerifier:
         }
         olds = {name: self._read(name) for name in sorted({*new, *submission.examined})}
         files = list({*olds.values(), *(file.data for file in new.values())})
-        found = workers.map(STAGE, Span.digest, files, lambda file: len(file) // 1024, plain=True)
-        digests, edits, bound, edited = dict(zip(files, found, strict=True)), {}, {}, 0
+        fingerprints = _hashed(Span.fingerprint, files, workers)
+        edits: dict[tuple[bytes, bytes, LibraryRequest], LibraryEdit] = {}
+        edited: dict[str, Span] = {}
         for name, old in olds.items():
             request = library_request(self._slimming, name)
             after = new[name].data if name in new else old
-            is_edited = digests[after] != digests[old]
-            if is_edited and not self._slimming.for_member(name).ignore_checksums:
-                bound[name] = old
-            if is_edited or name in submission.examined:
-                key = digests[old], digests[after], request
-                edits[key], edited = LibraryEdit(name, old, after, request), edited + is_edited
+            if fingerprints[after] != fingerprints[old]:
+                edited[name] = old
+            if name in edited or name in submission.examined:
+                key = fingerprints[old], fingerprints[after], request
+                edits[key] = LibraryEdit(name, old, after, request)
+        libraries = LibraryVerifier(workers)
+        _, proofs = workers.together(
+            lambda: self._check_surroundings(submission, new, edited, workers),
+            lambda: libraries.verify(list(edits.values())),
+        )
+        proof = Verification(0, len(edited), *LibraryProof.total(proofs))
+        return proof, list(libraries.stripped.values())
+
+    def _check_surroundings(
+        self,
+        submission: Submission,
+        new: Mapping[str, StagedFile],
+        edited: Mapping[str, Span],
+        workers: Workers,
+    ) -> None:
+        """Check all but the libraries' contents: checksums, removals, attributes and records.
+
+        `edited` holds the old bytes of the libraries that change.
+        """
+        bound = {
+            name: old
+            for name, old in edited.items()
+            if not self._slimming.for_member(name).ignore_checksums
+        }
         self._vouchers.check(bound, workers)
         for file in submission.of_kind(FileKind.REMOVAL):
             self._check_removal(file.path.relative_to(self._root).as_posix())
@@ -62,10 +87,8 @@ class InstalledVerifier:
             for file in submission.of_kind(FileKind.RECORD):
                 _check_attributes(file.path, file, is_in_place=True)
         if self._records:
-            self._records.check(submission.files, digests)
-        libraries = LibraryVerifier(workers)
-        proofs = libraries.verify(list(edits.values()))
-        return Verification(0, edited, *LibraryProof.total(proofs)), [*libraries.stripped.values()]
+            libraries = [file.data for file in submission.of_kind(FileKind.LIBRARY)]
+            self._records.check(submission.files, _hashed(Span.digest, libraries, workers))
 
     def _sizes(self) -> dict[str, int]:
         """Of the members that are plain files."""
@@ -90,6 +113,13 @@ class InstalledVerifier:
             with in_member(name):
                 request = library_request(self._slimming, name)
                 check_removal(self._read(name).read(), request)
+
+
+def _hashed(
+    hash_: Callable[[Span], bytes], files: Sequence[Span], workers: Workers
+) -> dict[Span, bytes]:
+    found = workers.map(STAGE, hash_, files, lambda file: len(file) // 1024, plain=True)
+    return dict(zip(files, found, strict=True))
 
 
 def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:

@@ -20,7 +20,7 @@ class Library(NamedTuple):
     name: str
     old: Span
     new: Span | None  # None if it is the same as the old
-    digest: bytes  # of the new, if there is one
+    listed: members.Listed | None  # the hash that RECORD gives for the new, if there is one
     request: LibraryRequest
     device_library: str | None = None
     device_folders: tuple[str, ...] = ()
@@ -36,6 +36,7 @@ class StagedWheel(NamedTuple):
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, members.Listed]
     examined: Collection[str]  # as in `Submission`
+    edited: Mapping[str, Span]  # what each member with a new size or CRC has to hold, by old name
     group: Group | None
     is_host: bool
     device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains

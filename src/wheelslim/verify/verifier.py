@@ -102,7 +102,7 @@ class RepairVerifier(Verifier):
             is_target = source.path.is_symlink() and file.path == source.path.resolve()
             name = source.path.name if is_target else file.path.name
             _check_name_and_size(name, data, submission, self._options)
-            return _Proved([verifier.verify(name, data, submission.examined)], verifier.stripped)
+            return _Proved([verifier.verify(name, data, submission)], verifier.stripped)
 
 
 class ReleaseVerifier(Verifier):
@@ -120,9 +120,7 @@ class ReleaseVerifier(Verifier):
             with _opened_wheel(submission) as (file, data):
                 _check_name_and_size(file.path.name, data, submission, self._options)
                 verifier = WheelVerifier(submission.input, self._options, workspace)
-                proofs.append(
-                    verifier.verify_host(file.path.name, data, submission.examined, index)
-                )
+                proofs.append(verifier.verify_host(file.path.name, data, submission, index))
                 stripped += verifier.stripped
         index.check_all_code_is_installed()
         return _Proved(proofs, stripped)
@@ -150,7 +148,7 @@ class WholeWheelsVerifier(Verifier):
                 ):
                     _check_size(data, self._options)
                     group = groups[label] = _group(label, asked.get(label), submission.group or ())
-                proofs.append(verifier.verify(name, data, submission.examined, group))
+                proofs.append(verifier.verify(name, data, submission, group))
         check_groups(groups, asked, slimming.defaults.arch, verifier.served())
         if split.naming == "variant":
             indexes = [f for each in submissions for f in each.of_kind(FileKind.VARIANT_INDEX)]

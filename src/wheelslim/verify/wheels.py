@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from zipfile import ZipInfo
 
 from packaging.metadata import parse_email
 from zlib_ng import zlib_ng
@@ -11,8 +12,8 @@ from zlib_ng import zlib_ng
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
-from wheelslim.submission import Group, Input
-from wheelslim.support.spans import NamedFile, Span
+from wheelslim.submission import Group, Input, Submission
+from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.device_wheels import AddonIndex
 from wheelslim.verify.groups import Served
@@ -36,6 +37,8 @@ from wheelslim.verify.same.sbom import SBOM_FILE, check_renamed_sbom
 from wheelslim.verify.same.variants import VARIANT_FILE, check_variant
 from wheelslim.verify.staged_wheel import Library, StagedWheel
 
+_EditKey = tuple[Span, members.Listed | None, LibraryRequest, frozenset[Span]]
+
 
 class WheelVerifier:
     """Verifies the wheels made from one input. What it learns of the input serves them all."""
@@ -50,7 +53,7 @@ class WheelVerifier:
         self._vouchers = Vouchers(lambda: sizes, self._input.read)
         self._originals: dict[str, Span] = {}
         self._digests: dict[str, bytes] = {}
-        self._proved_hosts: set[tuple[Span, bytes, str]] = set()
+        self._proved_hosts: set[tuple[Span, members.Listed | None, str]] = set()
         self._examined: set[str] = set()
 
     @property
@@ -67,26 +70,24 @@ class WheelVerifier:
         return fields.get("name", FileName.parse(name).project).strip()
 
     def verify(
-        self, name: str, data: Span, examined: Collection[str], group: Group | None = None
+        self, name: str, data: Span, submission: Submission, group: Group | None = None
     ) -> Verification:
         """Raise `VerificationError` unless the options allow this wheel, under this file name."""
-        output = self._read_listing(name, Zip(data), examined, group, is_host=False)
-        libraries = self._prove_members(output)
-        return _counted(output, libraries, self._prove(libraries, output))
+        output = self._read_listing(name, Zip(data), submission, group, is_host=False)
+        return _counted(output, self._prove_contents(output, self._libraries_in(output)))
 
     def verify_host(
-        self, name: str, data: Span, examined: Collection[str], index: AddonIndex
+        self, name: str, data: Span, submission: Submission, index: AddonIndex
     ) -> Verification:
         """Verify a host wheel, joined with what it gets from `index` with each extra and none."""
-        output = self._read_listing(name, Zip(data), examined, None, is_host=True)
-        libraries = self._prove_members(output)
+        output = self._read_listing(name, Zip(data), submission, None, is_host=True)
         host = HostWheel(self._input, output, index, self._split, self._workspace)
-        proofs = self._prove(host.linked(libraries, self._layout), output)
+        proofs = self._prove_contents(output, host.linked(self._libraries_in(output), self._layout))
         notes = [f"the joiners were read but not run: {why}" for why in host.check_installs()]
-        return _counted(output, libraries, proofs, notes)
+        return _counted(output, proofs, notes)
 
     def _read_listing(
-        self, name: str, wheel: Zip, examined: Collection[str], group: Group | None, is_host: bool
+        self, name: str, wheel: Zip, submission: Submission, group: Group | None, is_host: bool
     ) -> StagedWheel:
         """Check the zip, the names of its members and RECORD."""
         members.check_zip(wheel, self._input)
@@ -95,21 +96,55 @@ class WheelVerifier:
         added = [f"{naming.dist_info}/{VARIANT_FILE}"] if self._is_variant(group) else joiners
         names = members.check_listing(self._input, wheel, naming, added)
         hashes = members.read_record(wheel, naming.dist_info)
-        return StagedWheel(name, wheel, naming, names, hashes, examined, group, is_host, joiners)
+        edited = {
+            old: submission.edited.get(old) or self._scratch.write(wheel.chunks(new))
+            for old, new in names.items()
+            if self._is_edited(old, wheel.members[new], naming)
+        }
+        return StagedWheel(
+            name, wheel, naming, names, hashes, submission.examined, edited, group, is_host, joiners
+        )
 
-    def _prove_members(self, output: StagedWheel) -> list[Library]:
-        """Prove every member that is no library, and return the libraries."""
+    def _is_edited(self, name: str, new: ZipInfo, naming: Naming) -> bool:
+        """Whether the zip's directory shows that a member changed, which only a library may."""
+        old = self._input.members.get(name)
+        if not old or name.startswith(f"{naming.old_dist_info}/"):
+            return False
+        return (old.CRC, old.file_size) != (new.CRC, new.file_size)
+
+    def _libraries_in(self, output: StagedWheel) -> list[Library]:
+        """Return the members that are edited or to be examined, each with its original."""
+
+        def library(name: str) -> Library:
+            new = output.edited.get(name)
+            listed = None if new is None else output.hashes.get(output.names[name])
+            request = library_request(self._slimming, name, output.group)
+            with in_member(name):
+                return Library(name, self._original(name), new, listed, request)
+
+        rows = self._input.members
+        wanted = {*output.edited, *output.examined}
+        names = [name for name in output.names if name in wanted and name in rows]
+        self._examined.update(names)
+        return self._workers.map(STAGE, library, names, lambda name: rows[name].file_size // 1024)
+
+    def _prove_contents(self, output: StagedWheel, libraries: list[Library]) -> list[LibraryProof]:
+        """Prove the libraries, and meanwhile read the zip back."""
+        _, proofs = self._workers.together(
+            lambda: self._prove_members(output), lambda: self._prove(libraries, output)
+        )
+        return proofs
+
+    def _prove_members(self, output: StagedWheel) -> None:
+        """Prove every member that is no library, and that the zip holds the proved libraries."""
         self._check_removals(output)
-        libraries = self._read_members(output)
-        self._examined.update(library.name for library in libraries)
+        self._read_members(output)
         self._check_streams(output)
-        edited = (library.name for library in libraries if library.new)
-        bound = (m for m in edited if not self._slimming.for_member(m).ignore_checksums)
+        bound = (m for m in output.edited if not self._slimming.for_member(m).ignore_checksums)
         self._vouchers.check({member: self._original(member) for member in bound}, self._workers)
         naming = output.naming
         if naming.is_renamed or output.is_host:
             check_metadata(self._input, naming.old_dist_info, output.wheel, naming.dist_info)
-        return libraries
 
     def served(self) -> Served:
         """Which GPUs the input serves, by the libraries that were examined so far."""
@@ -156,33 +191,30 @@ class WheelVerifier:
 
         self._workers.map(STAGE, check, unnamed, lambda n: 2 * self._input.members[n].file_size)
 
-    def _read_members(self, output: StagedWheel) -> list[Library]:
+    def _read_members(self, output: StagedWheel) -> None:
         sizes = {name: output.wheel.members[path].file_size for name, path in output.names.items()}
-        found = self._workers.map(
+
+        def read(batch: list[str]) -> None:
+            for name in batch:
+                self._read_member(name, output)
+
+        self._workers.map(
             STAGE,
-            lambda batch: [self._read_member(name, output) for name in batch],
+            read,
             list(members.in_batches(output.names, sizes)),
             # Streaming holds little. The size still counts, so that large members start first.
             lambda batch: sum(sizes[name] for name in batch) // 1024,
         )
-        by_name = {library.name: library for batch in found for library in batch if library}
-        return [by_name[name] for name in output.names if name in by_name]
 
-    def _read_member(self, name: str, output: StagedWheel) -> Library | None:
-        """Prove a member, or unpack it if it may be an edited library."""
+    def _read_member(self, name: str, output: StagedWheel) -> None:
+        """Read one member back, and check that it holds what it has to."""
         file_name, wheel, naming, names, hashes, *_ = output
-        path, old = names[name], self._input.members.get(name)
-        is_edited = (
-            old
-            and (old.CRC, old.file_size) != (wheel.members[path].CRC, wheel.members[path].file_size)
-            and not name.startswith(f"{naming.old_dist_info}/")
-        )
+        path, edited = names[name], output.edited.get(name)
         with in_member(path):
-            copy = self._scratch.new_path() if is_edited else None
-            digest = members.read_member(wheel, path, hashes.get(path), copy)
+            digest = members.read_member(wheel, path, hashes.get(path), expected=edited)
             is_metadata = name == f"{naming.old_dist_info}/METADATA"
             if name in output.device_members or (is_metadata and output.is_host):
-                return None  # it is proved with the installs that it makes
+                return  # it is proved with the installs that it makes
             if is_metadata and naming.is_renamed:
                 check_renamed_metadata(self._input.read(name), wheel.read(path), naming.file_name)
             elif name == f"{naming.old_dist_info}/{SBOM_FILE}" and naming.is_renamed:
@@ -195,13 +227,8 @@ class WheelVerifier:
                 slimming, label = self._slimming, naming.file_name.label
                 may_lose = slimming.defaults.allow_gpu_loss
                 check_variant(wheel.read(path), label, output.group or (), may_lose)
-            elif not copy and not self._is_as_expected(name, digest, output):
+            elif edited is None and not self._is_as_expected(name, digest, output):
                 raise VerificationError("its content changed")
-            if not copy and name not in output.examined:
-                return None
-            new, digest = (Span.of_file(copy), digest) if copy else (None, b"")
-            request = library_request(self._slimming, name, output.group)
-            return Library(name, self._original(name), new, digest, request)
 
     def _is_as_expected(self, name: str, digest: bytes, output: StagedWheel) -> bool:
         if name == f"{output.naming.old_dist_info}/RECORD":
@@ -209,7 +236,7 @@ class WheelVerifier:
         if members.is_zipped_alike(self._input, name, output.wheel, output.names[name]):
             return True
         if name not in self._digests:
-            self._digests[name] = members.read_member(self._input, name, None, None)
+            self._digests[name] = members.read_member(self._input, name, None)
         return digest == self._digests[name]
 
     def _original(self, name: str) -> Span:
@@ -226,30 +253,24 @@ class WheelVerifier:
 
     def _prove(self, libraries: list[Library], output: StagedWheel) -> list[LibraryProof]:
         """Equal copies need one proof, as does a library without device code in all variants."""
-        edits: dict[tuple[Span, bytes, LibraryRequest, frozenset[Span]], LibraryEdit] = {}
+        # RECORD tells which are equal. If it is wrong, reading the zip back fails.
+        edits: dict[_EditKey, LibraryEdit] = {}
         platform = output.naming.file_name.tags[-1]
-        for name, old, new, digest, request, soname, folders, elsewhere in libraries:
-            if request.excluded or (old, digest, request.strip) not in self._proved_hosts:
+        for name, old, new, listed, request, soname, folders, elsewhere in libraries:
+            if request.excluded or (old, listed, request.strip) not in self._proved_hosts:
                 after = old if new is None else new
                 edit = LibraryEdit(name, old, after, request, platform, elsewhere, soname, folders)
-                edits.setdefault((old, digest, request, frozenset(elsewhere.values())), edit)
+                edits.setdefault((old, listed, request, frozenset(elsewhere.values())), edit)
         proofs = self._libraries.verify(list(edits.values()))
-        for (old, digest, request, _), proof in zip(edits, proofs, strict=True):
+        for (old, listed, request, _), proof in zip(edits, proofs, strict=True):
             if not proof.fatbins:
-                self._proved_hosts.add((old, digest, request.strip))
+                self._proved_hosts.add((old, listed, request.strip))
         return proofs
 
 
 def _counted(
-    output: StagedWheel,
-    libraries: Sequence[Library],
-    proofs: Sequence[LibraryProof],
-    notes: Sequence[str] = (),
+    output: StagedWheel, proofs: Sequence[LibraryProof], notes: Sequence[str] = ()
 ) -> Verification:
-    """Count what was proved, and delete the unpacked libraries, which are no longer needed."""
-    edited = [library.new for library in libraries if library.new]
-    for new in edited:
-        if isinstance(new.source, NamedFile):
-            new.source.path.unlink()
+    """Count what was proved."""
     count = sum(not member.endswith("/") for member in output.wheel.members)
-    return Verification(count, len(edited), *LibraryProof.total(proofs), tuple(notes))
+    return Verification(count, len(output.edited), *LibraryProof.total(proofs), tuple(notes))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from wheelslim.errors import VerificationError
 from wheelslim.support import pypi_zip
+from wheelslim.support.spans import Span
 from wheelslim.support.zip_records import UTF8_FLAG
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same.naming import Naming
@@ -115,12 +116,24 @@ def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
     return hashes
 
 
-def read_member(wheel: Zip, name: str, listed: Listed | None, copy_to: Path | None) -> bytes:
-    """Inflate a member, hold it against its hash in RECORD, and return its SHA-256."""
+def read_member(
+    wheel: Zip,
+    name: str,
+    listed: Listed | None,
+    copy_to: Path | None = None,
+    expected: Span | None = None,
+) -> bytes:
+    """Inflate a member, check it against its hash in RECORD, and return its SHA-256.
+
+    With `expected`, it also has to hold exactly those bytes.
+    """
+    chunks = wheel.chunks(name)
+    if expected is not None:
+        chunks = _compared(chunks, expected)
     algorithms = {"sha256", listed.algorithm if listed else "sha256"}
     digests = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
     with copy_to.open("wb") if copy_to else nullcontext() as copy:
-        for chunk in wheel.chunks(name):
+        for chunk in chunks:
             for digest in digests.values():
                 digest.update(chunk)
             if copy:
@@ -130,6 +143,17 @@ def read_member(wheel: Zip, name: str, listed: Listed | None, copy_to: Path | No
         if actual.decode() != listed.value:
             raise VerificationError("RECORD gives a wrong hash for it", member=name)
     return digests["sha256"].digest()
+
+
+def _compared(chunks: Iterable[bytes], expected: Span) -> Iterator[bytes]:
+    """Yield the chunks, and raise after the last unless they add up to `expected`."""
+    position, is_equal = 0, True
+    for chunk in chunks:
+        is_equal = is_equal and chunk == expected.peek(position, len(chunk))
+        position += len(chunk)
+        yield chunk
+    if not is_equal or position != len(expected):
+        raise VerificationError("the zip holds other bytes than the library that was written")
 
 
 def is_zipped_alike(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
