@@ -3,10 +3,13 @@
 import base64
 import hashlib
 import zlib
+from pathlib import Path
 
 import pytest
 from support.synthetic import code, patched
 from support.wheels import fixture, make_wheel
+
+import wheelslim
 
 LIBRARY, NAME = fixture("host.so"), "demo/libcore.so"
 
@@ -69,11 +72,22 @@ def test_the_flag_edits_it_and_warns(slim):
 
 
 @pytest.mark.parametrize("sbom", ["demo-1.0.dist-info/sboms/x.json", "demo/third.spdx.json"])
-def test_a_digest_in_an_sbom_only_warns(slim, sbom):
+def test_a_digest_in_an_sbom_stays_true(slim, sbom):
     result = slim({NAME: LIBRARY, sbom: HOLDERS["demo/a.txt"]})
-    assert result.after[NAME] != LIBRARY
+    assert result.after[NAME] == LIBRARY
     (warning,) = result.report.warnings
     assert sbom in warning
+
+
+@pytest.mark.parametrize("neighbour", [".libcore.so.hmac", "libcore.so.sig", "SHA256SUMS"])
+def test_one_library_heeds_a_checksum_beside_it(shared_lief, neighbour):
+    library = Path("libcore.so")
+    library.write_bytes(LIBRARY)
+    Path(neighbour).write_bytes(HOLDERS["demo/a.txt"])
+    (warning,) = wheelslim.repair(library, in_place=True).warnings
+    assert neighbour in warning
+    assert library.read_bytes() == LIBRARY
+    assert wheelslim.repair(library, in_place=True, ignore_checksums=True).changed
 
 
 @pytest.mark.parametrize("name", ["demo/hashes.py", "demo/libother.so.sha256", "demo/README"])

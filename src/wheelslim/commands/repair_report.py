@@ -191,5 +191,3 @@ def _outdated_digests(build: Build) -> Iterator[str]:
             continue
         if reference := checksums.binding.get(name):
             yield f"{name} was edited, although {reference}"
-        if sbom := checksums.sboms.get(name):
-            yield f"{name} was edited, so its digest in {sbom} is out of date"

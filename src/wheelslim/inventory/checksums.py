@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
@@ -45,7 +46,6 @@ class ChecksumReferences(NamedTuple):
     """What would no longer match after an edit."""
 
     binding: dict[str, str]  # by library, why it must keep its bytes
-    sboms: dict[str, str]  # by library, the SBOM that lists its digest
     lists: dict[str, set[bytes]]  # by checksum list, its words: the file names are among them
 
     def lists_naming(self, removed: Collection[str]) -> dict[str, list[str]]:
@@ -63,15 +63,12 @@ def find_checksum_references(
 ) -> ChecksumReferences:
     """Search the source's members."""
     editable = [library for library in libraries if library.is_editable]
-    found = ChecksumReferences({}, {}, dict(_checksum_lists(source)))
+    found = ChecksumReferences({}, dict(_checksum_lists(source)))
     if not editable:
         return found
     for library, holder in _digest_holders(editable, libraries, source, digests, workers):
         for name in library.names:
-            if _SBOM.search(holder):
-                found.sboms.setdefault(name, holder)
-            else:
-                found.binding.setdefault(name, f"{holder} holds its digest")
+            found.binding.setdefault(name, f"{holder} holds its digest")
     for name, reason in (
         *_checksum_files(editable, source, found.lists),
         *_debug_links(editable, libraries),
@@ -134,7 +131,7 @@ def _checksum_files(
     """Keyed hashes and signatures can't be recognised by content, only by their file's name."""
     sidecars: dict[str, str] = {}
     listers = {word: member for member, words in lists.items() for word in words}
-    for member in source.files:
+    for member in (*source.files, *_neighbours(source)):
         path = PurePosixPath(member)
         if match := _SIDECAR.fullmatch(path.name):
             sidecars[match[1]] = sidecars[f"{path.parent}/{match[1]}"] = member
@@ -144,6 +141,13 @@ def _checksum_files(
             yield name, f"{holder} is its checksum or signature"
         elif holder := listers.get(path.name.encode()):
             yield name, f"the checksum list {holder} names it"
+
+
+def _neighbours(source: Source) -> dict[str, Path]:
+    """Return the files that lie beside a library which is the whole input, by name."""
+    if not source.is_one_library:
+        return {}
+    return {path.name: path for path in sorted(source.location.glob("*")) if path.is_file()}
 
 
 def _debug_links(
@@ -190,8 +194,15 @@ def _self_test_in(parts: Sequence[Span]) -> str:
 
 
 def _checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:
-    """Each member that is a checksum list, with its words: the file names are among them."""
+    """Yield each checksum list with its words: the file names are among them."""
     for member, file in source.files.items():
-        path = PurePosixPath(member)
-        if _LIST.fullmatch(path.name) and path.suffix != ".py" and file.size <= _LARGEST_LIST:
+        if _is_list(member, file.size):
             yield member, set(_WORD.findall(b"".join(source.chunks(member))))
+    for name, path in _neighbours(source).items():
+        if os.access(path, os.R_OK) and _is_list(name, path.stat().st_size):
+            yield name, set(_WORD.findall(path.read_bytes()))
+
+
+def _is_list(name: str, size: int) -> bool:
+    path = PurePosixPath(name)
+    return bool(_LIST.fullmatch(path.name)) and path.suffix != ".py" and size <= _LARGEST_LIST

@@ -78,7 +78,7 @@ def read_inventory(
         libraries = _open_libraries(source, members, workers)
         if source.is_installed and addon_files:
             libraries = tuple(map(AddonFiles(addon_files).join, libraries))
-        checksums = ChecksumReferences({}, {}, {})
+        checksums = ChecksumReferences({}, {})
         if slimming:
             checksums = find_checksum_references(source, libraries, digests, workers)
     taken = {name for library in libraries for name in library.names}

@@ -20,8 +20,8 @@ from wheelslim.support.workers import Workers
 _SIDECAR_ENDINGS = {".md5", ".sha1", ".sha224", ".sha256", ".sha384", ".sha512", ".hmac", ".chk"}
 _SIDECAR_ENDINGS |= {".md5sum", ".sha256sum", ".checksum", ".sig", ".asc", ".p7s", ".minisig"}
 _LIST = re.compile(r"(?:md5|sha\d+|b2|check)sums(?:\.txt)?", re.IGNORECASE)
-# Records follow each edit, and an SBOM's digest earns only a warning.
-_NO_VOUCHER = re.compile(r"RECORD|conda-meta/|bom|\.cdx|\.spdx", re.IGNORECASE)
+# Records follow each edit.
+_NO_VOUCHER = re.compile(r"RECORD|conda-meta/", re.IGNORECASE)
 _NO_TEXT = (".h", ".hpp", ".cuh", ".inl", ".pyc", ".cubin", ".hsaco", ".so")
 _LARGEST_TEXT = 2**18
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by hexadecimal digits
