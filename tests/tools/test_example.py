@@ -1,5 +1,6 @@
 """The example, built and repaired as cibuildwheel would, but without its container."""
 
+import itertools
 import os
 import re
 import shutil
@@ -8,12 +9,15 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import pytest
+from packaging.metadata import Metadata
+from support.elf import make_library
 from support.fatbins import targets
 from support.programs import run, tool
-from support.samples import fixture_wheel, has_debug_info, kept, unpack
+from support.samples import fatbin, fixture_wheel, has_debug_info, kept, unpack
 from support.wheels import assert_record_valid, fixture, make_wheel, members
 
 import wheelslim
+from wheelslim.support.sizes import PYPI_LIMIT
 
 pytestmark = pytest.mark.tools
 
@@ -56,7 +60,7 @@ def test_the_repair_command_on_a_built_fixture(project):
 
 def test_the_repair_command_reads_the_options_of_a_package_in_a_subfolder(project):
     settings = project / "pyproject.toml"
-    settings.write_text(settings.read_text().replace("max-size", 'strip = "none"\nmax-size'))
+    settings.write_text(settings.read_text().replace("max-growth", 'strip = "none"\nmax-growth'))
     output = repair_as_cibuildwheel_does(project, fixture_wheel("dist", "debug.so"))
     assert has_debug_info(members(output)["demo/debug.so"])
 
@@ -67,24 +71,64 @@ def test_actionlint_accepts_the_workflows():
     assert run(tool("actionlint"), *workflows) == ""
 
 
-def test_the_commands_of_the_workflow_run(project, monkeypatch):
-    text = (EXAMPLE / ".github/workflows/wheels.yml").read_text()
+def workflow_jobs():
+    import yaml  # it is among the tools, which the default tests do without
+
+    return yaml.safe_load((EXAMPLE / ".github/workflows/wheels.yml").read_text())["jobs"]
+
+
+def run_job(name):
+    """Run those steps of a job that need neither the network nor a container."""
+    scripts = [step.get("run", "") for step in workflow_jobs()[name]["steps"]]
+    local = [script for script in scripts if script.startswith(("wheelslim ", "mkdir "))]
+    assert local
+    path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
+    run(tool("sh"), "-ec", "\n".join(local), PATH=path)
+
+
+def test_the_workflow_compares_a_pull_request(project, monkeypatch):
     monkeypatch.chdir(project)
     for folder in ("baseline", "wheelhouse"):
         make_wheel(project / folder, {EXTENSION: fixture("plain.so")}, name="saxpy")
-    commands = re.findall(r"(?m)^[ -]*(?:run: )?((?:wheelslim|mkdir) .*)", text)
-    assert [command.split()[1] for command in commands] == [
-        "check",
-        "diff",
-        "check",
-        "split",
-        "check",
-        "device",
+    run_job("compare")
+
+
+def test_the_workflow_takes_a_wheel_over_the_limit_to_pypi_with_every_gpu(project, monkeypatch):
+    held = "sm_80 sm_90 sm_120"  # the configuration requires only the first two
+    library = make_library([fatbin(held, size=34 * 2**20)])
+    built = make_wheel(Path("built"), {EXTENSION: library}, name="saxpy")
+    repaired = repair_as_cibuildwheel_does(project, built)
+    assert repaired.stat().st_size > PYPI_LIMIT
+
+    monkeypatch.chdir(project)
+    Path("wheelhouse").mkdir()
+    shutil.move(repaired, "wheelhouse")
+    run_job("wheels")
+    run_job("split")
+    uploads = [list(Path(folder).iterdir()) for folder in ("addons", "empty-addons", "hosts")]
+    assert [len(files) for files in uploads] == [3, 3, 1]
+    for wheel in itertools.chain(*uploads):
+        assert wheel.stat().st_size <= PYPI_LIMIT
+        unpack(wheel, Path("site"))
+    (host,) = uploads[2]
+    requirements = Metadata.from_email(members(host)["saxpy-1.0.dist-info/METADATA"]).requires_dist
+    by_default = {requirement.name for requirement in requirements if not requirement.marker}
+    assert by_default == {f"saxpy-device-sm{number}" for number in (80, 90, 120)}
+    assert wheelslim.check("site", require="A100,H100,RTX 5090").ok
+
+
+def test_each_upload_has_a_job_that_waits_for_the_one_before():
+    uploads = [
+        (name, job["needs"], step["with"])
+        for name, job in workflow_jobs().items()
+        for step in job["steps"]
+        if "pypi-publish" in step.get("uses", "")
     ]
-    path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
-    run(tool("sh"), "-ec", "\n".join(commands), PATH=path)
-    assert [wheel.name.partition("-")[0] for wheel in Path("dist").iterdir()] == ["saxpy"]
-    assert len(list(Path("device").iterdir())) == 3
+    assert uploads == [
+        ("publish-addons", "split", {"packages-dir": "addons/"}),
+        ("publish-empty-addons", "publish-addons", {"packages-dir": "empty-addons/"}),
+        ("publish-hosts", "publish-empty-addons", {"packages-dir": "hosts/"}),
+    ]
 
 
 def test_a_rebuild_with_the_advice_is_as_small_as_foretold(project):
@@ -148,7 +192,15 @@ def test_build_graft_slim_and_split(project, tmp_path):
     assert not has_debug_info(after[EXTENSION]) and not has_debug_info(after[helper])
     assert targets(after[EXTENSION]) == targets(before[EXTENSION])
 
-    run(tool("wheelslim"), "split", output, "-w", tmp_path / "variants", cwd=project)
+    run(
+        tool("wheelslim"),
+        "split",
+        output,
+        "--naming=local",
+        "-w",
+        tmp_path / "variants",
+        cwd=project,
+    )
     assert len(list(Path("variants").iterdir())) == 2
     for number in (80, 90):
         (variant,) = Path("variants").glob(f"saxpy-1.0+sm{number}-*")

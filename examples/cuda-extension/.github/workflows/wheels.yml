@@ -77,17 +77,24 @@ jobs:
         with:
           name: wheels
           path: wheelhouse
-      - run: wheelslim split wheelhouse/*.whl --naming addons --default-gpus none --max-size pypi -w dist
-      - run: wheelslim check dist --max-size pypi
-      - run: mkdir device && mv dist/saxpy_device*.whl device/
+      - run: wheelslim split wheelhouse/*.whl --max-size pypi -w hosts
+      - run: wheelslim check hosts --max-size pypi
+      - name: Sort the files by the job that uploads them
+        run: |
+          mkdir addons empty-addons
+          mv hosts/saxpy_device*-none-any.whl empty-addons/
+          mv hosts/saxpy_device*.whl addons/
+      - run: pipx run build --sdist --outdir hosts
       - uses: actions/upload-artifact@v4
         with:
           name: release
           path: |
-            device/
-            dist/
+            addons/
+            empty-addons/
+            hosts/
 
-  publish:
+  # The publishing action can be used only once in a job, so each upload has its own.
+  publish-addons:
     needs: split
     runs-on: ubuntu-latest
     environment: pypi
@@ -97,13 +104,36 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: release
-      # A host wheel cannot be installed until the add-ons that it requires are there, and are yours.
-      - name: Upload the add-ons
-        uses: pypa/gh-action-pypi-publish@release/v1
+      - uses: pypa/gh-action-pypi-publish@release/v1
         with:
-          packages-dir: device/
-          skip-existing: true
-      - name: Upload the host wheels
-        uses: pypa/gh-action-pypi-publish@release/v1
+          packages-dir: addons/
+
+  # These are for platforms without GPU code. Uploaded first, they would be chosen everywhere.
+  publish-empty-addons:
+    needs: publish-addons
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
         with:
-          packages-dir: dist/
+          name: release
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          packages-dir: empty-addons/
+
+  # A host cannot be installed until the add-ons that it requires are there, and are yours.
+  publish-hosts:
+    needs: publish-empty-addons
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: release
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          packages-dir: hosts/
