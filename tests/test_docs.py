@@ -53,7 +53,9 @@ def demo(shared_lief):
     (wheel,) = (ROOT / "fixtures").glob("demo-*.whl")
     for folder in ("fixtures", "dist", "baseline"):
         Path(folder).mkdir()
-        shutil.copy(wheel, folder)
+    shutil.copy(wheel, "fixtures")
+    for folder in ("dist", "baseline"):  # these stand for wheels that auditwheel has tagged
+        shutil.copy(wheel, Path(folder, wheel.name.replace("linux", "manylinux_2_28")))
 
 
 @each_page([page for page in PAGES if page.stem in RUNNABLE])

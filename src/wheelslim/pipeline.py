@@ -49,7 +49,10 @@ def run_pipeline(
     workspace: Workspace,
 ) -> list[Published]:
     """Take the sources through the five stages."""
-    inventories = [read_inventory(source, workspace, options.slimming) for source in sources]
+    inventories = [
+        read_inventory(source, workspace, options.for_wheel(source.path).slimming)
+        for source in sources
+    ]
     if len(workspace.invocation.inputs) <= len(sources):
         workspace.workers.pool.isolated.end_idle()  # no other input is going to need LIEF
     for inventory in inventories:

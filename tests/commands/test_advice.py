@@ -164,7 +164,7 @@ def test_suggestions_are_ordered_by_harm_and_spare_required_gpus(capsys):
     harms = list(dict.fromkeys(row["harm"] for row in found))
     assert harms == ["none", "split", "driver", "debugging", "speed", "gpu"]
     assert "--drop-arch sm_80" in str(found) and "--drop-arch sm_90" in str(found)
-    assert found[1]["command"].startswith(f"wheelslim split --naming addons --max-size {limit} ")
+    assert found[1]["command"].startswith(f"wheelslim split --max-size {limit} ")
     assert main(shlex.split(found[1]["command"])[1:]) == 0
     capsys.readouterr()
 

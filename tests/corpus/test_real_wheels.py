@@ -1,6 +1,7 @@
 """Real wheels. The large ones run only with WHEELSLIM_LARGE=1."""
 
 import collections
+import io
 import os
 import re
 import sys
@@ -87,12 +88,23 @@ def slice_targets(data):
         yield held
 
 
+def without_relocatable_code(data):
+    """Cut out the inputs of a device link. A GPU that the link has code for never loads them."""
+    is_library = data.startswith(b"\x7fELF") and b"__nv_relfatbin" in data
+    section = (
+        ELFFile(io.BytesIO(data)).get_section_by_name("__nv_relfatbin") if is_library else None
+    )
+    if section is None:
+        return data
+    return data[: section["sh_offset"]] + data[section["sh_offset"] + section["sh_size"] :]
+
+
 def loaded_by_each_gpu(wheel):
     """Count the fatbins from which each GPU loads each kind and capability, by member."""
     counts = collections.Counter()
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.namelist():
-            for held in slice_targets(archive.read(member)):
+            for held in slice_targets(without_relocatable_code(archive.read(member))):
                 for gpu in PRESENT + FUTURE:
                     if found := frozenset(capability(held[n]) for n in loaded(held, gpu)):
                         counts[member, gpu, found] += 1

@@ -69,7 +69,11 @@ class _Run:
             first_named = {path.name: path for path in reversed(paths)}
 
             def work(own: Sequence[Path], invocation: Invocation) -> Result:
-                chosen = options if is_release else config.options(flags, own[0])
+                if is_release:
+                    by_wheel = {path: config.options(flags, path).slimming for path in own}
+                    chosen = replace(options, slimming_by_wheel=by_wheel)
+                else:
+                    chosen = config.options(flags, own[0])
                 in_place = chosen.output.in_place and flags["command"] == "repair"
                 if writes and not in_place and first_named[own[0].name] != own[0]:
                     raise InputError("another input has the same file name", wheel=str(own[0]))

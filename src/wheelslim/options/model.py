@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from pathlib import Path
@@ -199,6 +199,13 @@ class Options:
     kernels: bool = False
     jobs: int | None = None
     cache_dir: Path | None = None
+    # `split` takes the wheels of a release at once, and overrides may treat them differently.
+    slimming_by_wheel: Mapping[Path, Slimming] = field(default_factory=dict)
+
+    def for_wheel(self, path: Path) -> Options:
+        """Return the options for one of the inputs."""
+        slimming = self.slimming_by_wheel.get(path, self.slimming)
+        return replace(self, slimming=slimming.with_native_gpus())
 
 
 def matches(path: str, pattern: str) -> bool:

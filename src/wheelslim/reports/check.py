@@ -12,7 +12,7 @@ from wheelslim.reports.verdicts import PackageVerdicts
 class Finding:
     """One thing that is wrong."""
 
-    # record, zip, layout, slice, size, gpu, driver, survival, growth, release or partner
+    # record, zip, index, layout, slice, size, gpu, driver, survival, growth, release or partner
     check: str
     member: str | None
     message: str

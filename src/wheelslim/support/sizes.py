@@ -9,8 +9,13 @@ from typing import TypeVar
 
 from wheelslim.errors import InputError
 
+
+class _PypiLimit(int):
+    """The size `pypi`. Unlike 100MiB, it also says where the wheels are to go."""
+
+
 MIB = 2**20
-PYPI_LIMIT = 100 * MIB
+PYPI_LIMIT: int = _PypiLimit(100 * MIB)
 PYPI_PROJECT_LIMIT = 10 * 2**30
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmg])i?b?|b|bytes?)?")
 _UNITS = {None: 1, "k": 2**10, "m": MIB, "g": 2**30}
@@ -31,6 +36,11 @@ def parse_size(size: str | int) -> int:
     return int(count)
 
 
+def is_for_pypi(limit: int | None) -> bool:
+    """Whether a limit was given as `pypi`, so that PyPI's other rules apply too."""
+    return isinstance(limit, _PypiLimit)
+
+
 def human(size: int) -> str:
     """As in "1.5 MiB"."""
     for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
@@ -46,7 +56,7 @@ def exact(size: int) -> str:
 
 def as_option(size: int) -> str:
     """A size as a user would type it."""
-    if size == PYPI_LIMIT:
+    if is_for_pypi(size):
         return "pypi"
     return str(size) if size % MIB else f"{size // MIB}MiB"
 

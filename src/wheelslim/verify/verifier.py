@@ -117,9 +117,10 @@ class ReleaseVerifier(Verifier):
             if not submission.of_kind(FileKind.WHEEL):
                 proofs.append(Verification(0, 0, 0, 0, 0))  # an add-on is proved with its hosts
                 continue
+            options = self._options.for_wheel(submission.input.path)
             with _opened_wheel(submission) as (file, data):
-                _check_name_and_size(file.path.name, data, submission, self._options)
-                verifier = WheelVerifier(submission.input, self._options, workspace)
+                _check_name_and_size(file.path.name, data, submission, options)
+                verifier = WheelVerifier(submission.input, options, workspace)
                 proofs.append(verifier.verify_host(file.path.name, data, submission, index))
                 stripped += verifier.stripped
         index.check_all_code_is_installed()

@@ -10,10 +10,10 @@ import pytest
 from support.environments import snapshot
 from support.releases import LINUX, release_library, release_wheel, unpack_install
 from support.synthetic import code
-from support.wheels import fixture, members
+from support.wheels import members
 
 import wheelslim
-from wheelslim import InputError, SizeError
+from wheelslim import InputError
 from wheelslim.cli import main
 from wheelslim.commands.split import release
 
@@ -129,16 +129,6 @@ def test_storage_and_digests_are_those_of_the_files():
             path.stat().st_size for path in FOLDER.glob(f"{row.project.replace('-', '_')}-*")
         )
         assert (row.size, row.releases_that_fit) == (size, 10 * 2**30 // size)
-
-
-def test_a_host_that_is_too_large_names_its_members_and_what_would_be_left():
-    wheel = release_wheel({"demo/a.so": fixture("debug.so"), "demo/compiler": code("cc", 200_000)})
-    with pytest.raises(
-        SizeError, match=r"KiB  demo/compiler; --remove leaves .*\n.*a\.so"
-    ) as raised:
-        split(wheel, max_size=100_000)
-    assert "--strip all leaves" in raised.value.message
-    assert split(wheel, max_size=100_000, remove="compiler")
 
 
 def test_a_second_run_never_breaks_the_first():

@@ -92,6 +92,8 @@ def _next_steps(report: ShowReport) -> Sequence[Suggestion]:
     harmless = [step for step in report.suggestions if step.harm in ("none", "split")]
     smallest = min((step.size for step in harmless), default=report.size)
     is_stuck = report.wheel.endswith(".whl") and smallest > report.limit
+    if any(step.harm == "split" for step in harmless):  # a split is offered only if it fits
+        is_stuck = False
     shown = report.suggestions[:_SUGGESTIONS] if is_stuck else harmless
     return [
         step

@@ -22,7 +22,7 @@ from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 from wheelslim.packages.wheel.releases import listed_wheels, wheels_beside
 from wheelslim.packages.wheel.siblings import siblings_of
 from wheelslim.reports.check import CheckReport, Finding
-from wheelslim.support.sizes import PYPI_LIMIT, exact
+from wheelslim.support.sizes import exact, is_for_pypi
 from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
 
@@ -115,10 +115,10 @@ class _Gate:
             self._warnings.append(f"new in this release, so own them before it goes up: {names}")
 
     def check_index(self) -> None:
-        """--max-size pypi says where the wheel is to go."""
-        if self._demands.max_size == PYPI_LIMIT:
-            refusals = self._source.index_refusals()
-            self._warnings += (f"PyPI will refuse this wheel: {why}" for why in refusals)
+        """Under --max-size pypi, add a finding for each reason why PyPI would refuse the wheel."""
+        if is_for_pypi(self._demands.max_size):
+            for reason in self._source.index_refusals():
+                self._findings.append(Finding("index", None, f"PyPI will refuse it: {reason}"))
 
     def check_required(self, peers: Sequence[Path]) -> None:
         """--require, which another wheel of the same split may meet."""

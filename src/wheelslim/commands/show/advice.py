@@ -23,9 +23,10 @@ from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import describe_regressions, regressions
 from wheelslim.reports.show import Harm, ShowReport, Suggestion
 from wheelslim.sizing.fit import TRADEOFFS
+from wheelslim.sizing.host_size import predict_host
 from wheelslim.sizing.measure import Estimates
 from wheelslim.sizing.target_search import drop_flags, dropping, harms_required
-from wheelslim.support.sizes import PYPI_LIMIT, as_option
+from wheelslim.support.sizes import PYPI_LIMIT, as_option, human
 
 WORTH_SUGGESTING = 0.01  # of the input's size
 _HARMS: dict[Regression, Harm] = {
@@ -120,7 +121,7 @@ def _command(inventory: Inventory, *words: str) -> str:
 
 
 def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:
-    """Its size is that of the largest download for one group of GPUs."""
+    """Yield the split, if its files would fit. Its size is the largest download for one group."""
     inventory = plain.inventory
     try:
         lists = default_lists(plain.after.targets(), plain.before.served_gpus(), ()).values()
@@ -129,11 +130,13 @@ def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion
     plans = (make_plan(inventory, plain.slimming.with_defaults(arch=arch)) for arch in lists)
     if not (largest := max(map(estimates.predict, plans), default=0)):
         return
-    # Only ELF libraries can give up their fatbins.
-    if (inventory.source.platform or "").startswith("win"):
+    host = predict_host(plain, estimates)
+    if host is not None and host <= limit:
+        flags = ["--max-size", as_option(limit)]
+        cost = f"a host wheel of about {human(host)} plus add-ons, and no GPU is lost"
+    elif host is None and largest <= limit:
         flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
     else:
-        flags = ["--naming", "addons", "--max-size", as_option(limit)]
-        cost = "a host wheel plus add-ons, and no GPU is lost"
+        return
     saving = estimates.predict(plain) - largest
     yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")

@@ -15,7 +15,7 @@ from wheelslim.options.model import Options
 from wheelslim.packages.kinds import open_wheel
 from wheelslim.pipeline import Job, Published, run_pipeline
 from wheelslim.reports.split import SplitReport
-from wheelslim.support.sizes import PYPI_LIMIT
+from wheelslim.support.sizes import is_for_pypi
 from wheelslim.support.workspace import Invocation, open_workspace
 from wheelslim.verify.verifier import ReleaseVerifier, Verifier, WholeWheelsVerifier
 
@@ -48,7 +48,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
 
 def _option_warnings(options: Options) -> Iterator[str]:
     split = options.split
-    if split.naming in ("local", "variant") and options.slimming.max_size == PYPI_LIMIT:
+    if split.naming in ("local", "variant") and is_for_pypi(options.slimming.max_size):
         yield f"PyPI takes no wheels of --naming {split.naming}; --naming addons is for PyPI"
     if split.naming != "addons" and (split.default_gpus is not None or split.extra_prefix):
         yield "--default-gpus and --extra-prefix count only with --naming addons"

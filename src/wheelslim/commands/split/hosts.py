@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -27,11 +28,12 @@ from wheelslim.plan.detaching import name_detachment, why_it_stays
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.reports.split import KeptInHost
-from wheelslim.sizing.fit import fit
-from wheelslim.support.sizes import exact, human
+from wheelslim.sizing.fit import RemedySearch, at_rising_effort
+from wheelslim.support.sizes import MIB, as_option, exact, human
 from wheelslim.support.spans import total_size
 from wheelslim.support.wording import counted
 
+_HEADROOM = 1.02
 _NAMED = 5  # members, in an error
 
 
@@ -62,7 +64,8 @@ def plan_hosts(
             if not options.output.dry_run:
                 output = options.output.wheel_dir / source.location.name
                 refuse_overwrite(source.path, output, "Choose another -w folder.")
-            hosts.append(_plan_host(source, plan_or_refuse(inventory, options.slimming), folder))
+            whole = plan_or_refuse(inventory, options.for_wheel(source.path).slimming)
+            hosts.append(_plan_host(source, whole, folder))
     if not any(host.plan.detachments for host in hosts):
         reasons = "".join(
             f"\n  {name}: {why}" for name, why in [*hosts[0].reasons.items()][:_NAMED]
@@ -115,37 +118,54 @@ def build_host(
     path, identity = options.output.wheel_dir / name, Identity(name, contents=dict(added))
     destination = WheelDestination(source, path, plan.slimming, deflater, identity)
     order, limit = Order.for_whole(plan, destination), plan.slimming.max_size
-    if not plan.detachments:
-        return fit(order, builder, is_variant=True)
-    output = make_output(order, builder)
+    # Add-ons are shared among hosts, so a host that has some keeps the effort that was asked for.
+    build = make_output if plan.detachments else at_rising_effort
+    output = build(order, builder)
     if limit and output.package.size > limit:
-        raise _too_large(output, order, builder, limit)
+        error = SizeError(_why_too_large(host, output, limit))
+        remedies = RemedySearch(order, builder, limit).remedies(may_drop=False)
+        # The metadata is yet to grow, and a host for another Python may be a little larger.
+        needed = math.ceil(output.package.size * _HEADROOM / MIB) * MIB
+        addon_limit = options.split.device_max_size or options.slimming.max_size or limit
+        flags = ("--max-size", as_option(needed), "--device-max-size", as_option(addon_limit))
+        cost = "the index has to raise the limit of this project, but not of the add-ons"
+        error.remedies = (Remedy(flags, output.package.size, (cost,)), *remedies)
+        error.hint = (
+            "To raise the limit for this wheel alone, set max-size in pyproject.toml and not "
+            "on the command line, and add:\n"
+            "  [[tool.wheelslim.overrides]]\n"
+            f'  wheels = "*-{source.platform}.whl"\n'
+            f'  max-size = "{as_option(needed)}"'
+        )
+        raise error
     return output
 
 
-def _too_large(output: Output, order: Order, builder: Builder, limit: int) -> SizeError:
-    """The error names the largest members. What --strip all leaves is built, so it is exact."""
-    plan, size, stored = output.plan, output.package.size, output.package.stored_sizes
-    lines = [
-        f"\n  {human(stored[name]):>10}  {name}; --remove leaves {human(size - stored[name])}"
-        for name in sorted(stored, key=lambda name: -stored[name])[:_NAMED]
-        if not is_metadata(name) and name in output.source.files
-    ]
-    stripping = plan.slimming.with_defaults(strip="all")
-    stripped = plan_or_refuse(plan.inventory, stripping, detachments=plan.detachments)
-    left = make_output(order._replace(plan=stripped), builder).package.size
-    error = SizeError(
-        f"the host wheel takes {exact(size)} without the device code that can leave it, over the "
-        f"limit of {exact(limit)}. Its largest members:{''.join(lines)}"
-        f"\n--strip all leaves {human(left)}.",
-        hint="A host's limit can be raised apart from the new projects', as in --max-size 200MiB "
-        "--device-max-size pypi. A --dry-run without a limit lists the device code that stays.",
-    )
-    if left <= limit:
-        error.remedies = (
-            Remedy(("--strip", "all"), left, ("backtraces lose the names of static functions",)),
+def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
+    """Say what keeps a wheel of the release over the limit."""
+    excess = f"{exact(output.package.size)}, over the limit of {exact(limit)}"
+    if not host.tags.linux_machine:
+        return (
+            f"it takes {excess}. It stays whole, since only wheels for Linux on x86-64 or aarch64 "
+            "can give their GPU code to add-ons."
         )
-    return error
+    lines = [
+        f"the host wheel takes {excess}. No split makes it smaller, since it has already given "
+        "up all the GPU code that can move. Its largest members:"
+    ]
+    size, stored = output.package.size, output.package.stored_sizes
+    libraries = {name for library in output.plan.libraries for name in library.names}
+    staying = {kept.member: kept for kept in kept_in_host(host, output)}
+    for name in sorted(stored, key=lambda name: -stored[name])[:_NAMED]:
+        if is_metadata(name) or name not in output.source.files:
+            continue
+        line = f"  {human(stored[name]):>10}  {name}"
+        if kept := staying.get(name):
+            line += f"; {human(kept.installed)} of GPU code stays in it: {kept.reason}"
+        elif name not in libraries and size - stored[name] <= limit:
+            line += f"; --remove leaves {human(size - stored[name])}"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:

@@ -12,7 +12,8 @@ from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Member
 from wheelslim.packages.wheel.deflater import STRONGEST, Deflater
 from wheelslim.packages.wheel.identity import Identity
-from wheelslim.packages.wheel.metadata import naming_faults, pypi_refusals
+from wheelslim.packages.wheel.metadata import naming_faults
+from wheelslim.packages.wheel.pypi_rules import pypi_refusals
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packages.wheel.zip_writer import (
     padded_against_bomb_rule,
@@ -22,7 +23,7 @@ from wheelslim.packages.wheel.zip_writer import (
 )
 from wheelslim.submission import FileKind
 from wheelslim.support import pypi_zip
-from wheelslim.support.sizes import PYPI_LIMIT
+from wheelslim.support.sizes import is_for_pypi
 from wheelslim.support.spans import Span, total_size
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
@@ -136,10 +137,10 @@ class WheelDestination(Destination):
         # A new name or version replaces whatever was wrong with the old one.
         for member, fault in () if self._identity.folders else naming_faults(self._archive):
             yield f"PyPI will refuse this wheel, as it would the input: {member}: {fault}"
-        if self._slimming.max_size == PYPI_LIMIT:
+        if is_for_pypi(self._slimming.max_size):
             name = self._archive.metadata_name
             metadata = self._identity.contents.get(name) or self._archive.read(name)
-            for reason in pypi_refusals(self._identity.file_name, metadata):
+            for reason in pypi_refusals(self._archive, self._identity.file_name, metadata):
                 yield f"PyPI will refuse this wheel: {reason}"
         if pypi_zip.bomb_shortfall(package.size, package.installed_size):
             yield "PyPI will take this wheel for a zip bomb, as it would the input"

@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from packaging.metadata import ExceptionGroup, Metadata, RawMetadata, parse_email
+from packaging.metadata import RawMetadata, parse_email
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from wheelslim.errors import InputError
 from wheelslim.packages.wheel.archive import Archive
-from wheelslim.packages.wheel.names import escaped, platform_tags, without_variant_label
 
 _LONGEST_HEADERS = 4 * 2**20  # searched for a field, which may follow a whole licence
 
@@ -83,23 +82,3 @@ def _same_version(stated: str, named: str) -> bool:
         return Version(stated) in (Version(named), Version(Version(named).public))
     except InvalidVersion:
         return False
-
-
-def pypi_refusals(file_name: str, metadata: bytes) -> Iterator[str]:
-    """Why PyPI would refuse a wheel, as far as its name and its METADATA tell."""
-    project, version, _ = file_name.split("-", 2)
-    if project != escaped(project):
-        yield f"its file name has to start with {escaped(project)}, not {project}"
-    if without_variant_label(file_name) != file_name:
-        yield "it is a wheel variant"
-    if Version(version).local:
-        yield f"{version} is a local version"
-    for platform in platform_tags(file_name).split("."):
-        if platform.startswith("linux_") and not platform.startswith("linux_armv"):
-            yield f"{platform} is no manylinux or musllinux tag; --auditwheel gives it one"
-    try:
-        parsed = Metadata.from_email(metadata)
-    except ExceptionGroup as errors:
-        yield from (f"its METADATA is invalid: {error}" for error in errors.exceptions)
-    else:
-        yield from (f"it requires {r.name} by a URL" for r in parsed.requires_dist or () if r.url)

@@ -10,8 +10,9 @@ from wheelslim.packages.base import Source, StoredFile
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.device_wheel import GENERATOR
-from wheelslim.packages.wheel.metadata import naming_faults, pypi_refusals
+from wheelslim.packages.wheel.metadata import naming_faults
 from wheelslim.packages.wheel.names import platform_tags
+from wheelslim.packages.wheel.pypi_rules import pypi_refusals
 from wheelslim.packages.wheel.releases import every_install, listed_wheels, resolve, wheels_beside
 from wheelslim.reports.check import Finding
 from wheelslim.support import pypi_zip
@@ -73,7 +74,8 @@ class WheelSource(Source):
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 
     def index_refusals(self) -> Iterator[str]:
-        return pypi_refusals(self.location.name, self.archive.read(self.archive.metadata_name))
+        metadata = self.archive.read(self.archive.metadata_name)
+        return pypi_refusals(self.archive, self.location.name, metadata)
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
         index = wheels_beside(self.path)
