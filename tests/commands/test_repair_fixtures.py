@@ -11,7 +11,7 @@ from support.loader import registered_targets
 from support.oracle import FUTURE, PRESENT, loaded
 from support.wheels import FIXTURES, fixture, make_wheel
 
-TESTED_APART = {"joined.o", "rdc.a", "strays.so"}
+TESTED_APART = {"joined.o", "rdc.a", "strays.so", "concat.so", "tile.so", "tile_concat.so"}
 ALL = sorted({path.name for path in FIXTURES.iterdir()} - TESTED_APART)
 ELF = [name for name in ALL if fixture(name).startswith(b"\x7fELF")]
 CUDA = [name for name in ALL if targets(fixture(name))]

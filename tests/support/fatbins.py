@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 SLICE_HEADER = struct.Struct("<HHIQIIHHIIIQQQ")
-PTX, CUBIN, LTO = 1, 2, 8
+PTX, CUBIN, LTO, TILE_IR, CONCATENATED = 1, 2, 8, 0x80, 0x100
 OBFUSCATED = 0x10000
 
 _KINDS = {"compute": PTX, "sm": CUBIN, "lto": LTO}
@@ -108,6 +108,21 @@ def make_slice(
     layout = (kind, 0x101, SLICE_HEADER.size, len(payload), packed_size, 0)
     header = SLICE_HEADER.pack(*layout, minor, major, int(arch), 0, 0, flags, 0, raw_size)
     return header + payload
+
+
+def make_concatenated(members: Iterable[bytes], codec: str = "zstd") -> bytes:
+    """One slice as nvcc --concat writes it, from raw slices as `make_slice` gives them."""
+    table, content, count = b"", b"", 0
+    for member in members:
+        header_size = SLICE_HEADER.unpack_from(member)[2]
+        table += member[:4] + struct.pack("<I", len(content)) + member[8:header_size]
+        content += member[header_size:]
+        count += 1
+    tail = struct.pack("<II", count, 8 + len(table)) + table
+    whole = make_slice("sm_0", content, codec, CONCATENATED, version=(0, 1))
+    fields = list(SLICE_HEADER.unpack_from(whole))
+    fields[2], fields[5] = SLICE_HEADER.size + len(tail), SLICE_HEADER.size
+    return SLICE_HEADER.pack(*fields) + tail + whole[SLICE_HEADER.size :]
 
 
 def make_fatbin(slices: Iterable[bytes]) -> bytes:

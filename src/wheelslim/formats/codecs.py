@@ -14,7 +14,8 @@ from wheelslim.errors import MalformedError
 from wheelslim.support import lz4_block
 from wheelslim.support.limits import MAX_SLICE_BYTES
 
-Codec = Literal["raw", "lz4", "zstd", "zlib"]  # zlib is for HIP bundles alone
+# zlib is for HIP bundles alone. "concat" marks the members of a concatenated slice.
+Codec = Literal["raw", "lz4", "zstd", "zlib", "concat"]
 
 DRIVER_WINDOW_LOG = 23  # 8 MiB, the largest window that NVIDIA's own tools write
 _WHOLE_WINDOW_LOG = 27

@@ -10,12 +10,21 @@ from typing import ClassVar
 from wheelslim.formats import codecs
 from wheelslim.formats.codecs import Codec
 from wheelslim.gpus import drivers
-from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
+from wheelslim.gpus.table import CONCAT_DRIVER, NVIDIA, ZSTD_DRIVER
 from wheelslim.gpus.targets import Target
 from wheelslim.support.spans import Piece, Span
 
 # Opaque slices that are known not to hold code which a GPU loads by itself.
 HOST_ENTRY, LTO_IR = "the host entry", "LTO-IR"
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenation:
+    """What nvcc --concat writes: several slices of a fatbin, compressed as one."""
+
+    stored: Span  # its header and its payload
+    codec: Codec
+    content_size: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +34,15 @@ class Slice:
     target: Target | None
     opaque: str  # why it must be kept byte for byte; empty if it is understood
     codec: Codec
-    size: int  # bytes that it takes in the library
+    size: int  # bytes that it takes in the library, or its share of those compressed with it
     content_size: int
     header: bytes  # a fatbin slice's header, or a bundle entry's id
     payload: Span
     ptx_version: tuple[int, int] | None = None
     is_bytecode: bool = False  # Tile IR or SPIR-V, whose kernels are not read
+    tile_release: tuple[int, int] | None = None  # the release of CUDA whose Tile IR it is
+    concatenation: Concatenation | None = None  # if it is a member of one; `payload` is then shared
+    start: int = 0  # where a member's code lies in the decoded payload
 
     @property
     def is_ptx(self) -> bool:
@@ -56,6 +68,11 @@ class Container(ABC):
     inert: bool = False  # holds no kernel or variable, so no GPU misses it
     codec: Codec = "raw"  # of the container as a whole, as in a compressed HIP bundle
 
+    @property
+    def is_concatenated(self) -> bool:
+        """Whether some of its slices are members of a concatenated slice."""
+        return any(slice_.concatenation for slice_ in self.slices)
+
     def oldest_driver(self, slice_: Slice, codec: Codec) -> int:
         """The first driver that loads a slice in this codec. 0 for AMD, or if none is known."""
         if self.vendor != NVIDIA:
@@ -64,7 +81,9 @@ class Container(ABC):
             drivers.for_toolkit(self.toolkit),
             drivers.for_gpu(slice_.target.number) if slice_.target else 0,
             ZSTD_DRIVER if codec == "zstd" else 0,
+            CONCAT_DRIVER if codec == "concat" else 0,
             drivers.for_ptx(slice_.ptx_version) if slice_.ptx_version else 0,
+            drivers.for_release(slice_.tile_release) if slice_.tile_release else 0,
         )
 
     @abstractmethod
@@ -126,4 +145,6 @@ def working_memory(container: Container, batch: Sequence[Slice], zstd_level: int
     if container.vendor != NVIDIA and not whole:
         return 2 * max(sizes, default=0)  # its entries are only copied, one at a time
     tables = codecs.zstd_memory(content, zstd_level, whole_window=whole) if zstd_level else 0
+    concatenations = {slice_.concatenation for slice_ in batch}
+    tables += sum(2 * each.content_size for each in concatenations if each)
     return tables + (4 * sum(sizes) if whole else 2 * content + sum(s.size for s in batch))

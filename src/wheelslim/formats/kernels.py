@@ -17,6 +17,7 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.cuda import cubin
+from wheelslim.formats.cuda.tile import PLACEHOLDER_KERNEL
 from wheelslim.formats.elf.tables import SHT_DYNSYM, SHT_SYMTAB, Tables, string_at
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import Target
@@ -82,7 +83,8 @@ def _kernels(slice_: Slice, content: bytes) -> Iterator[tuple[bytes, KernelCode]
     if slice_.target.virtual:
         yield from _ptx_kernels(content)
     elif tables := cubin.read_tables(content):
-        yield from _elf_kernels(tables, memoryview(content), slice_.target)
+        found = _elf_kernels(tables, memoryview(content), slice_.target)
+        yield from ((name, code) for name, code in found if name != PLACEHOLDER_KERNEL)
 
 
 def _ptx_kernels(ptx: bytes) -> Iterator[tuple[bytes, KernelCode]]:

@@ -111,6 +111,8 @@ GENERIC = {
 SPIRV = "amdgcnspirv"
 
 ZSTD_DRIVER, ZSTD_DRIVER_EXACT = 550, (550, 54, 14)
+# Inferred: cuobjdump reads concatenated slices from CUDA 13.2 on, and that of 13.1 refuses them.
+CONCAT_DRIVER = 595
 DRIVER_BY_TOOLKIT = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 # The branch that came with each release of CUDA, and so the first that has its new functions.
 DRIVER_BY_RELEASE = {

@@ -146,7 +146,7 @@ class KernelIndex:
 
     def names_in(self, slices: Iterable[Slice]) -> frozenset[str]:
         """The kernels of one container, read from the slice that is quickest to decode."""
-        known = [slice_ for slice_ in slices if not slice_.opaque]
+        known = [slice_ for slice_ in slices if not (slice_.opaque or slice_.is_bytecode)]
         return self[min(known, key=lambda s: s.content_size)].names if known else frozenset()
 
     def disabled_in(self, slice_: Slice) -> frozenset[str]:
@@ -170,7 +170,7 @@ class KernelIndex:
 
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:
         """The kernels that a GPU loses if it loads `after` in place of `before`."""
-        if before == after or any(slice_.opaque for slice_ in after):
+        if before == after or any(slice_.opaque or slice_.is_bytecode for slice_ in after):
             return frozenset()
         if len(before) == len(after) and all(
             old is new or self.twins.have_same_code(old, new)

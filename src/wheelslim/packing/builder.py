@@ -11,6 +11,8 @@ from wheelslim.options.model import Effort
 from wheelslim.packing.encoder import Encoder
 from wheelslim.packing.model import Build, BuiltLibrary, Rewritten
 from wheelslim.packing.rewrite import rewrite
+from wheelslim.packing.room import cramped_concatenations
+from wheelslim.plan.concatenated import keeping_whole
 from wheelslim.plan.model import LibraryPlan, Obstacles, Plan
 from wheelslim.plan.planner import leaving_alone
 from wheelslim.support.workspace import Workspace
@@ -37,6 +39,13 @@ class Builder:
         encoded, errors = self._encoder.encode(efforts)
         if errors:
             return self.encode(leaving_alone(plan, _failures(errors.items())), members, lightly)
+        cramped = {each: cramped_concatenations(each, encoded[each]) for each in efforts}
+        if any(cramped.values()):
+            libraries = (
+                keeping_whole(library, cramped[library]) if cramped.get(library) else library
+                for library in plan.libraries
+            )
+            return self.encode(replace(plan, libraries=tuple(libraries)), members, lightly)
         return Build(plan, tuple(BuiltLibrary(library, encoded[library]) for library in efforts))
 
     def build(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:

@@ -58,7 +58,8 @@ class _Task(NamedTuple):
         if not (origin and self.encoding):
             return None
         entries = self.container.slices if self.container.codec != "raw" else ()
-        settings = repr((self.encoding, [entry in self.batch for entry in entries]))
+        members = [slice_.start for slice_ in self.batch if slice_.concatenation]
+        settings = repr((self.encoding, [entry in self.batch for entry in entries], members))
         return joined([settings.encode(), origin])
 
 

@@ -61,7 +61,8 @@ def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatch
     writer, batches = writer_for(located.container), located.container.batches(kept)
     chosen = writer.cheapest(kept, [encoded[batch] for batch in batches])
     pieces = writer.assemble(chosen)
-    if total_size(pieces) >= located.size and not any(new.debug_removed for new in chosen):
+    is_edited = any(new.debug_removed for new in chosen) or plan.takes_apart(located)
+    if total_size(pieces) >= located.size and not is_edited:
         return Assembled([located.container.span], {}, is_changed=False)
     codecs = {s: new.codec for batch, new in zip(batches, chosen, strict=True) for s in batch}
     return Assembled(pieces, codecs, is_changed=True)
@@ -92,13 +93,14 @@ def lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> Placement:
 def _pack(
     region: Region, containers: Sequence[LocatedContainer], changed: Changed, edit: Edit
 ) -> int:
-    """Slide the movable containers down. Returns the bytes that are zeroed before the others."""
+    """Move the movable containers together. Returns the bytes that are zeroed before the others."""
     cursor, filled = region.offset, 0
     for located in containers:
         start = located.offset
         if located.movable:
             aligned = region.offset + align_up(cursor - region.offset, located.container.alignment)
-            start = min(start, aligned)
+            # One whose concatenated slices are taken apart may grow, and push the next ones up.
+            start = aligned if start < cursor else min(start, aligned)
         if start != located.offset:
             edit.moves[located.offset] = start
         pieces = changed.get(located, [located.container.span])

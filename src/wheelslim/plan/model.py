@@ -11,7 +11,7 @@ from typing import NamedTuple
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.codecs import Codec
-from wheelslim.formats.containers import Slice
+from wheelslim.formats.containers import Concatenation, Slice
 from wheelslim.formats.host import Detach
 from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
 from wheelslim.gpus.targets import Gpu
@@ -57,6 +57,8 @@ class LibraryPlan:
     left_alone: LeftAlone | None = None
     detach: Detach | None = None  # the containers that move to a device library
     twins: frozenset[Slice] = frozenset()  # the cubins that `after` lacks as twins
+    cramped: frozenset[Concatenation] = frozenset()  # they stay whole, for lack of room
+    held_back: frozenset[Slice] = frozenset()  # they were to go, but stay with those
 
     @property
     def library(self) -> Library:
@@ -73,6 +75,17 @@ class LibraryPlan:
         """Whether building it could give other bytes."""
         has_work = self.library.containers or self.library.strippable(self.options.strip)
         return bool(has_work) and not self.left_alone
+
+    def detaches(self, located: LocatedContainer) -> bool:
+        """Return whether this container leaves the library."""
+        return self.detach is not None and located.offset in self.detach.symbols
+
+    def takes_apart(self, located: LocatedContainer) -> bool:
+        """Return whether this fatbin's concatenated slices become ordinary ones, where they fit."""
+        if self.left_alone or not located.container.is_concatenated:
+            return False
+        specs = (*self.options.arch, *self.options.drop_arch)
+        return self.detaches(located) or any(spec.gpu.vendor == NVIDIA for spec in specs)
 
     # Lazy, since the size search weighs thousands of plans and builds a few.
     @cached_property
@@ -93,8 +106,11 @@ class LibraryPlan:
 
     def _kept(self, located: LocatedContainer, slice_: Slice) -> SlicePlan:
         codec = None if self.left_alone else allowed_codec(located, slice_, self.options)
-        fate = Fate.DETACHED if self.detach and located.offset in self.detach.symbols else Fate.KEPT
-        return SlicePlan(fate, bool(codec) and self.options.strip != "none", codec)
+        if slice_.concatenation and slice_.concatenation not in self.cramped:
+            codec = "zstd" if self.takes_apart(located) else None
+        fate = Fate.DETACHED if self.detaches(located) else Fate.KEPT
+        strip_debug = bool(codec) and not located.stray and self.options.strip != "none"
+        return SlicePlan(fate, strip_debug, codec)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +165,7 @@ def allowed_codec(
         return None
     if container.vendor != NVIDIA:
         return container.codec  # another form of bundle may need a newer runtime
-    if slice_.opaque:
+    if slice_.opaque or slice_.concatenation:
         return None
     return "zstd" if may_take_zstd(located, slice_, options) else "lz4"
 

@@ -11,6 +11,7 @@ from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.plan.concatenated import with_untouched_fatbins_whole
 from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
 from wheelslim.plan.refusals import refuse_if_harmful
 from wheelslim.plan.selection import select, spare_twins
@@ -55,9 +56,8 @@ def make_plan(
             twins = frozenset[Slice]() if reason else spare_twins(after, options)
             detach = None if reason else detachments.get(names[0])
             after = after.without(twins)
-            plans.append(
-                LibraryPlan(tuple(names), options, gpus, code, after, reason, detach, twins)
-            )
+            plan = LibraryPlan(tuple(names), options, gpus, code, after, reason, detach, twins)
+            plans.append(with_untouched_fatbins_whole(plan))
     return Plan(inventory, slimming, obstacles, detachments, tuple(plans))
 
 

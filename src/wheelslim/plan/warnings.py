@@ -29,10 +29,11 @@ def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
     options = [plan.slimming.defaults, *(library.options for library in plan.libraries)]
     if unmanaged and any(each.narrows for each in options):
         yield f"architectures are not chosen among {describe(unmanaged)}; they are kept"
-    yield from _about_min_driver(plan)
+    yield from _about_min_driver(plan, result)
     if any(library.options.drop_arch for library in plan.libraries):
         yield from describe_regressions(plan)
     yield from _about_shared_ptx_version(plan)
+    yield from _about_concatenated_slices(plan)
     for name, obstacle in plan.obstacles.items():
         if obstacle.cause is Cause.IRREPLACEABLE:
             yield f"{name} was skipped: {obstacle}"
@@ -138,14 +139,24 @@ def _about_require(plan: Plan) -> Iterator[str]:
             yield doubt
 
 
-def _about_min_driver(plan: Plan) -> Iterator[str]:
+def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
     options = plan.slimming.defaults
     if not options.min_driver:
         return
     if not options.allows_zstd:
         yield "--min-driver changes nothing below 550.54.14"
-    if (needed := plan.after.oldest_driver() or 0) > options.min_driver[0]:
+    if (needed := result.oldest_driver() or 0) > options.min_driver[0]:
         yield f"its code was built for driver {needed} or newer, which --min-driver cannot lower"
+
+
+def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
+    for library in plan.libraries:
+        if targets := sorted({s.target for s in library.held_back if s.target}):
+            yield (
+                f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
+                "it together with code that stays, which would take more room by itself. "
+                "To be rid of it, build without these targets, or split the wheel into add-ons"
+            )
 
 
 def _about_globs(plan: Plan) -> Iterator[str]:

@@ -27,7 +27,6 @@ from wheelslim.inventory.kernel_index import KernelSet, possible_twins
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.options.model import LibraryOptions, Slimming
 from wheelslim.packing.encoder import encoding_for
-from wheelslim.plan.detaching import why_it_stays
 from wheelslim.plan.model import Fate, LibraryPlan, Plan, SlicePlan, allowed_codec
 from wheelslim.support.sizes import apportion
 from wheelslim.support.spans import Span
@@ -44,6 +43,7 @@ class SliceCost:
     repaired: int = 0  # once it is stripped and re-encoded
     with_zstd: int = 0  # the same, if zstd is allowed everywhere
     debug_share: float = 0.0
+    apart: int = 0  # for a member of a concatenated slice, as an ordinary slice
     kernels: dict[str, int] = field(default_factory=dict)  # bytes of code, before compression
 
     @property
@@ -86,23 +86,30 @@ class Estimates:
             size += (self._predict_library(library, source.is_folder) - before) * len(library.names)
         return size
 
-    def detachable_share(self, plan: LibraryPlan) -> float:
-        """About how much of a zipped library `split --naming addons` could move out of it."""
-        if why_it_stays(plan):
-            return 0
-        moving = (s for at, slices in plan.after.kept.items() if at.movable for s in slices)
-        size = sum(self._after(slice_, plan.options) for slice_ in moving)
-        return size / max(self._predict_library(plan, on_disk=False), 1)
-
     def _after(self, slice_: Slice, options: LibraryOptions) -> int:
         cost = self.slices[slice_]
         return cost.with_zstd if options.allows_zstd else cost.repaired
+
+    def _cost_of_taking_apart(self, plan: LibraryPlan) -> int:
+        """Return how much more than their shares the kept members of concatenated slices take."""
+        shares = apart = whole = 0
+        for located, kept in plan.after.kept.items():
+            if not plan.takes_apart(located):
+                continue
+            members = [slice_ for slice_ in kept if slice_.concatenation]
+            shares += sum(self._after(member, plan.options) for member in members)
+            apart += sum(self.slices[member].apart for member in members)
+            needed = {member.concatenation for member in members}
+            whole += sum(len(each.stored) for each in needed if each)
+        # In a library they stay whole if they would grow. Add-ons have room for anything.
+        return (apart if plan.detach else min(apart, whole)) - shares
 
     def _predict_library(self, plan: LibraryPlan, on_disk: bool) -> int:
         if plan.left_alone:
             return self.zipped(plan.library)
         host, options = self.hosts[plan.library].zipped, plan.options
         size = sum(self._after(slice_, options) for slice_ in plan.after.slices())
+        size += self._cost_of_taking_apart(plan)
         # What a fatbin that cannot move loses is zeroed, which saves nothing on disk.
         for located, kept in plan.after.kept.items() if on_disk else ():
             if located.is_host_data:
@@ -188,13 +195,24 @@ def _measure(
             measured[slice_] = _Measured(cost, KernelSet.of(found), identity)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
-            if slimming and slice_ in job.to_repair:
+            if slimming and slice_.concatenation:
+                cost.apart = _size_apart(slice_, content, slimming)
+            elif slimming and slice_ in job.to_repair:
                 after = _after_repair(job.located, slice_, content, slimming, on_disk)
                 if after:
                     cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in after)
     except MalformedError as error:
         return list(measured.values()), str(error)
     return list(measured.values()), ""
+
+
+def _size_apart(member: Slice, content: bytes, slimming: Slimming) -> int:
+    """Return about how large a member of a concatenated slice would be as an ordinary slice."""
+    plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", "zstd")
+    encoding = encoding_for(plan, slimming.effort)
+    assert encoding
+    stripped = recode.strip(member, content, encoding).content
+    return len(member.header) + recode.estimate_zstd(stripped, encoding, share=6)
 
 
 def _after_repair(
@@ -223,7 +241,7 @@ def _after_repair(
 
 
 def _zipped(slice_: Slice) -> int:
-    if slice_.codec in ("zstd", "zlib"):
+    if slice_.codec in ("zstd", "zlib", "concat"):
         return slice_.size
     return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
 
@@ -263,7 +281,7 @@ def predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
     """Each slice that need not be measured, with the sampled slices that predict its cost."""
     kinds = defaultdict(list)
     for library, located, slice_ in inventory.slices():
-        if not (located.stray or slice_.opaque):
+        if not (located.stray or slice_.opaque or slice_.concatenation):
             codec = allowed_codec(located, slice_, LibraryOptions())
             kinds[library, slice_.target, slice_.codec, codec].append(slice_)
     found: dict[Slice, Sequence[Slice]] = {}

@@ -51,9 +51,8 @@ def _estimate(built: BuiltLibrary, source: Source) -> dict[str, int]:
     def cost(slices: list[Slice]) -> int:
         """zstd and zlib leave deflate nothing to gain."""
         others = [s.payload for s in slices if s.codec in ("raw", "lz4")]
-        return sum(s.size for s in slices if s.codec in ("zstd", "zlib")) + source.stored_size(
-            others
-        )
+        dense = sum(s.size for s in slices if s.codec not in ("raw", "lz4"))
+        return dense + source.stored_size(others)
 
     library, estimates = built.plan.library, {}
     debug = set(library.strippable("debug"))

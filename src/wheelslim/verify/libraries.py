@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from wheelslim.errors import MalformedError, VerificationError, in_member
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.options.model import Strip
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
@@ -33,6 +34,7 @@ from wheelslim.verify.same.slices import (
     DriverRule,
     Question,
     answer_or_question,
+    check_concatenations_stay,
     comparisons,
     have_equal_content,
     pair_slices,
@@ -175,6 +177,7 @@ class LibraryVerifier:
         with _blaming(edit.name):
             kept = {site: pair_slices(site, new, equal) for site, new in containers.items()}
             pairs = [(site, *pair) for site, own in kept.items() for pair in own.items()]
+            _check_concatenations(edit, kept)
             for site, old, new in pairs:
                 if old is not new:
                     drivers.check(site, old, new, edit.request.min_driver)
@@ -205,6 +208,15 @@ class LibraryVerifier:
         unread = list(slices - self._definitions.keys())
         found = self._workers.map(STAGE, definitions, unread, lambda s: s.memory, plain=True)
         self._definitions.update(zip(unread, found, strict=True))
+
+
+def _check_concatenations(edit: LibraryEdit, kept: Mapping[Site, Mapping[Slice, Slice]]) -> None:
+    """Raise if a concatenated slice was taken apart, unless for a choice of GPUs or for a split."""
+    if any(item.vendor == NVIDIA for item in (*edit.request.arch, *edit.request.drop_arch)):
+        return
+    for site, pairs in kept.items():
+        if site.container.span.offset not in edit.elsewhere:
+            check_concatenations_stay(site, pairs)
 
 
 def _read_original(old: Span) -> Layout:

@@ -16,7 +16,7 @@ from wheelslim.reports.base import GpuChange, GpuStanding, Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import and_more, counted, listed
 
-CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib"}
+CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib", "concat": "concatenated"}
 _NARROWEST = 40
 STATUSES = {
     "native": "runs natively",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from bisect import bisect_right
 from itertools import accumulate, pairwise
 
@@ -16,6 +17,9 @@ FIRST_UNTESTED = 100  # from sm_100 up, sections share bytes in ways that are no
 
 _DEBUG = re.compile(rb"(?:\.nv\.merc)?(?:\.rela?)?\.(?:nv_)?debug_(?!frame$)")
 _RELEASE = re.compile(rb"release (\d{1,2})\.\d")
+# A record of .nv.compat: its form, its attribute, and a value or the length of what follows.
+_RECORD = struct.Struct("<BBH")
+_SIZED_FORM, _SUFFIX_ATTRIBUTE = 4, (2, 9)
 _CONTENT = (b".text", b".nv.global", b".nv.constant")
 
 
@@ -44,6 +48,27 @@ def toolkit(tables: Tables) -> int:
         return int(match[1]) if match else 0
     # Older cubins hold the release as their ELF version: 126 for 12.6.
     return tables.header.version // 10 if 50 <= tables.header.version < 130 else 0
+
+
+def marks_suffix_a(records: bytes) -> bool:
+    """Return whether the records of a section .nv.compat mark an `a` target."""
+    position = 0
+    while position + _RECORD.size <= len(records):
+        form, attribute, value = _RECORD.unpack_from(records, position)
+        if (form, attribute) == _SUFFIX_ATTRIBUTE:
+            return bool(value)
+        position += _RECORD.size + (value if form == _SIZED_FORM else 0)
+    return False
+
+
+def has_suffix_a(content: bytes) -> bool:
+    """Return whether a cubin of CUDA 13 or later says that it is built for an `a` target."""
+    if _RECORD.pack(*_SUFFIX_ATTRIBUTE, 1) not in content:
+        return False  # this search is much quicker than reading the tables
+    tables = read_tables(content)
+    if not tables or b".nv.compat" not in tables.names:
+        return False
+    return marks_suffix_a(tables.content(tables.names.index(b".nv.compat")))
 
 
 def is_inert(tables: Tables) -> bool:

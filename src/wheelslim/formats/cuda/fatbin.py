@@ -6,91 +6,51 @@ import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.formats import codecs
-from wheelslim.formats.codecs import Codec
-from wheelslim.formats.containers import (
-    LTO_IR,
-    Container,
-    ContainerWriter,
-    Encoded,
-    Encoding,
-    Slice,
+from wheelslim.formats.codecs import Codec, encode_zstd
+from wheelslim.formats.containers import Container, ContainerWriter, Encoded, Encoding, Slice
+from wheelslim.formats.cuda import cubin, recode, tile
+from wheelslim.formats.cuda.slices import (
+    CODEC_FLAGS,
+    CODEC_MASK,
+    SLICE,
+    USUAL_FORMAT,
+    decode,
+    decode_all,
+    parse_slices,
+    slice_fields,
+    stored_together,
 )
-from wheelslim.formats.cuda import cubin, recode
 from wheelslim.formats.zipped import zipped_size
 from wheelslim.gpus import drivers
-from wheelslim.gpus.table import CAPABILITIES, NVIDIA
-from wheelslim.gpus.targets import Target
+from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
+
+__all__ = ["HEADER", "MAGIC", "Fatbin", "FatbinWriter", "decode", "is_plausible", "parse"]
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
 HEADER = struct.Struct("<8sQ")
-SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
-
-_PTX, _CUBIN, _LTO = 1, 2, 8
-CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
-CODEC_MASK = 0xA000
-_OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
-# 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
-_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_A | _SUFFIX_F
 
 _PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
 _INERT_PROBE_LIMIT = 16 * 2**10
 _TOOLKIT_PROBE_LIMIT = 32 * 2**20
 _SMALL_FATBIN = 512 * 2**10
-
-
-class SliceFields(NamedTuple):
-    """The first 64 bytes of a slice."""
-
-    kind: int
-    format: int
-    header_size: int
-    stored_size: int
-    compressed_size: int
-    options_offset: int
-    minor: int
-    major: int
-    architecture: int
-    name_offset: int
-    name_size: int
-    flags: int
-    key: int
-    content_size: int
-
-
-def slice_fields(header: bytes) -> SliceFields:
-    """The fixed part of a slice's header."""
-    return SliceFields._make(SLICE.unpack_from(header))
+_STRONGEST_ZSTD = 19
 
 
 @dataclass(frozen=True, eq=False)
 class Fatbin(Container):
-    """A fatbin. Each of its slices is compressed by itself."""
+    """A fatbin. Each slice is compressed by itself, unless nvcc --concat has joined several."""
 
     vendor = NVIDIA
     alignment = 8
 
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
-        return map(decode, slices)
+        return decode_all(slices)
 
     def batches(self, slices: Sequence[Slice]) -> list[tuple[Slice, ...]]:
-        return [(slice_,) for slice_ in slices]
-
-
-def decode(slice_: Slice) -> bytes:
-    """A slice's code, decompressed."""
-    if slice_.opaque:
-        return slice_.payload.read()
-    try:
-        return codecs.decode(slice_.codec, slice_.payload.read(), slice_.content_size)
-    except MalformedError as error:
-        error.message += f" ({slice_.label})"
-        error.offset = slice_.payload.offset
-        raise
+        return stored_together(slices)
 
 
 def parse(data: Span) -> Fatbin:
@@ -99,76 +59,55 @@ def parse(data: Span) -> Fatbin:
     if magic != MAGIC:
         raise MalformedError("no fatbin of a known version starts here", offset=data.offset)
     span = data.part(0, HEADER.size + size)
-    slices, position = [], HEADER.size
-    while position < len(span):
-        slices.append(_parse_slice(span.part(position)))
-        position += slices[-1].size
-    return _probed(Fatbin(span, tuple(slices), _toolkit_from_headers(slices)))
-
-
-def _parse_slice(data: Span) -> Slice:
-    header = data.peek(0, 512)
-    if len(header) < SLICE.size or (fields := slice_fields(header)).header_size < SLICE.size:
-        raise MalformedError("a slice's header is too short", offset=data.offset)
-    stored = data.part(fields.header_size, fields.stored_size)
-    header = header[: fields.header_size] if fields.header_size <= 512 else b""
-    header = header or data.read(0, fields.header_size)
-    size = fields.header_size + fields.stored_size
-    flags = fields.flags
-    codec: Codec = "zstd" if flags & 0x8000 else "lz4" if flags & 0x2000 else "raw"
-    target = None
-    if fields.kind in (_PTX, _CUBIN) and fields.architecture:
-        suffix = "a" if flags & _SUFFIX_A else "f" if flags & _SUFFIX_F else ""
-        target = Target(NVIDIA, fields.architecture, fields.kind == _PTX, suffix)
-    version = (fields.major, fields.minor) if fields.kind == _PTX else None
-    if (opaque := _why_opaque(fields)) or codec == "raw":
-        return Slice(target, opaque, codec, size, len(stored), header, stored, version)
-    if not 0 < fields.compressed_size <= fields.stored_size:
-        raise MalformedError("a slice's compressed size does not fit it", offset=data.offset)
-    codecs.check_claim(fields.content_size)
-    payload = stored.part(0, fields.compressed_size)
-    return Slice(target, "", codec, size, fields.content_size, header, payload, version)
-
-
-def _why_opaque(fields: SliceFields) -> str:
-    if fields.kind not in (_PTX, _CUBIN):
-        return LTO_IR if fields.kind == _LTO else f"unknown kind {fields.kind:#x}"
-    if fields.flags & _OBFUSCATED or fields.key:
-        return "obfuscated"
-    both = _SUFFIX_A | _SUFFIX_F
-    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (CODEC_MASK, both)):
-        return f"unknown flags {fields.flags:#x}"
-    if fields.architecture not in CAPABILITIES:
-        return f"unknown architecture {fields.architecture}"
-    return "unaligned size" if (fields.header_size | fields.stored_size) % 8 else ""
+    slices = tile.with_unranked_ir_opaque(parse_slices(span.part(HEADER.size)))
+    toolkit = _toolkit_from_headers(slices) or _toolkit_from_cubin(slices)
+    slices = tile.with_own_targets(slices)
+    return Fatbin(span, tuple(slices), toolkit, _is_inert(slices))
 
 
 def _toolkit_from_headers(slices: Sequence[Slice]) -> int:
+    """Return the major version of CUDA that the slices' headers reveal, or 0."""
     versions = [0]
-    for fields in (slice_fields(slice_.header) for slice_ in slices if not slice_.opaque):
-        if fields.kind == _PTX:
-            versions.append(drivers.toolkit_of_ptx((fields.major, fields.minor)))
+    for slice_ in slices:
+        if slice_.opaque:
+            continue
+        fields = slice_fields(slice_.header)
+        if slice_.concatenation or slice_.tile_release:
+            versions.append(13)
+        elif slice_.ptx_version:
+            versions.append(drivers.toolkit_of_ptx(slice_.ptx_version))
         elif (fields.major, fields.minor) >= (1, 8) and fields.architecture < 100:
             versions.append(13)
     return max(versions)
 
 
-def _probed(fatbin: Fatbin) -> Fatbin:
-    """Open small cubins for what the slices' headers do not say."""
-    cubins = [s for s in fatbin.slices if s.target and not s.target.virtual and not s.opaque]
-    if not cubins:
-        return fatbin
-    toolkit = fatbin.toolkit
-    smallest = min(cubins, key=lambda slice_: slice_.content_size)
-    if not toolkit and smallest.content_size <= _TOOLKIT_PROBE_LIMIT:
-        tables = cubin.read_tables(decode(smallest))
-        toolkit = cubin.toolkit(tables) if tables else 0
-    small = all(not s.opaque and s.content_size <= _INERT_PROBE_LIMIT for s in fatbin.slices)
-    return replace(fatbin, toolkit=toolkit, inert=small and all(map(_is_inert, fatbin.slices)))
+def _toolkit_from_cubin(slices: Sequence[Slice]) -> int:
+    """Return the major version of CUDA that the smallest cubin names, or 0."""
+    smallest = min(_cubins(slices), key=lambda slice_: slice_.content_size, default=None)
+    if not smallest or smallest.content_size > _TOOLKIT_PROBE_LIMIT:
+        return 0
+    tables = cubin.read_tables(decode(smallest))
+    return cubin.toolkit(tables) if tables else 0
 
 
-def _is_inert(slice_: Slice) -> bool:
-    content = decode(slice_)
+def _cubins(slices: Sequence[Slice]) -> list[Slice]:
+    return [s for s in slices if s.target and not s.target.virtual and not s.opaque]
+
+
+def _is_inert(slices: Sequence[Slice]) -> bool:
+    """Return whether a fatbin is known to have no kernel or variable. Only small ones are read."""
+    if not _cubins(slices) and not any(slice_.tile_release for slice_ in slices):
+        return False
+    if any(slice_.opaque or slice_.content_size > _INERT_PROBE_LIMIT for slice_ in slices):
+        return False
+    return all(map(_defines_nothing, slices, decode_all(slices)))
+
+
+def _defines_nothing(slice_: Slice, content: bytes) -> bool:
+    if tile.is_placeholder(content):
+        return True
+    if slice_.is_bytecode:
+        return False
     if slice_.is_ptx:
         return not _PTX_DEFINITION.search(content)
     tables = cubin.read_tables(content)
@@ -177,14 +116,19 @@ def _is_inert(slice_: Slice) -> bool:
 
 def is_plausible(fatbin: Fatbin) -> bool:
     """The stricter test for a fatbin that is found outside the device sections."""
-    return all(slice_fields(slice_.header).format == 0x101 for slice_ in fatbin.slices)
+    return all(slice_fields(slice_.header).format == USUAL_FORMAT for slice_ in fatbin.slices)
 
 
 class FatbinWriter(ContainerWriter):
-    """Encodes each slice by itself, and strings them together."""
+    """Encodes each slice by itself, and strings them together.
+
+    A concatenated slice is copied whole, or taken apart if its members are given an encoding.
+    """
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
-        (slice_,) = batch
+        slice_ = batch[0]
+        if slice_.concatenation and encoding:
+            return _taken_apart(batch, encoding, room=len(slice_.concatenation.stored))
         unchanged = _as_it_is(slice_)
         if slice_.opaque:
             return Encoded(unchanged, slice_.codec)
@@ -208,16 +152,16 @@ class FatbinWriter(ContainerWriter):
         )
 
     def origin(self, batch: Sequence[Slice]) -> Span | None:
-        (slice_,) = batch
-        return None if slice_.opaque else _as_it_is(slice_)[0]
+        return None if batch[0].opaque else _as_it_is(batch[0])[0]
 
     def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
         # Small raw slices deflate against their siblings, which judging each alone misses.
+        firsts = [batch[0] for batch in stored_together(kept)]
         spared = [
             replace(new, pieces=_as_it_is(slice_), codec="raw")
             if slice_.codec == "raw" and not new.debug_removed
             else new
-            for slice_, new in zip(kept, encoded, strict=True)
+            for slice_, new in zip(firsts, encoded, strict=True)
         ]
         if total_size(_body(encoded)) < total_size(_body(spared)) <= _SMALL_FATBIN:
             return min(spared, encoded, key=_zipped_size)
@@ -226,6 +170,26 @@ class FatbinWriter(ContainerWriter):
     def assemble(self, encoded: Sequence[Encoded]) -> list[Piece]:
         body = _body(encoded)
         return [HEADER.pack(MAGIC, total_size(body)), *body]
+
+
+def _taken_apart(members: Sequence[Slice], encoding: Encoding, room: int) -> Encoded:
+    """Encode members of a concatenated slice as ordinary slices. They may need more than `room`."""
+    pieces: list[Piece] = []
+    debug_removed, debug_kept, removed_share = 0, 0, 0.0
+    for member, content in zip(members, decode_all(members), strict=True):
+        stripped = recode.strip(member, content, encoding)
+        payload = encode_zstd(stripped.content, encoding.zstd_level)
+        if len(members) == 1 and len(member.header) + len(payload) > room:
+            # nvcc may have worked harder, and its other members may have added next to nothing.
+            payload = encode_zstd(stripped.content, _STRONGEST_ZSTD)
+        header = _header(member.header, "zstd", len(payload), len(stripped.content))
+        pieces += [header, payload, bytes(-len(payload) % 8)]
+        if stripped.changed:
+            debug_removed += stripped.debug
+            removed_share += stripped.share / len(members)
+        else:
+            debug_kept += stripped.debug
+    return Encoded(tuple(pieces), "zstd", debug_removed, removed_share, debug_kept)
 
 
 def _header(original: bytes, codec: Codec, stored: int, content: int) -> bytes:
@@ -248,5 +212,8 @@ def _zipped_size(encoded: Iterable[Encoded]) -> int:
 
 
 def _as_it_is(slice_: Slice) -> tuple[Span]:
+    """Return the bytes in which a slice is stored. A member shares them with the other members."""
+    if slice_.concatenation:
+        return (slice_.concatenation.stored,)
     payload = slice_.payload
     return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)

@@ -57,7 +57,7 @@ class Choice(NamedTuple):
 def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
     """Remove a slice's debug info, if the encoding asks for that and it is safe."""
     target = slice_.target
-    if not encoding.strip_debug or not target:
+    if not encoding.strip_debug or not target or slice_.is_bytecode:
         return Stripped(content)
     if target.virtual:
         return _strip_ptx(content)
@@ -150,7 +150,7 @@ def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
 
 def debug_share(slice_: Slice, content: bytes) -> float:
     """About how much of a slice, as it is stored, is debug info."""
-    if slice_.opaque or not slice_.target or slice_.target.vendor != NVIDIA:
+    if slice_.opaque or slice_.is_bytecode or not slice_.target or slice_.target.vendor != NVIDIA:
         return 0.0
     if slice_.is_ptx:
         return _strip_ptx(content).share

@@ -9,7 +9,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import zstandard
 
@@ -19,6 +19,7 @@ from wheelslim.support import lz4_block
 from wheelslim.support.limits import MAX_SLICE_BYTES
 from wheelslim.support.spans import Span
 from wheelslim.verify.gpus import Target, amd_target
+from wheelslim.verify.read.device_elf import read_device_elf
 
 Codec = Literal["raw", "lz4", "zstd"]
 
@@ -27,7 +28,11 @@ _FATBIN_HEADER_SIZE = 16
 _SLICE = struct.Struct("<H2xIQI4xHHI8xQQQ")
 _USUAL_FORMAT = b"\x01\x01"  # at offset 2 of every slice that NVIDIA's tools write
 
-_PTX, _CUBIN, _LTO_IR = 1, 2, 8
+_PTX, _CUBIN, _LTO_IR, _TILE_IR, _CONCATENATED = 1, 2, 8, 0x80, 0x100
+_FIRST_MEMBER = 72  # its offset in a concatenated slice's header, after a count and a size
+_CUBIN_OF_CUDA_13 = (1, 8)
+_BUILT_FOR_A = b"\x02\x09\x01\x00"  # a record of .nv.compat
+_HUGE_CUBIN = 32 * 2**20
 _CODEC_BITS, _SUFFIX_BITS = 0x2000 | 0x8000, 0x100000 | 0x200000
 _CODECS: dict[int, Codec] = {0: "raw", 0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0: "", 0x100000: "a", 0x200000: "f"}
@@ -52,6 +57,14 @@ _MACHINE_CODE_ENTRY = re.compile(
 _SPIRV_ENTRY = re.compile(rb"hip(?:v4)?-spirv64-amd-amdhsa-(?:unknown-)?-*(amdgcnspirv)")
 
 
+class Member(NamedTuple):
+    """Where a slice lies in a concatenated slice, which compresses several as one."""
+
+    whole: Span  # the concatenated slice, with its header
+    start: int  # in the decoded payload
+    total: int  # the size of the decoded payload
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Slice:
     """The code for one target."""
@@ -66,6 +79,8 @@ class Slice:
     packed_digest: bytes = b""  # of the content, if a compressed bundle holds it
     holds_no_gpu_code: bool = False  # a bundle's host entry, or LTO-IR
     is_tile_ir: bool = False
+    compat: bytes = b""  # the copy of .nv.compat that a cubin's header has, from sm_100 up
+    member: Member | None = None  # if it is one, `stored` and `codec` are those of all members
 
     @property
     def label(self) -> str:
@@ -86,25 +101,31 @@ class Slice:
     @property
     def memory(self) -> int:
         """About how many bytes it takes to decode it."""
-        return self.size + len(self.stored)
+        return self.size + len(self.stored) + (self.member.total if self.member else 0)
 
     def content(self) -> bytes:
         """The decoded cubin, PTX or code object."""
+        if self.member:
+            start = self.member.start
+            return self._decoded(self.member.total)[start : start + self.size]
+        return self._decoded(self.size)
+
+    def _decoded(self, size: int) -> bytes:
         stored = self.stored.read()
         if self.codec == "raw":
             return stored
         fault = MalformedError(f"a {self.label} slice does not decompress to the size it claims")
-        if self.size > MAX_SLICE_BYTES:
+        if size > MAX_SLICE_BYTES:
             raise fault
         try:
             if self.codec == "lz4":
-                content = lz4_block.decompress(stored, self.size)
+                content = lz4_block.decompress(stored, size)
             else:
                 decoder = zstandard.ZstdDecompressor(max_window_size=2**31)
-                content = decoder.stream_reader(stored, read_across_frames=True).read(self.size + 1)
+                content = decoder.stream_reader(stored, read_across_frames=True).read(size + 1)
         except (lz4_block.Lz4Error, zstandard.ZstdError) as error:
             raise fault from error
-        if len(content) != self.size:
+        if len(content) != size:
             raise fault
         return content
 
@@ -132,43 +153,154 @@ def read_fatbin(data: Span) -> Container:
     if not header.startswith(_FATBIN_START):
         raise MalformedError("no fatbin starts here", offset=data.offset)
     span = data.part(0, _FATBIN_HEADER_SIZE + int.from_bytes(header[8:], "little"))
-    slices, position = [], _FATBIN_HEADER_SIZE
+    slices: list[Slice] = []
+    position = _FATBIN_HEADER_SIZE
     while position < len(span):
-        slice_, length = _read_slice(span.part(position))
-        slices.append(slice_)
-        position += length
-    return Container(NVIDIA, span, tuple(slices), alignment=8)
+        header, payload = _header_and_payload(span.part(position))
+        whole = span.part(position, len(header) + len(payload))
+        slices += _read_members(header, payload, whole) or [_read_slice(header, payload)]
+        position += len(whole)
+    if any(s.target and s.target.ptx and not s.is_tile_ir for s in slices):
+        # Which of PTX and Tile IR a driver prefers is unknown, so the Tile IR has to stay.
+        slices = [
+            replace(s, understood=False) if s.is_tile_ir and not s.member else s for s in slices
+        ]
+    return Container(NVIDIA, span, tuple(map(_with_own_target, slices)), alignment=8)
 
 
-def _read_slice(data: Span) -> tuple[Slice, int]:
-    """The slice that `data` starts with, and how many bytes it takes."""
+def _header_and_payload(data: Span) -> tuple[bytes, Span]:
+    """Return the header and the padded payload of the slice that `data` starts with."""
     header = data.peek(0, 512)
     if len(header) < _SLICE.size:
         raise MalformedError("a slice is cut short", offset=data.offset)
-    kind, header_size, room, packed, minor, major, number, flags, key, size = _SLICE.unpack_from(
-        header
-    )
+    _, header_size, room, *_ = _SLICE.unpack_from(header)
     if header_size < _SLICE.size:
         raise MalformedError("a slice's header is cut short", offset=data.offset)
-    payload, length = data.part(header_size, room), header_size + room
+    payload = data.part(header_size, room)
     header = header[:header_size] if header_size <= len(header) else data.read(0, header_size)
-    codec, suffix = _CODECS.get(flags & _CODEC_BITS), _SUFFIXES.get(flags & _SUFFIX_BITS)
-    is_code = kind in (_PTX, _CUBIN) and number > 0
-    target = Target(NVIDIA, number, kind == _PTX, suffix or "") if is_code else None
-    odd = key or flags & ~(_PLAIN_BITS | _CODEC_BITS | _SUFFIX_BITS) or header_size % 8 or room % 8
-    if odd or not codec or suffix is None or not is_code or number not in CAPABILITIES:
-        unknown = Slice(target, False, header, payload, room, holds_no_gpu_code=kind == _LTO_IR)
-        return unknown, length
+    return header, payload
+
+
+def _is_stored_plainly(header: bytes) -> bool:
+    """Return whether a slice has only known flags, no key, and sizes that keep the alignment."""
+    _, header_size, room, *_, flags, key, _ = _SLICE.unpack_from(header)
+    if key or flags & ~(_PLAIN_BITS | _CODEC_BITS | _SUFFIX_BITS) or header_size % 8 or room % 8:
+        return False
+    return flags & _CODEC_BITS in _CODECS and flags & _SUFFIX_BITS in _SUFFIXES
+
+
+def _read_slice(header: bytes, payload: Span) -> Slice:
+    kind, _, room, packed, minor, major, number, flags, _, size = _SLICE.unpack_from(header)
+    target = None
+    if kind in (_PTX, _CUBIN, _TILE_IR) and number > 0:
+        target = Target(NVIDIA, number, kind != _CUBIN, _SUFFIXES.get(flags & _SUFFIX_BITS, ""))
+    if not target or number not in CAPABILITIES or not _is_stored_plainly(header):
+        return Slice(target, False, header, payload, room, holds_no_gpu_code=kind == _LTO_IR)
+    codec = _CODECS[flags & _CODEC_BITS]
     if codec == "raw":
         size = room
     elif packed:
         payload = payload.part(0, packed)
     else:
-        raise MalformedError("a compressed slice gives no size", offset=data.offset)
+        raise MalformedError("a compressed slice gives no size", offset=payload.offset)
     # All but the three sizes and the codec's flag.
     other_flags = struct.pack("<Q", flags & ~_CODEC_BITS)
     identity = header[:8] + header[20:40] + other_flags + header[48:56] + header[64:]
-    return Slice(target, True, identity, payload, size, codec, (major, minor)), length
+    return Slice(
+        target,
+        True,
+        identity,
+        payload,
+        size,
+        codec,
+        (major, minor),
+        is_tile_ir=kind == _TILE_IR,
+        compat=_compat_copy(header) if kind == _CUBIN else b"",
+    )
+
+
+def _compat_copy(header: bytes) -> bytes:
+    descriptor = int.from_bytes(header[20:24], "little")
+    if not 0 < descriptor <= len(header) - 8:
+        return b""
+    start, length = struct.unpack_from("<II", header, descriptor)
+    return header[start + 1 : start + 1 + length]  # an empty string comes first
+
+
+def _read_members(header: bytes, payload: Span, whole: Span) -> list[Slice]:
+    """Return the members of a concatenated slice. Empty unless all of them are understood."""
+    kind, _, _, packed, *_, flags, _, total = _SLICE.unpack_from(header)
+    if kind != _CONCATENATED or not _is_stored_plainly(header) or not flags & _CODEC_BITS:
+        return []
+    members = []
+    for start, own_header in _member_headers(header, total):
+        *_, own_flags, _, _ = _SLICE.unpack_from(own_header)
+        if own_flags & _CODEC_BITS:
+            return []
+        alone = _read_slice(own_header, payload)
+        if not alone.understood:
+            return []
+        members.append(
+            replace(
+                alone,
+                stored=payload.part(0, packed),
+                codec=_CODECS[flags & _CODEC_BITS],
+                member=Member(whole, start, total),
+            )
+        )
+    return members
+
+
+def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
+    """Return each member's offset in the decoded payload, and its header as an ordinary slice.
+
+    A member's header ends where the next starts, which is known by the offset that it gives.
+    """
+    found, position, offset = [], _FIRST_MEMBER, 0
+    while position + _SLICE.size <= len(header):
+        _, own_offset, size, *_ = _SLICE.unpack_from(header, position)
+        if own_offset != offset or offset + size >= 2**32:
+            return []
+        following = _USUAL_FORMAT + struct.pack("<I", offset + size)
+        places = range(position + _SLICE.size, len(header), 8)
+        end = next((p for p in places if header.startswith(following, p + 2)), len(header))
+        own = header[position:end]
+        found.append((offset, own[:4] + struct.pack("<I", len(own)) + own[8:]))
+        position, offset = end, offset + size
+    counts = struct.pack("<II", len(found), len(header) - _SLICE.size)
+    is_exact = offset == total and header[_SLICE.size : _FIRST_MEMBER] == counts
+    return found if is_exact else []
+
+
+def _with_own_target(slice_: Slice) -> Slice:
+    """Return the slice, with an `a` target if its cubin is built for one. Tile cubins hide that."""
+    target = slice_.target
+    if not slice_.understood or not target or target.ptx or target.suffix == "a":
+        return slice_
+    if target.number < 90:
+        return slice_
+    if target.number == 90 and (slice_.version < _CUBIN_OF_CUDA_13 or slice_.size > _HUGE_CUBIN):
+        return slice_  # sm_90 and sm_90a serve the same GPUs, so it is not worth decoding
+    records = slice_.compat or _compat_section(slice_)
+    position = 0
+    while record := records[position : position + 4]:
+        if record == _BUILT_FOR_A:
+            return replace(slice_, target=target._replace(suffix="a"))
+        has_payload = record[0] == 4
+        position += 4 + (int.from_bytes(record[2:], "little") if has_payload else 0)
+    return slice_
+
+
+def _compat_section(cubin: Slice) -> bytes:
+    """Return a cubin's .nv.compat, or nothing if that cannot mark it as built for `a`."""
+    try:
+        content = cubin.content()
+    except MalformedError:
+        return b""  # it is reported when its content is compared
+    elf = read_device_elf(content) if _BUILT_FOR_A in content else None
+    if not elf:
+        return b""
+    return b"".join(elf.bytes_of(row) for row in elf.sections if row.name == b".nv.compat")
 
 
 def search_fatbins(data: Span) -> Iterator[Container]:

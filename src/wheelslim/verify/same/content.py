@@ -17,6 +17,7 @@ _PTX_KERNEL = re.compile(rb"\.entry\s+([\w$]+)")
 _PTX_DEFINITIONS = (b".entry", b".func", b".global", b".const")
 _CODE_AND_VARIABLES = (b".text", b".nv.global", b".nv.constant")
 _CUDA_KERNEL_MARK = 0x10  # in a symbol's st_other
+_TILE_PLACEHOLDER = b"__$dummy_kernel"  # all that nvcc writes for a file without Tile kernels
 _AMD_DESCRIPTOR = b".kd"  # ends the name of the symbol by which a kernel is launched
 # A line that is one directive and nothing else: no statement, and no edge of a comment.
 _IS_LINE_DIRECTIVE = re.compile(rb'[ \t]*\.(?:loc[ \t][\w$ \t,+]*|file[ \t][^*\n]*"[\d, \t]*)\r?\n')
@@ -44,6 +45,8 @@ def definitions(slice_: Slice) -> Definitions:
     if not slice_.understood or not slice_.target:
         return Definitions(None)
     content = slice_.content()
+    if slice_.is_bytecode:
+        return Definitions(None, is_empty=_TILE_PLACEHOLDER in content)
     if slice_.target.ptx:
         defined = frozenset(
             match[1]
@@ -59,6 +62,8 @@ def definitions(slice_: Slice) -> Definitions:
         names = (symbol.name for symbol in symbols if symbol.name.endswith(_AMD_DESCRIPTOR))
         return Definitions(frozenset(name.removesuffix(_AMD_DESCRIPTOR) for name in names))
     kernels = frozenset(symbol.name for symbol in symbols if symbol.other & _CUDA_KERNEL_MARK)
+    if kernels == {_TILE_PLACEHOLDER}:
+        return Definitions(frozenset(), is_empty=True)
     filled = any(row.size and row.name.startswith(_CODE_AND_VARIABLES) for row in elf.sections)
     return Definitions(kernels, not filled)
 

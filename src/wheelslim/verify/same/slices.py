@@ -80,7 +80,10 @@ def pair_slices(
         old = next((other for other in remaining if other in equal[slice_]), None)
         if not old:
             raise VerificationError("the order of a fatbin's slices changed", offset=offset)
-        if site.stray and not _is_stored_alike(old, slice_):
+        if slice_.member and not _share_a_concatenation(old, slice_):
+            message = "a concatenated slice was written anew, and no driver is known to load that"
+            raise VerificationError(message, offset=offset)
+        if site.stray and not old.member and not _is_stored_alike(old, slice_):
             message = "a slice was encoded anew in a fatbin outside the usual sections"
             raise VerificationError(message, offset=offset)
         pairs[old] = slice_
@@ -89,9 +92,35 @@ def pair_slices(
     return pairs
 
 
+def check_concatenations_stay(site: Site, pairs: Mapping[Slice, Slice]) -> None:
+    """Raise unless a fatbin with concatenated slices has all its slices, and those still whole.
+
+    This is what a repair owes to a fatbin for which no architectures were chosen.
+    """
+    slices = site.container.slices
+    if not any(old.member for old in slices):
+        return
+    if any(old not in pairs or bool(old.member) != bool(pairs[old].member) for old in slices):
+        message = "a fatbin with a concatenated slice was taken apart, though nobody asked for that"
+        raise VerificationError(message, offset=site.container.span.offset)
+
+
+def _share_a_concatenation(old: Slice, new: Slice) -> bool:
+    """Return whether two slices are members of concatenated slices that have the same bytes."""
+    if not old.member or not new.member:
+        return False
+    before, after = old.member.whole, new.member.whole
+    return old is new or (len(before) == len(after) and before.equals(after))
+
+
+def _storage(slice_: Slice) -> tuple[object, ...]:
+    """Return what, besides its stored bytes, decides the content of a slice."""
+    place = (slice_.member.start, slice_.member.total) if slice_.member else None
+    return slice_.codec, slice_.size, len(slice_.stored), place
+
+
 def _is_stored_alike(old: Slice, new: Slice) -> bool:
-    same_sizes = (old.codec, old.size, len(old.stored)) == (new.codec, new.size, len(new.stored))
-    return old is new or (same_sizes and old.stored.equals(new.stored))
+    return old is new or (_storage(old) == _storage(new) and old.stored.equals(new.stored))
 
 
 def answer_or_question(comparison: Comparison) -> bool | Question:
@@ -103,10 +132,10 @@ def answer_or_question(comparison: Comparison) -> bool | Question:
     if untouched and new.codec == "raw":
         return True
     if not old.understood:
-        return False
+        return untouched
     slices = [new] if untouched else [old, new]
-    stored = ((slice_.stored.fingerprint(), slice_.codec, slice_.size) for slice_ in slices)
-    return old.target, may_strip, *stored
+    stored = ((slice_.stored.fingerprint(), _storage(slice_)) for slice_ in slices)
+    return old.target, old.is_bytecode, may_strip, *stored
 
 
 def have_equal_content(comparison: Comparison) -> bool:
@@ -121,7 +150,7 @@ def have_equal_content(comparison: Comparison) -> bool:
 
 def _is_stripped(old: Slice, before: bytes, after: bytes) -> bool:
     target = old.target
-    if not target or target.vendor != NVIDIA:
+    if not target or target.vendor != NVIDIA or old.is_bytecode:
         return False
     if target.ptx:
         return lost_only_line_info(before, after)
@@ -147,6 +176,8 @@ class DriverRule:
             raise VerificationError(f"{fault}: it has become zstd")
 
     def _needed_550_already(self, site: Site, slice_: Slice) -> bool:
+        if slice_.member or slice_.is_tile_ir:
+            return True  # both came with CUDA 13
         if slice_.target and slice_.target.ptx:
             if slice_.version >= _PTX_OF_DRIVER_550:
                 return True
