@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.reader import read_inventory
-from wheelslim.inventory.survey import survey_slices
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Source
 from wheelslim.packing.builder import Builder
@@ -50,13 +49,11 @@ def run_pipeline(
 ) -> list[Published]:
     """Take the sources through the five stages."""
     inventories = [
-        read_inventory(source, workspace, options.for_wheel(source.path).slimming)
+        read_inventory(source, workspace, options.for_wheel(source.path).slimming, survey=True)
         for source in sources
     ]
     if len(workspace.invocation.inputs) <= len(sources):
         workspace.workers.pool.isolated.end_idle()  # no other input is going to need LIEF
-    for inventory in inventories:
-        survey_slices(inventory, workspace.workers)
     published: list[Published] = []
     for unit in job.plan(inventories):
         with (

@@ -229,3 +229,18 @@ def test_shares_of_savings_are_worked_out_only_to_be_shown(monkeypatch, capsys, 
     printed = capsys.readouterr().out
     assert bool(calls) == is_shown
     assert ("Saved by" in printed or '"architectures"' in printed) == is_shown
+
+
+def test_a_worker_opens_libraries_without_importing_packages_or_options():
+    script = "import sys, wheelslim.inventory.opening; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"wheelslim.packages", "wheelslim.options", "wheelslim.reports"} & set(loaded)
+
+
+def test_libraries_of_one_size_are_copies_only_if_their_bytes_are_equal():
+    first = QUICK["demo/k.fatbin"]
+    other = first[:-1] + bytes([first[-1] ^ 1])
+    files = {"demo/a.fatbin": first, "demo/b.fatbin": first, "demo/c.fatbin": other}
+    report = wheelslim.repair(make_wheel(Path("in"), files | {"demo/d.fatbin": first + bytes(8)}))
+    copies = {library.member: library.duplicates for library in report.libraries}
+    assert copies == {"demo/a.fatbin": ("demo/b.fatbin",), "demo/c.fatbin": (), "demo/d.fatbin": ()}

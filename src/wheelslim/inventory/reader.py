@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from wheelslim.errors import InputError, MalformedError, in_wheel
-from wheelslim.formats import bare_code, detect, lief_model
-from wheelslim.formats.host import Host
+from wheelslim.errors import InputError, in_wheel
+from wheelslim.formats import bare_code, detect
 from wheelslim.formats.joiner.reader import kind_of
-from wheelslim.formats.lief_model import Model
-from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
-from wheelslim.inventory.host_needs import read_host_needs
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles, is_addon_file
-from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Cause, LeftAlone, Library
-from wheelslim.inventory.locate import locate_containers
+from wheelslim.inventory.opening import Copies, expect_library, open_library
+from wheelslim.inventory.survey import survey_slices
 from wheelslim.inventory.unmanaged import (
     Place,
     UnmanagedCode,
@@ -35,12 +31,10 @@ from wheelslim.inventory.unmanaged import (
 from wheelslim.options.model import Slimming
 from wheelslim.packages.base import Source
 from wheelslim.packages.packed import is_packed
-from wheelslim.support.processes import CrashError
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
 
-_WINDOWS = re.compile(r"\bwin")
 _PLACES: dict[str, Place] = {
     **dict.fromkeys(detect.UNLINKED, "archive"),
     detect.CODE_OBJECT: "file",
@@ -50,7 +44,7 @@ _PLACES: dict[str, Place] = {
 class _Member(NamedTuple):
     """What one pass over a member found."""
 
-    digest: bytes
+    digest: bytes | None  # SHA-256; None for a library that is hashed later
     library: Path | None = None  # where it lies, if it may be a library
     left_alone: str = ""
     code: tuple[UnmanagedCode, ...] = ()
@@ -59,28 +53,48 @@ class _Member(NamedTuple):
 
 
 def read_inventory(
-    source: Source, workspace: Workspace, slimming: Slimming | None = None
+    source: Source, workspace: Workspace, slimming: Slimming | None = None, survey: bool = False
 ) -> Inventory:
     """Take stock of a source, and with `slimming`, of all that editing it depends on.
 
     Objects and archives among other files count as libraries only where `slimming` narrows them.
+    With `survey`, each slice is also decoded, as a plan needs.
     """
     workers = workspace.workers
     with in_wheel(source.path):
-        read = partial(_read_member, source=source, workspace=workspace, slimming=slimming)
-        # Streaming holds little. The size still counts, so that large members start first.
-        found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
-        members = dict(zip(source.files, found, strict=True))
-        digests = {name: member.digest for name, member in members.items()}
-        addon_files = {
-            name: m.addon_file for name, m in members.items() if m.addon_file is not None
-        }
-        libraries = _open_libraries(source, members, workers)
-        if source.is_installed and addon_files:
-            libraries = tuple(map(AddonFiles(addon_files).join, libraries))
-        checksums = ChecksumReferences({}, {})
-        if slimming:
-            checksums = find_checksum_references(source, libraries, digests, workers)
+        inventory = _read_contents(source, workspace, slimming)
+        if not slimming:
+            return inventory
+        find_references = partial(
+            find_checksum_references, source, inventory.libraries, inventory.digests, workers
+        )
+        if survey:
+            checksums, _ = workers.together(
+                find_references, lambda: survey_slices(inventory, workers)
+            )
+        else:
+            checksums = find_references()
+        return replace(inventory, checksums=checksums)
+
+
+def _read_contents(source: Source, workspace: Workspace, slimming: Slimming | None) -> Inventory:
+    """Return the inventory, without the checksum references."""
+    workers = workspace.workers
+    sizes = Counter(file.size for file in source.files.values())
+
+    def read(name: str) -> _Member:
+        may_have_copy = sizes[source.files[name].size] > 1
+        return _read_member(name, source, workspace, slimming, may_have_copy)
+
+    # Streaming holds little. The size still counts, so that large members start first.
+    found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
+    members = dict(zip(source.files, found, strict=True))
+    digests, libraries = workers.together(
+        lambda: _digests(members, workers), lambda: _open_libraries(source, members, workers)
+    )
+    addon_files = {name: m.addon_file for name, m in members.items() if m.addon_file is not None}
+    if source.is_installed and addon_files:
+        libraries = tuple(map(AddonFiles(addon_files).join, libraries))
     taken = {name for library in libraries for name in library.names}
     others = {name: member for name, member in members.items() if name not in taken}
     loose_code = [code for member in others.values() for code in member.code]
@@ -92,10 +106,23 @@ def read_inventory(
         libraries,
         {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in others.items() if m.left_alone},
         tuple(loose_code),
-        checksums,
+        ChecksumReferences({}, {}),
         addon_files,
         packed_files=tuple(name for name, member in others.items() if member.is_packed),
     )
+
+
+def _digests(members: Mapping[str, _Member], workers: Workers) -> dict[str, bytes]:
+    """Return each member's SHA-256, after hashing the libraries that still lack theirs."""
+    unhashed = {
+        name: Span.of_file(member.library)
+        for name, member in members.items()
+        if member.library and not member.digest
+    }
+    files = list(unhashed.values())
+    found = workers.map("scan", Span.digest, files, lambda file: len(file) // 1024, plain=True)
+    late = dict(zip(unhashed, found, strict=True))
+    return {name: member.digest or late[name] for name, member in members.items()}
 
 
 def _code_without_host(addon_files: dict[str, Span]) -> Iterator[UnmanagedCode]:
@@ -110,7 +137,7 @@ def _open_libraries(
 ) -> tuple[Library, ...]:
     opened = workers.map(
         "scan",
-        partial(_open_with_lief, platform=source.platform, workers=workers),
+        partial(open_library, platform=source.platform, workers=workers),
         list(_distinct_libraries(source, members)),
         lambda copies: source.files[copies.names[0]].size,
     )
@@ -139,15 +166,18 @@ def _with_absent_code(library: Library, source: Source) -> Library:
 
 
 def _read_member(
-    name: str, source: Source, workspace: Workspace, slimming: Slimming | None
+    name: str, source: Source, workspace: Workspace, slimming: Slimming | None, may_have_copy: bool
 ) -> _Member:
+    """Hash a member, tell what it is, and unpack it if it may hold device code.
+
+    Everything waits for the largest library, so a library is hashed later, while it is opened.
+    Only one that may have a copy needs its digest at once.
+    """
     chunks, digest = source.chunks(name), hashlib.sha256()
     head = next(chunks, b"")
 
     def hashed() -> Iterator[bytes]:
-        digest.update(head)
-        yield head
-        for chunk in chunks:
+        for chunk in chain([head], chunks):
             digest.update(chunk)
             yield chunk
 
@@ -160,7 +190,15 @@ def _read_member(
     place = "file" if is_code else _PLACES.get(reason)
     path = source.path_of(name)
     if is_library:
-        _prepare_workers(workspace.workers, source.files[name].size)
+        expect_library(source.files[name].size, workspace.workers)
+    if is_library and not (place or may_have_copy):
+        if not path:
+            path = workspace.scratch.new_path()
+            write_file(path, chain([head], chunks))
+        data = Span.of_file(path)
+        if is_addon_file(name, data, is_library):
+            return _Member(data.digest(), addon_file=data)
+        return _Member(None, path, is_packed=is_packed(head))
     unpacked = workspace.scratch.new_path() if (is_library or place) and not path else None
     if unpacked:
         write_file(unpacked, hashed())
@@ -182,97 +220,14 @@ def _read_member(
     return _Member(digest.digest(), None, reason, code)
 
 
-def _prepare_workers(workers: Workers, library_size: int) -> None:
-    """Start the processes once the input proves large, so that they load while it is inflated."""
-    if workers.expect(library_size):
-        workers.pool.isolated.start(1, [lief_model.__name__, "lief"])
-        workers.pool.start_processes([__name__])
-
-
-class _Copies(NamedTuple):
-    """Members with the same bytes, and a file that holds those."""
-
-    names: tuple[str, ...]
-    path: Path
-
-
-def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator[_Copies]:
-    paths: dict[bytes, dict[str, Path]] = defaultdict(dict)
+def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator[Copies]:
+    paths: dict[bytes | str, dict[str, Path]] = defaultdict(dict)
     for name, member in members.items():
         if member.library:
-            paths[member.digest][name] = member.library
+            paths[member.digest or name][name] = member.library
     for copies in paths.values():
         first, *others = copies
         for name in others:
             if not source.path_of(name):
                 copies[name].unlink()
-        yield _Copies(tuple(copies), copies[first])
-
-
-class _ModelNeededError(Exception):
-    """Opening a library stopped, since it has device code and LIEF has yet to read it."""
-
-
-def _open_with_lief(copies: _Copies, platform: str | None, workers: Workers) -> Library | None:
-    """Open a library. LIEF runs in the isolated process, and only for those that need it."""
-    try:
-        return workers.call(_open_library, *copies, platform, None)
-    except _ModelNeededError as needed:
-        (kind,) = needed.args
-    try:
-        model = workers.isolated(partial(lief_model.read_model, kind, copies.path))
-    except CrashError:
-        fault = "LIEF crashed on it"
-    except MalformedError as error:
-        fault = str(error)
-    else:
-        return workers.call(_open_library, *copies, platform, model)
-    reason = LeftAlone(Cause.MALFORMED, fault)
-    return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
-
-
-def _open_library(
-    names: tuple[str, ...], path: Path, platform: str | None, model: Model | None
-) -> Library | None:
-    """Return the library, or None if the file only starts like one."""
-
-    def lief(kind: Literal["elf", "pe"], path: Path) -> Model:
-        if model is None:
-            raise _ModelNeededError(kind)
-        return model
-
-    data = Span.of_file(path)
-    try:
-        host = detect.open_host(path, lief)
-        if not host:
-            return None
-        containers = locate_containers(host)
-        reason = host.why_left_alone or _why_foreign(host, platform, bool(containers))
-        library = Library(
-            names,
-            data,
-            host,
-            containers,
-            LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
-            kernels=KernelIndex(located.container for located in containers),
-            needs=read_host_needs(host),
-        )
-        place: Place = "embedded" if host.is_linked else "archive"
-        return replace(library, unmanaged=find_unmanaged(library.name, place, library.host_parts()))
-    except MalformedError as error:
-        return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
-
-
-def _why_foreign(host: Host, platform: str | None, has_device_code: bool) -> str:
-    """A file for another machine is data, like firmware, whose readers may need any byte."""
-    if isinstance(host, Pe) and platform and not _WINDOWS.search(platform):
-        is_data = host.strippable("all") and not has_device_code
-        return "it is for Windows, and the wheel is not" if is_data else ""
-    machine = detect.machine_of(host.data.peek(0, 20))
-    if not machine or platform is None:
-        return ""
-    if platform == "any":
-        is_native = has_device_code or machine in ("x86_64", "aarch64")
-    else:
-        is_native = "linux" in platform and f"_{machine}" in platform
-    return "" if is_native else f"it is for another machine than the wheel: {machine}"
+        yield Copies(tuple(copies), copies[first])
