@@ -6,6 +6,7 @@ import zipfile
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
@@ -33,7 +34,7 @@ def serving(folder: Path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            kind, _, name = self.path.strip("/").partition("/")
+            kind, _, name = unquote(self.path).strip("/").partition("/")
             wheel = folder / name.removesuffix(".metadata")
             body = _page(folder, name) if kind == "simple" else None
             if kind == "files" and wheel.is_file():

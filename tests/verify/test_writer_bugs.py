@@ -183,7 +183,7 @@ BUGS = {
         release(), "formats.joiner.writer:WRITABLE", instead(PF_R), "read-only dynamic"
     ),
     "a joiner has two symbol fields swapped": Bug(
-        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "imports"
+        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "has unexpected"
     ),
     "a neighbour can shadow a system library": Bug(
         release(), "commands.split.hosts:name_detachment", searching_its_folder, "search path"
@@ -221,7 +221,7 @@ BUGS = {
     ),
     "a cp311 host is paired with abi3 add-ons": Bug(
         release_with_abi3,
-        "commands.split.addons:device_tags",
+        "commands.split.addon_wheels:device_tags",
         result(
             lambda tags: {
                 host: own._replace(python="py3", abi="none") if host.abi == "cp311" else own

@@ -6,7 +6,7 @@ load has a place of its own.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from wheelslim.gpus.targets import NEWEST, Gpu, Target
 from wheelslim.plan.model import Plan
 
 _UNGROUPED = "other"
+_LEAST_SHARE = 0.01  # PyPI limits new projects, so less code than this is not given one
 _SPIRV = "spirv"
 
 
@@ -33,6 +34,20 @@ class Places(NamedTuple):
         """The places that these GPUs need, in whichever mode they are."""
         chips = {(gpu.vendor, gpu.number) for gpu in gpus}
         return {p for gpu, places in self.of_gpu.items() if gpu[:2] in chips for p in places}
+
+    def only(self, kept: Collection[str]) -> Places:
+        """Return these places without the others, whose slices then stay in the host."""
+        return Places(
+            {slice_: place for slice_, place in self.of_slice.items() if place in kept},
+            {gpu: places.intersection(kept) for gpu, places in self.of_gpu.items()},
+        )
+
+    def worth_a_project(self) -> set[str]:
+        """The places that hold at least 1% of the code that can leave this host."""
+        sizes: Counter[str] = Counter()
+        for slice_, place in self.of_slice.items():
+            sizes[place] += slice_.size
+        return {place for place, size in sizes.items() if size >= _LEAST_SHARE * sizes.total()}
 
 
 def choose_places(plan: Plan, variants: Sequence[tuple[str, Sequence[ArchSpec]]]) -> Places:

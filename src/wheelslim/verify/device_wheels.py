@@ -29,6 +29,7 @@ from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import FileName, expected_naming
 
+_ANYWHERE = Tag("py3", "none", "any")
 _WRITTEN = {"METADATA", "WHEEL", "RECORD"}
 _LICENCE_NAMES = ("licenses/", "LICENSE", "LICENCE", "COPYING", "NOTICE")
 _LICENCE_FIELDS = ("license", "license_expression", "license_files")
@@ -92,7 +93,7 @@ class AddonIndex:
         )
         names = (file.path.name for each in submissions for file in each.of_kind(FileKind.WHEEL))
         self._hosts = {name: _Wheel.named(name) for name in names}
-        self._version = Version(FileName.parse(submissions[0].input.location.name).version)
+        self._version = _addon_version(FileName.parse(submissions[0].input.location.name))
         self._added: Additions | None = None
         self._installed: set[_Wheel] = set()
         self._projects: dict[str, list[_Wheel]] = defaultdict(list)
@@ -100,6 +101,10 @@ class AddonIndex:
             self._projects[wheel.project].append(wheel)
             if wheel.requirements != self._projects[wheel.project][0].requirements:
                 raise VerificationError(f"the wheels of {wheel.project} require different parts")
+        for project, wheels in self._projects.items():
+            # Lock files require it on machines that build the sdist too.
+            if not any(_ANYWHERE in wheel.tags and not wheel.files for wheel in wheels):
+                raise VerificationError(f"{project} has no empty wheel for other machines")
 
     def installs(
         self, host: str, added: Additions, needs_code: bool
@@ -153,6 +158,15 @@ class AddonIndex:
             yield from self._look_up((self._read_pin(r)[0] for r in wheel.requirements), machine)
 
 
+def _addon_version(host: FileName) -> Version:
+    """The version that a host's add-ons must have, so that no other build's pin admits them."""
+    version = Version(host.version)
+    if not version.local:
+        return version
+    padded = version.release + (0,) * (5 - len(version.release))
+    return version.__replace__(release=(*padded, 1))
+
+
 def _files_of(wheels: Iterable[_Wheel]) -> dict[str, Span]:
     files: dict[str, Span] = {}
     for wheel in sorted(wheels, key=lambda wheel: wheel.name):
@@ -176,7 +190,7 @@ def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratc
         wheel_file = wheel.read(f"{dist_info}/WHEEL")
         metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
         _check_name(name, metadata, wheel_file)
-        if Version(name.version) != Version(host.name.version):
+        if Version(name.version) != _addon_version(host.name):
             raise VerificationError("its version does not follow from its host's")
         check_metadata(host.wheel, host.dist_info, wheel, dist_info)
         _check_inheritance(wheel, dist_info, metadata, host)

@@ -132,7 +132,7 @@ def test_a_large_addon_is_cut_into_parts_that_fit():
         split(*wheels, device_max_size=15_000, wheel_dir="small")
 
 
-def test_pythons_share_addons_and_other_platforms_get_empty_ones():
+def test_pythons_share_addons_and_other_platforms_get_one_empty_wheel():
     same, other = {"demo/a.so": release_library()}, {"demo/a.so": release_library("other")}
     wheels = [release_wheel(f, f"cp31{n}-cp31{n}") for n, f in enumerate((same, same, other))]
     wheels += [release_wheel({"demo/a.py": b""}, platform=p) for p in ("win_amd64", "any")]
@@ -143,7 +143,6 @@ def test_pythons_share_addons_and_other_platforms_get_empty_ones():
     assert holds_code == {
         f"py3-none-{LINUX}": True,
         f"cp312-cp312-{LINUX}": True,
-        "py3-none-win_amd64": False,
         "py3-none-any": False,
     }
 
@@ -161,7 +160,7 @@ def test_the_description_gains_a_table_that_pypi_renders(kind):
     files = split(release_wheel(fields=DESCRIPTIONS[kind])).release.upload_order
     description = metadata_of(files[-1]).description
     assert re.search(r"H100\W+sm90\W+sm90", description) and "pip uninstall" in description
-    assert run(sys.executable, "-m", "twine", "check", "--strict", *files).count("PASSED") == 4
+    assert run(sys.executable, "-m", "twine", "check", "--strict", *files).count("PASSED") == 7
 
 
 def statuses(path):

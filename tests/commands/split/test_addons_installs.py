@@ -209,3 +209,26 @@ def test_aarch64_under_qemu(index, wanted, expected):
     platform = "--python-platform", "aarch64-manylinux_2_17"
     assert environment.manage("install", *platform, wanted).returncode == 0
     assert targets_under_qemu(environment.site / "demo/a.so") == f"{expected}\n" * 2
+
+
+@installers
+def test_addons_follow_their_host_to_a_build_without_a_local_version(installer):
+    for version, library in (("3.0+cu13", release_library("other")), ("3.0", LIBRARY)):
+        wheel = release_wheel({"demo/a.so": library}, version=version)
+        wheelslim.split(wheel, wheel_dir=version)
+    with serving(Path("3.0+cu13")) as local, serving(Path("3.0")) as plain:
+        environment = Environment(installer, local)
+        assert environment.install("demo") == ALL
+        environment.manage("uninstall", "demo")
+        environment.url = plain[0]
+        environment.install("demo")
+    assert_holds(environment, ALL)
+
+
+def test_an_upgrade_replaces_every_addon_that_the_last_release_wrote(index):
+    environment = Environment("pip", index)
+    assert environment.install("demo==0.9") == ALL
+    assert wheelslim.check(environment.site, require="A100,H100").findings == ()
+    environment.install("-U", "demo<2")
+    assert set(environment.versions().values()) == {"1.0"}
+    assert wheelslim.check(environment.site, require="A100,H100").findings == ()

@@ -173,14 +173,6 @@ def test_what_is_no_release_is_refused():
         split(Path(split().variants[0].report.output), wheel_dir="again")
 
 
-def test_an_sdist_is_warned_of():
-    wheel = release_wheel()
-    Path("dist/demo-1.0.tar.gz").touch()
-    for given in ([wheel], list(Path("dist").iterdir())):
-        (warning,) = split(*given).warnings
-        assert warning.startswith("demo-1.0.tar.gz does not require the device wheels")
-
-
 @needs_loader
 def test_what_cannot_move_stays_for_all_gpus_with_its_size_and_reason():
     held = [fatbin_of("sm_80", "sm_90", seed=n, size=20_000) for n in range(2)]
@@ -220,13 +212,6 @@ def test_repaired_hosts_and_addons_still_join(name):
         again = wheelslim.repair(wheel, wheel_dir="again", strip="all", effort="max")
         package = unpack(again.output, Path("site"))
     assert registered_targets(package / "a.so") == registered_targets(FIXTURES / name)
-
-
-def test_addons_of_an_earlier_split_are_named():
-    for _ in range(2):
-        assert split().warnings == ()
-    report = wheelslim.split(release_wheel(), variants={"sm80": "8.0,9.0"})
-    assert any("earlier split" in line and "sm90-" in line for line in report.warnings)
 
 
 def test_a_failed_limit_offers_the_split_before_any_loss(capsys):

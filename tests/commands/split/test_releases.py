@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 import shutil
 from pathlib import Path
 
@@ -139,15 +138,6 @@ def test_a_second_run_never_breaks_the_first():
     assert snapshot(FOLDER) == before
     split(release_wheel(python="cp313-cp313"))
     assert findings() == ""
-
-
-def test_the_upload_commands_send_every_device_wheel_before_any_host():
-    release = split(release_wheel(), release_wheel({"a.py": b""}, platform="any")).release
-    first, second = (
-        sorted(map(str, Path().glob(shlex.split(c)[-1]))) for c in release.upload_commands
-    )
-    assert first == sorted(wheel.output for wheel in release.device_wheels)
-    assert second == sorted(release.upload_order[-2:])
 
 
 def test_a_baseline_shows_new_projects_and_extras_that_are_gone():

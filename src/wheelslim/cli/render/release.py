@@ -60,8 +60,9 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
     for note in dict.fromkeys(text for host in hosts.values() for text in host.verified.unjudged):
         yield from wrapped(f"Not judged here: {note}", "")
     yield from wrapped(report.note, "", "")
-    first, second = release.upload_commands
-    yield from (f"  {first} &&", f"  {second}")
+    *earlier, last = release.upload_commands
+    yield from (f"  {command} &&" for command in earlier)
+    yield f"  {last}"
 
 
 def _install_lines(installs: Sequence[Install]) -> Iterator[str]:

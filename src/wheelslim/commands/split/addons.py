@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from wheelslim.commands.outputs import finish
+from wheelslim.commands.split.addon_wheels import AddonPacker, AddonWheels, EncodedHost
 from wheelslim.commands.split.folder import hold_folder
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
-from wheelslim.commands.split.packs import HostCode, Written
-from wheelslim.commands.split.release import AddonOutput, HostOutput, Selection, release_report
+from wheelslim.commands.split.packs import HostCode
+from wheelslim.commands.split.release import HostOutput, Selection, release_report
 from wheelslim.commands.split.release_checks import (
     refuse_clashes,
-    refuse_harm_to_earlier_run,
+    refuse_mix_with_earlier_run,
     release_of,
 )
 from wheelslim.errors import InputError, SizeError, in_wheel
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.options.model import LEVELS, Options
-from wheelslim.packages.base import Package
-from wheelslim.packages.wheel.addons import EVERY_GPU_EXTRA, AddonProjects, folder_of, part_of
+from wheelslim.options.model import Options
+from wheelslim.packages.wheel.addons import (
+    EVERY_GPU_EXTRA,
+    AddonProjects,
+    folder_of,
+)
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
-from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter
-from wheelslim.packages.wheel.names import Tags, device_tags
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import better_left_encoded
@@ -40,31 +43,16 @@ from wheelslim.plan.places import Places, choose_places, extra_of
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
 from wheelslim.reports.split import SplitReport
-from wheelslim.support.sizes import exact, human
-from wheelslim.support.workspace import Workspace
 
 _LONGEST_LABEL = 30  # it is part of each pack's file name
-_ESTIMATE_MARGIN = 1.02
 
 
 class _Release(NamedTuple):
     projects: AddonProjects
     hosts: Sequence[HostPlan]
     places: Sequence[Places]  # by host
-
-
-class _Host(NamedTuple):
-    """A host whose slices are encoded."""
-
-    planned: HostPlan
-    code: HostCode
-
-
-class _Addons(NamedTuple):
-    """The files of a release, as it is cut into parts."""
-
-    written: Mapping[Tags, Written]  # by host
-    wheels: Mapping[tuple[Tags, str], Sequence[Package]]  # each part, by host and place
+    # If small groups stay in the hosts: a function that plans the release with those moved too.
+    with_small_groups: Callable[[], _Release] | None
 
 
 class AddonsSplit:
@@ -81,10 +69,25 @@ class AddonsSplit:
 
     def plan(self, inventories: Sequence[Inventory]) -> list[_Release]:
         hosts = plan_hosts(self.sources, inventories, folder_of(self.name), self.options)
-        places = [choose_places(host.plan, self._variants()) for host in hosts]
+        return [self._release(hosts, moves_small_groups=False)]
+
+    def _release(self, hosts: Sequence[HostPlan], moves_small_groups: bool) -> _Release:
+        """Decide which add-ons there are. Groups that --variant names always get one."""
+        variants = self._variants()
+        places = [choose_places(host.plan, variants) for host in hosts]
+        moving = {place for each in places for place in each.of_slice.values()}
+        small = moving.difference(
+            (canonicalize_name(label) for label, _ in variants),
+            *(each.worth_a_project() for each in places),
+        )
+        with_small_groups = None
+        if small and not moves_small_groups:
+            places = [each.only(moving - small) for each in places]
+            with_small_groups = partial(self._release, hosts, moves_small_groups=True)
+        hosts = list(map(_without_needless_joiners, hosts, places))
         projects = self._projects(hosts, places)
         refuse_clashes(self.sources, map(projects.name, projects.places), projects.extras)
-        return [_Release(projects, hosts, places)]
+        return _Release(projects, hosts, places, with_small_groups)
 
     def _variants(self) -> Sequence[tuple[str, Sequence[ArchSpec]]]:
         variants = self.options.split.variants
@@ -132,30 +135,24 @@ class AddonsSplit:
         )
 
     def build(self, unit: _Release, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
+        """Build every wheel of the release, in the order of upload."""
         projects, workspace = unit.projects, builder.workspace
         hosts = [self._encode(*pair, builder) for pair in zip(unit.hosts, unit.places, strict=True)]
-        addons = self._cut_to_fit(hosts, projects, workspace)
-        host_outputs = [self._build_host(host, addons, projects, builder) for host in hosts]
-        by_path = {}
-        for host, output in zip(hosts, host_outputs, strict=True):
-            for place in projects.places:
-                extra = projects.first_extra(place)
-                for part, wheel in enumerate(addons.wheels[host.planned.tags, place], 1):
-                    if wheel.path not in by_path:
-                        addon = AddonOutput.of(
-                            output, wheel, projects.name(part_of(place, part)), extra
-                        )
-                        by_path[wheel.path] = (part == 1, addon)
-        # A wheel goes up after those that it requires: later parts, first parts, and then hosts.
-        in_order = [addon for _, addon in sorted(by_path.values(), key=lambda pair: pair[0])]
-        outputs: list[Output] = [*in_order, *host_outputs]
+        addons = AddonPacker(hosts, projects, self.options, self.deflater, workspace).pack_to_fit()
+        try:
+            host_outputs = [self._build_host(host, addons, projects, builder) for host in hosts]
+        except SizeError:
+            if not unit.with_small_groups:
+                raise
+            return self.build(unit.with_small_groups(), builder, earlier)
+        outputs: list[Output] = [*addons.outputs(host_outputs, projects), *host_outputs]
         if not self.options.output.dry_run:
             folder = self.options.output.wheel_dir
             hold_folder(folder, workspace)
-            refuse_harm_to_earlier_run(folder, [output.package for output in outputs])
+            refuse_mix_with_earlier_run(folder, [output.package for output in outputs], projects)
         return outputs
 
-    def _encode(self, planned: HostPlan, places: Places, builder: Builder) -> _Host:
+    def _encode(self, planned: HostPlan, places: Places, builder: Builder) -> EncodedHost:
         """A first build of the host shows which libraries really give up their code."""
         source, lightly = planned.source, set[str]()
         with in_wheel(source.path):
@@ -170,75 +167,12 @@ class AddonsSplit:
                 repair = WheelDestination(source, source.path, whole.slimming, self.deflater)
                 lightly = better_left_encoded(Order.for_whole(whole, repair), builder)
             build = builder.encode(planned.plan, source.files, lightly)
-            return _Host(
+            return EncodedHost(
                 planned, HostCode(build, places, source.archive, builder.workspace.workers)
             )
 
-    def _cut_to_fit(
-        self, hosts: Sequence[_Host], projects: AddonProjects, workspace: Workspace
-    ) -> _Addons:
-        """Each add-on in as few parts as fit, and in as many on every platform."""
-        limit = self.options.split.device_max_size or self.options.slimming.max_size
-        counts = {
-            place: max(_least_parts(h.code, place, limit) for h in hosts)
-            for place in projects.places
-        }
-        while True:
-            addons = self._pack(hosts, projects, counts, workspace)
-            over = {
-                place: wheel
-                for (_, place), parts in addons.wheels.items()
-                for wheel in parts
-                if limit and wheel.size > limit
-            }
-            if not (limit and over):
-                return addons
-            for place, wheel in over.items():
-                _refuse_if_uncuttable(
-                    wheel, [h.code.zipped_sizes(place) for h in hosts], counts[place], limit
-                )
-                counts[place] += 1
-
-    def _pack(
-        self,
-        hosts: Sequence[_Host],
-        projects: AddonProjects,
-        counts: Mapping[str, int],
-        workspace: Workspace,
-    ) -> _Addons:
-        """Hosts with equal code share add-ons. One without code in a place gets empty ones."""
-        written = {host.planned.tags: host.code.write(projects, counts) for host in hosts}
-        sources = {host.planned.tags: host.planned.source for host in hosts}
-        folder, level = self.options.output.wheel_dir, LEVELS[self.options.slimming.effort].deflate
-        wheels = {}
-        for place, count in counts.items():
-            parts = [part_of(place, part) for part in range(1, count + 1)]
-            files = {
-                host: [new.packs.get(part, {}) for part in parts] for host, new in written.items()
-            }
-            tags = device_tags(
-                {host: frozenset(p for f in files[host] for p in f) for host in files}
-            )
-            packed: dict[Tags, list[Package]] = {}
-            for host, source in sources.items():
-                archive = source.archive
-                writer = DeviceWheelWriter(
-                    archive, tags[host], folder, level, self.deflater, workspace
-                )
-                metadata = archive.read(archive.metadata_name)
-                packed[tags[host]] = wheels[host, place] = packed.get(tags[host]) or [
-                    writer.pack(
-                        projects.name(parts[part - 1]),
-                        str(self.version),
-                        projects.addon_metadata(metadata, place, part, count),
-                        held,
-                    )
-                    for part, held in enumerate(files[host], 1)
-                ]
-        return _Addons(written, wheels)
-
     def _build_host(
-        self, host: _Host, addons: _Addons, projects: AddonProjects, builder: Builder
+        self, host: EncodedHost, addons: AddonWheels, projects: AddonProjects, builder: Builder
     ) -> HostOutput:
         planned, archive = host.planned, host.planned.source.archive
         metadata = projects.host_metadata(archive.read(archive.metadata_name))
@@ -267,21 +201,15 @@ def _short_name(gpu: Gpu) -> str:
     return gpu.names.partition(",")[0] or gpu.id
 
 
-def _least_parts(code: HostCode, place: str, limit: int | None) -> int:
-    """By an estimate, which spares deflating a large add-on just to learn that it is too large."""
-    if not limit or sum(map(len, code.slices_in(place).values())) <= limit:
-        return 1
-    sizes = code.zipped_sizes(place)
-    return min(len(sizes), 1 + int(sum(sizes.values()) / _ESTIMATE_MARGIN) // limit)
-
-
-def _refuse_if_uncuttable(
-    wheel: Package, slices: Sequence[Mapping[bytes, int]], parts: int, limit: int
-) -> None:
-    largest = max(size for sizes in slices for size in (0, *sizes.values()))
-    if parts >= max(map(len, slices)) or largest > limit * _ESTIMATE_MARGIN:
-        raise SizeError(
-            f"{wheel.path.name} takes {exact(wheel.size)}, over the limit of {exact(limit)}. "
-            f"More parts would not help: its largest slice alone takes about {human(largest)}",
-            hint="Try --min-driver 550 or --effort max, or build it from smaller sources.",
-        )
+def _without_needless_joiners(host: HostPlan, places: Places) -> HostPlan:
+    """Return the plan in which a library keeps its code if none of that goes to an add-on."""
+    plan, reasons = host.plan, dict(host.reasons)
+    detachments = dict(plan.detachments)
+    for library in plan.libraries:
+        slices = (slice_ for kept in library.after.kept.values() for slice_ in kept)
+        if library.detach and places.of_slice.keys().isdisjoint(slices):
+            del detachments[library.name]
+            reasons[library.name] = "none of its code belongs to an add-on"
+    if detachments != plan.detachments:
+        plan = plan_or_refuse(plan.inventory, plan.slimming, detachments=detachments)
+    return HostPlan(host.source, plan, reasons)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.formats.containers import Slice
 from wheelslim.formats.host import Detach
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
 from wheelslim.formats.joiner.writer import Joiner, Release
@@ -136,7 +137,7 @@ class HostCode:
                 whole = why_inseparable(container)
                 for slice_, place in zip(container.slices, places, strict=True):
                     if not place and slice_.content_size:
-                        sizes[whole or f"it is not understood: {slice_.opaque}"] += slice_.size
+                        sizes[whole or _why_it_has_no_place(slice_)] += slice_.size
             yield from (KeptInHost(host, built.plan.name, sizes[why], why) for why in sizes)
 
 
@@ -156,6 +157,12 @@ def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
     detach = named_after(draft, joined(joiner.write(draft.soname)).digest())
     renamed = {draft.symbols[offset]: symbol for offset, symbol in detach.symbols.items()}
     return detach, joined(joiner.write(detach.soname, renamed)).read()
+
+
+def _why_it_has_no_place(slice_: Slice) -> str:
+    if slice_.opaque or not slice_.target:
+        return f"it is not understood: {slice_.opaque}"
+    return "its group has under 1% of the device code, too little for a project of its own"
 
 
 def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:

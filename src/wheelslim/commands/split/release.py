@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.commands.repair_report import repair_report
-from wheelslim.commands.split.release_checks import folder_warnings, sdist_warnings
+from wheelslim.commands.split.release_checks import leftover_warnings, sdists_of
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpus.targets import listed_ids
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Package
 from wheelslim.packages.wheel.addons import AddonProjects
-from wheelslim.packages.wheel.names import escaped
+from wheelslim.packages.wheel.names import escaped, is_universal
 from wheelslim.packages.wheel.release_metadata import install_command
 from wheelslim.packing.model import Output
 from wheelslim.pipeline import Published
@@ -31,7 +32,9 @@ from wheelslim.reports.split import (
     Variant,
 )
 from wheelslim.support.sizes import PYPI_LIMIT, PYPI_PROJECT_LIMIT, human
-from wheelslim.support.wording import listed
+from wheelslim.support.wording import counted, listed
+
+_NEW_PROJECTS_A_DAY = 4  # that PyPI lets one account create
 
 
 class Selection(NamedTuple):
@@ -86,7 +89,7 @@ def release_report(
         installs=tuple(install for host in hosts for install in _installs(host)),
         kept_in_host=tuple(kept for host in hosts for kept in host.kept),
         upload_order=tuple(str(output.package.path) for output, _ in published),
-        upload_commands=_upload_commands(hosts[0]),
+        upload_commands=_upload_commands(hosts, addons, given),
         storage=(host_storage, *addon_storage),
         unsplit_size=sum(host.source.size for host in hosts),
     )
@@ -103,12 +106,10 @@ def release_report(
         variants=tuple(variants),
         index=None,
         left_out=listed_ids(sorted(lost)),
-        note=f"Before a host wheel goes up, own {', '.join(release.projects)} on the index: "
-        "whoever registers such a name first would be installed by your users.",
+        note=_note(release.projects),
         warnings=(
             *_limit_warnings(addons),
-            *sdist_warnings(given, projects.host_name, projects.version),
-            *folder_warnings(options.output.wheel_dir, release, projects.stem),
+            *leftover_warnings(options.output.wheel_dir, release, projects.stem),
         ),
         release=release,
     )
@@ -134,12 +135,47 @@ def _installs(host: HostOutput) -> Iterator[Install]:
         )
 
 
-def _upload_commands(host: HostOutput) -> tuple[str, ...]:
-    """One command for each step. With one pattern for the folder, the hosts would go first."""
-    path, projects = host.package.path, host.projects
-    name, version, *_ = path.name.split("-")
-    patterns = [f"{escaped(projects.stem)}*-{projects.version}-*.whl", f"{name}-{version}-*.whl"]
-    return tuple(f"twine upload {shlex.quote(str(path.parent / each))}" for each in patterns)
+def _upload_commands(
+    hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel], given: Sequence[Path]
+) -> tuple[str, ...]:
+    """One command for each step: add-ons with code, empty add-ons, hosts, and the sdist."""
+    projects, first = hosts[0].projects, hosts[0].package.path
+    addon_paths = [Path(addon.output) for addon in addons]
+    any_addon = f"{escaped(projects.stem)}*-{addons[0].version}"
+    name, version, *_ = first.name.split("-")
+    steps = {
+        f"{any_addon}-*linux*.whl": [path for path in addon_paths if not is_universal(path)],
+        f"{any_addon}-*-any.whl": [path for path in addon_paths if is_universal(path)],
+        f"{name}-{version}-*.whl": [host.package.path for host in hosts],
+    }
+    uploads = [_shortened(paths, first.parent / pattern) for pattern, paths in steps.items()]
+    uploads.append(sdists_of(given, projects.host_name, projects.version))
+    return tuple(shlex.join(["twine", "upload", *map(str, paths)]) for paths in uploads if paths)
+
+
+def _shortened(paths: list[Path], pattern: Path) -> list[Path]:
+    """Return the pattern, which twine expands, if it stands for just these paths."""
+    matched = {*pattern.parent.glob(pattern.name), *(p for p in paths if p.match(pattern.name))}
+    is_plain = glob.escape(str(pattern.parent)) == str(pattern.parent)
+    return [pattern] if is_plain and matched == set(paths) else paths
+
+
+def _note(projects: Sequence[str]) -> str:
+    """What the publisher has to know about the new projects before uploading."""
+    note = (
+        f"The hosts require {', '.join(projects)}. Whoever owns such a name is installed by your "
+        "users, so the add-ons go up first. If you publish on a private index, own the names on "
+        "PyPI too."
+    )
+    if len(projects) >= _NEW_PROJECTS_A_DAY:  # the host's project may be new too
+        days = -(-len(projects) // _NEW_PROJECTS_A_DAY)
+        note += (
+            f" PyPI lets an account create {_NEW_PROJECTS_A_DAY} projects a day, so "
+            f"{len(projects)} new add-ons take {counted(days, 'day')}. If it answers 429, run the "
+            "same commands again the next day. It accepts the files that it already has, and "
+            "users see nothing until the hosts are up."
+        )
+    return note
 
 
 def _limit_warnings(addons: Sequence[DeviceWheel]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -12,15 +13,21 @@ from wheelslim.errors import InputError, in_wheel
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles
 from wheelslim.packages.base import Package
+from wheelslim.packages.wheel.addons import AddonProjects
 from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
-from wheelslim.packages.wheel.names import escaped, without_variant_label
-from wheelslim.packages.wheel.releases import ListedWheel, every_install, listed_wheels
+from wheelslim.packages.wheel.names import escaped, is_universal, without_variant_label
+from wheelslim.packages.wheel.releases import (
+    ListedWheel,
+    device_wheels_in,
+    every_install,
+    listed_wheels,
+)
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.reports.split import Release
 from wheelslim.support.spans import Span
-from wheelslim.support.wording import counted, listed
 
 SDIST_ENDING = ".tar.gz"
+_ONE_COMMAND = "Split all the wheels of a release in one command, into an empty folder."
 
 
 def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
@@ -84,70 +91,76 @@ def refuse_clashes(
                 )
 
 
-def refuse_harm_to_earlier_run(folder: Path, new: Sequence[Package]) -> None:
-    """The hosts that an earlier split left in the folder have to get what they got before.
+def refuse_mix_with_earlier_run(
+    folder: Path, new: Sequence[Package], projects: AddonProjects
+) -> None:
+    """Raise `InputError` unless the new wheels and those in the folder make one sound release.
 
     `new` ends with the hosts of this run.
     """
     written = {package.path.name: package for package in new}
     before = listed_wheels(folder.glob("*.whl"))
     kept = [wheel for wheel in before if wheel.path.name not in written]
-    after = [*kept, *(ListedWheel(package.path, {}) for package in new)]
-    for host in _other_hosts(kept, after[-1]):
-        needed = every_install(host, before).wheels
-        names = {wheel.path.name for wheel in needed}
-        replaced = [
-            wheel.path.name
-            for wheel in needed
-            if wheel.path.name in written
-            if written[wheel.path.name].sha256() != Span.of_file(wheel.path).digest().hex()
-        ]
-        rivals = [
-            w.path.name for w in every_install(host, after).wheels if w.path.name not in names
-        ]
-        if needed and (replaced or rivals):
-            raise InputError(
-                f"{(replaced or rivals)[0]} would take the place of a device wheel that "
-                f"{host.path} needs, from an earlier split",
-                hint="Split all the wheels of a release in one command, into an empty folder.",
-            )
+    added = parse_email(projects.host_metadata(b"Metadata-Version: 2.1\n"))[0]
+    last = ListedWheel(new[-1].path, added)
+    ours = [ListedWheel(package.path, {}) for package in new]
+    after = [*kept, *ours]
+    for host in kept:
+        if (host.project, host.version) != (last.project, last.version):
+            continue
+        if not host.device_requirements:
+            continue
+        if set(host.device_requirements) != set(last.device_requirements):
+            message = f"{host.path} is from an earlier split, and requires other add-ons"
+            raise InputError(message, hint=_ONE_COMMAND)
+        needed = {wheel.path.name: wheel for wheel in every_install(host, before).wheels}
+        if not needed:
+            continue
+        for wheel in every_install(host, after).wheels:
+            name = wheel.path.name
+            if name in written and not _can_stand_for(written[name], needed.get(name)):
+                raise InputError(
+                    f"{name} would take the place of an add-on that {host.path} needs, "
+                    "from an earlier split",
+                    hint=_ONE_COMMAND,
+                )
+    for host in (ListedWheel(w.path, added) for w in ours if w.project == last.project):
+        for wheel in every_install(host, after).wheels:
+            if wheel in kept and not is_universal(host.path):
+                raise InputError(
+                    f"installers would give {host.path.name} the add-on {wheel.path}, "
+                    "which an earlier split left there",
+                    hint=_ONE_COMMAND,
+                )
 
 
-def _other_hosts(wheels: Sequence[ListedWheel], like: ListedWheel) -> list[ListedWheel]:
-    release = like.project, like.version
-    return [w for w in wheels if (w.project, w.version) == release and w.device_requirements]
+def _can_stand_for(new: Package, old: ListedWheel | None) -> bool:
+    """Whether a new wheel is the old one again. Empty wheels differ in nothing that matters."""
+    if not old:
+        return False
+    return is_universal(old.path) or new.sha256() == Span.of_file(old.path).digest().hex()
 
 
-def folder_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
-    """Warnings about the wheels of this release that lie in the folder and were not written now."""
-    written = {Path(path).name for path in release.upload_order}
-    others = [w for w in listed_wheels(folder.glob("*.whl")) if w.path.name not in written]
-    hosts = _other_hosts(others, ListedWheel(Path(release.upload_order[-1])))
-    if hosts:
-        yield (
-            f"{listed([host.path.name for host in hosts])} came from an earlier split. All wheels "
-            f"of a release need the same requirements: run wheelslim check {folder}"
-        )
+def leftover_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
+    """Warn of add-ons of this version that lie in the folder, and that no host there requires."""
+    ours = {*map(Path, release.upload_order), *device_wheels_in(folder)}
     version = Version(release.device_wheels[0].version)
-    stale = [
+    leftovers = [
         wheel.path.name
-        for wheel in others
+        for wheel in listed_wheels(folder.glob("*.whl"))
         if wheel.project.startswith(canonicalize_name(stem)) and wheel.version == version
+        if wheel.path not in ours
     ]
-    if stale and not hosts:
-        wheels = counted(len(stale), "device wheel")
-        yield f"do not upload {wheels} that an earlier split left in {folder}: {', '.join(stale)}"
+    if leftovers:
+        yield (
+            f"an earlier split left add-ons in {folder} that no wheel there requires, and the "
+            f"upload commands leave them out: {', '.join(leftovers)}"
+        )
 
 
-def sdist_warnings(given: Sequence[Path], name: str, version: Version) -> Iterator[str]:
-    """An sdist among or beside the inputs lacks the new requirements."""
+def sdists_of(given: Sequence[Path], name: str, version: Version) -> list[Path]:
+    """The release's source distributions that lie among or beside the inputs."""
     stem = escaped(f"{name}-{version}")
-    beside = {
-        path for folder in {p.parent for p in given} for path in folder.glob(f"*{SDIST_ENDING}")
-    }
-    for path in sorted(beside):
-        if path in given or escaped(path.name.removesuffix(SDIST_ENDING)) == stem:
-            yield (
-                f"{path.name} does not require the device wheels, as the wheels now do. Upload it "
-                "last: a lock file that is made while it is the only file lacks them"
-            )
+    folders = {path.parent for path in given}
+    beside = sorted(path for folder in folders for path in folder.glob(f"*{SDIST_ENDING}"))
+    return [path for path in beside if escaped(path.name.removesuffix(SDIST_ENDING)) == stem]

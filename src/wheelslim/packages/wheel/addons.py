@@ -1,7 +1,7 @@
 """The metadata by which a host wheel asks for add-ons.
 
-Each place has a project of its own, at the host's version. The host pins some of them, and each
-extra pins more. No marker is used, so any set of extras can be installed together, anywhere.
+Each place has a project of its own, and a release has one version of them all. The host pins some,
+and each extra pins more. No marker is used, so any extras can be installed together, anywhere.
 """
 
 from __future__ import annotations
@@ -24,6 +24,18 @@ ADDONS_NOTICE = "The GPU code lies in add-ons."
 def part_of(place: str, part: int) -> str:
     """The place of an add-on's first, second or later part."""
     return place if part == 1 else f"{place}-part{part}"
+
+
+def addon_version(host: Version) -> Version:
+    """The version of a release's add-ons: the host's own, unless that is a local version.
+
+    A pin of 1.0 admits 1.0+cu130, which is another build. So that build's add-ons get a longer
+    number, 1.0.0.0.0.1+cu130. Pinning with === is no way out, since Poetry skips it.
+    """
+    if not host.local:
+        return host
+    zeros = [0] * (5 - len(host.release))
+    return host.__replace__(release=(*host.release, *zeros, 1))
 
 
 def folder_of(project: str) -> str:
@@ -68,7 +80,7 @@ class AddonProjects:
         name, release = self.name(part_of(place, part)), f"{self.host_name} {self.version}"
         command = install_command(self.host_name, self.first_extra(place))
         return release_metadata.device_metadata(
-            host, name, str(self.version), others, release, command
+            host, name, str(addon_version(self.version)), others, release, command
         )
 
     def first_extra(self, place: str) -> str:
@@ -100,7 +112,7 @@ class AddonProjects:
         return f'Run pip install --force-reinstall "{self._pin(place)}".'
 
     def _pin(self, place: str) -> str:
-        return f"{self.name(place)}=={self.version}"
+        return f"{self.name(place)}=={addon_version(self.version)}"
 
     def _description(self, is_markdown: bool) -> Iterator[str]:
         rows = [("GPUs", "extras", f"add-ons, after {self.stem}-")]
@@ -108,7 +120,7 @@ class AddonProjects:
         for places, alike in groupby(extras, self.extras.__getitem__):
             named = list(alike)
             gpus = ", ".join(self.gpu_names[extra] for extra in named)
-            rows.append((gpus, ", ".join(named), ", ".join(places)))
+            rows.append((gpus, ", ".join(named), ", ".join(places) or "none needed"))
         rows.append(("every GPU", every, "all of them"))
         brings = ", ".join(self.default) or "none of them"
         brings = "all of them" if self.default == self.places else brings
@@ -129,3 +141,13 @@ class AddonProjects:
             pip = f"{quote}pip uninstall {self.name(self.default[0])}{quote}"
             uv = f"{quote}uv pip install {self.host_name} --excludes FILE{quote}"
             yield f"To take fewer, run {pip}, or name add-ons in a file for {uv}. The rest works."
+        yield ""
+        yield (
+            "The add-ons have to be on an index that your installer searches. uv does not search "
+            f"an {quote}explicit{quote} index for them: remove that setting, or make them "
+            "dependencies with that source."
+        )
+        yield (
+            f"{quote}cuobjdump{quote} finds no GPU code in this package's libraries. "
+            f"{quote}wheelslim show{quote} lists it."
+        )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import PurePath
 from typing import NamedTuple
 
 from packaging.tags import parse_tag
@@ -69,20 +70,33 @@ class Tags(NamedTuple):
         return linux_machine(self.platform)
 
 
+def is_universal(wheel: PurePath) -> bool:
+    """Whether a wheel is for any platform. Such a wheel of an add-on is empty."""
+    return platform_tags(wheel.name) == "any"
+
+
+def universal_tags(hosts: Iterable[Tags]) -> Tags:
+    """The tags of an add-on's empty wheel, which every machine takes as its last choice."""
+    return Tags("", _any_python(hosts), "none", "any")
+
+
 def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
-    """For each host wheel, given what device code it has, the tags of its device wheels.
+    """Return the tags of one add-on's wheel for each host, given the code that it holds for each.
 
     An installer chooses the two wheels apart, each by its tags. Equal tags always pair them. A
-    shared py3-none wheel is used only where no installer could prefer it to the right one.
+    shared py3-none wheel is used only where no installer could prefer it to the right one, and
+    the empty wheel only where no wheel with code could be installed instead.
     """
     any_libc = any(tags.platform.startswith("linux") for tags in hosts)
     rivals = defaultdict(list)
     for tags in hosts:
-        rivals[
-            tags.linux_machine or tags.platform, "musl" in tags.platform and not any_libc
-        ].append(tags)
+        is_musl = "musl" in tags.platform and not any_libc
+        rivals[tags.linux_machine or tags.platform, is_musl].append(tags)
     result = {tags: tags for tags in hosts}
     for family in rivals.values():
+        if not any(hosts[tags] for tags in family):
+            result |= dict.fromkeys(family, universal_tags(hosts))
+            continue
         by_code = defaultdict(list)
         for tags in family:
             by_code[hosts[tags]].append(tags)
@@ -94,6 +108,11 @@ def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
         if not others or (outranked and sharing[1:]):
             platforms = sorted({name for tags in sharing for name in tags.platform.split(".")})
             build = max(tags.build for tags in sharing)
-            python = "py2.py3" if any("py2" in tags.python for tags in sharing) else "py3"
-            result |= dict.fromkeys(sharing, Tags(build, python, "none", ".".join(platforms)))
+            shared = Tags(build, _any_python(sharing), "none", ".".join(platforms))
+            result |= dict.fromkeys(sharing, shared)
     return result
+
+
+def _any_python(hosts: Iterable[Tags]) -> str:
+    """The Python tag that fits wherever one of these hosts does."""
+    return "py2.py3" if any(re.search("[a-z]2", tags.python) for tags in hosts) else "py3"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +13,18 @@ from packaging.metadata import RawMetadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from wheelslim.errors import InputError, in_wheel
-from wheelslim.packages.wheel.addons import ADDONS_NOTICE, EVERY_GPU_EXTRA
+from wheelslim.packages.wheel.addons import ADDONS_NOTICE, EVERY_GPU_EXTRA, addon_version
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.metadata import read_metadata
-from wheelslim.packages.wheel.names import linux_machine
+from wheelslim.packages.wheel.names import is_universal, linux_machine
 from wheelslim.support.wheel_tags import Machine, best_wheel, machines_taking
 
 # The end of the version that served every GPU, in releases that were split with --naming extras.
 _EVERY_GPU_VERSION = re.compile(r"\.post\d*9999$")
+_STAND_IN = re.compile(r"\.device/stand-ins/libpack-[0-9a-f]+-([^./]+)\.")
 
 
 class ListedWheel:
@@ -30,7 +32,7 @@ class ListedWheel:
 
     def __init__(self, path: Path, metadata: RawMetadata | None = None) -> None:
         """Raises `InvalidWheelFilename`."""
-        self.path, self._metadata = path, metadata
+        self.path, self._metadata, self._is_on_disk = path, metadata, metadata is None
         self.project, self.version, self.build, self.tags = parse_wheel_filename(path.name)
 
     @property
@@ -40,6 +42,14 @@ class ListedWheel:
             with in_wheel(self.path), open_archive(self.path) as archive:
                 self._metadata = read_metadata(archive)
         return self._metadata
+
+    @cached_property
+    def places(self) -> set[str]:
+        """The places, such as sm90, from which this host's libraries load code."""
+        if not self._is_on_disk:
+            return set()
+        with in_wheel(self.path), open_archive(self.path) as archive:
+            return {match[1] for name in archive.members if (match := _STAND_IN.search(name))}
 
     @cached_property
     def requirements(self) -> list[Requirement]:
@@ -61,19 +71,20 @@ class ListedWheel:
         if "description" in self.metadata:
             return every if ADDONS_NOTICE in self.metadata["description"] else None
         # With no description to read, the extras for single GPUs tell.
+        return every if any(self._pins_of(x) & pins for x in self._gpu_extras(every)) else None
+
+    def _gpu_extras(self, every: str) -> list[str]:
+        """The extras that are named after a GPU, with the prefix that the extra `every` has."""
         for_gpu = re.compile(rf"{re.escape(every.removesuffix(EVERY_GPU_EXTRA))}(sm|gfx)\d\w*")
-        return (
-            every
-            if any(self._pins_of(x) & pins for x in filter(for_gpu.fullmatch, extras))
-            else None
-        )
+        return list(filter(for_gpu.fullmatch, self.metadata.get("provides_extra", [])))
 
     def _pins_of(self, extra: str) -> set[str]:
         """The projects that an extra brings, if it pins them all to this wheel's version."""
         brought = [r for r in self.requirements if str(r.marker) == f'extra == "{extra}"']
         # The METADATA of an installed wheel may lack the local version of its pins.
         pins = {SpecifierSet(str(wanted.specifier).partition("+")[0]) for wanted in brought}
-        is_pinned = pins == {SpecifierSet(f"=={self.version.public}")}
+        as_local = addon_version(Version(f"{self.version.public}+local"))
+        is_pinned = any(pins == {SpecifierSet(f"=={v.public}")} for v in (self.version, as_local))
         return {wanted.name for wanted in brought if is_pinned}
 
     @cached_property
@@ -94,7 +105,10 @@ class ListedWheel:
     def device_extras(self) -> list[str]:
         """The extras that a split added."""
         markers = " ".join(str(wanted.marker) for wanted in self.device_requirements)
-        return [x for x in self.metadata.get("provides_extra", []) if f'extra == "{x}"' in markers]
+        # A GPU whose code stayed in the host has an extra that requires nothing.
+        for_gpus = self._gpu_extras(self.every_gpu_extra) if self.every_gpu_extra else []
+        extras = self.metadata.get("provides_extra", [])
+        return [x for x in extras if x in for_gpus or f'extra == "{x}"' in markers]
 
 
 class Install(NamedTuple):
@@ -128,14 +142,20 @@ def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) 
     if not wanted:
         return Install([], [])
     hosts = [w for w in index if (w.project, w.version) == (host.project, host.version)]
-    installs = [_install(wanted, each, index) for each in machines_taking(host, hosts, index)]
-    return _merged(installs)
+    machines = machines_taking(host, hosts, index)
+    return _merged([_install(wanted, host.places, machine, index) for machine in machines])
 
 
 def _install(
-    wanted: Sequence[Requirement], machine: Machine, index: Sequence[ListedWheel]
+    wanted: Sequence[Requirement],
+    places: Collection[str],
+    machine: Machine,
+    index: Sequence[ListedWheel],
 ) -> Install:
-    """Look up each required project by its name, and then the parts that it requires."""
+    """Look up each required project by its name, and then the parts that it requires.
+
+    An add-on's empty wheel does not count for the `places` from which the host needs code.
+    """
     found = Install([], [])
     waiting = list(wanted)
     for requirement in waiting:
@@ -150,7 +170,8 @@ def _install(
         ]
         newest = max((wheel.version for wheel in allowed), default=None)
         best = best_wheel(machine, (wheel for wheel in allowed if wheel.version == newest))
-        if not best:
+        needs_code = any(project.endswith(f"-{place}") for place in places)
+        if not best or (needs_code and is_universal(best.path)):
             found.missing.append(f"{requirement.name}{same[0].specifier}")
         elif best not in found.wheels:
             found.wheels.append(best)
@@ -172,8 +193,10 @@ def _merged(installs: Sequence[Install]) -> Install:
 
 
 def device_wheels_in(folder: Path) -> Iterator[Path]:
-    """The wheels in a folder that some host in it requires."""
+    """Yield the wheels of each add-on that some host in the folder requires."""
     index = listed_wheels(folder.glob("*.whl"))
+    required = set()
     for host in index:
         with suppress(InputError):  # whoever reads that wheel says what is wrong with it
-            yield from (wheel.path for wheel in every_install(host, index).wheels)
+            required |= {(w.project, w.version) for w in every_install(host, index).wheels}
+    yield from (wheel.path for wheel in index if (wheel.project, wheel.version) in required)
