@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import threading
 import zlib
 from functools import cache
@@ -53,12 +54,13 @@ def _decode_lz4(data: bytes, size: int) -> bytes:
 
 def _decode_zstd(data: bytes, size: int) -> bytes:
     reader = zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(data)
-    parts: list[bytes] = []
-    wanted = size + 1  # one more, to notice a frame that holds too much
-    while wanted and (part := reader.read(min(wanted, _ZSTD_STEP))):
-        parts.append(part)
-        wanted -= len(part)
-    return b"".join(parts)
+    most = size + 1  # one more, to notice a frame that holds too much
+    # A BytesIO grows in place and hands its bytes over, where joining parts would hold them twice.
+    content = io.BytesIO(reader.read(min(most, _ZSTD_STEP)))
+    content.seek(0, io.SEEK_END)
+    while content.tell() < most and (part := reader.read(min(most - content.tell(), _ZSTD_STEP))):
+        content.write(part)
+    return content.getvalue()
 
 
 def _decode_zlib(data: bytes, size: int) -> bytes:

@@ -6,16 +6,25 @@ only ever called in the pool's isolated process.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from wheelslim.errors import MachineError, MalformedError
 
 Model = dict[str, Any]
 ModelReader = Callable[[Literal["elf", "pe"], Path], Model]
+
+
+class RelativeRelocations(NamedTuple):
+    """An ELF file's pointers to itself, of every encoding. Arrays keep a million of them small."""
+
+    slots: array[int]  # the addresses of the pointers whose relocations hold their targets
+    addends: array[int]  # the target of each of those
+    slots_without_addends: array[int]  # the addresses of those that hold their targets themselves
 
 
 def read_model(kind: Literal["elf", "pe"], path: Path) -> Model:
@@ -48,13 +57,19 @@ def _elf(file: str | BufferedReader) -> Model | None:
     if binary is None:
         return None
     is_relative = cache(lambda kind: "RELATIVE" in str(kind))  # spelling a type out is slow
+    found = RelativeRelocations(array("Q"), array("q"), array("Q"))
+    for relocation in binary.dynamic_relocations:
+        if not is_relative(relocation.type):
+            continue
+        if relocation.is_rela:
+            found.slots.append(relocation.address)
+            found.addends.append(relocation.addend)
+        else:
+            found.slots_without_addends.append(relocation.address)
     return {
         "sections": [[s.virtual_address, s.offset, s.size] for s in binary.sections],
         "segments": [[s.virtual_address, s.file_offset, s.physical_size] for s in binary.segments],
-        "relocations": [
-            (r.address, r.addend if r.is_rela else None, is_relative(r.type))
-            for r in binary.dynamic_relocations
-        ],
+        "relocations": found,
     }
 
 

@@ -5,9 +5,10 @@ Everything counts as a difference, except what is known to name only the target 
 
 from __future__ import annotations
 
-import hashlib
 import re
 from typing import NamedTuple
+
+from blake3 import blake3
 
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.elf.tables import EM_CUDA, Section, Tables
@@ -67,7 +68,7 @@ def identify(content: bytes) -> CubinIdentity | None:
     capabilities = (header.flags & layout.capability_bits).to_bytes(4, "little")
     other_flags = header.flags & ~(layout.capability_bits | layout.suffix_bit)
     header = header._replace(flags=other_flags, phoff=0, shoff=0)
-    digest, rows = hashlib.sha256(b"%d" % major + tables.header_row.pack(*header)), []
+    digest, rows = blake3(b"%d" % major + tables.header_row.pack(*header)), []
     for name, section in zip(tables.names, tables.sections, strict=True):
         size = section.size
         if name in _TARGET_NOTES:

@@ -23,6 +23,7 @@ from wheelslim.formats.elf.tables import (
     Symbol,
 )
 from wheelslim.formats.host import HIP_MAGIC, Wrapper, find_wrappers
+from wheelslim.formats.lief_model import RelativeRelocations
 from wheelslim.formats.references import pins
 from wheelslim.formats.references.model import Loaded, Machine, Program, Range, Sought
 
@@ -30,6 +31,8 @@ from wheelslim.formats.references.model import Loaded, Machine, Program, Range, 
 WRAPPER_SECTIONS = (b".nvFatBinSegment", b".nvFatBinSegmentAlt", b".hipFatBinSegment")
 _MACHINES: dict[int, Machine] = {EM_X86_64: "x86-64", EM_AARCH64: "aarch64"}
 _STT_TLS = 6
+# Only these tables get symbols from linkers and their scripts, so only these are searched for.
+_ADDRESSABLE_TABLES = (SHT_NOTE, SHT_DYNAMIC)
 
 
 class Pointers:
@@ -39,7 +42,7 @@ class Pointers:
         self,
         dynamic: Dynamic,
         device: Sequence[int],
-        modelled: Sequence[tuple[int, int | None, bool]],
+        modelled: RelativeRelocations,
     ) -> None:
         """`device` are section indices. `modelled` are LIEF's relocations, of every encoding."""
         self._dynamic, self._device = dynamic, device
@@ -49,27 +52,34 @@ class Pointers:
         self.wrappers: list[Wrapper] = []
         self.relocations: dict[int, Relocation] = {}  # of the wrappers that have a RELA one
         symbols, strings = dynamic.symbols(), dynamic.strings()
-        self._defined = [
+        defined = [
             symbol
             for symbol in symbols
             if 0 < symbol.section < SHN_LORESERVE and symbol.info & 15 != _STT_TLS
         ]
+        self._sections_with_symbols = {symbol.section for symbol in defined}
         self.links_elsewhere = any(
             not symbol.section and strings.startswith(b"__cudaRegisterLinkedBinary", symbol.name)
             for symbol in symbols
         )
         # By the address of each pointer that is no wrapper's, what it points at.
-        self._others = {
-            slot: self._stored(slot) if addend is None else addend
-            for slot, addend, is_relative in modelled
-            if is_relative
-        }
-        wrapped = list(self._follow_wrappers(symbols, strings)) if self._is_wide else []
+        others = {slot: self._stored(slot) for slot in modelled.slots_without_addends}
+        others.update(zip(modelled.slots, modelled.addends, strict=True))
+        wrapped = list(self._follow_wrappers(symbols, strings, others)) if self._is_wide else []
+        targets = set(others.values())
         self._sections = {index: self._device_section(index, wrapped) for index in device}
         sections = list(self._sections.values())
-        self._pinned = pins.pinned_addresses(self._program, sections, set(self._others.values()))
+        self._pinned = pins.pinned_addresses(self._program, sections, targets)
+        # A large library has very many targets, and only these matter later.
+        self._targets_in_tables = {
+            target
+            for row in tables.sections
+            if row.type in _ADDRESSABLE_TABLES
+            for target in targets
+            if 0 <= target - row.address < max(row.size, 1)
+        }
         self.exports: dict[str, int] = {}
-        for symbol in self._defined:
+        for symbol in defined:
             self._pin_symbol(symbol, strings)
         self.pinned = frozenset(
             offset for offset in map(tables.offset_of, self._pinned) if offset is not None
@@ -79,8 +89,13 @@ class Pointers:
         offset = self._tables.offset_of(address)
         return 0 if offset is None else int.from_bytes(self._tables.data.peek(offset, 8), "little")
 
-    def _follow_wrappers(self, symbols: Sequence[Symbol], strings: bytes) -> Iterator[int]:
-        """Fill in the wrappers, and yield the address of each one's container."""
+    def _follow_wrappers(
+        self, symbols: Sequence[Symbol], strings: bytes, others: dict[int, int]
+    ) -> Iterator[int]:
+        """Fill in the wrappers, and yield the address of each one's container.
+
+        `others` loses the wrappers' pointers, and gains those that are resolved through a symbol.
+        """
         tables = self._tables
         found = {
             row.address + position: (version, stored)
@@ -94,9 +109,9 @@ class Pointers:
             if relocation.slot in found:
                 self.relocations[relocation.slot] = relocation
             elif relocation.symbol and relocation.addend and symbols[relocation.symbol].section:
-                self._others[relocation.slot] = symbols[relocation.symbol].value + relocation.addend
+                others[relocation.slot] = symbols[relocation.symbol].value + relocation.addend
         for slot, (version, stored) in found.items():
-            pointer = self._others.pop(slot, stored if tables.header.type == ET_EXEC else None)
+            pointer = others.pop(slot, stored if tables.header.type == ET_EXEC else None)
             target = tables.offset_of(pointer) if pointer else None
             if pointer and target is None:
                 raise MalformedError("a wrapper points outside the file")
@@ -173,13 +188,12 @@ class Pointers:
 
     def points_at_any(self, indices: Collection[int]) -> bool:
         """Whether the program itself points at one of these tables of the loader's."""
-        if any(symbol.section in indices for symbol in self._defined):
+        if self._sections_with_symbols.intersection(indices):
             return True
-        # Only these get symbols from linkers and their scripts, so only these are searched for.
         windows = tuple(
             (row.address, row.address + (row.size if row.type == SHT_NOTE else 1))
             for index, row in enumerate(self._tables.sections)
-            if index in indices and row.type in (SHT_NOTE, SHT_DYNAMIC)
+            if index in indices and row.type in _ADDRESSABLE_TABLES
         )
         if windows and windows not in self._searched:
             self._searched[windows] = self._may_use(sorted(windows))
@@ -189,5 +203,5 @@ class Pointers:
         if self._program.machine == "other":
             return True
         sought = Sought([start for start, _ in windows], windows, windows)
-        used = {*self._others.values(), *pins.find_references(self._program, sought)}
+        used = {*self._targets_in_tables, *pins.find_references(self._program, sought)}
         return any(start <= address < end for start, end in windows for address in used)

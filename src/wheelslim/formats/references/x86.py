@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-import capstone
 import numpy as np
 
 from wheelslim.formats.references.model import Loaded, Program, Sought
@@ -34,18 +33,16 @@ def search(program: Program, sought: Sought) -> Iterator[int]:
         [(start, start + _HEADER_SIZE) for start in sought.starts]
         + [(high - 1, high) for _, high in sought.within]
     )
-    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
-    decoder.skipdata = True
     for code in program.code:
         for address, piece in code.pieces():
             for place, target, is_certain in _displacements(address, piece, roughly_near):
-                found = [target] if is_certain else _relative_targets(decoder, code, place)
+                found = [target] if is_certain else _relative_targets(code, place)
                 yield from (target for target in found if target in near)
             yield from _wide_constants(piece, program, near)
             if program.constants:
                 values = words(piece, "<u4", 1)
                 for position in headers.select(values).tolist():
-                    if int(values[position]) in _constants(decoder, code, address + position):
+                    if int(values[position]) in _constants(code, address + position):
                         yield int(values[position])
 
 
@@ -69,8 +66,12 @@ def _wide_constants(piece: bytes, program: Program, near: Windows) -> Iterator[i
         yield from (values[near.select(values + base)] + base).tolist()
 
 
-def _instructions(decoder: capstone.Cs, code: Loaded, place: int) -> Iterator[tuple[int, str]]:
+def _instructions(code: Loaded, place: int) -> Iterator[tuple[int, str]]:
     """The end and the operands of each instruction that may hold the four bytes at `place`."""
+    import capstone  # slow to import, and many libraries have no place to disassemble
+
+    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    decoder.skipdata = True
     for run_up in _RUN_UPS:
         start = max(code.address, place - run_up)
         data = code.data.peek(start - code.address, place - start + _LONGEST_INSTRUCTION)
@@ -79,17 +80,17 @@ def _instructions(decoder: capstone.Cs, code: Loaded, place: int) -> Iterator[tu
                 yield address + size, operands
 
 
-def _relative_targets(decoder: capstone.Cs, code: Loaded, place: int) -> list[int]:
+def _relative_targets(code: Loaded, place: int) -> list[int]:
     return [
         end + int(match[1] + match[2], 0)
-        for end, operands in _instructions(decoder, code, place)
+        for end, operands in _instructions(code, place)
         if (match := _RELATIVE.search(operands))
     ]
 
 
-def _constants(decoder: capstone.Cs, code: Loaded, place: int) -> set[int]:
+def _constants(code: Loaded, place: int) -> set[int]:
     return {
         int(number, 16)
-        for _, operands in _instructions(decoder, code, place)
+        for _, operands in _instructions(code, place)
         for number in _NUMBER.findall(_RELATIVE.sub("", operands))
     }

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Set
 from typing import Any
 
-import capstone
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,6 +61,10 @@ def _x86(
     ends = address + 4 + places + numbers[places]
     suspects = [places[_among(ends + immediate, wanted)] for immediate in (0, 1, 2, 4)]
     suspects += [_among(numbers, wanted)] if image.has_plain_addresses else []
+    if not any(map(len, suspects)):
+        return
+    import capstone  # slow to import, and many libraries have no place to disassemble
+
     decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
     decoder.detail = decoder.skipdata = True
     for place in (address + np.concatenate(suspects)).tolist():

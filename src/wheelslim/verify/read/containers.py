@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import zstandard
+from blake3 import blake3
 
 from wheelslim.errors import MalformedError
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
@@ -338,7 +339,7 @@ def read_bundle(data: Span) -> Container:
         replace(
             entry,
             stored=Span(source, entry.stored.offset, entry.size),
-            packed_digest=hashlib.sha256(view[entry.stored.offset :][: entry.size]).digest(),
+            packed_digest=blake3(view[entry.stored.offset :][: entry.size]).digest(),
         )
         for entry in inner.slices
     )

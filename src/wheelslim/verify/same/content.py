@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import re
 import struct
 from itertools import filterfalse, zip_longest
 from typing import NamedTuple
+
+from blake3 import blake3
 
 from wheelslim.gpus.table import AMD
 from wheelslim.verify.read.containers import Slice
@@ -72,7 +73,7 @@ def fingerprint(content: bytes) -> bytes:
     """A digest that stripping a cubin or PTX, or padding PTX, does not change."""
     if elf := read_device_elf(content):
         return _elf_fingerprint(elf)
-    return hashlib.sha256((without_line_info(content) or content).rstrip(b"\0")).digest()
+    return blake3((without_line_info(content) or content).rstrip(b"\0")).digest()
 
 
 def lost_only_line_info(old: bytes, new: bytes) -> bool:
@@ -100,7 +101,7 @@ def _elf_fingerprint(elf: DeviceElf) -> bytes:
     for segment in elf.segments:
         facts += [segment._replace(offset=0), segment.offset == elf.header.segments_at]
     extents = [(segment.offset, segment.offset + segment.file_size) for segment in elf.segments]
-    digest = hashlib.sha256()
+    digest = blake3()
     for section in elf.sections:
         name, kind, flags, address, offset, size, link, info, alignment, entry_size = section
         facts.append((name, kind, flags, address, link, info, alignment, entry_size))

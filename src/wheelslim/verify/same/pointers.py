@@ -46,7 +46,7 @@ def verify_pointers(old: Image, new: Image, tables: Sequence[Table]) -> None:
     headers = {a for start, end, _ in extents for a in range(start, min(end, start + _HEADER_SIZE))}
     relocated = list(_relocated(old))
     # A pointer just past a container may be meant for that container.
-    ends = [p - 1 for p in relocated if any(low < p < high for low, high in old.device_ranges)]
+    ends = [p - 1 for low, high in old.device_ranges for p in relocated if low < p < high]
     sources = {
         "a relocation": relocated + ends,
         "a dynamic symbol": _exported(old),
