@@ -1,6 +1,8 @@
 """These tests need an NVIDIA GPU of capability 9.0, nvcc and PyTorch."""
 
+import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,3 +20,12 @@ def workload():
         return json.loads(done.stdout.splitlines()[-1])
 
     return run
+
+
+@pytest.fixture(scope="session")
+def launch(workload):
+    """Run the kernels of a fixture library, and give the CUDA error and the checksum."""
+    roots = [Path(shutil.which("nvcc")).resolve().parents[1]]
+    roots += map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
+    runtime = next(path for root in roots for path in root.rglob("libcudart.so.13"))
+    return lambda library: workload("fixture", runtime, library)

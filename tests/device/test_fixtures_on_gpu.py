@@ -1,5 +1,3 @@
-import importlib.util
-import shutil
 import subprocess
 import zipfile
 from pathlib import Path
@@ -16,14 +14,6 @@ RUNNABLE = """plain jit shadowed raw lz4 zstd lineinfo device_debug suffixed onl
 rdc_ptx lto cuda12 debug patched gold lld mold relr""".split()  # noqa: SIM905
 NOT_RUNNABLE = ["sm80", "mixed", "partial"]
 NO_KERNEL_IMAGE = 209
-
-
-@pytest.fixture(scope="module")
-def launch(workload):
-    roots = [Path(shutil.which("nvcc")).resolve().parents[1]]
-    roots += map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
-    runtime = next(path for root in roots for path in root.rglob("libcudart.so.13"))
-    return lambda library: workload("fixture", runtime, library)
 
 
 def slimmed(folder, library, **options):
