@@ -20,13 +20,14 @@ from wheelslim.formats.joiner.writer import Joiner, Release
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import stream, total_size, write_file
 
-SONAME, RUNS = "libjoiner.so", 21
+SONAME, RUNS = "libdevice.so", 21
 # What was copied is the anonymous memory that loading adds.
 CHILD = """
 import ctypes, json, sys, time
 def state():
     copied = next(line for line in open("/proc/self/smaps_rollup") if "Anonymous" in line)
     return 1024 * int(copied.split()[1]), len(open("/proc/self/maps").readlines())
+sys.path.append(sys.argv[2])
 before = state()
 started = time.perf_counter()
 ctypes.CDLL(sys.argv[1])
@@ -42,9 +43,32 @@ def place_of(slice_):
 
 
 def load(folder: Path) -> list[float]:
-    command = [sys.executable, "-c", CHILD, folder / SONAME]
+    command = [sys.executable, "-c", CHILD, folder / SONAME, folder.parent / "elsewhere"]
     runs = [json.loads(subprocess.check_output(command)) for _ in range(RUNS)]
     return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
+def measure(packs, folder: Path, beside: list[str], elsewhere: list[str]) -> list:
+    """Install the packs of these places, and return the figures for loading their joiner."""
+    other = folder.parent / "elsewhere" / folder.name
+    size = 0
+    for place, pack in packs.items():
+        wanted = {
+            folder / pack.stand_in_path: pack.stand_in,
+            folder / pack.path: pack.pieces if place in beside else None,
+            other / pack.path: pack.pieces if place in elsewhere else None,
+        }
+        for path, pieces in wanted.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if pieces is None:
+                path.unlink(missing_ok=True)
+            elif not path.exists():
+                write_file(path, stream(pieces))
+        if place in beside or place in elsewhere:
+            size += total_size(pack.pieces)
+    seconds, copied, mappings = load(folder)
+    figures = f"{size / MIB:.1f}", f"{seconds * 1000:.1f}", f"{copied / MIB:.1f}", mappings
+    return [", ".join(beside) or "none", ", ".join(elsewhere) or "none", *figures]
 
 
 def main(library: Path, folder: Path) -> None:
@@ -64,25 +88,20 @@ def main(library: Path, folder: Path) -> None:
     ratio = sum(map(total_size, written)) / total_size(spans)
     print(f"{len(spans)} fatbins, {total_size(spans) / MIB:.1f} MiB; files: {ratio:.3f} times")
 
+    folder.mkdir()
     write_file(folder / SONAME, stream(joiner))
     rows = []
-    for places in (list(files.packs), ["sm80", "sm90"], ["sm90", "sm120"], ["sm90"], []):
-        for place, pack in files.packs.items():
-            for path, pieces in ((pack.path, pack.pieces), (pack.stand_in_path, pack.stand_in)):
-                if not (folder / path).exists():
-                    (folder / path).parent.mkdir(exist_ok=True)
-                    write_file(folder / path, stream(pieces))
-            if place not in places:
-                (folder / pack.path).unlink()
-        seconds, copied, mappings = load(folder)
-        size = sum(
-            total_size(files.packs[place].pieces) for place in places if place in files.packs
-        )
-        figures = f"{size / MIB:.1f}", f"{seconds * 1000:.1f}", f"{copied / MIB:.1f}", mappings
-        rows.append([", ".join(places) or "none", *figures])
-    print_table(["packs", "MiB", "ms", "MiB copied", "mappings"], rows)
+    every = list(files.packs)
+    for places in (every, ["sm80", "sm90"], ["sm90", "sm120"], ["sm90"], []):
+        rows.append(measure(files.packs, folder, beside=places, elsewhere=[]))
+    for beside, elsewhere in (([], every), ([], ["sm90"]), (["sm90"], every)):
+        elsewhere = [place for place in elsewhere if place not in beside]
+        rows.append(measure(files.packs, folder, beside, elsewhere))
+    print_table(
+        ["beside the host", "in another folder", "MiB", "ms", "MiB copied", "mappings"], rows
+    )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1]), Path(scratch))
+        main(Path(sys.argv[1]), Path(scratch, "demo.device"))

@@ -61,6 +61,16 @@ def test_any_set_of_addons_does_what_the_report_says(tmp_path, workload, monkeyp
         wheels = {wheel for extra in chosen for wheel in installs[extra].device_wheels}
         return install(name, [installs[None].host, *wheels], tmp_path / "-".join(chosen))
 
+    def with_a_folder_each(extra):
+        """Return the host's folder, and those of the add-ons, which lie out of the linker's way."""
+        site = install(name, [installs[None].host], tmp_path / f"{extra}-apart")
+        folders = []
+        for addon in installs[extra].device_wheels:
+            folders.append(site / "store" / Path(addon).name)
+            with zipfile.ZipFile(addon) as archive:
+                archive.extractall(folders[-1])
+        return site, folders
+
     original = workload("packages", task, install(name, [wheel], tmp_path / "original"))
     assert "digest" in original, original
     for chosen in (["all-gpus"], ["sm80", "sm90"], ["sm90"]):
@@ -72,9 +82,16 @@ def test_any_set_of_addons_does_what_the_report_says(tmp_path, workload, monkeyp
             assert any(file.startswith("libpack-") for file in result["loaded"])
 
     monkeypatch.delenv("CUDA_MODULE_LOADING")
+    for extra in ("all-gpus", "sm90"):
+        site, folders = with_a_folder_each(extra)
+        result = workload("packages", task, site, *folders)
+        assert result.get("digest") == original["digest"], (extra, result)
+
     (status,) = (change.after.status for change in installs["sm80"].gpus if change.gpu == "9.0")
     result = workload("packages", task, with_extras("sm80"))
     print(f"\n{name}[sm80] on 9.0 is {status}: {result.get('failure', 'it ran')[-150:]}")
     assert ("digest" in result) == (status in ("native", "jit")), result
-    alone = workload("packages", task, install(name, [installs[None].host], tmp_path / "alone"))
-    assert "digest" not in alone, alone
+    # The control: the same files give no result when Python cannot see the add-ons.
+    unseen = workload("packages", task, site)
+    print(f"{name} with no add-on in sight: {unseen}")
+    assert "digest" not in unseen, unseen

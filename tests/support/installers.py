@@ -14,6 +14,7 @@ from support.wheels import FIXTURES
 CLEAN = {k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "POETRY_"))}
 CLEAN |= {"PIP_CONFIG_FILE": os.devnull, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 CLEAN.pop("PYTHONPATH", None)
+CLEAN.pop("VIRTUAL_ENV", None)  # Poetry would install into it
 OPENER = """
 #include <dlfcn.h>
 #include <stdio.h>

@@ -22,7 +22,7 @@ from wheelslim.verify.host_wheels import Additions, Host
 from wheelslim.verify.judges.joiner import run_joiner
 from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.read.containers import Container, Slice
-from wheelslim.verify.read.joiner import read_joiner
+from wheelslim.verify.read.joiner import check_mark, read_joiner
 from wheelslim.verify.read.library import Layout, Site, follow
 from wheelslim.verify.request import Architecture, LibraryRequest, architectures
 from wheelslim.verify.same.content import definitions
@@ -85,6 +85,8 @@ class AddonInstalls:
         runs = list({frozenset(run.files): run for run in loaded}.values())
         for path in sorted(self.whole.keys() - {path for run in runs for path in run.files}):
             raise VerificationError("no library would load it", member=path)
+        packs = [(path, self.whole[path]) for path in self.whole.keys() - self._members.keys()]
+        workers.map(STAGE, check_mark, sorted(packs), lambda pack: len(pack[1]) // 1024)
         judge = partial(_run, scratch=workspace.scratch)
         return set(workers.map(STAGE, judge, runs, _Run.memory, plain=True)) - {""}
 

@@ -117,7 +117,7 @@ def pytorch(site):
 
 if __name__ == "__main__":
     site = Path(sys.argv[2]).resolve()
-    sys.path.insert(0, str(site))
+    sys.path[:0] = [str(site), *sys.argv[3:]]
     package = {"pytorch": "torch", "nvjpeg": "torch"}.get(sys.argv[1], sys.argv[1])
     started = time.perf_counter()
     importlib.import_module(package)

@@ -26,7 +26,7 @@ _PLAIN_HEADER = re.compile(
     rb"\x7fELF\x02\x01\x01[\0\x03]\0{8}\x03\0..\x01\0{3}.{24}\0{4}\x40\0\x38\0..\x40\0", re.DOTALL
 )
 _READABLE = 0x4
-_TABLE_SECTION = ".wheelslim.table"
+_TABLE_SECTION, _DATA_SECTION = ".wheelslim.table", ".wheelslim.data"
 _BUILD_SIZE, _JOIN_OFFSET, _TABLE_DISTANCE, _STUB_SIZE = 0x2000, 0x100, 0x12000, 16
 # The functions whose addresses follow the table's head. A process may lack the optional ones.
 _FUNCTIONS = (
@@ -168,6 +168,21 @@ def check_form(name: str, image: Image) -> None:
         raise VerificationError(f"{name} would not load as it should: {faults[0]}")
 
 
+def check_mark(pack: tuple[str, Span]) -> None:
+    """Raise unless the mark of a pack, given as its path and its file, is a hash of its data.
+
+    A joiner takes any pack with the right mark, and `check` finds damage by it.
+    """
+    path, file = pack
+    stem, mark, *_ = posixpath.basename(path).split(".")
+    (section,) = (s for s in read_image(file).sections if s.name == _DATA_SECTION)
+    digest = hashlib.sha256(stem.encode())
+    for chunk in section.data.part(0, len(section.data) - len(mark)).chunks():
+        digest.update(chunk)
+    if not digest.hexdigest().startswith(mark):
+        raise VerificationError("its mark is no hash of its data", member=path)
+
+
 def read_joiner(path: str, installed: Mapping[str, Span]) -> Joined:
     """Raise if the joiner installed at `path` is unsound, or finds a pack that it cannot use."""
     try:
@@ -206,7 +221,8 @@ class _Reader:
                 continue
             symbol = tables.symbol(row.symbol)
             is_plain = (row.kind, row.addend) == (tables.absolute_kind, 0)
-            self._require(is_plain and not symbol.section and not symbol.other, "slots")
+            self._require(is_plain, "slots")
+            self._require(not symbol.section and not symbol.other, "imports")
             pointers[row.slot] = _Import(tables.text(symbol.name_offset), symbol.info)
         return pointers
 
