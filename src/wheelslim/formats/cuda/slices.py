@@ -19,8 +19,10 @@ from wheelslim.support.spans import Span, align_up
 
 SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
 USUAL_FORMAT = 0x101
-PTX, CUBIN, _LTO, _TILE_IR, _CONCATENATED = 1, 2, 8, 0x80, 0x100
+PTX, CUBIN, _TILE_IR, _CONCATENATED = 1, 2, 0x80, 0x100
 _CODE_KINDS = (PTX, CUBIN, _TILE_IR)
+# Kinds that are linked before they run, by rules that are not known. They are always kept.
+LINKED_LATER = {8: LTO_IR, 0x40: "relocatable PTX"}
 
 CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
 CODEC_MASK = 0xA000
@@ -125,7 +127,7 @@ def _described_by(fields: SliceFields, header: bytes, stored: Span) -> Slice:
 
 def _why_opaque(fields: SliceFields) -> str:
     if fields.kind not in _CODE_KINDS:
-        return LTO_IR if fields.kind == _LTO else f"unknown kind {fields.kind:#x}"
+        return LINKED_LATER.get(fields.kind, f"unknown kind {fields.kind:#x}")
     if reason := _why_stored_oddly(fields):
         return reason
     if fields.architecture not in CAPABILITIES:
