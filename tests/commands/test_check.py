@@ -29,7 +29,7 @@ def undecodable():
 
 
 def test_a_sound_wheel_passes_and_nothing_is_written():
-    report = wheelslim.check(DEMO_WHEEL, max_size="pypi", require="A100,B200")
+    report = wheelslim.check(DEMO_WHEEL, max_size="100MiB", require="A100,B200")
     assert report.findings == ()
     assert (report.limit, report.libraries, report.compressed_slices) == (100 * 2**20, 2, 8)
     assert list(Path().iterdir()) == []

@@ -90,14 +90,14 @@ def test_an_environment_fails_for_a_pack_that_is_cut_short_or_stale():
     ],
     ids=str,
 )
-def test_the_limit_of_pypi_brings_warnings_of_its_other_rules(given, reason):
+def test_the_limit_of_pypi_brings_its_other_rules(given, reason):
     wheel = release_wheel(**given)
     assert wheelslim.repair(wheel).warnings == wheelslim.check(wheel).warnings == ()
     checked = wheelslim.check(wheel, max_size="pypi")
     host = wheelslim.split([wheel], max_size="pypi").variants[0].report
-    for report in (wheelslim.repair(wheel, max_size="pypi"), host, checked):
+    for report in (wheelslim.repair(wheel, max_size="pypi"), host):
         assert [reason in text for text in report.warnings] == [True]
-    assert checked.ok
+    assert [reason in finding.message for finding in checked.findings] == [True]
 
 
 def test_local_versions_point_to_addons():

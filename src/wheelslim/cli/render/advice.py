@@ -74,7 +74,8 @@ def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         else:
             yield f"  {command}"
             costs = f"{outcome}; {costs}"
-        if verbose or report.on_disk or suggestion.harm not in ("speed", "gpu"):
+        may_clip = suggestion.harm in ("speed", "gpu") and not suggestion.identical_share
+        if verbose or report.on_disk or not may_clip:
             yield from wrapped(costs, "    ")
         else:
             yield f"    {clipped(costs.split('; '), '; ', line_width() - 4)}"
