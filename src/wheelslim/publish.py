@@ -12,6 +12,7 @@ from wheelslim.errors import InputError, MachineError
 from wheelslim.packages.base import NewFile
 from wheelslim.packages.folder.replacing import copy_attributes, successor_name, temporary_name
 from wheelslim.submission import StagedFile, Verified
+from wheelslim.support.locks import locked
 from wheelslim.support.spans import Span, joined, write_file
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
@@ -163,6 +164,12 @@ def make_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def hold_folder(folder: Path, workspace: Workspace) -> None:
+    """Make an output folder and lock it, so that no other run changes it before this publishes."""
+    make_folder(folder)
+    workspace.locks.enter_context(locked(folder, workspace.workers.progress))
 
 
 def _inherit(file: NewFile, temporary: Path) -> None:

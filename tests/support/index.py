@@ -24,6 +24,8 @@ def _page(folder: Path, project: str) -> bytes | None:
         for wheel in sorted(folder.glob("*.whl"))
         if canonicalize_name(wheel.name.partition("-")[0]) == project
     ]
+    sdists = folder.glob(f"{project}-*.tar.gz")
+    links += [f'<a href="/files/{sdist.name}">{sdist.name}</a>' for sdist in sdists]
     return f"<!doctype html><html><body>{''.join(links)}</body></html>".encode() if links else None
 
 

@@ -41,7 +41,7 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
     lists = lists or default_lists(
         coverage.targets(), served, without_unserved(options.arch, served)
     )
-    groups = [group_of(label, arch, served) for label, arch in lists.items()]
+    groups = [_group(label, arch, served) for label, arch in lists.items()]
     grouped = {gpu for group in groups for gpu in group.gpus}
     for spec in without_unserved(options.require, served):
         if spec.gpu not in grouped and spec.gpu.vendor in {gpu.vendor for gpu in grouped}:
@@ -49,9 +49,8 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
     return groups
 
 
-def group_of(label: str, arch: Sequence[ArchSpec], served: Sequence[Gpu]) -> Group:
+def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> Group:
     """The group that a list names, in a wheel that serves these GPUs."""
-    arch = without_unserved(arch, served)
     named = [gpu for spec in arch for gpu in spec.gpus]
     included = {gpu for gpu in served if any(listed.includes(gpu) for listed in named)}
     return Group(label, arch, tuple(sorted({spec.gpu for spec in arch} | included)))

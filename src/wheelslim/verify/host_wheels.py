@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from email.parser import HeaderParser
 from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError, in_member
@@ -35,7 +35,7 @@ def device_folder(wheel: FileName) -> str:
 
 
 def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOptions) -> Additions:
-    """Raise unless METADATA gained only extras, requirements on device wheels, and text."""
+    """Raise unless METADATA gained only extras, requirements on add-ons, and text."""
     before, after = (HeaderParser().parsestr(data.decode("latin-1")) for data in (old, new))
     kept, fields = (
         [(key, value) for key, value in message.items() if key.lower() != "metadata-version"]
@@ -54,13 +54,8 @@ def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOpti
     if sum(map(len, found)) < len(added) or any(extras.count(x) != 1 for x in found.extras):
         raise VerificationError("it gains more than new extras and their requirements")
     stem = canonicalize_name(split.device_name or f"{wheel.project}-device")
-    try:
-        wanted = list(map(Requirement, found.requirements))
-    except InvalidRequirement as error:
-        raise VerificationError(f"a requirement cannot be read: {error}") from error
-    if not wanted or not all(
-        f"{canonicalize_name(r.name)}-".startswith(f"{stem}-") for r in wanted
-    ):
+    projects = [canonicalize_name(Requirement(line).name) for line in found.requirements]
+    if not projects or not all(project.startswith(f"{stem}-") for project in projects):
         raise VerificationError(f"its new requirements are not those on {stem}")
     return found
 

@@ -13,8 +13,8 @@ from support.elf import make_library
 from support.environments import snapshot
 from support.fatbins import make_fatbin, make_slice
 from support.images import needs_loader
-from support.index import metadata
-from support.installers import call
+from support.index import metadata, serving
+from support.installers import Environment, call
 from support.loader import registered_targets
 from support.programs import tool
 from support.releases import LINUX, release_library, release_wheel, unpack_install
@@ -40,20 +40,52 @@ def uploads(report):
     return [sorted(str(path) for word in words for path in Path().glob(word)) for words in commands]
 
 
+SDIST = {
+    "PKG-INFO": "Metadata-Version: 2.2\nName: demo\nVersion: 1.0\n",
+    "pyproject.toml": '[project]\nname = "demo"\nversion = "1.0"\n'
+    '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+    "backend.py": "import os, shutil\n"
+    "def build_wheel(folder, *_, **__):\n"
+    "    return os.path.basename(shutil.copy('demo-1.0-py3-none-any.whl', folder))\n",
+}
+APP = """
+[project]
+name = "app"
+version = "1"
+requires-python = ">=3.10"
+dependencies = ["demo"]
+"""
+
+
 def write_sdist(folder):
-    source = Path("demo-1.0")
-    source.mkdir()
-    (source / "PKG-INFO").write_text("Metadata-Version: 2.2\nName: demo\nVersion: 1.0\n")
-    (source / "pyproject.toml").write_text('[project]\nname = "demo"\nversion = "1.0"\n')
-    return shutil.make_archive(f"{folder}/demo-1.0", "gztar", base_dir=source)
+    """An sdist of demo whose build needs nothing, and gives the module `from_sdist`."""
+    release_wheel({"from_sdist.py": b""}, platform="any", folder="demo-1.0")
+    for name, text in SDIST.items():
+        Path("demo-1.0", name).write_text(text)
+    shutil.make_archive(f"{folder}/demo-1.0", "gztar", base_dir="demo-1.0")
+
+
+@needs_loader
+@pytest.mark.parametrize("locker", ["uv", pytest.param("poetry", marks=pytest.mark.tools)])
+def test_a_machine_whose_glibc_is_too_old_builds_the_sdist(locker):
+    split(release_wheel(platform="manylinux_2_99_x86_64"))
+    write_sdist("wheelhouse")
+    with serving(Path("wheelhouse").absolute()) as index:
+        environment = Environment(locker, index, ".venv")
+        source = f'source = [{{ name = "loopback", url = "{environment.url}" }}]'
+        Path("pyproject.toml").write_text(f"{APP}[tool.poetry]\npackage-mode = false\n{source}\n")
+        uv = ["--no-config", "sync", "-p", environment.python, "--default-index", environment.url]
+        done = call(tool(locker), "--no-cache", *(uv if locker == "uv" else ["install"]))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (environment.site / "from_sdist.py").exists()
+    assert "demo-device-sm90" in environment.versions()
 
 
 @pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-manylinux_2_17"])
 def test_a_lock_file_serves_machines_that_build_the_sdist(platform):
     split(release_wheel(platform="manylinux_2_28_x86_64"))
     write_sdist("wheelhouse")
-    project = 'name = "app"\nversion = "1"\nrequires-python = ">=3.10"\ndependencies = ["demo"]'
-    Path("pyproject.toml").write_text(f"[project]\n{project}\n")
+    Path("pyproject.toml").write_text(APP)
     uv = tool("uv"), "--no-config", "--no-cache", "--offline", "sync", "--dry-run"
     where = "--no-index", "-f", "wheelhouse", "-p", sys.executable, "--python-platform", platform
     done = call(*uv, *where)

@@ -12,7 +12,6 @@ from packaging.utils import canonicalize_name
 
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.split.addon_wheels import AddonPacker, AddonWheels, EncodedHost
-from wheelslim.commands.split.folder import hold_folder
 from wheelslim.commands.split.hosts import HostPlan, build_host, kept_in_host, plan_hosts
 from wheelslim.commands.split.packs import HostCode
 from wheelslim.commands.split.release import HostOutput, Selection, release_report
@@ -42,6 +41,7 @@ from wheelslim.plan.detaching import with_detachments
 from wheelslim.plan.places import Places, choose_places, extra_of
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
+from wheelslim.publish import hold_folder
 from wheelslim.reports.split import SplitReport
 
 _LONGEST_LABEL = 30  # it is part of each pack's file name

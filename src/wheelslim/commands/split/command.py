@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
 
 from wheelslim.commands.split.addons import AddonsSplit
 from wheelslim.commands.split.release_checks import SDIST_ENDING
@@ -13,15 +12,11 @@ from wheelslim.commands.split.whole_wheels import WholeWheelSplit
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.options.model import Options
 from wheelslim.packages.kinds import open_wheel
-from wheelslim.pipeline import Job, Published, run_pipeline
+from wheelslim.pipeline import run_pipeline
 from wheelslim.reports.split import SplitReport
 from wheelslim.support.sizes import is_for_pypi
 from wheelslim.support.workspace import Invocation, open_workspace
-from wheelslim.verify.verifier import ReleaseVerifier, Verifier, WholeWheelsVerifier
-
-
-class _Split(Job[Any], Protocol):
-    def report(self, published: Sequence[Published]) -> SplitReport: ...
+from wheelslim.verify.verifier import ReleaseVerifier, WholeWheelsVerifier
 
 
 def split(given: Sequence[Path], options: Options, invocation: Invocation) -> SplitReport:
@@ -37,12 +32,13 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
             with in_wheel(wheel):
                 sources.append(open_wheel(wheel, options, workspace))
         if options.split.takes_a_release:
-            job: _Split = AddonsSplit(sources, given, options)
-            verifier: Verifier = ReleaseVerifier(options)
+            release = AddonsSplit(sources, given, options)
+            published = run_pipeline(sources, release, ReleaseVerifier(options), options, workspace)
+            report = release.report(published)
         else:
             job = WholeWheelSplit(sources[0], options)
-            verifier = WholeWheelsVerifier(options)
-        report = job.report(run_pipeline(sources, job, verifier, options, workspace))
+            published = run_pipeline(sources, job, WholeWheelsVerifier(options), options, workspace)
+            report = job.report(published)
     return replace(report, warnings=(*report.warnings, *_option_warnings(options)))
 
 

@@ -10,7 +10,6 @@ from packaging.utils import canonicalize_name
 
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
-from wheelslim.commands.split.folder import hold_folder
 from wheelslim.errors import InputError
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.gpus.targets import INTEGRATED, listed_ids
@@ -32,6 +31,7 @@ from wheelslim.plan.groups import Group, make_groups
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
+from wheelslim.publish import hold_folder
 from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.sizing.fit import fit
 from wheelslim.submission import FileKind
