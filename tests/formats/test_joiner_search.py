@@ -298,9 +298,8 @@ show(load(JOINER))
 
 def test_the_joiners_of_a_process_share_one_budget_of_mappings(host):
     """Each library has 2,000 small runs that could be mapped, and a large one."""
-    small = [make_slice(target, code(target, 12_288)) for target in ("sm_80", "sm_90")]
     # Runs of whole pages can all be mapped from the one copy in their pack.
-    overhead = len(small[0]) - 12_288
+    overhead = len(make_slice("sm_80", code(0, 8192))) - 8192
     small = [make_slice(target, code(target, 12_288 - overhead)) for target in ("sm_80", "sm_90")]
     large = make_slice("sm_100", code("large", 2**20))
     installation = install(host, {"first": make_fatbin([large, *small * 1000])})

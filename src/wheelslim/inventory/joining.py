@@ -41,11 +41,13 @@ class AddonFiles:
 
     def __init__(self, members: Mapping[str, Span]) -> None:
         self._joiners: dict[str, tuple[str, Span]] = {}
+        self._joiner_folders: set[str] = set()
         self._pack_paths: list[str] = []
         for path, data in members.items():
             kind = kind_of(data)
             if kind == "joiner":
                 self._joiners[posixpath.basename(path)] = (path, data)
+                self._joiner_folders.add(posixpath.dirname(path))
             elif kind != "stand-in":
                 self._pack_paths.append(path)
         self._packs = PackFiles((posixpath.basename(p), members[p]) for p in self._pack_paths)
@@ -82,10 +84,18 @@ class AddonFiles:
         return replace(with_exports(library, exports), packs=joined.places, left_alone=reason)
 
     def _neighbours_of(self, joiner_path: str) -> list[str]:
-        """Return the names of the packs that add-ons of the joiner's own project installed."""
-        folder = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"
-        paths = (p for p in self._pack_paths if f"/{posixpath.dirname(p)}".endswith(folder))
-        return list(map(posixpath.basename, paths))
+        """Return the names of the packs that add-ons of the joiner's own project installed.
+
+        Those beside other joiners do not count: an image may hold several environments.
+        """
+        others = self._joiner_folders - {posixpath.dirname(joiner_path)}
+        ending = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"
+        names = []
+        for path in self._pack_paths:
+            folder, name = posixpath.split(path)
+            if f"/{folder}".endswith(ending) and posixpath.dirname(folder) not in others:
+                names.append(name)
+        return names
 
 
 def _folder_name(path: str) -> str:

@@ -75,6 +75,7 @@ def test_a_stale_addon_fails_check_whatever_its_library_was_called():
     stale = pack_of(installed(older, "old"), "sm90")
     site = installed(default_gpus="none", extra="sm80")
     shutil.copytree(stale.parent, site / "other.device/packs")
+    shutil.copytree("old", site / "another-environment")
     assert messages(site) == []
     shutil.copy(stale, site / "demo.device/packs")
     (message,) = messages(site)
