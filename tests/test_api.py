@@ -20,7 +20,7 @@ def test_each_function_returns_its_report_and_prints_nothing(capfd):
     for kind, report in reports.items():
         assert type(report) is kind
         assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
-        assert report.to_dict()["schema_version"] == 1
+        assert report.to_dict()["schema_version"] == 2
     assert capfd.readouterr() == ("", "")
 
 

@@ -49,6 +49,7 @@ class SlimOptions(TypedDict, total=False):
     effort: Effort
     max_size: int | str | None
     require: ArchList | None
+    allow_partial: bool
     debug_dir: StrPath | None
     remove_signature: bool
     ignore_checksums: bool

@@ -155,7 +155,7 @@ def test_the_schema_is_a_valid_schema():
     path = Path(__file__).resolve().parents[2] / "docs" / "report.schema.json"
     schema = json.loads(path.read_text())
     jsonschema.Draft202012Validator.check_schema(schema)
-    hollow = {"schema_version": 1, "command": "show", "reports": [{}], "errors": []}
+    hollow = {"schema_version": 2, "command": "show", "reports": [{}], "errors": [], "unpaired": []}
     assert not jsonschema.Draft202012Validator(schema).is_valid(hollow)
 
 
@@ -175,7 +175,7 @@ def test_json_is_one_document_that_follows_the_schema(cli, words):
     words = [DEMO_WHEEL.name if word == "small" else word for word in words]
     document = cli(*words, DEMO_WHEEL, "--json").document
     assert (document["command"], document["errors"]) == (words[0], [])
-    assert [report["schema_version"] for report in document["reports"]] == [1]
+    assert [report["schema_version"] for report in document["reports"]] == [2]
 
 
 def test_json_holds_errors_and_their_remedies(cli):

@@ -25,7 +25,7 @@ large = pytest.mark.skipif(not os.environ.get("WHEELSLIM_LARGE"), reason="WHEELS
 
 MIB = 2**20
 LARGE = ("openimpala", "bitsandbytes", "xgboost", "cupy12", "cupy-rocm", "catboost", "faiss")
-LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm", "lmdeploy", "cvcuda")
+LARGE += ("flash-attn-jax", "libcuml", "spconv", "vllm", "lmdeploy", "cvcuda", "cache-dit")
 BENCHMARK_ONLY = (
     "cupy13",
     "cusolver",

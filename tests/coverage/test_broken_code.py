@@ -55,11 +55,11 @@ def test_stubs_count_alike_in_every_command_however_large_their_slice(on_hopper)
         compute_80=dict.fromkeys(names, TRAP),
         compute_90={**dict.fromkeys(names, TRAP), names[-1]: on_hopper},
     )
-    shown = {row.gpu: row.standing.verdict for row in wheelslim.show(wheel).gpus}
+    shown = {row.gpu: row.standing.status for row in wheelslim.show(wheel).gpus}
     assert (shown["8.0"], shown["9.0"] == "jit") == ("cannot-run", on_hopper == WORK)
     changes = wheelslim.repair(wheel).gpus
-    assert {row.gpu: row.before.verdict for row in changes} == shown
-    assert {row.gpu: row.after.verdict for row in changes} == shown
+    assert {row.gpu: row.before.status for row in changes} == shown
+    assert {row.gpu: row.after.status for row in changes} == shown
     assert not wheelslim.check(wheel, require="A100", allow_partial=True).ok
 
 
@@ -83,9 +83,9 @@ def test_stubs_are_still_found_after_a_split():
     wheel = release_wheel({"demo/a.so": make_library([fatbin] * 100)})
     report = wheelslim.split([wheel], variants={"every": "80,90"})
     host = report.variants[0].report.output
-    expected = {row.gpu: row.standing.verdict for row in wheelslim.show(wheel).gpus}
+    expected = {row.gpu: row.standing.status for row in wheelslim.show(wheel).gpus}
     assert (expected["8.0"], expected["9.0"]) == ("cannot-run", "jit")
-    assert {row.gpu: row.standing.verdict for row in wheelslim.show(host).gpus} == expected
+    assert {row.gpu: row.standing.status for row in wheelslim.show(host).gpus} == expected
     assert not wheelslim.check(host, require="A100", allow_partial=True).ok
 
 
@@ -119,7 +119,7 @@ def test_a_repair_that_removes_the_device_link_says_so():
     defining = fixture("libcudart_stub.so").replace(b"__cudaPopCallConfiguration", link)
     wheel = library_wheel("plain.so", b"__cudaRegisterFatBinaryEnd", link, **{"link.so": defining})
     rows = {row.gpu: row for row in wheelslim.repair(wheel, remove="link.so").gpus}
-    assert (rows["9.0"].before.verdict, rows["9.0"].after.verdict) == ("native", "cannot-run")
+    assert (rows["9.0"].before.status, rows["9.0"].after.status) == ("native", "cannot-run")
 
 
 def test_the_driver_includes_imported_functions():

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import wheelslim
+
 pytestmark = pytest.mark.gpu
 
 PACKAGES = ("torch", "torch-*", "nvidia", "nvidia_*", "cupy", "cupyx", "cupy_*")
@@ -44,6 +46,14 @@ def site(tmp_path_factory):
     for folder in (folder for glob in PACKAGES for folder in installed.glob(glob)):
         shutil.copytree(folder, copy / folder.name, symlinks=True)
     return copy
+
+
+def test_an_h100_runs_every_package(site):
+    report = wheelslim.check(site, require="H100")
+    statuses = {p.name: v.status for p in report.packages for v in p.gpus if v.decides}
+    assert {"torch", "nvidia-cublas", "nvidia-cufft", "nvidia-cusparse"} <= statuses.keys()
+    assert {name for name in statuses if statuses[name] not in ("native", "jit")} == set()
+    assert report.passed == ("9.0",)
 
 
 def test_control_slimmed_for_another_gpu_fails(site, workload, tmp_path):

@@ -37,12 +37,6 @@ def test_a_virtual_entry_that_costs_its_gpu_a_fatbin_warns(slim):
     assert warning.endswith("(9.0) loses 1 fatbin")
 
 
-def test_a_required_gpu_that_is_partly_served_warns(slim):
-    members = library(fatbin_of("sm_80", "sm_90"), fatbin_of("sm_80"))
-    (warning,) = slim(members, require="H100").report.warnings
-    assert warning.endswith("is required, but never ran 1 fatbin")
-
-
 def test_dropping_a_slice_that_is_not_understood_warns(slim):
     result = slim(library(fatbin_of("sm_90", "sm_130")), drop_arch="130")
     assert targets(result.after[LIBRARY]) == [["sm_90", "sm_130"]]

@@ -12,7 +12,7 @@ from wheelslim.cli import main
 
 HERE = Path(__file__).parent
 DOCUMENTS = list(map(json.loads, (HERE / "documents.jsonl").read_text().splitlines()))
-SCHEMA = json.loads((HERE.parents[1] / "docs/report.schema.json").read_text())
+SCHEMA = json.loads((HERE.parents[1] / "docs/report.schema.v1.json").read_text())
 OLD_OUTPUT = HERE / DEMO_WHEEL.name
 # The command line that gives each of the documents.
 COMMANDS = [
@@ -42,9 +42,10 @@ def test_json_keeps_its_fields_and_old_documents_stay_valid(words, old, capsys):
     wheelslim.repair(DEMO_WHEEL, arch="H100", wheel_dir="h")
     main([*map(str, words), "--json"])
     new = json.loads(capsys.readouterr().out)
-    # Notes and warnings come and go, and their lists stay.
-    texts = (".notes[]", ".warnings[]")
-    assert {field for field in fields(old) - fields(new) if not field[0].endswith(texts)} == set()
+    # Notes and warnings come and go, and their lists stay. Version 2 dropped `given_up`.
+    may_go = (".notes[]", ".warnings[]", ".given_up")
+    gone = {path for path, _ in fields(old) - fields(new)}
+    assert {path for path in gone if not path.endswith(may_go)} == set()
 
 
 def test_a_wheel_that_it_wrote_is_sound_and_can_be_slimmed_further(slim):

@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.new_stubs import new_stubs
-from wheelslim.coverage.verdicts import Verdicts
+from wheelslim.coverage.verdicts import Verdicts, judge
 from wheelslim.errors import concerning
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.device_wheels import inspect_input
@@ -78,22 +79,21 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
 
 def _gpu_changes(old: Inventory, new: Inventory) -> Iterator[GpuChange]:
     """The GPUs that are served differently. A twin of the same capability is no difference."""
-    gpus = sorted(gpu for gpu in {*old.gpus, *new.gpus} if gpu.is_listed)
-    before, after = (Verdicts(side, asked=gpus) for side in (old, new))
+    had, has = Coverage.of(old), Coverage.of(new)
+    gpus = sorted({*had.listed_gpus(), *has.listed_gpus()})
 
     @cache
-    def without_twins() -> list[Verdicts]:
-        sides = (old, before), (new, after)
-        return [Verdicts(side, v.as_loaded.without_twins(), gpus) for side, v in sides]
+    def without_twins() -> tuple[Verdicts, Verdicts]:
+        return judge(old, had.without_twins(), gpus), judge(new, has.without_twins(), gpus)
 
-    for gpu in gpus:
-        for change in after.changes_from(before, [gpu]):
-            if stubs := new_stubs(before, after, gpu):
-                yield replace(change, new_stubs=stubs)
-            elif change.changed:
-                was, now = (side.standing(gpu) for side in without_twins())
-                if replace(change, before=was, after=now).changed:
-                    yield change
+    changes = judge(new, has, gpus).changes_from(judge(old, had, gpus))
+    for gpu, change in zip(gpus, changes, strict=True):
+        if stubs := new_stubs(had, has, gpu):
+            yield replace(change, new_stubs=stubs)
+        elif change.changed:
+            was, now = (side.standings[gpu] for side in without_twins())
+            if replace(change, before=was, after=now).changed:
+                yield change
 
 
 def _codecs(inventory: Inventory) -> dict[Target, tuple[str, ...]]:

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from wheelslim.coverage.packages import find_packages
+from wheelslim.coverage.verdicts import BeforeAndAfter, judge
+from wheelslim.coverage.weights import weigh
 from wheelslim.formats.elf.debug_file import debug_file_name, write_debug_file
 from wheelslim.formats.elf.library import Elf
 from wheelslim.options.model import Options
@@ -18,8 +21,13 @@ from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 
 
-def finish(output: Output, options: Options, workspace: Workspace) -> Output:
-    """Return the output with its debug files, and with its savings and digest if they are shown."""
+def finish(
+    output: Output, options: Options, workspace: Workspace, earlier: Output | None = None
+) -> Output:
+    """Return the output with its debug files and verdicts, and if shown, its savings and digest.
+
+    `earlier` is the output of the unit before it, if one input has several.
+    """
     build, package = output.build, output.package
     if (folder := options.output.debug_dir) and not options.output.dry_run:
         for file, warning in _debug_files(build, folder, workspace.scratch):
@@ -27,10 +35,25 @@ def finish(output: Output, options: Options, workspace: Workspace) -> Output:
                 files=(*package.files, *filter(None, [file])),
                 warnings=(*package.warnings, *filter(None, [warning])),
             )
+    verdicts = _judged(build, earlier.verdicts if earlier else None)
     if not workspace.invocation.shows_details:
-        return replace(output, package=package)
-    savings = library_savings(output, workspace.workers)
-    return replace(output, package=package, savings=savings, sha256=package.sha256())
+        return replace(output, package=package, verdicts=verdicts)
+    savings, digest = library_savings(output, workspace.workers), package.sha256()
+    return replace(output, package=package, verdicts=verdicts, savings=savings, sha256=digest)
+
+
+def _judged(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
+    """Judge the input once, and weigh this unit's libraries, before publishing replaces them."""
+    plan = build.plan
+    result = plan.inventory.without(plan.removals.names)
+    if earlier is None:
+        before = judge(plan.inventory, plan.before, plan.before.listed_gpus())
+        earlier = BeforeAndAfter(before, find_packages(result), ())
+    # The warnings also speak of GPUs that the options name, and that the report does not list.
+    specs = [spec for built in build.libraries for spec in built.plan.options.arch]
+    gpus = [*earlier.before.standings, *(spec.gpu for spec in specs)]
+    codes = weigh(result, (built.code for built in build.libraries), gpus)
+    return replace(earlier, codes=(*earlier.codes, *codes))
 
 
 def _debug_files(

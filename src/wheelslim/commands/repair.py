@@ -7,11 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wheelslim.commands.outputs import finish
-from wheelslim.commands.repair_report import (
-    read_input_for_report,
-    read_result_for_report,
-    repair_report,
-)
+from wheelslim.commands.repair_report import repair_report
 from wheelslim.errors import concerning
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
@@ -51,7 +47,6 @@ class _Repair:
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
-        read_input_for_report(plan)
         touched = plan.removals.names.union(*_changing_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
@@ -60,9 +55,9 @@ class _Repair:
 
     def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
         # The last unit's plan knows which libraries failed so far, and the report needs them all.
-        output = fit(unit._replace(plan=earlier[-1].output.plan) if earlier else unit, builder)
-        read_result_for_report(output)
-        return [finish(output, self.options, builder.workspace)]
+        last = earlier[-1].output if earlier else None
+        output = fit(unit._replace(plan=last.plan) if last else unit, builder)
+        return [finish(output, self.options, builder.workspace, last)]
 
 
 def _changing_libraries(plan: Plan) -> list[frozenset[str]]:

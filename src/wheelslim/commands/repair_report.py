@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from itertools import chain
 
-from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.cautions import cautions
 from wheelslim.inventory.library import Library
@@ -32,9 +31,9 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     )
     left_alone = {**plan.inventory.left_alone}
     left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
-    before = Verdicts(plan.inventory, plan.before)
-    after = Verdicts(plan.inventory.without(removed.names), build.coverage)
-    gpus = [g for g in plan.inventory.gpus if g in before.listed_gpus or g in after.listed_gpus]
+    verdicts = units[-1].output.verdicts
+    assert verdicts, "every output is finished before it is published"
+    before, after = verdicts.before, verdicts.after()
     # The destination names skipped files too.
     warnings = dict.fromkeys((*package.warnings, *cautions(plan.inventory)))
     return RepairReport(
@@ -57,7 +56,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
         ),
         driver_before=plan.before.oldest_driver(),
         driver_after=build.coverage.oldest_driver(),
-        gpus=after.changes_from(before, gpus),
+        gpus=after.changes_from(before),
         libraries=tuple(_library_report(built, output) for built in build.libraries),
         left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
         verified=_total([unit.proof for unit in units]),
@@ -69,25 +68,9 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
         ),
         removed=tuple(sorted(removed.names)),
         sha256=output.sha256,
-        packages_before=before.by_package(gpus, detailed=False),
-        packages=after.by_package(gpus, detailed=False),
+        packages_before=before.packages,
+        packages=after.packages,
     )
-
-
-def read_input_for_report(plan: Plan) -> None:
-    """Read what the report needs from slices and records, before a repair replaces their files."""
-    verdicts = Verdicts(plan.inventory, plan.before)
-    verdicts.by_package(verdicts.listed_gpus, detailed=False)
-
-
-def read_result_for_report(output: Output) -> None:
-    """Work out how each GPU is served now, since publishing replaces the files that this reads."""
-    plan = output.plan
-    for built in output.build.libraries:
-        options = built.plan.options
-        specs = (*options.arch, *options.require, *plan.slimming.defaults.arch)
-        for gpu in {*plan.inventory.gpus, *(g for spec in specs for g in (spec.gpu, *spec.gpus))}:
-            built.plan.after.services(gpu)
 
 
 def _as_one(outputs: Sequence[Output]) -> Output:

@@ -14,10 +14,12 @@ from wheelslim.gpus import drivers
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.selection import Shape, choose, choose_ptx, surely_fits
 from wheelslim.gpus.table import NVIDIA
-from wheelslim.gpus.targets import Gpu
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.library import Library, LocatedContainer
 
 Kept = Mapping[LocatedContainer, tuple[Slice, ...]]
+# Containers that are built alike, so that what holds for the first holds for all.
+Containers = tuple[LocatedContainer, ...]
 
 
 class Level(IntEnum):
@@ -47,13 +49,12 @@ class Doubt(IntEnum):
 
 
 class Service(NamedTuple):
-    """How one fatbin, or one device link, serves a GPU."""
+    """How a fatbin or a device link, and all that are built like it, serve a GPU."""
 
     level: Level
-    number: float = 0  # of the target that is loaded; for a relink, the mean
-    slices: tuple[Slice, ...] = ()
+    targets: tuple[Target, ...] = ()  # the one that is loaded; for a relink, one for each object
+    position: int | None = None  # of the slice that is loaded; None for a relink
     driver: int = 0
-    lost_kernels: frozenset[str] = frozenset()  # which the slices that it loaded before had
     doubt: Doubt = Doubt.NONE
 
     @property
@@ -62,13 +63,18 @@ class Service(NamedTuple):
         return self.level >= Level.JIT
 
     @property
+    def number(self) -> float:
+        """The architecture of the target that is loaded; for a relink, the mean."""
+        return sum(target.number for target in self.targets) / max(len(self.targets), 1)
+
+    @property
     def native_share(self) -> float:
         """The share of its slices that are machine code. A relink may mix cubins with PTX."""
-        return sum(not slice_.is_ptx for slice_ in self.slices) / max(len(self.slices), 1)
+        return sum(not target.virtual for target in self.targets) / max(len(self.targets), 1)
 
     def regression_from(self, before: Service) -> Regression:
         """How much worse this is than `before`."""
-        if self.level < min(before.level, Level.JIT) or self.lost_kernels:
+        if self.level < min(before.level, Level.JIT):
             return Regression.LOST
         if before.level and self.doubt > before.doubt:
             return Regression.LOST  # a slice that is not understood is no replacement
@@ -83,32 +89,55 @@ NO_SERVICE = Service(Level.MISSING)
 
 
 class DeviceCode:
-    """A library's containers, each with all its slices or with those that a plan keeps."""
+    """A library's containers, each with all its slices or with those that a plan keeps.
+
+    A library may have thousands of containers, built in a few ways. Each way is judged once.
+    """
 
     def __init__(
         self,
         library: Library,
         kept: Kept | None = None,
-        original: DeviceCode | None = None,
+        whole: DeviceCode | None = None,
         codecs: Mapping[Slice, Codec] | None = None,
+        has_losses: bool = False,
     ) -> None:
+        """`whole` is the code with all its slices. With `has_losses`, it is compared with that."""
         self.library = library
         self.kept: Kept = kept or {
             located: located.container.slices for located in library.containers
         }
-        self._original = original
+        self.whole = whole or self
+        self._has_losses = has_losses
         self._codecs = codecs or {}
-        # An opaque slice may serve a GPU, but is never trusted to shadow another.
-        self._trusted: dict[LocatedContainer, Shape] = {
-            located: tuple(None if s.opaque else s.target for s in slices)
-            for located, slices in self.kept.items()
-        }
-        self._shapes: dict[LocatedContainer, Shape] = {
-            located: tuple(s.target for s in slices) for located, slices in self.kept.items()
-        }
         self._links = [located for located in self.kept if located.role == "linked"]
         self._objects = [located for located in self.kept if located.role == "object"]
-        self._services: dict[Gpu, dict[LocatedContainer, Service]] = {}
+        self._services: dict[tuple[LocatedContainer, Gpu], Service | None] = {}
+        self._lost_kernels: dict[Gpu, dict[LocatedContainer, frozenset[str]]] = {}
+
+    @cached_property
+    def groups(self) -> list[Containers]:
+        """All the containers, with those that are built alike together."""
+        found: dict[Hashable, list[LocatedContainer]] = defaultdict(list)
+        if self.whole is self:
+            for located in self.kept:
+                found[self._way_built(located)].append(located)
+        else:
+            for number, alike in enumerate(self.whole.groups):
+                for located in alike:
+                    slices = self.kept[located]
+                    positions = tuple(map(self.whole.kept[located].index, slices))
+                    found[number, positions, tuple(map(self._codecs.get, slices))].append(located)
+        return [tuple(alike) for alike in found.values()]
+
+    @cached_property
+    def judged(self) -> list[Containers]:
+        """The groups that count. With -rdc, the linked fatbin counts in place of its objects'."""
+        return [alike for alike in self.groups if not (alike[0].role == "object" and self._links)]
+
+    @cached_property
+    def _first_alike(self) -> Mapping[LocatedContainer, LocatedContainer]:
+        return {located: alike[0] for alike in self.groups for located in alike}
 
     def slices(self) -> Iterator[Slice]:
         """Every slice that is kept."""
@@ -116,7 +145,9 @@ class DeviceCode:
 
     def narrowed(self, kept: Kept) -> DeviceCode:
         """The same library with only these slices."""
-        return self if kept == self.kept else DeviceCode(self.library, kept, self._original or self)
+        if kept == self.kept:
+            return self
+        return DeviceCode(self.library, kept, self.whole, has_losses=True)
 
     def without(self, gone: Collection[Slice]) -> DeviceCode:
         """The same library, less these slices."""
@@ -128,23 +159,22 @@ class DeviceCode:
         """The same slices, some of them in other codecs."""
         if not self._codecs and all(slice_.codec == codec for slice_, codec in codecs.items()):
             return self
-        return DeviceCode(self.library, self.kept, self._original, codecs)
+        return DeviceCode(self.library, self.kept, self.whole, codecs, self._has_losses)
 
     def as_installed(self, absent: Collection[Slice]) -> DeviceCode:
         """The library of a user who lacks these slices. It is not compared with the original."""
-        return DeviceCode(self.library, self.without(absent).kept, codecs=self._codecs)
+        return DeviceCode(self.library, self.without(absent).kept, self.whole, self._codecs)
 
     def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
         """Every slice that one of these GPUs may load."""
+        gpus = list(gpus)
+        relinking = [gpu for gpu in gpus if not self._links_are_final(gpu)]
         loaded: set[Slice] = set()
-        for gpu in gpus:
-            skip_objects = self._links_are_final(gpu)
-            loaded.update(
-                self.kept[located][position]
-                for located, shape in self._trusted.items()
-                if not (skip_objects and located.role == "object")
-                for position in choose(shape, gpu)
-            )
+        for alike in self.groups:
+            shape = self._trusted_shape(alike[0])
+            loaders = relinking if alike[0].role == "object" else gpus
+            positions = {position for gpu in loaders for position in choose(shape, gpu)}
+            loaded.update(self._slices_at(alike, positions))
         return loaded
 
     def unreachable(self, gpus: Iterable[Gpu]) -> dict[Slice, LocatedContainer]:
@@ -158,11 +188,11 @@ class DeviceCode:
 
     def ptx_for(self, spec: ArchSpec) -> set[Slice]:
         """The PTX that serves this item's GPU and newer ones."""
-        return {
-            self.kept[located][position]
-            for located, shape in self._trusted.items()
-            for position in choose_ptx(shape, spec.gpu, spec.suffix)
-        }
+        found: set[Slice] = set()
+        for alike in self.groups:
+            positions = choose_ptx(self._trusted_shape(alike[0]), spec.gpu, spec.suffix)
+            found.update(self._slices_at(alike, positions))
+        return found
 
     def wanted_by(self, specs: Iterable[ArchSpec]) -> set[Slice]:
         """The slices that a list such as --arch asks for."""
@@ -174,31 +204,95 @@ class DeviceCode:
                 wanted |= self.ptx_for(spec)
         return wanted
 
-    def services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
-        """How each container serves `gpu`.
+    def parts_of(self, located: LocatedContainer) -> Containers:
+        """Return a container, followed by the objects' containers if it is a device link."""
+        return (located, *self._objects) if located.role == "linked" else (located,)
 
-        With -rdc, the linked fatbin counts in place of its objects' fatbins.
-        """
-        if gpu not in self._services:
-            self._services[gpu] = self._judge_all(gpu, inert=False)
-        return self._services[gpu]
+    def is_inert(self, located: LocatedContainer) -> bool:
+        """Whether a container has no kernels, and a relink could give it none."""
+        return located.container.inert and not self._can_relink(located)
 
-    def inert_services(self, gpu: Gpu) -> dict[LocatedContainer, Service]:
-        """The same for containers without kernels. Reports count them, but they decide nothing."""
-        return self._judge_all(gpu, inert=True)
+    def holds_only_lto(self, located: LocatedContainer) -> bool:
+        """Whether a container has only LTO-IR, which no GPU loads by itself."""
+        slices = self.kept[located]
+        return bool(slices) and all(slice_.opaque == LTO_IR for slice_ in slices)
+
+    def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
+        """Return how each group of containers with kernels serves `gpu`, where that is known."""
+        found = []
+        for alike in self.judged:
+            first = alike[0]
+            if first.container.vendor == gpu.vendor and not self.is_inert(first):
+                service = self.service(first, gpu)
+                if service is not None:
+                    found.append((alike, service))
+        return found
+
+    def service(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
+        """Return how a container serves `gpu`, or None if only unknown code could do so."""
+        key = self._first_alike[located], gpu
+        if key not in self._services:
+            self._services[key] = self._judge(*key)
+        return self._services[key]
+
+    def loaded_slices(self, located: LocatedContainer, gpu: Gpu) -> tuple[Slice, ...]:
+        """Return the slice that `gpu` loads from a container, or those that it relinks."""
+        service = self.service(located, gpu)
+        if service is None or not service.level:
+            return ()
+        if service.position is not None:
+            return (self.kept[located][service.position],)
+        return tuple(s for part in self._objects for s in self.loaded_slices(part, gpu))
+
+    def lost_kernels(self, gpu: Gpu) -> Mapping[LocatedContainer, frozenset[str]]:
+        """Return by container the kernels that `gpu` loses because it now loads other slices."""
+        if gpu not in self._lost_kernels:
+            self._lost_kernels[gpu] = dict(self._find_lost_kernels(gpu))
+        return self._lost_kernels[gpu]
 
     def regressions(self, gpu: Gpu) -> dict[LocatedContainer, Regression]:
-        """The containers that serve `gpu` worse than they did with all their slices."""
-        if not self._original:
+        """Return the containers that serve `gpu` worse than they did with all their slices."""
+        if not self._has_losses:
             return {}
-        before, after = self._original.services(gpu), self.services(gpu)
-        found = {}
-        for located, old in before.items():
+        found: dict[LocatedContainer, Regression] = {}
+        for alike in self.judged:
+            first = alike[0]
+            if first.container.vendor != gpu.vendor or self.is_inert(first):
+                continue
+            old = self.whole.service(first, gpu)
             # A container that has become too opaque to judge no longer counts as serving the GPU.
-            new = after.get(located, NO_SERVICE)
-            if new != old and (regression := new.regression_from(old)):
-                found[located] = regression
-        return found
+            new = self.service(first, gpu) or NO_SERVICE
+            if old is not None and (regression := new.regression_from(old)):
+                found.update(dict.fromkeys(alike, regression))
+        return found | dict.fromkeys(self.lost_kernels(gpu), Regression.LOST)
+
+    def _find_lost_kernels(self, gpu: Gpu) -> Iterator[tuple[LocatedContainer, frozenset[str]]]:
+        if not self._has_losses:
+            return
+        for alike, service in self.services(gpu):
+            before = self.whole.loaded_slices(alike[0], gpu)
+            if not service.level or before == self.loaded_slices(alike[0], gpu):
+                continue
+            for located in alike:
+                before = self.whole.loaded_slices(located, gpu)
+                if lost := self.library.kernels.lost(before, self.loaded_slices(located, gpu)):
+                    yield located, lost
+
+    def _way_built(self, located: LocatedContainer) -> Hashable:
+        """Return all that decides how a container serves GPUs."""
+        container = located.container
+        slices = tuple(
+            (s.target, s.opaque, container.oldest_driver(s, s.codec), s.codec, s.ptx_version)
+            for s in self.kept[located]
+        )
+        return container.vendor, container.inert, container.toolkit, located.role, slices
+
+    def _slices_at(self, alike: Containers, positions: Collection[int]) -> Iterator[Slice]:
+        return (self.kept[located][position] for located in alike for position in positions)
+
+    def _trusted_shape(self, located: LocatedContainer) -> Shape:
+        """Return its targets. An opaque slice may serve a GPU, but never shadows another."""
+        return tuple(None if slice_.opaque else slice_.target for slice_ in self.kept[located])
 
     def _links_are_final(self, gpu: Gpu) -> bool:
         """Whether every linked fatbin has a cubin for `gpu`, so that no object is loaded.
@@ -209,76 +303,48 @@ class DeviceCode:
         if not self._links or (host and host.links_elsewhere):
             return False
         return all(
-            any(not self.kept[link][p].is_ptx for p in surely_fits(self._trusted[link], gpu))
+            any(not self.kept[link][p].is_ptx for p in surely_fits(self._trusted_shape(link), gpu))
             for link in self._links
         )
-
-    def _judge_all(self, gpu: Gpu, inert: bool) -> dict[LocatedContainer, Service]:
-        services: dict[LocatedContainer, Service | None] = {}
-        # A library may have thousands of containers for one target each. Most GPUs miss them all.
-        unserved: set[int] = set()
-        for located, kind in self._judged.get((gpu.vendor, inert), ()):
-            services[located] = NO_SERVICE if kind in unserved else self._judge(located, gpu)
-            if services[located] is NO_SERVICE:
-                unserved.add(kind)
-        return {located: service for located, service in services.items() if service is not None}
-
-    @cached_property
-    def _judged(self) -> Mapping[tuple[str, bool], list[tuple[LocatedContainer, int]]]:
-        """The containers that count, by vendor and inertness. Those alike share a number."""
-        found = defaultdict(list)
-        kinds: dict[Hashable, int] = {}
-        for located, slices in self.kept.items():
-            if not (located.role == "object" and self._links):
-                relinks = self._can_relink(located)
-                kind = (relinks, *((slice_.target, slice_.opaque) for slice_ in slices))
-                key = located.container.vendor, located.container.inert and not relinks
-                found[key].append((located, kinds.setdefault(kind, len(kinds))))
-        return found
 
     def _can_relink(self, located: LocatedContainer) -> bool:
         return located.role == "linked" and bool(self._objects)
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """None if the container holds code that is not understood, and nothing else that fits."""
         service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
             service = max(service, self._relinked(gpu), key=lambda s: s.level)
-        slices = self.kept[located]
-        if not service.level:
-            unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
-            only_lto = bool(slices) and all(s.opaque == LTO_IR for s in slices)
-            return None if unsure or only_lto else service
-        before = self._original.services(gpu).get(located) if self._original else None
-        if before is None:
+        if service.level:
             return service
-        lost = self.library.kernels.lost(before.slices, service.slices)
-        return service._replace(lost_kernels=lost)
+        slices = self.kept[located]
+        unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
+        return None if unsure or self.holds_only_lto(located) else service
 
     def _direct_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
-        sure = surely_fits(self._shapes[located], gpu)
-        chosen = [self.kept[located][p] for p in sure or choose(self._shapes[located], gpu)]
-        if not chosen:
+        slices = self.kept[located]
+        shape = tuple(slice_.target for slice_ in slices)
+        sure = surely_fits(shape, gpu)
+        fitting = {p: target for p in sure or choose(shape, gpu) if (target := shape[p])}
+        if not fitting:
             return NO_SERVICE
-        best = max(chosen, key=lambda s: (not s.is_ptx, s.target.number if s.target else 0))
+        position = max(fitting, key=lambda p: (not fitting[p].virtual, fitting[p].number))
+        best = slices[position]
         level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
         driver = located.container.oldest_driver(best, self._codecs.get(best, best.codec))
         driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
         doubt = Doubt.NONE
         if best.opaque:
-            has_known_code = bool(choose(self._trusted[located], gpu))
+            has_known_code = bool(choose(self._trusted_shape(located), gpu))
             doubt = Doubt.PREFERS_OPAQUE if has_known_code else Doubt.ONLY_OPAQUE
-        number = best.target.number if best.target else 0
-        return Service(level, number, (best,), driver, doubt=doubt)
+        return Service(level, (fitting[position],), position, driver, doubt)
 
     def _relinked(self, gpu: Gpu) -> Service:
-        services = [self._direct_service(located, gpu) for located in self._objects]
+        services = [self.service(located, gpu) or NO_SERVICE for located in self._objects]
         if not all(service.level for service in services):
             return NO_SERVICE
         return Service(
-            min(service.level for service in services),
-            sum(service.number for service in services) / len(services),
-            tuple(slice_ for service in services for slice_ in service.slices),
-            max(service.driver for service in services),
+            level=min(service.level for service in services),
+            targets=tuple(target for service in services for target in service.targets),
+            driver=max(service.driver for service in services),
             doubt=max(service.doubt for service in services),
         )

@@ -1,118 +1,90 @@
-"""The rule that tells a specialty, which a GPU runs without, from a gap in its support.
+"""The rule that tells a specialty, which a GPU does without, from a gap in its support.
 
-docs/commands.md states it for users. It was drawn from PyTorch, NVIDIA's libraries, vllm,
-torchao and lmdeploy, which have specialties, and from faiss and openimpala, which have gaps.
+docs/commands.md states it for users, and docs/design.md gives the reasons for each part.
 """
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 from wheelslim.coverage.device_code import Level
-from wheelslim.coverage.working_code import WorkingCode
+from wheelslim.coverage.weights import CodeGroup
 from wheelslim.gpus.table import NVIDIA
-from wheelslim.gpus.targets import INTEGRATED, Gpu, Target, generation_of
-from wheelslim.inventory.library import LocatedContainer
+from wheelslim.gpus.targets import INTEGRATED, Gpu, Target
 
-# Below this share of the best served GPU's fatbins, a GPU has only a package's odds and ends.
+# A GPU needs at least this much code of its own, for each byte of the variants that it lacks.
+_LEAST_REPLACEMENT = 0.1
+# A library's extras may be at most this large, for each byte of it that the GPU runs.
+_MOST_EXTRAS = 0.25
+# With less than this share of what the best served GPU runs, a GPU has only remnants.
 _LEAST_SHARE = 0.05
-_ARCHITECTURE_IN_NAME = re.compile(r"(?<![a-z])sm_?(\d{2,3})(?!\d)")
 
 
-class Group(NamedTuple):
-    """The containers of one library that are built alike, and that the same GPUs run."""
-
-    code: WorkingCode
-    containers: Sequence[LocatedContainer]
-    targets: frozenset[Target]
-    runners: frozenset[Gpu]
-    native: frozenset[Gpu]
-    lacking: frozenset[Gpu]
-
-
-def groups_in(code: WorkingCode, gpus: Sequence[Gpu]) -> Iterator[Group]:
-    """The containers with kernels, by how they serve these GPUs."""
-    services = [code.services(gpu) for gpu in gpus]
-    found = defaultdict(list)
-    for located in code.kept:
-        levels = tuple(served[located].level if located in served else None for served in services)
-        if levels.count(None) < len(levels):
-            found[code.working_targets(located), levels].append(located)
-    for (targets, levels), containers in found.items():
-        known = {gpu: level for gpu, level in zip(gpus, levels, strict=True) if level is not None}
-        runners = frozenset(gpu for gpu in known if known[gpu] >= Level.JIT)
-        native = frozenset(gpu for gpu in known if known[gpu] is Level.NATIVE)
-        yield Group(code, containers, targets, runners, native, frozenset(known) - runners)
-
-
-def is_specialty(lacked: Group, gpu: Gpu, package: Sequence[Group]) -> bool:
-    """Whether `gpu` runs a package without this group of its containers."""
-    if not lacked.code.has_device_links:
-        return False
-    if not lacked.targets:
-        return True  # a repair emptied them, or they never worked, so no GPU has them
-    served = [group for group in package if gpu in group.runners]
+def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
+    """Return the groups that `gpu` cannot run, and that the package is not meant to need there."""
+    served = [group for group in package if group.runs_on(gpu)]
+    lacked = [group for group in package if gpu in group.causes]
+    found = {group for group in lacked if group.is_for_no_gpu}
     if _has_only_remnants(gpu, served, package):
+        return found
+    found.update(group for group in lacked if _is_for_particular_gpus(group))
+    ordinary = [group for group in lacked if group not in found and group.targets]
+    found.update(group for group in ordinary if _is_variant(group, served, ordinary))
+    rest = [group for group in ordinary if group not in found]
+    return found.union(_small_extras(rest, gpu, served))
+
+
+def _size(groups: Iterable[CodeGroup]) -> int:
+    return sum(group.size for group in groups)
+
+
+def _has_only_remnants(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
+    """Whether `gpu` runs next to nothing, or only the PTX that a repair kept for another GPU."""
+    was_narrowed = any(group.is_emptied for group in package)
+    has_machine_code = any(group.services[gpu].level is Level.NATIVE for group in served)
+    if was_narrowed and not has_machine_code:
+        return True
+    others = {other for group in package for other in group.runners if other.vendor == gpu.vendor}
+    sizes = (_size(group for group in package if other in group.runners) for other in others)
+    return _size(served) < _LEAST_SHARE * max(sizes, default=0)
+
+
+def _is_for_particular_gpus(group: CodeGroup) -> bool:
+    """Whether all its targets end in `a` or `f`, or are Jetsons'."""
+    return bool(group.targets) and all(map(_is_particular, group.targets))
+
+
+def _is_particular(target: Target) -> bool:
+    if target.vendor != NVIDIA:
         return False
-    if _is_marked(lacked):
-        return True
-    beside = [group for group in served if group.code is lacked.code]
-    if any(g.runners & lacked.runners for g in beside) and _has_counterpart(lacked, gpu, beside):
-        return True
-    is_stubbed = lacked.code.as_loaded.services(gpu)[lacked.containers[0]].runs
-    if is_stubbed and _count([lacked]) < _LEAST_SHARE * _count(beside):
-        return True
-    if min(target.number for target in lacked.targets) <= gpu.number:
-        # Built for older GPUs. Unless the package is made of variants, this one was left out.
-        return _is_minor_part(lacked, gpu, beside) and _has_counterpart(lacked, gpu, served)
-    is_one_generation = len(set(map(generation_of, lacked.targets))) == 1
-    if _is_minor_part(lacked, gpu, served if is_one_generation else beside):
-        return True
-    return _has_counterpart(lacked, gpu, list(filter(_is_marked, served)))
+    return bool(target.suffix) or (not target.virtual and target.number in INTEGRATED)
 
 
-def _is_minor_part(lacked: Group, gpu: Gpu, served: Sequence[Group]) -> bool:
-    """Whether more containers have machine code both for `gpu` and for its GPUs."""
-    general = [group for group in served if gpu in group.native and group.native & lacked.runners]
-    return _count(general) > _count([lacked])
+def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[CodeGroup]) -> bool:
+    """Whether the GPU shares code with those that run `group`, and has its own in its place."""
+    beside = (other for other in served if other.library is group.library)
+    if not any(other.runners & group.runners for other in beside):
+        return False
+    for runner in group.runners:
+        only_theirs = _size(other for other in lacked if runner in other.runners)
+        only_ours = _size(other for other in served if runner not in other.runners)
+        if only_ours < _LEAST_REPLACEMENT * only_theirs:
+            return False
+    return True
 
 
-def _count(groups: Sequence[Group]) -> int:
-    return sum(len(group.containers) for group in groups)
-
-
-def _has_only_remnants(gpu: Gpu, served: Sequence[Group], package: Sequence[Group]) -> bool:
-    """Whether `gpu` has next to nothing, or only the PTX that a repair kept for another GPU."""
-    gpus = {runner for group in package for runner in group.runners}
-    most = max((_count([g for g in package if other in g.runners]) for other in gpus), default=0)
-    was_narrowed = any(
-        not group.code.kept[group.containers[0]] for group in package if not group.targets
-    )
-    is_native = any(gpu in group.native for group in served)
-    return _count(served) < _LEAST_SHARE * most or (was_narrowed and not is_native)
-
-
-def _is_marked(group: Group) -> bool:
-    """Whether its targets, or the name of its library, say that it is for particular GPUs."""
-    name = group.code.library.name.rpartition("/")[2]
-    named = {int(number) for number in _ARCHITECTURE_IN_NAME.findall(name.lower())}
-    return all(
-        target.suffix in ("a", "f")
-        or (target.vendor == NVIDIA and not target.virtual and target.number in INTEGRATED)
-        or target.number in named
-        for target in group.targets
-    )
-
-
-def _has_counterpart(lacked: Group, gpu: Gpu, served: Sequence[Group]) -> bool:
-    """Whether `gpu` has machine code that is not meant for the GPUs which run `lacked`."""
-    # The later GPUs of a major also run the cubins of the earlier ones, so there targets tell.
-    is_for_kin = gpu.vendor == NVIDIA and all(t.number // 10 == gpu.family for t in lacked.targets)
-    return any(
-        not (group.targets & lacked.targets if is_for_kin else group.runners & lacked.runners)
-        for group in served
-        if gpu in group.native
-    )
+def _small_extras(
+    lacked: Sequence[CodeGroup], gpu: Gpu, served: Sequence[CodeGroup]
+) -> Iterator[CodeGroup]:
+    """Yield the groups for newer GPUs, and those that are stubs here, where they are small."""
+    extras = defaultdict(list)
+    for group in lacked:
+        is_for_newer_gpus = all(target.number > gpu.number for target in group.targets)
+        if is_for_newer_gpus or group.causes[gpu] == "traps":
+            extras[group.library].append(group)
+    particular = _size(filter(_is_for_particular_gpus, served))
+    for library, groups in extras.items():
+        beside = _size(group for group in served if group.library is library)
+        if _size(groups) <= max(_MOST_EXTRAS * beside, particular):
+            yield from groups

@@ -18,7 +18,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.cuda.tile import PLACEHOLDER_KERNEL
-from wheelslim.formats.elf.tables import SHT_DYNSYM, SHT_SYMTAB, Tables, string_at
+from wheelslim.formats.elf.tables import SHF_EXECINSTR, SHT_DYNSYM, SHT_SYMTAB, Tables, string_at
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import Target
 
@@ -37,6 +37,7 @@ _BRACKET = re.compile(r"[<>()]|[^<>()]+")
 _ABI_NAMESPACE = re.compile(r"(?<=::)(?:_V|CUB|THRUST)_\d\w*::")
 _LONGEST_NAME = 2**16
 _FIRST_WITH_WIDE_INSTRUCTIONS = 70
+_INSTRUCTION_SIZE = 16
 # The low nine bits of LD, LDG, LDS, ST, STG, STS, ATOM, ATOMS, RED, ATOMG and LDGSTS.
 _MEMORY_OPCODES = frozenset(
     {0x180, 0x181, 0x184, 0x185, 0x186, 0x188, 0x18A, 0x18C, 0x18E, 0x1A8, 0x1AE}
@@ -75,6 +76,20 @@ def has_only_stubs(slice_: Slice, content: bytes) -> bool:
         return next(are_stubs, False) and all(are_stubs)
     except MalformedError:
         return False
+
+
+def code_size(slice_: Slice, content: bytes) -> int:
+    """Return the bytes of instructions in a decoded slice, which no strip or codec changes.
+
+    A statement of PTX counts as one instruction. A slice that cannot be read counts whole.
+    """
+    size = 0
+    if slice_.is_ptx:
+        if not (slice_.opaque or slice_.is_bytecode) and b".entry" in content:
+            size = content.count(b";") * _INSTRUCTION_SIZE
+    elif not slice_.opaque and (tables := cubin.read_tables(content)):
+        size = sum(section.size for section in tables.sections if section.flags & SHF_EXECINSTR)
+    return size or slice_.content_size
 
 
 def _kernels(slice_: Slice, content: bytes) -> Iterator[tuple[bytes, KernelCode]]:
@@ -118,7 +133,7 @@ def _elf_kernels(
                 start = section.offset + (symbol.value - section.address if amd else 0)
                 code = content[start : start + size]
                 works = _machine_code_works(target, code)
-                traps = works is False and _is_decoded(target) and _has_trap(code)
+                traps = works is False and has_known_opcodes(target) and _has_trap(code)
                 yield string_at(strings, symbol.name), KernelCode(size, works, traps)
 
 
@@ -155,7 +170,8 @@ def template_of(name: str) -> str:
     return without_build_namespaces("".join(outside)).removeprefix("void ").strip() or name
 
 
-def _is_decoded(target: Target) -> bool:
+def has_known_opcodes(target: Target) -> bool:
+    """Whether a target's machine code is read. In any other, only size tells a stub."""
     return target.vendor != AMD and target.number >= _FIRST_WITH_WIDE_INSTRUCTIONS
 
 
@@ -169,7 +185,7 @@ def _has_trap(code: memoryview) -> bool:
 
 def _machine_code_works(target: Target, code: memoryview) -> bool | None:
     """Whether a kernel's machine code does any work, or None if that is not known."""
-    if not _is_decoded(target):
+    if not has_known_opcodes(target):
         known = not _SIZE_OF_EMPTY < len(code) <= _SIZE_OF_WORKING
         return len(code) > _SIZE_OF_EMPTY if known else None
     if any(opcode & 0x1FF in _MEMORY_OPCODES for opcode in _opcodes(code)):

@@ -12,7 +12,7 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.cuda.fatbin import decode
 from wheelslim.formats.cuda.twins import CubinIdentity, identify, may_be_twins
-from wheelslim.formats.kernels import KernelCode, kernels_in
+from wheelslim.formats.kernels import KernelCode, code_size, kernels_in
 from wheelslim.gpus.table import NVIDIA
 
 
@@ -131,18 +131,33 @@ class KernelIndex:
         self._sets: dict[Slice, KernelSet] = {}
         self._lost: dict[tuple[tuple[Slice, ...], ...], frozenset[str]] = {}
         self._idle: dict[Slice, bool] = {}
+        self._code_sizes: dict[Slice, int] = {}
 
     def __setitem__(self, slice_: Slice, kernels: KernelSet) -> None:
         self._sets[slice_] = kernels
 
     def __getitem__(self, slice_: Slice) -> KernelSet:
         if slice_ not in self._sets:
-            try:
-                (content,) = self._containers[slice_].contents([slice_])
-            except MalformedError:
-                content = b""  # whoever encodes or checks the slice reports that
-            self[slice_] = KernelSet.of(kernels_in(slice_, content))
+            self._read(slice_)
         return self._sets[slice_]
+
+    def code_size(self, slice_: Slice) -> int:
+        """Return the bytes of instructions in a slice."""
+        if slice_ not in self._code_sizes:
+            self._read(slice_)
+        return self._code_sizes[slice_]
+
+    def note_code_size(self, slice_: Slice, size: int) -> None:
+        """Remember a slice's bytes of instructions, so that `code_size` need not decode it."""
+        self._code_sizes[slice_] = size
+
+    def _read(self, slice_: Slice) -> None:
+        try:
+            (content,) = self._containers[slice_].contents([slice_])
+        except MalformedError:
+            content = b""  # whoever encodes or checks the slice reports that
+        self[slice_] = KernelSet.of(kernels_in(slice_, content))
+        self._code_sizes[slice_] = code_size(slice_, content)
 
     def names_in(self, slices: Iterable[Slice]) -> frozenset[str]:
         """The kernels of one container, read from the slice that is quickest to decode."""

@@ -1,4 +1,4 @@
-"""Decode each slice once, in parallel, to learn which are twins and which hold only stubs."""
+"""Decode each slice once, in parallel, to find twins, stubs and the size of its code."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError, in_wheel
 from wheelslim.formats.containers import Container, Slice, working_memory
 from wheelslim.formats.cuda.twins import CubinIdentity, identify
-from wheelslim.formats.kernels import has_only_stubs
+from wheelslim.formats.kernels import code_size, has_only_stubs
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import cubins_by_capability, possible_twins
 from wheelslim.support.workers import Workers
@@ -30,7 +30,8 @@ def survey_slices(inventory: Inventory, workers: Workers) -> None:
     with in_wheel(inventory.source.path):
         results = workers.map("check", _survey, jobs, _Job.memory, plain=True)
     for (library, _, slices), found in zip(batches, results, strict=True):
-        for slice_, (only_stubs, identity) in zip(slices, found, strict=False):
+        for slice_, (only_stubs, size, identity) in zip(slices, found, strict=False):
+            library.kernels.note_code_size(slice_, size)
             if not only_stubs:
                 library.kernels.note_work(slice_)
             if identity:
@@ -45,12 +46,22 @@ class _Job(NamedTuple):
         return working_memory(self.batch, self.batch.slices)
 
 
-def _survey(job: _Job) -> list[tuple[bool, CubinIdentity | None]]:
-    """For each slice, whether it has only stubs, and its identity. Empty if one is malformed."""
+class _Found(NamedTuple):
+    has_only_stubs: bool
+    code_size: int
+    identity: CubinIdentity | None
+
+
+def _survey(job: _Job) -> list[_Found]:
+    """Return what is found in each slice, or nothing if one is malformed."""
     slices = job.batch.slices
     try:
         return [
-            (has_only_stubs(s, content), identify(content) if s in job.to_identify else None)
+            _Found(
+                has_only_stubs(s, content),
+                code_size(s, content),
+                identify(content) if s in job.to_identify else None,
+            )
             for s, content in zip(slices, job.batch.contents(slices), strict=True)
         ]
     except MalformedError:

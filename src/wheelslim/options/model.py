@@ -40,6 +40,7 @@ class LibraryOptions:
     arch: tuple[ArchSpec, ...] = ()
     drop_arch: tuple[ArchSpec, ...] = ()
     require: tuple[ArchSpec, ...] = ()
+    allow_partial: bool = False
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
     min_driver: tuple[int, ...] = ()

@@ -54,6 +54,9 @@ SWITCH = Kind(values.boolean)
 _FOLDER, _FILE = Kind(values.path, "DIR"), Kind(values.path, "FILE")
 _GPUS, _GLOBS = Kind(values.gpu_list, "LIST", repeats=True), Kind(values.strings, "GLOB", (), True)
 _BYTES, _NAME = Kind(parse_size, "SIZE"), Kind(values.name, "NAME")
+_ALLOW_PARTIAL = Option(
+    "allow_partial", SWITCH, "accept gaps on a required GPU, but not a package with no code for it"
+)
 
 SECTIONS = (
     Section("variants", ("split",), (
@@ -98,6 +101,7 @@ SECTIONS = (
         Option("cache_dir", _FOLDER, "keep encoded slices for later runs"),
         Option("max_size", _BYTES, f"meet this limit, dropping no GPU, or fail: {_SIZE}"),
         Option("require", _GPUS, "fail unless these GPUs run the result"),
+        _ALLOW_PARTIAL,
     )),
     Section("auditwheel", WRITERS, (
         Option("auditwheel", SWITCH, "run auditwheel repair first"),
@@ -115,8 +119,7 @@ SECTIONS = (
         Option("max_size", _BYTES, f"fail above this size: {_SIZE}"),
         Option("require", _GPUS,
                "fail unless these GPUs run it, natively or by JIT; names what blocks them"),
-        Option("allow_partial", SWITCH,
-               "accept a package with gaps on a required GPU, but not one with no code for it"),
+        _ALLOW_PARTIAL,
         Option("against", Kind(values.path, "ORIGINAL"),
                "fail if a GPU is served worse, a newer driver is needed, or a slice is lost"),
         Option("baseline", Kind(values.path, "PATH"),

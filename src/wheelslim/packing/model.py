@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.coverage.verdicts import BeforeAndAfter
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Encoded, Slice
 from wheelslim.formats.host import Outcome
@@ -81,6 +82,7 @@ class Output:
     package: Package
     savings: Mapping[str, int] = field(default_factory=dict)  # bytes that each step saved
     sha256: str | None = None  # of its file
+    verdicts: BeforeAndAfter | None = None  # with those of the units before it
     group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
 
     @property

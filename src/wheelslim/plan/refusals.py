@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.coverage.device_code import Regression
+from wheelslim.coverage.device_code import NO_SERVICE, Regression
+from wheelslim.coverage.verdicts import judge
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.formats import scan
 from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
@@ -19,6 +20,7 @@ from wheelslim.inventory.needs import needs_among
 from wheelslim.packages.folder.records import is_metadata
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.removals import kept_runners
+from wheelslim.reports.phrases import why_not_run
 from wheelslim.support.wording import spell_kernels
 
 _HINT = "Narrow the glob, or keep this member with --exclude."
@@ -77,6 +79,7 @@ def _refuse_unmet_arch(plan: Plan) -> None:
 def _refuse_unmet_require(plan: Plan) -> None:
     required = plan.slimming.defaults.require
     _require_served(plan, [replace(spec, real=True) for spec in required])
+    _refuse_unless_they_run(plan, [spec.gpu for spec in required if not spec.optional])
     for library in plan.libraries:
         for spec in required:
             if reason := _why_lost(plan, library, spec.gpu):
@@ -86,11 +89,21 @@ def _refuse_unmet_require(plan: Plan) -> None:
                 )
 
 
+def _refuse_unless_they_run(plan: Plan, gpus: Sequence[Gpu]) -> None:
+    """Raise an error if the input would not pass `check --require` for these GPUs."""
+    if not gpus:
+        return
+    gpus = list(dict.fromkeys(gpus))
+    packages = judge(plan.inventory, plan.before, gpus).packages
+    for gpu in gpus:
+        for member, message in why_not_run(packages, gpu, plan.slimming.defaults.allow_partial):
+            raise RequirementError(message, member=member)
+
+
 def _require_served(plan: Plan, specs: Iterable[ArchSpec]) -> None:
     coverage, noun = plan.before, plan.inventory.source.noun
     for spec in specs:
-        statuses = (coverage.standing(gpu).status for gpu in spec.gpus)
-        if spec.real and not spec.optional and all(status == "cannot-run" for status in statuses):
+        if spec.real and not spec.optional and not any(map(coverage.may_serve, spec.gpus)):
             raise cannot_run(spec.gpu, coverage, noun, ". ".join(unread_parts(plan.inventory)))
 
 
@@ -119,13 +132,13 @@ def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
     for located, regression in library.after.regressions(gpu).items():
         if regression is not Regression.LOST:
             continue
-        before = library.before.services(gpu)[located]
-        after = library.after.services(gpu).get(located)
-        loaded = sorted({s.target for s in before.slices if s.target})
+        before = library.before.service(located, gpu) or NO_SERVICE
+        after = library.after.service(located, gpu)
+        loaded = sorted(set(before.targets))
         if after is None or after.doubt:
             return f"it loads {spell_targets(loaded)}, and what would remain is not understood"
-        if after.lost_kernels:
-            moved_to = spell_targets(sorted({s.target for s in after.slices if s.target}))
+        if located in library.after.lost_kernels(gpu):
+            moved_to = spell_targets(sorted(set(after.targets)))
             kernels = spell_kernels(coverage.lost_kernels(gpu))
             return f"it would load {moved_to}, which has no working code for the {kernels}"
         reason = f"it loads {spell_targets(loaded)}, and nothing that remains fits it"

@@ -67,16 +67,16 @@ def _scopes(
 
 def _about_arch(plan: Plan) -> Iterator[str]:
     for spec, scope in _scopes(plan, lambda options: options.arch):
-        before, after = scope.before.standing(spec.gpu), scope.after.standing(spec.gpu)
+        before, after = scope.before.tally(spec.gpu), scope.after.tally(spec.gpu)
         if spec.virtual and not any(code.ptx_for(spec) for code in scope.before.codes):
             yield f"{spec.text} asks for PTX, but no PTX serves {spec.gpu.id} and newer GPUs"
-        elif not spec.real and after.lost_kernels:
-            kernels = spell_kernels(after.lost_kernels)
+        elif not spec.real and (lost := scope.after.lost_kernels(spec.gpu)):
+            kernels = spell_kernels(lost)
             yield f"{spec.text} keeps only PTX: {spec.gpu} loses the {kernels}"
         elif not spec.real and after.missing > before.missing:
             fatbins = counted(after.missing - before.missing, "fatbin")
             yield f"{spec.text} keeps only PTX: {spec.gpu} loses {fatbins}"
-        elif spec.real and not spec.optional and before.status == "unknown":
+        elif spec.real and not spec.optional and scope.before.is_unsure(spec.gpu):
             yield f"whether {spec.gpu} runs the code that --arch keeps for it is unknown"
 
 
@@ -129,12 +129,6 @@ def _moved_gpus(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
 
 def _about_require(plan: Plan) -> Iterator[str]:
     for gpu in (spec.gpu for spec in plan.slimming.defaults.require if not spec.optional):
-        standing = plan.before.standing(gpu)
-        if standing.status == "unknown":
-            noun = plan.inventory.source.noun
-            yield f"{gpu} is required, but whether it runs this {noun} is unknown"
-        elif standing.missing:
-            yield f"{gpu} is required, but never ran {counted(standing.missing, 'fatbin')}"
         if doubt := doubt_about(plan.inventory.unjudged, gpu):
             yield doubt
 
@@ -178,7 +172,7 @@ def _is_left_unexpectedly(library: LibraryPlan) -> bool:
 def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
     """Whether `gpu` loads other code than before."""
     before, after = (
-        {(s.level, s.number) for s in side.services(gpu)} for side in (plan.before, plan.after)
+        {(s.level, s.number) for _, s in side.services(gpu)} for side in (plan.before, plan.after)
     )
     return before != after
 
@@ -188,6 +182,6 @@ def _about_raised_drivers(plan: Plan, result: Coverage) -> Iterator[str]:
     for gpu in plan.before.listed_gpus():
         if not intent_for(gpu, plan.slimming.defaults.arch):
             continue
-        had, needs = (side.standing(gpu).driver or 0 for side in (plan.before, result))
+        had, needs = (side.tally(gpu).driver for side in (plan.before, result))
         if 0 < had < needs and _loads_other_code(plan, gpu):
             yield f"{gpu} now needs driver {needs}, where {had} was enough"

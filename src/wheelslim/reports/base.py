@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 Status = Literal["native", "jit", "partial", "cannot-run", "unknown"]
 
 
@@ -21,16 +21,15 @@ class Report:
 
 @dataclass(frozen=True)
 class Standing:
-    """How a wheel serves one GPU. The counts are of fatbins; a device link is one."""
+    """Whether a GPU runs an input, and what it loads. A device link counts as one fatbin."""
 
-    status: Status
+    status: Status  # the worst of its packages' statuses
     native: int
     jit: int
     missing: int
     targets: tuple[str, ...]
     driver: int | None
-    lost_kernels: tuple[str, ...] = ()  # by a move to older code or PTX; their fatbins are missing
-    verdict: Status | None = None  # the worst of its packages', to which specialties are no lack
+    lost_kernels: tuple[str, ...]  # by a move to older code or PTX; their fatbins are missing
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class GpuChange:
     names: str
     before: Standing
     after: Standing
-    new_stubs: tuple[str, ...] = ()  # for `diff`, kernels that worked, and now only trap or return
+    new_stubs: tuple[str, ...]  # for `diff`, kernels that worked, and now only trap or return
 
     @property
     def changed(self) -> bool:

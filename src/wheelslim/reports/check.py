@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from wheelslim.reports.base import Report
 from wheelslim.reports.verdicts import PackageVerdicts
@@ -30,11 +30,11 @@ class CheckReport(Report):
     libraries: int
     compressed_slices: int
     findings: tuple[Finding, ...]
-    warnings: tuple[str, ...] = ()  # what the verdict does not cover
-    against: str | None = None  # the inputs that it was compared with
-    baseline: str | None = None
+    warnings: tuple[str, ...]  # what the verdict does not cover
+    against: str | None  # the inputs that it was compared with
+    baseline: str | None
     # For a required GPU that another wheel of the same split serves, that wheel.
-    served_elsewhere: dict[str, str] = field(default_factory=dict)
-    new_projects: tuple[str, ...] = ()  # device projects that the baseline did not have
-    packages: tuple[PackageVerdicts, ...] = ()  # on the GPUs of --require
-    passed: tuple[str, ...] = ()  # those GPUs that meet it
+    served_elsewhere: dict[str, str]
+    new_projects: tuple[str, ...]  # device projects that the baseline did not have
+    packages: tuple[PackageVerdicts, ...]  # on the GPUs of --require
+    passed: tuple[str, ...]  # those GPUs that meet it

@@ -43,4 +43,4 @@ class DiffReport(Report):
     targets: tuple[Change, ...]
     templates: tuple[Change, ...]
     gpus: tuple[GpuChange, ...]
-    codecs: tuple[CodecChange, ...] = ()
+    codecs: tuple[CodecChange, ...]

@@ -62,8 +62,7 @@ class RepairReport(Report):
     left_alone: dict[str, str]
     verified: Verification
     warnings: tuple[str, ...]
-    given_up: tuple[str, ...] = ()  # always empty; schema_version 1 requires the field
-    removed: tuple[str, ...] = ()  # members that were left out
-    sha256: str | None = None  # of the output, if it is one file and was written
-    packages_before: tuple[PackageVerdicts, ...] = ()
-    packages: tuple[PackageVerdicts, ...] = ()
+    removed: tuple[str, ...]  # members that were left out
+    sha256: str | None  # of the output, if it is one file and was written
+    packages_before: tuple[PackageVerdicts, ...]
+    packages: tuple[PackageVerdicts, ...]

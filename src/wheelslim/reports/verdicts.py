@@ -7,7 +7,7 @@ from typing import Literal
 
 from wheelslim.reports.base import Status
 
-Cause = Literal["not_built", "traps", "not_linked", "not_installed", "removed"]
+Cause = Literal["not_built", "traps", "not_linked", "not_installed", "not_understood", "removed"]
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,9 @@ class Shortfall:
     member: str
     cause: Cause
     is_whole_library: bool
+    share: float  # of the package's device code, from 0 to 1
     targets: tuple[str, ...]  # for which it has working code
-    kernels: tuple[str, ...] = ()  # a few of their templates; not in the report of `repair`
+    kernels: tuple[str, ...]  # a few of their templates; not in the report of `repair`
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,15 @@ class Verdict:
     gpu: str
     names: str
     status: Status
-    driver: int | None = None
-    driver_reason: str | None = None  # if host code needs a newer driver than device code
-    is_mostly_jit: bool = False
-    gaps: tuple[Shortfall, ...] = ()
-    specialties: tuple[Shortfall, ...] = ()
-    stubs: tuple[str, ...] = ()  # templates that only trap or return here; not for `repair`
-    install: str | None = None  # for a split package, the command that brings this GPU's code
+    reason: str | None  # why, if the status is "cannot-run" or "unknown"
+    decides: bool  # False for a package without kernels in fatbins, beside others that have some
+    driver: int | None
+    driver_reason: str | None  # if host code needs a newer driver than device code
+    is_mostly_jit: bool
+    gaps: tuple[Shortfall, ...]
+    specialties: tuple[Shortfall, ...]
+    stubs: tuple[str, ...]  # templates that only trap or return here; not for `repair`
+    install: str | None  # for a split package, the command that brings this GPU's code
 
     @property
     def runs(self) -> bool:

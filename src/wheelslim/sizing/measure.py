@@ -14,7 +14,7 @@ from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Slice, working_memory
 from wheelslim.formats.cuda import recode
 from wheelslim.formats.cuda.twins import CubinIdentity, identify
-from wheelslim.formats.kernels import kernels_in
+from wheelslim.formats.kernels import code_size, kernels_in
 from wheelslim.formats.zipped import (
     estimate_by_samples,
     estimate_zipped,
@@ -142,10 +142,11 @@ def measure(
     slices = {}
     faults: dict[Library, str] = {}
     for (library, _, batch), (measured, fault) in zip(batches, results, strict=True):
-        for slice_, (cost, kernel_set, identity) in zip(batch, measured, strict=True):
+        for slice_, (cost, kernel_set, size, identity) in zip(batch, measured, strict=True):
             slices[slice_] = cost
             if kernel_set is not None:
                 library.kernels[slice_] = kernel_set
+                library.kernels.note_code_size(slice_, size)
             if identity:
                 library.kernels.twins[slice_] = identity
         if fault:
@@ -177,6 +178,7 @@ class _Job(NamedTuple):
 class _Measured(NamedTuple):
     cost: SliceCost
     kernels: KernelSet | None = None
+    code_size: int = 0
     identity: CubinIdentity | None = None
 
 
@@ -192,7 +194,8 @@ def _measure(
             cost, found = measured[slice_].cost, kernels_in(slice_, content)
             cost.debug_share = recode.debug_share(slice_, content)
             identity = identify(content) if slice_ in job.to_identify else None
-            measured[slice_] = _Measured(cost, KernelSet.of(found), identity)
+            size = code_size(slice_, content)
+            measured[slice_] = _Measured(cost, KernelSet.of(found), size, identity)
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
             if slimming and slice_.concatenation:

@@ -126,8 +126,7 @@ def status(standing: Standing, brief: bool = False) -> str:
     """The verdict in words. A `brief` one leaves room for details beside it."""
     if standing.lost_kernels:
         return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
-    verdict = standing.verdict or standing.status
-    return (STATUSES | _BRIEF_STATUSES if brief else STATUSES)[verdict]
+    return (STATUSES | _BRIEF_STATUSES if brief else STATUSES)[standing.status]
 
 
 def gpu_runs(

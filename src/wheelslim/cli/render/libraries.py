@@ -46,7 +46,7 @@ def libraries_apart(report: ShowReport) -> dict[str, list[str]]:
 def _summary(library: LibraryFacts) -> str:
     """As in "native 7.0-9.0; JIT 10.0-future; from driver 525"."""
     runs = defaultdict(list)
-    for ids, _, verdict in gpu_runs(library.gpus, lambda row: (row.standing.verdict or "",), True):
+    for ids, _, verdict in gpu_runs(library.gpus, lambda row: (row.standing.status,), True):
         if verdict != "cannot-run":
             runs[verdict.replace("jit", "JIT")].append(ids)
     parts = [f"{verdict} {', '.join(ids)}" for verdict, ids in runs.items()] or ["no GPU"]

@@ -127,7 +127,7 @@ def render_page(report: ShowReport) -> str:
             who_runs_heading(report),
             ("GPU", "names", "standing", "loads", "driver"),
             gpus,
-            [g.standing.verdict or g.standing.status for g in report.gpus],
+            [g.standing.status for g in report.gpus],
         ),
         *(f"<p>{as_text(gap_text(gap, report))}.</p>" for gap in report.gaps),
         _table(

@@ -130,7 +130,7 @@ def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     losses = list(loss_lines(report.packages_before, report.packages))
     gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
     if losses and not verbose:  # they say the rest
-        gpus = [row for row in gpus if row.standing.verdict in ("native", "jit")] or gpus
+        gpus = [row for row in gpus if row.standing.status in ("native", "jit")] or gpus
     yield from environment_lines(gpus, report.packages, verbose, losses)
 
 

@@ -47,7 +47,7 @@ def _gpu_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
         return
     if verdicts.is_environment(report.packages):
         yield from verdicts.environment_lines(report.gpus, report.packages, verbose)
-        if any(row.standing.verdict in ("cannot-run", "partial") for row in report.gpus):
+        if any(row.standing.status in ("cannot-run", "partial") for row in report.gpus):
             yield "  wheelslim check --require GPU says why a package blocks it, and what to do."
     else:
         yield who_runs_heading(report)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from wheelslim.cli.render.layout import gpu_runs, gpu_table, more_rows, status, wrapped
 from wheelslim.gpus.targets import KNOWN_GPUS
 from wheelslim.reports.base import GpuStanding
-from wheelslim.reports.phrases import describe_shortfall, kernel_examples
+from wheelslim.reports.phrases import describe_shortfall, kernel_examples, share_of_code
 from wheelslim.reports.verdicts import PackageVerdicts, Shortfall, Verdict
 from wheelslim.support.wording import counted, listed
 
@@ -56,9 +56,7 @@ def package_summary(gpu: str, packages: Packages, most: int) -> str:
     )
     parts = [f"cannot run {listed(blocked, most)}"] * bool(blocked)
     parts += [f"runs only part of {listed(partial, most)}"] * bool(partial)
-    # One without kernels in fatbins is not judged at all, and has nothing that a GPU could lack.
-    with_kernels = verdicts_on(gpu, [package for package in packages if package.targets]).values()
-    if unsure := named(lambda v: v.status == "unknown" and any(v is w for w in with_kernels)):
+    if unsure := named(lambda v: v.status == "unknown" and v.decides):
         parts.append(f"may not run {listed(unsure, most)}")
     running = named(lambda v: v.runs)
     if len(running) == 1 and verdicts[running[0]].status == "jit":
@@ -82,7 +80,7 @@ def environment_lines(
     """For each run of GPUs that fare alike, the packages that stand in their way."""
     most = len(packages) if verbose else _NAMES
     gpus = [row for row in gpus if verbose or row.gpu != "future"]
-    judged = [p for p in packages if any(verdict.status != "unknown" for verdict in p.gpus)]
+    judged = [p for p in packages if any(verdict.decides for verdict in p.gpus)]
     yield f"Who can run its {counted(len(judged or packages), 'package')} with GPU code"
 
     def summary(row: GpuStanding) -> tuple[str]:
@@ -101,7 +99,7 @@ def environment_lines(
     for row in gpus:
         verdicts = verdicts_on(row.gpu, packages).values()
         runs_some = row.gpu in _COMMON and any(verdict.runs for verdict in verdicts)
-        if row.standing.driver and (runs_some or row.standing.verdict != "cannot-run"):
+        if row.standing.driver and (runs_some or row.standing.status != "cannot-run"):
             drivers[row.standing.driver].append(short_name(row))
     if needs := [
         f"{driver} for {listed(names, most)}" for driver, names in sorted(drivers.items())
@@ -138,23 +136,25 @@ def table_lines(gpus: Sequence[GpuStanding], verbose: bool) -> list[str]:
 
 def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
     """What stands behind the verdicts on one package: gaps, specialties, stubs and host needs."""
-    gaps: dict[str, list[str]] = defaultdict(list)
+    gaps: dict[tuple[str, str], list[str]] = defaultdict(list)
     specialties: dict[Shortfall, list[str]] = defaultdict(list)
     stubs: dict[str, list[str]] = defaultdict(list)
     for verdict in verdicts:
         for gap in verdict.gaps:
             if verdict.status == "partial" or gap.cause in ("traps", "not_linked"):
-                gaps[describe_shortfall(gap)].append(short_name(verdict))
+                gaps[share_of_code(gap), describe_shortfall(gap)].append(short_name(verdict))
         for specialty in verdict.specialties if verdict.runs else ():
             specialties[specialty].append(short_name(verdict))
         for name in verdict.stubs if verdict.status != "cannot-run" else ():
             stubs[name].append(short_name(verdict))
-    for text, gpus in list(gaps.items())[: None if verbose else _NOTES]:
-        yield from wrapped(f"Gap on {listed(gpus, len(gpus) if verbose else 3)}: {text}")
+    for (share, text), gpus in list(gaps.items())[: None if verbose else _NOTES]:
+        names = listed(gpus, len(gpus) if verbose else 3)
+        yield from wrapped(f"Gap on {names} ({share}): {text}")
     yield from more_rows(0 if verbose else len(gaps) - _NOTES)
     if verbose:
         for specialty, gpus in specialties.items():
-            yield from wrapped(f"Runs on {', '.join(gpus)}; {describe_shortfall(specialty)}")
+            lack = f"without {share_of_code(specialty)}; {describe_shortfall(specialty)}"
+            yield from wrapped(f"Runs on {', '.join(gpus)} {lack}")
     elif specialties:
         yield from wrapped(_specialties(list(specialties)))
     if stubs:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from wheelslim.commands.check.comparison import disabled_kernels, revealed_drivers
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.coverage.package import WORST_FIRST
-from wheelslim.coverage.verdicts import Verdicts
+from wheelslim.coverage.verdicts import WORST_FIRST, Standings, judge
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Growth
@@ -32,16 +32,22 @@ def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Findin
 
 def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Finding]:
     """The GPUs that are served worse or need a newer driver, by library where it has one name."""
-    gpus = Coverage.of(earlier).listed_gpus()
-    before, after = (Verdicts(side, asked=gpus) for side in (earlier, inventory))
-    yield from disabled_kernels(before, after)
-    by_name = {name: code for code in after.codes if code.kept for name in code.library.names}
+    had, has = Coverage.of(earlier), Coverage.of(inventory)
+    gpus = had.listed_gpus()
+    before, after = judge(earlier, had, gpus), judge(inventory, has, gpus)
+    yield from disabled_kernels(had, has)
+    by_name = {name: code for code in has.codes if code.kept for name in code.library.names}
     libraries = [
-        _Pair(name, before.of_library(code), after.of_library(by_name[name]))
-        for code in before.codes
-        if (name := code.library.name) in by_name
+        _Pair(
+            old.library.name,
+            before.libraries[old.library],
+            after.libraries[new.library],
+            revealed_drivers(had.only(old), has.only(new)),
+        )
+        for old in had.codes
+        if old.kept and (new := by_name.get(old.library.name))
     ]
-    whole = _Pair(None, before, after)
+    whole = _Pair(None, before.standings, after.standings, revealed_drivers(had, has))
     found: dict[Finding, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
         findings = list(filter(None, (library.compare(gpu) for library in libraries)))
@@ -52,16 +58,17 @@ def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Find
         yield Finding(finding.check, finding.member, message)
 
 
-class _Pair:
+class _Pair(NamedTuple):
     """A library, or with no member the whole input, in both builds."""
 
-    def __init__(self, member: str | None, before: Verdicts, after: Verdicts) -> None:
-        self.member, self.before, self.after = member, before, after
-        self.revealed = revealed_drivers(before.as_loaded, after.as_loaded)
+    member: str | None
+    before: Standings
+    after: Standings
+    revealed: Collection[int]  # drivers that were needed before too, but could not be read
 
     def compare(self, gpu: Gpu) -> Finding | None:
-        was, now = self.before.standing(gpu), self.after.standing(gpu)
-        is_older = was.verdict == now.verdict == "native" and _newest(now) < _newest(was)
+        was, now = self.before[gpu], self.after[gpu]
+        is_older = was.status == now.status == "native" and _newest(now) < _newest(was)
         if is_older or _is_worse(was, now) or _has_slipped(was, now):
             message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
             return Finding("gpu", self.member, message)
@@ -78,9 +85,7 @@ def _newest(standing: Standing) -> int:
 
 def _is_worse(was: Standing, now: Standing) -> bool:
     """Whether the verdict fell. A new specialty for other GPUs changes only the counts."""
-    return WORST_FIRST.index(now.verdict or now.status) < WORST_FIRST.index(
-        was.verdict or was.status
-    )
+    return WORST_FIRST.index(now.status) < WORST_FIRST.index(was.status)
 
 
 def _has_slipped(was: Standing, now: Standing) -> bool:

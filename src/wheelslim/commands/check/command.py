@@ -8,7 +8,8 @@ from pathlib import Path
 
 from wheelslim.commands.check import baseline, comparison, release, soundness
 from wheelslim.commands.check.required import gpu_findings, required_gpus, unsuited_alternatives
-from wheelslim.coverage.verdicts import Verdicts
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.verdicts import judge
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
@@ -22,6 +23,7 @@ from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 from wheelslim.packages.wheel.releases import listed_wheels, wheels_beside
 from wheelslim.packages.wheel.siblings import siblings_of
 from wheelslim.reports.check import CheckReport, Finding
+from wheelslim.reports.verdicts import PackageVerdicts
 from wheelslim.support.sizes import exact, is_for_pypi
 from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
@@ -38,9 +40,8 @@ def check(
     `in_release` says that its folder was named, and so should hold all that it needs.
     """
     if wheels := wheels_in(path):
-        return _as_one(
-            path, [check(w, options, invocation, wheels, in_release=True) for w in wheels]
-        )
+        reports = [check(wheel, options, invocation, wheels, in_release=True) for wheel in wheels]
+        return _as_one(path, reports, options.check)
     with in_wheel(path):
         demands = replace(options.check, require=resolve_native_gpus(options.check.require))
     if demands.max_growth and not demands.baseline:
@@ -78,10 +79,11 @@ class _Gate:
         self._path, self._decoded, self._demands = path, decoded, demands
         self._inventory, self._source = decoded.inventory, decoded.inventory.source
         self._workspace, self._wheel = workspace, next(iter(listed_wheels([path])), None)
-        asked = (spec.gpu for spec in demands.require)
-        self._verdicts = Verdicts(self._inventory, decoded.coverage, asked)
         # A device wheel's host is judged for it.
-        self._gpus = [] if self._source.is_device_wheel else required_gpus(self._verdicts, demands)
+        self._gpus = (
+            [] if self._source.is_device_wheel else required_gpus(decoded.coverage, demands)
+        )
+        self._packages: tuple[PackageVerdicts, ...] = ()
         self._findings: list[Finding] = []
         self._warnings: list[str] = []
         self._new_projects: list[str] = []
@@ -122,7 +124,11 @@ class _Gate:
 
     def check_required(self, peers: Sequence[Path]) -> None:
         """--require, which another wheel of the same split may meet."""
-        verdicts, demands = self._verdicts, self._demands
+        if not self._gpus:
+            return
+        demands = self._demands
+        verdicts = judge(self._inventory, self._decoded.coverage, self._gpus, name_kernels=True)
+        self._packages = verdicts.packages
         for gpu in self._gpus:
             if findings := list(gpu_findings(verdicts, gpu, demands)):
                 self._unmet[gpu] = findings
@@ -131,19 +137,16 @@ class _Gate:
         self._elsewhere = _served_by(siblings, list(self._unmet), demands, self._workspace)
         for gpu, findings in self._unmet.items():
             self._findings += () if gpu in self._elsewhere else findings
-        if not self._source.is_device_wheel:
-            required = dict.fromkeys(spec.gpu for spec in demands.require)
-            doubts = (doubt_about(self._inventory.unjudged, gpu) for gpu in required)
-            self._warnings += filter(None, doubts)
+        doubts = (doubt_about(self._inventory.unjudged, gpu) for gpu in self._gpus)
+        self._warnings += filter(None, doubts)
 
     def check_against(self, original: Path | None, has_company: bool) -> None:
         """--against. `has_company` says that a device wheel's host may be checked too."""
         decoded, given = self._decoded, self._demands.against
         if original:
             unslimmed = _decode(original, self._workspace, identify=True, judged=True)
-            before = Verdicts(unslimmed.inventory, unslimmed.coverage)
             self._findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
-            self._findings += comparison.disabled_kernels(before, self._verdicts)
+            self._findings += comparison.disabled_kernels(unslimmed.coverage, decoded.coverage)
             self._findings += comparison.lost_code(unslimmed, decoded)
         elif given and not self._source.is_device_wheel:
             self._findings.append(Finding("partner", None, _no_partner(given)))
@@ -177,7 +180,7 @@ class _Gate:
             baseline=str(earlier) if earlier else None,
             served_elsewhere={gpu.id: str(wheel) for gpu, wheel in self._elsewhere.items()},
             new_projects=tuple(self._new_projects),
-            packages=self._verdicts.by_package(self._gpus, detailed=True),
+            packages=self._packages,
             passed=tuple(gpu.id for gpu in self._gpus if gpu not in self._unmet),
         )
 
@@ -204,8 +207,8 @@ def _if_comparable(path: Path, partner: Path | None, workspace: Workspace) -> Pa
     return None if partner and is_device_wheel(path) and not is_device_wheel(partner) else partner
 
 
-def _as_one(folder: Path, reports: Sequence[CheckReport]) -> CheckReport:
-    """The report on a folder of wheels. Its size is the largest wheel's."""
+def _as_one(folder: Path, reports: Sequence[CheckReport], demands: CheckOptions) -> CheckReport:
+    """Return the report on a folder of wheels. Its size is the largest wheel's."""
     named = [(Path(report.wheel).name, report) for report in reports]
     return CheckReport(
         wheel=str(folder),
@@ -220,7 +223,26 @@ def _as_one(folder: Path, reports: Sequence[CheckReport]) -> CheckReport:
         ),
         warnings=tuple(f"{name}: {text}" for name, report in named for text in report.warnings),
         new_projects=tuple(sorted({name for report in reports for name in report.new_projects})),
+        against=str(demands.against) if any(report.against for report in reports) else None,
+        baseline=str(demands.baseline) if any(report.baseline for report in reports) else None,
+        served_elsewhere={
+            gpu: wheel for report in reports for gpu, wheel in report.served_elsewhere.items()
+        },
+        packages=tuple(
+            replace(package, name=name) for name, report in named for package in report.packages
+        ),
+        passed=_passed_in_all(reports),
     )
+
+
+def _passed_in_all(reports: Sequence[CheckReport]) -> tuple[str, ...]:
+    """Return the GPUs that run each of these wheels, or another wheel of its split."""
+    failed = set[str]()
+    for report in reports:
+        required = {verdict.gpu for package in report.packages for verdict in package.gpus}
+        failed |= required.difference(report.passed, report.served_elsewhere)
+    passed = dict.fromkeys(gpu for report in reports for gpu in report.passed)
+    return tuple(gpu for gpu in passed if gpu not in failed)
 
 
 def _gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
@@ -266,7 +288,8 @@ def _served_by(
     found: dict[Gpu, Path] = {}
     for sibling in siblings:
         if left := [gpu for gpu in gpus if gpu not in found]:
-            verdicts = Verdicts(inspect_input(sibling, workspace), asked=left)
+            inventory = inspect_input(sibling, workspace)
+            verdicts = judge(inventory, Coverage.of(inventory), left)
             found |= {gpu: sibling for gpu in left if not any(gpu_findings(verdicts, gpu, demands))}
     return found
 

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 
 from wheelslim.commands.check.soundness import DecodedInput
-from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.coverage import Coverage, Tally
 from wheelslim.coverage.device_code import NO_SERVICE, Service
 from wheelslim.coverage.new_stubs import new_stubs
-from wheelslim.coverage.verdicts import Verdicts
 from wheelslim.gpus import drivers
 from wheelslim.gpus.targets import Gpu
-from wheelslim.reports.base import Standing
 from wheelslim.reports.check import Finding
 from wheelslim.support.wording import counted, spell_kernels
 
@@ -29,7 +27,7 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
     raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
     for gpu in before.listed_gpus():
         if _is_worse(before, after, gpu):
-            was, now = _loads(before.standing(gpu)), _loads(after.standing(gpu))
+            was, now = _loads(before.tally(gpu)), _loads(after.tally(gpu))
             yield Finding(
                 "gpu", None, f"{gpu} is served worse: it loaded {was}, and now loads {now}"
             )
@@ -43,10 +41,10 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
             yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
 
 
-def disabled_kernels(before: Verdicts, after: Verdicts) -> Iterator[Finding]:
+def disabled_kernels(before: Coverage, after: Coverage) -> Iterator[Finding]:
     """The kernels that worked on some GPU, and are now stubs there."""
     found = defaultdict(list)
-    for gpu in before.listed_gpus:
+    for gpu in before.listed_gpus():
         if names := new_stubs(before, after, gpu):
             found[names].append(str(gpu))
     for names, gpus in found.items():
@@ -59,26 +57,33 @@ def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
     return any(new.regression_from(old) for old, new in services)
 
 
+def _by_container(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
+    for containers, service in coverage.services(gpu):
+        yield from repeat(service, len(containers))
+
+
 def _ranked(coverage: Coverage, gpu: Gpu) -> list[Service]:
     """The fatbins of two wheels can't be paired by place, so they are paired by rank."""
-    services = (service for service in coverage.services(gpu) if service.level)
+    services = (service for service in _by_container(coverage, gpu) if service.level)
     return sorted(
         services, key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True
     )
 
 
-def _loads(standing: Standing) -> str:
-    if not standing.targets:
+def _loads(tally: Tally) -> str:
+    if not tally.targets:
         return "nothing"
-    fatbins = counted(standing.native + standing.jit, "fatbin")
-    by_jit = f" ({standing.jit:,} by JIT)" if standing.jit else ""
-    return f"{', '.join(standing.targets)} in {fatbins}{by_jit}"
+    fatbins = counted(tally.native + tally.jit, "fatbin")
+    by_jit = f" ({tally.jit:,} by JIT)" if tally.jit else ""
+    return f"{', '.join(tally.targets)} in {fatbins}{by_jit}"
 
 
 def _driver_rise(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[int, int] | None:
     """The old and new driver, if any fatbin needs a newer one on `gpu`."""
     had, needs = (
-        sorted((service.driver for service in side.services(gpu) if service.runs), reverse=True)
+        sorted(
+            (service.driver for service in _by_container(side, gpu) if service.runs), reverse=True
+        )
         for side in (before, after)
     )
     revealed = revealed_drivers(before, after)

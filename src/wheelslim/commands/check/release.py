@@ -113,13 +113,13 @@ def gpus_by_extra(
 ) -> dict[str, set[Gpu]]:
     """For each extra of a host, the GPUs that it serves as fully as all the device code does."""
     whole = Coverage.of(with_device_code(inventory, workspace))
-    gpus = [gpu for gpu in whole.listed_gpus() if whole.standing(gpu).targets]
+    gpus = [gpu for gpu in whole.listed_gpus() if whole.tally(gpu).targets]
     found = {}
     for extra in host.device_extras:
         part = Coverage.of(with_device_code(inventory, workspace, extra))
-        standings = ((gpu, part.standing(gpu), whole.standing(gpu)) for gpu in gpus)
+        tallies = ((gpu, part.tally(gpu), whole.tally(gpu)) for gpu in gpus)
         found[extra] = {
-            gpu for gpu, has, most in standings if has.targets and has.missing <= most.missing
+            gpu for gpu, has, most in tallies if has.targets and has.missing <= most.missing
         }
     return found
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.formats.containers import Container, Slice, working_memory
-from wheelslim.formats.kernels import kernels_in
+from wheelslim.formats.kernels import code_size, kernels_in
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.reports.check import Finding
@@ -43,23 +43,25 @@ def decode_all(
         if isinstance(result, str):
             findings.append(Finding("slice", library.name, result))
             continue
-        for slice_, (digest, kernels) in zip(slices, result, strict=True):
+        for slice_, (digest, kernels, size) in zip(slices, result, strict=True):
             fingerprints[slice_] = digest
             if kernels is not None:
                 library.kernels[slice_] = kernels
+                library.kernels.note_code_size(slice_, size)
     return DecodedInput(inventory, Coverage.of(inventory), fingerprints, tuple(findings))
 
 
 def _decode(
     job: tuple[Container, Sequence[Slice]], identify: bool, judged: bool
-) -> list[tuple[bytes, KernelSet | None]] | str:
-    """The fingerprint and kernels of each slice, or why they do not decode."""
+) -> list[tuple[bytes, KernelSet | None, int]] | str:
+    """Return each slice's fingerprint, kernels and size of code, or why they do not decode."""
     container, slices = job
     try:
         return [
             (
                 fingerprint(content) if identify else b"",
                 KernelSet.of(kernels_in(slice_, content)) if judged else None,
+                code_size(slice_, content) if judged else 0,
             )
             for slice_, content in zip(slices, container.contents(slices), strict=True)
         ]

@@ -108,7 +108,7 @@ def _gpus_to_keep(report: ShowReport, configured: Slimming) -> list[str]:
 
     def merit(gpu: Gpu) -> tuple[bool, bool, bool, int]:
         standing = standings[gpu.id]
-        runs, is_native = standing.verdict in ("native", "jit"), standing.native > standing.jit
+        runs, is_native = standing.status in ("native", "jit"), standing.native > standing.jit
         return runs, is_native, gpu.chip.is_common, gpu.number
 
     best = max((gpu for gpu in KNOWN_GPUS if gpu.id in standings), key=merit, default=None)

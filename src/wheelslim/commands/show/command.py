@@ -10,8 +10,9 @@ from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
 from wheelslim.commands.show.gaps import find_gaps
 from wheelslim.commands.show.sums import member_sums
 from wheelslim.commands.show.waste import explain_unreachable, find_spare_members
-from wheelslim.coverage.verdicts import Verdicts
-from wheelslim.coverage.working_code import WorkingCode
+from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.coverage.verdicts import Verdicts, as_rows, judge
 from wheelslim.errors import concerning
 from wheelslim.formats.containers import LTO_IR
 from wheelslim.inventory.cautions import cautions, unread_parts
@@ -20,7 +21,6 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options, Slimming
-from wheelslim.reports.base import GpuStanding
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
 from wheelslim.sizing.breakdown import (
     codec_use,
@@ -52,8 +52,10 @@ def show(
         )
         slimming = Slimming() if advises else None
         estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
-        verdicts, parts = Verdicts(inventory), parts_of(inventory, estimates)
-        size, gpus = sum(part.zipped for part in parts), verdicts.listed_gpus
+        coverage = Coverage.of(inventory)
+        verdicts = judge(inventory, coverage, coverage.listed_gpus(), name_kernels=True)
+        parts = parts_of(inventory, estimates)
+        size = sum(part.zipped for part in parts)
         report = ShowReport(
             wheel=str(path),
             size=size,
@@ -62,8 +64,8 @@ def show(
             parts=tuple(parts),
             members=tuple(member_sizes(inventory, estimates)),
             targets=tuple(target_costs(inventory, estimates).values()),
-            libraries=tuple(_facts(code, verdicts) for code in verdicts.codes),
-            gpus=tuple(GpuStanding(gpu.id, gpu.names, verdicts.standing(gpu)) for gpu in gpus),
+            libraries=tuple(_facts(code, coverage, verdicts) for code in coverage.codes),
+            gpus=as_rows(verdicts.standings),
             gaps=tuple(find_gaps(verdicts)),
             compression=tuple(codec_use(inventory)),
             suggestions=(),
@@ -73,11 +75,11 @@ def show(
                 UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
                 for code in inventory.unmanaged
             ),
-            unreachable=tuple(explain_unreachable(verdicts.as_loaded, estimates)),
+            unreachable=tuple(explain_unreachable(coverage, estimates)),
             spare_members=tuple(find_spare_members(inventory, estimates, size * WORTH_SUGGESTING)),
             tiles=tiles_of(inventory, estimates, size) if for_page else (),
             device_files=tuple(map(str, inventory.device_files)),
-            packages=verdicts.by_package(gpus, detailed=True),
+            packages=verdicts.packages,
             sums=tuple(member_sums(inventory, size * WORTH_SUGGESTING)),
             unread=tuple(unread_parts(inventory)),
             on_disk=source.is_folder,
@@ -85,20 +87,22 @@ def show(
         return with_advice(report, inventory, estimates, options.slimming) if advises else report
 
 
-def _facts(code: WorkingCode, verdicts: Verdicts) -> LibraryFacts:
-    library, alone = code.library, verdicts.of_library(code)
-    gpus = verdicts.listed_gpus if library.containers else []
-    families = (codes for package in verdicts.packages for codes in package.families)
-    family = next((codes for codes in families if code in codes and code.kept), [])
+def _facts(code: DeviceCode, coverage: Coverage, verdicts: Verdicts) -> LibraryFacts:
+    library = code.library
+    standings, alternatives = {}, []
+    if library.containers:
+        standings = dict(verdicts.libraries[library])
+        family = next((family for family in verdicts.alternatives if library in family), [])
+        alternatives = [other.name for other in family if other is not library]
     return LibraryFacts(
-        library.name,
-        library.names[1:],
-        len(library.containers),
-        alone.as_loaded.oldest_driver(),
-        _loaded_span(library),
-        _fatbin_bytes(library),
-        tuple(GpuStanding(gpu.id, gpu.names, alone.standing(gpu)) for gpu in gpus),
-        tuple(other.library.name for other in family if other is not code),
+        member=library.name,
+        duplicates=library.names[1:],
+        fatbins=len(library.containers),
+        driver=coverage.only(code).oldest_driver(),
+        loaded_span=_loaded_span(library),
+        fatbin_bytes=_fatbin_bytes(library),
+        gpus=as_rows(standings),
+        alternatives=tuple(alternatives),
     )
 
 

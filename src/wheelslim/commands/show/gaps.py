@@ -3,54 +3,57 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
-from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.verdicts import Verdicts
+from wheelslim.coverage.weights import CodeGroup
 from wheelslim.formats.kernels import demangle
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.reports.base import Gap, MissingFatbin
 
 
 def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
-    """Those of the libraries that work together, and then of each alternative by itself."""
-    families = [codes for package in verdicts.packages for codes in package.families]
-    together = dict.fromkeys(codes[0] for codes in families if not codes[1:])
-    yield from _gaps_among(replace(verdicts.coverage, codes=list(together)))
-    for code in (code for codes in families if codes[1:] for code in codes):
-        yield from _gaps_among(verdicts.coverage.only(code))
+    """Yield those of the libraries that work together, and then of each alternative by itself."""
+    gpus = list(verdicts.standings)
+    groups = [group for weighed in verdicts.codes for group in weighed.groups]
+    alternatives = [library for family in verdicts.alternatives for library in family]
+    yield from _gaps_among([group for group in groups if group.library not in alternatives], gpus)
+    for library in alternatives:
+        yield from _gaps_among([group for group in groups if group.library is library], gpus)
 
 
-def _gaps_among(coverage: Coverage) -> list[Gap]:
-    """The fatbins that some served GPUs lack, grouped by those GPUs."""
-    served = list(filter(coverage.serves, coverage.listed_gpus()))
-    groups = defaultdict(list)
-    for code in coverage.codes:
-        services = {gpu: code.services(gpu) | code.inert_services(gpu) for gpu in served}
-        for located in code.kept:
-            runs = {
-                gpu.id: by_fatbin[located].runs
-                for gpu, by_fatbin in services.items()
-                if located in by_fatbin
-            }
-            if missing_on := tuple(gpu for gpu in runs if not runs[gpu]):
-                groups[tuple(gpu for gpu in runs if runs[gpu]), missing_on].append((code, located))
-    gaps = []
-    for (runs_on, missing_on), found in groups.items():
-        if not any(located in code.services(gpu) for code, located in found for gpu in served):
-            continue  # none of them holds a kernel
-        targets = {
-            slice_.target
-            for code, located in found
-            for part in (located, *_objects_behind(code.library, located))
-            for slice_ in part.container.slices
-        }
-        fatbins = tuple(_missing_fatbin(code.library, located) for code, located in found)
-        gaps.append(
-            Gap(tuple(map(str, sorted(filter(None, targets)))), runs_on, missing_on, fatbins)
-        )
+def _gaps_among(groups: Sequence[CodeGroup], gpus: Sequence[Gpu]) -> list[Gap]:
+    """Return the fatbins that are lacked by GPUs which run others, grouped by those GPUs."""
+    with_kernels = [group for group in groups if not group.is_inert]
+    served = [gpu for gpu in gpus if any(group.runs_on(gpu) for group in with_kernels)]
+    by_gpus = defaultdict(list)
+    for group in groups:
+        judged = [gpu for gpu in served if gpu in group.services]
+        runs_on = tuple(gpu.id for gpu in judged if group.runs_on(gpu))
+        missing_on = tuple(gpu.id for gpu in judged if not group.runs_on(gpu))
+        if missing_on:
+            by_gpus[runs_on, missing_on].append(group)
+    gaps = [
+        Gap(_targets(lacked), runs_on, missing_on, _fatbins(lacked))
+        for (runs_on, missing_on), lacked in by_gpus.items()
+        if not all(group.is_inert for group in lacked)
+    ]
     return sorted(gaps, key=lambda gap: -len(gap.missing_on))
+
+
+def _targets(groups: Sequence[CodeGroup]) -> tuple[str, ...]:
+    targets: set[Target | None] = set()
+    for group in groups:
+        first = group.containers[0]
+        for part in (first, *_objects_behind(group.library, first)):
+            targets.update(slice_.target for slice_ in part.container.slices)
+    return tuple(map(str, sorted(filter(None, targets))))
+
+
+def _fatbins(groups: Sequence[CodeGroup]) -> tuple[MissingFatbin, ...]:
+    fatbins = (_missing_fatbin(g.library, located) for g in groups for located in g.containers)
+    return tuple(sorted(fatbins, key=lambda fatbin: (fatbin.member, fatbin.offset)))
 
 
 def _objects_behind(library: Library, link: LocatedContainer) -> list[LocatedContainer]:

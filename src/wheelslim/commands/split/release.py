@@ -6,13 +6,14 @@ import glob
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.commands.repair_report import repair_report
 from wheelslim.commands.split.release_checks import leftover_warnings, sdists_of
 from wheelslim.coverage.coverage import Coverage
+from wheelslim.coverage.weights import weigh
 from wheelslim.gpus.targets import listed_ids
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Package
@@ -124,14 +125,18 @@ def _storage(hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel]) -> list
 
 
 def _installs(host: HostOutput) -> Iterator[Install]:
+    assert host.verdicts, "every output is finished before it is published"
+    before, inventory = host.verdicts.before, host.plan.remaining.inventory
     for extra, wheels, coverage in host.selections:
+        codes = weigh(inventory, coverage.codes, before.standings)
+        after = replace(host.verdicts, codes=codes).after()
         yield Install(
             command=install_command(host.projects.host_name, extra),
             extra=extra,
             host=str(host.package.path),
             device_wheels=tuple(str(wheel.path) for wheel in wheels),
             download=host.package.size + sum(wheel.size for wheel in wheels),
-            gpus=coverage.changes_from(host.plan.before, coverage.gpus),
+            gpus=after.changes_from(before),
         )
 
 

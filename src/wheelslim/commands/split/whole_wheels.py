@@ -174,7 +174,8 @@ def _misdirected(
         for gpu in before.listed_gpus():
             nearest = max((n for n in listed if gpu.family * 10 <= n <= gpu.number), default=None)
             is_given = gpu.vendor == NVIDIA and gpu.number in CAPABILITIES and nearest in numbers
-            if is_given and after.standing(gpu).missing > before.standing(gpu).missing:
+            has_less = after.tally(gpu).missing > before.tally(gpu).missing
+            if is_given and (has_less or after.lost_kernels(gpu)):
                 yield f"uv gives {label} to {gpu}, which lacks code in it: add it to a variant"
 
 
