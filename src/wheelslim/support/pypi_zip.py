@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from wheelslim.support.zip_records import (
 
 _BOMB_SIZE, _BOMB_RATIO = 64 * 2**20, 50
 _UNICODE_PATH_EXTRA = 0x7075
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 class Violation(NamedTuple):
@@ -63,7 +65,7 @@ def _walk(data: Span) -> Iterator[Violation]:
         if header.flags & DESCRIPTOR_FLAG:
             yield Violation(name, "it has a data descriptor")
             return
-        if name.encode() != raw_name or any(byte < 0x20 or byte == 0x7F for byte in raw_name):
+        if name.encode() != raw_name or _CONTROL_CHARACTER.search(raw_name):
             yield Violation(name, "its name is not UTF-8, or holds a control character")
         if header.method not in (0, 8):
             yield Violation(name, "it is neither stored nor deflated")
@@ -114,6 +116,8 @@ def _check_end(data: Span, position: int, directory: tuple[int, int, int]) -> It
 
 def _widened(extra: bytes, *values: int) -> tuple[int, ...] | None:
     """Replace the values that overflowed with those of the ZIP64 extra. None if malformed."""
+    if not extra and MAX_32 not in values:
+        return values
     fields: dict[int, bytes] = {}
     while extra:
         kind, size = struct.unpack("<HH", extra[:4].ljust(4, b"\xff"))

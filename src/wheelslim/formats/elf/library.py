@@ -58,6 +58,7 @@ class Elf(Host):
         self.loads = [segment for segment in tables.segments if segment.type == PT_LOAD]
         self._unowned: list[tuple[int, int]] = []
         self._pointers: Pointers | None = None
+        self._removable: dict[Strip, list[int]] = {}
         self.why_left_alone = self._check_layout()
         if not tables.sections or self._is_debug_file():
             return
@@ -154,7 +155,9 @@ class Elf(Host):
     def strippable(self, strip: Strip) -> list[Region]:
         if self.why_left_alone:
             return []
-        return [self.regions[index] for index in sorted(elf_sections.removable(self.tables, strip))]
+        if strip not in self._removable:
+            self._removable[strip] = sorted(elf_sections.removable(self.tables, strip))
+        return [self.regions[index] for index in self._removable[strip]]
 
     def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
         if self.why_left_alone:

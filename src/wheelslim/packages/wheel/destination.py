@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from wheelslim.options.model import LEVELS, Slimming
@@ -56,28 +57,40 @@ class WheelDestination(Destination):
         source, identity = self.source, self._identity
         audit = source.record_audit(edits.digests)
         is_stale = bool(audit.problems or audit.untidy)
-        needs_mending = is_stale or not self._archive.names_are_flagged
-        needs_mending = needs_mending or bool(pypi_zip.zip_violations(self._archive.data))
         written = {name: Content.of(data) for name, data in identity.contents.items()}
-        members = self._members(edits, written, workspace)
-        changed = members != self._archive.members or needs_mending
         if edits.contents or written or is_stale or edits.removed:
-            new = {name: content.digest for name, content in (written | {**edits.contents}).items()}
-            members = self._with_record(members, {**edits.digests, **new}, workspace)
+            new_record, members = workspace.workers.together(
+                lambda: self._new_record(edits, written, workspace),
+                lambda: self._members(edits, written, workspace),
+            )
+            # The signatures of the old RECORD go with it.
+            members = {name: new for name, new in members.items() if name not in source.records}
+            members[self._archive.record_name] = new_record
+            changed = True
+        else:
+            members = self._members(edits, written, workspace)
+            changed = members != self._archive.members or self._has_faulty_zip
         members = {old: replace(new, name=identity.path(old)) for old, new in members.items()}
         if changed and not pypi_zip.bomb_shortfall(source.size, source.installed_size):
             members = padded_against_bomb_rule(members)
         pieces = zip_pieces(members.values(), self._date_time) if changed else [self._archive.data]
+        size = total_size(pieces)
         package = Package(
             self._path,
             (NewFile(self._path, FileKind.WHEEL, pieces), *self._removals),
-            total_size(pieces),
+            size,
             sum(member.size for member in members.values()),
             {name: len(member.data) for name, member in members.items()},
             changed,
-            may_grow=needs_mending or bool(written),
+            may_grow=size > source.size and (is_stale or bool(written) or self._has_faulty_zip),
         )
         return package._replace(warnings=tuple(self._warnings(package, audit)))
+
+    @cached_property
+    def _has_faulty_zip(self) -> bool:
+        """Whether the input's zip has to be written anew for installers or PyPI to take it."""
+        archive = self._archive
+        return not archive.names_are_flagged or bool(pypi_zip.zip_violations(archive.data))
 
     def _members(
         self, edits: Edits, written: Mapping[str, Content], workspace: Workspace
@@ -116,16 +129,22 @@ class WheelDestination(Destination):
             self._unpacked[name] = workspace.scratch.write(self.source.chunks(name))
         return self._unpacked[name]
 
-    def _with_record(
-        self, members: Mapping[str, Member], digests: Mapping[str, bytes], workspace: Workspace
-    ) -> dict[str, Member]:
-        """The entries with a new RECORD, and without the signatures of the old one."""
+    def _new_record(
+        self, edits: Edits, written: Mapping[str, Content], workspace: Workspace
+    ) -> Member:
+        """Return the entry of a RECORD that lists the members as they will be."""
         name, path = self._archive.record_name, self._identity.path
-        kept = {old: new for old, new in members.items() if old not in self.source.records}
-        rows = [(path(old), digests[old], m.size) for old, m in kept.items() if not m.is_directory]
+        files = {
+            old: (edits.digests[old], member.size)
+            for old, member in self._archive.members.items()
+            if not member.is_directory and old not in edits.removed
+        }
+        for old, new in {**edits.contents, **written}.items():
+            files[old] = new.digest, len(new.data)
+        rows = [(path(old), *file) for old, file in files.items() if old not in self.source.records]
         content = Content.of(record.write_record(path(name), rows))
         stream = self._deflater.deflate([content], STRONGEST, workspace)[content]
-        return {**kept, name: with_content(self._entry(name), content, stream)}
+        return with_content(self._entry(name), content, stream)
 
     def _warnings(self, package: Package, audit: record.Audit) -> Iterator[str]:
         if problems := [f"{name} {problem}" for name, problem in audit.problems.items()]:
