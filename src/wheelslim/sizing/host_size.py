@@ -16,9 +16,15 @@ def predict_host(plan: Plan, estimates: Estimates) -> int | None:
     source = plan.inventory.source
     if source.is_installed or not Tags.of(source.location.name).linux_machine:
         return None
+    removed, plan = plan.removals.names, plan.remaining
     host = replace(plan, libraries=tuple(map(_without_movable_code, plan.libraries)))
     size = estimates.predict(host)
-    return size if size < estimates.predict(plan) else None
+    if size >= estimates.predict(plan):
+        return None
+    # The estimate starts from the whole input, which still holds the members that are left out.
+    estimated = {name for library in plan.libraries for name in library.names}
+    gone = removed.intersection(source.files) - estimated
+    return size - sum(source.files[name].stored_size for name in gone)
 
 
 def _without_movable_code(library: LibraryPlan) -> LibraryPlan:

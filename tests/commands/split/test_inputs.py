@@ -108,12 +108,12 @@ def test_python_versions_share_equal_device_code():
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ("cp1-cp1-A:x cp2-cp2-A:x cp3-cp3-A:y", "py3-none-A py3-none-A cp3-cp3-A"),
-        ("cp1-cp1-A:x cp2-cp2-B:x", "py3-none-A.B py3-none-A.B"),
+        ("cp31-cp31-A:x cp32-cp32-A:x cp33-cp33-A:y", "py3-none-A py3-none-A cp33-cp33-A"),
+        ("cp31-cp31-A:x cp32-cp32-B:x", "py3-none-A.B py3-none-A.B"),
         # Each of these would let an installer prefer the wrong device wheel.
-        ("cp1-cp1-A:x cp2-cp2-B:y", "cp1-cp1-A cp2-cp2-B"),
-        ("cp1-abi3-A:y cp2-cp2-A:x cp3-cp3-A:x", "cp1-abi3-A cp2-cp2-A cp3-cp3-A"),
-        ("cp1-cp1-A:x cp1-cp1-M:y cp1-cp1-R:z", "py3-none-A py3-none-M py3-none-R"),
+        ("cp31-cp31-A:x cp32-cp32-B:y", "cp31-cp31-A cp32-cp32-B"),
+        ("cp31-abi3-A:y cp32-cp32-A:x cp33-cp33-A:x", "cp31-abi3-A cp32-cp32-A cp33-cp33-A"),
+        ("cp31-cp31-A:x cp31-cp31-M:y cp31-cp31-R:z", "py3-none-A py3-none-M py3-none-R"),
     ],
 )
 def test_device_tags(given, expected):

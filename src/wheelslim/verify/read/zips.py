@@ -100,10 +100,6 @@ class Zip:
                     return
             yield chunk
 
-    def head(self, name: str) -> bytes:
-        """A member's first bytes."""
-        return next(self.chunks(name), b"")[:64]
-
     def read(self, name: str) -> bytes:
         """A small member's content."""
         return b"".join(self.chunks(name))
