@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelslim.errors import VerificationError, in_member
@@ -29,6 +32,7 @@ from wheelslim.verify.same.content import definitions
 from wheelslim.verify.same.service import Service, not_loaded
 
 Installed = Mapping[str, Span]
+_DRIVER_NODES = {"/dev/nvidiactl", "/dev/dxg", "/dev/kfd"}  # NVIDIA's, WSL's and AMD's
 
 
 class AddonInstalls:
@@ -43,6 +47,7 @@ class AddonInstalls:
         split: SplitOptions,
     ) -> None:
         self._members, self._split, self._extras = members, split, added.extras
+        self._requirements = list(map(Requirement, added.requirements))
         self._prefix = f"{canonicalize_name(split.extra_prefix)}-" if split.extra_prefix else ""
         every = f"{self._prefix}all-gpus"
         if every not in added.extras:
@@ -85,10 +90,30 @@ class AddonInstalls:
         runs = list({frozenset(run.files): run for run in loaded}.values())
         for path in sorted(self.whole.keys() - {path for run in runs for path in run.files}):
             raise VerificationError("no library would load it", member=path)
+        joiners = sorted({run.joiner for run in runs})
+        workers.map(STAGE, self._check_knowledge, joiners, lambda path: 0, plain=True)
         packs = [(path, self.whole[path]) for path in self.whole.keys() - self._members.keys()]
         workers.map(STAGE, check_mark, sorted(packs), lambda pack: len(pack[1]) // 1024)
         judge = partial(_run, scratch=workspace.scratch)
         return set(workers.map(STAGE, judge, runs, _Run.memory, plain=True)) - {""}
+
+    def _check_knowledge(self, joiner: str) -> None:
+        """Raise unless what a joiner believes of the add-ons is what the host's METADATA says."""
+        joined = read_joiner(joiner, self.whole)
+        known = joined.knowledge
+        pins = {canonicalize_name(r.name): f"{r.name}{r.specifier}" for r in self._requirements}
+        projects = {group: canonicalize_name(known.addon_prefix + group) for group in known.groups}
+        is_escaped = re.fullmatch(r"[a-z0-9_]+", known.addon_prefix)
+        if not is_escaped or set(projects.values()) != pins.keys():
+            raise VerificationError("it would seek add-ons by the wrong names", member=joiner)
+        for group, cure in known.cures.items():
+            if f'"{pins[projects[group]]}"' not in cure:
+                raise VerificationError(f"it gives the wrong command for {group}", member=joiner)
+        plain = {posixpath.basename(path) for path in joined.packs if path in self._installs[None]}
+        if known.default_packs != plain:
+            raise VerificationError("it is wrong about what a plain install brings", member=joiner)
+        if not _DRIVER_NODES.issubset(known.gpu_nodes):
+            raise VerificationError("it would not notice every GPU", member=joiner)
 
     def _gpus_of(self, extra: str | None) -> Iterator[Architecture]:
         """What an extra promises is told by its name, or by the --variant of that name."""

@@ -15,6 +15,7 @@ from support.wheels import FIXTURES, make_wheel, members
 
 import wheelslim
 from wheelslim import VerificationError
+from wheelslim.commands.split import packs
 from wheelslim.formats.elf import detach
 from wheelslim.formats.joiner import pack, reader
 
@@ -137,6 +138,24 @@ def test_two_copies_in_one_process_each_register_their_own_code(options):
 def test_the_verifier_refuses_a_mark_that_is_no_hash_of_the_pack(monkeypatch):
     monkeypatch.setattr(pack, "mark_of", lambda stem, data: reader.mark_of(stem, []))
     with pytest.raises(VerificationError, match="mark"):
+        wheelslim.split(release_wheel())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"addon_prefix": "demo-device-"}, "wrong names"),
+        ({"addon_prefix": "demo_"}, "wrong names"),
+        ({"cures": dict.fromkeys(("sm80", "sm90", "ptx100"), "Ask.")}, "wrong command"),
+        ({"default": ["sm80"]}, "plain install"),
+        ({"gpu_nodes": ["/dev/nvidia0"]}, "every GPU"),
+    ],
+    ids=str,
+)
+def test_the_verifier_checks_what_a_joiner_knows_of_its_release(monkeypatch, change, message):
+    real = packs._release_of
+    monkeypatch.setattr(packs, "_release_of", lambda projects: real(projects)._replace(**change))
+    with pytest.raises(VerificationError, match=message):
         wheelslim.split(release_wheel())
 
 

@@ -71,12 +71,23 @@ class Exported(NamedTuple):
     address: int  # in the library; a joiner may add a multiple of 8 to a fatbin's
 
 
+class Knowledge(NamedTuple):
+    """What a joiner knows of its release, by which it seeks add-ons and reports their lack."""
+
+    addon_prefix: str
+    groups: list[str]
+    gpu_nodes: list[str]
+    cures: dict[str, str]  # by group
+    default_packs: set[str]  # the file names of those that a plain install is to bring
+
+
 class Joined(NamedTuple):
     """What a joiner lays out."""
 
     containers: dict[str, Exported]  # by symbol
     packs: list[str]  # the installed paths of those that it uses
     stand_ins: list[str]  # of those that are loaded in place of the others
+    knowledge: Knowledge
 
 
 class _Head(NamedTuple):
@@ -204,7 +215,6 @@ class _Reader:
         self._code, self._address = sections[".text"], sections[_TABLE_SECTION].address
         self._table = image.bytes_from(self._address)
         self._head = _Head(*self._table.unpack(_HEAD))
-        self._joined = Joined({}, [], [])
         self._pointers = self._read_pointers()
 
     def _require(self, condition: bool, what: str) -> None:
@@ -230,6 +240,7 @@ class _Reader:
         self._check_code(self._code)
         self._check_imports()
         self._check_head()
+        self._joined = Joined({}, [], [], self._read_knowledge())
         self._check_room()
         sources = [self._own_data(), *map(self._pack_data, range(1, self._head.pack_count))]
         self._require(not self._pointers, "slots")
@@ -274,10 +285,14 @@ class _Reader:
         self._require(
             self._tables.search_path() == ["$ORIGIN/packs", "$ORIGIN/stand-ins"], "folders"
         )
-        self._require(all(node.startswith("/") for node in self._texts(head.gpu_nodes)), "texts")
-        self._text(head.addon_prefix)
         self._text(head.no_addon_advice)
         self._text(head.no_sys_path_advice)
+
+    def _read_knowledge(self) -> Knowledge:
+        """Return what the table's head knows. The rest is added as the packs are read."""
+        head = self._head
+        groups, nodes = self._texts(head.groups), self._texts(head.gpu_nodes)
+        return Knowledge(self._text(head.addon_prefix), groups, nodes, {}, set())
 
     def _check_room(self) -> None:
         """The room is made read-only by whole pages, and its zeros are a bundle's padding."""
@@ -341,8 +356,11 @@ class _Reader:
         parts = _PACK_NAME.fullmatch(name)
         is_named_so = parts and (parts["group"], parts["mark"].encode()) == (group, row.mark)
         self._require(bool(is_named_so) and self._text(row.name) == name, "names")
-        self._require(group in self._texts(self._head.groups), "names")
-        self._text(row.cure)
+        knowledge, cure = self._joined.knowledge, self._text(row.cure)
+        self._require(group in knowledge.groups, "names")
+        self._require(knowledge.cures.setdefault(group, cure) == cure, "texts")
+        if row.is_default:
+            knowledge.default_packs.add(name)
 
     def _containers(self, sources: list[Span | None]) -> dict[tuple[int, int], Exported]:
         """Return each container, by the kind and the value of the symbols that lead to it."""
