@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.metadata
 import json
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from support.samples import USUAL, kept, sample_wheel
 
 import wheelslim
+from wheelslim.reports import base, check, diff, repair, show, split, verdicts
 
 
 def test_each_function_returns_its_report_and_prints_nothing(capfd):
@@ -59,3 +61,17 @@ def test_a_misspelt_keyword_is_suggested_as_python_spells_it():
 def test_the_version_is_that_of_the_distribution():
     assert wheelslim.__version__ == importlib.metadata.version("wheelslim")
     assert not hasattr(wheelslim, "version")
+
+
+def test_every_field_of_a_report_has_to_be_given_and_the_schema_requires_it():
+    schema = json.loads((Path(__file__).parents[1] / "docs/report.schema.json").read_text())
+    modules = (base, check, diff, repair, show, split, verdicts)
+    kinds = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
+    kinds = set(filter(dataclasses.is_dataclass, kinds)) - {base.Report}
+    assert wheelslim.CheckReport in kinds
+    for kind in kinds:
+        fields = dataclasses.fields(kind)
+        for field in fields:
+            assert field.default is field.default_factory is dataclasses.MISSING, (kind, field.name)
+        required = set(schema["$defs"][kind.__name__]["required"]) - {"schema_version"}
+        assert required == {field.name for field in fields}, kind

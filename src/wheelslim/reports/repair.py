@@ -17,7 +17,7 @@ class Verification:
     fatbins: int
     slices: int
     compressed_slices: int  # kept slices that were compressed in the input
-    unjudged: tuple[str, ...] = ()  # which real consumer could not be asked here, and why
+    unjudged: tuple[str, ...]  # which real consumer could not be asked here, and why
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from wheelslim.reports.verdicts import PackageVerdicts
 
 # What a suggestion costs, the least first.
 Harm = Literal["none", "split", "driver", "debugging", "speed", "gpu"]
+Topic = Literal["targets", "device_debug", "compression", "host_debug"]
 SumKind = Literal["package", "folder", "extension", "target"]
 
 
@@ -17,15 +18,20 @@ SumKind = Literal["package", "folder", "extension", "target"]
 class BuildChange:
     """A change that makes the next build smaller, or one that would not."""
 
-    topic: Literal["targets", "device_debug", "compression", "host_debug"]
+    topic: Topic
     change: str
     helps: bool
     note: str  # what it costs; or if it does not help, why
-    saving: int = 0  # zipped, and an estimate
-    members: tuple[str, ...] = ()
-    cmake: str | None = None
-    pytorch: str | None = None
-    nvcc: str | None = None
+    saving: int  # zipped, and an estimate
+    members: tuple[str, ...]
+    cmake: str | None
+    pytorch: str | None
+    nvcc: str | None
+
+    @classmethod
+    def in_vain(cls, topic: Topic, change: str, why: str, members: tuple[str, ...]) -> BuildChange:
+        """Return a change that would not help, and so has no saving and no instructions."""
+        return cls(topic, change, False, why, 0, members, cmake=None, pytorch=None, nvcc=None)
 
 
 @dataclass(frozen=True)
@@ -155,8 +161,8 @@ class Suggestion:
     saving: int
     size: int
     costs: tuple[str, ...]
-    harm: Harm = "none"
-    identical_share: float = 0.0  # of the dropped code; its GPUs fall back to the same instructions
+    harm: Harm
+    identical_share: float  # of the dropped code; its GPUs fall back to the same instructions
 
 
 @dataclass(frozen=True)
@@ -169,8 +175,8 @@ class LibraryFacts:
     driver: int | None
     loaded_span: int
     fatbin_bytes: int
-    gpus: tuple[GpuStanding, ...] = ()  # by this library alone
-    alternatives: tuple[str, ...] = ()  # libraries that seem to be loaded in its place
+    gpus: tuple[GpuStanding, ...]  # by this library alone
+    alternatives: tuple[str, ...]  # libraries that seem to be loaded in its place
 
 
 @dataclass(frozen=True)
@@ -180,7 +186,7 @@ class Tile:
     name: str
     kind: str
     zipped: int
-    tiles: tuple[Tile, ...] = ()
+    tiles: tuple[Tile, ...]
 
 
 @dataclass(frozen=True)
@@ -212,13 +218,13 @@ class ShowReport(Report):
     suggestions: tuple[Suggestion, ...]
     kernels: KernelTable | None
     warnings: tuple[str, ...]
-    unmanaged: tuple[UnmanagedCount, ...] = ()
-    unreachable: tuple[UnreachableCode, ...] = ()
-    spare_members: tuple[SpareMembers, ...] = ()
-    build_changes: tuple[BuildChange, ...] = ()
-    tiles: tuple[Tile, ...] = ()  # only for --html
-    device_files: tuple[str, ...] = ()  # beside a host, from which its device code was read
-    packages: tuple[PackageVerdicts, ...] = ()
-    sums: tuple[MemberSum, ...] = ()
-    unread: tuple[str, ...] = ()  # the warnings about what was not read
-    on_disk: bool = False  # it is a folder, so `size` and every `zipped` are bytes on disk
+    unmanaged: tuple[UnmanagedCount, ...]
+    unreachable: tuple[UnreachableCode, ...]
+    spare_members: tuple[SpareMembers, ...]
+    build_changes: tuple[BuildChange, ...]
+    tiles: tuple[Tile, ...]  # only for --html
+    device_files: tuple[str, ...]  # beside a host, from which its device code was read
+    packages: tuple[PackageVerdicts, ...]
+    sums: tuple[MemberSum, ...]
+    unread: tuple[str, ...]  # the warnings about what was not read
+    on_disk: bool  # it is a folder, so `size` and every `zipped` are bytes on disk

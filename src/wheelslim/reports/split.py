@@ -27,7 +27,7 @@ class DeviceWheel:
     extra: str | None  # one that installs it
     size: int
     installed: int
-    sha256: str | None = None
+    sha256: str | None
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Release:
     installs: tuple[Install, ...]
     kept_in_host: tuple[KeptInHost, ...]
     upload_order: tuple[str, ...]
-    upload_commands: tuple[str, ...] = ()  # that keep this order, if each waits for the one before
-    storage: tuple[Storage, ...] = ()
-    unsplit_size: int = 0  # of the wheels that were given
+    upload_commands: tuple[str, ...]  # that keep this order, if each waits for the one before
+    storage: tuple[Storage, ...]
+    unsplit_size: int  # of the wheels that were given
 
 
 @dataclass(frozen=True)
@@ -87,4 +87,4 @@ class SplitReport(Report):
     left_out: tuple[str, ...]
     note: str
     warnings: tuple[str, ...]
-    release: Release | None = None
+    release: Release | None

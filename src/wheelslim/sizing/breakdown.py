@@ -208,7 +208,7 @@ def tiles_of(inventory: Inventory, estimates: Estimates, size: int) -> tuple[Til
         parts = _library_tiles(inventory, library, estimates)
         tiles += [Tile(name, "library", estimates.zipped(library), parts) for name in library.names]
     rest = size - sum(tile.zipped for tile in tiles)
-    return _largest_tiles([*tiles, Tile("other files", "other_files", rest)])
+    return _largest_tiles([*tiles, Tile("other files", "other_files", rest, ())])
 
 
 def _library_tiles(
@@ -224,7 +224,7 @@ def _library_tiles(
     tiles = [_target_tile(name, kind, slices, estimates) for (name, kind), slices in groups.items()]
     host = estimates.hosts[library].zipped
     return _largest_tiles(
-        [*tiles, *(Tile(k.replace("_", " "), k, size) for k, size in host.items())]
+        [*tiles, *(Tile(k.replace("_", " "), k, size, ()) for k, size in host.items())]
     )
 
 
@@ -236,9 +236,9 @@ def _target_tile(name: str, kind: str, slices: Iterable[Slice], estimates: Estim
         shares = apportion(cost.zipped - slice_debug, cost.kernels) if cost.kernels else {}
         for kernel, share in shares.items():
             templates[template_of(kernel)] += share
-    children = [Tile(template, kind, share) for template, share in templates.items()]
-    children.append(Tile("device debug info", "device_debug", debug))
-    children.append(Tile("code without kernels", "rest", total - debug - templates.total()))
+    children = [Tile(template, kind, share, ()) for template, share in templates.items()]
+    children.append(Tile("device debug info", "device_debug", debug, ()))
+    children.append(Tile("code without kernels", "rest", total - debug - templates.total(), ()))
     return Tile(name, kind, total, _largest_tiles(children) if templates else ())
 
 
@@ -246,6 +246,6 @@ def _largest_tiles(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
     """The largest first, and one tile for all that would be too small to see."""
     ranked = sorted((tile for tile in tiles if tile.zipped > 0), key=lambda tile: -tile.zipped)
     if rest := ranked[_MOST_TILES:]:
-        more = Tile(f"{len(rest):,} more", "rest", sum(tile.zipped for tile in rest))
+        more = Tile(f"{len(rest):,} more", "rest", sum(tile.zipped for tile in rest), ())
         ranked = sorted([*ranked[:_MOST_TILES], more], key=lambda tile: -tile.zipped)
     return tuple(ranked)

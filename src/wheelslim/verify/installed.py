@@ -59,7 +59,7 @@ class InstalledVerifier:
             lambda: self._check_surroundings(submission, new, edited, workers),
             lambda: libraries.verify(list(edits.values())),
         )
-        proof = Verification(0, len(edited), *LibraryProof.total(proofs))
+        proof = Verification(0, len(edited), *LibraryProof.total(proofs), unjudged=())
         return proof, list(libraries.stripped.values())
 
     def _check_surroundings(

@@ -115,7 +115,7 @@ class ReleaseVerifier(Verifier):
         stripped: list[Stripped] = []
         for submission in submissions:
             if not submission.of_kind(FileKind.WHEEL):
-                proofs.append(Verification(0, 0, 0, 0, 0))  # an add-on is proved with its hosts
+                proofs.append(Verification(0, 0, 0, 0, 0, ()))  # an add-on is proved with its hosts
                 continue
             options = self._options.for_wheel(submission.input.path)
             with _opened_wheel(submission) as (file, data):

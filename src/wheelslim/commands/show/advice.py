@@ -52,7 +52,8 @@ def with_advice(
     ) -> Suggestion:
         left = estimates.predict(plan) - excess
         saving = (repaired if flags else size) - left
-        return Suggestion(_command(inventory, "repair", *flags), saving, left, tuple(costs), harm)
+        command = _command(inventory, "repair", *flags)
+        return Suggestion(command, saving, left, tuple(costs), harm, identical_share=0.0)
 
     found, savings = [suggestion((), plain, (), "none")], {}
     limit = configured.max_size or PYPI_LIMIT
@@ -139,4 +140,5 @@ def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion
     else:
         return
     saving = estimates.predict(plain) - largest
-    yield Suggestion(_command(inventory, "split", *flags), saving, largest, (cost,), "split")
+    command = _command(inventory, "split", *flags)
+    yield Suggestion(command, saving, largest, (cost,), "split", identical_share=0.0)

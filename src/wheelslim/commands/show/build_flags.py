@@ -54,9 +54,7 @@ def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> lis
         if not change.helps or change.saving > least:
             return change
         why = f"it would save only about {human(max(change.saving, 0))}"
-        return BuildChange(
-            change.topic, change.change.removeprefix("add "), False, why, members=change.members
-        )
+        return BuildChange.in_vain(change.topic, _flag_of(change), why, change.members)
 
     changes = sorted(map(weighed, found), key=lambda change: -change.saving)
     # A flag that helps some libraries is advised, whatever it does for the others.
@@ -80,7 +78,7 @@ def _host_debug(builds: Sequence[Built], estimates: Estimates) -> BuildChange:
         if (size := estimates.hosts[built.library].zipped["host_debug"])
     }
     if not sizes:
-        return BuildChange("host_debug", "dropping -g", False, "there is no host debug info")
+        return BuildChange.in_vain("host_debug", "dropping -g", "there is no host debug info", ())
     return BuildChange(
         "host_debug",
         "drop -g",
@@ -98,7 +96,7 @@ def _device_debug(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[Bu
     having = [piece for piece in pieces if estimates.slices[piece.slice].debug_share]
     if not having:
         why = "the device code has no debug info"
-        yield BuildChange("device_debug", "dropping -lineinfo or -G", False, why)
+        yield BuildChange.in_vain("device_debug", "dropping -lineinfo or -G", why, ())
     for flag, cost in (
         ("-G", "cuda-gdb loses variables and lines; optimised code saves more, and runs faster"),
         ("-lineinfo", "profilers and compute-sanitizer lose source lines"),
@@ -179,7 +177,7 @@ def _compress_mode(pieces: Sequence[_Piece], estimates: Estimates, cost: str) ->
 
 def _all_compressed(pieces: Sequence[_Piece]) -> BuildChange:
     why = "every slice is compressed already"
-    return BuildChange("compression", _COMPRESS_ALL, False, why, members=_members(pieces))
+    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(pieces))
 
 
 def _compress_all_with_lz4(pieces: Sequence[_Piece], estimates: Estimates) -> BuildChange:
@@ -201,4 +199,4 @@ def _compress_all_with_lz4(pieces: Sequence[_Piece], estimates: Estimates) -> Bu
         f"this toolkit uses LZ4, which zips worse: the wheel would grow by about "
         f"{human(int(-saving))}, and only the installed files shrink"
     )
-    return BuildChange("compression", _COMPRESS_ALL, False, why, members=_members(raw))
+    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(raw))

@@ -63,7 +63,7 @@ def target_changes(builds: Sequence[Built], estimates: Estimates) -> Iterator[Bu
     yield from changes
     if builds and not changes:
         why = "some GPU would be served worse without any one of them"
-        yield BuildChange("targets", "a shorter list of targets", False, why)
+        yield BuildChange.in_vain("targets", "a shorter list of targets", why, ())
 
 
 def _judge(built: Built) -> _Verdict:
@@ -109,7 +109,9 @@ def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) ->
         f"no GPU is served worse: {'; '.join(reasons)}",
         saving,
         tuple(name for built in builds for name in built.names),
-        *((for_cmake(remaining), for_pytorch(remaining), for_nvcc(remaining)) if remaining else ()),
+        cmake=for_cmake(remaining) if remaining else None,
+        pytorch=for_pytorch(remaining) if remaining else None,
+        nvcc=for_nvcc(remaining) if remaining else None,
     )
 
 

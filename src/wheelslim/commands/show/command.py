@@ -68,7 +68,8 @@ def show(
             gpus=as_rows(verdicts.standings),
             gaps=tuple(find_gaps(verdicts)),
             compression=tuple(codec_use(inventory)),
-            suggestions=(),
+            suggestions=(),  # `with_advice` adds these and the changes to the build
+            build_changes=(),
             kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
             warnings=tuple(_warnings(inventory, estimates)),
             unmanaged=tuple(

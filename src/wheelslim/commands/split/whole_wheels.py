@@ -154,6 +154,7 @@ class WholeWheelSplit:
             left_out=listed_ids(gpu for gpu in wheels[0].plan.inventory.gpus if gpu in lost),
             note=_NOTES[naming],
             warnings=(*self._uses_of_name, *warnings),
+            release=None,
         )
 
 
