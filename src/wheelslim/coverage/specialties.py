@@ -18,7 +18,7 @@ _LEAST_REPLACEMENT = 0.1
 # A library's extras may be at most this large, for each byte of it that the GPU runs.
 _MOST_EXTRAS = 0.25
 # With less than this share of what the best served GPU runs, a GPU has only remnants.
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.1
 
 
 def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:

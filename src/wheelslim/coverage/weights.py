@@ -71,13 +71,13 @@ def weigh(
     weighed = []
     for code in codes:
         is_linked = code.library.needs.wanted_links <= links
-        scale = _Scale(code, gpus, compared, is_linked, name_kernels)
-        weighed.append(WeighedCode(code, scale.groups()))
+        weigher = _Weigher(code, gpus, compared, is_linked, name_kernels)
+        weighed.append(WeighedCode(code, weigher.groups()))
     return weighed
 
 
 @dataclass(frozen=True)
-class _Scale:
+class _Weigher:
     """Makes the groups of one library."""
 
     code: DeviceCode
@@ -169,7 +169,7 @@ class _Scale:
         )
 
     def _size(self, located: LocatedContainer) -> int:
-        """Return the size of a container as it came. A device link may hold less than its parts."""
+        """Return the size of a container as it came. An empty device link weighs as its objects."""
         own, *objects = map(self._largest_slice, self.code.parts_of(located))
         return own or sum(objects)
 
