@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -69,29 +70,37 @@ def test_any_set_of_addons_does_what_the_report_says(tmp_path, workload, monkeyp
             folders.append(site / "store" / Path(addon).name)
             with zipfile.ZipFile(addon) as archive:
                 archive.extractall(folders[-1])
-        return site, folders
+        return [site, *folders]
 
-    original = workload("packages", task, install(name, [wheel], tmp_path / "original"))
-    assert "digest" in original, original
-    for chosen in (["all-gpus"], ["sm80", "sm90"], ["sm90"]):
-        site = with_extras(*chosen)
-        for loading in ("LAZY", "EAGER"):
-            monkeypatch.setenv("CUDA_MODULE_LOADING", loading)
-            result = workload("packages", task, site)
-            assert result.get("digest") == original["digest"], (chosen, loading, result)
-            assert any(file.startswith("libpack-") for file in result["loaded"])
+    def run_all(paths):
+        """Run the workload with each of these lists of folders on sys.path, all at once."""
+        with ThreadPoolExecutor() as pool:
+            results = pool.map(lambda path: workload("packages", task, *path), paths.values())
+            return dict(zip(paths, results, strict=True))
 
-    monkeypatch.delenv("CUDA_MODULE_LOADING")
-    for extra in ("all-gpus", "sm90"):
-        site, folders = with_a_folder_each(extra)
-        result = workload("packages", task, site, *folders)
-        assert result.get("digest") == original["digest"], (extra, result)
+    choices = ("all-gpus", "sm80 sm90", "sm90")
+    beside = {chosen: [with_extras(*chosen.split())] for chosen in choices}
+    apart = {f"{extra}, apart": with_a_folder_each(extra) for extra in ("all-gpus", "sm90")}
+    controls = {
+        "original": [install(name, [wheel], tmp_path / "original")],
+        "another GPU's": [with_extras("sm80")],
+        "out of sight": apart["all-gpus, apart"][:1],
+    }
+    monkeypatch.setenv("CUDA_MODULE_LOADING", "LAZY")
+    lazy = run_all(beside | apart | controls)
+    assert "digest" in lazy["original"], lazy["original"]
+    monkeypatch.setenv("CUDA_MODULE_LOADING", "EAGER")
+    eager = run_all(beside | apart)
+    for case in beside | apart:
+        for result in (lazy[case], eager[case]):
+            assert result.get("digest") == lazy["original"]["digest"], (case, result)
+    for case in beside:
+        assert any(file.startswith("libpack-") for file in lazy[case]["loaded"])
 
+    # The same files give no result when Python cannot see the add-ons.
+    print(f"\n{name} with its add-ons out of sight: {lazy['out of sight']}")
+    assert "digest" not in lazy["out of sight"]
     (status,) = (change.after.status for change in installs["sm80"].gpus if change.gpu == "9.0")
-    result = workload("packages", task, with_extras("sm80"))
-    print(f"\n{name}[sm80] on 9.0 is {status}: {result.get('failure', 'it ran')[-150:]}")
+    result = lazy["another GPU's"]
+    print(f"{name}[sm80] on 9.0 is {status}: {result.get('failure', 'it ran')[-150:]}")
     assert ("digest" in result) == (status in ("native", "jit")), result
-    # The control: the same files give no result when Python cannot see the add-ons.
-    unseen = workload("packages", task, site)
-    print(f"{name} with no add-on in sight: {unseen}")
-    assert "digest" not in unseen, unseen
