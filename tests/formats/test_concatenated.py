@@ -14,6 +14,7 @@ from support.fatbins import (
 )
 from support.images import needs_loader
 from support.loader import registered_targets
+from support.objects import make_object, slim_file, wrapped_targets
 from support.synthetic import code, flipped, patched
 from support.wheels import FIXTURES, fixture, make_wheel, members
 
@@ -95,6 +96,25 @@ def test_one_that_is_odd_in_any_way_is_not_understood(read, oddity):
 
 
 @both_readers
+@pytest.mark.parametrize(("count", "understood"), [(128, 128), (129, 0)])
+def test_one_with_absurdly_many_members_is_not_understood(read, count, understood):
+    assert len(read(fatbin_with(*["sm_80"] * count, content=lambda name: bytes(8)))) == understood
+
+
+@both_readers
+def test_no_damage_to_its_header_crashes_a_reader(read):
+    data = make_fatbin(slice_.stored for slice_ in slices(fixture("concat.so"))[0][-1:])
+    header_size = int.from_bytes(data[20:24], "little")
+    outcomes = set()
+    for offset in range(16, 16 + header_size):
+        try:
+            outcomes.add(len(read(flipped(data, offset))))
+        except MalformedError:
+            outcomes.add("malformed")
+    assert outcomes == {0, 2, "malformed"}
+
+
+@both_readers
 def test_a_damaged_payload_is_malformed(read):
     data = fatbin_with("sm_80", "sm_90")
     with pytest.raises(MalformedError, match="decompress"):
@@ -171,6 +191,13 @@ def test_a_fatbin_grows_into_the_room_that_the_next_gives_up(slim):
     shrinking = fatbin_with("sm_80", "sm_90", "sm_100", "sm_120")
     result = slim({"a.so": make_library([growing, shrinking])}, arch="A100,H100")
     assert registered_targets(result.extract("a.so")) == [["sm_80", "sm_90"]] * 2
+
+
+def test_an_objects_fatbins_share_their_room_too():
+    growing = fatbin_with("sm_80", "sm_90", content=alike)
+    shrinking = fatbin_with("sm_80", "sm_90", "sm_100", "sm_120")
+    after, _ = slim_file("a.o", make_object([growing, shrinking]), arch="A100,H100")
+    assert wrapped_targets(after) == [["sm_80", "sm_90"]] * 2
 
 
 def test_a_fatbin_that_cannot_move_shares_no_room(slim):

@@ -14,6 +14,7 @@ from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import LTO_IR, Concatenation, Slice
 from wheelslim.gpus.table import CAPABILITIES, NVIDIA
 from wheelslim.gpus.targets import Target
+from wheelslim.support.limits import MAX_CONCATENATED
 from wheelslim.support.sizes import apportion
 from wheelslim.support.spans import Span, align_up
 
@@ -177,6 +178,8 @@ def _member_headers(header: bytes) -> list[bytes]:
     if len(tail) < _MEMBER_TABLE.size:
         return []
     count, tail_size = _MEMBER_TABLE.unpack_from(tail)
+    if count > MAX_CONCATENATED:
+        return []
     headers, rest = [], memoryview(tail)[_MEMBER_TABLE.size :]
     while len(rest) >= SLICE.size:
         size = _member_header_size(rest)

@@ -17,7 +17,7 @@ from blake3 import blake3
 from wheelslim.errors import MalformedError
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.support import lz4_block
-from wheelslim.support.limits import MAX_SLICE_BYTES
+from wheelslim.support.limits import MAX_CONCATENATED, MAX_SLICE_BYTES
 from wheelslim.support.spans import Span
 from wheelslim.verify.gpus import Target, amd_target
 from wheelslim.verify.read.device_elf import read_device_elf
@@ -260,7 +260,7 @@ def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
     found, position, offset = [], _FIRST_MEMBER, 0
     while position + _SLICE.size <= len(header):
         _, own_offset, size, *_ = _SLICE.unpack_from(header, position)
-        if own_offset != offset or offset + size >= 2**32:
+        if own_offset != offset or offset + size >= 2**32 or len(found) == MAX_CONCATENATED:
             return []
         following = _USUAL_FORMAT + struct.pack("<I", offset + size)
         places = range(position + _SLICE.size, len(header), 8)
