@@ -193,11 +193,25 @@ def test_a_fatbin_grows_into_the_room_that_the_next_gives_up(slim):
     assert registered_targets(result.extract("a.so")) == [["sm_80", "sm_90"]] * 2
 
 
-def test_an_objects_fatbins_share_their_room_too():
+def test_a_fatbin_grows_in_a_dll_too(slim):
+    dll = fixture("windows.dll")
+    first, second = (make_fatbin(s.stored for s in held) for held in slices(dll))
+    growing = fatbin_with("sm_80", "sm_90", content=lambda name: code("all", len(second) // 2))
+    names = ("sm_80", "sm_90", "sm_100", "sm_120")
+    sizes = dict(zip(names, (8, 8, 8, len(second) - 800), strict=True))
+    shrinking = fatbin_with(*names, content=lambda name: code(name, sizes[name]))
+    for old, new in ((first, growing), (second, shrinking)):
+        assert len(new) <= len(old)
+        dll = dll.replace(old, new.ljust(len(old), b"\0"))
+    after = slim({"a.dll": dll}, arch="A100,H100").after["a.dll"]
+    assert targets(after) == [["sm_80", "sm_90"]] * 2
+
+
+def test_an_objects_fatbins_share_no_room():
     growing = fatbin_with("sm_80", "sm_90", content=alike)
     shrinking = fatbin_with("sm_80", "sm_90", "sm_100", "sm_120")
     after, _ = slim_file("a.o", make_object([growing, shrinking]), arch="A100,H100")
-    assert wrapped_targets(after) == [["sm_80", "sm_90"]] * 2
+    assert wrapped_targets(after) == [[WHOLE], ["sm_80", "sm_90"]]
 
 
 def test_a_fatbin_that_cannot_move_shares_no_room(slim):
