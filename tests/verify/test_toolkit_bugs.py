@@ -15,7 +15,7 @@ from wheelslim.formats.containers import Encoded
 from wheelslim.formats.cuda import fatbin, recode, slices, tile
 from wheelslim.formats.elf import library as elf_library
 from wheelslim.gpus import selection
-from wheelslim.inventory import reader
+from wheelslim.inventory import opening
 from wheelslim.packing import builder
 from wheelslim.plan import planner
 from wheelslim.plan.model import LibraryPlan
@@ -136,11 +136,11 @@ def test_two_tile_wrappers_get_each_others_fatbin(fails):
 def test_tile_wrappers_are_not_seen(fails):
     """Their fatbins then seem to have no wrapper, and with this second bug they move anyway."""
 
-    def locate(host, real=reader.locate_containers):
+    def locate(host, real=opening.locate_containers):
         host.wrappers = [wrapper for wrapper in host.wrappers if not is_for_tile(wrapper)]
         return tuple(replace(located, movable=True) for located in real(host))
 
-    fails(fixture("tile.so"), (reader, "locate_containers", locate), "wrapper|fatbin", arch="H100")
+    fails(fixture("tile.so"), (opening, "locate_containers", locate), "wrapper|fatbin", arch="H100")
 
 
 def test_a_tile_cubin_is_believed_to_be_what_its_header_says(fails):

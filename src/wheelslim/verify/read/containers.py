@@ -257,7 +257,8 @@ def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
 
     A member's header ends where the next starts, which is known by the offset that it gives.
     """
-    found, position, offset = [], _FIRST_MEMBER, 0
+    found: list[tuple[int, bytes]] = []
+    position, offset = _FIRST_MEMBER, 0
     while position + _SLICE.size <= len(header):
         _, own_offset, size, *_ = _SLICE.unpack_from(header, position)
         if own_offset != offset or offset + size >= 2**32 or len(found) == MAX_CONCATENATED:
