@@ -16,7 +16,7 @@ from measure import MIB, print_table
 from wheelslim.formats import scan
 from wheelslim.formats.detect import open_host
 from wheelslim.formats.joiner.parts import separate
-from wheelslim.formats.joiner.writer import Joiner, Release
+from wheelslim.formats.joiner.writer import Joiner, ReleaseFacts
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import stream, total_size, write_file
 
@@ -80,7 +80,9 @@ def main(library: Path, folder: Path) -> None:
     placed = [(each, list(map(place_of, each.container.slices))) for each in separated]
     middle = time.perf_counter()
     cures = {place: "Install it again." for _, places in placed for place in places if place}
-    release = Release(folder.name, "addon_", cures, (), "No pack is here.", "Python is not here.")
+    release = ReleaseFacts(
+        folder.name, "addon_", cures, (), "No pack is here.", "Python is not here."
+    )
     files = Joiner(host, library.name, placed, release)
     joiner = files.write(SONAME)
     print(f"separate: {middle - started:.2f} s; write: {time.perf_counter() - middle:.2f} s")

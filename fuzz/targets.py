@@ -7,10 +7,10 @@ from pathlib import Path
 
 from wheelslim.errors import InputError, MalformedError
 from wheelslim.formats import kernels, scan
+from wheelslim.formats.binary import Edit
 from wheelslim.formats.containers import Encoding, Slice
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.elf.library import Elf
-from wheelslim.formats.host import Edit
 from wheelslim.formats.lief_model import read_model
 from wheelslim.formats.pe.library import Pe, is_pe64
 from wheelslim.formats.scan import writer_for

@@ -99,7 +99,7 @@ def test_plain_tasks_leave_the_process_only_for_large_inputs(size, is_elsewhere)
         own = Workers(pool)
         assert own.expect(size) == is_elsewhere
         assert (own.call(os.getpid) != os.getpid()) == is_elsewhere
-        assert own.map("x", abs, range(0, -500, -1), abs, plain=True) == list(range(500))
+        assert own.map("x", abs, range(0, -500, -1), abs, picklable=True) == list(range(500))
         with pytest.raises(MalformedError, match="past the end") as raised:
             own.call(Span.of_bytes(b"ab").part(1).read, 0, 9)
         assert raised.value.offset == 1

@@ -62,7 +62,7 @@ def run_pipeline(
         ):
             outputs = job.build(unit, Builder(space), published)
             submissions = [
-                output.submission([staged.write(file) for file in output.package.files])
+                output.submission([staged.write(file) for file in output.packed.files])
                 for output in outputs
             ]
             verified = verifier.verify(submissions, space)

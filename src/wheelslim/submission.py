@@ -14,7 +14,7 @@ from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.reports.repair import Verification
 from wheelslim.support.spans import Span
 
-Group = tuple[ArchSpec, ...]
+GpuList = tuple[ArchSpec, ...]
 
 
 class FileKind(Enum):
@@ -63,7 +63,7 @@ class Submission(NamedTuple):
     # Libraries to prove and count even if they did not change. Those that did are proved anyway.
     examined: frozenset[str] = frozenset()
     # The GPUs that a whole wheel of a split is for. The verifier checks that none is left out.
-    group: Group | None = None
+    group: GpuList | None = None
     # A wheel's edited libraries as they lay before they were zipped. The verifier proves these
     # while it reads the zip back, which has to hold the same bytes.
     edited: Mapping[str, Span] = MappingProxyType({})

@@ -13,7 +13,7 @@ from support.loader import registered_targets
 from support.synthetic import fatbin_of, patched
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.formats.host import Detach
+from wheelslim.formats.binary import Detach
 from wheelslim.support.spans import total_size
 
 LOADABLE = ["plain.so", "gold.so", "lld.so", "mold.so", "relr.so", "patched.so", "padded.so"]

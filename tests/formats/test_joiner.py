@@ -13,7 +13,7 @@ from wheelslim.formats import scan
 from wheelslim.formats.joiner.pack import DATA_OFFSET
 from wheelslim.formats.joiner.parts import separate, why_inseparable
 from wheelslim.formats.joiner.reader import PackFiles, kind_of, read_joiner
-from wheelslim.formats.joiner.writer import Joiner, Release
+from wheelslim.formats.joiner.writer import Joiner, ReleaseFacts
 from wheelslim.support.spans import Span, stream, total_size
 from wheelslim.verify.judges.joiner import run_joiner
 from wheelslim.verify.read import joiner as verifier
@@ -130,7 +130,7 @@ def test_equal_slices_are_stored_once_and_padding_is_small(host, host_of):
 
 def test_what_cannot_be_taken_apart_says_why_and_takes_no_place(host):
     plain = bundle_of("gfx90a", "gfx942")
-    release = Release("demo.device", "demo_device_", {}, (), ADVICE, NO_SYS_PATH)
+    release = ReleaseFacts("demo.device", "demo_device_", {}, (), ADVICE, NO_SYS_PATH)
     for data, reason in (
         (CONTAINERS["compressed"], "compressed"),
         (patched(plain, 999, b"x"), "clang"),

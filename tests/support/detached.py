@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.device_library import Exported, device_library
 from wheelslim.formats import scan
-from wheelslim.formats.host import Detach, Edit
+from wheelslim.formats.binary import Detach, Edit
 from wheelslim.support.spans import Span, stream, write_file
 from wheelslim.verify.judges.linker import link
 from wheelslim.verify.read.library import read_image

@@ -10,7 +10,7 @@ from support.fatbins import make_fatbin
 from wheelslim.formats import scan
 from wheelslim.formats.joiner.parts import separate, why_inseparable
 from wheelslim.formats.joiner.table import group_of
-from wheelslim.formats.joiner.writer import Joiner, Release
+from wheelslim.formats.joiner.writer import Joiner, ReleaseFacts
 from wheelslim.support.spans import Span, stream, write_file
 
 ADVICE = "demo: no GPU code is installed; try demo[sm80] or demo[sm90]"
@@ -44,7 +44,9 @@ def joiner_files(
         placed.append((separated, [(places or {}).get(target, target) for target in targets]))
     groups = {group_of(place) for _, held in placed for place in held if place} | {"unused"}
     cures = {group: cure_for(group) for group in sorted(groups)}
-    release = Release("demo.device", "demo_device_", cures, default, ADVICE, NO_SYS_PATH, nodes)
+    release = ReleaseFacts(
+        "demo.device", "demo_device_", cures, default, ADVICE, NO_SYS_PATH, nodes
+    )
     joiner = Joiner(host, library, placed, release)
     return JoinerFiles(joiner.write(soname), joiner.packs)
 

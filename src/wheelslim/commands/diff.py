@@ -17,6 +17,7 @@ from wheelslim.gpus.targets import Target
 from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
+from wheelslim.packages.folder.source import FileSource
 from wheelslim.reports.base import GpuChange
 from wheelslim.reports.diff import Change, CodecChange, DiffReport
 from wheelslim.sizing.breakdown import kernel_table, member_sizes, target_costs
@@ -68,7 +69,7 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
     templates = kernel_table(inventory, estimates).templates
     return _Side(
         inventory,
-        sum(member.zipped for member in members) if source.is_one_library else source.size,
+        sum(member.zipped for member in members) if isinstance(source, FileSource) else source.size,
         source.installed_size,
         {source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
         {t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},

@@ -28,7 +28,7 @@ def finish(
 
     `earlier` is the output of the unit before it, if one input has several.
     """
-    build, package = output.build, output.package
+    build, package = output.build, output.packed
     if (folder := options.output.debug_dir) and not options.output.dry_run:
         for file, warning in _debug_files(build, folder, workspace.scratch):
             package = package._replace(
@@ -37,9 +37,9 @@ def finish(
             )
     verdicts = _judged(build, earlier.verdicts if earlier else None)
     if not workspace.invocation.shows_details:
-        return replace(output, package=package, verdicts=verdicts)
+        return replace(output, packed=package, verdicts=verdicts)
     savings, digest = library_savings(output, workspace.workers), package.sha256()
-    return replace(output, package=package, verdicts=verdicts, savings=savings, sha256=digest)
+    return replace(output, packed=package, verdicts=verdicts, savings=savings, sha256=digest)
 
 
 def _judged(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
@@ -61,7 +61,7 @@ def _debug_files(
 ) -> Iterator[tuple[NewFile | None, str]]:
     """For each stripped library, the file for --debug-dir, and a warning if gdb cannot find it."""
     for plan, rewritten in build.rewritten.items():
-        host, warning = plan.library.host, ""
+        host, warning = plan.library.binary, ""
         if not rewritten.outcome.stripped or not host:
             continue
         if host.build_id:

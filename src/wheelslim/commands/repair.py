@@ -15,7 +15,7 @@ from wheelslim.options.model import Options
 from wheelslim.packages.base import Destination
 from wheelslim.packages.kinds import open_for_repair
 from wheelslim.packing.builder import Builder
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.pipeline import Published, run_pipeline
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import leaving_alone, plan_or_refuse
@@ -45,15 +45,17 @@ class _Repair:
     options: Options
     workers: Workers
 
-    def plan(self, inventories: Sequence[Inventory]) -> list[Order]:
+    def plan(self, inventories: Sequence[Inventory]) -> list[BuildRequest]:
         plan = plan_or_refuse(inventories[0], self.options.slimming)
         touched = plan.removals.names.union(*_changing_libraries(plan))
         stuck = self.destination.irreplaceable(sorted(touched)).items()
         plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
         units = self.destination.units(_changing_libraries(plan), self.workers.pool.jobs)
-        return [Order(plan, self.destination, members) for members in units]
+        return [BuildRequest(plan, self.destination, members) for members in units]
 
-    def build(self, unit: Order, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
+    def build(
+        self, unit: BuildRequest, builder: Builder, earlier: Sequence[Published]
+    ) -> list[Output]:
         # The last unit's plan knows which libraries failed so far, and the report needs them all.
         last = earlier[-1].output if earlier else None
         output = fit(unit._replace(plan=last.plan) if last else unit, builder)

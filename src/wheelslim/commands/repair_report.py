@@ -12,23 +12,24 @@ from wheelslim.inventory.cautions import cautions
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
 from wheelslim.options.model import Options
+from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.model import Build, BuiltLibrary, Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.model import Plan
 from wheelslim.plan.warnings import plan_warnings
 from wheelslim.reports.repair import LibraryReport, RepairReport, Verification
-from wheelslim.support.sizes import MIB, human
+from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
 from wheelslim.support.wording import counted
 
 
 def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
     """The report on one input, which was published in these units."""
     output = _as_one([unit.output for unit in units])
-    plan, build, package, source = output.plan, output.build, output.package, output.source
-    limit, removed = (
-        source.size_limit and (plan.slimming.max_size or source.size_limit),
-        plan.removals,
-    )
+    plan, build, package, source = output.plan, output.build, output.packed, output.source
+    removed = plan.removals
+    limit = 0
+    if isinstance(source, WheelSource):
+        limit = plan.slimming.max_size or PYPI_LIMIT
     left_alone = {**plan.inventory.left_alone}
     left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
     verdicts = units[-1].output.verdicts
@@ -75,11 +76,11 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
 
 def _as_one(outputs: Sequence[Output]) -> Output:
     """The output that the units' outputs add up to."""
-    last, packages = outputs[-1], [output.package for output in outputs]
+    last, packages = outputs[-1], [output.packed for output in outputs]
     by_name = {built.plan.name: built for output in outputs for built in output.build.libraries}
     libraries = (by_name[plan.name] for plan in last.plan.libraries if plan.name in by_name)
     source, extra_units = last.source, len(outputs) - 1
-    package = last.package._replace(
+    package = last.packed._replace(
         size=sum(p.size for p in packages) - extra_units * source.size,
         installed_size=sum(p.installed_size for p in packages)
         - extra_units * source.installed_size,
@@ -107,7 +108,7 @@ def _savings(output: Output) -> dict[str, int]:
     for name in removals.names:
         step = "architectures" if name in removals.code else "removed"
         savings[step] += source.files[name].stored_size
-    return savings | {"repacking": source.size - output.package.size - sum(savings.values())}
+    return savings | {"repacking": source.size - output.packed.size - sum(savings.values())}
 
 
 def _removed_code(plan: Plan) -> Iterator[str]:
@@ -127,7 +128,7 @@ def _library_report(built: BuiltLibrary, output: Output) -> LibraryReport:
         duplicates=tuple(duplicates),
         changed=built.rewritten is not None,
         size_before=old.stored_size,
-        size_after=output.package.stored_sizes[name],
+        size_after=output.packed.stored_sizes[name],
         installed_before=old.size,
         installed_after=len(built.rewritten.content.data) if built.rewritten else old.size,
         slices_before=len(plan.slices),
@@ -147,8 +148,8 @@ def _notes(built: BuiltLibrary, is_narrowed: bool) -> Iterator[str]:
         if outcome.zeroed >= MIB // 16:
             zeroed = human(outcome.zeroed)
             yield f"{zeroed} that was freed stays in the file, zeroed; a zip compresses that away"
-    if library.host and library.host.external_code:
-        yield library.host.external_code
+    if library.binary and library.binary.external_code:
+        yield library.binary.external_code
     if library.unmanaged:
         yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
     if not is_narrowed and (strays := sum(located.stray for located in library.containers)):

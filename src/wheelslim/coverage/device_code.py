@@ -299,7 +299,7 @@ class DeviceCode:
 
         All must have one, since which link an object belongs to is unknown.
         """
-        host = self.library.host
+        host = self.library.binary
         if not self._links or (host and host.links_elsewhere):
             return False
         return all(

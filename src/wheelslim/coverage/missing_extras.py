@@ -11,7 +11,7 @@ from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name
 
-from wheelslim.formats.joiner.reader import Place
+from wheelslim.formats.joiner.reader import PackStatus
 from wheelslim.gpus.selection import choose
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Gpu, parse_target
@@ -28,7 +28,7 @@ class SplitHost(NamedTuple):
     """An installed host package, with its METADATA as that of a wheel."""
 
     wheel: ListedWheel
-    places: Sequence[tuple[str, Place]]  # of all its joiners
+    places: Sequence[tuple[str, PackStatus]]  # of all its joiners
     installed: Collection[InstalledPackage]  # all that the environment holds
 
     @classmethod

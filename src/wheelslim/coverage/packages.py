@@ -42,7 +42,7 @@ def _installed_packages(inventory: Inventory) -> list[GpuPackage]:
             libraries[owner].append(library)
     for code in inventory.unmanaged:
         unmanaged[_owner_of(code.member, owners)].append(code)
-    packages, installed = [], set(inventory.source.owners.values())
+    packages, installed = [], set(inventory.owners.values())
     for owner in sorted({*libraries, *unmanaged}, key=lambda owner: (owner[:2], str(owner))):
         containers = (located for library in libraries[owner] for located in library.containers)
         if unmanaged[owner] or any(not located.container.inert for located in containers):
@@ -55,7 +55,7 @@ def _installed_packages(inventory: Inventory) -> list[GpuPackage]:
 
 def _owners(inventory: Inventory) -> Mapping[str, InstalledPackage]:
     """By member, its package. A device library counts for the package whose host loads it."""
-    owners = dict(inventory.source.owners)
+    owners = dict(inventory.owners)
     # The number at the end of a device library's name is that of its part.
     hosts = {
         soname.rpartition(".")[0]: owners[library.name]

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from wheelslim.formats.host import Patched
+from wheelslim.formats.binary import Patched
 from wheelslim.support.spans import Piece, gaps
 
 

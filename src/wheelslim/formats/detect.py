@@ -7,11 +7,11 @@ import struct
 from pathlib import Path
 
 from wheelslim.formats import ar
+from wheelslim.formats.binary import BareCode, Binary
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import EM_AMDGPU, EM_CUDA
 from wheelslim.formats.elf.unlinked import THIN_ARCHIVE, Unlinked
-from wheelslim.formats.host import Bare, Host
 from wheelslim.formats.lief_model import ModelReader
 from wheelslim.formats.pe.library import RELOCATABLE_SECTION as PE_RELOCATABLE
 from wheelslim.formats.pe.library import Pe, is_pe64
@@ -64,14 +64,14 @@ def why_left_alone(name: str, head: bytes) -> str:
     return ""
 
 
-def open_host(path: Path, lief: ModelReader) -> Host | None:
+def open_host(path: Path, lief: ModelReader) -> Binary | None:
     """Open a file by its content. None if it is of no kind that is edited."""
     data = Span.of_file(path)
     if why_left_alone("", data.peek(0, 20)) in UNLINKED:
         return Unlinked(data)
     head = data.peek(0, 4)
     if head == _FATBIN:
-        return Bare(data)
+        return BareCode(data)
     if head == b"\x7fELF":
         return Elf(path, lief)
     return Pe(path, lief) if head[:2] == b"MZ" and is_pe64(data) else None

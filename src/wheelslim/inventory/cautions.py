@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.folder.source import FileSource, FolderSource, InstalledSource
 from wheelslim.packages.packed import IMAGE_ADVICE
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted, listed
@@ -32,7 +33,7 @@ def unread_parts(inventory: Inventory) -> list[str]:
         or _IMAGE_LAYER.search(name)
         or _NAMED_LIKE_CODE.search(name)
     ]
-    found = list(source.unread())
+    found = list(source.unread()) if isinstance(source, FolderSource) else []
     if packed:
         size = human(sum(source.files[name].size for name in packed))
         files = counted(len(packed), "compressed file or archive", "compressed files or archives")
@@ -48,9 +49,11 @@ def bundled_drivers(inventory: Inventory) -> list[str]:
         name
         for library in inventory.libraries
         for name in library.names
-        if _DRIVER.search(name) and "/stubs/" not in f"/{name}" and not source.is_one_library
+        if _DRIVER.search(name)
+        and "/stubs/" not in f"/{name}"
+        and not isinstance(source, FileSource)
         # A whole file system has the driver where it belongs.
-        if not source.is_installed or ".libs/" in name or name in source.owners
+        if not isinstance(source, InstalledSource) or ".libs/" in name or name in inventory.owners
     ]
 
 

@@ -15,6 +15,7 @@ from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, Searched, search
 from wheelslim.inventory.keyed_checksums import keyed_checksums
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
+from wheelslim.packages.folder.source import FileSource
 from wheelslim.support.spans import Span, digest_with, joined, total_size
 from wheelslim.support.workers import Workers
 
@@ -109,12 +110,14 @@ def _digest_holders(
     def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
         jobs = [(library, a) for library in editable for a in algorithms if a != "sha256"]
         hashed = [(library.data, algorithm) for library, algorithm in jobs]
-        taken = workers.map("scan", digest_with, hashed, lambda j: len(j[0]) // 1024, plain=True)
+        taken = workers.map(
+            "scan", digest_with, hashed, lambda j: len(j[0]) // 1024, picklable=True
+        )
         owners = {digest: library for digest, (library, _) in zip(taken, jobs, strict=True)}
         if "sha256" in algorithms:
             owners |= {digests[library.name]: library for library in editable}
         task = partial(search, frozenset(owners), with_numpy)
-        results = workers.map("scan", task, files, lambda file: sizes[file] // 1024, plain=True)
+        results = workers.map("scan", task, files, lambda file: sizes[file] // 1024, picklable=True)
         for name, found in zip(names, results, strict=True):
             named.update(found.algorithms)
             yield from ((owners[digest], name) for digest in found.digests)
@@ -145,7 +148,7 @@ def _checksum_files(
 
 def _neighbours(source: Source) -> dict[str, Path]:
     """Return the files that lie beside a library which is the whole input, by name."""
-    if not source.is_one_library:
+    if not isinstance(source, FileSource):
         return {}
     return {path.name: path for path in sorted(source.location.glob("*")) if path.is_file()}
 
@@ -179,7 +182,9 @@ def _link_sections(data: Span) -> list[bytes]:
 
 def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
     parts = [library.host_parts() for library in editable]
-    kinds = workers.map("scan", _self_test_in, parts, lambda p: total_size(p) // 1024, plain=True)
+    kinds = workers.map(
+        "scan", _self_test_in, parts, lambda p: total_size(p) // 1024, picklable=True
+    )
     for library, kind in zip(editable, kinds, strict=True):
         if kind:
             yield from ((name, f"it tests its own bytes, as {kind} does") for name in library.names)

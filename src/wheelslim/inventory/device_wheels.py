@@ -11,8 +11,10 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles, exports_of, with_exports
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.reader import read_inventory
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.packages.folder.source import FileSource
 from wheelslim.packages.kinds import open_source
+from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.support.wording import counted
 from wheelslim.support.workspace import Workspace
 
@@ -29,7 +31,7 @@ def read_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inven
     """The inventory of whatever lies at `path`, by itself."""
     with in_wheel(path):
         return read_inventory(
-            open_source(path, workspace), workspace, Slimming() if to_edit else None
+            open_source(path, workspace), workspace, SlimmingOptions() if to_edit else None
         )
 
 
@@ -47,7 +49,7 @@ def with_device_code(
     for path in paths:
         device = read_input(path, workspace)
         for name, data in device.addon_files.items():
-            files[path.as_posix() if device.source.is_one_library else name] = data
+            files[path.as_posix() if isinstance(device.source, FileSource) else name] = data
         for library in device.libraries:
             exports |= exports_of(library)
     addons = AddonFiles(files)
@@ -63,8 +65,9 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
                 f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
                 "Put the device wheels beside it to see who can run it."
             )
-    for requirement in inventory.source.unmet_requirements() if inventory.device_files else ():
-        yield f"it may require {requirement}, which does not lie beside it"
+    if inventory.device_files and isinstance(inventory.source, WheelSource):
+        for requirement in inventory.source.unmet_requirements():
+            yield f"it may require {requirement}, which does not lie beside it"
     for library in inventory.libraries:
         for fault in pack_faults(library):
             yield f"{library.name}: {fault}"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.binary import Binary
 from wheelslim.formats.elf.dynamic import Dynamic, name_at
 from wheelslim.formats.elf.library import Elf
-from wheelslim.formats.host import Host
 from wheelslim.formats.pe.library import Pe
 from wheelslim.gpus import drivers
 from wheelslim.support.spans import NamedFile
@@ -32,7 +32,7 @@ class HostNeeds:
     defined_links: frozenset[str] = frozenset()
 
 
-def read_host_needs(host: Host) -> HostNeeds:
+def read_host_needs(host: Binary) -> HostNeeds:
     """The needs of a library. An object or a fatbin has none."""
     libraries, defined = [PurePosixPath(name).name for name in host.needed], list[str]()
     imported: list[str] = []

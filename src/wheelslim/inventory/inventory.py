@@ -15,7 +15,8 @@ from wheelslim.gpus.targets import Gpu, gpus_for
 from wheelslim.inventory.checksums import ChecksumReferences
 from wheelslim.inventory.library import LeftAlone, Library, LocatedContainer
 from wheelslim.inventory.unmanaged import UnmanagedCode
-from wheelslim.packages.base import Source
+from wheelslim.packages.base import InstalledPackage, Source
+from wheelslim.packages.folder.source import FolderSource
 from wheelslim.packages.wheel.names import platform_is_arm
 from wheelslim.support.spans import Span
 
@@ -48,9 +49,14 @@ class Inventory:
         return (*(code for lib in self.libraries for code in lib.unmanaged), *self.loose_code)
 
     @property
+    def owners(self) -> Mapping[str, InstalledPackage]:
+        """For each member, the installed package that lists it. Only an environment has any."""
+        return self.source.owners if isinstance(self.source, FolderSource) else {}
+
+    @property
     def unjudged(self) -> list[UnmanagedCode]:
         """The part of that which could change a verdict. An environment runs no static archive."""
-        idle = ("device_wheel", "archive") if self.source.owners else ("device_wheel",)
+        idle = ("device_wheel", "archive") if self.owners else ("device_wheel",)
         return [code for code in self.unmanaged if code.place not in idle]
 
     @cached_property
@@ -101,7 +107,7 @@ class Inventory:
         """Every GPU, present or future, that could be asked to run this input."""
         holders = [library for library in self.libraries if library.containers]
         may_be_arm = platform_is_arm(self.source.platform) is not False
-        machines = [library.host.is_arm for library in holders if library.host] or [None]
+        machines = [library.binary.is_arm for library in holders if library.binary] or [None]
         arm = any(may_be_arm if is_arm is None else is_arm for is_arm in machines)
         targets = {slice_.target for _, _, slice_ in self.slices()}
         targets |= {code.target for code in self.unmanaged}

@@ -59,9 +59,9 @@ class AddonFiles:
 
     def join(self, library: Library) -> Library:
         """Return the library with the containers that its joiner lays out, if that is at hand."""
-        if not library.host or not library.is_detached or library.packs:
+        if not library.binary or not library.is_detached or library.packs:
             return library
-        for name in library.host.needed:
+        for name in library.binary.needed:
             if name in self._joiners:
                 library = self._join(library, *self._joiners[name])
         return library
@@ -105,13 +105,13 @@ def _folder_name(path: str) -> str:
 def exports_of(library: Library) -> dict[str, LocatedContainer]:
     """The containers of a device library, by the symbol that a host finds each by."""
     by_offset = {located.offset: located for located in library.containers}
-    symbols = library.host.exports if library.host else {}
+    symbols = library.binary.exports if library.binary else {}
     return {symbol: by_offset[offset] for symbol, offset in symbols.items() if offset in by_offset}
 
 
 def with_exports(library: Library, exports: Mapping[str, LocatedContainer]) -> Library:
     """The library with the containers that it imports, if all of them are among `exports`."""
-    wrappers = library.host.wrappers if library.host else ()
+    wrappers = library.binary.wrappers if library.binary else ()
     versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}
     if not versions or not versions.keys() <= exports.keys():
         return library

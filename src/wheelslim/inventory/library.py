@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from wheelslim.formats.binary import Binary, Region
 from wheelslim.formats.containers import Container, Slice
-from wheelslim.formats.host import Host, Region
-from wheelslim.formats.joiner.reader import Place
+from wheelslim.formats.joiner.reader import PackStatus
 from wheelslim.inventory.host_needs import HostNeeds
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.unmanaged import UnmanagedCode
@@ -81,12 +81,12 @@ class Library:
 
     names: tuple[str, ...]  # several when the input holds identical copies
     data: Span
-    host: Host | None = None  # None if it is malformed
+    binary: Binary | None = None  # None if it is malformed
     containers: tuple[LocatedContainer, ...] = ()
     left_alone: LeftAlone | None = None  # whatever the options are
     unmanaged: tuple[UnmanagedCode, ...] = ()
     kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
-    packs: Mapping[str, Place] = field(default_factory=dict)  # that its joiner seeks, by place
+    packs: Mapping[str, PackStatus] = field(default_factory=dict)  # that its joiner seeks, by place
     needs: HostNeeds = field(default_factory=HostNeeds)
 
     @property
@@ -108,14 +108,14 @@ class Library:
     @property
     def is_detached(self) -> bool:
         """Whether it finds device code in another library, whatever that is called now."""
-        wrappers = self.host.wrappers if self.host else ()
+        wrappers = self.binary.wrappers if self.binary else ()
         symbols = (wrapper.symbol for wrapper in wrappers if wrapper.symbol)
         return any(symbol.startswith(SYMBOL_PREFIX) for symbol in symbols)
 
     @property
     def device_libraries(self) -> list[str]:
         """The names by which it asks the loader for device libraries."""
-        return list(filter(DEVICE_LIBRARY.fullmatch, self.host.needed if self.host else ()))
+        return list(filter(DEVICE_LIBRARY.fullmatch, self.binary.needed if self.binary else ()))
 
     @property
     def is_device_library(self) -> bool:
@@ -136,7 +136,7 @@ class Library:
 
     def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
         """The host's sections that this --strip mode removes."""
-        return self.host.strippable(strip) if self.host else []
+        return self.binary.strippable(strip) if self.binary else []
 
     def host_parts(self) -> list[Span]:
         """Its bytes other than containers, debug info and symbols."""

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import scan
+from wheelslim.formats.binary import BARE, Binary
 from wheelslim.formats.detect import RELOCATABLE_SECTIONS
-from wheelslim.formats.host import BARE, Host
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.library import LocatedContainer, Role
 
 LINKED_WRAPPER = 2
 
 
-def locate_containers(host: Host) -> tuple[LocatedContainer, ...]:
+def locate_containers(host: Binary) -> tuple[LocatedContainer, ...]:
     """Every container in the file, in order."""
     found = [*_in_device_sections(host), *_strays(host)]
     targets = {wrapper.target for wrapper in host.wrappers if wrapper.target is not None}
@@ -25,7 +25,7 @@ def locate_containers(host: Host) -> tuple[LocatedContainer, ...]:
     return tuple(sorted(_with_link_toolkits(found), key=lambda located: located.offset))
 
 
-def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
+def _in_device_sections(host: Binary) -> Iterator[LocatedContainer]:
     versions = {wrapper.target: wrapper.version for wrapper in host.wrappers}
     pinned = sorted(host.pinned)
     # A wrapper that cannot be followed might point at any of the containers.
@@ -48,7 +48,7 @@ def _in_device_sections(host: Host) -> Iterator[LocatedContainer]:
             )
 
 
-def _strays(host: Host) -> Iterator[LocatedContainer]:
+def _strays(host: Binary) -> Iterator[LocatedContainer]:
     for start, end in host.host_data():
         for container in scan.search(host.data.part(start, end - start)):
             yield LocatedContainer(container, stray=True)

@@ -32,7 +32,7 @@ def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tupl
     staying = {PurePosixPath(name).name for name in source.files if name not in leaving}
     for name in loadable:
         base, library = PurePosixPath(name).name, libraries.get(name)
-        known_as = [base.lower() if library and isinstance(library.host, Pe) else base]
+        known_as = [base.lower() if library and isinstance(library.binary, Pe) else base]
         # A package may load a file by its path, which then stands in for its soname.
         if library and (soname := _soname(library)) not in staying:
             known_as.append(soname)
@@ -40,10 +40,10 @@ def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tupl
 
 
 def _soname(library: Library) -> str:
-    if not isinstance(library.host, Elf):
+    if not isinstance(library.binary, Elf):
         return ""
     try:
-        dynamic = Dynamic(library.host.tables)
+        dynamic = Dynamic(library.binary.tables)
         offset = dynamic.values.get(DT_SONAME)
         return "" if offset is None else name_at(dynamic.strings(), offset)
     except MalformedError:

@@ -13,14 +13,14 @@ from typing import Literal, NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import detect, lief_model
-from wheelslim.formats.host import Host
+from wheelslim.formats.binary import Binary
 from wheelslim.formats.lief_model import Model
 from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.host_needs import read_host_needs
 from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.locate import locate_containers
-from wheelslim.inventory.unmanaged import Place, find_unmanaged
+from wheelslim.inventory.unmanaged import Location, find_unmanaged
 from wheelslim.support.processes import CrashError
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
@@ -91,13 +91,13 @@ def _open(
             kernels=KernelIndex(located.container for located in containers),
             needs=read_host_needs(host),
         )
-        place: Place = "embedded" if host.is_linked else "archive"
+        place: Location = "embedded" if host.is_linked else "archive"
         return replace(library, unmanaged=find_unmanaged(library.name, place, library.host_parts()))
     except MalformedError as error:
         return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
 
 
-def _why_foreign(host: Host, platform: str | None, has_device_code: bool) -> str:
+def _why_foreign(host: Binary, platform: str | None, has_device_code: bool) -> str:
     """A file for another machine is data, like firmware, whose readers may need any byte."""
     if isinstance(host, Pe) and platform and not _WINDOWS.search(platform):
         is_data = host.strippable("all") and not has_device_code

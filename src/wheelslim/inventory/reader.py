@@ -22,20 +22,21 @@ from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.inventory.opening import Copies, expect_library, open_library
 from wheelslim.inventory.survey import survey_slices
 from wheelslim.inventory.unmanaged import (
-    Place,
+    Location,
     UnmanagedCode,
     find_unmanaged,
     in_device_wheels,
     is_bundle_file,
 )
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import SlimmingOptions
 from wheelslim.packages.base import Source
+from wheelslim.packages.folder.source import FileSource, InstalledSource
 from wheelslim.packages.packed import is_packed
 from wheelslim.support.spans import Span, write_file
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
 
-_PLACES: dict[str, Place] = {
+_PLACES: dict[str, Location] = {
     **dict.fromkeys(detect.UNLINKED, "archive"),
     detect.CODE_OBJECT: "file",
 }
@@ -53,7 +54,10 @@ class _Member(NamedTuple):
 
 
 def read_inventory(
-    source: Source, workspace: Workspace, slimming: Slimming | None = None, survey: bool = False
+    source: Source,
+    workspace: Workspace,
+    slimming: SlimmingOptions | None = None,
+    survey: bool = False,
 ) -> Inventory:
     """Take stock of a source, and with `slimming`, of all that editing it depends on.
 
@@ -77,7 +81,9 @@ def read_inventory(
         return replace(inventory, checksums=checksums)
 
 
-def _read_contents(source: Source, workspace: Workspace, slimming: Slimming | None) -> Inventory:
+def _read_contents(
+    source: Source, workspace: Workspace, slimming: SlimmingOptions | None
+) -> Inventory:
     """Return the inventory, without the checksum references."""
     workers = workspace.workers
     sizes = Counter(file.size for file in source.files.values())
@@ -93,7 +99,7 @@ def _read_contents(source: Source, workspace: Workspace, slimming: Slimming | No
         lambda: _digests(members, workers), lambda: _open_libraries(source, members, workers)
     )
     addon_files = {name: m.addon_file for name, m in members.items() if m.addon_file is not None}
-    if source.is_installed and addon_files:
+    if isinstance(source, InstalledSource) and addon_files:
         libraries = tuple(map(AddonFiles(addon_files).join, libraries))
     taken = {name for library in libraries for name in library.names}
     others = {name: member for name, member in members.items() if name not in taken}
@@ -120,7 +126,7 @@ def _digests(members: Mapping[str, _Member], workers: Workers) -> dict[str, byte
         if member.library and not member.digest
     }
     files = list(unhashed.values())
-    found = workers.map("scan", Span.digest, files, lambda file: len(file) // 1024, plain=True)
+    found = workers.map("scan", Span.digest, files, lambda file: len(file) // 1024, picklable=True)
     late = dict(zip(unhashed, found, strict=True))
     return {name: member.digest or late[name] for name, member in members.items()}
 
@@ -147,7 +153,9 @@ def _open_libraries(
         for library in opened
         if library and (library.is_editable or not members[library.name].left_alone)
     )
-    if source.is_one_library and not (libraries or any(m.addon_file for m in members.values())):
+    if isinstance(source, FileSource) and not (
+        libraries or any(m.addon_file for m in members.values())
+    ):
         raise InputError(
             "it is neither a wheel nor an ELF library, a PE library, an object, an archive "
             "or a fatbin"
@@ -156,17 +164,23 @@ def _open_libraries(
 
 
 def _with_absent_code(library: Library, source: Source) -> Library:
-    if not (library.host and library.is_detached):
+    if not (library.binary and library.is_detached):
         return library
     names = (name.rpartition("/")[2] for name in source.files)
-    if source.is_installed and any(name in library.device_libraries for name in names):
+    if isinstance(source, InstalledSource) and any(
+        name in library.device_libraries for name in names
+    ):
         return library
-    absent = in_device_wheels(library.name, library.host.wrappers)
+    absent = in_device_wheels(library.name, library.binary.wrappers)
     return replace(library, unmanaged=(*library.unmanaged, *absent))
 
 
 def _read_member(
-    name: str, source: Source, workspace: Workspace, slimming: Slimming | None, may_have_copy: bool
+    name: str,
+    source: Source,
+    workspace: Workspace,
+    slimming: SlimmingOptions | None,
+    may_have_copy: bool,
 ) -> _Member:
     """Hash a member, tell what it is, and unpack it if it may hold device code.
 
@@ -183,7 +197,7 @@ def _read_member(
 
     is_link = source.files[name].is_link
     reason = "" if is_link else detect.why_left_alone(name, head)
-    if source.is_one_library and reason in detect.UNLINKED:
+    if isinstance(source, FileSource) and reason in detect.UNLINKED:
         reason = ""  # it was named, so it is meant
     is_library = detect.may_be_binary(head) and not (reason or is_link)
     is_code = bare_code.looks_like_ptx(head[:4096]) or (is_bundle_file(name, head) and not is_link)

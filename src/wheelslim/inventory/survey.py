@@ -28,7 +28,7 @@ def survey_slices(inventory: Inventory, workers: Workers) -> None:
         for _, located, slices in batches
     ]
     with in_wheel(inventory.source.path):
-        results = workers.map("check", _survey, jobs, _Job.memory, plain=True)
+        results = workers.map("check", _survey, jobs, _Job.memory, picklable=True)
     for (library, _, slices), found in zip(batches, results, strict=True):
         for slice_, (only_stubs, size, identity) in zip(slices, found, strict=False):
             library.kernels.note_code_size(slice_, size)

@@ -13,16 +13,16 @@ from typing import Literal
 from wheelslim.errors import MalformedError
 from wheelslim.formats import bare_code, scan
 from wheelslim.formats.bare_code import CodeObject, is_code_file_name
+from wheelslim.formats.binary import Wrapper
 from wheelslim.formats.containers import HOST_ENTRY
 from wheelslim.formats.hip import bundle
-from wheelslim.formats.host import Wrapper
 from wheelslim.gpus.selection import choose
 from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.support.spans import Span, gaps
 from wheelslim.support.wording import counted, listed
 
-Place = Literal["embedded", "archive", "file", "device_wheel", "pack"]
+Location = Literal["embedded", "archive", "file", "device_wheel", "pack"]
 _PLACES = {
     "embedded": "embedded in host data",
     "archive": "in static archives or object files",
@@ -37,7 +37,7 @@ class UnmanagedCode:
     """The code objects of one target in one member. Only the package knows which GPU needs them."""
 
     member: str
-    place: Place
+    place: Location
     vendor: str
     target: Target | None
     count: int
@@ -58,7 +58,9 @@ def is_bundle_file(name: str, head: bytes) -> bool:
     return is_code_file_name(name) and head.startswith((bundle.MAGIC, bundle.COMPRESSED_MAGIC))
 
 
-def find_unmanaged(member: str, place: Place, parts: Iterable[Span]) -> tuple[UnmanagedCode, ...]:
+def find_unmanaged(
+    member: str, place: Location, parts: Iterable[Span]
+) -> tuple[UnmanagedCode, ...]:
     """Search these parts of a member, and total what is found by target."""
     counts, sizes = Counter[tuple[str, Target | None]](), Counter[tuple[str, Target | None]]()
     for part in parts:

@@ -66,7 +66,7 @@ class Override(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Slimming:
+class SlimmingOptions:
     """How to slim one input."""
 
     defaults: LibraryOptions = LibraryOptions()
@@ -76,11 +76,11 @@ class Slimming:
     effort: Effort = "default"
     max_size: int | None = None
 
-    def with_defaults(self, **values: Any) -> Slimming:
+    def with_defaults(self, **values: Any) -> SlimmingOptions:
         """The same, with these values for the libraries that no override speaks for."""
         return replace(self, defaults=replace(self.defaults, **values))
 
-    def with_flag(self, key: str, value: Any) -> Slimming:
+    def with_flag(self, key: str, value: Any) -> SlimmingOptions:
         """Return these options as a flag would change them. A flag also wins over overrides."""
         overrides = tuple(
             Override(members, tuple(pair for pair in values if pair[0] != key))
@@ -88,7 +88,7 @@ class Slimming:
         )
         return replace(self, overrides=overrides).with_defaults(**{key: value})
 
-    def with_native_gpus(self) -> Slimming:
+    def with_native_gpus(self) -> SlimmingOptions:
         """The same, with this machine's GPUs wherever a list says `native`."""
 
         def resolved(values: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
@@ -192,7 +192,7 @@ class Options:
     """Every group. One table of the configuration file serves all commands."""
 
     input: InputOptions
-    slimming: Slimming
+    slimming: SlimmingOptions
     output: OutputOptions
     split: SplitOptions
     check: CheckOptions
@@ -201,7 +201,7 @@ class Options:
     jobs: int | None = None
     cache_dir: Path | None = None
     # `split` takes the wheels of a release at once, and overrides may treat them differently.
-    slimming_by_wheel: Mapping[Path, Slimming] = field(default_factory=dict)
+    slimming_by_wheel: Mapping[Path, SlimmingOptions] = field(default_factory=dict)
 
     def for_wheel(self, path: Path) -> Options:
         """Return the options for one of the inputs."""

@@ -14,7 +14,7 @@ from wheelslim.options import model, values
 from wheelslim.options.model import Effort, Naming, Options, Override, Strip
 from wheelslim.support.sizes import parse_size
 
-Group = TypeVar("Group")
+OptionsClass = TypeVar("OptionsClass")
 _SIZE = "320MiB, 1.5GiB, bytes, or pypi for 100 MiB; MB means MiB"
 WRITERS = ("repair", "split")
 
@@ -155,13 +155,13 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     """Check the values, which go by their keys, and sort them into groups."""
     parsed = _parse(given, OPTION_KEYS)
 
-    def group(kind: type[Group], **parts: Any) -> Group:
+    def group(kind: type[OptionsClass], **parts: Any) -> OptionsClass:
         return kind(**parts, **{k: v for k, v in parsed.items() if k in kind.__annotations__})
 
     return group(
         Options,
         input=group(model.InputOptions),
-        slimming=group(model.Slimming, defaults=group(model.LibraryOptions)),
+        slimming=group(model.SlimmingOptions, defaults=group(model.LibraryOptions)),
         output=group(model.OutputOptions),
         split=group(model.SplitOptions),
         check=group(model.CheckOptions),

@@ -16,9 +16,8 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from wheelslim.options.model import Effort
-from wheelslim.reports.check import Finding
 from wheelslim.submission import FileKind
-from wheelslim.support.spans import Piece, Reader, Span, joined, total_size
+from wheelslim.support.spans import Piece, Reader, Span, joined
 from wheelslim.support.workspace import Workspace
 
 _LONGEST_CHAIN = 40  # of symbolic links, as in Linux
@@ -41,85 +40,47 @@ class InstalledPackage(NamedTuple):
 
 
 class Source(ABC):
-    """An input: some files, each under a name."""
+    """An input, seen as named files: a wheel, a folder or a single library."""
 
-    noun: str  # what messages call it
+    noun: str  # what messages call this kind of input
     path: Path  # as the user named it
     location: Path  # the wheel that is read, or the folder that the members' names start from
-    data: Span | None = None  # all of it, if it is one file that holds the members
     size: int
     files: Mapping[str, StoredFile]
     platform: str | None = None  # the platform tags that it claims, if it claims any
     records: frozenset[str] = frozenset()  # files such as RECORD, which each edit updates
-    size_limit = 0  # the upload limit in bytes; 0 if there is none
-    header_size = 0  # bytes of archive overhead
-    is_installed = False  # its files are in use, and may belong to many packages
-    is_one_library = False
-    is_device_wheel = False  # a split made it, to hold the device code of a host wheel
-    repair_flags: Sequence[str] = ()  # further flags that `repair` needs for this input
-
-    @property
-    def is_folder(self) -> bool:
-        """Whether it is a folder, whose sizes are those on disk."""
-        return self.is_installed and not self.is_one_library
-
-    @property
-    def owners(self) -> Mapping[str, InstalledPackage]:
-        """By member, the installed package that lists it. Empty unless it is an environment."""
-        return {}
-
-    def unread(self) -> Iterable[str]:
-        """Warnings about what lies in it and is no member."""
-        return ()
-
-    def is_borrowed(self, name: str) -> bool:
-        """Whether a member was read through a symbolic link that leads out of the input."""
-        return False
 
     @property
     def installed_size(self) -> int:
-        """The size of all its files, unpacked."""
+        """The size of all the members, unpacked."""
         return sum(file.size for file in self.files.values())
 
     @abstractmethod
     def reader(self, name: str) -> Reader:
-        """A function that gives a member's content. It is plain, so a worker can call it."""
+        """Return a function that reads a member. It can be pickled, so a worker can call it."""
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A member's content."""
+        """Yield a member's content, piece by piece."""
         return self.reader(name)()
 
     @abstractmethod
     def unversioned(self, name: str) -> str:
-        """A member's name without the version, for matching it across releases."""
+        """Return a member's name without the version, for matching it across releases."""
 
+    @abstractmethod
     def path_of(self, name: str) -> Path | None:
-        """Where a member lies on disk, if it needs no unpacking."""
-        return None
+        """Return where a member lies on disk, or None if it has to be unpacked first."""
 
+    @abstractmethod
     def stored_size(self, parts: Sequence[Span]) -> int:
-        """About how much room these bytes of a member take in it."""
-        return total_size(parts)
+        """Estimate the room that these bytes of a member take in this input."""
 
-    def hard_links(self, name: str) -> Sequence[str]:
-        """The other names under which the very same file was given."""
-        return ()
-
-    def faults(self, digests: Mapping[str, bytes]) -> Iterable[Finding]:
-        """What an installer or an index would refuse, given the members' SHA-256 digests."""
-        return ()
-
-    def unmet_requirements(self) -> Iterable[str]:
-        """The device wheels that it can depend on, and that are missing from its folder."""
-        return ()
-
-    def index_refusals(self) -> Iterable[str]:
-        """What else PyPI would refuse, although other indexes and all installers take it."""
-        return ()
-
+    @abstractmethod
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """The inputs beside it that hold its device code: for every GPU, or for one extra."""
-        return ()
+        """Return the files beside this input that hold the GPU code which a split moved out.
+
+        With `extra`, return only the files that this extra installs.
+        """
 
     @cached_property
     def link_targets(self) -> Mapping[str, str]:
@@ -181,7 +142,7 @@ class NewFile(NamedTuple):
     mode: int | None = None  # unless it replaces a file; by default, the umask decides
 
 
-class Package(NamedTuple):
+class PackedFiles(NamedTuple):
     """A source with some edits made, as files that have yet to be written."""
 
     path: Path
@@ -217,5 +178,5 @@ class Destination(ABC):
         return {}
 
     @abstractmethod
-    def pack(self, edits: Edits, workspace: Workspace) -> Package:
+    def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
         """Put the edits together with the rest of the source."""

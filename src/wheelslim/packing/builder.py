@@ -26,32 +26,38 @@ class Builder:
         self._encoder = Encoder(workspace)
         self._rewritten: dict[Hashable, Rewritten | MalformedError | None] = {}
 
-    def encode(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:
+    def encode(
+        self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
+    ) -> Build:
         """Encode the slices that these members keep, but write no library.
 
-        The members in `lightly` get the effort "fast": only stripped slices are recompressed.
+        The members in `fast_members` get the effort "fast": only stripped slices are recompressed.
         """
         efforts = {
-            library: _effort(plan, library, lightly)
+            library: _effort(plan, library, fast_members)
             for library in plan.libraries
             if any(n in members and n not in plan.removals.names for n in library.names)
         }
         encoded, errors = self._encoder.encode(efforts)
         if errors:
-            return self.encode(leaving_alone(plan, _failures(errors.items())), members, lightly)
+            return self.encode(
+                leaving_alone(plan, _failures(errors.items())), members, fast_members
+            )
         cramped = {each: cramped_concatenations(each, encoded[each]) for each in efforts}
         if any(cramped.values()):
             libraries = (
                 keeping_whole(library, cramped[library]) if cramped.get(library) else library
                 for library in plan.libraries
             )
-            return self.encode(replace(plan, libraries=tuple(libraries)), members, lightly)
+            return self.encode(replace(plan, libraries=tuple(libraries)), members, fast_members)
         return Build(plan, tuple(BuiltLibrary(library, encoded[library]) for library in efforts))
 
-    def build(self, plan: Plan, members: Collection[str], lightly: Collection[str] = ()) -> Build:
+    def build(
+        self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
+    ) -> Build:
         """Encode, and write each library that changes."""
-        build = self.encode(plan, members, lightly)
-        keys = {b: _key(b.plan, _effort(plan, b.plan, lightly)) for b in build.libraries}
+        build = self.encode(plan, members, fast_members)
+        keys = {b: _key(b.plan, _effort(plan, b.plan, fast_members)) for b in build.libraries}
         todo = {key: built for built, key in keys.items() if key not in self._rewritten}
         results = self.workspace.workers.map(
             "rewrite", self._rewrite, list(todo.values()), lambda b: len(b.plan.library.data) // 64
@@ -64,7 +70,7 @@ class Builder:
             else:
                 libraries.append(replace(built, rewritten=result))
         if errors:
-            return self.build(leaving_alone(build.plan, _failures(errors)), members, lightly)
+            return self.build(leaving_alone(build.plan, _failures(errors)), members, fast_members)
         return Build(build.plan, tuple(libraries))
 
     def _rewrite(self, built: BuiltLibrary) -> Rewritten | MalformedError | None:
@@ -76,8 +82,8 @@ class Builder:
             return error
 
 
-def _effort(plan: Plan, library: LibraryPlan, lightly: Collection[str]) -> Effort:
-    return "fast" if library.name in lightly else plan.slimming.effort
+def _effort(plan: Plan, library: LibraryPlan, fast_members: Collection[str]) -> Effort:
+    return "fast" if library.name in fast_members else plan.slimming.effort
 
 
 def _key(plan: LibraryPlan, effort: Effort) -> Hashable:

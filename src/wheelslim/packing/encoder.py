@@ -48,7 +48,7 @@ class _Task(NamedTuple):
         level = self.encoding.zstd_level if self.encoding else 0
         return working_memory(self.container, self.batch, level)
 
-    def lightly(self) -> _Task:
+    def at_fast_effort(self) -> _Task:
         """The same task, but leaving a slice as it is unless its content changes."""
         return self._replace(encoding=self.encoding and replace(self.encoding, only_changed=True))
 
@@ -95,7 +95,7 @@ class Encoder:
         futile = {key for key, sample in samples.items() if sample and not self._gains(sample)}
         for plan in tasks:
             tasks[plan] = [
-                task.lightly() if (plan, _sampled_kind(task)) in futile else task
+                task.at_fast_effort() if (plan, _sampled_kind(task)) in futile else task
                 for task in tasks[plan]
             ]
         self._run(chain(*tasks.values()))
@@ -118,7 +118,7 @@ class Encoder:
         tasks = [task for task in dict.fromkeys(wanted) if task not in self._done]
         identities = {task: identity for task in tasks if (identity := task.identity())}
         spans = list(identities.values())
-        found = self._workers.map("encode", Span.fingerprint, spans, len, plain=True)
+        found = self._workers.map("encode", Span.fingerprint, spans, len, picklable=True)
         digests = dict(zip(identities, found, strict=True))
         self._do({digests.get(task, task): task for task in reversed(tasks)}.values(), digests)
         # An error names an offset, so each copy of a malformed slice needs its own.
@@ -131,7 +131,9 @@ class Encoder:
             _Job(writer_for(t.container), t.batch, t.encoding, digests.get(t), t.memory())
             for t in todo
         ]
-        results = self._workers.map("encode", self._encode, jobs, lambda j: j.memory, plain=True)
+        results = self._workers.map(
+            "encode", self._encode, jobs, lambda j: j.memory, picklable=True
+        )
         for task, result in zip(todo, results, strict=True):
             self._done[task] = result
             if task in digests and isinstance(result, Encoded):

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.coverage.verdicts import BeforeAndAfter
+from wheelslim.formats.binary import EditOutcome
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Encoded, Slice
-from wheelslim.formats.host import Outcome
-from wheelslim.packages.base import Content, Destination, Package, Source
-from wheelslim.plan.groups import Group
+from wheelslim.packages.base import Content, Destination, PackedFiles, Source
+from wheelslim.packages.wheel.source import WheelSource
+from wheelslim.plan.groups import GpuGroup
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.submission import Input, StagedFile, Submission
 
@@ -24,7 +25,7 @@ class Rewritten:
     """A library that was written anew."""
 
     content: Content
-    outcome: Outcome
+    outcome: EditOutcome
     codecs: Mapping[Slice, Codec]  # of the slices in the containers that changed
 
 
@@ -61,7 +62,7 @@ class Build:
         return Coverage.of(inventory, (built.code for built in self.libraries))
 
 
-class Order(NamedTuple):
+class BuildRequest(NamedTuple):
     """One output to make."""
 
     plan: Plan
@@ -69,7 +70,7 @@ class Order(NamedTuple):
     members: frozenset[str]  # the part of the source that it covers
 
     @classmethod
-    def for_whole(cls, plan: Plan, destination: Destination) -> Order:
+    def for_whole(cls, plan: Plan, destination: Destination) -> BuildRequest:
         """The order for all of a source at once."""
         return cls(plan, destination, frozenset(destination.source.files))
 
@@ -79,11 +80,11 @@ class Output:
     """A build, and the package that holds it."""
 
     build: Build
-    package: Package
+    packed: PackedFiles
     savings: Mapping[str, int] = field(default_factory=dict)  # bytes that each step saved
     sha256: str | None = None  # of its file
     verdicts: BeforeAndAfter | None = None  # with those of the units before it
-    group: Group | None = None  # the GPUs that it is for, if it is one wheel of a split
+    group: GpuGroup | None = None  # the GPUs that it is for, if it is one wheel of a split
 
     @property
     def plan(self) -> Plan:
@@ -99,7 +100,8 @@ class Output:
         """All that the verifier is told of this output, whose files are staged as `files`."""
         source, libraries = self.source, self.plan.inventory.libraries
         unpacked = {name: library.data for library in libraries for name in library.names}
-        given = Input(source.path, source.location, source.files.keys(), source.data, unpacked)
+        wheel = source.archive.data if isinstance(source, WheelSource) else None
+        given = Input(source.path, source.location, source.files.keys(), wheel, unpacked)
         plans = (built.plan for built in self.build.libraries)
         examined = (
             name for p in plans if p.may_change and p.library.containers for name in p.names

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.formats.binary import Binary, Edit, EditOutcome, Region
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Slice
-from wheelslim.formats.host import Edit, Host, Outcome, Region
 from wheelslim.formats.scan import writer_for
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.packages.base import Content
@@ -40,18 +40,18 @@ class Placement(NamedTuple):
 def rewrite(plan: LibraryPlan, encoded: EncodedBatches, workspace: Workspace) -> Rewritten | None:
     """Write the library to a scratch file. None if the plan changes nothing."""
     library = plan.library
-    if not library.host:
+    if not library.binary:
         return None
     edit, codecs, zeroed = lay_out(plan, encoded)
     if not edit.patches and not library.strippable(plan.options.strip):
         return None
     path = workspace.scratch.new_path()
-    outcome, content = workspace.workers.call(_write, library.host, edit, path)
+    outcome, content = workspace.workers.call(_write, library.binary, edit, path)
     outcome = outcome._replace(zeroed=outcome.zeroed + zeroed - outcome.blanked)
     return Rewritten(content, outcome, codecs)
 
 
-def _write(host: Host, edit: Edit, path: Path) -> tuple[Outcome, Content]:
+def _write(host: Binary, edit: Edit, path: Path) -> tuple[EditOutcome, Content]:
     return host.write(edit, path), Content.of(Span.of_file(path))
 
 

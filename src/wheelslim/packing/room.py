@@ -43,7 +43,7 @@ def _sharing_room(plan: LibraryPlan) -> Iterator[Sequence[LocatedContainer]]:
 
     Those that leave for add-ons have all the room that they need, and are left out.
     """
-    host = plan.library.host
+    host = plan.library.binary
     if host and not host.is_linked:
         # An object's symbols mark the ends of its fatbins, and can only follow those that shrink.
         yield from ([located] for located in plan.library.containers)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from wheelslim.formats.host import Detach
+from wheelslim.formats.binary import Detach
 from wheelslim.inventory.library import OBJECT_SUFFIX, SYMBOL_PREFIX
 from wheelslim.plan.model import LibraryPlan, Plan
 

@@ -11,17 +11,17 @@ from wheelslim.errors import InputError, RequirementError
 from wheelslim.gpus.archlist import ArchSpec, without_unserved
 from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.gpus.targets import Gpu, Target
-from wheelslim.options.model import LibraryOptions, Slimming, SplitOptions
+from wheelslim.options.model import LibraryOptions, SlimmingOptions, SplitOptions
 
 
-class Group(NamedTuple):
+class GpuGroup(NamedTuple):
     """The GPUs that get one wheel."""
 
     label: str
     arch: tuple[ArchSpec, ...]
     gpus: tuple[Gpu, ...]
 
-    def slimming(self, whole: Slimming) -> Slimming:
+    def slimming(self, whole: SlimmingOptions) -> SlimmingOptions:
         """Its list replaces any arch option, and --require counts only for its own GPUs."""
         vendors, options = {spec.gpu.vendor for spec in self.arch}, whole.defaults
         others = tuple(spec for spec in options.arch if spec.gpu.vendor not in vendors)
@@ -34,7 +34,7 @@ class Group(NamedTuple):
         return replace(narrowed, overrides=overrides)
 
 
-def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions) -> list[Group]:
+def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions) -> list[GpuGroup]:
     """The groups of --variant, or the default ones. Each GPU of --require has to be in one."""
     served = coverage.served_gpus()
     lists = {label: without_unserved(arch, served) for label, arch in split.variants}
@@ -49,11 +49,11 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
     return groups
 
 
-def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> Group:
+def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> GpuGroup:
     """The group that a list names, in a wheel that serves these GPUs."""
     named = [gpu for spec in arch for gpu in spec.gpus]
     included = {gpu for gpu in served if any(listed.includes(gpu) for listed in named)}
-    return Group(label, arch, tuple(sorted({spec.gpu for spec in arch} | included)))
+    return GpuGroup(label, arch, tuple(sorted({spec.gpu for spec in arch} | included)))
 
 
 def default_lists(

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.formats.binary import Detach
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Concatenation, Slice
-from wheelslim.formats.host import Detach
 from wheelslim.gpus.table import NVIDIA, ZSTD_DRIVER
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library, LocatedContainer
-from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.options.model import LibraryOptions, SlimmingOptions
 from wheelslim.plan.removals import Removals, find_removals
 
 # By member, why it cannot be built or replaced.
@@ -118,7 +118,7 @@ class Plan:
     """What becomes of one input."""
 
     inventory: Inventory
-    slimming: Slimming
+    slimming: SlimmingOptions
     obstacles: Obstacles
     detachments: Detachments
     libraries: tuple[LibraryPlan, ...]

@@ -10,7 +10,8 @@ from wheelslim.formats.containers import Slice
 from wheelslim.formats.pe.library import Pe
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
-from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.options.model import LibraryOptions, SlimmingOptions
+from wheelslim.packages.folder.source import InstalledSource
 from wheelslim.plan.concatenated import with_untouched_fatbins_whole
 from wheelslim.plan.model import Detachments, LibraryPlan, Obstacles, Plan
 from wheelslim.plan.refusals import refuse_if_harmful
@@ -19,7 +20,7 @@ from wheelslim.plan.selection import select, spare_twins
 
 def plan_or_refuse(
     inventory: Inventory,
-    slimming: Slimming,
+    slimming: SlimmingOptions,
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
@@ -39,7 +40,7 @@ def leaving_alone(plan: Plan, obstacles: Obstacles) -> Plan:
 
 def make_plan(
     inventory: Inventory,
-    slimming: Slimming,
+    slimming: SlimmingOptions,
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
@@ -62,14 +63,14 @@ def make_plan(
 
 
 def why_left_alone(
-    inventory: Inventory, library: Library, name: str, slimming: Slimming
+    inventory: Inventory, library: Library, name: str, slimming: SlimmingOptions
 ) -> LeftAlone | None:
     """Why the copy of `library` called `name` may not be edited. None if it may."""
     options = slimming.for_member(name)
     if slimming.excludes(name):
         return LeftAlone(Cause.EXCLUDED, "it is excluded")
     stripped = library.strippable(options.strip)
-    is_signed = library.host and library.host.signed
+    is_signed = library.binary and library.binary.signed
     if is_signed and (library.containers or stripped) and not options.remove_signature:
         detail = "it is Authenticode-signed; --remove-signature edits it all the same"
         return LeftAlone(Cause.SIGNED, detail)
@@ -80,7 +81,7 @@ def why_left_alone(
         return LeftAlone(
             Cause.CHECKSUMMED, f"{reference}; --ignore-checksums edits it all the same"
         )
-    if inventory.source.is_installed and library.is_editable:
+    if isinstance(inventory.source, InstalledSource) and library.is_editable:
         detail = _why_spared(library, options) or _why_links_conflict(inventory, name, slimming)
         return LeftAlone(Cause.EXCLUDED, detail) if detail else None
     return library.left_alone
@@ -99,13 +100,14 @@ def _why_spared(library: Library, options: LibraryOptions) -> str:
     return ""
 
 
-def _why_links_conflict(inventory: Inventory, name: str, slimming: Slimming) -> str:
+def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptions) -> str:
     """Editing only some names of a file would part them, and take more room than before."""
 
     def treatment(member: str) -> object:
         is_checksummed = member in inventory.checksums.binding
         return slimming.for_member(member), slimming.excludes(member), is_checksummed
 
+    assert isinstance(inventory.source, InstalledSource)
     for other in inventory.source.hard_links(name):
         stays = slimming.excludes(other) or not slimming.removes(other)
         if stays and treatment(other) != treatment(name):
@@ -116,7 +118,7 @@ def _why_links_conflict(inventory: Inventory, name: str, slimming: Slimming) -> 
 def _debug_link(inventory: Inventory, library: Library) -> str:
     """Says which PE file finds its debug info in this one, if any does."""
     names = {PurePosixPath(name).name for name in library.names}
-    for other in inventory.libraries if isinstance(library.host, Pe) else ():
-        if other is not library and other.host and other.host.debug_link in names:
+    for other in inventory.libraries if isinstance(library.binary, Pe) else ():
+        if other is not library and other.binary and other.binary.debug_link in names:
             return f"the debug link of {other.name} names it, with a checksum"
     return ""

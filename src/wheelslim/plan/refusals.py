@@ -18,6 +18,7 @@ from wheelslim.inventory.cautions import unread_parts
 from wheelslim.inventory.library import Cause
 from wheelslim.inventory.needs import needs_among
 from wheelslim.packages.folder.records import is_metadata
+from wheelslim.packages.folder.source import FolderSource
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.removals import kept_runners
 from wheelslim.reports.phrases import why_not_run
@@ -59,7 +60,7 @@ def _may_hold_code(plan: LibraryPlan) -> bool:
 def _refuse_unmet_arch(plan: Plan) -> None:
     # One of many wheels may well be pure Python, but a folder without device code is a mistake.
     source = plan.inventory.source
-    if not plan.inventory.has_device_code and (source.is_one_library or not source.is_installed):
+    if not plan.inventory.has_device_code and not isinstance(source, FolderSource):
         return
     groups = defaultdict(list)
     for library in plan.libraries:

@@ -11,7 +11,7 @@ from wheelslim.gpus.selection import choose
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import UnmanagedCode
-from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.options.model import LibraryOptions, SlimmingOptions
 
 CodeFiles = Mapping[str, Sequence[UnmanagedCode]]
 
@@ -26,7 +26,9 @@ class Removals(NamedTuple):
     names: frozenset[str]  # all that go
 
 
-def find_removals(inventory: Inventory, slimming: Slimming, stuck: Collection[str]) -> Removals:
+def find_removals(
+    inventory: Inventory, slimming: SlimmingOptions, stuck: Collection[str]
+) -> Removals:
     """What the options leave out. Members that are excluded, or are `stuck` in place, stay."""
 
     def stays(name: str) -> bool:

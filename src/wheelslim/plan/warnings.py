@@ -102,7 +102,9 @@ def _about_drop_arch(plan: Plan) -> Iterator[str]:
 
 def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
     """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
-    sharing = [p for p in plan.libraries if p.library.host and p.library.host.shares_ptx_version]
+    sharing = [
+        p for p in plan.libraries if p.library.binary and p.library.binary.shares_ptx_version
+    ]
     moved = {library: list(_moved_gpus(plan, library)) for library in sharing}
     if gpus := sorted({gpu for found in moved.values() for gpu in found}):
         changed = listed([library.name for library in sharing if moved[library]])

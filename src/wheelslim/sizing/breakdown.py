@@ -12,7 +12,9 @@ from wheelslim.formats.kernels import demangle, template_of
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.packages.folder.source import FileSource, FolderSource
+from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.plan.planner import make_plan
 from wheelslim.reports.show import (
     CodecUse,
@@ -38,7 +40,7 @@ class _Kind(NamedTuple):
 
 def zipped_sizes(inventory: Inventory, estimates: Estimates) -> dict[str, int]:
     """Each member's size in its wheel, or in a folder, on disk. A bare library's is an estimate."""
-    if inventory.source.is_one_library:
+    if isinstance(inventory.source, FileSource):
         return {name: estimates.zipped(lib) for lib in inventory.libraries for name in lib.names}
     return {name: file.stored_size for name, file in inventory.source.files.items()}
 
@@ -54,7 +56,9 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
     """The bytes of each kind and target."""
     source, sizes = inventory.source, zipped_sizes(inventory, estimates)
     zipped, installed = Counter[_Kind](), Counter[_Kind]()
-    twins = {twin for plan in make_plan(inventory, Slimming()).libraries for twin in plan.twins}
+    twins = {
+        twin for plan in make_plan(inventory, SlimmingOptions()).libraries for twin in plan.twins
+    }
     for library in inventory.libraries:
         weights: dict[_Kind, float] = defaultdict(float)
         for kind, weight, size in _library_parts(inventory, library, estimates, twins):
@@ -62,7 +66,7 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
             installed[kind] += size * len(library.names)
         for name in library.names:
             zipped.update(apportion(sizes[name], weights))
-    is_estimate = not source.is_folder
+    is_estimate = not isinstance(source, FolderSource)
     parts = [
         Part(
             kind.name, kind.target and str(kind.target), zipped[kind], installed[kind], is_estimate
@@ -70,14 +74,15 @@ def parts_of(inventory: Inventory, estimates: Estimates) -> list[Part]:
         for kind in sorted(installed, key=lambda k: (bool(k.target), k.target or Target("", 0)))
         if zipped[kind] or installed[kind]
     ]
-    if not source.is_one_library:
+    header_size = source.header_size if isinstance(source, WheelSource) else 0
+    if not isinstance(source, FileSource):
         libraries = {name for library in inventory.libraries for name in library.names}
         others = [file for name, file in source.files.items() if name not in libraries]
         # A folder's entry can hold an empty deflate stream, which no file accounts for.
-        in_others = source.size - source.header_size - sum(sizes[name] for name in libraries)
+        in_others = source.size - header_size - sum(sizes[name] for name in libraries)
         parts.append(Part("other_files", None, in_others, sum(f.size for f in others), False))
-    if source.header_size:
-        parts.append(Part("zip_headers", None, source.header_size, 0, False))
+    if header_size:
+        parts.append(Part("zip_headers", None, header_size, 0, False))
     return parts
 
 

@@ -42,9 +42,9 @@ def least_at_max_effort(output: Output, workers: Workers) -> int:
     gain = sum(workers.map("measure", lambda trial: trial.gain(), trials, lambda t: t.memory))
     libraries = {name for plan in output.plan.libraries for name in plan.names}
     for name, file in source.files.items():
-        if name not in libraries and (size := output.package.stored_sizes.get(name)):
+        if name not in libraries and (size := output.packed.stored_sizes.get(name)):
             gain += size * (_MOST_FROM_DEFLATE if size < file.size else 1)
-    return max(0, output.package.size - int(gain * _MARGIN))
+    return max(0, output.packed.size - int(gain * _MARGIN))
 
 
 def _slice_trials(output: Output) -> Iterator[_Trial]:
@@ -93,16 +93,14 @@ def _deflate_gain(output: Output, built: BuiltLibrary) -> float:
     data = built.rewritten.content.data if built.rewritten else built.plan.library.data
     levels = LEVELS[output.plan.slimming.effort]
     if built.rewritten:
-        whole = output.package.stored_sizes[built.plan.name]
+        whole = output.packed.stored_sizes[built.plan.name]
     else:  # nothing says how well the input was zipped
         whole = sum(_zipped(chunk, levels) for chunk in data.chunks(4 * MIB))
     parts = samples(data, 32, _SAMPLE // 2)
     least = extrapolate(
         whole, parts, partial(_zipped, levels=levels), partial(_zipped, levels=_STRONGEST)
     )
-    return sum(
-        max(0, output.package.stored_sizes.get(name, 0) - least) for name in built.plan.names
-    )
+    return sum(max(0, output.packed.stored_sizes.get(name, 0) - least) for name in built.plan.names)
 
 
 def _zipped(data: bytes, levels: Levels) -> int:

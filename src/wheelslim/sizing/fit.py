@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, get_args
 from wheelslim.errors import InputError, Remedy, RequirementError, SizeError
 from wheelslim.gpus.table import ZSTD_DRIVER
 from wheelslim.gpus.targets import KNOWN_GPUS, Gpu
-from wheelslim.options.model import Effort, Slimming
+from wheelslim.options.model import Effort, SlimmingOptions
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import make_output
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import describe_regressions, regressions
@@ -53,21 +53,21 @@ class _Choice(NamedTuple):
 
     flags: tuple[str, ...]
     costs: tuple[str, ...]
-    slimming: Slimming
+    slimming: SlimmingOptions
 
 
-def fit(order: Order, builder: Builder, is_variant: bool = False) -> Output:
+def fit(order: BuildRequest, builder: Builder, is_variant: bool = False) -> Output:
     """Build the output within --max-size, or raise an error that lists what would fit."""
     output = at_rising_effort(order, builder)
     limit = order.plan.slimming.max_size
-    if limit is None or output.package.size <= limit:
+    if limit is None or output.packed.size <= limit:
         return output
     search = RemedySearch(order, builder, limit)
     message = (
-        f"the lossless steps leave {exact(output.package.size)}, over the limit of {exact(limit)}"
+        f"the lossless steps leave {exact(output.packed.size)}, over the limit of {exact(limit)}"
     )
     if is_variant:
-        message = f"{output.package.path.name}: {message}"
+        message = f"{output.packed.path.name}: {message}"
     if output.plan.slimming.effort != "max":
         message += ", and --effort max cannot close that gap"
     error = SizeError(message + search.offer_to_split(output))
@@ -77,13 +77,13 @@ def fit(order: Order, builder: Builder, is_variant: bool = False) -> Output:
     raise error
 
 
-def at_rising_effort(order: Order, builder: Builder) -> Output:
+def at_rising_effort(order: BuildRequest, builder: Builder) -> Output:
     """Build the output, with more effort for as long as that could meet --max-size."""
     slimming, limit = order.plan.slimming, order.plan.slimming.max_size
     output = make_output(order, builder)
     efforts = get_args(Effort)
     for effort in efforts[efforts.index(slimming.effort) + 1 :]:
-        if limit is None or output.package.size <= limit:
+        if limit is None or output.packed.size <= limit:
             break
         if effort == "max" and least_at_max_effort(output, builder.workspace.workers) > limit:
             break
@@ -91,12 +91,12 @@ def at_rising_effort(order: Order, builder: Builder) -> Output:
     return output
 
 
-def _rebuild(order: Order, builder: Builder, slimming: Slimming) -> Output:
+def _rebuild(order: BuildRequest, builder: Builder, slimming: SlimmingOptions) -> Output:
     plan = plan_or_refuse(order.plan.inventory, slimming, detachments=order.plan.detachments)
     return make_output(order._replace(plan=plan), builder)
 
 
-def _hint(slimming: Slimming, is_variant: bool, has_remedies: bool) -> str | None:
+def _hint(slimming: SlimmingOptions, is_variant: bool, has_remedies: bool) -> str | None:
     if slimming.max_size and slimming.max_size < 1024:
         return f"A size without a unit is in bytes. Did you mean {slimming.max_size}MiB?"
     if is_variant:
@@ -114,11 +114,11 @@ def _hint(slimming: Slimming, is_variant: bool, has_remedies: bool) -> str | Non
 class RemedySearch:
     """Finds the flags with which an output would fit. Each is built, so its size is exact."""
 
-    def __init__(self, order: Order, builder: Builder, limit: int) -> None:
+    def __init__(self, order: BuildRequest, builder: Builder, limit: int) -> None:
         self._order, self._builder, self._limit = order, builder, limit
         self._estimates: Estimates | None = None
 
-    def _build(self, slimming: Slimming) -> Output:
+    def _build(self, slimming: SlimmingOptions) -> Output:
         return _rebuild(self._order, self._builder, slimming)
 
     def offer_to_split(self, output: Output) -> str:
@@ -149,7 +149,7 @@ class RemedySearch:
         for flags, costs, changed in self._choices(slimming):
             if any(set(remedy.flags) <= set(flags) for remedy in harmless):
                 continue
-            size = self._build(changed).package.size
+            size = self._build(changed).packed.size
             if size <= self._limit:
                 harmless.append(Remedy(flags, size, costs))
             elif may_drop and "--strip" not in flags:
@@ -157,15 +157,15 @@ class RemedySearch:
                     harm = harm_of(regressions(output.plan), _MOST_USED)
                     all_flags = (*flags, *drop_flags(output.plan))
                     all_costs = (*costs, *describe_regressions(output.plan))
-                    harmful.setdefault(Remedy(all_flags, output.package.size, all_costs), harm)
+                    harmful.setdefault(Remedy(all_flags, output.packed.size, all_costs), harm)
         return (*harmless, *sorted(harmful, key=harmful.__getitem__))
 
-    def _choices(self, slimming: Slimming) -> list[_Choice]:
+    def _choices(self, slimming: SlimmingOptions) -> list[_Choice]:
         """List every combination of the trade-offs that save something, the mildest first."""
         choices = [_Choice((), (), slimming)]
-        size = self._build(slimming).package.size
+        size = self._build(slimming).packed.size
         for flags, cost, key, value in TRADEOFFS:
-            if self._build(slimming.with_flag(key, value)).package.size >= size * 0.995:
+            if self._build(slimming.with_flag(key, value)).packed.size >= size * 0.995:
                 continue
             choices += [
                 _Choice(
@@ -175,7 +175,7 @@ class RemedySearch:
             ]
         return choices
 
-    def _drops(self, slimming: Slimming) -> Iterator[Output]:
+    def _drops(self, slimming: SlimmingOptions) -> Iterator[Output]:
         """Yield what fits and spares the most used GPUs, then what fits and harms the fewest."""
         for favoured in (_MOST_USED, frozenset[Gpu]()):
             output = self._least_harmful(slimming, favoured)
@@ -183,21 +183,21 @@ class RemedySearch:
                 return
             yield output
 
-    def _least_harmful(self, slimming: Slimming, favoured: Collection[Gpu]) -> Output | None:
+    def _least_harmful(self, slimming: SlimmingOptions, favoured: Collection[Gpu]) -> Output | None:
         """Build the output that fits at the least cost in GPUs, if there is one."""
         baseline = self._build(slimming)
         estimates = self._measured(baseline.plan)
-        scale = baseline.package.size / estimates.predict(baseline.plan)
+        scale = baseline.packed.size / estimates.predict(baseline.plan)
         found = [each for each in candidates(baseline.plan, estimates, favoured) if each.targets]
         for candidate in found:
             may_fit = candidate.size * scale <= self._limit * _PREDICTION_SLACK
             if may_fit or candidate is found[-1]:
                 output = self._build_dropping(dropping(slimming, candidate.targets))
-                if output and output.package.size <= self._limit:
+                if output and output.packed.size <= self._limit:
                     return output
         return None
 
-    def _build_dropping(self, slimming: Slimming) -> Output | None:
+    def _build_dropping(self, slimming: SlimmingOptions) -> Output | None:
         """Build with --allow-gpu-loss only if that is needed. None if `repair` would refuse."""
         for attempt in (slimming, slimming.with_defaults(allow_gpu_loss=True)):
             with suppress(RequirementError, InputError):

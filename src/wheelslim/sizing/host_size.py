@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from wheelslim.formats.joiner.parts import why_inseparable
+from wheelslim.packages.folder.source import InstalledSource
 from wheelslim.packages.wheel.names import Tags
 from wheelslim.plan.detaching import why_it_stays
 from wheelslim.plan.model import LibraryPlan, Plan
@@ -14,7 +15,7 @@ from wheelslim.sizing.measure import Estimates
 def predict_host(plan: Plan, estimates: Estimates) -> int | None:
     """Return the wheel's size without the code that add-ons could take. None if there is none."""
     source = plan.inventory.source
-    if source.is_installed or not Tags.of(source.location.name).linux_machine:
+    if isinstance(source, InstalledSource) or not Tags.of(source.location.name).linux_machine:
         return None
     removed, plan = plan.removals.names, plan.remaining
     host = replace(plan, libraries=tuple(map(_without_movable_code, plan.libraries)))

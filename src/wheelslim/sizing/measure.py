@@ -25,7 +25,8 @@ from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelSet, possible_twins
 from wheelslim.inventory.library import Library, LocatedContainer
-from wheelslim.options.model import LibraryOptions, Slimming
+from wheelslim.options.model import LibraryOptions, SlimmingOptions
+from wheelslim.packages.folder.source import FileSource, FolderSource, InstalledSource
 from wheelslim.packing.encoder import encoding_for
 from wheelslim.plan.model import Fate, LibraryPlan, Plan, SlicePlan, allowed_codec
 from wheelslim.support.sizes import apportion
@@ -80,10 +81,12 @@ class Estimates:
     def predict(self, plan: Plan) -> int:
         """About how large the plan's output would be."""
         source = plan.inventory.source
-        size = 0 if source.is_one_library else source.size
+        size = 0 if isinstance(source, FileSource) else source.size
         for library in plan.libraries:
-            before = 0 if source.is_one_library else self.zipped(library.library)
-            size += (self._predict_library(library, source.is_folder) - before) * len(library.names)
+            before = 0 if isinstance(source, FileSource) else self.zipped(library.library)
+            size += (
+                self._predict_library(library, isinstance(source, FolderSource)) - before
+            ) * len(library.names)
         return size
 
     def _after(self, slice_: Slice, options: LibraryOptions) -> int:
@@ -121,7 +124,7 @@ class Estimates:
 
 
 def measure(
-    inventory: Inventory, workers: Workers, slimming: Slimming | None, kernels: bool = False
+    inventory: Inventory, workers: Workers, slimming: SlimmingOptions | None, kernels: bool = False
 ) -> Estimates:
     """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
     batches, libraries = inventory.batches(), inventory.libraries
@@ -137,8 +140,10 @@ def measure(
         )
         for batch in batches
     ]
-    task = partial(_measure, slimming=slimming, kernels=kernels, on_disk=source.is_folder)
-    results = workers.map("measure", task, jobs, _Job.memory, plain=True)
+    task = partial(
+        _measure, slimming=slimming, kernels=kernels, on_disk=isinstance(source, FolderSource)
+    )
+    results = workers.map("measure", task, jobs, _Job.memory, picklable=True)
     slices = {}
     faults: dict[Library, str] = {}
     for (library, _, batch), (measured, fault) in zip(batches, results, strict=True):
@@ -155,12 +160,12 @@ def measure(
         slices[slice_].follow([slices[other] for other in others])
     hosts = workers.map(
         "measure",
-        lambda library: _measure_host(library, source.is_folder),
+        lambda library: _measure_host(library, isinstance(source, FolderSource)),
         libraries,
         lambda library: len(library.data) // 4,
     )
     estimates = Estimates(slices, dict(zip(libraries, hosts, strict=True)), faults)
-    for library in () if source.is_installed else libraries:
+    for library in () if isinstance(source, InstalledSource) else libraries:
         _scale(estimates, library, source.files[library.name].stored_size)
     return estimates
 
@@ -183,7 +188,7 @@ class _Measured(NamedTuple):
 
 
 def _measure(
-    job: _Job, slimming: Slimming | None, kernels: bool, on_disk: bool
+    job: _Job, slimming: SlimmingOptions | None, kernels: bool, on_disk: bool
 ) -> tuple[list[_Measured], str]:
     """What is found of each slice, and why some of them do not decode, if so."""
     sizes = {slice_: slice_.size if on_disk else _zipped(slice_) for slice_ in job.slices}
@@ -209,7 +214,7 @@ def _measure(
     return list(measured.values()), ""
 
 
-def _size_apart(member: Slice, content: bytes, slimming: Slimming) -> int:
+def _size_apart(member: Slice, content: bytes, slimming: SlimmingOptions) -> int:
     """Return about how large a member of a concatenated slice would be as an ordinary slice."""
     plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", "zstd")
     encoding = encoding_for(plan, slimming.effort)
@@ -219,7 +224,11 @@ def _size_apart(member: Slice, content: bytes, slimming: Slimming) -> int:
 
 
 def _after_repair(
-    located: LocatedContainer, slice_: Slice, content: bytes, slimming: Slimming, on_disk: bool
+    located: LocatedContainer,
+    slice_: Slice,
+    content: bytes,
+    slimming: SlimmingOptions,
+    on_disk: bool,
 ) -> tuple[int, int] | None:
     """Its zipped size by default, and with zstd allowed. None if repair leaves its bytes."""
     codec = allowed_codec(located, slice_, LibraryOptions())

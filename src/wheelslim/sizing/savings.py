@@ -34,7 +34,7 @@ _DROPS = {
 
 def library_savings(output: Output, workers: Workers) -> dict[str, int]:
     """The bytes that each step saved in the output's libraries."""
-    source, stored = output.source, output.package.stored_sizes
+    source, stored = output.source, output.packed.stored_sizes
     changed = [built for built in output.build.libraries if built.rewritten]
     savings = dict.fromkeys(STEPS, 0)
     results = workers.map("report", partial(_estimate, source=source), changed, lambda built: MIB)

@@ -16,7 +16,7 @@ from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.kernel_index import KernelIndex, KernelSet
 from wheelslim.inventory.library import Cause, Library, LocatedContainer
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import SlimmingOptions
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import regressions
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
     targets: frozenset[Target]
 
 
-def dropping(slimming: Slimming, targets: Collection[Target]) -> Slimming:
+def dropping(slimming: SlimmingOptions, targets: Collection[Target]) -> SlimmingOptions:
     """Return the options with these targets added to --drop-arch."""
     added = [
         ArchSpec(

@@ -123,7 +123,7 @@ class Pool:
 class Workers:
     """One input's use of the pool.
 
-    A plain task is a top-level function whose arguments and result can be pickled. It runs in a
+    A picklable task is a top-level function whose arguments and result can be pickled. It runs in a
     process if the input has large libraries. Any other task runs on a thread, which suits those
     that spend their time in codecs and hashes, since these release the GIL.
     """
@@ -152,7 +152,7 @@ class Workers:
     def call(
         self, task: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Run one plain task. Call this from inside a task of `map`, which holds the slot."""
+        """Run one picklable task. Call this from inside a task of `map`, which holds the slot."""
         bound = partial(task, *args, **kwargs)
         return self.pool.processes.call(bound) if self.uses_processes else bound()
 
@@ -198,7 +198,7 @@ class Workers:
         task: Callable[[Item], Result],
         items: Sequence[Item],
         memory: Callable[[Item], int],
-        plain: bool = False,
+        picklable: bool = False,
     ) -> list[Result]:
         """Run `task` on each item, heaviest first. Results keep the items' order.
 
@@ -207,7 +207,7 @@ class Workers:
         if not items:
             return []
         each: Callable[[list[Item]], list[Result]] = partial(_each, task)
-        run = (lambda share: self.call(each, share)) if plain else each
+        run = (lambda share: self.call(each, share)) if picklable else each
         shares = deque(_shares([memory(item) for item in items], self.pool.jobs))
         batch: _Batch[Item, Result] = _Batch(self._rank, run, items, shares)
         self.progress(stage, 0, len(items))

@@ -78,7 +78,7 @@ class AddonInstalls:
             ({path: self.whole[path] for path in paths}, arch) for paths, arch in promised.items()
         ]
         check, workers = partial(self._check_host, subsets=subsets), workspace.workers
-        workers.map(STAGE, check, hosts, lambda pair: len(pair[1].sites), plain=True)
+        workers.map(STAGE, check, hosts, lambda pair: len(pair[1].sites), picklable=True)
         sonames = {host.device_library for host, _ in hosts}
         every = [
             _Run(path, files)
@@ -86,16 +86,16 @@ class AddonInstalls:
             if path.rpartition("/")[2] in sonames
             for files in (self.whole, *(files for files, _ in subsets))
         ]
-        loaded = workers.map(STAGE, _with_loaded_files, every, _Run.memory, plain=True)
+        loaded = workers.map(STAGE, _with_loaded_files, every, _Run.memory, picklable=True)
         runs = list({frozenset(run.files): run for run in loaded}.values())
         for path in sorted(self.whole.keys() - {path for run in runs for path in run.files}):
             raise VerificationError("no library would load it", member=path)
         joiners = sorted({run.joiner for run in runs})
-        workers.map(STAGE, self._check_knowledge, joiners, lambda path: 0, plain=True)
+        workers.map(STAGE, self._check_knowledge, joiners, lambda path: 0, picklable=True)
         packs = [(path, self.whole[path]) for path in self.whole.keys() - self._members.keys()]
         workers.map(STAGE, check_mark, sorted(packs), lambda pack: len(pack[1]) // 1024)
         judge = partial(_run, scratch=workspace.scratch)
-        return set(workers.map(STAGE, judge, runs, _Run.memory, plain=True)) - {""}
+        return set(workers.map(STAGE, judge, runs, _Run.memory, picklable=True)) - {""}
 
     def _check_knowledge(self, joiner: str) -> None:
         """Raise unless what a joiner believes of the add-ons is what the host's METADATA says."""

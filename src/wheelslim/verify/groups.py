@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from wheelslim.errors import VerificationError
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
-from wheelslim.options.model import Slimming
-from wheelslim.submission import Group
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.submission import GpuList
 from wheelslim.verify import gpus
 from wheelslim.verify.gpus import Gpu
 from wheelslim.verify.read.library import Layout
@@ -29,7 +29,7 @@ def gpu_of_label(label: str) -> Architecture | None:
 class Served:
     """Which GPUs the libraries of one input serve, of those that the options keep."""
 
-    def __init__(self, layouts: Mapping[str, Layout], slimming: Slimming) -> None:
+    def __init__(self, layouts: Mapping[str, Layout], slimming: SlimmingOptions) -> None:
         self._layouts, self._slimming = layouts, slimming
 
     def gpus(self, vendor: str) -> Iterator[Gpu]:
@@ -72,7 +72,7 @@ def _holds(group: Sequence[ArchSpec], gpu: Gpu) -> bool:
 
 
 def check_groups(
-    groups: Mapping[str, Group], asked: Mapping[str, Group], arch: Group, served: Served
+    groups: Mapping[str, GpuList], asked: Mapping[str, GpuList], arch: GpuList, served: Served
 ) -> None:
     """Raise unless the groups, by label, are those of --variant, or else leave no GPU out."""
     if asked:

@@ -15,7 +15,7 @@ from wheelslim.reports.repair import Verification
 from wheelslim.submission import FileKind, Input, StagedFile, Submission
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
-from wheelslim.verify.judges.checksums import Vouchers
+from wheelslim.verify.judges.checksums import ChecksumFiles
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.request import LibraryEdit, LibraryRequest, library_request
 from wheelslim.verify.same.records import Records
@@ -30,7 +30,7 @@ class InstalledVerifier:
         self._is_dry_run = options.output.dry_run
         is_edited = options.output.in_place and not self._is_dry_run
         self._records = Records(source) if is_edited else None
-        self._vouchers = Vouchers(self._sizes, lambda name: self._read(name).read())
+        self._vouchers = ChecksumFiles(self._sizes, lambda name: self._read(name).read())
 
     def verify(
         self, submission: Submission, workers: Workers
@@ -118,7 +118,7 @@ class InstalledVerifier:
 def _hashed(
     hash_: Callable[[Span], bytes], files: Sequence[Span], workers: Workers
 ) -> dict[Span, bytes]:
-    found = workers.map(STAGE, hash_, files, lambda file: len(file) // 1024, plain=True)
+    found = workers.map(STAGE, hash_, files, lambda file: len(file) // 1024, picklable=True)
     return dict(zip(files, found, strict=True))
 
 

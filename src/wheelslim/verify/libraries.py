@@ -159,7 +159,7 @@ class LibraryVerifier:
 
         def each(task: Callable[[Comparison], Result], jobs: Iterable[Comparison]) -> list[Result]:
             named, blamed = [(names[job], job) for job in jobs], partial(_blamed, task)
-            return self._workers.map(STAGE, blamed, named, lambda n: n[1].memory, plain=True)
+            return self._workers.map(STAGE, blamed, named, lambda n: n[1].memory, picklable=True)
 
         asked = dict(zip(names, each(answer_or_question, names), strict=True))
         new = {
@@ -197,7 +197,7 @@ class LibraryVerifier:
         """Raise unless each cubin that is gone was a twin of the one that its GPU now loads."""
         pairs = list({(gone, instead) for _, gone, instead in fallbacks} - self._twins.keys())
         found = self._workers.map(
-            STAGE, _are_twins, pairs, lambda pair: sum(s.memory for s in pair), plain=True
+            STAGE, _are_twins, pairs, lambda pair: sum(s.memory for s in pair), picklable=True
         )
         self._twins.update(zip(pairs, found, strict=True))
         for (site, gone, instead), gpu in fallbacks.items():
@@ -206,7 +206,7 @@ class LibraryVerifier:
 
     def _read_definitions(self, slices: set[Slice]) -> None:
         unread = list(slices - self._definitions.keys())
-        found = self._workers.map(STAGE, definitions, unread, lambda s: s.memory, plain=True)
+        found = self._workers.map(STAGE, definitions, unread, lambda s: s.memory, picklable=True)
         self._definitions.update(zip(unread, found, strict=True))
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from wheelslim.gpus.archlist import ArchSpec
-from wheelslim.options.model import Slimming
-from wheelslim.submission import Group
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.submission import GpuList
 from wheelslim.support.spans import Span
 
 
@@ -56,7 +56,9 @@ class LibraryEdit:
     device_folders: tuple[str, ...] = ()  # where it may look for that, from its own folder
 
 
-def library_request(slimming: Slimming, member: str, group: Group | None = None) -> LibraryRequest:
+def library_request(
+    slimming: SlimmingOptions, member: str, group: GpuList | None = None
+) -> LibraryRequest:
     """What the options say about one member. In a split, its group replaces --arch."""
     options = slimming.for_member(member)
     arch, require = options.arch, options.require

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from wheelslim.submission import Group
+from wheelslim.submission import GpuList
 from wheelslim.support.spans import Span
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.request import LibraryRequest
 from wheelslim.verify.same import members
-from wheelslim.verify.same.naming import Naming
+from wheelslim.verify.same.naming import OutputNames
 
 
 class Library(NamedTuple):
@@ -32,11 +32,11 @@ class StagedWheel(NamedTuple):
 
     file_name: str
     wheel: Zip
-    naming: Naming
+    naming: OutputNames
     names: Mapping[str, str]  # of its members, old to new
     hashes: Mapping[str, members.Listed]
     examined: Collection[str]  # as in `Submission`
     edited: Mapping[str, Span]  # what each member with a new size or CRC has to hold, by old name
-    group: Group | None
+    group: GpuList | None
     is_host: bool
     device_members: Collection[str]  # the joiners and stand-ins that a host of add-ons gains

@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 from wheelslim.errors import MalformedError, VerificationError, in_wheel
 from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
-from wheelslim.submission import FileKind, Group, StagedFile, Submission, Verified
+from wheelslim.submission import FileKind, GpuList, StagedFile, Submission, Verified
 from wheelslim.support.spans import OpenFile, Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.device_wheels import AddonIndex
@@ -138,7 +138,7 @@ class WholeWheelsVerifier(Verifier):
             _check_kinds(submissions, FileKind.WHEEL)
         verifier = WheelVerifier(source, self._options, workspace)
         asked = dict(split.variants)
-        groups: dict[str, Group] = {}
+        groups: dict[str, GpuList] = {}
         proofs = []
         for submission in submissions:
             with _opened_wheel(submission) as (file, data):
@@ -157,7 +157,7 @@ class WholeWheelsVerifier(Verifier):
         return _Proved(proofs, verifier.stripped)
 
 
-def _group(label: str, asked: Group | None, submitted: Group) -> Group:
+def _group(label: str, asked: GpuList | None, submitted: GpuList) -> GpuList:
     """The GPUs of a label: those of its --variant, or without one, those that the writer chose."""
     group = submitted
     if asked:

@@ -12,14 +12,14 @@ from zlib_ng import zlib_ng
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
 from wheelslim.reports.repair import Verification
-from wheelslim.submission import Group, Input, Submission
+from wheelslim.submission import GpuList, Input, Submission
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.device_wheels import AddonIndex
 from wheelslim.verify.groups import Served
 from wheelslim.verify.host_wheels import device_folder
 from wheelslim.verify.installs import HostWheel
-from wheelslim.verify.judges.checksums import Vouchers
+from wheelslim.verify.judges.checksums import ChecksumFiles
 from wheelslim.verify.judges.metadata import check_metadata
 from wheelslim.verify.libraries import STAGE, LibraryProof, LibraryVerifier, Stripped
 from wheelslim.verify.read.library import Layout
@@ -28,7 +28,7 @@ from wheelslim.verify.request import LibraryEdit, LibraryRequest, library_reques
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import (
     FileName,
-    Naming,
+    OutputNames,
     check_renamed_metadata,
     expected_naming,
 )
@@ -50,7 +50,7 @@ class WheelVerifier:
         self._workers, self._scratch = workspace.workers, workspace.scratch
         self._libraries = LibraryVerifier(workspace.workers)
         sizes = {name: row.file_size for name, row in self._input.members.items()}
-        self._vouchers = Vouchers(lambda: sizes, self._input.read)
+        self._vouchers = ChecksumFiles(lambda: sizes, self._input.read)
         self._originals: dict[str, Span] = {}
         self._digests: dict[str, bytes] = {}
         self._proved_hosts: set[tuple[Span, members.Listed | None, str]] = set()
@@ -70,7 +70,7 @@ class WheelVerifier:
         return fields.get("name", FileName.parse(name).project).strip()
 
     def verify(
-        self, name: str, data: Span, submission: Submission, group: Group | None = None
+        self, name: str, data: Span, submission: Submission, group: GpuList | None = None
     ) -> Verification:
         """Raise `VerificationError` unless the options allow this wheel, under this file name."""
         output = self._read_listing(name, Zip(data), submission, group, is_host=False)
@@ -87,7 +87,7 @@ class WheelVerifier:
         return _counted(output, proofs, notes)
 
     def _read_listing(
-        self, name: str, wheel: Zip, submission: Submission, group: Group | None, is_host: bool
+        self, name: str, wheel: Zip, submission: Submission, group: GpuList | None, is_host: bool
     ) -> StagedWheel:
         """Check the zip, the names of its members and RECORD."""
         members.check_zip(wheel, self._input)
@@ -105,7 +105,7 @@ class WheelVerifier:
             name, wheel, naming, names, hashes, submission.examined, edited, group, is_host, joiners
         )
 
-    def _is_edited(self, name: str, new: ZipInfo, naming: Naming) -> bool:
+    def _is_edited(self, name: str, new: ZipInfo, naming: OutputNames) -> bool:
         """Whether the zip's directory shows that a member changed, which only a library may."""
         old = self._input.members.get(name)
         if not old or name.startswith(f"{naming.old_dist_info}/"):
@@ -154,7 +154,7 @@ class WheelVerifier:
     def _layout(self, original: Span) -> Layout:
         return self._libraries.original(original).layout
 
-    def _is_variant(self, group: Group | None) -> bool:
+    def _is_variant(self, group: GpuList | None) -> bool:
         return group is not None and self._split.naming == "variant"
 
     def _check_streams(self, output: StagedWheel) -> None:
@@ -167,7 +167,7 @@ class WheelVerifier:
         )
         members.check_streams(output.wheel, set(copied))
 
-    def _device_members(self, wheel: Zip, naming: Naming) -> list[str]:
+    def _device_members(self, wheel: Zip, naming: OutputNames) -> list[str]:
         folder = device_folder(naming.file_name)
         if any(folder in name.split("/") for name in self._input.members):
             raise VerificationError(f"{folder} holds more than device code")

@@ -21,7 +21,7 @@ from wheelslim import InputError, RequirementError, SizeError, VerificationError
 from wheelslim.cli import main
 from wheelslim.commands.split import addons, packs
 from wheelslim.packages.wheel.addons import AddonProjects
-from wheelslim.plan import places
+from wheelslim.plan import pack_labels
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -216,7 +216,7 @@ BUGS = {
     "the pin is loose": ((AddonProjects, "_pin", lambda p, at: f"{p.name(at)}>=1.0"), "plain pin"),
     "a stranger in the folder": ((packs.HostCode, "write", stale_joiner), "no library would load"),
     "a GPU is forgotten": (
-        (places.Places, "for_gpus", lambda _, gpus: {"sm80"} if gpus else set()),
+        (pack_labels.PackLabels, "for_gpus", lambda _, gpus: {"sm80"} if gpus else set()),
         "would not load",
     ),
 }

@@ -18,10 +18,12 @@ from wheelslim.inventory.device_wheels import absent_device_code, inspect_input,
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import CheckOptions, Options
+from wheelslim.packages.folder.source import FileSource, InstalledSource
 from wheelslim.packages.kinds import open_source
 from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 from wheelslim.packages.wheel.releases import listed_wheels, wheels_beside
 from wheelslim.packages.wheel.siblings import siblings_of
+from wheelslim.packages.wheel.source import WheelSource, is_addon
 from wheelslim.reports.check import CheckReport, Finding
 from wheelslim.reports.verdicts import PackageVerdicts
 from wheelslim.support.sizes import exact, is_for_pypi
@@ -80,9 +82,7 @@ class _Gate:
         self._inventory, self._source = decoded.inventory, decoded.inventory.source
         self._workspace, self._wheel = workspace, next(iter(listed_wheels([path])), None)
         # A device wheel's host is judged for it.
-        self._gpus = (
-            [] if self._source.is_device_wheel else required_gpus(decoded.coverage, demands)
-        )
+        self._gpus = [] if is_addon(self._source) else required_gpus(decoded.coverage, demands)
         self._packages: tuple[PackageVerdicts, ...] = ()
         self._findings: list[Finding] = []
         self._warnings: list[str] = []
@@ -118,7 +118,7 @@ class _Gate:
 
     def check_index(self) -> None:
         """Under --max-size pypi, add a finding for each reason why PyPI would refuse the wheel."""
-        if is_for_pypi(self._demands.max_size):
+        if is_for_pypi(self._demands.max_size) and isinstance(self._source, WheelSource):
             for reason in self._source.index_refusals():
                 self._findings.append(Finding("index", None, f"PyPI will refuse it: {reason}"))
 
@@ -148,7 +148,7 @@ class _Gate:
             self._findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
             self._findings += comparison.disabled_kernels(unslimmed.coverage, decoded.coverage)
             self._findings += comparison.lost_code(unslimmed, decoded)
-        elif given and not self._source.is_device_wheel:
+        elif given and not is_addon(self._source):
             self._findings.append(Finding("partner", None, _no_partner(given)))
         elif given and not has_company:
             self._warnings.append("it was not compared: a device wheel counts with its host")
@@ -171,7 +171,7 @@ class _Gate:
             ok=not self._findings,
             size=source.size,
             limit=self._demands.max_size,
-            members=0 if source.is_one_library else len(source.files),
+            members=0 if isinstance(source, FileSource) else len(source.files),
             libraries=sum(len(library.names) for library in self._inventory.libraries),
             compressed_slices=sum(s.codec != "raw" and not s.opaque for s in slices),
             findings=tuple(self._findings),
@@ -190,7 +190,7 @@ def _refuse_folder_without_wheels(inventory: Inventory) -> None:
     source = inventory.source
     is_environment = inventory.libraries or any(".dist-info/" in name for name in source.files)
     nested = sorted(name for name in source.files if name.endswith(".whl"))
-    if source.is_installed and not is_environment and (nested or not source.files):
+    if isinstance(source, InstalledSource) and not is_environment and (nested or not source.files):
         raise InputError(
             "--max-size has nothing to measure: there is no wheel at the top of this folder",
             hint=f"Name {(source.path / nested[0]).parent} instead." if nested else None,
@@ -202,7 +202,7 @@ def _if_comparable(path: Path, partner: Path | None, workspace: Workspace) -> Pa
 
     def is_device_wheel(wheel: Path) -> bool:
         with in_wheel(wheel):
-            return wheel.is_file() and open_source(wheel, workspace).is_device_wheel
+            return wheel.is_file() and is_addon(open_source(wheel, workspace))
 
     return None if partner and is_device_wheel(path) and not is_device_wheel(partner) else partner
 
@@ -264,7 +264,8 @@ def _soundness_findings(
     decoded: soundness.DecodedInput, demands: CheckOptions
 ) -> Iterator[Finding]:
     source = decoded.inventory.source
-    yield from source.faults(decoded.inventory.digests)
+    if isinstance(source, WheelSource):
+        yield from source.faults(decoded.inventory.digests)
     yield from soundness.layout_findings(decoded.inventory)
     yield from decoded.findings
     if demands.max_size and source.size > demands.max_size:

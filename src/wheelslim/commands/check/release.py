@@ -11,8 +11,10 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.device_wheels import pack_faults, with_device_code
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.packages.folder.source import FolderSource
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.releases import ListedWheel, every_install, resolve
+from wheelslim.packages.wheel.source import is_addon
 from wheelslim.reports.check import Finding
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
@@ -34,7 +36,7 @@ def release_findings(
 ) -> Iterator[Finding]:
     """What keeps this wheel of a split release from being installed, and from loading."""
     siblings = [w for w in index if (w.project, w.version) == (wheel.project, wheel.version)]
-    if not (inventory.source.is_device_wheel or any(w.device_requirements for w in siblings)):
+    if not (is_addon(inventory.source) or any(w.device_requirements for w in siblings)):
         return
     for field in _SHARED_FIELDS:
         if others := [w.path.name for w in siblings if _field(w, field) != _field(wheel, field)]:
@@ -89,7 +91,7 @@ def missing_parts(inventory: Inventory) -> Iterator[Finding]:
     present = {*map(_base, source.files), *(path.name for path in inventory.device_files)}
     for library in inventory.libraries:
         needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
-        if source.is_installed and not source.is_one_library:
+        if isinstance(source, FolderSource):
             for name in (name for name in needed if name not in present):
                 message = (
                     f"it cannot load, since {name} is not installed; install its package again"

@@ -38,7 +38,7 @@ def decode_all(
     batches, fingerprints, findings = inventory.batches(), {}, []
     jobs = [(batch.located.container, batch.slices) for batch in batches]
     task = partial(_decode, identify=identify, judged=judged)
-    results = workers.map("check", task, jobs, lambda job: working_memory(*job), plain=True)
+    results = workers.map("check", task, jobs, lambda job: working_memory(*job), picklable=True)
     for (library, _, slices), result in zip(batches, results, strict=True):
         if isinstance(result, str):
             findings.append(Finding("slice", library.name, result))
@@ -73,7 +73,7 @@ def layout_findings(inventory: Inventory) -> Iterator[Finding]:
     """Yield the libraries, joiners and packs that a loader would refuse."""
     for library in inventory.libraries:
         faults = [library.fault] if library.fault else []
-        if library.host and library.host.loaded_span:
+        if library.binary and library.binary.loaded_span:
             faults = _load_faults(library.data)
         yield from (Finding("layout", library.name, fault) for fault in faults)
     for name, data in inventory.addon_files.items():

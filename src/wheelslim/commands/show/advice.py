@@ -16,7 +16,9 @@ from wheelslim.gpus.archlist import ArchSpec, parse_list
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import KNOWN_GPUS, Gpu
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.options.model import Slimming
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.packages.folder.source import FileSource, FolderSource
+from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.plan.groups import default_lists
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import make_plan
@@ -38,10 +40,10 @@ _HARMS: dict[Regression, Harm] = {
 
 
 def with_advice(
-    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: Slimming
+    report: ShowReport, inventory: Inventory, estimates: Estimates, configured: SlimmingOptions
 ) -> ShowReport:
     """Add what a repair, a split, each trade-off, dropping each target and a rebuild would save."""
-    size, plain = report.size, make_plan(inventory, Slimming())
+    size, plain = report.size, make_plan(inventory, SlimmingOptions())
     # A repair never grows a wheel, though on a small one the estimate may.
     excess = max(0, estimates.predict(plain) - size)
     repaired = estimates.predict(plain) - excess
@@ -57,13 +59,13 @@ def with_advice(
 
     found, savings = [suggestion((), plain, (), "none")], {}
     limit = configured.max_size or PYPI_LIMIT
-    if size > limit and inventory.source.size_limit:
+    if size > limit and isinstance(inventory.source, WheelSource):
         found += _split(plain, estimates, limit)
     for tradeoff in TRADEOFFS:
         plan = make_plan(inventory, plain.slimming.with_flag(tradeoff.key, tradeoff.value))
         harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
         found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
-    is_folder = inventory.source.is_folder
+    is_folder = isinstance(inventory.source, FolderSource)
     for gpus in _gpus_to_keep(report, configured) if is_folder else ():
         plan = make_plan(inventory, plain.slimming.with_defaults(arch=parse_list(gpus)))
         cost = "other GPUs stop running it; name those that you have"
@@ -95,13 +97,13 @@ def with_advice(
     )
 
 
-def _kept_gpus(configured: Slimming) -> Iterator[ArchSpec]:
+def _kept_gpus(configured: SlimmingOptions) -> Iterator[ArchSpec]:
     for specs in (configured.defaults.require, configured.defaults.arch):
         with suppress(InputError):  # the list names `native`, and this machine has no GPU
             yield from resolve_native_gpus(specs)
 
 
-def _gpus_to_keep(report: ShowReport, configured: Slimming) -> list[str]:
+def _gpus_to_keep(report: ShowReport, configured: SlimmingOptions) -> list[str]:
     """A value for --arch: the configured GPUs, or the newest common one of those served best."""
     if specs := list(_kept_gpus(configured)):
         return [",".join(dict.fromkeys(spec.text for spec in specs))]
@@ -118,7 +120,12 @@ def _gpus_to_keep(report: ShowReport, configured: Slimming) -> list[str]:
 
 def _command(inventory: Inventory, *words: str) -> str:
     source = inventory.source
-    return shlex.join(["wheelslim", *words, *source.repair_flags, str(source.path)])
+    command = ["wheelslim", *words]
+    if isinstance(source, FolderSource):
+        command.append("--in-place")
+    elif isinstance(source, FileSource):
+        command += ["-w", "slim"]
+    return shlex.join([*command, str(source.path)])
 
 
 def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:

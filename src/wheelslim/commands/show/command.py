@@ -20,7 +20,8 @@ from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 from wheelslim.inventory.unmanaged import describe
-from wheelslim.options.model import Options, Slimming
+from wheelslim.options.model import Options, SlimmingOptions
+from wheelslim.packages.folder.source import FolderSource
 from wheelslim.reports.show import LibraryFacts, ShowReport, UnmanagedCount
 from wheelslim.sizing.breakdown import (
     codec_use,
@@ -47,10 +48,10 @@ def show(
         inventory = inspect_input(path, workspace, to_edit=advises)
         source = inventory.source
         advises &= not inventory.is_split  # it is the original that could be made smaller
-        advises &= not any(
-            source.is_borrowed(lib.name) for lib in inventory.libraries if lib.containers
-        )
-        slimming = Slimming() if advises else None
+        if isinstance(source, FolderSource):
+            with_code = [library.name for library in inventory.libraries if library.containers]
+            advises &= not any(map(source.is_borrowed, with_code))
+        slimming = SlimmingOptions() if advises else None
         estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
         coverage = Coverage.of(inventory)
         verdicts = judge(inventory, coverage, coverage.listed_gpus(), name_kernels=True)
@@ -83,7 +84,7 @@ def show(
             packages=verdicts.packages,
             sums=tuple(member_sums(inventory, size * WORTH_SUGGESTING)),
             unread=tuple(unread_parts(inventory)),
-            on_disk=source.is_folder,
+            on_disk=isinstance(source, FolderSource),
         )
         return with_advice(report, inventory, estimates, options.slimming) if advises else report
 
@@ -108,7 +109,7 @@ def _facts(code: DeviceCode, coverage: Coverage, verdicts: Verdicts) -> LibraryF
 
 
 def _loaded_span(library: Library) -> int:
-    return library.host.loaded_span if library.host else 0
+    return library.binary.loaded_span if library.binary else 0
 
 
 def _fatbin_bytes(library: Library) -> int:
@@ -119,7 +120,7 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from absent_device_code(inventory)
     yield from cautions(inventory)
     # Whoever installed an environment can do nothing about how its libraries were built.
-    is_for_builder = not inventory.source.owners
+    is_for_builder = not inventory.owners
     if unjudged := inventory.unjudged:
         yield f"who can run it is judged by fatbins, but it also holds {describe(unjudged)}"
     for library in inventory.libraries:

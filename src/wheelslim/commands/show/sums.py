@@ -22,7 +22,7 @@ def member_sums(inventory: Inventory, least: float) -> list[MemberSum]:
     libraries = {name for library in inventory.libraries for name in library.names}
     groups: dict[tuple[SumKind, str], list[str]] = defaultdict(list)
     for name in source.files:
-        if owner := source.owners.get(name):
+        if owner := inventory.owners.get(name):
             groups["package", owner.name].append(name)
         if name in libraries or name in inventory.addon_files or is_metadata(name):
             continue

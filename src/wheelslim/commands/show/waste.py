@@ -16,6 +16,7 @@ from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.cautions import bundled_drivers
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.packages.folder.source import FileSource, InstalledSource
 from wheelslim.reports.show import SpareMembers, UnreachableCode
 from wheelslim.sizing.measure import Estimates
 from wheelslim.support.wording import counted
@@ -51,7 +52,7 @@ def find_spare_members(
     inventory: Inventory, estimates: Estimates, least: float
 ) -> list[SpareMembers]:
     """The groups of members that take more than `least` bytes, the largest first."""
-    if inventory.source.is_one_library:
+    if isinstance(inventory.source, FileSource):
         return []
     found = [*_copies(inventory), *_by_suffix(inventory), *_nvidia_libraries(inventory)]
     found += (*_drivers(inventory), *_repeated_fatbins(inventory, estimates))
@@ -67,7 +68,7 @@ def _copies(inventory: Inventory) -> Iterator[SpareMembers]:
     for name, digest in inventory.digests.items():
         by_digest[digest].append(name)
     # On disk, equal files may be links to one another, which take no room.
-    for names in by_digest.values() if not inventory.source.is_installed else ():
+    for names in by_digest.values() if not isinstance(inventory.source, InstalledSource) else ():
         yield SpareMembers(
             "copies",
             tuple(names),
@@ -129,7 +130,7 @@ def _by_suffix(inventory: Inventory) -> Iterator[SpareMembers]:
 
 def _nvidia_libraries(inventory: Inventory) -> Iterator[SpareMembers]:
     source = inventory.source
-    if source.is_installed or source.path.name.lower().startswith("nvidia_"):
+    if isinstance(source, InstalledSource) or source.path.name.lower().startswith("nvidia_"):
         return
     by_package = defaultdict(list)
     for name in source.files:

@@ -12,7 +12,7 @@ from wheelslim.commands.split.packs import HostCode, Written
 from wheelslim.commands.split.release import AddonOutput, HostOutput
 from wheelslim.errors import SizeError
 from wheelslim.options.model import LEVELS, Options
-from wheelslim.packages.base import Package
+from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import AddonProjects, addon_version, part_of
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files
@@ -34,15 +34,15 @@ class AddonWheels(NamedTuple):
     """The add-ons of a release. Each has one wheel for each of its parts."""
 
     written: Mapping[Tags, Written]  # by host
-    wheels: Mapping[tuple[Tags, str], Sequence[Package]]  # by host and place
-    empty: Mapping[str, Sequence[Package]]  # by place, for the machines that need no code
+    wheels: Mapping[tuple[Tags, str], Sequence[PackedFiles]]  # by host and place
+    empty: Mapping[str, Sequence[PackedFiles]]  # by place, for the machines that need no code
 
     def outputs(self, hosts: Sequence[HostOutput], projects: AddonProjects) -> list[AddonOutput]:
         """Return each wheel once, in the order of upload.
 
         The empty wheels come last: installers take them while no wheel with code is there.
         """
-        by_tags = {Tags.of(host.package.path.name): host for host in hosts}
+        by_tags = {Tags.of(host.packed.path.name): host for host in hosts}
         every = [(hosts[0], place, parts) for place, parts in self.empty.items()]
         every += [(by_tags[tags], place, parts) for (tags, place), parts in self.wheels.items()]
         outputs: dict[Path, AddonOutput] = {}
@@ -52,7 +52,7 @@ class AddonWheels(NamedTuple):
                 if wheel.path not in outputs:
                     project = projects.name(part_of(place, number))
                     outputs[wheel.path] = AddonOutput.of(host, wheel, project, extra)
-        return sorted(outputs.values(), key=lambda output: is_universal(output.package.path))
+        return sorted(outputs.values(), key=lambda output: is_universal(output.packed.path))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class AddonPacker:
 
     def _pack_parts(
         self, place: str, host: EncodedHost, tags: Tags, parts: Sequence[Files]
-    ) -> list[Package]:
+    ) -> list[PackedFiles]:
         """Pack a wheel for each part of a place, under the licence of `host`."""
         archive, projects = host.planned.source.archive, self.projects
         folder, level = self.options.output.wheel_dir, LEVELS[self.options.slimming.effort].deflate
@@ -135,7 +135,7 @@ def _least_parts(code: HostCode, place: str, limit: int | None) -> int:
 
 
 def _refuse_if_uncuttable(
-    wheel: Package, slices: Sequence[Mapping[bytes, int]], parts: int, limit: int
+    wheel: PackedFiles, slices: Sequence[Mapping[bytes, int]], parts: int, limit: int
 ) -> None:
     largest = max(size for sizes in slices for size in (0, *sizes.values()))
     if parts >= max(map(len, slices)) or largest > limit * _ESTIMATE_MARGIN:

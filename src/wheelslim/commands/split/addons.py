@@ -35,10 +35,10 @@ from wheelslim.packages.wheel.destination import WheelDestination
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import better_left_encoded
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.pipeline import Published
 from wheelslim.plan.detaching import with_detachments
-from wheelslim.plan.places import Places, choose_places, extra_of
+from wheelslim.plan.pack_labels import PackLabels, choose_pack_labels, extra_of
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
 from wheelslim.publish import hold_folder
@@ -50,7 +50,7 @@ _LONGEST_LABEL = 30  # it is part of each pack's file name
 class _Release(NamedTuple):
     projects: AddonProjects
     hosts: Sequence[HostPlan]
-    places: Sequence[Places]  # by host
+    places: Sequence[PackLabels]  # by host
     # If small groups stay in the hosts: a function that plans the release with those moved too.
     with_small_groups: Callable[[], _Release] | None
 
@@ -74,7 +74,7 @@ class AddonsSplit:
     def _release(self, hosts: Sequence[HostPlan], moves_small_groups: bool) -> _Release:
         """Decide which add-ons there are. Groups that --variant names always get one."""
         variants = self._variants()
-        places = [choose_places(host.plan, variants) for host in hosts]
+        places = [choose_pack_labels(host.plan, variants) for host in hosts]
         moving = {place for each in places for place in each.of_slice.values()}
         small = moving.difference(
             (canonicalize_name(label) for label, _ in variants),
@@ -99,7 +99,7 @@ class AddonsSplit:
                 raise InputError(f"{name} cannot be a label", hint="Choose a short, plain one.")
         return variants
 
-    def _projects(self, hosts: Sequence[HostPlan], places: Sequence[Places]) -> AddonProjects:
+    def _projects(self, hosts: Sequence[HostPlan], places: Sequence[PackLabels]) -> AddonProjects:
         """The same for every wheel, since installers read one wheel's requirements for all."""
         split = self.options.split
         coverages = [host.plan.remaining.after for host in hosts if host.plan.detachments]
@@ -149,12 +149,12 @@ class AddonsSplit:
         if not self.options.output.dry_run:
             folder = self.options.output.wheel_dir
             hold_folder(folder, workspace)
-            refuse_mix_with_earlier_run(folder, [output.package for output in outputs], projects)
+            refuse_mix_with_earlier_run(folder, [output.packed for output in outputs], projects)
         return outputs
 
-    def _encode(self, planned: HostPlan, places: Places, builder: Builder) -> EncodedHost:
+    def _encode(self, planned: HostPlan, places: PackLabels, builder: Builder) -> EncodedHost:
         """A first build of the host shows which libraries really give up their code."""
-        source, lightly = planned.source, set[str]()
+        source, fast_members = planned.source, set[str]()
         with in_wheel(source.path):
             if planned.plan.detachments:
                 metadata = {
@@ -165,8 +165,8 @@ class AddonsSplit:
                 # With every pack, the fatbins are to be the very ones that `repair` gives.
                 whole = plan_or_refuse(settled.inventory, replace(settled.slimming, max_size=None))
                 repair = WheelDestination(source, source.path, whole.slimming, self.deflater)
-                lightly = better_left_encoded(Order.for_whole(whole, repair), builder)
-            build = builder.encode(planned.plan, source.files, lightly)
+                fast_members = better_left_encoded(BuildRequest.for_whole(whole, repair), builder)
+            build = builder.encode(planned.plan, source.files, fast_members)
             return EncodedHost(
                 planned, HostCode(build, places, source.archive, builder.workspace.workers)
             )
@@ -192,7 +192,7 @@ class AddonsSplit:
             selections=selections,
             kept=(
                 *kept_in_host(planned, output),
-                *host.code.kept_in_joiners(str(output.package.path)),
+                *host.code.kept_in_joiners(str(output.packed.path)),
             ),
         )
 
@@ -201,7 +201,7 @@ def _short_name(gpu: Gpu) -> str:
     return gpu.names.partition(",")[0] or gpu.id
 
 
-def _without_needless_joiners(host: HostPlan, places: Places) -> HostPlan:
+def _without_needless_joiners(host: HostPlan, places: PackLabels) -> HostPlan:
     """Return the plan in which a library keeps its code if none of that goes to an add-on."""
     plan, reasons = host.plan, dict(host.reasons)
     detachments = dict(plan.detachments)

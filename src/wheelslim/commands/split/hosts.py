@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from wheelslim.commands.split.release_checks import refuse_split_wheel
 from wheelslim.errors import InputError, Remedy, SizeError, in_wheel
-from wheelslim.formats.host import Region
+from wheelslim.formats.binary import Region
 from wheelslim.formats.joiner.parts import why_inseparable
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
@@ -22,7 +22,7 @@ from wheelslim.packages.wheel.names import Tags
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import make_output
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.packing.rewrite import assemble
 from wheelslim.plan.detaching import name_detachment, why_it_stays
 from wheelslim.plan.model import Plan
@@ -83,7 +83,7 @@ def _plan_host(source: WheelSource, whole: Plan, folder: str) -> HostPlan:
     is_linux = bool(Tags.of(source.location.name).linux_machine)
     detachments, reasons, removed = {}, {}, whole.removals.names
     for library in whole.remaining.libraries:
-        host, containers = library.library.host, library.library.containers
+        host, containers = library.library.binary, library.library.containers
         if not host or not containers:
             continue
         reason = why_it_stays(library, removed) if is_linux else "only Linux wheels have add-ons"
@@ -117,19 +117,19 @@ def build_host(
     source, plan, name = host.source, host.plan, host.source.location.name
     path, identity = options.output.wheel_dir / name, Identity(name, contents=dict(added))
     destination = WheelDestination(source, path, plan.slimming, deflater, identity)
-    order, limit = Order.for_whole(plan, destination), plan.slimming.max_size
+    order, limit = BuildRequest.for_whole(plan, destination), plan.slimming.max_size
     # Add-ons are shared among hosts, so a host that has some keeps the effort that was asked for.
     build = make_output if plan.detachments else at_rising_effort
     output = build(order, builder)
-    if limit and output.package.size > limit:
+    if limit and output.packed.size > limit:
         error = SizeError(_why_too_large(host, output, limit))
         remedies = RemedySearch(order, builder, limit).remedies(may_drop=False)
         # The metadata is yet to grow, and a host for another Python may be a little larger.
-        needed = math.ceil(output.package.size * _HEADROOM / MIB) * MIB
+        needed = math.ceil(output.packed.size * _HEADROOM / MIB) * MIB
         addon_limit = options.split.device_max_size or options.slimming.max_size or limit
         flags = ("--max-size", as_option(needed), "--device-max-size", as_option(addon_limit))
         cost = "the index has to raise the limit of this project, but not of the add-ons"
-        error.remedies = (Remedy(flags, output.package.size, (cost,)), *remedies)
+        error.remedies = (Remedy(flags, output.packed.size, (cost,)), *remedies)
         error.hint = (
             "To raise the limit for this wheel alone, set max-size in pyproject.toml and not "
             "on the command line, and add:\n"
@@ -143,7 +143,7 @@ def build_host(
 
 def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
     """Say what keeps a wheel of the release over the limit."""
-    excess = f"{exact(output.package.size)}, over the limit of {exact(limit)}"
+    excess = f"{exact(output.packed.size)}, over the limit of {exact(limit)}"
     if not host.tags.linux_machine:
         return (
             f"it takes {excess}. It stays whole, since only wheels for Linux on x86-64 or aarch64 "
@@ -153,7 +153,7 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
         f"the host wheel takes {excess}. No split makes it smaller, since it has already given "
         "up all the GPU code that can move. Its largest members:"
     ]
-    size, stored = output.package.size, output.package.stored_sizes
+    size, stored = output.packed.size, output.packed.stored_sizes
     libraries = {name for library in output.plan.libraries for name in library.names}
     staying = {kept.member: kept for kept in kept_in_host(host, output)}
     for name in sorted(stored, key=lambda name: -stored[name])[:_NAMED]:
@@ -170,7 +170,7 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
 
 def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
     """The device code that everybody downloads, by member, with its size and the reason."""
-    path = str(output.package.path)
+    path = str(output.packed.path)
     for built in output.build.libraries:
         plan = built.plan
         gone = plan.detach.symbols if plan.detach else {}

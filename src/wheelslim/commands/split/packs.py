@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.formats.binary import Detach
 from wheelslim.formats.containers import Slice
-from wheelslim.formats.host import Detach
 from wheelslim.formats.joiner.parts import Separated, separate, why_inseparable
-from wheelslim.formats.joiner.writer import Joiner, Release
+from wheelslim.formats.joiner.writer import Joiner, ReleaseFacts
 from wheelslim.formats.zipped import estimate_zipped
 from wheelslim.packages.base import Content
 from wheelslim.packages.wheel.addons import AddonProjects, folder_of, part_of
@@ -22,7 +22,7 @@ from wheelslim.packages.wheel.names import escaped
 from wheelslim.packing.model import Build, BuiltLibrary
 from wheelslim.packing.rewrite import assemble
 from wheelslim.plan.detaching import lasting_names, named_after
-from wheelslim.plan.places import Places
+from wheelslim.plan.pack_labels import PackLabels
 from wheelslim.reports.split import KeptInHost
 from wheelslim.support.spans import Piece, Span, joined
 from wheelslim.support.workers import Workers
@@ -53,7 +53,7 @@ class Written(NamedTuple):
 class HostCode:
     """The containers that leave one host wheel, taken apart."""
 
-    def __init__(self, build: Build, places: Places, wheel: Archive, workers: Workers) -> None:
+    def __init__(self, build: Build, places: PackLabels, wheel: Archive, workers: Workers) -> None:
         self._build, self._places, self._wheel, self._workers = build, places, wheel, workers
         self._codes: list[DeviceCode] = []
         self._containers: dict[BuiltLibrary, list[_Container]] = {}
@@ -102,10 +102,10 @@ class HostCode:
         folder = release.folder
         for built, containers in self._containers.items():
             plan = built.plan
-            assert plan.detach and plan.library.host
+            assert plan.detach and plan.library.binary
             placed = [(c.separated, _in_parts(c, parts)) for c in containers]
             library = ":".join([folder, *lasting_names(plan)])
-            joiner = Joiner(plan.library.host, library, placed, release)
+            joiner = Joiner(plan.library.binary, library, placed, release)
             detach, data = _write_named(joiner, plan.detach)
             detachments[plan.name] = detach
             for root in dict.fromkeys(map(_scheme_root, self._build.plan.copies(plan))):
@@ -141,8 +141,8 @@ class HostCode:
             yield from (KeptInHost(host, built.plan.name, sizes[why], why) for why in sizes)
 
 
-def _release_of(projects: AddonProjects) -> Release:
-    return Release(
+def _release_of(projects: AddonProjects) -> ReleaseFacts:
+    return ReleaseFacts(
         folder=folder_of(projects.host_name),
         addon_prefix=f"{escaped(projects.stem)}_",
         cures={place: projects.cure(place) for place in projects.places},

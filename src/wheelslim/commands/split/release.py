@@ -16,7 +16,7 @@ from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.weights import weigh
 from wheelslim.gpus.targets import listed_ids
 from wheelslim.options.model import Options
-from wheelslim.packages.base import Package
+from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import AddonProjects
 from wheelslim.packages.wheel.names import escaped, is_universal
 from wheelslim.packages.wheel.release_metadata import install_command
@@ -42,7 +42,7 @@ class Selection(NamedTuple):
     """The add-ons that one install command gets beside one host wheel."""
 
     extra: str | None
-    wheels: Sequence[Package]
+    wheels: Sequence[PackedFiles]
     coverage: Coverage  # of the host and these wheels together
 
 
@@ -62,7 +62,7 @@ class AddonOutput(Output):
     row: DeviceWheel
 
     @classmethod
-    def of(cls, host: Output, package: Package, project: str, extra: str) -> AddonOutput:
+    def of(cls, host: Output, package: PackedFiles, project: str, extra: str) -> AddonOutput:
         """The output for a wheel of `project`, whose code came from `host`."""
         row = DeviceWheel(
             output=str(package.path),
@@ -89,7 +89,7 @@ def release_report(
         device_wheels=tuple(addons),
         installs=tuple(install for host in hosts for install in _installs(host)),
         kept_in_host=tuple(kept for host in hosts for kept in host.kept),
-        upload_order=tuple(str(output.package.path) for output, _ in published),
+        upload_order=tuple(str(output.packed.path) for output, _ in published),
         upload_commands=_upload_commands(hosts, addons, given),
         storage=(host_storage, *addon_storage),
         unsplit_size=sum(host.source.size for host in hosts),
@@ -118,7 +118,7 @@ def release_report(
 
 def _storage(hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel]) -> list[Storage]:
     """What the release takes of each project's room on PyPI, the host's project first."""
-    sizes = Counter({hosts[0].projects.host_name: sum(host.package.size for host in hosts)})
+    sizes = Counter({hosts[0].projects.host_name: sum(host.packed.size for host in hosts)})
     for wheel in sorted(addons, key=lambda wheel: (len(wheel.project), wheel.project)):
         sizes[wheel.project] += wheel.size
     return [Storage(name, size, PYPI_PROJECT_LIMIT // size) for name, size in sizes.items()]
@@ -133,9 +133,9 @@ def _installs(host: HostOutput) -> Iterator[Install]:
         yield Install(
             command=install_command(host.projects.host_name, extra),
             extra=extra,
-            host=str(host.package.path),
+            host=str(host.packed.path),
             device_wheels=tuple(str(wheel.path) for wheel in wheels),
-            download=host.package.size + sum(wheel.size for wheel in wheels),
+            download=host.packed.size + sum(wheel.size for wheel in wheels),
             gpus=after.changes_from(before),
         )
 
@@ -144,14 +144,14 @@ def _upload_commands(
     hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel], given: Sequence[Path]
 ) -> tuple[str, ...]:
     """One command for each step: add-ons with code, empty add-ons, hosts, and the sdist."""
-    projects, first = hosts[0].projects, hosts[0].package.path
+    projects, first = hosts[0].projects, hosts[0].packed.path
     addon_paths = [Path(addon.output) for addon in addons]
     any_addon = f"{escaped(projects.stem)}*-{addons[0].version}"
     name, version, *_ = first.name.split("-")
     steps = {
         f"{any_addon}-*linux*.whl": [path for path in addon_paths if not is_universal(path)],
         f"{any_addon}-*-any.whl": [path for path in addon_paths if is_universal(path)],
-        f"{name}-{version}-*.whl": [host.package.path for host in hosts],
+        f"{name}-{version}-*.whl": [host.packed.path for host in hosts],
     }
     uploads = [_shortened(paths, first.parent / pattern) for pattern, paths in steps.items()]
     uploads.append(sdists_of(given, projects.host_name, projects.version))

@@ -12,7 +12,7 @@ from packaging.version import Version
 from wheelslim.errors import InputError, in_wheel
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles
-from wheelslim.packages.base import Package
+from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import AddonProjects
 from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
 from wheelslim.packages.wheel.names import escaped, is_universal, without_variant_label
@@ -22,7 +22,7 @@ from wheelslim.packages.wheel.releases import (
     every_install,
     listed_wheels,
 )
-from wheelslim.packages.wheel.source import WheelSource
+from wheelslim.packages.wheel.source import WheelSource, is_addon
 from wheelslim.reports.split import Release
 from wheelslim.support.spans import Span
 
@@ -60,7 +60,7 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
 def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
     """A host or device wheel cannot be split again, and the new `folder` has to be new."""
     hint = "Split the wheel that it was made from."
-    if inventory.source.is_device_wheel:
+    if is_addon(inventory.source):
         raise InputError("it was split already", hint=hint)
     # A split library that auditwheel grafted from another project is no obstacle.
     has_graft = AddonFiles(inventory.addon_files).has_grafted_joiner
@@ -92,7 +92,7 @@ def refuse_clashes(
 
 
 def refuse_mix_with_earlier_run(
-    folder: Path, new: Sequence[Package], projects: AddonProjects
+    folder: Path, new: Sequence[PackedFiles], projects: AddonProjects
 ) -> None:
     """Raise `InputError` unless the new wheels and those in the folder make one sound release.
 
@@ -134,7 +134,7 @@ def refuse_mix_with_earlier_run(
                 )
 
 
-def _can_stand_for(new: Package, old: ListedWheel | None) -> bool:
+def _can_stand_for(new: PackedFiles, old: ListedWheel | None) -> bool:
     """Whether a new wheel is the old one again. Empty wheels differ in nothing that matters."""
     if not old:
         return False

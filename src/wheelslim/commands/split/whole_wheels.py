@@ -25,9 +25,9 @@ from wheelslim.packages.wheel.identity import Identity
 from wheelslim.packages.wheel.metadata import metadata_field, read_metadata
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
-from wheelslim.packing.model import Order, Output
+from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.pipeline import Published
-from wheelslim.plan.groups import Group, make_groups
+from wheelslim.plan.groups import GpuGroup, make_groups
 from wheelslim.plan.model import Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.regressions import lost_gpus
@@ -48,7 +48,7 @@ _NOTES = {
     "The metadata follows uv, which needs a providers table that PEP 825's schema 0.1.1 forbids.",
 }
 # The plan for each group's wheel. The group None is the fallback of --naming variant.
-Plans = Mapping[Group | None, Plan]
+Plans = Mapping[GpuGroup | None, Plan]
 
 
 class WholeWheelSplit:
@@ -69,7 +69,7 @@ class WholeWheelSplit:
         whole = plan_or_refuse(inventory, replace(slimming, max_size=None))
         groups = make_groups(whole.remaining.after, self._options.split, slimming.defaults)
         self._refuse_unnameable(groups)
-        plans: dict[Group | None, Plan] = {
+        plans: dict[GpuGroup | None, Plan] = {
             group: plan_or_refuse(inventory, group.slimming(slimming)) for group in groups
         }
         return [plans | {None: whole} if self._has_index else plans]
@@ -78,11 +78,11 @@ class WholeWheelSplit:
         wheels = [self._build(group, plan, builder) for group, plan in unit.items()]
         if self._has_index:
             *others, fallback = wheels
-            files = (*fallback.package.files, self._new_index(others, builder.workspace))
-            wheels[-1] = replace(fallback, package=fallback.package._replace(files=files))
+            files = (*fallback.packed.files, self._new_index(others, builder.workspace))
+            wheels[-1] = replace(fallback, packed=fallback.packed._replace(files=files))
         return wheels
 
-    def _build(self, group: Group | None, plan: Plan, builder: Builder) -> Output:
+    def _build(self, group: GpuGroup | None, plan: Plan, builder: Builder) -> Output:
         output = fit(self._order(group, plan), builder, is_variant=True)
         if group:
             lost = lost_gpus(output.plan.remaining)
@@ -91,13 +91,13 @@ class WholeWheelSplit:
                 group, output = left, fit(self._order(left, output.plan), builder, is_variant=True)
         return finish(replace(output, group=group), self._options, builder.workspace)
 
-    def _order(self, group: Group | None, plan: Plan) -> Order:
+    def _order(self, group: GpuGroup | None, plan: Plan) -> BuildRequest:
         named = self._identity(group)
         path = self._folder / named.file_name
         destination = WheelDestination(self._source, path, plan.slimming, self._deflater, named)
-        return Order.for_whole(plan, destination)
+        return BuildRequest.for_whole(plan, destination)
 
-    def _identity(self, group: Group | None) -> Identity:
+    def _identity(self, group: GpuGroup | None) -> Identity:
         archive, split = self._source.archive, self._options.split
         if not group:
             return Identity(archive.path.name)
@@ -119,7 +119,7 @@ class WholeWheelSplit:
         groups = (wheel.group for wheel in wheels if wheel.group)
         return {group.label: _capabilities(group, self._options.split) for group in groups}
 
-    def _refuse_unnameable(self, groups: Sequence[Group]) -> None:
+    def _refuse_unnameable(self, groups: Sequence[GpuGroup]) -> None:
         if self._has_index and any(s.gpu.vendor == AMD for group in groups for s in group.arch):
             raise InputError(
                 "--naming variant cannot name AMD GPUs: uv is not known to select by them",
@@ -158,7 +158,7 @@ class WholeWheelSplit:
         )
 
 
-def _capabilities(group: Group, split: SplitOptions) -> list[int]:
+def _capabilities(group: GpuGroup, split: SplitOptions) -> list[int]:
     """One index serves all platforms, so a default label has to mean the same on Arm."""
     numbers = [gpu.number for gpu in group.gpus if not gpu.is_future]
     return numbers if split.variants else [n for n in numbers if n not in INTEGRATED] or numbers

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from wheelslim.formats.binary import Detach
 from wheelslim.formats.elf.dynamic import (
     DT_FLAGS_1,
     DT_HASH,
@@ -25,7 +26,6 @@ from wheelslim.formats.elf.dynamic import (
 )
 from wheelslim.formats.elf.segments import is_program
 from wheelslim.formats.elf.tables import EM_AARCH64, EM_X86_64, ET_EXEC, GLOBAL_OBJECT, Symbol
-from wheelslim.formats.host import Detach
 from wheelslim.support.spans import Piece
 
 ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}

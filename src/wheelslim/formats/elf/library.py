@@ -7,6 +7,17 @@ from itertools import pairwise
 from pathlib import Path
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.binary import (
+    KPACK_MAGIC,
+    Binary,
+    Detach,
+    Edit,
+    EditOutcome,
+    Patched,
+    Region,
+    Strip,
+    moved_wrappers,
+)
 from wheelslim.formats.cuda.twins import names_ptx_version
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import Blank, find_blanks
@@ -28,17 +39,6 @@ from wheelslim.formats.elf.tables import (
 )
 from wheelslim.formats.elf.unowned import is_amid_host_data, unowned_ranges
 from wheelslim.formats.elf.writer import with_tables, write_elf
-from wheelslim.formats.host import (
-    KPACK_MAGIC,
-    Detach,
-    Edit,
-    Host,
-    Outcome,
-    Patched,
-    Region,
-    Strip,
-    moved_wrappers,
-)
 from wheelslim.formats.lief_model import Model, ModelReader
 from wheelslim.support.spans import Piece, Span
 
@@ -47,7 +47,7 @@ _LARGEST_PAGE = 2**16
 _SMALLEST_SECTION = 8
 
 
-class Elf(Host):
+class Elf(Binary):
     """An ELF file. LIEF is asked about it only if it has device code."""
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
@@ -168,7 +168,7 @@ class Elf(Host):
             return str(error)
         return ""
 
-    def write(self, edit: Edit, path: Path) -> Outcome:
+    def write(self, edit: Edit, path: Path) -> EditOutcome:
         imports = self._imports(edit.detach) if edit.detach else None
         fixed = max((end for _, end in self._unowned), default=0)
         blanks = find_blanks(self.tables, self.needed, edit.patches, self.page_size)
@@ -181,7 +181,7 @@ class Elf(Host):
         ]
         source = with_tables(self._dynamic, Patched(self.data, patches), layout, imports)
         write_elf(self.tables, source, layout, edit.strip, moves, fixed, path)
-        return Outcome(tuple(self.strippable(edit.strip)), layout.uncut, blanked=layout.blanked)
+        return EditOutcome(tuple(self.strippable(edit.strip)), layout.uncut, blanked=layout.blanked)
 
     def _imports(self, detach: Detach) -> Imports:
         names = {

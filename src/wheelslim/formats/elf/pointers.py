@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.binary import HIP_MAGIC, Wrapper, find_wrappers
 from wheelslim.formats.elf.dynamic import DT_PLTGOT, Dynamic, Relocation, name_at
 from wheelslim.formats.elf.sections import has_bytes
 from wheelslim.formats.elf.tables import (
@@ -22,7 +23,6 @@ from wheelslim.formats.elf.tables import (
     Section,
     Symbol,
 )
-from wheelslim.formats.host import HIP_MAGIC, Wrapper, find_wrappers
 from wheelslim.formats.lief_model import RelativeRelocations
 from wheelslim.formats.references import pins
 from wheelslim.formats.references.model import Loaded, Machine, Program, Range, Sought

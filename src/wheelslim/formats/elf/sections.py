@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.binary import Strip
 from wheelslim.formats.elf.tables import (
     SHF_ALLOC,
     SHN_ABS,
@@ -22,7 +23,6 @@ from wheelslim.formats.elf.tables import (
     Symbol,
     Tables,
 )
-from wheelslim.formats.host import Strip
 
 RELOCATABLE_SECTION = "__nv_relfatbin"
 _DEVICE_SECTIONS = (b".nv_fatbin", RELOCATABLE_SECTION.encode(), b".hip_fatbin")

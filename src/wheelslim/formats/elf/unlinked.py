@@ -15,6 +15,15 @@ from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats import ar
+from wheelslim.formats.binary import (
+    Binary,
+    Edit,
+    EditOutcome,
+    Patched,
+    Region,
+    Wrapper,
+    find_wrappers,
+)
 from wheelslim.formats.cuts import Cuts
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.pointers import WRAPPER_SECTIONS
@@ -33,7 +42,6 @@ from wheelslim.formats.elf.tables import (
     Symbol,
     Tables,
 )
-from wheelslim.formats.host import Edit, Host, Outcome, Patched, Region, Wrapper, find_wrappers
 from wheelslim.formats.references import pins
 from wheelslim.support.spans import Piece, Span, gaps, stream, write_file
 
@@ -51,7 +59,7 @@ _IN_LTO_DATA = (
 )
 
 
-class Unlinked(Host):
+class Unlinked(Binary):
     """The ELF objects in a file. Its other members, and all host debug info, stay as they are."""
 
     is_linked = False
@@ -88,7 +96,7 @@ class Unlinked(Host):
     def host_data(self) -> Iterable[tuple[int, int]]:
         return (place for unit in self._objects for place in unit.host_data)
 
-    def write(self, edit: Edit, path: Path) -> Outcome:
+    def write(self, edit: Edit, path: Path) -> EditOutcome:
         edited = Patched(self.data, edit.patches)
         cuts = Cuts(cut for unit in self._objects for cut in unit.cuts(edit))
         patches = [patch for unit in self._objects for patch in unit.patches(edit, edited, cuts)]
@@ -100,7 +108,7 @@ class Unlinked(Host):
         patches += [(place, word.pack(cuts.moved(member))) for place, word, member in self._index]
         write_file(path, stream(cuts.apply(Patched(edited, patches), len(self.data))))
         freed = sum(region.size - size for region, size in edit.used.items())
-        return Outcome(zeroed=freed - cuts.size)
+        return EditOutcome(zeroed=freed - cuts.size)
 
 
 class _Reference(NamedTuple):

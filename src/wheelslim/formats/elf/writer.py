@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from wheelslim.formats.binary import Patched, Strip
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import split_sections
 from wheelslim.formats.elf.detach import Imports
@@ -15,7 +16,6 @@ from wheelslim.formats.elf.layout import Layout
 from wheelslim.formats.elf.sections import has_bytes
 from wheelslim.formats.elf.segments import PAGE, is_program
 from wheelslim.formats.elf.tables import PT_LOAD, SHF_ALLOC, SHT_RELA, Section, Segment, Tables
-from wheelslim.formats.host import Patched, Strip
 from wheelslim.support.spans import Piece, Span, align_up, stream, write_file
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from wheelslim.formats.joiner.pack import DATA_OFFSET
-from wheelslim.formats.joiner.parts import Part, Separated
+from wheelslim.formats.joiner.parts import Fragment, Separated
 from wheelslim.formats.joiner.table import ContainerRow, RunRow
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Piece, Span, align_up
@@ -22,7 +22,7 @@ _PAGES_WORTH_PADDING = 2
 
 class _Run(NamedTuple):
     place: str | None
-    parts: tuple[Part, ...]
+    parts: tuple[Fragment, ...]
 
     @property
     def size(self) -> int:

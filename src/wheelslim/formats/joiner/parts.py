@@ -17,7 +17,7 @@ _COUNTER_SIZE = 8  # both kinds of header end with their counter
 _LONGEST_ID = 1024  # the joiner writes to an entry, so none may fill a page and be mapped
 
 
-class Part(NamedTuple):
+class Fragment(NamedTuple):
     """A header, a fatbin's slice, or the entry or the code of a bundle's slice."""
 
     owner: int | None  # the position of the slice that it comes and goes with
@@ -33,7 +33,7 @@ class Separated(NamedTuple):
 
     symbol: str
     container: Container
-    parts: tuple[Part, ...]
+    parts: tuple[Fragment, ...]
     counter: int  # the offset of its header's count of bytes or entries
 
 
@@ -68,14 +68,14 @@ def separate(symbol: str, pieces: Sequence[Piece]) -> Separated:
     return Separated(symbol, container, (header, *parts), counter)
 
 
-def _fatbin_parts(container: Container) -> Iterator[Part]:
+def _fatbin_parts(container: Container) -> Iterator[Fragment]:
     position = fatbin.HEADER.size
     for number, slice_ in enumerate(container.slices):
         yield _part(number, container.span.part(position, slice_.size), weight=slice_.size)
         position += slice_.size
 
 
-def _bundle_parts(container: Bundle) -> Iterator[Part]:
+def _bundle_parts(container: Bundle) -> Iterator[Fragment]:
     alignment = _code_alignment(container)
     for number, slice_ in enumerate(container.slices):
         yield _part(number, _entry_without_offset(slice_), weight=1)
@@ -92,11 +92,11 @@ def _code_alignment(container: Bundle) -> int:
     return min([container.alignment, *(offset & -offset for offset in offsets if offset)])
 
 
-def _part(owner: int | None, piece: Piece, **fields: int) -> Part:
+def _part(owner: int | None, piece: Piece, **fields: int) -> Fragment:
     data, digest = _as_span(piece), hashlib.sha256()
     for chunk in data.chunks():
         digest.update(chunk)
-    return Part(owner, data, digest.digest(), **fields)
+    return Fragment(owner, data, digest.digest(), **fields)
 
 
 def _as_span(piece: Piece) -> Span:

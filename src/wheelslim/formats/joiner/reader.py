@@ -46,7 +46,7 @@ _FORMATS = {
 }
 
 
-class Place(NamedTuple):
+class PackStatus(NamedTuple):
     """One of a joiner's packs."""
 
     name: str  # of the file that the joiner needs: the pack, or else its stand-in
@@ -58,7 +58,7 @@ class Joined(NamedTuple):
     """What a joiner lays out from the packs at hand."""
 
     containers: dict[str, Span]  # by symbol
-    places: dict[str, Place]
+    places: dict[str, PackStatus]
 
 
 class PackFiles:
@@ -113,7 +113,7 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
             state: State = "present"
             if data is None:
                 state = "unusable" if found or needed_name in packs.names else "absent"
-            places[place] = Place(needed_name, tuple(targets), state)
+            places[place] = PackStatus(needed_name, tuple(targets), state)
             sources.append(data)
         for symbol, number in index["symbols"].items():
             held = ContainerRow(*rows.unpack(CONTAINER, first_container + number * CONTAINER.size))
@@ -125,7 +125,9 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
     return Joined(containers, _with_lost_packs(places, neighbours))
 
 
-def _with_lost_packs(places: dict[str, Place], neighbours: Iterable[str]) -> dict[str, Place]:
+def _with_lost_packs(
+    places: dict[str, PackStatus], neighbours: Iterable[str]
+) -> dict[str, PackStatus]:
     """An add-on brings all the packs of its group, so one of them vouches for the others."""
     installed = [match[1] for match in map(_PLACE_IN_NAME.match, neighbours) if match]
     installed += [place for place, pack in places.items() if pack.state != "absent"]

@@ -10,13 +10,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
+from wheelslim.formats.binary import Binary
 from wheelslim.formats.elf import dynamic as tags
 from wheelslim.formats.elf import tables as elf
 from wheelslim.formats.elf.builder import WRITABLE, LibraryBuilder, segment_of
 from wheelslim.formats.elf.detach import ABSOLUTE_RELOCATIONS, add_string
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import Section, Segment
-from wheelslim.formats.host import Host
 from wheelslim.formats.joiner import table
 from wheelslim.formats.joiner.arrangement import Arrangement, Placed
 from wheelslim.formats.joiner.pack import Pack, data_address, symbol_of, write_pack
@@ -36,7 +36,7 @@ _SHT_INIT_ARRAY, _ABI_GNU = 14, 3
 _DT_RELASZ, _DT_RELAENT, _DT_INIT_ARRAY, _DT_INIT_ARRAYSZ = 8, 9, 25, 27
 
 
-class Release(NamedTuple):
+class ReleaseFacts(NamedTuple):
     """What each joiner of a release knows about its add-ons."""
 
     folder: str  # the top-level folder of joiners and packs, such as demo.device
@@ -55,7 +55,7 @@ class Joiner:
     """
 
     def __init__(
-        self, host: Host, library: str, containers: Sequence[Placed], release: Release
+        self, host: Binary, library: str, containers: Sequence[Placed], release: ReleaseFacts
     ) -> None:
         assert isinstance(host, Elf)
         self.host, self.release = host, release

@@ -5,11 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from wheelslim.errors import MalformedError
-from wheelslim.formats.cuts import Cuts
-from wheelslim.formats.host import (
+from wheelslim.formats.binary import (
+    Binary,
     Edit,
-    Host,
-    Outcome,
+    EditOutcome,
     Patched,
     Region,
     Strip,
@@ -17,6 +16,7 @@ from wheelslim.formats.host import (
     find_wrappers,
     moved_wrappers,
 )
+from wheelslim.formats.cuts import Cuts
 from wheelslim.formats.lief_model import Model, ModelReader
 from wheelslim.formats.pe.tables import (
     CERTIFICATES,
@@ -49,7 +49,7 @@ def is_pe64(data: Span) -> bool:
     return head[:4] == b"PE\0\0" and head[24:] == _PE32_PLUS
 
 
-class Pe(Host):
+class Pe(Binary):
     """A 64-bit PE file. LIEF is asked about it only if it has device code."""
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
@@ -147,7 +147,7 @@ class Pe(Host):
             return []
         return [Region(self.tables.full_name(s), s.offset, s.size) for s in self._dwarf.values()]
 
-    def write(self, edit: Edit, path: Path) -> Outcome:
+    def write(self, edit: Edit, path: Path) -> EditOutcome:
         patches = list(edit.patches)
         for wrapper, distance in moved_wrappers(self.wrappers, edit.moves):
             slot = self.tables.offset_of(wrapper.slot)
@@ -159,7 +159,7 @@ class Pe(Host):
         write_pe(self.tables, Patched(self.data, patches), self.size, cuts, indices, path)
         freed = sum(region.size - size for region, size in edit.used.items())
         notes = ("its Authenticode signature was removed",) if self.signed else ()
-        return Outcome(tuple(stripped), max(0, freed - tails.size), notes)
+        return EditOutcome(tuple(stripped), max(0, freed - tails.size), notes)
 
     def _freed_tails(self, edit: Edit) -> Cuts:
         """The loader fills a section with zeros from its raw size up to its size in memory."""

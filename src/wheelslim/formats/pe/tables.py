@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.binary import Patched
 from wheelslim.formats.cuts import Cuts
-from wheelslim.formats.host import Patched
 from wheelslim.support.spans import Piece, Span, align_up, stream, write_file
 
 U16, U32, U64 = struct.Struct("<H"), struct.Struct("<I"), struct.Struct("<Q")

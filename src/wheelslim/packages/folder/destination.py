@@ -12,8 +12,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from wheelslim.formats.bare_code import is_code_file_name
-from wheelslim.options.model import Slimming
-from wheelslim.packages.base import Content, Destination, Edits, NewFile, Package
+from wheelslim.options.model import SlimmingOptions
+from wheelslim.packages.base import Content, Destination, Edits, NewFile, PackedFiles
 from wheelslim.packages.folder.records import (
     GONE,
     FileState,
@@ -33,11 +33,11 @@ _FREE_SPACE_PER_BYTE = 8  # a library is held three times over until it is publi
 
 def _package(
     source: InstalledSource, path: Path, edits: Edits, files: Iterable[NewFile]
-) -> Package:
+) -> PackedFiles:
     sizes = {name: source.files[name].size for name in edits.members - edits.removed}
     sizes |= {name: len(content.data) for name, content in edits.contents.items()}
     size = source.size + sum(sizes.get(name, 0) - source.files[name].size for name in edits.members)
-    return Package(path, tuple(files), size, size, sizes, bool(edits.contents or edits.removed))
+    return PackedFiles(path, tuple(files), size, size, sizes, bool(edits.contents or edits.removed))
 
 
 class CopyDestination(Destination):
@@ -48,7 +48,7 @@ class CopyDestination(Destination):
     def __init__(self, source: InstalledSource, path: Path) -> None:
         self.source, self._path = source, path
 
-    def pack(self, edits: Edits, workspace: Workspace) -> Package:
+    def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
         ((name, status),) = self.source.listing.files.items()
         data = edits.contents[name].data if edits.contents else Span.of_file(self.source.path)
         file = NewFile(self._path, FileKind.LIBRARY, [data], mode=stat.S_IMODE(status.st_mode))
@@ -60,7 +60,9 @@ class InPlaceDestination(Destination):
 
     source: InstalledSource
 
-    def __init__(self, source: InstalledSource, slimming: Slimming, is_dry_run: bool) -> None:
+    def __init__(
+        self, source: InstalledSource, slimming: SlimmingOptions, is_dry_run: bool
+    ) -> None:
         self.source, self._slimming, self._is_dry_run = source, slimming, is_dry_run
         self._root, self._real_folder = source.location, cache(os.path.realpath)
         self._warnings = [f"{n} was skipped: {why}" for n, why in source.listing.skipped.items()]
@@ -107,7 +109,7 @@ class InPlaceDestination(Destination):
                 found = dict.fromkeys(self.source.hard_links(name), linked) | found | {name: reason}
         return found
 
-    def pack(self, edits: Edits, workspace: Workspace) -> Package:
+    def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
         states = {
             path: FileState(content.digest, len(content.data), is_new=True)
             for name, content in edits.contents.items()

@@ -19,7 +19,7 @@ from wheelslim.packages.folder.owners import find_owners
 from wheelslim.packages.folder.records import is_record
 from wheelslim.packages.folder.replacing import LEFTOVER, TEMPORARY
 from wheelslim.support.limits import MAX_MEMBERS
-from wheelslim.support.spans import Reader, Span
+from wheelslim.support.spans import Reader, Span, total_size
 
 _VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
@@ -36,8 +36,6 @@ class Listing:
 
 class InstalledSource(Source):
     """Files that lie unpacked, under the folder `location`."""
-
-    is_installed = True
 
     def __init__(self, path: Path, location: Path, listing: Listing, peers: Sequence[Path]) -> None:
         """`peers` are the inputs of the whole command line."""
@@ -56,7 +54,11 @@ class InstalledSource(Source):
     def path_of(self, name: str) -> Path | None:
         return None if self.files[name].is_link else self.location / name
 
+    def stored_size(self, parts: Sequence[Span]) -> int:
+        return total_size(parts)
+
     def hard_links(self, name: str) -> Sequence[str]:
+        """Return the other names that the input has for the very same file."""
         status = self.listing.files[name]
         names = self._by_inode[status.st_dev, status.st_ino] if status.st_nlink > 1 else ()
         return [other for other in names if other != name]
@@ -89,8 +91,6 @@ class FileSource(InstalledSource):
     """One library by itself."""
 
     noun = "library"
-    is_one_library = True
-    repair_flags = ("-w", "slim")
 
     def __init__(self, path: Path, peers: Sequence[Path] = ()) -> None:
         super().__init__(path, path.parent.resolve(), Listing({path.name: path.stat()}), peers)
@@ -107,7 +107,6 @@ class FolderSource(InstalledSource):
 
     noun = "folder"
     platform = "any"
-    repair_flags = ("--in-place",)
 
     def __init__(self, path: Path, follows_links: bool = False) -> None:
         """With `follows_links`, a link to a file elsewhere counts as that file. Never edit then."""
@@ -123,12 +122,15 @@ class FolderSource(InstalledSource):
 
     @cached_property
     def owners(self) -> Mapping[str, InstalledPackage]:
+        """For each member, the installed package that lists it."""
         return find_owners(self.location, self.records)
 
     def is_borrowed(self, name: str) -> bool:
+        """Whether a member was read through a symbolic link that leads out of the folder."""
         return name in self._outward.files
 
     def unread(self) -> Iterator[str]:
+        """Yield a warning for each thing in the folder that was not read."""
         yield from (f"{name} was skipped: {why}" for name, why in self.listing.skipped.items())
         yield from self._outward.warnings(self._follows_links)
 

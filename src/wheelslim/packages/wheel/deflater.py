@@ -49,7 +49,9 @@ class Deflater:
         task = partial(_deflate_chunk, scratch=workspace.scratch, cache=workspace.cache)
         every_chunk = [chunk for chunks in chunked.values() for chunk in chunks]
         streams = iter(
-            workspace.workers.map("pack", task, every_chunk, lambda c: 3 * len(c.data), plain=True)
+            workspace.workers.map(
+                "pack", task, every_chunk, lambda c: 3 * len(c.data), picklable=True
+            )
         )
         for key, chunks in chunked.items():
             self._done[key] = Span.of_parts(list(islice(streams, len(chunks))))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from wheelslim.options.model import LEVELS, Slimming
-from wheelslim.packages.base import Content, Destination, Edits, NewFile, Package
+from wheelslim.options.model import LEVELS, SlimmingOptions
+from wheelslim.packages.base import Content, Destination, Edits, NewFile, PackedFiles
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Member
 from wheelslim.packages.wheel.deflater import STRONGEST, Deflater
@@ -41,7 +41,7 @@ class WheelDestination(Destination):
         self,
         source: WheelSource,
         path: Path,
-        slimming: Slimming,
+        slimming: SlimmingOptions,
         deflater: Deflater,
         identity: Identity | None = None,
         supersedes: Path | None = None,  # a wheel that goes when this one appears
@@ -53,7 +53,7 @@ class WheelDestination(Destination):
         self._date_time = source_date()
         self._unpacked: dict[str, Span] = {}
 
-    def pack(self, edits: Edits, workspace: Workspace) -> Package:
+    def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
         source, identity = self.source, self._identity
         audit = source.record_audit(edits.digests)
         is_stale = bool(audit.problems or audit.untidy)
@@ -75,7 +75,7 @@ class WheelDestination(Destination):
             members = padded_against_bomb_rule(members)
         pieces = zip_pieces(members.values(), self._date_time) if changed else [self._archive.data]
         size = total_size(pieces)
-        package = Package(
+        package = PackedFiles(
             self._path,
             (NewFile(self._path, FileKind.WHEEL, pieces), *self._removals),
             size,
@@ -146,7 +146,7 @@ class WheelDestination(Destination):
         stream = self._deflater.deflate([content], STRONGEST, workspace)[content]
         return with_content(self._entry(name), content, stream)
 
-    def _warnings(self, package: Package, audit: record.Audit) -> Iterator[str]:
+    def _warnings(self, package: PackedFiles, audit: record.Audit) -> Iterator[str]:
         if problems := [f"{name} {problem}" for name, problem in audit.problems.items()]:
             named = listed(problems, _NAMED_IN_A_WARNING, "; ")
             yield f"RECORD was wrong, and is rewritten: {named}"

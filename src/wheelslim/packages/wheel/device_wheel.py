@@ -10,7 +10,7 @@ from email.parser import BytesHeaderParser
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from wheelslim.packages.base import Content, NewFile, Package
+from wheelslim.packages.base import Content, NewFile, PackedFiles
 from wheelslim.packages.wheel import record
 from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.deflater import STRONGEST, Deflater
@@ -66,7 +66,7 @@ class DeviceWheelWriter:
     deflater: Deflater
     workspace: Workspace
 
-    def pack(self, project: str, version: str, metadata: bytes, files: Files) -> Package:
+    def pack(self, project: str, version: str, metadata: bytes, files: Files) -> PackedFiles:
         """The wheel that installs these libraries."""
         stem = f"{escaped(project)}-{version}"
         roots = {"platlib": "", "purelib": f"{stem}.data/purelib/"}
@@ -85,7 +85,7 @@ class DeviceWheelWriter:
             members[name] = with_content(entry, new, streams[new])
         pieces = zip_pieces(padded_against_bomb_rule(members).values(), source_date())
         file = NewFile(self.folder / f"{stem}-{self.tags}.whl", FileKind.DEVICE_WHEEL, pieces)
-        return Package(
+        return PackedFiles(
             file.path, (file,), total_size(pieces), sum(m.size for m in members.values())
         )
 

@@ -111,7 +111,7 @@ class ListedWheel:
         return [x for x in extras if x in for_gpus or f'extra == "{x}"' in markers]
 
 
-class Install(NamedTuple):
+class Resolution(NamedTuple):
     """What comes with a host wheel."""
 
     wheels: list[ListedWheel]
@@ -132,7 +132,7 @@ def wheels_beside(path: Path) -> list[ListedWheel]:
     return listed_wheels(path.parent.glob("*.whl"))
 
 
-def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) -> Install:
+def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) -> Resolution:
     """Return the wheels that `host[extra]` gets from `index`, on every machine that takes it."""
     # Only releases that were split with --naming extras have markers about the platform.
     machine = linux_machine(min(tag.platform for tag in host.tags))
@@ -140,7 +140,7 @@ def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) 
     markers["extra"] = extra or ""
     wanted = [r for r in host.device_requirements if not r.marker or r.marker.evaluate(markers)]
     if not wanted:
-        return Install([], [])
+        return Resolution([], [])
     hosts = [w for w in index if (w.project, w.version) == (host.project, host.version)]
     machines = machines_taking(host, hosts, index)
     return _merged([_install(wanted, host.places, machine, index) for machine in machines])
@@ -151,12 +151,12 @@ def _install(
     places: Collection[str],
     machine: Machine,
     index: Sequence[ListedWheel],
-) -> Install:
+) -> Resolution:
     """Look up each required project by its name, and then the parts that it requires.
 
     An add-on's empty wheel does not count for the `places` from which the host needs code.
     """
-    found = Install([], [])
+    found = Resolution([], [])
     waiting = list(wanted)
     for requirement in waiting:
         # With --naming extras, a host requires a range of versions and an extra pins one of them.
@@ -179,14 +179,14 @@ def _install(
     return found
 
 
-def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Install:
+def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Resolution:
     """All that a host may come to need: with each of its extras, and with none."""
     extras = [host.every_gpu_extra] if host.every_gpu_extra else [None, *host.device_extras]
     return _merged([resolve(host, extra, index) for extra in extras])
 
 
-def _merged(installs: Sequence[Install]) -> Install:
-    return Install(
+def _merged(installs: Sequence[Resolution]) -> Resolution:
+    return Resolution(
         list(dict.fromkeys(wheel for install in installs for wheel in install.wheels)),
         list(dict.fromkeys(spelt for install in installs for spelt in install.missing)),
     )

@@ -16,7 +16,6 @@ from wheelslim.packages.wheel.pypi_rules import pypi_refusals
 from wheelslim.packages.wheel.releases import every_install, listed_wheels, resolve, wheels_beside
 from wheelslim.reports.check import Finding
 from wheelslim.support import pypi_zip
-from wheelslim.support.sizes import PYPI_LIMIT
 from wheelslim.support.spans import Reader, Span
 
 
@@ -24,11 +23,9 @@ class WheelSource(Source):
     """A wheel. With --auditwheel, `archive` is what auditwheel made of the one at `path`."""
 
     noun = "wheel"
-    size_limit = PYPI_LIMIT
 
     def __init__(self, path: Path, archive: Archive) -> None:
         self.path, self.location, self.archive = path, archive.path, archive
-        self.data = archive.data
         self.size = len(archive.data)
         self.files = {
             name: StoredFile(member.size, len(member.data), member.is_link)
@@ -38,7 +35,6 @@ class WheelSource(Source):
         self.header_size = self.size - sum(len(m.data) for m in archive.members.values())
         self.platform = platform_tags(archive.path.name)
         self.records = frozenset({archive.record_name, *record.signatures(archive.dist_info)})
-        self.is_device_wheel = f"{GENERATOR}\n".encode() in archive.read(archive.wheel_name)
         self._audit: record.Audit | None = None
         self._stored_sizes: dict[tuple[Span, ...], int] = {}
 
@@ -50,6 +46,9 @@ class WheelSource(Source):
         stem = self.archive.dist_info.removesuffix(".dist-info")
         is_versioned = slash and top in (f"{stem}.dist-info", f"{stem}.data")
         return f"*{top.removeprefix(stem)}/{rest}" if is_versioned else name
+
+    def path_of(self, name: str) -> None:
+        return None
 
     def stored_size(self, parts: Sequence[Span]) -> int:
         # Remembered, since the wheels of a split drop much the same.
@@ -63,6 +62,7 @@ class WheelSource(Source):
         return self._audit
 
     def faults(self, digests: Mapping[str, bytes]) -> Iterator[Finding]:
+        """Yield what an installer or an index would refuse, given the members' SHA-256 digests."""
         for name, problem in self.record_audit(digests).problems.items():
             yield Finding("record", name, f"in RECORD, it {problem}")
         for fault in naming_faults(self.archive):
@@ -74,6 +74,7 @@ class WheelSource(Source):
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 
     def index_refusals(self) -> Iterator[str]:
+        """Yield what only PyPI would refuse. Other indexes and all installers accept these."""
         metadata = self.archive.read(self.archive.metadata_name)
         return pypi_refusals(self.archive, self.location.name, metadata)
 
@@ -86,5 +87,13 @@ class WheelSource(Source):
         ]
 
     def unmet_requirements(self) -> Iterator[str]:
+        """Yield the add-ons that this wheel can depend on, and that its folder lacks."""
         for host in listed_wheels([self.path]):
             yield from every_install(host, wheels_beside(self.path)).missing
+
+
+def is_addon(source: Source) -> bool:
+    """Whether the input is a wheel that a split made, to hold the GPU code of a host wheel."""
+    if not isinstance(source, WheelSource):
+        return False
+    return f"{GENERATOR}\n".encode() in source.archive.read(source.archive.wheel_name)

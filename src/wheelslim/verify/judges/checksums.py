@@ -32,7 +32,7 @@ _AS_MARKS = bytes(120 if byte in _ALPHABET else 32 for byte in range(256))
 _MODULE_MAC = re.compile(rb"(?m)^module-mac *= *(?:[0-9A-F]{2}:){15}")
 
 
-class Vouchers:
+class ChecksumFiles:
     """The checksum files of one input. `sizes` lists its files, which `read` gives."""
 
     def __init__(self, sizes: Callable[[], Mapping[str, int]], read: Callable[[str], bytes]):
@@ -47,7 +47,7 @@ class Vouchers:
         jobs = [(name, algorithm) for name in names for algorithm in by_digest]
         hashed = [(edited[name], algorithm) for name, algorithm in jobs]
         digests = workers.map(
-            "verify", digest_with, hashed, lambda j: len(j[0]) // 1024, plain=True
+            "verify", digest_with, hashed, lambda j: len(j[0]) // 1024, picklable=True
         )
         holders = [(name, by_name.get(basename(name))) for name in names]
         for (name, algorithm), digest in zip(jobs, digests, strict=True):

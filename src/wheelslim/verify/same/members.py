@@ -18,7 +18,7 @@ from wheelslim.support import pypi_zip
 from wheelslim.support.spans import Span
 from wheelslim.support.zip_records import UTF8_FLAG
 from wheelslim.verify.read.zips import Zip
-from wheelslim.verify.same.naming import Naming
+from wheelslim.verify.same.naming import OutputNames
 
 SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
 _STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
@@ -54,7 +54,9 @@ def _is_bomb(wheel: Zip) -> bool:
     return bool(pypi_zip.bomb_shortfall(len(wheel.data), sum(row.file_size for row in wheel.rows)))
 
 
-def check_listing(old: Zip, new: Zip, naming: Naming, added: Collection[str]) -> dict[str, str]:
+def check_listing(
+    old: Zip, new: Zip, naming: OutputNames, added: Collection[str]
+) -> dict[str, str]:
     """Raise if a member is new or has another mode. Returns those that stay, old name to new."""
     wanted = dict.fromkeys([*old.members, *added, f"{naming.old_dist_info}/RECORD"])
     names = {}

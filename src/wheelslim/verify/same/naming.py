@@ -47,7 +47,7 @@ def _release(project: str, version: str) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Naming:
+class OutputNames:
     """Where the input's members belong in an output."""
 
     file_name: FileName
@@ -66,7 +66,7 @@ class Naming:
         return f"{self.folders[top]}/{rest}" if slash and top in self.folders else name
 
 
-def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
+def expected_naming(old: Zip, old_name: str, new_name: str) -> OutputNames:
     """A wheel that keeps its project and version keeps its folders. Another's follow its name."""
     before, after = FileName.parse(old_name), FileName.parse(new_name)
     if before.tags != after.tags:
@@ -88,7 +88,7 @@ def expected_naming(old: Zip, old_name: str, new_name: str) -> Naming:
         for top in tops:
             if top.endswith(_DATA) and canonicalize_name(top) == canonicalize_name(stem + _DATA):
                 folders[top] = new_stem + _DATA
-    return Naming(after, is_renamed, stem + _DIST_INFO, folders)
+    return OutputNames(after, is_renamed, stem + _DIST_INFO, folders)
 
 
 def label_of(

@@ -67,7 +67,7 @@ class Edit:
     detach: Detach | None = None
 
 
-class Outcome(NamedTuple):
+class EditOutcome(NamedTuple):
     """What an edit did, for the report."""
 
     stripped: tuple[Region, ...] = ()
@@ -76,7 +76,7 @@ class Outcome(NamedTuple):
     blanked: int = 0  # bytes of the edit's patches of zeros that are left to the loader
 
 
-class Host(ABC):
+class Binary(ABC):
     """A file that may hold device code."""
 
     data: Span
@@ -110,7 +110,7 @@ class Host(ABC):
         return "it is not an ELF library"
 
     @abstractmethod
-    def write(self, edit: Edit, path: Path) -> Outcome:
+    def write(self, edit: Edit, path: Path) -> EditOutcome:
         """Write the edited file to `path`."""
 
 
@@ -166,12 +166,12 @@ def moved_wrappers(
             yield wrapper, moves[wrapper.target] - wrapper.target
 
 
-class Bare(Host):
+class BareCode(Binary):
     def __init__(self, data: Span) -> None:
         self.data = data
         self.device_regions = [Region(BARE, 0, len(data))]
 
-    def write(self, edit: Edit, path: Path) -> Outcome:
+    def write(self, edit: Edit, path: Path) -> EditOutcome:
         size = edit.used.get(self.device_regions[0], len(self.data))
         write_file(path, stream(Patched(self.data, edit.patches).between(0, size)))
-        return Outcome()
+        return EditOutcome()

@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.01  # PyPI limits new projects, so less code than this is not g
 _SPIRV = "spirv"
 
 
-class Places(NamedTuple):
+class PackLabels(NamedTuple):
     """Where the slices of one host wheel go. Those without a place stay in its joiners."""
 
     of_slice: Mapping[Slice, str]
@@ -35,9 +35,9 @@ class Places(NamedTuple):
         chips = {(gpu.vendor, gpu.number) for gpu in gpus}
         return {p for gpu, places in self.of_gpu.items() if gpu[:2] in chips for p in places}
 
-    def only(self, kept: Collection[str]) -> Places:
+    def only(self, kept: Collection[str]) -> PackLabels:
         """Return these places without the others, whose slices then stay in the host."""
-        return Places(
+        return PackLabels(
             {slice_: place for slice_, place in self.of_slice.items() if place in kept},
             {gpu: places.intersection(kept) for gpu, places in self.of_gpu.items()},
         )
@@ -50,7 +50,9 @@ class Places(NamedTuple):
         return {place for place, size in sizes.items() if size >= _LEAST_SHARE * sizes.total()}
 
 
-def choose_places(plan: Plan, variants: Sequence[tuple[str, Sequence[ArchSpec]]]) -> Places:
+def choose_pack_labels(
+    plan: Plan, variants: Sequence[tuple[str, Sequence[ArchSpec]]]
+) -> PackLabels:
     """Share out the kept slices of the containers that the plan detaches."""
     loaders: dict[Slice, list[Gpu]] = {}
     for library in plan.libraries:
@@ -73,7 +75,7 @@ def choose_places(plan: Plan, variants: Sequence[tuple[str, Sequence[ArchSpec]]]
     for slice_, gpus in loaders.items():
         for gpu in gpus:
             of_gpu[gpu].add(of_slice[slice_])
-    return Places(of_slice, {gpu: frozenset(places) for gpu, places in of_gpu.items()})
+    return PackLabels(of_slice, {gpu: frozenset(places) for gpu, places in of_gpu.items()})
 
 
 def extra_of(gpu: Gpu) -> str:
