@@ -244,7 +244,7 @@ def test_a_failure_keeps_an_earlier_output(scene, monkeypatch):
 
 
 def test_several_files_are_published_together_or_not_at_all():
-    old, _, blocked = (Path(v.report.output) for v in wheelslim.split(DEMO_WHEEL).variants)
+    old, *_, blocked = sorted(map(Path, wheelslim.split(DEMO_WHEEL).release.upload_order))
     for path in old.parent.iterdir():
         path.unlink()
     old.write_bytes(b"old")
