@@ -184,3 +184,13 @@ def test_json_holds_errors_and_their_remedies(cli):
     assert error["remedies"][0]["size"] <= 5 * 1024
     usage = cli("repair", "--json").document
     assert (usage["command"], usage["errors"][0]["exit_code"]) == (None, 2)
+
+
+def test_the_help_of_split_offers_only_wheels(cli):
+    def inputs(command):
+        return cli(command, "--help").out.partition("positional arguments:")[2].split("\n\n")[0]
+
+    assert "wheels" in inputs("split")
+    for word in ("libraries", "environments"):
+        assert word in inputs("repair")
+        assert word not in inputs("split")

@@ -92,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
             epilog=f"{_LISTS}\n\n{_EXIT_CODES}" if has_lists else _EXIT_CODES,
             usage=f"%(prog)s [options] {inputs}",
         )
-        _add_inputs(command, inputs)
+        _add_inputs(command, name, inputs)
         groups = {section.title: command.add_argument_group(section.title) for section in sections}
         for section in sections:
             for option in section.options:
@@ -104,7 +104,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_inputs(command: argparse.ArgumentParser, inputs: str) -> None:
+def _add_inputs(command: argparse.ArgumentParser, name: str, inputs: str) -> None:
     if inputs == "OLD NEW":
         command.add_argument("old", metavar="OLD", help="a wheel, a library or a folder")
         command.add_argument("new", metavar="NEW", help="the one to compare with it")
@@ -115,6 +115,9 @@ def _add_inputs(command: argparse.ArgumentParser, inputs: str) -> None:
             metavar=inputs,
             help="a wheel, a library, or a folder such as an environment",
         )
+    elif name == "split":
+        text = "all the wheels of one release: files, patterns, or a folder of wheels"
+        command.add_argument("wheels", nargs="+", metavar="WHEEL", help=text)
     else:
         text = "wheels, libraries, patterns, or folders such as environments"
         command.add_argument("wheels", nargs="+", metavar="WHEEL", help=text)
@@ -124,7 +127,7 @@ def _add_option(group: argparse._ActionsContainer, option: Option) -> None:
     key, kind, name = option.key, option.kind, option.key.replace("_", "-")
     add = partial(group.add_argument, *(option.flags or [f"--{name}"]), dest=key, help=option.help)
     if kind is SWITCH:
-        add(action="store_true")
+        add(action="count" if key == "verbose" else "store_true")
         # Every switch has an opposite, so that a flag can undo a configuration file.
         group.add_argument(f"--no-{name}", dest=key, action="store_false", help=argparse.SUPPRESS)
     elif kind.choices:
@@ -165,6 +168,9 @@ def parse_arguments(argv: Sequence[str]) -> dict[str, Any]:
         raise InputError("-w and --in-place cannot be used together")
     if flags.get("json") and flags.get("markdown"):
         raise InputError("--json and --markdown cannot be used together")
+    if "verbose" in flags:
+        flags["shows_log"] = flags["verbose"] >= 2
+        flags["verbose"] = flags["verbose"] >= 1
     if "wheel_dir" in flags:
         flags["in_place"] = False
     if "variants" in flags:

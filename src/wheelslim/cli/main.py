@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from wheelslim.cli.inputs import expand, pair, unclaimed
 from wheelslim.cli.overlap import Work, can_overlap, overlapped
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
-from wheelslim.cli.terminal import emit, progress_for
+from wheelslim.cli.terminal import emit, progress_for, showing_log
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
 from wheelslim.options.table import WRITERS
@@ -30,6 +31,7 @@ from wheelslim.reports.base import SCHEMA_VERSION
 from wheelslim.support.workers import Pool
 from wheelslim.support.workspace import Invocation
 
+_log = logging.getLogger(__name__)
 _JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
 
 
@@ -47,6 +49,13 @@ class _Run:
 
     def execute(self, argv: Sequence[str]) -> None:
         self.settings = flags = parse_arguments(argv)
+        with ExitStack() as stack:
+            if flags.get("shows_log"):
+                stack.enter_context(showing_log())
+            _log.debug("arguments: %s", argv)
+            self._execute(flags)
+
+    def _execute(self, flags: Mapping[str, Any]) -> None:
         config = load_config(flags.get("config"))
         self.settings = config.settings(flags)
         emit([f"wheelslim: warning: {config.path}: {text}" for text in config.notices], sys.stderr)
@@ -129,7 +138,7 @@ class _Run:
         talkative = not quiet and (command in WRITERS or sys.stderr.isatty())
         name = f"{len(paths)} files, in {paths[0].parent}" if paths[1:] else str(paths[0])
         try:
-            with progress_for(name, talkative) as progress:
+            with progress_for(name, talkative, not settings.get("shows_log")) as progress:
                 result = work(replace(invocation, progress=progress))
         except (WheelslimError, BrokenPipeError):
             raise

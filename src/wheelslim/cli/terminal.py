@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import threading
 import time
@@ -40,16 +41,50 @@ def emit(lines: Iterable[str], stream: TextIO | None = None) -> None:
         line = line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
         line = line.replace("##[", "#\\#[")
         encoding = stream.encoding or "utf-8"
-        print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        line = line.encode(encoding, "backslashreplace").decode(encoding)
+        stream.write(line + "\n")  # one write, so that lines from two threads never mix
     stream.flush()
 
 
+class _LogHandler(logging.Handler):
+    """A logging handler that prints each record as one escaped line on standard error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._started = time.time()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = record.levelname.lower()
+        seconds = record.created - self._started
+        module = record.name.removeprefix("wheelslim.")
+        try:
+            line = f"wheelslim: {level}: {seconds:.2f}s {module}: {self.format(record)}"
+            emit([line], sys.stderr)
+        except Exception:  # a log call must never stop the work that it describes
+            self.handleError(record)
+
+
 @contextmanager
-def progress_for(name: str, enabled: bool) -> Iterator[Progress | None]:
+def showing_log() -> Iterator[None]:
+    """Print the logger "wheelslim" on standard error, at DEBUG level, during the block."""
+    logger = logging.getLogger("wheelslim")
+    handler = _LogHandler()
+    earlier_level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier_level)
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def progress_for(name: str, enabled: bool, allow_bar: bool = True) -> Iterator[Progress | None]:
     """A bar on a terminal, and plain lines in a log."""
     if not enabled:
         yield None
-    elif sys.stderr.isatty():
+    elif allow_bar and sys.stderr.isatty():
         with _bar() as report:
             yield report
     else:

@@ -130,7 +130,7 @@ SECTIONS = (
     Section("general", (*WRITERS, "show", "diff", "check"), (
         Option("json", SWITCH, "write one JSON document to standard output"),
         Option("quiet", SWITCH, "print only warnings and errors", ("-q", "--quiet")),
-        Option("verbose", SWITCH, "print every row and detail", ("-v", "--verbose")),
+        Option("verbose", SWITCH, "print more detail; -vv adds a debug log", ("-v", "--verbose")),
         Option("jobs", Kind(values.count, "N"), "workers (default: all cores)", ("-j", "--jobs")),
     )),
 )  # fmt: skip
