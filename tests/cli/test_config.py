@@ -71,6 +71,20 @@ def test_a_retired_key_loads_with_a_line_about_it(cli, setting, glob):
     assert result.err.count("\n") == 1
 
 
+@pytest.mark.parametrize("table", ["", '[[tool.wheelslim.overrides]]\nwheels = "*"\n'])
+def test_the_retired_naming_stops_only_a_split_that_would_use_it(cli, table):
+    configure(f'{table}naming = "extras"')
+    wheel = sample_wheel()
+    for words in (["repair"], ["show"], ["check"], ["diff", wheel], ["split", "--naming=local"]):
+        result = cli(*words, wheel, "--quiet")
+        assert result.status == 0
+        assert result.err.startswith('wheelslim: warning: pyproject.toml: naming = "extras" is')
+    result = cli("split", wheel)
+    assert result.status == 2
+    assert "pyproject.toml" in result.err
+    assert "to get add-ons" in result.err
+
+
 def test_a_retired_flag_or_keyword_says_what_changed(cli):
     result = cli("repair", "x.whl", "--keep-twins")
     assert result.status == 2

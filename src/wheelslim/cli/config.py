@@ -12,6 +12,7 @@ from typing import Any
 from wheelslim.errors import InputError, concerning
 from wheelslim.options.model import Display, Options, matches
 from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, RETIRED, parse_options
+from wheelslim.options.values import is_retired_naming
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -52,7 +53,7 @@ class Config:
         return parse_options({k: v for k, v in {**values, **flags}.items() if k in OPTION_KEYS})
 
 
-def load_config(given: str | None) -> Config:
+def load_config(given: str | None, uses_naming: bool = False) -> Config:
     path = Path(given or "pyproject.toml")
     if not path.is_file():
         if given is None:
@@ -70,6 +71,8 @@ def load_config(given: str | None) -> Config:
             table = {} if is_project else document
         values = _normalised(table, path.parent)
         notices = _remove_retired_keys(values)
+        if not uses_naming:
+            notices += _remove_retired_naming(values)
         return replace(_checked(values), path=path if table else None, notices=notices)
 
 
@@ -112,6 +115,20 @@ def _remove_retired_keys(values: dict[str, Any]) -> tuple[str, ...]:
         if tables:
             notices.append(f"{key.replace('_', '-')} is ignored, and can be deleted. {change}")
     return tuple(notices)
+
+
+def _remove_retired_naming(values: dict[str, Any]) -> tuple[str, ...]:
+    """Delete `naming = "extras"` from the table and its overrides, and return a warning if any."""
+    tables = [values, *values.get("overrides", [])]
+    outdated = [table for table in tables if is_retired_naming(table.get("naming"))]
+    for table in outdated:
+        del table["naming"]
+    if not outdated:
+        return ()
+    return (
+        'naming = "extras" is ignored, because split no longer writes such wheels. '
+        "Delete the line to get add-ons, which keep the extras such as demo[sm90].",
+    )
 
 
 def _checked(values: dict[str, Any]) -> Config:

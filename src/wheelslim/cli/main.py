@@ -56,7 +56,8 @@ class _Run:
             self._execute(flags)
 
     def _execute(self, flags: Mapping[str, Any]) -> None:
-        config = load_config(flags.get("config"))
+        uses_naming = flags["command"] == "split" and "naming" not in flags
+        config = load_config(flags.get("config"), uses_naming)
         self.settings = config.settings(flags)
         emit([f"wheelslim: warning: {config.path}: {text}" for text in config.notices], sys.stderr)
         config.options(flags)  # a bad flag is reported once, not for each wheel

@@ -39,9 +39,14 @@ def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
     return parse
 
 
+def is_retired_naming(value: Any) -> bool:
+    """Return whether a value of --naming is `extras`, which only earlier releases wrote."""
+    return str(value).lower() == "extras"
+
+
 def naming(value: Any) -> str:
     """The name of one of `split`'s namings."""
-    if str(value).lower() == "extras":
+    if is_retired_naming(value):
         raise InputError(
             "extras is no longer written, because lock files lost its GPU code in silence",
             hint="Remove the option to get add-ons, which keep the extras such as demo[sm90]. "
