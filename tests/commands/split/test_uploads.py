@@ -23,6 +23,7 @@ from support.wheels import fixture, members
 
 import wheelslim
 from wheelslim import InputError, VerificationError
+from wheelslim.cli import main
 from wheelslim.commands.split import addon_wheels
 from wheelslim.packages.wheel import addons
 from wheelslim.packages.wheel.addons import addon_version
@@ -253,3 +254,30 @@ def test_a_second_run_may_not_add_a_host_with_other_requirements():
     with pytest.raises(InputError, match="requires other add-ons"):
         split(arm)
     assert snapshot(Path("wheelhouse")) == before
+
+
+REFUSED_HOSTS = {
+    "by a URL": {"fields": "Requires-Dist: secret @ https://example.com/secret.whl\n"},
+    "no manylinux": {"platform": "linux_x86_64"},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED_HOSTS)
+@pytest.mark.parametrize("limit", [None, "100MiB", "pypi"])
+def test_the_upload_steps_start_by_saying_that_pypi_will_refuse_the_host(reason, limit):
+    wheel = release_wheel(**REFUSED_HOSTS[reason])
+    report = split(wheel, max_size=limit)
+    assert report.note.startswith(f"PyPI will refuse {wheel.name}: ")
+    assert reason in report.note
+    assert "Upload no add-on to PyPI until" in report.note
+    program, *arguments = shlex.split(report.release.upload_commands[0])
+    assert program == ("wheelslim" if limit == "pypi" else "twine")
+    if limit == "pypi":
+        assert arguments == ["check", "--max-size", "pypi", "wheelhouse"]
+        assert main(arguments) == 1
+
+
+def test_a_host_that_pypi_takes_is_uploaded_without_a_check():
+    report = split(max_size="pypi")
+    assert "refuse" not in report.note
+    assert all(command.startswith("twine upload ") for command in report.release.upload_commands)

@@ -25,13 +25,16 @@ from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import Options
+from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import (
     EVERY_GPU_EXTRA,
     AddonProjects,
     folder_of,
 )
+from wheelslim.packages.wheel.archive import Archive
 from wheelslim.packages.wheel.deflater import Deflater
 from wheelslim.packages.wheel.destination import WheelDestination
+from wheelslim.packages.wheel.pypi_rules import pypi_refusals
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.packing.builder import Builder
 from wheelslim.packing.growth import better_left_encoded
@@ -43,6 +46,7 @@ from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.plan.refusals import cannot_run
 from wheelslim.publish import hold_folder
 from wheelslim.reports.split import SplitReport
+from wheelslim.support.pypi_zip import bomb_shortfall
 
 _LONGEST_LABEL = 30  # it is part of each pack's file name
 
@@ -190,11 +194,20 @@ class AddonsSplit:
             **vars(finish(output, self.options, builder.workspace)),
             projects=projects,
             selections=selections,
+            pypi_refusals=_why_pypi_refuses(archive, metadata, output.packed),
             kept=(
                 *kept_in_host(planned, output),
                 *host.code.kept_in_joiners(str(output.packed.path)),
             ),
         )
+
+
+def _why_pypi_refuses(original: Archive, metadata: bytes, host: PackedFiles) -> list[str]:
+    """Return each reason why PyPI would refuse a host wheel that has this new METADATA."""
+    reasons = list(pypi_refusals(original, host.path.name, metadata))
+    if bomb_shortfall(host.size, host.installed_size):
+        reasons.append("it unpacks to over 64 MiB and 50 times its size, like a zip bomb")
+    return reasons
 
 
 def _short_name(gpu: Gpu) -> str:

@@ -32,7 +32,7 @@ from wheelslim.reports.split import (
     Storage,
     Variant,
 )
-from wheelslim.support.sizes import PYPI_LIMIT, PYPI_PROJECT_LIMIT, human
+from wheelslim.support.sizes import PYPI_LIMIT, PYPI_PROJECT_LIMIT, human, is_for_pypi
 from wheelslim.support.wording import counted, listed
 
 _NEW_PROJECTS_A_DAY = 4  # that PyPI lets one account create
@@ -53,6 +53,7 @@ class HostOutput(Output):
     projects: AddonProjects
     selections: Sequence[Selection]
     kept: Sequence[KeptInHost]
+    pypi_refusals: Sequence[str]  # each reason why PyPI would refuse this wheel
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,7 +91,7 @@ def release_report(
         installs=tuple(install for host in hosts for install in _installs(host)),
         kept_in_host=tuple(kept for host in hosts for kept in host.kept),
         upload_order=tuple(str(output.packed.path) for output, _ in published),
-        upload_commands=_upload_commands(hosts, addons, given),
+        upload_commands=(*_preflight(hosts, options), *_upload_commands(hosts, addons, given)),
         storage=(host_storage, *addon_storage),
         unsplit_size=sum(host.source.size for host in hosts),
     )
@@ -107,7 +108,7 @@ def release_report(
         variants=tuple(variants),
         index=None,
         left_out=listed_ids(sorted(lost)),
-        note=_note(release.projects),
+        note=_refusal_note(hosts) + _note(release.projects),
         warnings=(
             *_limit_warnings(addons),
             *leftover_warnings(options.output.wheel_dir, release, projects.stem),
@@ -140,6 +141,15 @@ def _installs(host: HostOutput) -> Iterator[Install]:
         )
 
 
+def _preflight(hosts: Sequence[HostOutput], options: Options) -> list[str]:
+    """Return a command that stops the upload, if it is meant for PyPI and PyPI refuses a host."""
+    limits = [options.slimming.max_size, *(host.plan.slimming.max_size for host in hosts)]
+    if any(map(is_for_pypi, limits)) and any(host.pypi_refusals for host in hosts):
+        folder = hosts[0].packed.path.parent
+        return [shlex.join(["wheelslim", "check", "--max-size", "pypi", str(folder)])]
+    return []
+
+
 def _upload_commands(
     hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel], given: Sequence[Path]
 ) -> tuple[str, ...]:
@@ -163,6 +173,19 @@ def _shortened(paths: list[Path], pattern: Path) -> list[Path]:
     matched = {*pattern.parent.glob(pattern.name), *(p for p in paths if p.match(pattern.name))}
     is_plain = glob.escape(str(pattern.parent)) == str(pattern.parent)
     return [pattern] if is_plain and matched == set(paths) else paths
+
+
+def _refusal_note(hosts: Sequence[HostOutput]) -> str:
+    """Return the sentences that name the hosts which PyPI would refuse, or "" if it takes all."""
+    refused = [host for host in hosts if host.pypi_refusals]
+    if not refused:
+        return ""
+    names = listed([host.packed.path.name for host in refused])
+    reasons = dict.fromkeys(reason for host in refused for reason in host.pypi_refusals)
+    return (
+        f"PyPI will refuse {names}: {'; '.join(reasons)}. Upload no add-on to PyPI until you have "
+        "mended that and split again, because PyPI never lets you replace a file. "
+    )
 
 
 def _note(projects: Sequence[str]) -> str:
