@@ -116,6 +116,13 @@ def test_a_specialty_is_named_and_there_is_one_status():
     )
 
 
+@pytest.mark.parametrize(("gpus", "share"), [("H100", "25%"), ("H100,A100", "up to 50%")])
+def test_check_gives_the_share_of_the_specialties_that_it_accepts(capsys, gpus, share):
+    wheel = wheel_of(core={ALL: 2}, fp4={"sm_100a": 1}, fp8={"sm_90a": 1})
+    assert main(["check", str(wheel), "--require", gpus]) == 0
+    assert f"Specialties ({share} of the GPU code)" in capsys.readouterr().out
+
+
 def test_to_drop_a_specialty_is_still_a_loss():
     wheel = wheel_of(core={ALL: 1, "sm_90a": 1})
     with pytest.raises(wheelslim.RequirementError):

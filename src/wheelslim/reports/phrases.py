@@ -49,13 +49,13 @@ def describe_shortfall(shortfall: Shortfall) -> str:
     return f"{subject} for {built_for(shortfall.targets)}"
 
 
-def share_of_code(shortfall: Shortfall) -> str:
-    """As in "12% of the GPU code"."""
-    if shortfall.share < 0.01:
+def share_of_code(share: float) -> str:
+    """Return a share from 0 to 1 in words, such as "12% of the GPU code"."""
+    if share < 0.01:
         return "under 1% of the GPU code"
-    if shortfall.share > 0.99:
+    if share > 0.99:
         return "over 99% of the GPU code"
-    return f"{shortfall.share:.0%} of the GPU code"
+    return f"{share:.0%} of the GPU code"
 
 
 def why_not_run(
@@ -79,6 +79,6 @@ def why_not_run(
             yield None, f"{gpu} may not run {name}: {verdict.reason}{remedy}"
         elif verdict.status == "partial" and not allow_partial:
             for gap in verdict.gaps:
-                lack = f"it lacks {share_of_code(gap)}, since {describe_shortfall(gap)}"
+                lack = f"it lacks {share_of_code(gap.share)}, since {describe_shortfall(gap)}"
                 message = f"{gpu} runs only part of {name}: {lack} (--allow-partial accepts that)"
                 yield gap.member, message + remedy

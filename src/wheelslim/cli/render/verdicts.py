@@ -142,7 +142,7 @@ def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
     for verdict in verdicts:
         for gap in verdict.gaps:
             if verdict.status == "partial" or gap.cause in ("traps", "not_linked"):
-                gaps[share_of_code(gap), describe_shortfall(gap)].append(short_name(verdict))
+                gaps[share_of_code(gap.share), describe_shortfall(gap)].append(short_name(verdict))
         for specialty in verdict.specialties if verdict.runs else ():
             specialties[specialty].append(short_name(verdict))
         for name in verdict.stubs if verdict.status != "cannot-run" else ():
@@ -153,10 +153,10 @@ def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
     yield from more_rows(0 if verbose else len(gaps) - _NOTES)
     if verbose:
         for specialty, gpus in specialties.items():
-            lack = f"without {share_of_code(specialty)}; {describe_shortfall(specialty)}"
+            lack = f"without {share_of_code(specialty.share)}; {describe_shortfall(specialty)}"
             yield from wrapped(f"Runs on {', '.join(gpus)} {lack}")
     elif specialties:
-        yield from wrapped(_specialties(list(specialties)))
+        yield from wrapped(_specialties(list(specialties), _specialty_share(verdicts)))
     if stubs:
         gpus = list(dict.fromkeys(gpu for found in stubs.values() for gpu in found))
         names = kernel_examples(list(stubs), 20 if verbose else 1)
@@ -167,7 +167,15 @@ def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
         yield from wrapped(f"Driver {driver} is needed because {reason}")
 
 
-def _specialties(found: Sequence[Shortfall]) -> str:
+def _specialty_share(verdicts: Sequence[Verdict]) -> str:
+    """Say how much of the code is specialties for the GPUs that run the package without them."""
+    lacking = [verdict for verdict in verdicts if verdict.runs and verdict.specialties]
+    shares = sorted(sum(each.share for each in verdict.specialties) for verdict in lacking)
+    least, most = share_of_code(shares[0]), share_of_code(shares[-1])
+    return most if least == most else f"up to {most}"
+
+
+def _specialties(found: Sequence[Shortfall], share: str) -> str:
     """One sentence, whichever GPUs lack them. Whole libraries come first."""
     merged: dict[str, Shortfall] = {}
     for one in sorted(found, key=lambda specialty: not specialty.is_whole_library):
@@ -175,7 +183,7 @@ def _specialties(found: Sequence[Shortfall]) -> str:
         targets = tuple(dict.fromkeys((*first.targets, *one.targets)))
         merged[one.member] = replace(first, cause="not_built", targets=targets, kernels=())
     named = listed(list(map(describe_shortfall, merged.values())), 2, "; ")
-    return f"Specialties, which other GPUs run without: {named}"
+    return f"Specialties ({share}), which other GPUs run without: {named}"
 
 
 def loss_lines(before: Packages, after: Packages) -> Iterator[str]:
