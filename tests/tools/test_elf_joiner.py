@@ -26,6 +26,7 @@ from support.synthetic import fatbin_of, flipped
 from support.wheels import FIXTURES
 
 from wheelslim.formats import joiner
+from wheelslim.formats.joiner import writer
 from wheelslim.support.spans import stream
 
 pytestmark = pytest.mark.tools
@@ -51,6 +52,23 @@ int main(int count, char **words) {
     printf("MAPS %lx\\n", (long)get(0)->fatbin);
     FILE *maps = fopen("/proc/self/maps", "r");
     for (int letter; (letter = getc(maps)) != EOF;) putchar(letter);
+}
+"""
+# A file system may read less than it is asked to. A kernel replaces whole pages, and so the
+# neighbours of a mapping that ends within one. qemu hides that if its host has smaller pages.
+STRICT_SYSTEM_CALLS = """
+#include <sys/syscall.h>
+long syscall(long, ...);
+int getpagesize(void);
+
+long pread(long file, long to, long size, long offset) {
+    return syscall(SYS_pread64, file, to, size > 512 ? 512 : size, offset);
+}
+
+long mmap(long at, long size, long rights, long flags, long file, long offset) {
+    long page = getpagesize();
+    if (at && (at % page || size % page)) __builtin_trap();
+    return syscall(SYS_mmap, at, size, rights, flags, file, offset);
 }
 """
 SYSTEMS = {
@@ -84,6 +102,7 @@ class System:
         run(tool(compiler), *words, "-o", "a.so", cwd=folder)
         run(tool(compiler), f"-I{SOURCES}", "opener.c", "-o", "opener", cwd=folder)
         self.host, self.opener = host_of((folder / "a.so").read_bytes()), folder / "opener"
+        self.compiler = tool(compiler)
         is_arm = compiler.startswith("aarch64")
         self.emulator = [tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"] if is_arm else []
 
@@ -278,6 +297,67 @@ def test_a_missing_part_is_named(system_of, name):
     (error,) = loaded.errors
     assert loaded.fatbins == holding("sm_90")
     assert installation.pack("sm_90-part2").name in error and error.endswith(cure_for("sm_90"))
+
+
+def load_with_strict_system_calls(system, page="65536") -> Loaded:
+    """Only an emulated system takes the page size."""
+    Path("strict.c").write_text(STRICT_SYSTEM_CALLS)
+    run(system.compiler, "-shared", "-fPIC", "strict.c", "-o", "strict.so")
+    system.install()
+    if system.emulator:
+        return system.load(QEMU_SET_ENV="LD_PRELOAD=./strict.so", QEMU_PAGESIZE=page)
+    return system.load(LD_PRELOAD="./strict.so")
+
+
+def load_from_a_farm_with_long_paths(system) -> Loaded:
+    """As in a venv of pex, only a link to its METADATA leads to each add-on."""
+    store = Path(*["long" * 50] * 15).absolute()
+    installation = system.install(store / "host")
+    Path("farm").mkdir()
+    for folder in installation.root.iterdir():
+        Path("farm", folder.name).symlink_to(folder)
+    for place in EVERY:
+        installation.move_pack(place, store / place)
+        info = store / place / f"demo_device_{place}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").touch()
+        Path("farm", info.name).symlink_to(info)
+    return system.load(Path("farm", HOST).absolute())
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [*((name, "4096") for name in LOADERS), ("aarch64", "16384"), ("aarch64", "65536")],
+)
+def test_reads_may_be_short_and_mappings_take_whole_pages(system_of, name, page):
+    loaded = load_with_strict_system_calls(system_of(name), page)
+    assert (loaded.status, loaded.errors, loaded.fatbins) == (0, [], holding(*EVERY))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_farm_of_links_with_long_paths(system_of, name):
+    loaded = load_from_a_farm_with_long_paths(system_of(name))
+    assert (loaded.status, loaded.errors, loaded.fatbins) == (0, [], holding(*EVERY))
+
+
+# The verifier knows the joiner's code only by its hash, so these tests have to notice such bugs.
+@pytest.mark.parametrize(
+    ("name", "file", "right", "wrong", "load"),
+    [
+        ("aarch64", "joiner.c", " / page * page", " & -4096", load_with_strict_system_calls),
+        ("aarch64", "joiner.c", ") != size)", ") < 0)", load_with_strict_system_calls),
+        ("glibc", "joiner.c", ") != size)", ") < 0)", load_with_strict_system_calls),
+        ("aarch64", "folders.c", "[PATH_MAX]", "[NAME_MAX]", load_from_a_farm_with_long_paths),
+        ("glibc", "folders.c", "[PATH_MAX]", "[NAME_MAX]", load_from_a_farm_with_long_paths),
+    ],
+)
+def test_a_bug_in_the_c_code_is_noticed(system_of, monkeypatch, name, file, right, wrong, load):
+    tool("aarch64-linux-gnu-gcc")
+    folder = Path(shutil.copytree(Path(joiner.__file__).parent, "source"))
+    (folder / file).write_text((folder / file).read_text().replace(right, wrong))
+    run("sh", folder / "build.sh")
+    monkeypatch.setattr(writer, "files", lambda package: folder)
+    assert load(system_of(name)).fatbins != holding(*EVERY)
 
 
 @pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can change an owner")

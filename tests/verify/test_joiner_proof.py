@@ -1,11 +1,12 @@
 """The verifier accepts a joiner only if it is the committed build, and its packs are sound."""
 
+import hashlib
 import struct
 
 import pytest
 from support.images import needs_loader, read_elf
 from support.joined import HOST, JOINER, Installation, digests, joiner_files
-from support.synthetic import flipped, patched
+from support.synthetic import fatbin_of, flipped, patched
 from support.wheels import FIXTURES
 
 from wheelslim import VerificationError
@@ -15,7 +16,7 @@ from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import Span
 from wheelslim.verify.host_wheels import _imported_containers
 from wheelslim.verify.judges.joiner import run_joiner
-from wheelslim.verify.read.joiner import read_joiner
+from wheelslim.verify.read.joiner import BUILDS, read_joiner
 from wheelslim.verify.read.library import read_image
 
 
@@ -85,6 +86,30 @@ def test_a_bug_in_the_writer(hosts, monkeypatch, tmp_path, bug, message):
     monkeypatch.setattr(*bug)
     with pytest.raises(VerificationError, match=message):
         imported(hosts["plain"], Installation.of_host(hosts["plain"], tmp_path / "site"))
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"),
+    [("plain", ("DATA_OFFSET", 0)), ("aarch64", ("_PAGE_SIZES", (4096,)))],
+)
+def test_packs_that_could_only_be_copied(hosts, monkeypatch, tmp_path, name, bug):
+    containers = {"large": fatbin_of("sm_80", "sm_90", size=200_008)}
+    read_joiner(JOINER, Installation.of(hosts[name], tmp_path / "sound", containers).installed())
+    monkeypatch.setattr(arrangement, *bug)
+    installation = Installation.of(hosts[name], tmp_path / "site", containers)
+    with pytest.raises(VerificationError, match="padding"):
+        read_joiner(JOINER, installation.installed())
+
+
+@pytest.mark.parametrize(("name", "machine"), [("plain", "x86-64"), ("aarch64", "aarch64")])
+def test_a_new_build_without_branch_protection(hosts, monkeypatch, tmp_path, name, machine):
+    file = f"{machine.replace('-', '_')}.bin"
+    build = flipped((writer.files("wheelslim.formats.joiner") / file).read_bytes(), 0x100)
+    (tmp_path / file).write_bytes(build)
+    monkeypatch.setattr(writer, "files", lambda package: tmp_path)
+    monkeypatch.setitem(BUILDS, machine, hashlib.sha256(build).hexdigest())
+    with pytest.raises(VerificationError, match="branch protection"):
+        imported(hosts[name], Installation.of_host(hosts[name], tmp_path / "site"))
 
 
 def test_aarch64_needs_large_pages(hosts, tmp_path):

@@ -21,6 +21,11 @@ BUILDS = {
     "aarch64": "67a5a74fd6cf7d0eef4712a1d1a046cfaf5135af1d6d58fbf4b1c9937675cb60",
 }
 _PAGES = {"x86-64": 2**12, "aarch64": 2**16}
+# What a function that is called through a pointer may start with: endbr64, or bti c or paciasp.
+_LANDING_PADS = {
+    "x86-64": (b"\xf3\x0f\x1e\xfa",),
+    "aarch64": (b"\x5f\x24\x03\xd5", b"\x3f\x23\x03\xd5"),
+}
 # Version 1 in both places, the System V or GNU ABI, no flags, and rows of the usual sizes.
 _PLAIN_HEADER = re.compile(
     rb"\x7fELF\x02\x01\x01[\0\x03]\0{8}\x03\0..\x01\0{3}.{24}\0{4}\x40\0\x38\0..\x40\0", re.DOTALL
@@ -57,6 +62,7 @@ _PACK_NAME = re.compile(
     r"libpack-[0-9a-f]{12}-(?P<group>[\w-]+?)(-part\d+)?\.(?P<mark>\w{16})\.so\.1"
 )
 _SMALLEST_PAGE, _LONGEST_TEXT = 2**12, 2**14
+_PAGE_SIZES = (_SMALLEST_PAGE, 2**14, 2**16)
 _OBJECT, _FUNCTION, _INDIRECT_FUNCTION = 0x11, 0x12, 0x1A  # all global
 _WEAK_OBJECT, _WEAK_FUNCTION = 0x21, 0x22
 _PASSIVE_TAGS = {Tag.NEEDED, Tag.RUNPATH, Tag.SONAME, Tag.GNU_HASH}
@@ -216,6 +222,7 @@ class _Reader:
         self._table = image.bytes_from(self._address)
         self._head = _Head(*self._table.unpack(_HEAD))
         self._pointers = self._read_pointers()
+        self._stored_runs: set[tuple[int, int]] = set()  # the pack and source of those seen so far
 
     def _require(self, condition: bool, what: str) -> None:
         if not condition:
@@ -269,6 +276,9 @@ class _Reader:
         self._require(not text.address % _STUB_SIZE, "code")
         constructor = values[Tag.INIT_ARRAYSZ], self._pointers.pop(values[Tag.INIT_ARRAY])
         self._require(constructor == (8, build + _JOIN_OFFSET), "constructors")
+        # The joiner's note turns branch protection on, which the build has to be compiled for.
+        has_landing_pad = code.startswith(_LANDING_PADS[machine], len(stubs) + _JOIN_OFFSET)
+        self._require(has_landing_pad, "code without branch protection")
 
     def _check_imports(self) -> None:
         wanted = [_Import(name, _FUNCTION) for name in _FUNCTIONS]
@@ -374,6 +384,7 @@ class _Reader:
             free_from = row.start + row.spare + _whole_size(runs)
             next_run = row.end_run
             address = self._address + row.start
+            self._check_padding(runs, address)
             key = (_OBJECT, address)
             if row.spare:
                 key = (_INDIRECT_FUNCTION, self._code.address + number * _STUB_SIZE)
@@ -401,6 +412,22 @@ class _Reader:
                 entry = runs[run.entry]
                 self._require(entry.pack == run.pack and 8 <= entry.size < _SMALLEST_PAGE, "runs")
         return runs
+
+    def _check_padding(self, runs: Mapping[int, _Run], address: int) -> None:
+        """Check that each large run has the same offset in a page in its pack as in its container.
+
+        Otherwise every process would hold a copy of it. Equal runs are stored once, for the first.
+        """
+        head, largest_page = self._head, _PAGES[self._image.machine]
+        for run in runs.values():
+            address += -address % run.alignment
+            is_large = run.pack and run.size >= head.smallest_mapped
+            if is_large and (run.pack, run.source) not in self._stored_runs:
+                self._stored_runs.add((run.pack, run.source))
+                distance = address - (head.data_address + run.source)
+                pages = (page for page in _PAGE_SIZES if page <= min(largest_page, run.size // 2))
+                self._require(not any(distance % page for page in pages), "padding in a pack")
+            address += run.size
 
     def _load(self, name: str) -> tuple[str, Image]:
         paths = (posixpath.join(folder, name) for folder in self._tables.folders(self._path))
