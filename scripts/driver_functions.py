@@ -22,7 +22,7 @@ CORRECTIONS = {
     "cuOccupancyMaxPotentialClusterSize": (11, 8),
 }
 START = '''\
-"""The functions of NVIDIA's driver that are newer than CUDA 11.0, by the release that brought them.
+"""The CUDA release that added each function of NVIDIA's driver API, for releases after 11.0.
 
 scripts/driver_functions.py writes this file from the toolkit's cudaTypedefs.h.
 """

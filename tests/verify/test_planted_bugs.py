@@ -98,8 +98,8 @@ RULES = {
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_selection_rule_is_wrong(fails, rule):
-    def rank(target, gpu, apart, real=selection._rank):
-        return RULES[rule](real(target, gpu, apart), target, gpu)
+    def rank(target, gpu, jetsons_share, real=selection._rank):
+        return RULES[rule](real(target, gpu, jetsons_share), target, gpu)
 
     library = make_library([fatbin_of("sm_80", "sm_86", "compute_80", "sm_90", "sm_90a")])
     fails(library, (selection, "_rank", rank), "would not load")

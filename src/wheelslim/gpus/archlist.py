@@ -1,10 +1,14 @@
-"""Lists of GPUs and targets, in the spellings of nvcc, CMake, PyTorch, ROCm and shops."""
+"""Parse the lists of GPUs and targets that options such as --arch take.
+
+A list may use the spellings of nvcc (sm_90a), CMake (80-real), PyTorch (8.0+PTX) and ROCm (gfx942),
+and product names (RTX 4090).
+"""
 
 from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
@@ -13,16 +17,22 @@ from wheelslim.errors import InputError
 from wheelslim.gpus.table import AMD, CAPABILITIES, GENERATIONS, NVIDIA, PRODUCT_LINES
 from wheelslim.gpus.targets import FUTURE, KNOWN_GPUS, NEWEST, NEXT_MAJOR, Gpu, Target, amd_target
 
+# An NVIDIA architecture by number, as in 8.6, 86, sm_90a, compute_90, 80-real or 8.0+ptx.
 _NUMBER = re.compile(
     r"(?P<prefix>sm_?|compute_?)?(?:(?P<major>\d{1,2})\.(?P<minor>\d)|(?P<number>\d{2,3}))"
     r"(?P<suffix>[af]?)(?P<mode>-real|-virtual|\+ptx)?"
 )
-# nvcc's sets. all-major also has a toolkit's oldest GPU, and both have PTX for GPUs to come.
-_SETS = {
+_IMPLAUSIBLE_CAPABILITY = 200  # a number from here up is a typing error, and no future GPU
+_OLDEST_OF_TOOLKITS = (35, 75)  # the oldest GPUs of CUDA 11 and 13, which all-major includes
+# What nvcc's -arch=all and -arch=all-major stand for. Both include PTX for future GPUs.
+_NVCC_SETS = {
     "all": (*CAPABILITIES, *FUTURE),
-    "all-major": (*(n for n in CAPABILITIES if n % 10 == 0 or n in (35, 75)), NEXT_MAJOR),
+    "all-major": (
+        *(number for number in CAPABILITIES if number % 10 == 0 or number in _OLDEST_OF_TOOLKITS),
+        NEXT_MAJOR,
+    ),
 }
-# The parts of nvcc's flags that name no code: in arch=compute_80,code=sm_80 no PTX is kept.
+# The parts of nvcc's flags to ignore. For example, arch=compute_80,code=sm_80 means only sm_80.
 _NVCC_SYNTAX = re.compile(
     r"(?<![\w-])(?:--?(?:gencode|generate-code)\b=?"
     r"|arch=compute_\d+[af]?(?=,\s*code=)|code=|--?(?:arch|gpu-architecture)[=\s]\s*(?=all))",
@@ -30,15 +40,9 @@ _NVCC_SYNTAX = re.compile(
 )
 _NATIVE = re.compile(r"(?<![\w-])(?:--?(?:arch|gpu-architecture)[=\s]\s*)?native(?![\w+-])", re.I)
 _QUOTING = re.compile(r"""[\[\]"'\\]""")
-_LONGEST_NAME = 5  # words
-BY_NAME = {
-    name: gpu
-    for gpu in KNOWN_GPUS
-    for name in f"{gpu.names}, {gpu.chip.aliases}".split(", ")
-    if name
-}
-# What surrounds a name without telling capabilities apart, as in "NVIDIA A100-SXM4-80GB".
-_TRIMMINGS = re.compile(
+_MAX_WORDS_IN_NAME = 5
+# The words to ignore in a product name, so that "NVIDIA A100-SXM4-80GB" becomes "A100".
+_MARKETING_WORDS = re.compile(
     r"\b(?:nvidia|(?<!\+)tesla|geforce|amd|instinct|radeon|quadro(?=\s+g[pv]))\s+(?=[a-z])"
     r"|\b(?:ai\s+)?pro\s+(?=[rvw]\d{3})"
     r"|[\s-](?:\d+\s?gb|(?<=gh200\s)\d+g|hbm\d?e?|pcie|sxm\d?|nvl|3e|sff|generation|edition"
@@ -50,145 +54,214 @@ _TRIMMINGS = re.compile(
 
 @dataclass(frozen=True)
 class ArchSpec:
-    """One item of a list. It can be read as a GPU to serve, or as targets to drop."""
+    """One item of a list of architectures, such as "H100", "sm_90a" or "8.0+PTX".
 
-    text: str
+    --arch and --require read the item as GPUs that must work: see `gpus`. --drop-arch reads it as a
+    pattern of targets to remove: see `names`.
+    """
+
+    text: str  # as the user wrote it
     gpu: Gpu
-    real: bool = True
-    virtual: bool = False
-    suffix: str = ""
-    exact: bool = False  # sm_90 names one target, where 90 also covers 90a
-    optional: bool = False  # from "all": it counts only if the wheel serves its GPU
+    real: bool = True  # the item names machine code, as sm_90 does
+    virtual: bool = False  # the item names PTX or SPIR-V, as compute_90 does
+    suffix: str = ""  # as in `Target`
+    exact: bool = False  # the suffix has to match: sm_90 is exact, while 90 also covers 90a
+    optional: bool = False  # ignore the item if the wheel has no code for its GPU, as for "all"
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        """The GPU, or with a family or generic target, the family."""
+        """The GPUs that this item names: one, or several for an `f` or a generic AMD target."""
         vendor, number, features = self.gpu
         if vendor == AMD:
-            members = Target(AMD, number, self.virtual, self.suffix).processors
-            return tuple(Gpu(AMD, member, features) for member in members)
-        later = [n for n in CAPABILITIES if n > number and n // 10 == self.gpu.family]
-        return (self.gpu, *(Gpu(NVIDIA, n) for n in later if self.suffix == "f"))
+            processors = Target(AMD, number, self.virtual, self.suffix).processors
+            return tuple(Gpu(AMD, processor, features) for processor in processors)
+        if self.suffix != "f":
+            return (self.gpu,)
+        later = [Gpu(NVIDIA, n) for n in CAPABILITIES if n > number and n // 10 == self.gpu.family]
+        return (self.gpu, *later)
 
     def names(self, target: Target) -> bool:
-        """Whether dropping this entry drops the target."""
-        return (
-            (target.vendor, target.number) == self.gpu[:2]
-            and (self.virtual if target.virtual else self.real)
-            and (target.suffix == self.suffix or not (self.exact or self.suffix))
-            and set(self.gpu.features) <= set(target.features)
-        )
+        """Return whether this item matches `target`, so that --drop-arch would drop its slices."""
+        if (target.vendor, target.number) != (self.gpu.vendor, self.gpu.number):
+            return False
+        names_kind = self.virtual if target.virtual else self.real
+        if not names_kind:
+            return False
+        if (self.exact or self.suffix) and target.suffix != self.suffix:
+            return False
+        return set(self.gpu.features) <= set(target.features)
 
 
-# The GPUs of this machine. A configuration file is checked whole, also for commands and machines
-# that have no use for them, so they are looked up later, by `resolve_native_gpus`.
+# A placeholder for the word "native", which `resolve_native_gpus` later replaces with this
+# machine's GPUs. Parsing must not look them up: the whole configuration file is parsed for every
+# command, also on machines without a GPU.
 NATIVE = ArchSpec("native", Gpu("", 0))
 
 
 def parse_list(value: str | Iterable[str | int | float]) -> tuple[ArchSpec, ...]:
-    """The specs of a list, given as one text or as its items."""
+    """Parse a list of GPUs and targets, given as one string or as separate items.
+
+    Raise `InputError` if the list is empty or an item is not known.
+    """
     text = value if isinstance(value, str) else ",".join(map(str, value))
     if not _NATIVE.search(text):
         return _parse(text)
     others = _NATIVE.sub("", text)
-    return *(_parse(others) if re.search(r"\w", others) else ()), NATIVE
+    if not re.search(r"\w", others):
+        return (NATIVE,)
+    return (*_parse(others), NATIVE)
 
 
 def _parse(text: str) -> tuple[ArchSpec, ...]:
+    """Parse a list that does not contain the word "native"."""
+    text = _QUOTING.sub("", text)
+    text = _NVCC_SYNTAX.sub("", text)
     specs: list[ArchSpec] = []
-    for group in re.split(r"[,;]", _NVCC_SYNTAX.sub("", _QUOTING.sub("", text))):
-        words = trimmed(group).split()
-        while words:
-            if numbers := _SETS.get(words[0].lower()):
-                word = words.pop(0)
-                specs += (ArchSpec(word, Gpu(NVIDIA, n), optional=True) for n in numbers)
-                continue
-            words[:1] = GENERATIONS.get(words[0].lower(), words[0]).split()
-            count, spec = _first_spec(words)
-            specs.append(spec)
-            del words[:count]
+    for phrase in re.split(r"[,;]", text):
+        words = _MARKETING_WORDS.sub("", phrase).split()
+        specs += _parse_words(words)
     if not specs:
         raise InputError("the list of architectures is empty")
     return tuple(specs)
 
 
-def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
-    """The specs that count for a wheel which serves these GPUs."""
-    return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
+def _parse_words(words: list[str]) -> Iterator[ArchSpec]:
+    """Yield the items of a list that is separated by spaces, such as "8.0 RTX 4090 hopper"."""
+    while words:
+        first = words[0]
+        if numbers := _NVCC_SETS.get(first.lower()):
+            yield from (ArchSpec(first, Gpu(NVIDIA, number), optional=True) for number in numbers)
+            words = words[1:]
+            continue
+        if capabilities := GENERATIONS.get(first.lower()):
+            words = capabilities.split() + words[1:]
+        word_count, spec = _first_spec(words)
+        yield spec
+        words = words[word_count:]
 
 
 def _first_spec(words: list[str]) -> tuple[int, ArchSpec]:
+    """Parse the item that `words` start with. Return its number of words, and the item."""
     # Names such as "RTX 4090" hold spaces, so try the longest run of words first.
-    for count in range(min(_LONGEST_NAME, len(words)), 0, -1):
-        text = " ".join(words[:count])
-        joins_numbers = any(a.isdigit() and b.isdigit() for a, b in pairwise(words[:count]))
-        if not joins_numbers and (gpu := gpu_named(text)):
-            return count, ArchSpec(text, gpu, exact=gpu.vendor == AMD)
-    word = words[0]
-    if spec := _numbered(word):
-        return 1, spec
-    if target := amd_target(word.lower()):
-        gpu = Gpu(AMD, target.number, target.features)
-        return 1, ArchSpec(word, gpu, not target.virtual, target.virtual, target.suffix, exact=True)
-    names = ("native", *BY_NAME, *map(str.title, GENERATIONS))
-    known = {squeezed(name): name for name in names}
-    close = difflib.get_close_matches(squeezed(word), known, n=1)
-    guess = f"Did you mean {known[close[0]]}? " if close else ""
-    raise InputError(
+    for count in range(min(_MAX_WORDS_IN_NAME, len(words)), 0, -1):
+        if any(left.isdigit() and right.isdigit() for left, right in pairwise(words[:count])):
+            continue  # "RTX 40 90" is two items, and not an RTX 4090
+        name = " ".join(words[:count])
+        if gpu := _gpu_named(name):
+            return count, ArchSpec(name, gpu, exact=gpu.vendor == AMD)
+    spec = _parse_nvidia_number(words[0]) or _parse_amd_target(words[0])
+    if not spec:
+        raise _unknown_item_error(words[0])
+    return 1, spec
+
+
+def _parse_nvidia_number(word: str) -> ArchSpec | None:
+    """Parse an item such as 8.6, sm_90a or 80-real. Return None if `word` has another form."""
+    match = _NUMBER.fullmatch(word.lower())
+    if not match:
+        return None
+    prefix = match["prefix"] or ""
+    mode = match["mode"]
+    if prefix and mode:
+        return None
+    number = int(match["number"] or match["major"] + match["minor"])
+    if number not in CAPABILITIES and not NEWEST < number < _IMPLAUSIBLE_CAPABILITY:
+        return None
+    only_virtual = prefix.startswith("compute") or mode == "-virtual"
+    # CMake reads a bare 86 as the cubin and the PTX, while PyTorch reads 8.6 as only the cubin.
+    is_bare_number = not (prefix or mode or match["major"])
+    return ArchSpec(
+        word,
+        Gpu(NVIDIA, number),
+        real=not only_virtual,
+        virtual=only_virtual or is_bare_number or mode == "+ptx",
+        suffix=match["suffix"],
+        exact=bool(prefix),
+    )
+
+
+def _parse_amd_target(word: str) -> ArchSpec | None:
+    """Parse an item such as gfx90a:xnack-. Return None if `word` has another form."""
+    target = amd_target(word.lower())
+    if not target:
+        return None
+    return ArchSpec(
+        word,
+        Gpu(AMD, target.number, target.features),
+        real=not target.virtual,
+        virtual=target.virtual,
+        suffix=target.suffix,
+        exact=True,
+    )
+
+
+def _unknown_item_error(word: str) -> InputError:
+    """Return the error for an item that is not known. Its hint suggests a similar name."""
+    generations = [name.title() for name in GENERATIONS]
+    known = {_normalized(name): name for name in ("native", *_GPU_BY_NAME, *generations)}
+    similar = difflib.get_close_matches(_normalized(word), known, n=1)
+    guess = f"Did you mean {known[similar[0]]}? " if similar else ""
+    return InputError(
         f"{word!r} is not a known GPU or architecture",
         hint=f"{guess}Examples: A100, 8.6, sm_90a, compute_90, 80-real, 8.0+PTX, gfx942.",
     )
 
 
-def _numbered(word: str) -> ArchSpec | None:
-    match = _NUMBER.fullmatch(word.lower())
-    if not match or (match["prefix"] and match["mode"]):
-        return None
-    number = int(match["number"] or match["major"] + match["minor"])
-    if number not in CAPABILITIES and not NEWEST < number < 200:
-        return None
-    prefix, mode = match["prefix"] or "", match["mode"]
-    only_virtual = prefix.startswith("compute") or mode == "-virtual"
-    both = mode == "+ptx" or not (prefix or mode or match["major"])
-    gpu = Gpu(NVIDIA, number)
-    return ArchSpec(
-        word, gpu, not only_virtual, only_virtual or both, match["suffix"], bool(prefix)
-    )
+def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
+    """Return `specs` without each optional item whose GPU is not among the `served` GPUs."""
+    return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
 
 
 class Intent(IntEnum):
-    """What --arch says about one GPU."""
+    """Whether the list given to --arch asks to keep a GPU working."""
 
-    GIVEN_UP = 0
-    THROUGH_PTX = 1  # only PTX was asked for it: worth a warning, but no refusal
+    GIVEN_UP = 0  # the list leaves the GPU out
+    THROUGH_PTX = 1  # the list covers the GPU only with PTX; losing it is a warning, not an error
     KEPT = 2
 
 
 def intent_for(gpu: Gpu, arch: Sequence[ArchSpec]) -> Intent:
-    """What the list `arch` means for `gpu`. A vendor that it does not name keeps all its GPUs."""
-    specs = [spec for spec in arch if spec.gpu.vendor == gpu.vendor]
-    naming = [spec for spec in specs if any(named.includes(gpu) for named in spec.gpus)]
-    if not specs or any(spec.real for spec in naming):
+    """Return whether the --arch list `arch` keeps `gpu`, covers it with PTX, or gives it up.
+
+    A list that names no GPU of a vendor keeps all the GPUs of that vendor.
+    """
+    same_vendor = [spec for spec in arch if spec.gpu.vendor == gpu.vendor]
+    if not same_vendor:
         return Intent.KEPT
-    by_ptx = naming or any(spec.virtual and gpu.number > spec.gpu.number for spec in specs)
-    return Intent.THROUGH_PTX if by_ptx else Intent.GIVEN_UP
+    naming_gpu = [spec for spec in same_vendor if any(named.includes(gpu) for named in spec.gpus)]
+    if any(spec.real for spec in naming_gpu):
+        return Intent.KEPT
+    has_older_ptx = any(spec.virtual and spec.gpu.number < gpu.number for spec in same_vendor)
+    if naming_gpu or has_older_ptx:
+        return Intent.THROUGH_PTX
+    return Intent.GIVEN_UP
 
 
-def squeezed(name: str) -> str:
-    """A name in lower case, without spaces, hyphens or underscores."""
+def _normalized(name: str) -> str:
+    """Return a name in lower case, without spaces, hyphens or underscores."""
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-_BY_SQUEEZED_NAME = {squeezed(name): gpu for name, gpu in BY_NAME.items()}
+def _index_gpus_by_name() -> dict[str, Gpu]:
+    """Map each product name and alias in the table of GPUs to its GPU."""
+    by_name = {}
+    for gpu in KNOWN_GPUS:
+        for name in f"{gpu.names}, {gpu.chip.aliases}".split(", "):
+            if name:
+                by_name[name] = gpu
+    return by_name
 
 
-def trimmed(text: str) -> str:
-    """The text without brands, memory sizes, form factors and editions."""
-    return _TRIMMINGS.sub("", text)
+_GPU_BY_NAME = _index_gpus_by_name()
+_GPU_BY_NORMALIZED_NAME = {_normalized(name): gpu for name, gpu in _GPU_BY_NAME.items()}
 
 
-def gpu_named(name: str) -> Gpu | None:
-    """The GPU with this trimmed name, if there is one."""
-    key = squeezed(name)
-    lines = (Gpu(NVIDIA, number) for pattern, number in PRODUCT_LINES if re.fullmatch(pattern, key))
-    return _BY_SQUEEZED_NAME.get(key) or next(lines, None)
+def _gpu_named(name: str) -> Gpu | None:
+    """Return the GPU with a product name such as "A100" or "RTX 4090", or None if it is unknown."""
+    key = _normalized(name)
+    if key in _GPU_BY_NORMALIZED_NAME:
+        return _GPU_BY_NORMALIZED_NAME[key]
+    for pattern, number in PRODUCT_LINES:
+        if re.fullmatch(pattern, key):
+            return Gpu(NVIDIA, number)
+    return None

@@ -1,4 +1,4 @@
-"""The GPUs of this machine, for --arch native."""
+"""Find the GPUs of this machine, for --arch native."""
 
 from __future__ import annotations
 
@@ -10,64 +10,81 @@ from pathlib import Path
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import NATIVE, ArchSpec
 from wheelslim.gpus.table import AMD, NVIDIA
-from wheelslim.gpus.targets import Gpu
+from wheelslim.gpus.targets import Gpu, processor_number
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-_PATIENCE = 60  # seconds; the first call wakes every GPU
-_HINT = "Name the GPUs instead, as in --arch H100. An image is usually built without one."
+_TIMEOUT = 60  # seconds; the first run of nvidia-smi has to wake every GPU
+_MAX_QUOTED = 200  # characters of the output of nvidia-smi that an error repeats
+_HINT = (
+    "Name the GPUs instead, as in --arch H100. A container image is usually built without a GPU."
+)
 
 
 def resolve_native_gpus(specs: tuple[ArchSpec, ...]) -> tuple[ArchSpec, ...]:
-    """The list with this machine's GPUs in place of `native`."""
+    """Return `specs` with the item "native" replaced by the GPUs of this machine.
+
+    Raise `InputError` if "native" is in the list and no GPU is found.
+    """
     if NATIVE not in specs:
         return specs
-    return *(spec for spec in specs if spec != NATIVE), *_native_specs()
+    others = [spec for spec in specs if spec != NATIVE]
+    return (*others, *_native_specs())
 
 
 def _native_specs() -> list[ArchSpec]:
-    """Each kind of GPU that the drivers report. Raises `InputError` if there is none."""
-    nvidia, complaint = _nvidia_gpus()
+    """Return one item for each kind of GPU in this machine. Raise `InputError` if it has none."""
+    nvidia, failure = _nvidia_gpus()
     gpus = sorted({*nvidia, *_amd_gpus()})
     if not gpus:
-        raise InputError(f"native: this machine has no GPU that answers ({complaint})", hint=_HINT)
-    # Beside an NVIDIA card, a CPU's built-in AMD graphics need not be served.
+        raise InputError(f"native: no GPU was found on this machine ({failure})", hint=_HINT)
+    # With two vendors, the AMD GPU may be just the CPU's built-in graphics. So the wheel is not
+    # required to have code for each of the GPUs.
     is_mixed = len({gpu.vendor for gpu in gpus}) > 1
     return [ArchSpec(gpu.id, gpu, exact=gpu.vendor == AMD, optional=is_mixed) for gpu in gpus]
 
 
 def _nvidia_gpus() -> tuple[list[Gpu], str]:
-    """The GPUs, and what to say if there are none."""
-    if not (program := shutil.which("nvidia-smi")):
-        return [], "nvidia-smi is not installed, and AMD's driver lists none"
+    """Return the GPUs that nvidia-smi lists and "", or else no GPUs and the reason why."""
+    program = shutil.which("nvidia-smi")
+    if not program:
+        return [], "nvidia-smi is not installed, and AMD's kernel driver lists no GPU"
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             [program, "--query-gpu=compute_cap", "--format=csv,noheader"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return [], f"nvidia-smi failed: {error}"
-    lines = answer.stdout.split()
+    capabilities = result.stdout.split()
     # Slimming for some of the GPUs would break the others, so every line has to be understood.
-    if answer.returncode or not lines or not all(re.fullmatch(r"\d+\.\d", n) for n in lines):
-        words = " ".join((answer.stdout + answer.stderr).split())[:200]
-        return [], f"nvidia-smi says: {words or 'nothing'}"
-    return [Gpu(NVIDIA, int(line.replace(".", ""))) for line in lines], ""
+    is_understood = all(re.fullmatch(r"\d+\.\d", capability) for capability in capabilities)
+    if result.returncode or not capabilities or not is_understood:
+        output = " ".join((result.stdout + result.stderr).split())[:_MAX_QUOTED]
+        return [], f"nvidia-smi says: {output or 'nothing'}"
+    return [Gpu(NVIDIA, int(capability.replace(".", ""))) for capability in capabilities], ""
 
 
 def _amd_gpus() -> list[Gpu]:
+    """Return the GPUs that AMD's kernel driver lists in sysfs."""
     gpus = []
     for node in KFD_NODES.glob("*/properties"):
         try:
             found = re.search(r"^gfx_target_version (\d+)", node.read_text(), re.MULTILINE)
         except OSError:
-            continue  # a container may not read the GPUs that it was not given
-        # 90010 is 9.0.10, or gfx90a. A CPU has 0.
-        if found and (version := int(found[1])):
-            processor = f"{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-            gpus.append(Gpu(AMD, int(processor, 16)))
+            continue  # inside a container, the nodes of GPUs that it was not given are unreadable
+        version = int(found[1]) if found else 0
+        if version:  # a CPU has version 0
+            gpus.append(_amd_gpu_of_version(version))
     return gpus
+
+
+def _amd_gpu_of_version(version: int) -> Gpu:
+    """Return the GPU with a gfx_target_version. For example, 90010 means 9.0.10, or gfx90a."""
+    major, rest = divmod(version, 10000)
+    minor, stepping = divmod(rest, 100)
+    return Gpu(AMD, processor_number(f"gfx{major}{minor:x}{stepping:x}"))

@@ -1,4 +1,9 @@
-"""Which slice a GPU loads. Coverage, dead-slice removal, --arch and splitting all use this."""
+"""The rule for which slice of a fatbin or HIP bundle a GPU loads.
+
+A slice is the code for one target. The rule needs only the targets of the slices, in their order,
+which is called a `Shape`. Verdicts, the removal of unreachable slices, --arch and splitting all
+rest on this rule. docs/formats.md gives the evidence for it, under "What a GPU loads".
+"""
 
 from __future__ import annotations
 
@@ -8,80 +13,111 @@ from itertools import product
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import INTEGRATED, Gpu, Target
 
-Shape = tuple[Target | None, ...]
-Rank = tuple[int, ...]
+Shape = tuple[Target | None, ...]  # the target of each slice, or None for a slice to ignore
+Rank = tuple[int, ...]  # of the slices that a GPU can run, it loads one with the highest rank
 
 _AMD_FEATURES = ("sramecc", "xnack")
+_FIRST_WITH_F_TARGETS = 100
 
 
 @lru_cache(maxsize=2**16)
 def choose(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
-    """The positions of the slices that `gpu` may load. Several when the choice is unsure."""
-    chosen = {*best_fits(shape, gpu, apart=False), *best_fits(shape, gpu, apart=True)}
-    return tuple(sorted(chosen))
+    """Return the positions in `shape` of the slices that `gpu` may load.
+
+    The result is empty if the GPU can run no slice. It has several positions if the driver's
+    choice among them is not known.
+    """
+    if_shared = _best_fits(shape, gpu, jetsons_share=True)
+    if_not_shared = _best_fits(shape, gpu, jetsons_share=False)
+    return tuple(sorted({*if_shared, *if_not_shared}))
 
 
 @lru_cache(maxsize=2**16)
 def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
-    """As `choose`, but without the slices that only a hopeful reading of Jetsons would load."""
-    return tuple(best_fits(shape, gpu, apart=True))
+    """Return the positions of the slices that `gpu` may load, if Jetsons share no cubins.
+
+    It is not confirmed that a Jetson (8.7, say) runs the cubins of other GPUs of its major version
+    (sm_80), or they its cubins. `choose` allows for both cases. This function assumes the worse.
+    """
+    return tuple(_best_fits(shape, gpu, jetsons_share=False))
 
 
 def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
-    """The PTX that serves `gpu`. Without a suffix it serves every newer GPU too."""
+    """Return the positions of the PTX slices that `gpu` may load, if all cubins are ignored.
+
+    Only PTX without a suffix, which runs on every newer GPU too, and PTX with `suffix` counts.
+    """
     allowed = ("", suffix)
-    return choose(tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape), gpu)
+    only_ptx = tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape)
+    return choose(only_ptx, gpu)
 
 
-def best_fits(shape: Shape, gpu: Gpu, apart: bool) -> list[int]:
-    """The positions that rank first. With `apart`, Jetsons share no cubins with their major."""
+def _best_fits(shape: Shape, gpu: Gpu, jetsons_share: bool) -> list[int]:
+    """Return the positions of the slices that `gpu` can run and that rank highest.
+
+    `jetsons_share` assumes that Jetsons and other GPUs of one major run one another's cubins.
+    """
     if gpu.vendor == AMD:
         return sorted({position for mode in _modes(gpu) for position in _best_amd(shape, mode)})
-    ranks = {
-        position: rank
-        for position, target in enumerate(shape)
-        if target and target.vendor == gpu.vendor
-        if (rank := _rank(target, gpu, apart))
-    }
+    ranks = {}
+    for position, target in enumerate(shape):
+        if not target or target.vendor != gpu.vendor:
+            continue
+        if rank := _rank(target, gpu, jetsons_share):
+            ranks[position] = rank
     best = max(ranks.values(), default=None)
     return [position for position, rank in ranks.items() if rank == best]
 
 
-def _rank(target: Target, gpu: Gpu, apart: bool) -> Rank | None:
-    if target.number > gpu.number or (target.suffix == "a" and target.number != gpu.number):
+def _rank(target: Target, gpu: Gpu, jetsons_share: bool) -> Rank | None:
+    """Return how much an NVIDIA GPU prefers `target`, or None if it cannot run that target."""
+    if target.number > gpu.number:
         return None
-    if not target.virtual or target.suffix == "f":
+    is_own_capability = target.number == gpu.number
+    if target.suffix == "a" and not is_own_capability:
+        return None
+    is_cubin = not target.virtual
+    if is_cubin or target.suffix == "f":
         if target.number // 10 != gpu.family:
             return None
-        if apart and target.number != gpu.number and INTEGRATED & {target.number, gpu.number}:
+        involves_jetson = target.number in INTEGRATED or gpu.number in INTEGRATED
+        if involves_jetson and not is_own_capability and not jetsons_share:
             return None
     # 90a beats 90. The order of 100, 100f and 100a is unknown, so they tie.
-    return (not target.virtual, target.number, target.suffix == "a" and target.number < 100)
+    suffix_wins = target.suffix == "a" and target.number < _FIRST_WITH_F_TARGETS
+    return (is_cubin, target.number, suffix_wins)
 
 
 def _modes(gpu: Gpu) -> list[Gpu]:
-    """An AMD GPU in each mode that it may be in: a feature that is not given may be on or off."""
+    """Return a copy of an AMD GPU for each way to switch its unspecified features on or off."""
     given = {feature[:-1] for feature in gpu.features}
     choices = [(f"{name}+", f"{name}-") for name in _AMD_FEATURES if name not in given]
     return [gpu._replace(features=(*gpu.features, *chosen)) for chosen in product(*choices)]
 
 
 def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
-    """The positions that an AMD GPU may load: its own code, else generic code, else SPIR-V.
+    """Return the positions that an AMD GPU may load: its own code, else generic, else SPIR-V.
 
-    Code that depends on a mode which is not known may fit or not, so it hides nothing.
+    A slice may need a feature whose setting on `gpu` is not known. Such a slice is returned
+    together with the slices that the GPU would fall back on.
     """
-    opposite = {feature[:-1] + ("-" if feature[-1] == "+" else "+") for feature in gpu.features}
+    amd = {position: t for position, t in enumerate(shape) if t and t.vendor == AMD}
+    ruled_out = {_opposite(feature) for feature in gpu.features}
     fitting = {
         position: target
-        for position, target in enumerate(shape)
-        if target and target.vendor == AMD and gpu.number in target.processors
-        if opposite.isdisjoint(target.features)
+        for position, target in amd.items()
+        if gpu.number in target.processors and ruled_out.isdisjoint(target.features)
     }
     sure = [target for target in fitting.values() if set(target.features) <= set(gpu.features)]
-    if any(not target.suffix for target in sure):
+    if any(not target.suffix for target in sure):  # only generic targets have a suffix here
         return [position for position, target in fitting.items() if not target.suffix]
     if sure:
         return list(fitting)
-    spirv = [position for position, t in enumerate(shape) if t and t.vendor == AMD and t.virtual]
+    spirv = [position for position, target in amd.items() if target.virtual]
     return [*fitting, *spirv]
+
+
+def _opposite(feature: str) -> str:
+    """Return "xnack-" for "xnack+", and the reverse."""
+    sign = "-" if feature.endswith("+") else "+"
+    return feature[:-1] + sign

@@ -1,27 +1,28 @@
 """Facts about GPUs and drivers, which the planner and the verifier both read.
 
-A new GPU is a row in `CAPABILITIES`. A new generation is one in `GENERATIONS` too, and a new
-toolkit one in each `DRIVER_BY_` table.
+To add an NVIDIA GPU, add a row to `CAPABILITIES`. For a new generation, also add a row to
+`GENERATIONS`. For a new release of CUDA, extend the `DRIVER_BY_` tables.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-NVIDIA, AMD = "nvidia", "amd"
+NVIDIA = "nvidia"
+AMD = "amd"
 
 
 class Chip(NamedTuple):
     """One NVIDIA compute capability, or one AMD processor."""
 
-    names: str  # as reports give them; empty if no product is known
-    driver: int = 0  # the branch of the first toolkit that knew it; 0 if too old to matter
-    aliases: str = ""  # other names that a user may give
-    is_common: bool = False  # the search for a size gives it up last
-    is_integrated: bool = False  # it exists only beside an Arm host, and may share no cubins
+    names: str  # the products that reports name; empty if no product is known
+    driver: int = 0  # the oldest driver branch that supports the chip; 0 if too old to matter
+    aliases: str = ""  # other product names that a user may give
+    is_common: bool = False  # widely used, so advice to drop GPUs names it last
+    is_integrated: bool = False  # a Jetson: it needs an Arm CPU, and may need cubins of its own
 
 
-# 86 stands for capability 8.6.
+# NVIDIA's compute capabilities. 86 stands for 8.6.
 CAPABILITIES = {
     30: Chip("K10"),
     32: Chip("Jetson TK1", is_integrated=True),
@@ -34,7 +35,7 @@ CAPABILITIES = {
     61: Chip("P40, P4, GTX 10", 0, "P6, TITAN X, TITAN Xp"),
     62: Chip("Jetson TX2", is_integrated=True),
     70: Chip("V100", 384, "V100S, GV100, TITAN V"),
-    72: Chip("Jetson Xavier", 0, "Xavier", is_integrated=True),  # its drivers are numbered apart
+    72: Chip("Jetson Xavier", 0, "Xavier", is_integrated=True),  # has other driver numbers
     75: Chip("T4, RTX 20", 410, "T4G, TITAN RTX", is_common=True),
     80: Chip("A100, A30", 450, "A800", is_common=True),
     86: Chip("A10, A40, RTX A6000, RTX 30", 455, "A10G, A16, A2", is_common=True),
@@ -50,8 +51,8 @@ CAPABILITIES = {
     120: Chip("RTX 50, RTX PRO Blackwell", 570),
     121: Chip("GB10", 575),
 }
-OLDEST_GROWING_MAJOR = 9  # from this one up, a major may still gain a member
-# As PyTorch reads them in TORCH_CUDA_ARCH_LIST.
+OLDEST_GROWING_MAJOR = 9  # major versions from this one up may still get new capabilities
+# The capabilities that each generation's name stands for in PyTorch's TORCH_CUDA_ARCH_LIST.
 GENERATIONS = {
     "kepler": "3.5+PTX", "kepler+tesla": "3.7",
     "maxwell": "5.0 5.2+PTX", "maxwell+tegra": "5.3", "pascal": "6.0 6.1+PTX",
@@ -60,7 +61,8 @@ GENERATIONS = {
     "blackwell": "10.0 10.3 12.0 12.1+PTX", "blackwell+tegra": "11.0", "rubin": "10.7+PTX",
 }  # fmt: skip
 _MODEL = r"[5-9]0(?:ti)?(?:super)?(?:d(?:v2)?)?"
-# Product lines, as patterns of squeezed names. The first that matches counts.
+# The capability of each product line. A pattern is matched against a name in lower case without
+# spaces, and the first match counts.
 PRODUCT_LINES = (
     (r"rtxpro\d{3,4}d?(?:blackwell)?", 120),
     (r"rtx\d{3,4}ada", 89),
@@ -80,6 +82,7 @@ PRODUCT_LINES = (
     (r"(?:quadro)?m[2456]000", 52),
 )
 
+# AMD's processors.
 PROCESSORS = {
     "gfx900": Chip("MI25"),
     "gfx906": Chip("MI50, MI60"),
@@ -96,6 +99,7 @@ PROCESSORS = {
     "gfx1200": Chip("RX 9060", 0, "RX 9060 XT"),
     "gfx1201": Chip("RX 9070, R9700", 0, "RX 9070 XT, RX 9070 GRE"),
 }
+# AMD's generic targets, each with the processors that run it.
 GENERIC = {
     "gfx9-generic": ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"),
     "gfx9-4-generic": ("gfx942", "gfx950"),
@@ -110,9 +114,13 @@ GENERIC = {
 # The target of SPIR-V, which AMD's runtime compiles for any GPU that has no code of its own.
 SPIRV = "amdgcnspirv"
 
-ZSTD_DRIVER, ZSTD_DRIVER_EXACT = 550, (550, 54, 14)
-# Inferred: cuobjdump reads concatenated slices from CUDA 13.2 on, and that of 13.1 refuses them.
+# The oldest driver that reads zstd slices: its branch, and its full version.
+ZSTD_DRIVER = 550
+ZSTD_DRIVER_EXACT = (550, 54, 14)
+# The oldest driver that reads what nvcc --concat writes. This is inferred: the cuobjdump of
+# CUDA 13.2 reads such slices, and that of 13.1 refuses them.
 CONCAT_DRIVER = 595
+# The oldest driver that loads the cubins of each major version of CUDA.
 DRIVER_BY_TOOLKIT = {9: 384, 10: 410, 11: 450, 12: 525, 13: 580}
 # The branch that came with each release of CUDA, and so the first that has its new functions.
 DRIVER_BY_RELEASE = {
