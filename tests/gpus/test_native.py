@@ -1,6 +1,8 @@
 """--arch native."""
 
+import logging
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -47,7 +49,7 @@ def test_the_machines_gpus_are_found(machine, text, nvidia, amd, gpus):
 
 
 @pytest.mark.parametrize("amd", [(), (100306,)], ids=["alone", "beside built-in graphics"])
-def test_repair_and_split_take_it(machine, amd):
+def test_repair_and_split_accept_native(machine, amd):
     machine("8.6", amd)
     assert kept(wheelslim.repair(sample_wheel(), arch="native").output) == "sm_80"
     (variant,) = wheelslim.split(sample_wheel(), naming="local", arch="native").variants
@@ -58,14 +60,41 @@ def test_repair_and_split_take_it(machine, amd):
     ("nvidia", "status", "cause"),
     [(None, 0, "not installed"), ("No devices", 6, "No devices"), ("9.0\n[N/A]", 0, "N/A")],
 )
-def test_it_fails_clearly_without_a_gpu(machine, capsys, nvidia, status, cause):
+def test_native_fails_clearly_without_a_gpu(machine, capsys, nvidia, status, cause):
     machine(nvidia, status=status)
     assert main(["repair", str(make_wheel(Path(), {"a.py": b""})), "--arch", "native"]) == 2
     error = capsys.readouterr().err
     assert "no GPU" in error and cause in error and not Path("wheelhouse").exists()
 
 
-def test_the_machine_is_not_asked_in_vain(machine):
+def native_log(caplog):
+    """Look up this machine's GPUs, and return the messages that were logged, all at DEBUG."""
+    with caplog.at_level(logging.DEBUG, logger="wheelslim.gpus.native"):
+        native.resolve_native_gpus(parse_list("native"))
+    sources = {(record.name, record.levelno) for record in caplog.records}
+    assert sources == {("wheelslim.gpus.native", logging.DEBUG)}
+    return caplog.messages
+
+
+@pytest.mark.parametrize("status", [0, 6])
+def test_the_command_and_exit_status_of_nvidia_smi_are_logged(machine, caplog, tmp_path, status):
+    machine("9.0", amd=[90402], status=status)
+    program = shlex.quote(str(tmp_path / "nvidia-smi"))
+    assert native_log(caplog) == [
+        f"running {program} --query-gpu=compute_cap --format=csv,noheader",
+        f"nvidia-smi exited with status {status}",
+    ]
+
+
+def test_an_nvidia_smi_that_cannot_start_is_logged(machine, caplog):
+    machine("9.0", amd=[90402])
+    Path("nvidia-smi").write_text("#!/no/such/interpreter\n")
+    started, failed = native_log(caplog)
+    assert started.startswith("running ")
+    assert failed.startswith("nvidia-smi failed: [Errno 2]")
+
+
+def test_nvidia_smi_runs_only_if_the_command_uses_native(machine):
     machine("9.0")
     Path("pyproject.toml").write_text('[tool.wheelslim]\narch = "native"\n')
     assert main(["check", str(sample_wheel())]) == 0

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +13,8 @@ from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import NATIVE, ArchSpec
 from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.gpus.targets import Gpu, processor_number
+
+_log = logging.getLogger(__name__)
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _TIMEOUT = 60  # seconds; the first run of nvidia-smi has to wake every GPU
@@ -48,9 +52,11 @@ def _nvidia_gpus() -> tuple[list[Gpu], str]:
     program = shutil.which("nvidia-smi")
     if not program:
         return [], "nvidia-smi is not installed, and AMD's kernel driver lists no GPU"
+    command = [program, "--query-gpu=compute_cap", "--format=csv,noheader"]
+    _log.debug("running %s", shlex.join(command))
     try:
         result = subprocess.run(
-            [program, "--query-gpu=compute_cap", "--format=csv,noheader"],
+            command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -59,7 +65,9 @@ def _nvidia_gpus() -> tuple[list[Gpu], str]:
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
+        _log.debug("nvidia-smi failed: %s", error)
         return [], f"nvidia-smi failed: {error}"
+    _log.debug("nvidia-smi exited with status %d", result.returncode)
     capabilities = result.stdout.split()
     # Slimming for some of the GPUs would break the others, so every line has to be understood.
     is_understood = all(re.fullmatch(r"\d+\.\d", capability) for capability in capabilities)
