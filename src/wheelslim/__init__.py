@@ -1,4 +1,9 @@
-"""Make finished GPU wheels smaller, and prove what was kept."""
+"""Make finished GPU wheels smaller, and prove what was kept.
+
+The public API is the functions `repair`, `split`, `show`, `diff` and `check`, with their reports
+and errors. All submodules are private. To read the source, start at `api.py` or `cli/main.py`.
+Both call into `commands/`, and `pipeline.py` holds the stages of `repair` and `split`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -43,7 +48,7 @@ __version__: str
 
 
 def __getattr__(name: str) -> object:
-    """Load a name when it is asked for. The command line and its workers need none of them."""
+    """Import a public name on first use, so that the command line and its workers start fast."""
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
     if name in __all__:

@@ -1,6 +1,7 @@
-"""The Python functions. They print nothing and read no configuration file.
+"""The five public functions. They print nothing and read no configuration file.
 
-Each imports its command when it is called, so that importing wheelslim loads no codec.
+They log their decisions to the logger "wheelslim" at DEBUG level, and add no handler to it.
+Each imports its command when it is called, so `import wheelslim` loads no compression library.
 """
 
 from __future__ import annotations
@@ -28,13 +29,11 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 StrPath: TypeAlias = "str | os.PathLike[str]"
-
-
-ArchList: TypeAlias = "str | Sequence[str]"
+ArchList: TypeAlias = "str | Sequence[str]"  # GPUs or targets, such as "A100,sm_90" or ["A100"]
 
 
 class SlimOptions(TypedDict, total=False):
-    """Keyword arguments of `repair` and `split`. Each is the flag of the same name."""
+    """The keyword arguments that `repair` and `split` share. `repair` describes each of them."""
 
     wheel_dir: StrPath
     strip: Strip
@@ -61,20 +60,59 @@ class SlimOptions(TypedDict, total=False):
 
 
 def _run(command: Callable[..., Result], *inputs: object, options: Options) -> Result:
+    """Call a command with a pool of workers that lasts only for the call."""
     with closing(Invocation(Pool(options.jobs))) as invocation:
         return command(*inputs, options, invocation)
 
 
 def _slim_options(command: str, given: Mapping[str, Any]) -> Options:
+    """Parse keyword arguments, and raise InputError for any that `command` does not take."""
     for key in given:
-        check_key(key, keywords_of(command), joiner="_")
+        check_key(key, keywords_of(command), separator="_")
     return parse_options(given)
 
 
 def repair(
     wheel: StrPath, *, in_place: bool = False, **options: Unpack[SlimOptions]
 ) -> RepairReport:
-    """Slim one wheel, verify it, and write it to `wheel_dir` or over the input."""
+    """Make one wheel smaller, verify the result, write it, and return a report.
+
+    By default no GPU and no driver is lost. Each keyword works like the flag of the same name.
+    A list of GPUs or targets is a string such as "A100,sm_90", or a sequence of strings.
+
+    Args:
+        wheel: A wheel, a library, or a folder such as an environment.
+        in_place: Overwrite the input instead of writing to `wheel_dir`. A folder needs this.
+        wheel_dir: The output folder. The default is "wheelhouse".
+        dry_run: Build and verify the result, but do not keep it.
+        debug_dir: A folder in which to save the stripped host debug info, for gdb.
+        arch: Keep only the code that these GPUs load.
+        drop_arch: Remove the code for these targets, but fail if a GPU would stop running.
+        allow_gpu_loss: Let `drop_arch` remove code even if a GPU then stops running.
+        keep_unreachable: Keep GPU code that no GPU would ever load.
+        strip: "debug" (the default) removes debug info, "all" also removes static symbols, and
+            "none" removes neither.
+        exclude: Globs of files to keep unchanged.
+        remove: Globs of files to delete from the result.
+        remove_signature: Edit signed Windows libraries too, which removes their signatures.
+        ignore_checksums: Edit a library even if another file holds its checksum.
+        min_driver: The oldest NVIDIA driver to support. 550 or newer allows zstd compression.
+        effort: How hard to compress: "fast", "default" or "max".
+        cache_dir: A folder that keeps compressed data, to speed up later runs.
+        max_size: Fail unless the result fits this size: bytes, text such as "320MiB", or "pypi".
+        require: Fail unless these GPUs can run the result.
+        allow_partial: Accept a required GPU that can run only part of the input's GPU code.
+        auditwheel: Run `auditwheel repair` on the wheel first.
+        auditwheel_args: Further arguments for `auditwheel repair`.
+        overrides: Other options for some files, such as [{"members": "*.so", "strip": "none"}].
+        jobs: The most workers to run at a time. The default is one for each core.
+
+    Raises:
+        InputError: An option or the input is invalid.
+        RequirementError: A GPU requirement cannot be met, or (as SizeError) the size limit.
+        VerificationError: The result failed verification, and was discarded.
+        MachineError: The disk, the memory or a worker process failed.
+    """
     from wheelslim.commands.repair import repair
 
     if in_place and options.get("wheel_dir") is not None:
@@ -94,14 +132,32 @@ def split(
     device_max_size: int | str | None = None,
     **options: Unpack[SlimOptions],
 ) -> SplitReport:
-    """Split the wheels of a release into host wheels and add-ons. All are written, or none.
+    """Move the GPU code of a release into add-on wheels, write them all, and return a report.
 
-    With a naming other than "addons", it takes one wheel and writes one for each group of GPUs.
+    Each group of GPUs gets an add-on, which is a new project. What remains of an input is a host
+    wheel, which depends on the add-ons. After an error, no wheel is written.
+
+    Args:
+        wheel: One wheel, or all the wheels of a release.
+        variants: The groups of GPUs by label, such as {"sm90": "H100"}. By default, each major
+            architecture is a group.
+        naming: "addons" writes host wheels and add-ons. The other values take one wheel, and
+            write a complete wheel for each group: "local" adds the label to the version
+            (1.0+sm90), "name" adds it to the project (demo-sm90), and "variant" follows PEP 825.
+        device_name: The prefix of the new projects' names. The default is "NAME-device".
+        default_gpus: The GPUs whose add-ons are installed when the user asks for no extra:
+            "all", "none", or a list of GPUs.
+        extra_prefix: A prefix for the extras. With "gpu", demo[sm90] becomes demo[gpu-sm90].
+        device_max_size: The size limit for the new projects' wheels. The default is `max_size`.
+        **options: Any keyword argument of `repair`, except `in_place`.
+
+    Raises:
+        WheelslimError: One of its subclasses, as for `repair`.
     """
     from wheelslim.commands.split.command import split
 
     wheels = [wheel] if isinstance(wheel, str | os.PathLike) else wheel
-    named = {
+    split_options = {
         "variants": variants,
         "naming": naming,
         "device_name": device_name,
@@ -109,12 +165,21 @@ def split(
         "extra_prefix": extra_prefix,
         "device_max_size": device_max_size,
     }
-    parsed = _slim_options("split", {**options, **named})
-    return _run(split, list(map(Path, wheels)), options=parsed)
+    parsed = _slim_options("split", {**options, **split_options})
+    return _run(split, [Path(path) for path in wheels], options=parsed)
 
 
 def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> ShowReport:
-    """Explain a wheel or library. With `kernels`, list them instead of predicting savings."""
+    """Return a report on what takes up an input's size, which GPUs run it, and how to slim it.
+
+    Args:
+        path: A wheel, a library, or a folder such as an environment.
+        kernels: List the kernels and their sizes, instead of suggesting ways to save space.
+        jobs: The most workers to run at a time. The default is one for each core.
+
+    Raises:
+        InputError: An option or the input is invalid.
+    """
     from wheelslim.commands.show.command import show
 
     options = parse_options({"kernels": kernels, "jobs": jobs})
@@ -122,7 +187,16 @@ def show(path: StrPath, *, kernels: bool = False, jobs: int | None = None) -> Sh
 
 
 def diff(old: StrPath, new: StrPath, *, jobs: int | None = None) -> DiffReport:
-    """Compare two wheels or libraries."""
+    """Return a report on what grew or shrank between two builds, and how GPU support changed.
+
+    Args:
+        old: The earlier build: a wheel, a library, or a folder such as an environment.
+        new: The later build.
+        jobs: The most workers to run at a time. The default is one for each core.
+
+    Raises:
+        InputError: An option or an input is invalid.
+    """
     from wheelslim.commands.diff import diff
 
     return _run(diff, Path(old), Path(new), options=parse_options({"jobs": jobs}))
@@ -139,9 +213,35 @@ def check(
     max_growth: int | str | None = None,
     jobs: int | None = None,
 ) -> CheckReport:
-    """Check a wheel or library. Findings are returned, not raised."""
+    """Check that an input is intact and meets the given requirements, and return a report.
+
+    A failed check raises nothing. The report's `ok` is then False, and its `findings` say why.
+
+    Args:
+        path: A wheel, a library, a folder of wheels, or a folder such as an environment.
+        max_size: The largest size allowed: bytes, text such as "320MiB", or "pypi", which also
+            applies PyPI's other rules for uploads.
+        require: The GPUs that must be able to run the input, such as "A100,H100".
+        allow_partial: Accept a required GPU that can run only part of the GPU code.
+        against: The original from which the input was slimmed, or a folder of originals. The
+            check fails if a GPU lost code that it loaded there, or needs a newer driver.
+        baseline: An earlier build, or a folder of them. The check fails if a GPU is now served
+            worse, or needs a newer driver.
+        max_growth: How much larger than `baseline` the input may be: a size, or text such as "5%".
+        jobs: The most workers to run at a time. The default is one for each core.
+
+    Raises:
+        InputError: An option is invalid, or an input cannot be read.
+    """
     from wheelslim.commands.check.command import check
 
-    given = {"max_size": max_size, "require": require, "allow_partial": allow_partial}
-    compared = {"against": against, "baseline": baseline, "max_growth": max_growth}
-    return _run(check, Path(path), options=parse_options({**given, **compared, "jobs": jobs}))
+    given = {
+        "max_size": max_size,
+        "require": require,
+        "allow_partial": allow_partial,
+        "against": against,
+        "baseline": baseline,
+        "max_growth": max_growth,
+        "jobs": jobs,
+    }
+    return _run(check, Path(path), options=parse_options(given))

@@ -1,4 +1,4 @@
-"""The errors that wheelslim raises on purpose."""
+"""The exceptions that wheelslim raises, and context managers that add file names to them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,16 @@ from os import PathLike
 
 
 class WheelslimError(Exception):
-    """Root of every error. It knows the wheel, member and offset that it concerns."""
+    """The base class of all wheelslim errors.
+
+    Attributes:
+        message: What went wrong.
+        wheel: The path of the input or other file that the error is about, or None.
+        member: The file inside that input, or None.
+        offset: The byte offset inside that file, or None.
+        hint: What the user can do about the error, or None.
+        exit_code: The status with which the command line exits.
+    """
 
     exit_code = 3
 
@@ -42,40 +51,40 @@ class RequirementError(WheelslimError):
 
 @dataclass(frozen=True)
 class Remedy:
-    """Flags that make a wheel fit, the size that they give, and what they cost."""
+    """One way to make a wheel fit its size limit."""
 
-    flags: tuple[str, ...]
-    size: int
-    costs: tuple[str, ...]
+    flags: tuple[str, ...]  # the command-line arguments to add
+    size: int  # the wheel's size with those arguments
+    costs: tuple[str, ...]  # what would be lost, in words
 
 
 class SizeError(RequirementError):
-    """A wheel cannot be made to fit its limit. `remedies` lists the options that would."""
+    """A wheel stays over its size limit. `remedies` lists other options that would make it fit."""
 
     remedies: tuple[Remedy, ...] = ()
 
 
 class InputError(WheelslimError):
-    """The options or an input file are wrong."""
+    """An option or an input file is invalid."""
 
     exit_code = 2
 
 
 class MalformedError(InputError):
-    """A library or its device code does not follow its format."""
+    """A library, or the GPU code in it, violates its file format."""
 
 
 class VerificationError(WheelslimError):
-    """The output failed a check, so it was not published."""
+    """The output failed verification, so it was discarded."""
 
 
 class MachineError(WheelslimError):
-    """The machine failed: a full disk, a read-only folder, a dead worker."""
+    """A system failure, such as a full disk, a read-only folder or a killed worker process."""
 
 
 @contextmanager
 def in_wheel(wheel: str | PathLike[str]) -> Iterator[None]:
-    """Name the wheel in our own errors."""
+    """Set `wheel` on any WheelslimError that the block raises, unless it is already set."""
     try:
         yield
     except WheelslimError as error:
@@ -85,20 +94,21 @@ def in_wheel(wheel: str | PathLike[str]) -> Iterator[None]:
 
 @contextmanager
 def concerning(wheel: str | PathLike[str]) -> Iterator[None]:
-    """Name the wheel in whatever goes wrong, and turn the machine's faults into ours."""
+    """Name `wheel` in the block's errors, and turn OSError and MemoryError into MachineError."""
     try:
         with in_wheel(wheel):
             yield
     except OSError as error:
-        place = f": {error.filename}" if error.filename else ""
-        raise MachineError(f"{error.strerror or error}{place}", wheel=str(wheel)) from error
+        file_name = f": {error.filename}" if error.filename else ""
+        raise MachineError(f"{error.strerror or error}{file_name}", wheel=str(wheel)) from error
     except MemoryError as error:
-        raise MachineError("out of memory", wheel=str(wheel), hint="Try -j 1.") from error
+        hint = "Try -j 1, which runs one task at a time."
+        raise MachineError("out of memory", wheel=str(wheel), hint=hint) from error
 
 
 @contextmanager
 def in_member(member: str) -> Iterator[None]:
-    """Name the member in our own errors."""
+    """Set `member` on any WheelslimError that the block raises, unless it is already set."""
     try:
         yield
     except WheelslimError as error:

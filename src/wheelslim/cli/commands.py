@@ -1,4 +1,7 @@
-"""Run one command on one input, and put its report into words."""
+"""Run one command on one input, and render its report as lines of text.
+
+Each function imports its command when it is called, so that --help loads no compression library.
+"""
 
 from __future__ import annotations
 
@@ -16,46 +19,46 @@ from wheelslim.support.workspace import Invocation
 
 
 class Call(NamedTuple):
-    """One input of a command line, or all the wheels of a release, with what applies to them."""
+    """The arguments for one run of a command."""
 
-    paths: Sequence[Path]
+    paths: Sequence[Path]  # one input, or all the wheels of a release that is split into add-ons
     options: Options
     invocation: Invocation
-    peers: Sequence[Path] = ()  # for `check`, wheels that may be of the same split
-    in_release: bool = False  # for `check`, whether its folder was named
-    old: Path = Path()  # for `diff`, what to compare with
-    was_paired: bool = False  # for `diff`, whether the command line leaves open which two these are
+    peers: Sequence[Path] = ()  # for `check`: wheels that may come from the same split
+    in_release: bool = False  # for `check`: the user named the wheel's whole folder
+    old: Path = Path()  # for `diff`: the earlier build
+    was_paired: bool = False  # for `diff`: the two builds were found in folders or by patterns
 
     @property
     def path(self) -> Path:
-        """The only input, or the first."""
+        """The first input, which is usually the only one."""
         return self.paths[0]
 
     @property
     def verbose(self) -> bool:
-        """Whether to print every row."""
+        """Whether the user asked for the detailed report, as with -v."""
         return self.options.display.verbose
 
 
 class Result(NamedTuple):
-    """A report, its text, and the exit status that it calls for."""
+    """The outcome of one run of a command: its report, the text to print, and the exit status."""
 
     report: Report
     lines: list[str]
-    warnings: tuple[str, ...] = ()  # each starts with what it is about
+    warnings: tuple[str, ...] = ()  # each starts with the name of the wheel that it is about
     status: int = 0
 
 
-def _about(call: Call, warnings: Sequence[str]) -> tuple[str, ...]:
+def _with_file_name(call: Call, warnings: Sequence[str]) -> tuple[str, ...]:
     return tuple(f"{call.path.name}: {text}" for text in warnings)
 
 
-# Each command imports its code itself, so that --help loads no codec.
 def _repair(call: Call) -> Result:
     from wheelslim.commands.repair import repair
 
     report = repair(call.path, call.options, call.invocation)
-    return Result(report, list(repair_lines(report, call.verbose)), _about(call, report.warnings))
+    lines = list(repair_lines(report, call.verbose))
+    return Result(report, lines, _with_file_name(call, report.warnings))
 
 
 def _split(call: Call) -> Result:
@@ -63,7 +66,8 @@ def _split(call: Call) -> Result:
     from wheelslim.commands.split.command import split
 
     report = split(call.paths, call.options, call.invocation)
-    return Result(report, list(split_lines(report, call.verbose)), split_warnings(report))
+    lines = list(split_lines(report, call.verbose))
+    return Result(report, lines, split_warnings(report))
 
 
 def _check(call: Call) -> Result:
@@ -71,12 +75,9 @@ def _check(call: Call) -> Result:
     from wheelslim.commands.check.command import check
 
     report = check(call.path, call.options, call.invocation, call.peers, call.in_release)
-    return Result(
-        report,
-        list(check_lines(report, call.verbose)),
-        _about(call, report.warnings),
-        int(not report.ok),
-    )
+    lines = list(check_lines(report, call.verbose))
+    status = 0 if report.ok else 1
+    return Result(report, lines, _with_file_name(call, report.warnings), status)
 
 
 def _diff(call: Call) -> Result:
@@ -84,11 +85,13 @@ def _diff(call: Call) -> Result:
     from wheelslim.commands.diff import diff
 
     report = diff(call.old, call.path, call.options, call.invocation)
-    render = diff_markdown if call.options.display.markdown else diff_lines
-    lines = list(render(report, call.verbose))
+    if call.options.display.markdown:
+        lines = list(diff_markdown(report, call.verbose))
+    else:
+        heading = [report.old, f"-> {report.new}"] if call.was_paired else []
+        lines = [*heading, *diff_lines(report, call.verbose)]
     if call.was_paired:
-        heading = [] if render is diff_markdown else [report.old, f"-> {report.new}"]
-        lines = [*heading, *lines, ""]
+        lines.append("")  # the report of another pair may follow
     return Result(report, lines)
 
 
@@ -103,14 +106,15 @@ def _show(call: Call) -> Result:
     if page:
         refuse_overwrite(call.path, page, "Give --html another file name.")
         if page.is_dir():
-            raise InputError(f"--html needs a file name, and {page} is a folder")
+            raise InputError(f"--html needs a file name, but {page} is a folder")
     report = show(call.path, call.options, call.invocation, for_page=bool(page))
     if page:
         with concerning(page):
             save_report(page, render_page(report).encode())
     if not call.options.kernels:
-        report = replace(report, kernels=None)
-    return Result(report, list(show_lines(report, call.verbose)), _about(call, report.warnings))
+        report = replace(report, kernels=None)  # only the page needed them
+    lines = list(show_lines(report, call.verbose))
+    return Result(report, lines, _with_file_name(call, report.warnings))
 
 
 COMMANDS = {"repair": _repair, "split": _split, "check": _check, "diff": _diff, "show": _show}

@@ -1,4 +1,8 @@
-"""[tool.wheelslim], and how it combines with flags."""
+"""Read the [tool.wheelslim] table of a configuration file, and merge it with the flags.
+
+An override is an entry of [[tool.wheelslim.overrides]]. It sets options for only the wheels, or
+only the members of a wheel, whose names match its glob.
+"""
 
 from __future__ import annotations
 
@@ -20,107 +24,143 @@ else:
     import tomli as tomllib
 
 _OPPOSITES = {"quiet": "verbose", "verbose": "quiet", "json": "markdown", "markdown": "json"}
+# The file's value for a key on the left is ignored unless the option on the right is set.
+_PREREQUISITES = {"auditwheel_args": "auditwheel", "max_growth": "baseline"}
 
 
 @dataclass(frozen=True)
 class Config:
+    """The options of one configuration file, as the TOML parser gave them."""
+
+    # The main table. Its key "overrides" holds only the overrides for members.
     values: dict[str, Any] = field(default_factory=dict)
+    # The overrides for wheels: a glob of file names, and the options that it sets.
     by_wheel: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    path: Path | None = None
-    notices: tuple[str, ...] = ()  # what became of each retired key that the file has
+    path: Path | None = None  # None if no file sets any option
+    warnings: tuple[str, ...] = ()  # about settings of earlier releases, which are ignored
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """A flag also wins over its opposite in the file."""
-        beaten = {other for key, other in _OPPOSITES.items() if flags.get(key)}
-        return {**{k: v for k, v in self.values.items() if k not in beaten}, **flags}
+        """Return the file's values with the flags on top. A flag also cancels its opposite.
+
+        For example, -v cancels `quiet = true`.
+        """
+        cancelled = {opposite for key, opposite in _OPPOSITES.items() if flags.get(key)}
+        from_file = {key: value for key, value in self.values.items() if key not in cancelled}
+        return {**from_file, **flags}
 
     def options(self, flags: Mapping[str, Any], wheel: Path | None = None) -> Options:
-        """Flags win over overrides, and overrides over the rest of the file."""
-        values = {key: value for key, value in self.settings(flags).items() if key in self.values}
+        """Return the parsed options for `wheel`, or for the whole command if it is None.
+
+        Flags take precedence over overrides, and overrides over the rest of the file.
+        """
+        values = self.settings(flags)
         for pattern, override in self.by_wheel:
             if wheel and matches(wheel.name, pattern):
                 values |= override
-        if not {**values, **flags}.get("auditwheel"):
-            values.pop("auditwheel_args", None)  # they are for the runs that use auditwheel
-        if not {**values, **flags}.get("baseline"):
-            values.pop("max_growth", None)  # likewise
-        if {**values, **flags}.get("html") == "":  # as an empty variable of a shell gives it
-            flags = {**flags, "html": None}
+        values |= flags
+        for key, prerequisite in _PREREQUISITES.items():
+            if key not in flags and not values.get(prerequisite):
+                values.pop(key, None)
+        if values.get("html") == "":  # `--html "$PAGE"` with an empty variable means no page
+            del values["html"]
         values["overrides"] = [
-            {key: value for key, value in table.items() if key not in flags}
-            for table in values.get("overrides", [])
+            {key: value for key, value in override.items() if key not in flags}
+            for override in values.get("overrides", [])
         ]
-        return parse_options({k: v for k, v in {**values, **flags}.items() if k in OPTION_KEYS})
+        return parse_options({key: value for key, value in values.items() if key in OPTION_KEYS})
 
 
 def load_config(given: str | None, uses_naming: bool = False) -> Config:
+    """Load the file that --config names, or else ./pyproject.toml if it exists.
+
+    `naming = "extras"`, which only earlier releases supported, is an error if the command
+    `uses_naming` from the file. Otherwise it only causes a warning.
+    """
     path = Path(given or "pyproject.toml")
     if not path.is_file():
         if given is None:
             return Config()
         raise InputError("no such configuration file", wheel=given)
     with concerning(path):
-        document = _read(path)
-        tool = document.get("tool")
-        table = tool.get("wheelslim") if isinstance(tool, dict) else None
-        if table is None:
-            # A file of its own may leave the table's name out.
-            is_project = path.name == "pyproject.toml" or {"project", "tool"} & document.keys()
-            if is_project and given:
-                raise InputError("it has no [tool.wheelslim] table")
-            table = {} if is_project else document
+        table = _read_options_table(path, is_required=bool(given))
         values = _normalised(table, path.parent)
-        notices = _remove_retired_keys(values)
+        warnings = _remove_retired_keys(values)
         if not uses_naming:
-            notices += _remove_retired_naming(values)
-        return replace(_checked(values), path=path if table else None, notices=notices)
+            warnings += _remove_retired_naming(values)
+        config = _validated_config(values)
+    return replace(config, path=path if table else None, warnings=warnings)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_options_table(path: Path, is_required: bool) -> Any:
+    """Return the [tool.wheelslim] table of a file. A file only for wheelslim may omit that header.
+
+    A project file without the table gives {}, or InputError if the table `is_required`.
+    """
+    document = _read_toml(path)
+    tool = document.get("tool")
+    if isinstance(tool, dict) and "wheelslim" in tool:
+        return tool["wheelslim"]
+    is_project_file = path.name == "pyproject.toml" or "project" in document or "tool" in document
+    if not is_project_file:
+        return document
+    if is_required:
+        raise InputError("the file has no [tool.wheelslim] table")
+    return {}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    """Parse a TOML file in UTF-8, or in UTF-16 with a byte order mark, with any line endings."""
     data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
-        raise InputError(f"it is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+        message = f"the file is not UTF-8 text (see byte {error.start}); save it as UTF-8"
+        raise InputError(message) from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"it is not valid TOML: {error}") from error
+        raise InputError(f"the file is not valid TOML: {error}") from error
 
 
 def _normalised(table: Any, folder: Path) -> dict[str, Any]:
-    """Keys may use - or _, and paths start at the file's folder."""
+    """Return `table` with underscores in its keys, and with `folder` before its relative paths."""
     if not isinstance(table, dict):
         raise InputError(f"expected a table of options, not {table!r}")
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
-        raise InputError("an option is set twice, once with - and once with _")
+        raise InputError("an option is set twice: once spelt with -, and once with _")
     for key in PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(folder / values[key])
     if "overrides" in values:
         if not isinstance(values["overrides"], list):
-            raise InputError("overrides is a list of tables: write [[tool.wheelslim.overrides]]")
+            raise InputError(
+                "overrides must be an array of tables: start each with [[tool.wheelslim.overrides]]"
+            )
         values["overrides"] = [_normalised(override, folder) for override in values["overrides"]]
     return values
 
 
+def _all_tables(values: dict[str, Any]) -> list[dict[str, Any]]:
+    return [values, *values.get("overrides", [])]
+
+
 def _remove_retired_keys(values: dict[str, Any]) -> tuple[str, ...]:
-    """Take retired keys out of the table and its overrides, and return a line about each."""
-    notices = []
-    for key, change in RETIRED.items():
-        tables = [table for table in (values, *values.get("overrides", [])) if key in table]
-        for table in tables:
+    """Delete the options that only earlier releases had, and return a warning about each."""
+    warnings = []
+    for key, explanation in RETIRED.items():
+        outdated = [table for table in _all_tables(values) if key in table]
+        for table in outdated:
             del table[key]
-        if tables:
-            notices.append(f"{key.replace('_', '-')} is ignored, and can be deleted. {change}")
-    return tuple(notices)
+        if outdated:
+            name = key.replace("_", "-")
+            warnings.append(f"{name} is ignored, and can be deleted. {explanation}")
+    return tuple(warnings)
 
 
 def _remove_retired_naming(values: dict[str, Any]) -> tuple[str, ...]:
-    """Delete `naming = "extras"` from the table and its overrides, and return a warning if any."""
-    tables = [values, *values.get("overrides", [])]
-    outdated = [table for table in tables if is_retired_naming(table.get("naming"))]
+    """Delete each `naming = "extras"`, and return one warning if there was any."""
+    outdated = [table for table in _all_tables(values) if is_retired_naming(table.get("naming"))]
     for table in outdated:
         del table["naming"]
     if not outdated:
@@ -131,22 +171,30 @@ def _remove_retired_naming(values: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _checked(values: dict[str, Any]) -> Config:
+def _validated_config(values: dict[str, Any]) -> Config:
+    """Return a Config of these values, or raise InputError if any of them is invalid."""
     if values.get("in_place") is True and "wheel_dir" in values:
         raise InputError("in-place and wheel-dir cannot be used together")
-    by_wheel, by_member = [], []
-    for table in values.pop("overrides", []):
-        if ("wheels" in table) == ("members" in table):
-            raise InputError("each override needs a glob under either wheels or members")
-        if "members" in table:
-            by_member.append(table)
-        elif isinstance(pattern := table.pop("wheels"), str):
-            for key in table.keys() & Display.__annotations__:
-                raise InputError(f"{key} holds for the whole command, and not for some wheels")
-            parse_options(table)
-            by_wheel.append((pattern, table))
+    by_wheel = []
+    by_member = []
+    for override in values.pop("overrides", []):
+        if ("wheels" in override) == ("members" in override):
+            raise InputError("each override needs exactly one glob, under either wheels or members")
+        if "members" in override:
+            by_member.append(override)
         else:
-            raise InputError(f"wheels: expected a glob, not {pattern!r}")
+            pattern = override.pop("wheels")
+            _validate_wheel_override(pattern, override)
+            by_wheel.append((pattern, override))
     config = Config({**values, "overrides": by_member}, by_wheel)
     parse_options(config.values)
     return config
+
+
+def _validate_wheel_override(pattern: Any, override: Mapping[str, Any]) -> None:
+    if not isinstance(pattern, str):
+        raise InputError(f"wheels: expected a glob, not {pattern!r}")
+    for key in override:
+        if key in Display.__annotations__:
+            raise InputError(f"{key} applies to the whole command, so an override cannot set it")
+    parse_options(override)

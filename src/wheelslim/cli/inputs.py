@@ -1,55 +1,116 @@
-"""From the paths on a command line to the inputs that a command runs on."""
+"""Turn the paths and patterns of a command line into the inputs that the command runs on.
+
+`diff` and `check` can compare two folders of wheels. A new wheel's partner is then the old wheel
+of the same project and tags.
+"""
 
 from __future__ import annotations
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from wheelslim.errors import InputError
 from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 
 
-def expand(patterns: Sequence[str]) -> list[Path]:
-    """Expand folders of wheels, and the patterns that the shell did not.
+@dataclass(frozen=True)
+class Inputs:
+    """The wheels, libraries or folders that a command runs on, and those it compares them with."""
 
-    A pattern without a match stays, and is reported as a missing file.
+    paths: list[Path]
+    partners: dict[Path, Path] = field(default_factory=dict)  # for `diff`: new path -> old path
+    unpaired: list[Path] = field(default_factory=list)  # wheels with no partner to compare with
+    peers: list[Path] = field(default_factory=list)  # for `check`: wheels that may share a split
+
+
+def find_inputs(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> Inputs:
+    """Return the inputs of a command line. `settings` are its `flags` plus the configuration."""
+    command = flags["command"]
+    if command == "diff":
+        return _diff_inputs(flags["old"], flags["new"])
+    paths = _expand(flags["wheels"])
+    if command == "show" and settings.get("html") and len(paths) > 1:
+        raise InputError(f"--html works on one wheel at a time, but {len(paths)} were given")
+    if command == "check":
+        return _check_inputs(paths, flags, settings)
+    return Inputs(paths)
+
+
+def _expand(patterns: Sequence[str]) -> list[Path]:
+    """Return the paths that the arguments stand for, without repeats.
+
+    A glob pattern gives its matches, and a folder of wheels gives those wheels.
     """
     paths: dict[Path, Path] = {}
     for pattern in patterns:
-        found = [] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-        for match in map(Path, found or [pattern]):
+        for match in _matches(pattern):
             for path in wheels_in(match) or [match]:
                 paths.setdefault(path.absolute(), path)
     return list(paths.values())
 
 
-def pair(old: str, new: str) -> tuple[dict[Path, Path], list[Path]]:
-    """The old input for each new one of `diff`, and the wheels that have no partner."""
-    olds, news = expand([old]), expand([new])
-    if len(olds) == len(news) == 1 and not (wheels_in(Path(old)) or wheels_in(Path(new))):
-        return {news[0]: olds[0]}, []
+def _matches(pattern: str) -> list[Path]:
+    """Return the paths that match a glob, or else the pattern itself, to be reported as missing."""
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    return [Path(name) for name in names or [pattern]]
+
+
+def _check_inputs(
+    paths: list[Path], flags: Mapping[str, Any], settings: Mapping[str, Any]
+) -> Inputs:
+    peers = list(paths)
+    if "require" not in flags:
+        # `require` in a configuration file is about the whole release, so the other wheels in
+        # an input's folder may meet it. The flag is about only the wheels that were given.
+        for folder in dict.fromkeys(path.parent for path in paths):
+            peers += wheels_in(folder)
+    unpaired = []
+    for key in ("against", "baseline"):
+        if settings.get(key):
+            unpaired += _unpaired_old_wheels(wheels_in(Path(settings[key])), paths)
+    return Inputs(paths, unpaired=unpaired, peers=list(dict.fromkeys(peers)))
+
+
+def _diff_inputs(old: str, new: str) -> Inputs:
+    """Pair each input that the argument `new` names with one that `old` names."""
+    olds = _expand([old])
+    news = _expand([new])
+    has_folder_of_wheels = wheels_in(Path(old)) or wheels_in(Path(new))
+    if len(olds) == len(news) == 1 and not has_folder_of_wheels:
+        return Inputs(news, partners={news[0]: olds[0]})
     for path in (*olds, *news):
         if not path.exists():
             raise InputError("no such file or folder", wheel=str(path))
-    pairs = {wheel: partner for wheel in news if (partner := partner_of(wheel, news, olds))}
-    if not pairs:
+    partners = {}
+    for wheel in news:
+        if partner := partner_of(wheel, news, olds):
+            partners[wheel] = partner
+    if not partners:
         raise InputError(
-            f"{old} and {new} hold no wheels of the same project and tags",
-            hint="To compare two wheels whatever their names, give the two files.",
+            f"no wheel in {new} has the same project and tags as a wheel in {old}",
+            hint="To compare two wheels with different names, give the two files.",
         )
-    return pairs, unclaimed(olds, news) + _hosts([wheel for wheel in news if wheel not in pairs])
+    unpaired = _unpaired_old_wheels(olds, news)
+    unpaired += _without_addons([wheel for wheel in news if wheel not in partners])
+    return Inputs(list(partners), partners, unpaired)
 
 
-def unclaimed(olds: Sequence[Path], news: Sequence[Path]) -> list[Path]:
-    """The old wheels that are the partner of no new one."""
+def _unpaired_old_wheels(olds: Sequence[Path], news: Sequence[Path]) -> list[Path]:
+    """Return the old wheels, add-ons aside, that no new wheel is compared with."""
     partners = {partner_of(wheel, news, olds) for wheel in news}
-    return _hosts([wheel for wheel in olds if wheel not in partners])
+    return _without_addons([wheel for wheel in olds if wheel not in partners])
 
 
-def _hosts(wheels: Sequence[Path]) -> list[Path]:
-    """Device wheels are left out. Their code is compared as that of the host beside them."""
+def _without_addons(wheels: Sequence[Path]) -> list[Path]:
+    """Return the wheels that are not add-ons. An add-on is compared as part of its host wheel."""
     from wheelslim.packages.wheel.releases import device_wheels_in
 
-    required = {path for folder in {w.parent for w in wheels} for path in device_wheels_in(folder)}
-    return [wheel for wheel in wheels if wheel not in required]
+    addons: set[Path] = set()
+    for folder in {wheel.parent for wheel in wheels}:
+        addons.update(device_wheels_in(folder))
+    return [wheel for wheel in wheels if wheel not in addons]

@@ -1,4 +1,4 @@
-"""Turn arguments into runs, and runs into output and an exit status."""
+"""Run a command line: call the command for each input, print the results, and set the status."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,184 +17,210 @@ from typing import Any
 from wheelslim.cli.arguments import parse_arguments
 from wheelslim.cli.commands import COMMANDS, Call, Result
 from wheelslim.cli.config import Config, load_config
-from wheelslim.cli.inputs import expand, pair, unclaimed
+from wheelslim.cli.inputs import Inputs, find_inputs
+from wheelslim.cli.job_summary import add_to_job_summary
 from wheelslim.cli.overlap import Work, can_overlap, overlapped
 from wheelslim.cli.render import markdown
 from wheelslim.cli.render.layout import error_lines
 from wheelslim.cli.terminal import emit, progress_for, showing_log
 from wheelslim.errors import InputError, MachineError, SizeError, WheelslimError
 from wheelslim.options.model import Options
-from wheelslim.options.table import WRITERS
-from wheelslim.packages.wheel.pairing import wheels_in
+from wheelslim.options.table import WRITING_COMMANDS
 from wheelslim.reports.base import SCHEMA_VERSION
 from wheelslim.support.workers import Pool
 from wheelslim.support.workspace import Invocation
 
 _log = logging.getLogger(__name__)
-_JOB_SUMMARY_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
+_ERROR_FIELDS = ("exit_code", "wheel", "member", "offset", "message", "hint")
 
 
-class _Run:
-    """Gathers the reports and errors of one invocation."""
-
-    def __init__(self, argv: Sequence[str]) -> None:
-        self.settings: Mapping[str, Any] = {"json": "--json" in argv}
-        self.reports: list[dict[str, Any]] = []
-        self.errors: list[dict[str, Any]] = []
-        self.unpaired: list[Path] = []
-        self.partners: dict[Path, Path] = {}  # of `diff`: the old input for each new one
-        self.peers: list[Path] = []
-        self.status = 0
-
-    def execute(self, argv: Sequence[str]) -> None:
-        self.settings = flags = parse_arguments(argv)
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    output = _Output(wants_json="--json" in argv)
+    try:
+        flags = parse_arguments(argv)
         with ExitStack() as stack:
             if flags.get("shows_log"):
                 stack.enter_context(showing_log())
             _log.debug("arguments: %s", argv)
-            self._execute(flags)
+            _execute(flags, output)
+    except WheelslimError as error:
+        output.add_error(error)
+    output.finish()
+    return output.status
 
-    def _execute(self, flags: Mapping[str, Any]) -> None:
-        uses_naming = flags["command"] == "split" and "naming" not in flags
-        config = load_config(flags.get("config"), uses_naming)
-        self.settings = config.settings(flags)
-        emit([f"wheelslim: warning: {config.path}: {text}" for text in config.notices], sys.stderr)
-        config.options(flags)  # a bad flag is reported once, not for each wheel
-        if config.path and flags["command"] in WRITERS and not self.settings.get("quiet"):
-            emit([f"wheelslim: options from {config.path}"], sys.stderr)
-        self._run_all(self._inputs(flags), config, flags)
-        self._name_unpaired()
 
-    def _run_all(self, paths: Sequence[Path], config: Config, flags: Mapping[str, Any]) -> None:
-        options, writes = config.options(flags), flags["command"] in WRITERS
+def _execute(flags: Mapping[str, Any], output: _Output) -> None:
+    """Load the configuration, find the inputs, and run the command on each of them."""
+    command = flags["command"]
+    output.settings = flags  # in case the configuration cannot be loaded
+    uses_naming = command == "split" and "naming" not in flags
+    config = load_config(flags.get("config"), uses_naming)
+    output.settings = config.settings(flags)
+    for warning in config.warnings:
+        emit([f"wheelslim: warning: {config.path}: {warning}"], sys.stderr)
+    options = config.options(flags)  # so a bad flag is reported once, and not for each wheel
+    if config.path and command in WRITING_COMMANDS and not options.display.quiet:
+        emit([f"wheelslim: options from {config.path}"], sys.stderr)
+    inputs = find_inputs(flags, output.settings)
+    _Runner(flags, config, options, inputs).run_all(output)
+    for wheel in inputs.unpaired:
+        output.add_unpaired(wheel)
+
+
+class _Runner:
+    """Runs the command of one command line on each of its inputs."""
+
+    def __init__(
+        self, flags: Mapping[str, Any], config: Config, options: Options, inputs: Inputs
+    ) -> None:
+        self._flags = flags
+        self._config = config
+        self._options = options
+        self._inputs = inputs
+        self._command = flags["command"]
+        self._writes = self._command in WRITING_COMMANDS
+        self._takes_a_release = self._command == "split" and options.split.takes_a_release
+        self._first_path_by_name = {path.name: path for path in reversed(inputs.paths)}
+        self._temporary_cache: Path | None = None
+
+    def run_all(self, output: _Output) -> None:
+        """Give each input's result or error to `output`, in the order of the command line."""
+        paths = self._inputs.paths
+        batches = [paths] if self._takes_a_release else [[path] for path in paths]
         with ExitStack() as stack:
-            # The wheels of a release often hold the same device code, which is encoded once.
-            is_release = flags["command"] == "split" and options.split.takes_a_release
-            inputs, cache = [paths] if is_release else [[path] for path in paths], None
-            if writes and len(inputs) > 1:
-                cache = Path(stack.enter_context(TemporaryDirectory(prefix="wheelslim-")))
-            invocation = stack.enter_context(closing(Invocation(Pool(options.jobs), inputs=paths)))
-
-            first_named = {path.name: path for path in reversed(paths)}
-
-            def work(own: Sequence[Path], invocation: Invocation) -> Result:
-                if is_release:
-                    by_wheel = {path: config.options(flags, path).slimming for path in own}
-                    chosen = replace(options, slimming_by_wheel=by_wheel)
-                else:
-                    chosen = config.options(flags, own[0])
-                in_place = chosen.output.in_place and flags["command"] == "repair"
-                if writes and not in_place and first_named[own[0].name] != own[0]:
-                    raise InputError("another input has the same file name", wheel=str(own[0]))
-                chosen = replace(chosen, cache_dir=chosen.cache_dir or cache)
-                is_detailed = chosen.display.json or chosen.display.verbose
-                return self._call(own, chosen, replace(invocation, shows_details=is_detailed))
-
-            works: list[Work[Result]] = [partial(work, own) for own in inputs]
-            if can_overlap(flags["command"], paths):
+            if self._writes and len(batches) > 1:
+                # The wheels of a release often hold the same GPU code, so encode it only once.
+                folder = stack.enter_context(TemporaryDirectory(prefix="wheelslim-"))
+                self._temporary_cache = Path(folder)
+            invocation = Invocation(Pool(self._options.jobs), inputs=paths)
+            stack.enter_context(closing(invocation))
+            works: list[Work[Result]] = [partial(self._run_one, batch) for batch in batches]
+            if can_overlap(self._command, paths):
                 works = stack.enter_context(overlapped(works, invocation))
-            for own, each in zip(inputs, works, strict=True):
+            for batch, work in zip(batches, works, strict=True):
+                name = _describe_batch(batch)
                 try:
-                    self._report(own, each, invocation)
+                    output.add_result(name, self._run_with_progress(name, work, invocation))
                 except WheelslimError as error:
-                    self.fail(error)
+                    output.add_error(error)
 
-    def _inputs(self, flags: Mapping[str, Any]) -> list[Path]:
-        if flags["command"] == "diff":
-            self.partners, self.unpaired = pair(flags["old"], flags["new"])
-            return list(self.partners)
-        paths = expand(flags["wheels"])
-        if flags["command"] == "show" and self.settings.get("html") and len(paths) > 1:
-            raise InputError(f"--html writes the page of one wheel, and there are {len(paths)}")
-        if flags["command"] == "check":
-            # A configured list is for the whole release, even if one wheel of it is checked.
-            folders = () if "require" in flags else dict.fromkeys(path.parent for path in paths)
-            self.peers = list(dict.fromkeys(chain(paths, *map(wheels_in, folders))))
-            for folder in filter(None, map(self.settings.get, ("against", "baseline"))):
-                self.unpaired += unclaimed(wheels_in(Path(folder)), paths)
-        return paths
-
-    def _name_unpaired(self) -> None:
-        for wheel in self.unpaired:
-            _add_to_job_summary(markdown.unpaired(wheel) + "\n\n")
-            if self.settings.get("markdown") and self.settings["command"] == "diff":
-                emit([markdown.unpaired(wheel), ""])
-            else:
-                warning = f"wheelslim: warning: {wheel} has no partner, and was not compared"
-                emit([warning], sys.stderr)
-
-    def _call(self, paths: Sequence[Path], options: Options, invocation: Invocation) -> Result:
-        path, settings = paths[0], self.settings
-        old = self.partners.get(path, path)
-        given = [Path(settings[side]) for side in ("old", "new") if side in settings]
-        was_paired = given != [old, path]
-        in_release = any(Path(word) == path.parent for word in settings.get("wheels", ()))
-        call = Call(paths, options, invocation, self.peers, in_release, old, was_paired)
-        return COMMANDS[settings["command"]](call)
-
-    def _report(self, paths: Sequence[Path], work: Work[Result], invocation: Invocation) -> None:
-        settings, command = self.settings, self.settings["command"]
-        quiet = settings.get("quiet", False)
-        talkative = not quiet and (command in WRITERS or sys.stderr.isatty())
-        name = f"{len(paths)} files, in {paths[0].parent}" if paths[1:] else str(paths[0])
+    def _run_with_progress(self, name: str, work: Work[Result], invocation: Invocation) -> Result:
+        """Call `work` while showing its progress. Turn any unexpected error into MachineError."""
+        shows_progress = not self._options.display.quiet and (self._writes or sys.stderr.isatty())
+        allow_bar = not self._flags.get("shows_log")  # a bar would redraw over the log's lines
         try:
-            with progress_for(name, talkative, not settings.get("shows_log")) as progress:
-                result = work(replace(invocation, progress=progress))
+            with progress_for(name, shows_progress, allow_bar) as progress:
+                return work(replace(invocation, progress=progress))
         except (WheelslimError, BrokenPipeError):
             raise
         except Exception as error:
             if os.environ.get("WHEELSLIM_TRACEBACK"):
                 raise
-            hint = "This is a bug in wheelslim. WHEELSLIM_TRACEBACK=1 shows where."
+            hint = "This is a bug in wheelslim. Set WHEELSLIM_TRACEBACK=1 to see the traceback."
             raise MachineError(f"unexpected {error!r}", wheel=name, hint=hint) from error
-        self.reports.append(result.report.to_dict())
+
+    def _run_one(self, paths: Sequence[Path], invocation: Invocation) -> Result:
+        """Run the command on one input, or on all the wheels of a release."""
+        path = paths[0]
+        options = self._options_for(paths)
+        self._refuse_repeated_file_name(path, options)
+        shows_details = options.display.json or options.display.verbose
+        call = Call(paths, options, replace(invocation, shows_details=shows_details))
+        if self._command == "check":
+            in_release = any(Path(argument) == path.parent for argument in self._flags["wheels"])
+            call = call._replace(peers=self._inputs.peers, in_release=in_release)
+        elif self._command == "diff":
+            old = self._inputs.partners[path]
+            was_paired = old != Path(self._flags["old"]) or path != Path(self._flags["new"])
+            call = call._replace(old=old, was_paired=was_paired)
+        return COMMANDS[self._command](call)
+
+    def _options_for(self, paths: Sequence[Path]) -> Options:
+        """Return the options for these inputs, with the configured overrides that match them."""
+        if self._takes_a_release:
+            by_wheel = {path: self._config.options(self._flags, path).slimming for path in paths}
+            options = replace(self._options, slimming_by_wheel=by_wheel)
+        else:
+            options = self._config.options(self._flags, paths[0])
+        return replace(options, cache_dir=options.cache_dir or self._temporary_cache)
+
+    def _refuse_repeated_file_name(self, path: Path, options: Options) -> None:
+        """Raise InputError if the output for `path` would overwrite that of an earlier input."""
+        is_in_place = self._command == "repair" and options.output.in_place
+        if self._writes and not is_in_place and self._first_path_by_name[path.name] != path:
+            raise InputError(
+                "another input has the same file name, so one output would overwrite the other",
+                wheel=str(path),
+            )
+
+
+def _describe_batch(paths: Sequence[Path]) -> str:
+    if len(paths) == 1:
+        return str(paths[0])
+    return f"{len(paths)} files, in {paths[0].parent}"
+
+
+class _Output:
+    """Prints results and errors as they come, and collects them for --json and the exit status."""
+
+    def __init__(self, wants_json: bool) -> None:
+        # The flags and the configuration, as far as they have been read.
+        self.settings: Mapping[str, Any] = {"json": wants_json}
+        self.status = 0
+        self._reports: list[dict[str, Any]] = []
+        self._errors: list[dict[str, Any]] = []
+        self._unpaired: list[str] = []
+
+    @property
+    def _is_markdown(self) -> bool:
+        return self.settings["command"] == "diff" and bool(self.settings.get("markdown"))
+
+    def add_result(self, name: str, result: Result) -> None:
+        """Print and record the report and the warnings for the input called `name`."""
+        self._reports.append(result.report.to_dict())
         self.status = max(self.status, result.status)
         warnings = [f"wheelslim: warning: {text}" for text in result.warnings]
         emit(warnings, sys.stderr)
-        if not settings.get("json") and (not quiet or result.status):
+        is_silenced = self.settings.get("quiet") and result.status == 0
+        if not self.settings.get("json") and not is_silenced:
             emit(result.lines)
-        if settings.get("markdown") and command == "diff":
-            _add_to_job_summary("\n".join(result.lines) + "\n\n")
+        if self._is_markdown:
+            add_to_job_summary("\n".join(result.lines) + "\n\n")
         else:
-            _add_to_job_summary(markdown.summary(command, name, [*result.lines, *warnings]))
+            lines = [*result.lines, *warnings]
+            add_to_job_summary(markdown.summary(self.settings["command"], name, lines))
 
-    def fail(self, error: WheelslimError) -> None:
+    def add_error(self, error: WheelslimError) -> None:
+        """Print and record an error."""
         lines = list(error_lines(error))
         emit(lines, sys.stderr)
-        _add_to_job_summary(markdown.summary("failed", error.wheel or "usage", lines))
+        add_to_job_summary(markdown.summary("failed", error.wheel or "usage", lines))
+        record = {key: getattr(error, key) for key in _ERROR_FIELDS}
         remedies = error.remedies if isinstance(error, SizeError) else ()
-        fields = ("exit_code", "wheel", "member", "offset", "message", "hint")
-        record = {key: getattr(error, key) for key in fields}
-        self.errors.append({**record, "remedies": [asdict(remedy) for remedy in remedies]})
+        record["remedies"] = [asdict(remedy) for remedy in remedies]
+        self._errors.append(record)
         self.status = max(self.status, error.exit_code)
 
-    def finish(self) -> int:
+    def add_unpaired(self, wheel: Path) -> None:
+        """Print and record that the other folder has no wheel to compare `wheel` with."""
+        self._unpaired.append(str(wheel))
+        add_to_job_summary(markdown.unpaired(wheel) + "\n\n")
+        if self._is_markdown:
+            emit([markdown.unpaired(wheel), ""])
+        else:
+            emit([f"wheelslim: warning: {wheel} {markdown.NO_PARTNER}"], sys.stderr)
+
+    def finish(self) -> None:
+        """Print the JSON document, if the user asked for one."""
         if self.settings.get("json"):
             document = {
                 "schema_version": SCHEMA_VERSION,
                 "command": self.settings.get("command"),
-                "reports": self.reports,
-                "errors": self.errors,
-                "unpaired": list(map(str, self.unpaired)),
+                "reports": self._reports,
+                "errors": self._errors,
+                "unpaired": self._unpaired,
             }
             print(json.dumps(document, indent=2), flush=True)
-        return self.status
-
-
-def _add_to_job_summary(text: str) -> None:
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        # Inside cibuildwheel's container the variable may name a file that is not there.
-        with suppress(OSError), Path(path).open("ab") as file:
-            room = _JOB_SUMMARY_LIMIT - os.fstat(file.fileno()).st_size
-            file.write(markdown.clipped(text, room))
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
-    current = _Run(argv)
-    try:
-        current.execute(argv)
-    except WheelslimError as error:
-        current.fail(error)
-    return current.finish()

@@ -1,4 +1,4 @@
-"""Work on later wheels while the first is finished, and still report on them in order."""
+"""Process several wheels at the same time, while showing and publishing their results in order."""
 
 from __future__ import annotations
 
@@ -15,46 +15,54 @@ from wheelslim.support.workers import TICK
 from wheelslim.support.workspace import Invocation
 
 Result = TypeVar("Result")
-Work = Callable[[Invocation], Result]
+Work = Callable[[Invocation], Result]  # runs the command on one input
 
-_MOST_AT_ONCE = 4  # each wheel lies unpacked in the scratch folder
+_MOST_AT_ONCE = 4  # each wheel in progress takes its unpacked size in the temporary folder
 
 
 def can_overlap(command: str, paths: Sequence[Path]) -> bool:
-    """Whether the inputs are distinct wheels. Splits and installed files would wait for locks."""
+    """Return whether the inputs may be processed at the same time.
+
+    They must be two or more different wheels, and the command must not be `split`. Splits and
+    repairs of installed files take locks, so they would only wait for one another.
+    """
     wheels = {os.path.realpath(path) for path in paths if path.suffix == ".whl"}
-    return command != "split" and len(wheels) == len(paths) > 1
+    return command != "split" and len(paths) > 1 and len(wheels) == len(paths)
 
 
 @contextmanager
 def overlapped(
     works: Sequence[Work[Result]], invocation: Invocation
 ) -> Iterator[list[Work[Result]]]:
-    """Start the works, and give a function for each that shows its progress and waits for it."""
+    """Start all `works` on threads, and yield for each a function that waits for its result."""
     executor = ThreadPoolExecutor(min(invocation.pool.jobs, _MOST_AT_ONCE))
     try:
         yield [_start(work, executor, invocation) for work in works]
     finally:
-        invocation.pool.close()  # so that any that still run give up, and clear their files away
+        invocation.pool.close()  # makes unfinished work give up and delete its temporary files
         executor.shutdown(cancel_futures=True)
 
 
 def _start(work: Work[Result], executor: Executor, invocation: Invocation) -> Work[Result]:
-    unshown: list[tuple[str, int, int]] = []
+    """Submit `work`, and return a function that shows its progress and returns its result.
+
+    The work cannot publish its output until that function is called.
+    """
+    pending_updates: list[tuple[str, int, int]] = []
     turn = threading.Event()
 
-    def note(stage: str, done: int, total: int) -> None:
-        unshown.append((stage, done, total))
+    def record_progress(stage: str, done: int, total: int) -> None:
+        pending_updates.append((stage, done, total))
 
-    future = executor.submit(work, replace(invocation, progress=note, turn=turn))
+    future = executor.submit(work, replace(invocation, progress=record_progress, turn=turn))
 
-    def finish(reporting: Invocation) -> Result:
+    def finish(foreground: Invocation) -> Result:
         turn.set()
         is_done = False
         while not is_done:
             is_done = bool(wait([future], TICK).done)
-            while reporting.progress and unshown:
-                reporting.progress(*unshown.pop(0))
+            while foreground.progress and pending_updates:
+                foreground.progress(*pending_updates.pop(0))
         return future.result()
 
     return finish

@@ -1,4 +1,8 @@
-"""Everything that is printed passes through here, so text from a wheel stays text."""
+"""Print reports, the debug log and progress.
+
+Names in a wheel are untrusted. All text is printed with `emit`, which escapes whatever a terminal
+or a CI runner would take for a command.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,14 @@ from typing import TextIO
 
 from wheelslim.support.workers import Progress
 
-LONGEST_SILENCE = 8.0  # seconds
+LONGEST_SILENCE = 8.0  # seconds without a progress line, after which one is printed anyway
 _STAGES = {
     "auditwheel": "running auditwheel",
     "wait": "waiting for another run",
     "read": "reading",
     "scan": "finding device code",
     "measure": "measuring",
-    "check": "checking slices",
+    "check": "checking GPU code",
     "encode": "encoding slices",
     "rewrite": "rewriting libraries",
     "pack": "packing",
@@ -30,20 +34,26 @@ _STAGES = {
 
 
 def printable(text: str) -> str:
-    """Escape control and formatting characters."""
+    """Return `text` with its control and formatting characters escaped, as in `\\x1b`."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def emit(lines: Iterable[str], stream: TextIO | None = None) -> None:
+    """Escape the lines and print them, by default on standard output."""
     stream = stream or sys.stdout
-    for line in map(printable, lines):
-        # A CI runner takes these for commands.
-        line = line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
-        line = line.replace("##[", "#\\#[")
-        encoding = stream.encoding or "utf-8"
+    encoding = stream.encoding or "utf-8"
+    for line in lines:
+        line = _escape_ci_commands(printable(line))
         line = line.encode(encoding, "backslashreplace").decode(encoding)
         stream.write(line + "\n")  # one write, so that lines from two threads never mix
     stream.flush()
+
+
+def _escape_ci_commands(line: str) -> str:
+    """Return `line` with a backslash in the markers of CI commands: a leading `::`, and `##[`."""
+    if line.lstrip().startswith("::"):
+        line = line.replace("::", "\\::", 1)
+    return line.replace("##[", "#\\#[")
 
 
 class _LogHandler(logging.Handler):
@@ -81,53 +91,62 @@ def showing_log() -> Iterator[None]:
 
 @contextmanager
 def progress_for(name: str, enabled: bool, allow_bar: bool = True) -> Iterator[Progress | None]:
-    """A bar on a terminal, and plain lines in a log."""
+    """Yield a callback that shows the progress of the input `name`, or None unless `enabled`.
+
+    A terminal gets a progress bar, if `allow_bar` is true. Otherwise plain lines are printed.
+    """
     if not enabled:
         yield None
     elif allow_bar and sys.stderr.isatty():
         with _bar() as report:
             yield report
     else:
-        with closing(_Log(name)) as log:
-            yield log.report
+        with closing(_ProgressLines(name)) as lines:
+            yield lines.report
 
 
-class _Log:
-    """A line when a stage first starts, and another whenever the log has been silent too long."""
+class _ProgressLines:
+    """Prints a line when a stage first starts, and after each LONGEST_SILENCE without a line."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._state = name, ""
-        self._started = self._written = time.monotonic()
-        self._seen: set[str] = set()
+        self._name = name
+        self._state = "starting"
+        self._started = time.monotonic()
+        self._last_write = self._started
+        self._seen_stages: set[str] = set()
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._break_silences, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        """Stop printing."""
         self._ended.set()
         self._thread.join()
 
     def report(self, stage: str, done: int, total: int) -> None:
+        """Record that `done` of the `total` steps of a stage are finished."""
         self._state = f"{_STAGES[stage]}, {done:,} of {total:,} done"
-        if stage not in self._seen:
+        if stage not in self._seen_stages:
             self._write(_STAGES[stage], stage)
 
     def _break_silences(self) -> None:
-        while not self._ended.wait(self._written + LONGEST_SILENCE - time.monotonic()):
-            if time.monotonic() - self._written >= LONGEST_SILENCE:
-                self._write(self._state or "starting", "")
+        while not self._ended.wait(self._last_write + LONGEST_SILENCE - time.monotonic()):
+            if time.monotonic() - self._last_write >= LONGEST_SILENCE:
+                self._write(self._state, stage="")
 
     def _write(self, text: str, stage: str) -> None:
         with self._lock:
-            heading = [] if self._seen else [f"wheelslim: {self._name}"]
-            self._seen.add(stage)
-            self._written = time.monotonic()
-            emit([*heading, f"  {self._written - self._started:5.1f}s {text}"], sys.stderr)
+            heading = [] if self._seen_stages else [f"wheelslim: {self._name}"]
+            self._seen_stages.add(stage)
+            self._last_write = time.monotonic()
+            elapsed = self._last_write - self._started
+            emit([*heading, f"  {elapsed:5.1f}s {text}"], sys.stderr)
 
 
 @contextmanager
 def _bar() -> Iterator[Progress]:
+    """Show a progress bar during the block, and yield the callback that updates it."""
     from rich import console, progress
 
     columns = (
@@ -138,6 +157,8 @@ def _bar() -> Iterator[Progress]:
     )
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("")
-        yield lambda stage, done, total: bar.update(
-            task, description=_STAGES[stage], completed=done, total=total
-        )
+
+        def update(stage: str, done: int, total: int) -> None:
+            bar.update(task, description=_STAGES[stage], completed=done, total=total)
+
+        yield update

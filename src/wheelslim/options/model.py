@@ -1,4 +1,8 @@
-"""The options, in groups. Each stage is given only the group that concerns it."""
+"""The dataclasses that hold parsed options. Each stage is given only the group that it needs.
+
+Most fields are named after a flag: `drop_arch` holds the value of --drop-arch. `table.py` says
+what each flag means.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +26,23 @@ _GPU_LISTS = ("arch", "drop_arch", "require")
 
 
 class Levels(NamedTuple):
-    """The compression levels of one --effort."""
+    """The compression level of each codec, for one value of --effort."""
 
     lz4: int
     zstd: int
     deflate: int
 
 
-LEVELS = {"fast": Levels(3, 3, 5), "default": Levels(6, 9, 7), "max": Levels(12, 22, 12)}
+LEVELS = {
+    "fast": Levels(lz4=3, zstd=3, deflate=5),
+    "default": Levels(lz4=6, zstd=9, deflate=7),
+    "max": Levels(lz4=12, zstd=22, deflate=12),
+}
 
 
 @dataclass(frozen=True)
 class LibraryOptions:
-    """What may be done to one library."""
+    """The options that say what to remove from one library, and what it must keep."""
 
     strip: Strip = "debug"
     arch: tuple[ArchSpec, ...] = ()
@@ -49,25 +57,25 @@ class LibraryOptions:
 
     @property
     def narrows(self) -> bool:
-        """Whether they ask to drop code that some GPU would load."""
+        """Whether --arch or --drop-arch is set, so that code which a GPU loads may be removed."""
         return bool(self.arch or self.drop_arch)
 
     @property
     def allows_zstd(self) -> bool:
-        """Whether --min-driver gives up the drivers that cannot read zstd."""
+        """Whether --min-driver is new enough that any GPU code may be compressed with zstd."""
         return self.min_driver == (ZSTD_DRIVER,) or self.min_driver >= ZSTD_DRIVER_EXACT
 
 
 class Override(NamedTuple):
-    """Other values of `LibraryOptions` for the members that match a glob."""
+    """Values that replace the default `LibraryOptions` for the files that match a glob."""
 
-    members: str
-    values: tuple[tuple[str, Any], ...]
+    members: str  # the glob
+    values: tuple[tuple[str, Any], ...]  # pairs of a field's name and its value
 
 
 @dataclass(frozen=True)
 class SlimmingOptions:
-    """How to slim one input."""
+    """The options that say how to slim one wheel, library or folder."""
 
     defaults: LibraryOptions = LibraryOptions()
     overrides: tuple[Override, ...] = ()
@@ -77,37 +85,36 @@ class SlimmingOptions:
     max_size: int | None = None
 
     def with_defaults(self, **values: Any) -> SlimmingOptions:
-        """The same, with these values for the libraries that no override speaks for."""
+        """Return a copy with these values in `defaults`. Overrides still take precedence."""
         return replace(self, defaults=replace(self.defaults, **values))
 
     def with_flag(self, key: str, value: Any) -> SlimmingOptions:
-        """Return these options as a flag would change them. A flag also wins over overrides."""
-        overrides = tuple(
-            Override(members, tuple(pair for pair in values if pair[0] != key))
-            for members, values in self.overrides
-        )
-        return replace(self, overrides=overrides).with_defaults(**{key: value})
+        """Return a copy in which `key` is `value` for every library, whatever the overrides say."""
+        overrides = []
+        for override in self.overrides:
+            others = tuple((name, old) for name, old in override.values if name != key)
+            overrides.append(Override(override.members, others))
+        return replace(self, overrides=tuple(overrides)).with_defaults(**{key: value})
 
     def with_native_gpus(self) -> SlimmingOptions:
-        """The same, with this machine's GPUs wherever a list says `native`."""
-
-        def resolved(values: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
-            return tuple((k, resolve_native_gpus(v) if k in _GPU_LISTS else v) for k, v in values)
-
-        overrides = tuple(Override(members, resolved(values)) for members, values in self.overrides)
-        defaults = dict(resolved(vars(self.defaults).items()))
+        """Return a copy with this machine's GPUs in place of `native` in each list of GPUs."""
+        overrides = tuple(
+            Override(override.members, _resolve_native(override.values))
+            for override in self.overrides
+        )
+        defaults = dict(_resolve_native(vars(self.defaults).items()))
         return replace(self, overrides=overrides).with_defaults(**defaults)
 
     def excludes(self, member: str) -> bool:
-        """Whether --exclude names this member."""
+        """Return whether the file matches a glob of --exclude, and so must stay unchanged."""
         return any(matches(member, pattern) for pattern in self.exclude)
 
     def removes(self, member: str) -> bool:
-        """Whether --remove names this member."""
+        """Return whether the file matches a glob of --remove, and so is to be deleted."""
         return any(matches(member, pattern) for pattern in self.remove)
 
     def for_member(self, member: str) -> LibraryOptions:
-        """The defaults, with every override that matches this member."""
+        """Return the options for one file: the defaults, with each matching override applied."""
         options = self.defaults
         for override in self.overrides:
             if matches(member, override.members):
@@ -115,9 +122,16 @@ class SlimmingOptions:
         return options
 
 
+def _resolve_native(values: Iterable[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+    """Return the (key, value) pairs with this machine's GPUs in place of `native`."""
+    return tuple(
+        (key, resolve_native_gpus(value) if key in _GPU_LISTS else value) for key, value in values
+    )
+
+
 @dataclass(frozen=True)
 class InputOptions:
-    """What happens to a wheel before it is read."""
+    """The options for running auditwheel on a wheel before wheelslim reads it."""
 
     auditwheel: bool = False
     auditwheel_args: tuple[str, ...] = ()
@@ -125,7 +139,7 @@ class InputOptions:
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Where the results go."""
+    """The options that say where the results are written."""
 
     wheel_dir: Path = Path("wheelhouse")
     in_place: bool = False
@@ -135,38 +149,40 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class SplitOptions:
-    """The groups of `split`, and how their wheels are named."""
+    """The options of `split`: its groups of GPUs, and the names and limits of its wheels."""
 
     naming: Naming = "addons"
-    variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()
-    device_name: str | None = None  # by default, the project's name with "-device"
-    device_max_size: int | None = None  # by default, --max-size
-    default_gpus: tuple[ArchSpec, ...] | None = None  # None stands for all
+    variants: tuple[tuple[str, tuple[ArchSpec, ...]], ...] = ()  # each group's label and GPUs
+    device_name: str | None = None  # None means the project's name plus "-device"
+    device_max_size: int | None = None  # None means the value of --max-size
+    default_gpus: tuple[ArchSpec, ...] | None = None  # None means all GPUs
     extra_prefix: str = ""
 
     @property
     def takes_a_release(self) -> bool:
-        """Whether all the wheels of a release are split together, into hosts and add-ons."""
+        """Whether all the wheels of a release are split together, into host wheels and add-ons."""
         return self.naming == "addons"
 
     def with_native_gpus(self) -> SplitOptions:
-        """The same, with this machine's GPUs wherever a list says `native`."""
+        """Return a copy with this machine's GPUs in place of `native` in each list of GPUs."""
         variants = tuple((label, resolve_native_gpus(arch)) for label, arch in self.variants)
-        default = self.default_gpus and resolve_native_gpus(self.default_gpus)
-        return replace(self, variants=variants, default_gpus=default)
+        default_gpus = self.default_gpus
+        if default_gpus:
+            default_gpus = resolve_native_gpus(default_gpus)
+        return replace(self, variants=variants, default_gpus=default_gpus)
 
 
 class Growth(NamedTuple):
-    """How much larger than its baseline a wheel may be."""
+    """The value of --max-growth: how much larger than an earlier build a wheel may be."""
 
-    text: str
-    size: int = 0
-    share: Fraction = Fraction(0)
+    text: str  # the amount as messages show it
+    size: int = 0  # in bytes; 0 if a percentage was given
+    share: Fraction = Fraction(0)  # as a fraction of the earlier size; 0 if a size was given
 
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """What `check` demands, beyond a sound wheel."""
+    """The requirements that `check` tests, in addition to the wheel's integrity."""
 
     max_size: int | None = None
     require: tuple[ArchSpec, ...] = ()
@@ -178,7 +194,7 @@ class CheckOptions:
 
 @dataclass(frozen=True)
 class Display:
-    """How the command line gives its reports."""
+    """The options that say how the command line prints its reports."""
 
     json: bool = False
     markdown: bool = False
@@ -189,7 +205,7 @@ class Display:
 
 @dataclass(frozen=True)
 class Options:
-    """Every group. One table of the configuration file serves all commands."""
+    """All the options of all commands. Each command reads only the groups that it needs."""
 
     input: InputOptions
     slimming: SlimmingOptions
@@ -200,15 +216,15 @@ class Options:
     kernels: bool = False
     jobs: int | None = None
     cache_dir: Path | None = None
-    # `split` takes the wheels of a release at once, and overrides may treat them differently.
+    # `split` takes several wheels at once, and overrides may give each of them other options.
     slimming_by_wheel: Mapping[Path, SlimmingOptions] = field(default_factory=dict)
 
     def for_wheel(self, path: Path) -> Options:
-        """Return the options for one of the inputs."""
+        """Return the options for one input, with its overrides applied and `native` resolved."""
         slimming = self.slimming_by_wheel.get(path, self.slimming)
         return replace(self, slimming=slimming.with_native_gpus())
 
 
 def matches(path: str, pattern: str) -> bool:
-    """Whether a glob matches a member's path or its base name."""
+    """Return whether the glob `pattern` matches the whole path or its base name."""
     return fnmatchcase(path, pattern) or fnmatchcase(path.rpartition("/")[2], pattern)

@@ -1,6 +1,6 @@
-"""Every option, once. Flags, configuration keys and the API's keywords all come from this table.
+"""The table of all options. Flags, configuration keys and the API's keywords all come from it.
 
-A row's value goes to each field of the same name in `options.model`.
+`parse_options` stores an option's value in each field of `options.model` that has its name.
 """
 
 from __future__ import annotations
@@ -15,12 +15,11 @@ from wheelslim.options.model import Effort, Naming, Options, Override, Strip
 from wheelslim.support.sizes import parse_size
 
 OptionsClass = TypeVar("OptionsClass")
-_SIZE = "320MiB, 1.5GiB, bytes, or pypi for 100 MiB; MB means MiB"
-WRITERS = ("repair", "split")
+WRITING_COMMANDS = ("repair", "split")
 
 
 class Kind(NamedTuple):
-    """A kind of value."""
+    """The type of an option's value: how it is parsed, and how --help shows it."""
 
     parse: Callable[[Any], Any]
     metavar: str | None = None
@@ -29,17 +28,17 @@ class Kind(NamedTuple):
 
 
 class Option(NamedTuple):
-    """One option. `drop_arch` is the keyword, `drop-arch` in a file, and the flag `--drop-arch`."""
+    """One option. The key `drop_arch` is `drop-arch` in a file, and `--drop-arch` as a flag."""
 
     key: str
     kind: Kind
     help: str
-    flags: tuple[str, ...] = ()  # where they do not follow from the key
-    per_member: bool = False  # an override may set it for some members
+    flags: tuple[str, ...] = ()  # the flag's spellings, if they differ from the key
+    per_member: bool = False  # an override may set the option for only some files of a wheel
 
 
 class Section(NamedTuple):
-    """Options that these commands take, under one heading of --help."""
+    """The options under one heading of --help, and the commands that take them."""
 
     title: str
     commands: tuple[str, ...]
@@ -47,97 +46,118 @@ class Section(NamedTuple):
 
 
 def _choice(literal: Any) -> Kind:
+    """Return the Kind whose values are those of a `Literal` type."""
     return Kind(values.one_of(get_args(literal)), choices=get_args(literal))
 
 
 SWITCH = Kind(values.boolean)
-_FOLDER, _FILE = Kind(values.path, "DIR"), Kind(values.path, "FILE")
-_GPUS, _GLOBS = Kind(values.gpu_list, "LIST", repeats=True), Kind(values.strings, "GLOB", (), True)
-_BYTES, _NAME = Kind(parse_size, "SIZE"), Kind(values.name, "NAME")
+_FOLDER = Kind(values.path, "DIR")
+_FILE = Kind(values.path, "FILE")
+_GPUS = Kind(values.gpu_list, "LIST", repeats=True)
+_GLOBS = Kind(values.strings, "GLOB", repeats=True)
+_SIZE = Kind(parse_size, "SIZE")
 _ALLOW_PARTIAL = Option(
-    "allow_partial", SWITCH, "accept gaps on a required GPU, but not a package with no code for it"
+    "allow_partial", SWITCH, "let --require accept a GPU that can run only part of the GPU code"
 )
 
 SECTIONS = (
-    Section("variants", ("split",), (
+    Section("how to split", ("split",), (
         Option("variants", Kind(values.variants, "LABEL=LIST", repeats=True),
-               "a group, such as sm90=H100; repeatable (default: one for each major architecture)",
+               "define a group of GPUs, such as sm90=H100; repeatable "
+               "(default: one group for each major architecture)",
                flags=("--variant",)),
         Option("naming", Kind(values.naming, "{" + ",".join(get_args(Naming)) + "}"),
-               "addons: demo[sm90], for PyPI (default); local: 1.0+sm90; name: demo-sm90; "
-               "variant: PEP 825, experimental"),
+               "addons (the default) writes add-ons for PyPI, which users install as demo[sm90]. "
+               "The others write a complete wheel for each group: local calls it 1.0+sm90, "
+               "name calls it demo-sm90, and variant follows PEP 825 (experimental)"),
         Option("default_gpus", Kind(values.default_gpus, "all|none|LIST", repeats=True),
-               "addons: whose code a plain install brings (default: all)"),
-        Option("extra_prefix", Kind(values.name, "WORD"), "addons: call the extras WORD-sm90"),
-        Option("device_name", _NAME, "how the new projects' names start (default: NAME-device)"),
-        Option("device_max_size", _BYTES, "the new projects' limit (default: --max-size)"),
+               "the GPUs whose add-ons are installed when a user names no extra (default: all)"),
+        Option("extra_prefix", Kind(values.name, "WORD"),
+               "name the add-ons' extras like demo[WORD-sm90] instead of demo[sm90]"),
+        Option("device_name", Kind(values.name, "NAME"),
+               "the prefix of the new projects' names (default: PROJECT-device)"),
+        Option("device_max_size", _SIZE,
+               "the size limit for the new projects' wheels (default: that of --max-size)"),
     )),
     Section("output", ("repair",), (
-        Option("in_place", SWITCH, "overwrite each input; needed for a folder"),
+        Option("in_place", SWITCH, "overwrite each input; required for an environment"),
     )),
-    Section("output", WRITERS, (
-        Option("wheel_dir", _FOLDER, "the folder (default: wheelhouse)", ("-w", "--wheel-dir")),
-        Option("dry_run", SWITCH, "do and verify everything, but write nothing"),
-        Option("debug_dir", _FOLDER, "save stripped host debug info for gdb"),
+    Section("output", WRITING_COMMANDS, (
+        Option("wheel_dir", _FOLDER, "write the results to this folder (default: wheelhouse)",
+               flags=("-w", "--wheel-dir")),
+        Option("dry_run", SWITCH, "build and verify the results, but do not keep them"),
+        Option("debug_dir", _FOLDER, "save the stripped host debug info in this folder, for gdb"),
     )),
-    Section("what to keep", WRITERS, (
-        Option("arch", _GPUS, "keep only what these GPUs load", per_member=True),
-        Option("drop_arch", _GPUS, "remove these targets, unless a GPU would stop running",
+    Section("what to keep", WRITING_COMMANDS, (
+        Option("arch", _GPUS, "keep only the code that these GPUs load", per_member=True),
+        Option("drop_arch", _GPUS,
+               "remove the code for these targets; fail if a GPU would stop running",
                per_member=True),
-        Option("allow_gpu_loss", SWITCH, "let --drop-arch stop GPUs from running"),
-        Option("keep_unreachable", SWITCH, "keep slices that no GPU would load", per_member=True),
-        Option("strip", _choice(Strip), "debug: debug info (default); all: static symbols too",
+        Option("allow_gpu_loss", SWITCH,
+               "let --drop-arch remove code even if a GPU then stops running"),
+        Option("keep_unreachable", SWITCH, "keep GPU code that no GPU would ever load",
                per_member=True),
-        Option("exclude", _GLOBS, "leave these members alone; repeatable"),
-        Option("remove", _GLOBS, "leave these members out; repeatable"),
-        Option("remove_signature", SWITCH, "edit signed Windows libraries, which unsigns them",
+        Option("strip", _choice(Strip),
+               "debug removes debug info (default); all also removes static symbols",
                per_member=True),
-        Option("ignore_checksums", SWITCH, "edit libraries whose checksum the wheel holds",
+        Option("exclude", _GLOBS, "keep the matching files unchanged; repeatable"),
+        Option("remove", _GLOBS, "delete the matching files from the result; repeatable"),
+        Option("remove_signature", SWITCH,
+               "edit signed Windows libraries too, which removes their signatures",
                per_member=True),
+        Option("ignore_checksums", SWITCH,
+               "edit a library even if another file holds its checksum", per_member=True),
     )),
-    Section("size", WRITERS, (
-        Option("min_driver", Kind(values.driver, "VERSION"), "550 or more allows zstd everywhere"),
+    Section("size", WRITING_COMMANDS, (
+        Option("min_driver", Kind(values.driver, "VERSION"),
+               "the oldest NVIDIA driver to support; 550 or newer allows zstd, which is smaller"),
         Option("effort", _choice(Effort), "how hard to compress; max is slow"),
-        Option("cache_dir", _FOLDER, "keep encoded slices for later runs"),
-        Option("max_size", _BYTES, f"meet this limit, dropping no GPU, or fail: {_SIZE}"),
-        Option("require", _GPUS, "fail unless these GPUs run the result"),
+        Option("cache_dir", _FOLDER, "keep compressed data in this folder, to speed up later runs"),
+        Option("max_size", _SIZE, "fit within this size without dropping a GPU, or else fail"),
+        Option("require", _GPUS, "fail unless these GPUs can run the result"),
         _ALLOW_PARTIAL,
     )),
-    Section("auditwheel", WRITERS, (
-        Option("auditwheel", SWITCH, "run auditwheel repair first"),
+    Section("auditwheel", WRITING_COMMANDS, (
+        Option("auditwheel", SWITCH, "run auditwheel repair on each wheel first"),
         Option("auditwheel_args", Kind(values.arguments, "ARGS"),
-               "its options, as one quoted string"),
+               "options for auditwheel repair, as one quoted string"),
     )),
     Section("report", ("show",), (
-        Option("kernels", SWITCH, "list the largest kernels, templates and duplicates instead"),
-        Option("html", _FILE, "also write a page with a treemap"),
+        Option("kernels", SWITCH,
+               "list the largest kernels, templates and duplicates, instead of the usual report"),
+        Option("html", _FILE, "also write the report as an HTML page, with a treemap of sizes"),
     )),
     Section("report", ("diff",), (
-        Option("markdown", SWITCH, "write Markdown, for a pull request or a job summary"),
+        Option("markdown", SWITCH, "print Markdown, for a pull request or a job summary"),
     )),
-    Section("demands", ("check",), (
-        Option("max_size", _BYTES, f"fail above this size: {_SIZE}"),
-        Option("require", _GPUS,
-               "fail unless these GPUs run it, natively or by JIT; names what blocks them"),
+    Section("requirements", ("check",), (
+        Option("max_size", _SIZE, "fail if the input is larger than this"),
+        Option("require", _GPUS, "fail unless these GPUs can run the input, natively or by JIT"),
         _ALLOW_PARTIAL,
         Option("against", Kind(values.path, "ORIGINAL"),
-               "fail if a GPU is served worse, a newer driver is needed, or a slice is lost"),
+               "compare with the wheel that was slimmed; "
+               "fail if a GPU lost code that it loaded there, or needs a newer driver"),
         Option("baseline", Kind(values.path, "PATH"),
-               "an earlier build; fail if a GPU is served worse or needs a newer driver"),
+               "compare with an earlier build; "
+               "fail if a GPU is now served worse, or needs a newer driver"),
         Option("max_growth", Kind(values.growth, "AMOUNT"),
-               "fail if it grew more since then: 5%%, or a size"),
+               "fail if the input grew by more than this since --baseline, such as 5%% or 2MiB"),
     )),
-    Section("general", (*WRITERS, "show", "diff", "check"), (
-        Option("json", SWITCH, "write one JSON document to standard output"),
-        Option("quiet", SWITCH, "print only warnings and errors", ("-q", "--quiet")),
-        Option("verbose", SWITCH, "print more detail; -vv adds a debug log", ("-v", "--verbose")),
-        Option("jobs", Kind(values.count, "N"), "workers (default: all cores)", ("-j", "--jobs")),
+    Section("general", (*WRITING_COMMANDS, "show", "diff", "check"), (
+        Option("json", SWITCH, "print one JSON document instead of the text report"),
+        Option("quiet", SWITCH, "print only warnings and errors", flags=("-q", "--quiet")),
+        Option("verbose", SWITCH, "print more detail; -vv also prints a debug log",
+               flags=("-v", "--verbose")),
+        Option("jobs", Kind(values.count, "N"),
+               "run at most N workers at a time (default: one for each core)",
+               flags=("-j", "--jobs")),
     )),
 )  # fmt: skip
 # Options of earlier releases, with what changed. A configuration file that has one still loads.
 RETIRED = {
-    "keep_twins": "Every GPU now keeps code of the same capability, so no option is needed.",
-    "cpu_extra": "It belonged to the naming extras, which is no longer written.",
+    "keep_twins": "The option is no longer needed: "
+    "wheelslim now always leaves a GPU with code of the same capability.",
+    "cpu_extra": "The option belonged to --naming extras, which has been removed.",
 }
 _BY_KEY = {option.key: option for section in SECTIONS for option in section.options}
 OPTION_KEYS = (*_BY_KEY, "overrides")
@@ -146,56 +166,76 @@ PATH_KEYS = tuple(key for key, option in _BY_KEY.items() if option.kind.parse is
 
 
 def keywords_of(command: str) -> list[str]:
-    """The keywords of one of the API's functions. It prints nothing, so some options are none."""
-    keys = (option.key for s in SECTIONS if command in s.commands for option in s.options)
-    return [*(key for key in keys if key not in model.Display.__annotations__), "overrides"]
+    """Return the keyword arguments that the API's function for `command` accepts.
+
+    Display options are left out, because the API prints nothing.
+    """
+    keys = []
+    for section in SECTIONS:
+        if command in section.commands:
+            keys += [option.key for option in section.options]
+    keys.append("overrides")
+    return [key for key in keys if key not in model.Display.__annotations__]
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    """Check the values, which go by their keys, and sort them into groups."""
+    """Turn raw values, keyed by option, into `Options`. Raise InputError if any is invalid."""
     parsed = _parse(given, OPTION_KEYS)
 
-    def group(kind: type[OptionsClass], **parts: Any) -> OptionsClass:
-        return kind(**parts, **{k: v for k, v in parsed.items() if k in kind.__annotations__})
+    def build(group: type[OptionsClass], **subgroups: Any) -> OptionsClass:
+        fields = {key: value for key, value in parsed.items() if key in group.__annotations__}
+        return group(**subgroups, **fields)
 
-    return group(
+    return build(
         Options,
-        input=group(model.InputOptions),
-        slimming=group(model.SlimmingOptions, defaults=group(model.LibraryOptions)),
-        output=group(model.OutputOptions),
-        split=group(model.SplitOptions),
-        check=group(model.CheckOptions),
-        display=group(model.Display),
+        input=build(model.InputOptions),
+        slimming=build(model.SlimmingOptions, defaults=build(model.LibraryOptions)),
+        output=build(model.OutputOptions),
+        split=build(model.SplitOptions),
+        check=build(model.CheckOptions),
+        display=build(model.Display),
     )
 
 
 def _parse(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return the parsed value for each key, and skip those that are None, which means unset."""
     parsed = {}
     for key, value in given.items():
         check_key(key, known)
+        if value is None:
+            continue
+        parse = _parse_overrides if key == "overrides" else _BY_KEY[key].kind.parse
         try:
-            if value is not None:
-                parsed[key] = (_overrides if key == "overrides" else _BY_KEY[key].kind.parse)(value)
+            parsed[key] = parse(value)
         except InputError as error:
             error.message = f"{key.replace('_', '-')}: {error.message}"
             raise
     return parsed
 
 
-def _overrides(value: Any) -> tuple[Override, ...]:
+def _parse_overrides(value: Any) -> tuple[Override, ...]:
     overrides = []
     for table in values.expect(value, (list, tuple), "a list of tables"):
-        rest = dict(values.expect(table, Mapping, "a table"))
-        pattern = values.expect(rest.pop("members", None), str, "a glob under the key members")
-        overrides.append(Override(pattern, tuple(_parse(rest, MEMBER_KEYS).items())))
+        options = dict(values.expect(table, Mapping, "a table"))
+        pattern = values.expect(options.pop("members", None), str, "a glob under the key members")
+        parsed = _parse(options, MEMBER_KEYS)
+        overrides.append(Override(pattern, tuple(parsed.items())))
     return tuple(overrides)
 
 
-def check_key(key: str, known: Collection[str], joiner: str = "-") -> None:
-    """Refuse an unknown option, and suggest the nearest one, spelt with `joiner`."""
-    if key not in known:
-        spelt = [name.replace("_", joiner) for name in known]
-        close = difflib.get_close_matches(key.replace("_", joiner), spelt, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(spelt)}."
-        message = f"unknown option {key.replace('_', joiner)!r}"
-        raise InputError(message, hint=RETIRED.get(key, hint))
+def check_key(key: str, known: Collection[str], separator: str = "-") -> None:
+    """Raise InputError, with a suggestion, unless `key` is one of the `known` options.
+
+    The message puts `separator` between the words of an option's name.
+    """
+    if key in known:
+        return
+    name = key.replace("_", separator)
+    known_names = [other.replace("_", separator) for other in known]
+    if key in RETIRED:
+        hint = RETIRED[key]
+    elif similar := difflib.get_close_matches(name, known_names, n=1):
+        hint = f"Did you mean {similar[0]}?"
+    else:
+        hint = f"The options are {', '.join(known_names)}."
+    raise InputError(f"unknown option {name!r}", hint=hint)

@@ -1,4 +1,7 @@
-"""Read one option's value, from a flag, a file or a keyword, or say what is wrong with it."""
+"""Parsers for the value of one option. Each raises InputError if the value is invalid.
+
+A value may be the text of a flag, a TOML value, or any Python object given to the API.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +20,26 @@ from wheelslim.support.sizes import parse_size
 
 
 def expect(value: Any, kinds: type | tuple[type, ...], wanted: str) -> Any:
-    if not isinstance(value, kinds) or (isinstance(value, bool) and kinds is not bool):
+    """Return `value` if it is an instance of `kinds`, or else raise "expected `wanted`"."""
+    is_unwanted_bool = isinstance(value, bool) and kinds is not bool  # Python counts it as an int
+    if not isinstance(value, kinds) or is_unwanted_bool:
         raise InputError(f"expected {wanted}, not {value!r}")
     return value
 
 
 def boolean(value: Any) -> bool:
+    """Parse a switch, which must be exactly True or False."""
     return bool(expect(value, bool, "true or false"))
 
 
 def path(value: Any) -> Path:
+    """Parse a string or a path-like object as a path."""
     return Path(expect(value, (str, os.PathLike), "a path"))
 
 
 def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
+    """Return a parser that accepts any of `choices`, in any letter case."""
+
     def parse(value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in choices:
             raise InputError(f"expected one of {', '.join(choices)}, not {value!r}")
@@ -45,22 +54,24 @@ def is_retired_naming(value: Any) -> bool:
 
 
 def naming(value: Any) -> str:
-    """The name of one of `split`'s namings."""
+    """Parse the value of --naming, and explain how to upgrade if it is the removed `extras`."""
     if is_retired_naming(value):
         raise InputError(
-            "extras is no longer written, because lock files lost its GPU code in silence",
+            "extras is no longer supported, because lock files silently left out its GPU code",
             hint="Remove the option to get add-ons, which keep the extras such as demo[sm90]. "
-            "They are new projects, so upload them before the host wheels.",
+            "Add-ons are new projects, so upload them before the host wheels.",
         )
     return one_of(get_args(Naming))(value)
 
 
 def strings(value: Any) -> tuple[str, ...]:
+    """Parse one string, or a list of strings."""
     items = [value] if isinstance(value, str) else expect(value, (list, tuple), "a list")
     return tuple(expect(item, str, "text") for item in items)
 
 
 def gpu_list(value: Any) -> tuple[ArchSpec, ...]:
+    """Parse GPUs or targets, such as "A100,sm_90", 8.6 or ["H100", 75]."""
     expect(value, (str, int, float, list, tuple), "a list of GPUs or architectures")
     if isinstance(value, list | tuple):
         return parse_list(value) if value else ()
@@ -68,63 +79,72 @@ def gpu_list(value: Any) -> tuple[ArchSpec, ...]:
 
 
 def driver(value: Any) -> tuple[int, ...]:
+    """Parse an NVIDIA driver version: "550.54" gives (550, 54)."""
     if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){0,2}", str(value)):
         raise InputError(
             f"expected a driver version such as 550, not {value!r}",
-            hint="This is not the CUDA version: CUDA 12.4 came with driver 550.",
+            hint="Give the driver's version, not the CUDA version. CUDA 12.4 came with driver 550.",
         )
-    return tuple(map(int, str(value).split(".")))
+    return tuple(int(number) for number in str(value).split("."))
 
 
 def growth(value: Any) -> Growth:
+    """Parse the value of --max-growth: a percentage such as "5%", or a size."""
     text = str(expect(value, (str, int), "a percentage such as 5%, or a size")).strip()
     if percentage := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *%", text):
         return Growth(text, share=Fraction(percentage[1]) / 100)
     try:
-        return Growth(
-            f"{text} B" if text.isdigit() else text, 0 if text == "0" else parse_size(text)
-        )
+        size = 0 if text == "0" else parse_size(text)
     except InputError as error:
         raise InputError(f"expected a percentage such as 5%, or a size, not {value!r}") from error
+    return Growth(f"{text} B" if text.isdigit() else text, size)
 
 
 def name(value: Any) -> str:
+    """Parse a name that is valid for a Python project or an extra."""
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.]+[A-Za-z0-9]+)*", expect(value, str, "a name")):
         raise InputError(
-            f"{value!r} is no valid name: use letters and digits, with -, _ or . between"
+            f"{value!r} is not a valid name: use letters and digits, with -, _ or . between them"
         )
     return str(value)
 
 
 def count(value: Any) -> int:
+    """Parse an integer that is at least 1."""
     if expect(value, int, "a number") < 1:
         raise InputError(f"expected 1 or more, not {value}")
     return int(value)
 
 
 def arguments(value: Any) -> tuple[str, ...]:
+    """Parse command-line arguments: a list, or one string that is split as a shell would."""
     try:
         return tuple(shlex.split(value)) if isinstance(value, str) else strings(value)
     except ValueError as error:
-        raise InputError(f"{value!r} cannot be split into words: {error}") from error
+        raise InputError(f"{value!r} cannot be split into arguments: {error}") from error
 
 
 def variants(value: Any) -> tuple[tuple[str, tuple[ArchSpec, ...]], ...]:
+    """Parse groups of GPUs, such as {"sm90": "H100"}, into pairs of a label and its GPUs."""
     expect(value, Mapping, "a table of labels and their GPUs")
     for label, gpus in value.items():
         if not re.fullmatch(r"[0-9a-z]+([_.][0-9a-z]+)*", str(label)) or label == "null":
             raise InputError(
                 f"{label!r} cannot be a label",
-                hint="Use lower-case letters and digits, with _ or . between them; null is taken.",
+                hint="Use lower-case letters and digits, with _ or . between them. "
+                "The label null is reserved.",
             )
         if not gpu_list(gpus):
-            raise InputError(f"{label} lists no GPU")
+            raise InputError(f"the group {label} lists no GPU")
     return tuple((label, gpu_list(gpus)) for label, gpus in value.items())
 
 
 def default_gpus(value: Any) -> tuple[ArchSpec, ...] | None:
-    words = [
-        str(word).strip().lower()
-        for word in (value if isinstance(value, list | tuple) else [value])
-    ]
-    return None if words == ["all"] else () if words == ["none"] else gpu_list(value)
+    """Parse the value of --default-gpus: "all" gives None, "none" gives (), or a list of GPUs."""
+    items = value if isinstance(value, list | tuple) else [value]
+    words = [str(item).strip().lower() for item in items]
+    if words == ["all"]:
+        return None
+    if words == ["none"]:
+        return ()
+    return gpu_list(value)

@@ -18,6 +18,7 @@ from wheelslim.cli.terminal import printable
 from wheelslim.reports.diff import DiffReport
 from wheelslim.support.wording import and_more, listed
 
+NO_PARTNER = "has no partner with the same project and tags, so it was not compared"
 _ROWS = 15
 _CUT_NOTE = b"\nThe rest does not fit in the job summary.\n\n"
 
@@ -62,7 +63,7 @@ def diff_markdown(report: DiffReport, verbose: bool) -> Iterator[str]:
 
 def unpaired(wheel: Path) -> str:
     """A paragraph on a wheel that only one side of a diff has."""
-    return f"{_code(str(wheel))} has no partner, and was not compared."
+    return f"{_code(str(wheel))} {NO_PARTNER}."
 
 
 def summary(command: str, wheel: str, lines: Iterable[str]) -> str:
