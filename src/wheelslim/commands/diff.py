@@ -1,4 +1,4 @@
-"""Compare two inputs."""
+"""The `diff` command, which compares the sizes and the GPU support of two inputs."""
 
 from __future__ import annotations
 
@@ -26,12 +26,16 @@ from wheelslim.support.workspace import Invocation, Workspace, open_workspace
 
 
 class _Amount(NamedTuple):
+    """The size of one member, one target or one kernel template."""
+
     zipped: int = 0
     size: int = 0  # before zipping
-    items: int = 0  # files, slices or instantiations
+    items: int = 0  # how many files, slices or template instantiations it has
 
 
 class _Side(NamedTuple):
+    """The measurements of one of the two inputs."""
+
     inventory: Inventory
     size: int
     installed: int
@@ -42,9 +46,10 @@ class _Side(NamedTuple):
 
 
 def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> DiffReport:
-    """List what grew or shrank, and the GPUs that are served differently."""
+    """Report what grew or shrank from `old` to `new`, and which GPUs are served differently."""
     with concerning(new), open_workspace(invocation) as workspace:
-        before, after = _measure(old, workspace), _measure(new, workspace)
+        before = _measure(old, workspace)
+        after = _measure(new, workspace)
         gpus = tuple(_gpu_changes(before.inventory, after.inventory))
     return DiffReport(
         old=str(old),
@@ -53,78 +58,92 @@ def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> Diff
         size_after=after.size,
         installed_before=before.installed,
         installed_after=after.installed,
-        members=_compare(before.members, after.members, exact=True),
-        targets=_compare(before.targets, after.targets),
-        templates=_compare(before.templates, after.templates),
+        members=_size_changes(before.members, after.members, zipped_is_exact=True),
+        targets=_size_changes(before.targets, after.targets),
+        templates=_size_changes(before.templates, after.templates),
         gpus=gpus,
         codecs=_codec_changes(before, after),
     )
 
 
 def _measure(path: Path, workspace: Workspace) -> _Side:
+    """Read an input, and measure it by member, by target and by kernel template."""
     inventory = inspect_input(path, workspace)
-    source, estimates = inventory.source, measure(inventory, workspace.workers, None, kernels=True)
+    source = inventory.source
+    estimates = measure(inventory, workspace.workers, None, kernels=True)
     members = member_sizes(inventory, estimates)
     targets = target_costs(inventory, estimates).values()
     templates = kernel_table(inventory, estimates).templates
     return _Side(
-        inventory,
-        sum(member.zipped for member in members) if isinstance(source, FileSource) else source.size,
-        source.installed_size,
-        {source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
-        {t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},
-        {t.name: _Amount(t.zipped, t.size, t.instantiations) for t in templates},
-        _codecs(inventory),
+        inventory=inventory,
+        size=sum(m.zipped for m in members) if isinstance(source, FileSource) else source.size,
+        installed=source.installed_size,
+        members={source.unversioned(m.member): _Amount(m.zipped, m.installed, 1) for m in members},
+        targets={t.target: _Amount(t.zipped, t.installed, t.slices) for t in targets},
+        templates={t.name: _Amount(t.zipped, t.size, t.instantiations) for t in templates},
+        codecs=_codecs(inventory),
     )
 
 
 def _gpu_changes(old: Inventory, new: Inventory) -> Iterator[GpuChange]:
-    """The GPUs that are served differently. A twin of the same capability is no difference."""
-    had, has = Coverage.of(old), Coverage.of(new)
-    gpus = sorted({*had.listed_gpus(), *has.listed_gpus()})
+    """Yield a change for each GPU that the two inputs serve differently.
 
-    @cache
+    Loading sm_120 instead of sm_120a is not a change if the two cubins have the same code.
+    """
+    before = Coverage.of(old)
+    after = Coverage.of(new)
+    gpus = sorted({*before.listed_gpus(), *after.listed_gpus()})
+
+    @cache  # finding cubins with the same code is slow, so it is done only if needed
     def without_twins() -> tuple[Verdicts, Verdicts]:
-        return judge(old, had.without_twins(), gpus), judge(new, has.without_twins(), gpus)
+        return judge(old, before.without_twins(), gpus), judge(new, after.without_twins(), gpus)
 
-    changes = judge(new, has, gpus).changes_from(judge(old, had, gpus))
+    changes = judge(new, after, gpus).changes_from(judge(old, before, gpus))
     for gpu, change in zip(gpus, changes, strict=True):
-        if stubs := new_stubs(had, has, gpu):
+        if stubs := new_stubs(before, after, gpu):
             yield replace(change, new_stubs=stubs)
         elif change.changed:
-            was, now = (side.standings[gpu] for side in without_twins())
-            if replace(change, before=was, after=now).changed:
+            was, now = without_twins()
+            if replace(change, before=was.standings[gpu], after=now.standings[gpu]).changed:
                 yield change
 
 
 def _codecs(inventory: Inventory) -> dict[Target, tuple[str, ...]]:
+    """Map each target to the codecs that its slices are compressed with."""
     found = defaultdict(set)
     for _, located, slice_ in inventory.slices():
         if slice_.target:
-            found[slice_.target].add(
-                located.container.codec if slice_.codec == "raw" else slice_.codec
-            )
+            # A HIP bundle is compressed as a whole, and the slices in it are raw.
+            codec = located.container.codec if slice_.codec == "raw" else slice_.codec
+            found[slice_.target].add(codec)
     return {target: tuple(sorted(codecs)) for target, codecs in found.items()}
 
 
 def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
+    """Return each change of codecs, with the targets that it applies to."""
     found = defaultdict(list)
     for target in sorted(before.codecs.keys() & after.codecs.keys()):
-        found[before.codecs[target], after.codecs[target]].append(str(target))
-    return tuple(
-        CodecChange(old, new, tuple(targets)) for (old, new), targets in found.items() if old != new
-    )
+        old, new = before.codecs[target], after.codecs[target]
+        if old != new:
+            found[old, new].append(str(target))
+    return tuple(CodecChange(old, new, tuple(targets)) for (old, new), targets in found.items())
 
 
-def _compare(
-    before: Mapping[str, _Amount], after: Mapping[str, _Amount], exact: bool = False
+def _size_changes(
+    before: Mapping[str, _Amount], after: Mapping[str, _Amount], zipped_is_exact: bool = False
 ) -> tuple[Change, ...]:
-    """Unless it is `exact`, the zipped size is an estimate, and no change by itself."""
-    found = []
+    """Return a change for each name whose amount differs, the largest change first.
+
+    A difference in the zipped size alone counts only if that size is exact, and not an estimate.
+    """
+    changes = []
     for name in sorted({*before, *after}):
-        old, new = before.get(name, _Amount()), after.get(name, _Amount())
-        if (old.size, old.items) != (new.size, new.items) or (exact and old != new):
-            found.append(
+        old = before.get(name, _Amount())
+        new = after.get(name, _Amount())
+        zipped_differs = zipped_is_exact and old.zipped != new.zipped
+        if zipped_differs or old.size != new.size or old.items != new.items:
+            changes.append(
                 Change(name, old.zipped, new.zipped, old.size, new.size, old.items, new.items)
             )
-    return tuple(sorted(found, key=lambda change: -abs(change.zipped_after - change.zipped_before)))
+    changes.sort(key=lambda change: -abs(change.zipped_after - change.zipped_before))
+    return tuple(changes)

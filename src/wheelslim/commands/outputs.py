@@ -1,18 +1,18 @@
-"""Add to an output of `repair` or `split` what goes with it."""
+"""The last step in building an output of `repair` or `split`, before it is verified."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.coverage.packages import find_packages
 from wheelslim.coverage.verdicts import BeforeAndAfter, judge
 from wheelslim.coverage.weights import weigh
+from wheelslim.formats.binary import Binary
 from wheelslim.formats.elf.debug_file import debug_file_name, write_debug_file
 from wheelslim.formats.elf.library import Elf
 from wheelslim.options.model import Options
-from wheelslim.packages.base import NewFile
+from wheelslim.packages.base import NewFile, PackedFiles
 from wheelslim.packing.model import Build, Output
 from wheelslim.sizing.savings import library_savings
 from wheelslim.submission import FileKind
@@ -24,59 +24,67 @@ from wheelslim.support.workspace import Workspace
 def finish(
     output: Output, options: Options, workspace: Workspace, earlier: Output | None = None
 ) -> Output:
-    """Return the output with its debug files and verdicts, and if shown, its savings and digest.
+    """Return the output with the files for --debug-dir and the facts for its report added.
 
-    `earlier` is the output of the unit before it, if one input has several.
+    Those facts are which GPUs run it and, if the report shows details, its savings and SHA-256.
+    If the input is repaired in several units, `earlier` is the output of the previous unit.
     """
-    build, package = output.build, output.packed
-    if (folder := options.output.debug_dir) and not options.output.dry_run:
-        for file, warning in _debug_files(build, folder, workspace.scratch):
-            package = package._replace(
-                files=(*package.files, *filter(None, [file])),
-                warnings=(*package.warnings, *filter(None, [warning])),
-            )
-    verdicts = _judged(build, earlier.verdicts if earlier else None)
+    packed = output.packed
+    if options.output.debug_dir and not options.output.dry_run:
+        packed = _with_debug_files(output, options.output.debug_dir, workspace.scratch)
+    verdicts = _updated_verdicts(output.build, earlier.verdicts if earlier else None)
     if not workspace.invocation.shows_details:
-        return replace(output, packed=package, verdicts=verdicts)
-    savings, digest = library_savings(output, workspace.workers), package.sha256()
-    return replace(output, packed=package, verdicts=verdicts, savings=savings, sha256=digest)
+        return replace(output, packed=packed, verdicts=verdicts)
+    savings = library_savings(output, workspace.workers)
+    return replace(
+        output, packed=packed, verdicts=verdicts, savings=savings, sha256=packed.sha256()
+    )
 
 
-def _judged(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
-    """Judge the input once, and weigh this unit's libraries, before publishing replaces them."""
+def _updated_verdicts(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
+    """Add this build's libraries to the verdicts so far. For the first unit, judge the input too.
+
+    This reads the input, so it has to happen before --in-place replaces the files.
+    """
     plan = build.plan
     result = plan.inventory.without(plan.removals.names)
     if earlier is None:
         before = judge(plan.inventory, plan.before, plan.before.listed_gpus())
         earlier = BeforeAndAfter(before, find_packages(result), ())
-    # The warnings also speak of GPUs that the options name, and that the report does not list.
-    specs = [spec for built in build.libraries for spec in built.plan.options.arch]
-    gpus = [*earlier.before.standings, *(spec.gpu for spec in specs)]
+    gpus = list(earlier.before.standings)
+    # Warnings can also be about GPUs that --arch names and that the report does not list.
+    for built in build.libraries:
+        gpus += (spec.gpu for spec in built.plan.options.arch)
     codes = weigh(result, (built.code for built in build.libraries), gpus)
     return replace(earlier, codes=(*earlier.codes, *codes))
 
 
-def _debug_files(
-    build: Build, folder: Path, scratch: Scratch
-) -> Iterator[tuple[NewFile | None, str]]:
-    """For each stripped library, the file for --debug-dir, and a warning if gdb cannot find it."""
-    for plan, rewritten in build.rewritten.items():
-        host, warning = plan.library.binary, ""
-        if not rewritten.outcome.stripped or not host:
+def _with_debug_files(output: Output, folder: Path, scratch: Scratch) -> PackedFiles:
+    """Return the output's files, plus a debug file in `folder` for each stripped library."""
+    files = list(output.packed.files)
+    warnings = list(output.packed.warnings)
+    for plan, rewritten in output.build.rewritten.items():
+        binary = plan.library.binary
+        if not binary or not rewritten.outcome.stripped:
             continue
-        if host.build_id:
-            path = folder / debug_file_name(host.build_id)
+        if binary.build_id:
+            path = folder / debug_file_name(binary.build_id)
         else:
-            path = folder / f"{build.plan.inventory.digests[plan.name].hex()[:16]}.debug"
-            warning = (
+            path = folder / f"{output.plan.inventory.digests[plan.name].hex()[:16]}.debug"
+            warnings.append(
                 f"{plan.name} has no build id, so gdb will not find its debug info by itself: "
                 f"load {path} with symbol-file, or link with -Wl,--build-id"
             )
-        # Symbols alone must not replace the debug info that an earlier run saved.
-        if not host.strippable("debug") and path.exists():
-            yield None, warning
-        elif isinstance(host, Elf):
-            write_debug_file(host, written := scratch.new_path())
-            yield NewFile(path, FileKind.DEBUG_FILE, [Span.of_file(written)]), warning
-        else:  # a debugger takes a whole PE file for its own debug file
-            yield NewFile(path, FileKind.DEBUG_FILE, [host.data]), warning
+        # A file with only symbols must not replace the full debug info that an earlier run saved.
+        if binary.strippable("debug") or not path.exists():
+            files.append(NewFile(path, FileKind.DEBUG_FILE, [_debug_file_of(binary, scratch)]))
+    return output.packed._replace(files=tuple(files), warnings=tuple(warnings))
+
+
+def _debug_file_of(binary: Binary, scratch: Scratch) -> Span:
+    """Return the content of the file from which a debugger can read what is stripped."""
+    if not isinstance(binary, Elf):
+        return binary.data  # for a PE file, debuggers take the whole unstripped file
+    path = scratch.new_path()
+    write_debug_file(binary, path)
+    return Span.of_file(path)

@@ -1,4 +1,4 @@
-"""`repair`: slim one wheel, library or folder."""
+"""The `repair` command, which slims one wheel, library or folder."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from wheelslim.verify.verifier import RepairVerifier
 
 
 def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
-    """Slim whatever lies at `path`, verify it and publish it."""
+    """Slim the wheel, library or folder at `path`, verify the result, write it, and report."""
     with concerning(path), open_workspace(invocation, options.cache_dir) as workspace:
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
@@ -39,31 +39,40 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
 
 @dataclass(frozen=True)
 class _Repair:
-    """The job for one input. Its destination divides it into units."""
+    """The steps of the pipeline that plan and build the repair of one input.
+
+    The work is divided into units, each of which is built, verified and written before the next. A
+    wheel is one unit. A folder has several, so that it needs little scratch space.
+    """
 
     destination: Destination
     options: Options
     workers: Workers
 
     def plan(self, inventories: Sequence[Inventory]) -> list[BuildRequest]:
+        """Plan the repair, leave alone the files that cannot be replaced, and return the units."""
         plan = plan_or_refuse(inventories[0], self.options.slimming)
         touched = plan.removals.names.union(*_changing_libraries(plan))
-        stuck = self.destination.irreplaceable(sorted(touched)).items()
-        plan = leaving_alone(plan, {n: LeftAlone(Cause.IRREPLACEABLE, why) for n, why in stuck})
+        reasons = self.destination.irreplaceable(sorted(touched))
+        irreplaceable = {name: LeftAlone(Cause.IRREPLACEABLE, why) for name, why in reasons.items()}
+        plan = leaving_alone(plan, irreplaceable)
         units = self.destination.units(_changing_libraries(plan), self.workers.pool.jobs)
         return [BuildRequest(plan, self.destination, members) for members in units]
 
     def build(
         self, unit: BuildRequest, builder: Builder, earlier: Sequence[Published]
     ) -> list[Output]:
-        # The last unit's plan knows which libraries failed so far, and the report needs them all.
-        last = earlier[-1].output if earlier else None
-        output = fit(unit._replace(plan=last.plan) if last else unit, builder)
-        return [finish(output, self.options, builder.workspace, last)]
+        """Build the output of one unit. `earlier` holds the units that are already written."""
+        previous = earlier[-1].output if earlier else None
+        if previous:
+            # That plan records every library that has failed so far, which the report needs.
+            unit = unit._replace(plan=previous.plan)
+        output = fit(unit, builder)
+        return [finish(output, self.options, builder.workspace, previous)]
 
 
 def _changing_libraries(plan: Plan) -> list[frozenset[str]]:
-    """Return the members that may change. The copies of a library are one set: one file is read."""
+    """Return one set for each library that may change, with the names of its identical copies."""
     copies: dict[Library, frozenset[str]] = {}
     for planned in plan.libraries:
         if planned.may_change and (names := plan.copies(planned)):

@@ -1,11 +1,9 @@
-"""The report on one written output."""
+"""Make the report on one repaired input. `split` uses it too, for each wheel that it slims."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
-from itertools import chain
 
 from wheelslim.formats.containers import HOST_ENTRY, LTO_IR
 from wheelslim.inventory.cautions import cautions
@@ -21,108 +19,141 @@ from wheelslim.reports.repair import LibraryReport, RepairReport, Verification
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, human
 from wheelslim.support.wording import counted
 
+_LEAST_ZEROED_TO_NOTE = MIB // 16
+
 
 def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
-    """The report on one input, which was published in these units."""
-    output = _as_one([unit.output for unit in units])
-    plan, build, package, source = output.plan, output.build, output.packed, output.source
-    removed = plan.removals
+    """Return the report on one input. A wheel is written as one unit, and a folder as several."""
+    output = _merged([unit.output for unit in units])
+    plan, build, packed, source = output.plan, output.build, output.packed, output.source
     limit = 0
     if isinstance(source, WheelSource):
         limit = plan.slimming.max_size or PYPI_LIMIT
-    left_alone = {**plan.inventory.left_alone}
-    left_alone |= {n: p.left_alone for p in plan.libraries if p.left_alone for n in p.names}
     verdicts = units[-1].output.verdicts
     assert verdicts, "every output is finished before it is published"
-    before, after = verdicts.before, verdicts.after()
-    # The destination names skipped files too.
-    warnings = dict.fromkeys((*package.warnings, *cautions(plan.inventory)))
+    before = verdicts.before
+    after = verdicts.after()
     return RepairReport(
         wheel=str(source.path),
-        output=str(package.path),
+        output=str(packed.path),
         dry_run=options.output.dry_run,
-        changed=package.changed,
+        changed=packed.changed,
         effort=plan.slimming.effort,
         size_before=source.size,
-        size_after=package.size,
+        size_after=packed.size,
         installed_before=source.installed_size,
-        installed_after=package.installed_size,
+        installed_after=packed.installed_size,
         limit=limit,
-        room=limit - package.size if limit else 0,
+        room=limit - packed.size if limit else 0,
         savings=_savings(output),
-        zstd_saving=sum(
-            encoded.zstd_saving * len(built.plan.names)
-            for built in build.libraries
-            for encoded in built.encoded.values()
-        ),
+        zstd_saving=_zstd_saving(build),
         driver_before=plan.before.oldest_driver(),
         driver_after=build.coverage.oldest_driver(),
         gpus=after.changes_from(before),
         libraries=tuple(_library_report(built, output) for built in build.libraries),
-        left_alone={n: str(why) for n, why in left_alone.items() if n not in removed.names},
+        left_alone=_left_alone(plan),
         verified=_total([unit.proof for unit in units]),
-        warnings=(
-            *warnings,
-            *_outdated_digests(build),
-            *plan_warnings(plan, build.coverage),
-            *_removed_code(plan),
-        ),
-        removed=tuple(sorted(removed.names)),
+        warnings=tuple(_warnings(output)),
+        removed=tuple(sorted(plan.removals.names)),
         sha256=output.sha256,
         packages_before=before.packages,
         packages=after.packages,
     )
 
 
-def _as_one(outputs: Sequence[Output]) -> Output:
-    """The output that the units' outputs add up to."""
-    last, packages = outputs[-1], [output.packed for output in outputs]
-    by_name = {built.plan.name: built for output in outputs for built in output.build.libraries}
-    libraries = (by_name[plan.name] for plan in last.plan.libraries if plan.name in by_name)
-    source, extra_units = last.source, len(outputs) - 1
-    package = last.packed._replace(
-        size=sum(p.size for p in packages) - extra_units * source.size,
-        installed_size=sum(p.installed_size for p in packages)
-        - extra_units * source.installed_size,
-        stored_sizes={name: size for p in packages for name, size in p.stored_sizes.items()},
-        changed=any(p.changed for p in packages),
-        warnings=tuple(warning for p in packages for warning in p.warnings),
+def _merged(outputs: Sequence[Output]) -> Output:
+    """Combine the outputs of an input's units into one output for the whole input."""
+    last = outputs[-1]
+    source = last.source
+    units = [output.packed for output in outputs]
+    # Each unit gives the size that the whole input would have if only that unit were changed.
+    size_change = sum(unit.size - source.size for unit in units)
+    installed_change = sum(unit.installed_size - source.installed_size for unit in units)
+    packed = last.packed._replace(
+        size=source.size + size_change,
+        installed_size=source.installed_size + installed_change,
+        stored_sizes={name: size for unit in units for name, size in unit.stored_sizes.items()},
+        changed=any(unit.changed for unit in units),
+        warnings=tuple(warning for unit in units for warning in unit.warnings),
     )
+    by_name = {built.plan.name: built for output in outputs for built in output.build.libraries}
+    libraries = tuple(by_name[plan.name] for plan in last.plan.libraries if plan.name in by_name)
     digest = next((output.sha256 for output in outputs if output.sha256), None)
     savings = {step: sum(output.savings[step] for output in outputs) for step in last.savings}
-    return Output(Build(last.plan, tuple(libraries)), package, savings=savings, sha256=digest)
+    return Output(Build(last.plan, libraries), packed, savings=savings, sha256=digest)
 
 
 def _total(proofs: Sequence[Verification]) -> Verification:
-    *counts, notes = zip(*map(astuple, proofs), strict=True)
-    members, libraries, fatbins, slices, compressed = map(sum, counts)
-    unjudged = tuple(dict.fromkeys(chain(*notes)))
-    return Verification(members, libraries, fatbins, slices, compressed, unjudged)
+    """Add up what the verifier checked in each unit."""
+    return Verification(
+        members=sum(proof.members for proof in proofs),
+        libraries=sum(proof.libraries for proof in proofs),
+        fatbins=sum(proof.fatbins for proof in proofs),
+        slices=sum(proof.slices for proof in proofs),
+        compressed_slices=sum(proof.compressed_slices for proof in proofs),
+        unjudged=tuple(dict.fromkeys(note for proof in proofs for note in proof.unjudged)),
+    )
 
 
 def _savings(output: Output) -> dict[str, int]:
-    """Return the bytes that each step saved. It is empty if nobody asked for these shares."""
+    """Return the bytes that each step of the repair saved, or {} if they were not measured."""
     if not output.savings:
         return {}
-    source, removals, savings = output.source, output.plan.removals, dict(output.savings)
+    savings = dict(output.savings)
+    removals = output.plan.removals
     for name in removals.names:
         step = "architectures" if name in removals.code else "removed"
-        savings[step] += source.files[name].stored_size
-    return savings | {"repacking": source.size - output.packed.size - sum(savings.values())}
+        savings[step] += output.source.files[name].stored_size
+    total = output.source.size - output.packed.size
+    return savings | {"repacking": total - sum(savings.values())}
 
 
-def _removed_code(plan: Plan) -> Iterator[str]:
-    if found := [code for _, codes in sorted(plan.removals.code.items()) for code in codes]:
+def _zstd_saving(build: Build) -> int:
+    """Return how many more bytes would be saved if every slice were allowed to use zstd."""
+    total = 0
+    for built in build.libraries:
+        saving = sum(encoded.zstd_saving for encoded in built.encoded.values())
+        total += saving * len(built.plan.names)
+    return total
+
+
+def _left_alone(plan: Plan) -> dict[str, str]:
+    """Map each library that was kept byte for byte, instead of being slimmed, to the reason."""
+    reasons = dict(plan.inventory.left_alone)
+    for library in plan.libraries:
+        if library.left_alone:
+            reasons.update(dict.fromkeys(library.names, library.left_alone))
+    return {name: str(why) for name, why in reasons.items() if name not in plan.removals.names}
+
+
+def _warnings(output: Output) -> Iterator[str]:
+    plan = output.plan
+    # Both of these may name a file that was skipped, so repeats are left out.
+    yield from dict.fromkeys((*output.packed.warnings, *cautions(plan.inventory)))
+    yield from _checksum_warnings(output.build)
+    yield from plan_warnings(plan, output.build.coverage)
+    removed = [code for _, codes in sorted(plan.removals.code.items()) for code in codes]
+    if removed:
         yield (
-            f"removed {describe(found)}; no GPU that is kept could run them, "
+            f"removed {describe(removed)}; no GPU that is kept could run them, "
             "but the package may look for them by name"
         )
+
+
+def _checksum_warnings(build: Build) -> Iterator[str]:
+    """Yield a warning for each edited library whose old checksum is stored in another file."""
+    references = build.plan.inventory.checksums.binding
+    for library in build.rewritten:
+        for name in library.names:
+            reference = references.get(name)
+            if reference and name not in build.plan.removals.names:
+                yield f"{name} was edited, although {reference}"
 
 
 def _library_report(built: BuiltLibrary, output: Output) -> LibraryReport:
     plan = built.plan
     name, *duplicates = (name for name in plan.names if name not in output.plan.removals.names)
-    old = output.plan.inventory.source.files[name]
+    old = output.source.files[name]
     return LibraryReport(
         member=name,
         duplicates=tuple(duplicates),
@@ -135,43 +166,42 @@ def _library_report(built: BuiltLibrary, output: Output) -> LibraryReport:
         slices_after=len(list(plan.after.slices())),
         driver_before=output.plan.before.only(plan.before).oldest_driver(),
         driver_after=output.plan.before.only(built.code).oldest_driver(),
-        notes=tuple(_notes(built, plan.options.narrows)),
+        notes=tuple(_library_notes(built)),
     )
 
 
-def _notes(built: BuiltLibrary, is_narrowed: bool) -> Iterator[str]:
+def _library_notes(built: BuiltLibrary) -> Iterator[str]:
+    """Yield a note on each part of a library that the repair could not remove or shrink."""
     library = built.plan.library
     yield from opaque_notes(library)
     if built.rewritten:
         outcome = built.rewritten.outcome
         yield from outcome.notes
-        if outcome.zeroed >= MIB // 16:
-            zeroed = human(outcome.zeroed)
-            yield f"{zeroed} that was freed stays in the file, zeroed; a zip compresses that away"
+        if outcome.zeroed >= _LEAST_ZEROED_TO_NOTE:
+            yield (
+                f"{human(outcome.zeroed)} of freed space could not be cut out of the file, so it "
+                "was zeroed; it takes almost no room in a zip"
+            )
     if library.binary and library.binary.external_code:
         yield library.binary.external_code
     if library.unmanaged:
         yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
-    if not is_narrowed and (strays := sum(located.stray for located in library.containers)):
-        fatbins = counted(strays, "fatbin")
-        yield f"{fatbins} among its host data: only --arch and --drop-arch edit those"
+    strays = [located for located in library.containers if located.stray]
+    if strays and not built.plan.options.narrows:
+        yield (
+            f"it has {counted(len(strays), 'fatbin')} among its host data, outside the usual "
+            "sections; only --arch and --drop-arch edit those"
+        )
     if debug := sum(encoded.debug_kept for encoded in built.encoded.values()):
         yield f"{human(debug)} of device debug info stays: it is stripped only below sm_100"
 
 
 def opaque_notes(library: Library) -> Iterator[str]:
-    """A line for each reason why slices of this library are not understood."""
-    for reason, count in Counter(slice_.opaque for _, slice_ in library.slices()).items():
+    """Yield one note for each reason why slices of a library are kept without being decoded."""
+    counts = Counter(slice_.opaque for _, slice_ in library.slices())
+    for reason, count in counts.items():
+        slices = counted(count, "slice")
         if reason == LTO_IR:
-            yield f"{counted(count, 'slice')} of {LTO_IR} kept, since it may be linked at run time"
+            yield f"{slices} of {LTO_IR} kept, since it may be linked at run time"
         elif reason and reason != HOST_ENTRY:
-            yield f"{counted(count, 'slice')} not understood, and kept: {reason}"
-
-
-def _outdated_digests(build: Build) -> Iterator[str]:
-    checksums = build.plan.inventory.checksums
-    for name in (name for plan in build.rewritten for name in plan.names):
-        if name in build.plan.removals.names:
-            continue
-        if reference := checksums.binding.get(name):
-            yield f"{name} was edited, although {reference}"
+            yield f"{slices} not understood, and kept: {reason}"

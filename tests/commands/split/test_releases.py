@@ -58,7 +58,7 @@ def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not():
     assert findings() == ""
     for wheel in FOLDER.glob("demo_device*-any.whl"):
         wheel.unlink()
-    assert "no wheel of that installs on any" in findings()
+    assert "has no such wheel for any" in findings()
 
 
 def test_an_environment_fails_if_a_host_cannot_load():

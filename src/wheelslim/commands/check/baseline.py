@@ -1,13 +1,14 @@
-"""The findings of `check --baseline`, which compares with an earlier build of other code.
+"""The tests of `check --baseline`, which compares an input with an earlier build of the project.
 
-Kernels and fatbins come and go between builds, so only each GPU's standing is compared.
+Kernels and fatbins come and go between builds, so the code itself is not compared. What is compared
+is each GPU's `Standing`: its status, the driver that it needs, and counts of what it loads.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from wheelslim.commands.check.comparison import disabled_kernels, revealed_drivers
@@ -23,54 +24,55 @@ from wheelslim.support.wording import counted
 
 
 def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Finding]:
-    """A finding if the size rose by more than --max-growth."""
-    if after - before > allowed.size + allowed.share * before:
-        share = (after - before) / max(before, 1)
-        message = f"it grew by {exact(after - before)}, or {share:.1%}; {allowed.text} is allowed"
+    """Yield a finding if the size rose by more than --max-growth allows."""
+    growth = after - before
+    if growth > allowed.size + allowed.share * before:
+        share = growth / max(before, 1)
+        message = f"it grew by {exact(growth)}, or {share:.1%}; {allowed.text} is allowed"
         yield Finding("growth", None, message)
 
 
-def standing_findings(earlier: Inventory, inventory: Inventory) -> Iterator[Finding]:
-    """The GPUs that are served worse or need a newer driver, by library where it has one name."""
-    had, has = Coverage.of(earlier), Coverage.of(inventory)
-    gpus = had.listed_gpus()
-    before, after = judge(earlier, had, gpus), judge(inventory, has, gpus)
-    yield from disabled_kernels(had, has)
-    by_name = {name: code for code in has.codes if code.kept for name in code.library.names}
-    libraries = [
-        _Pair(
-            old.library.name,
-            before.libraries[old.library],
-            after.libraries[new.library],
-            revealed_drivers(had.only(old), has.only(new)),
-        )
-        for old in had.codes
-        if old.kept and (new := by_name.get(old.library.name))
-    ]
-    whole = _Pair(None, before.standings, after.standings, revealed_drivers(had, has))
-    found: dict[Finding, list[Gpu]] = defaultdict(list)
-    for gpu in gpus:
-        findings = list(filter(None, (library.compare(gpu) for library in libraries)))
-        for finding in findings or filter(None, [whole.compare(gpu)]):
-            found[finding].append(gpu)
-    for finding, affected in found.items():
-        message = f"{finding.message}, on {'; '.join(map(str, affected))}"
-        yield Finding(finding.check, finding.member, message)
+def support_findings(earlier: Inventory, current: Inventory) -> Iterator[Finding]:
+    """Yield findings for the GPUs that are served worse than before, or need a newer driver.
+
+    A finding names the library at fault if that library has the same name in both builds.
+    """
+    old_coverage = Coverage.of(earlier)
+    new_coverage = Coverage.of(current)
+    gpus = old_coverage.listed_gpus()
+    before = judge(earlier, old_coverage, gpus)
+    after = judge(current, new_coverage, gpus)
+    yield from disabled_kernels(old_coverage, new_coverage)
+
+    by_name = {}
+    for code in new_coverage.codes:
+        if code.kept:
+            by_name.update(dict.fromkeys(code.library.names, code))
+    libraries = []
+    for old in old_coverage.codes:
+        new = by_name.get(old.library.name)
+        if old.kept and new:
+            revealed = revealed_drivers(old_coverage.only(old), new_coverage.only(new))
+            was, now = before.libraries[old.library], after.libraries[new.library]
+            libraries.append(_Comparison(old.library.name, was, now, revealed))
+    revealed = revealed_drivers(old_coverage, new_coverage)
+    whole = _Comparison(None, before.standings, after.standings, revealed)
+    yield from _merged_findings(libraries, whole, gpus)
 
 
-class _Pair(NamedTuple):
-    """A library, or with no member the whole input, in both builds."""
+class _Comparison(NamedTuple):
+    """How one library, or the whole input, serves each GPU in the old build and in the new."""
 
-    member: str | None
+    member: str | None  # the library's name, or None for the whole input
     before: Standings
     after: Standings
-    revealed: Collection[int]  # drivers that were needed before too, but could not be read
+    revealed: Collection[int]  # drivers that are not counted as new; see `revealed_drivers`
 
-    def compare(self, gpu: Gpu) -> Finding | None:
+    def finding_for(self, gpu: Gpu) -> Finding | None:
+        """Return a finding if `gpu` is served worse or needs a newer driver, and otherwise None."""
         was, now = self.before[gpu], self.after[gpu]
-        is_older = was.status == now.status == "native" and _newest(now) < _newest(was)
-        if is_older or _is_worse(was, now) or _has_slipped(was, now):
-            message = f"it loaded {_loads(was)}, and now loads {_loads(now)}"
+        if _is_worse(was, now):
+            message = f"it loaded {_describe_loaded(was)}, and now loads {_describe_loaded(now)}"
             return Finding("gpu", self.member, message)
         if was.driver and (now.driver or 0) > was.driver and now.driver not in self.revealed:
             message = f"driver {now.driver} is needed, where {was.driver} was enough"
@@ -78,26 +80,51 @@ class _Pair(NamedTuple):
         return None
 
 
-def _newest(standing: Standing) -> int:
-    """The highest architecture among the cubins that are loaded."""
-    return max(map(int, re.findall(r"sm_(\d+)", " ".join(standing.targets))), default=0)
+def _merged_findings(
+    libraries: Sequence[_Comparison], whole: _Comparison, gpus: Sequence[Gpu]
+) -> Iterator[Finding]:
+    """Yield each distinct finding once, with the GPUs that it affects.
+
+    The whole input gets a finding for a GPU only if no single library does.
+    """
+    affected: dict[Finding, list[Gpu]] = defaultdict(list)
+    for gpu in gpus:
+        findings = [library.finding_for(gpu) for library in libraries]
+        if not any(findings):
+            findings = [whole.finding_for(gpu)]
+        for finding in filter(None, findings):
+            affected[finding].append(gpu)
+    for finding, its_gpus in affected.items():
+        message = f"{finding.message}, on {'; '.join(map(str, its_gpus))}"
+        yield Finding(finding.check, finding.member, message)
 
 
 def _is_worse(was: Standing, now: Standing) -> bool:
-    """Whether the verdict fell. A new specialty for other GPUs changes only the counts."""
-    return WORST_FIRST.index(now.status) < WORST_FIRST.index(was.status)
+    """Return whether a GPU has a worse status, older cubins, less code or more JIT than before."""
+    if WORST_FIRST.index(now.status) < WORST_FIRST.index(was.status):
+        return True
+    if was.status == now.status == "native" and _newest_cubin(now) < _newest_cubin(was):
+        return True
+    # Each test needs both counts to change, because a build may simply add or delete fatbins.
+    has_lost_code = now.missing > was.missing and now.native + now.jit < was.native + was.jit
+    needs_more_jit = now.jit > was.jit and now.native < was.native
+    return has_lost_code or needs_more_jit
 
 
-def _has_slipped(was: Standing, now: Standing) -> bool:
-    """Whether fatbins that ran are missing, or that were native need JIT."""
-    lost = now.missing > was.missing and now.native + now.jit < was.native + was.jit
-    slower = now.jit > was.jit and now.native < was.native
-    return lost or slower
+def _newest_cubin(standing: Standing) -> int:
+    """Return the highest architecture among the cubins that a GPU loads: 90 for sm_90, or 0."""
+    numbers = re.findall(r"sm_(\d+)", " ".join(standing.targets))
+    return max(map(int, numbers), default=0)
 
 
-def _loads(standing: Standing) -> str:
+def _describe_loaded(standing: Standing) -> str:
+    """Return what a GPU loads, in words such as "sm_80, compute_80 (2 fatbins by JIT)"."""
     if not standing.targets:
         return "nothing"
-    details = [f"{counted(standing.jit, 'fatbin')} by JIT"] if standing.jit else []
-    details += [f"no code in {counted(standing.missing, 'fatbin')}"] if standing.missing else []
-    return ", ".join(standing.targets) + (f" ({', '.join(details)})" if details else "")
+    details = []
+    if standing.jit:
+        details.append(f"{counted(standing.jit, 'fatbin')} by JIT")
+    if standing.missing:
+        details.append(f"no code in {counted(standing.missing, 'fatbin')}")
+    targets = ", ".join(standing.targets)
+    return f"{targets} ({', '.join(details)})" if details else targets

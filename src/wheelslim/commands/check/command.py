@@ -1,20 +1,26 @@
-"""A gate for CI. It writes nothing, and gathers every finding."""
+"""Run every test that `check` was asked for on one input, and collect the findings."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.commands.check import baseline, comparison, release, soundness
-from wheelslim.commands.check.required import gpu_findings, required_gpus, unsuited_alternatives
-from wheelslim.coverage.coverage import Coverage
+from wheelslim.commands.check.folder import folder_report
+from wheelslim.commands.check.required import (
+    alternative_warnings,
+    gpu_findings,
+    required_gpus,
+    wheels_serving,
+)
+from wheelslim.commands.check.soundness import DecodedInput
 from wheelslim.coverage.verdicts import judge
 from wheelslim.errors import InputError, concerning, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.cautions import cautions
-from wheelslim.inventory.device_wheels import absent_device_code, inspect_input, read_input
+from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.unmanaged import doubt_about
 from wheelslim.options.model import CheckOptions, Options
@@ -37,269 +43,238 @@ def check(
     peers: Sequence[Path] = (),
     in_release: bool = False,
 ) -> CheckReport:
-    """Test one input. Among `peers` may be the other wheels of its split.
+    """Test a wheel, a library, an environment or a folder of wheels, and return the report.
 
-    `in_release` says that its folder was named, and so should hold all that it needs.
+    `peers` are the other inputs of the command, among which may be other wheels of the same split.
+    `in_release` means that the user named the wheel's folder, so every add-on should be there.
     """
     if wheels := wheels_in(path):
         reports = [check(wheel, options, invocation, wheels, in_release=True) for wheel in wheels]
-        return _as_one(path, reports, options.check)
+        return folder_report(path, reports, options.check)
     with in_wheel(path):
-        demands = replace(options.check, require=resolve_native_gpus(options.check.require))
-    if demands.max_growth and not demands.baseline:
+        wanted = replace(options.check, require=resolve_native_gpus(options.check.require))
+    if wanted.max_growth and not wanted.baseline:
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
-    partners = _partner(path, demands.against), _partner(path, demands.baseline)
+    original = _counterpart(path, wanted.against)
+    earlier = _counterpart(path, wanted.baseline)
     with concerning(path), open_workspace(invocation) as workspace:
-        original, earlier = (_if_comparable(path, other, workspace) for other in partners)
-        judged = bool(demands.require or original or earlier)
-        decoded = _decode(path, workspace, bool(original), judged)
-        if demands.max_size:
+        original = _if_comparable(path, original, workspace)
+        earlier = _if_comparable(path, earlier, workspace)
+        with_kernels = bool(wanted.require or original or earlier)
+        decoded = _decode(path, workspace, bool(original), with_kernels)
+        if wanted.max_size:
             with in_wheel(path):
                 _refuse_folder_without_wheels(decoded.inventory)
-        gate = _Gate(path, decoded, demands, workspace)
-        gate.check_soundness()
-        gate.check_release(in_release)
+        checker = _Checker(path, decoded, wanted, workspace)
+        checker.check_soundness()
+        checker.check_release(in_release)
         if earlier:
-            gate.check_extras(earlier)
-        gate.check_index()
-        gate.check_required(peers)
-        gate.check_against(original, has_company=in_release or len(invocation.inputs) > 1)
-        gate.check_baseline(earlier)
-        return gate.report(original, earlier)
+            checker.check_extras(earlier)
+        checker.check_pypi_rules()
+        checker.check_required(peers)
+        checker.check_against(original, has_other_inputs=in_release or len(invocation.inputs) > 1)
+        checker.check_baseline(earlier)
+        return checker.report(original, earlier)
 
 
-class _Gate:
-    """Gathers what each demand finds in one input."""
+class _Checker:
+    """The findings and warnings about one input. Each `check_` method adds those of one test."""
 
     def __init__(
-        self,
-        path: Path,
-        decoded: soundness.DecodedInput,
-        demands: CheckOptions,
-        workspace: Workspace,
+        self, path: Path, decoded: DecodedInput, options: CheckOptions, workspace: Workspace
     ) -> None:
-        self._path, self._decoded, self._demands = path, decoded, demands
-        self._inventory, self._source = decoded.inventory, decoded.inventory.source
-        self._workspace, self._wheel = workspace, next(iter(listed_wheels([path])), None)
-        # A device wheel's host is judged for it.
-        self._gpus = [] if is_addon(self._source) else required_gpus(decoded.coverage, demands)
+        self._path = path
+        self._decoded = decoded
+        self._options = options
+        self._workspace = workspace
+        self._inventory = decoded.inventory
+        self._source = decoded.inventory.source
+        self._wheel = next(iter(listed_wheels([path])), None)
+        # An add-on cannot run by itself, so --require applies only to its host wheel.
+        self._gpus = [] if is_addon(self._source) else required_gpus(decoded.coverage, options)
         self._packages: tuple[PackageVerdicts, ...] = ()
         self._findings: list[Finding] = []
         self._warnings: list[str] = []
         self._new_projects: list[str] = []
-        self._unmet: dict[Gpu, list[Finding]] = {}
-        self._elsewhere: dict[Gpu, Path] = {}
+        self._failed_gpus: dict[Gpu, list[Finding]] = {}
+        self._served_elsewhere: dict[Gpu, Path] = {}
 
     def check_soundness(self) -> None:
-        """What holds without any flag, and --max-size."""
-        self._findings += _soundness_findings(self._decoded, self._demands)
-        self._findings += release.missing_parts(self._inventory)
-        self._warnings += (*absent_device_code(self._inventory), *cautions(self._inventory))
+        """Test that the input installs, loads and decodes, and that it is within --max-size."""
+        if isinstance(self._source, WheelSource):
+            self._findings += self._source.faults(self._inventory.digests)
+        self._findings += soundness.layout_findings(self._inventory)
+        self._findings += self._decoded.findings
+        size, limit = self._source.size, self._options.max_size
+        if limit and size > limit:
+            message = f"{exact(size)} is over the limit of {exact(limit)}"
+            self._findings.append(Finding("size", None, message))
+        self._findings += release.missing_file_findings(self._inventory)
+        self._warnings += absent_device_code(self._inventory)
+        self._warnings += cautions(self._inventory)
 
     def check_release(self, in_release: bool) -> None:
-        """A wheel that was given with its release has to find all that it needs beside it."""
-        wheel, given = self._wheel, listed_wheels(self._workspace.invocation.inputs)
-        if wheel and (in_release or release.is_whole_release(wheel, given)):
-            index = wheels_beside(self._path)
-            self._findings += release.release_findings(wheel, index, self._inventory)
-
-    def check_extras(self, earlier: Path) -> None:
-        """How the extras and the projects of a release differ from the baseline's."""
+        """If the wheel was given with its release, test that it fits the wheels in its folder."""
         if not self._wheel:
             return
-        index, old_index = wheels_beside(self._path), wheels_beside(earlier)
-        self._new_projects = release.new_projects(self._wheel, index, old_index)
-        before, after = (_gpus_by_extra(side, self._workspace) for side in (earlier, self._path))
-        self._findings += release.extra_findings(before, after)
-        gone = (extra for extra, gpus in before.items() if not gpus and extra not in after)
-        self._warnings += (f"the extra {extra} is gone" for extra in gone)
-        if names := ", ".join(self._new_projects):
-            self._warnings.append(f"new in this release, so own them before it goes up: {names}")
+        given = listed_wheels(self._workspace.invocation.inputs)
+        if in_release or release.is_given_with_addons(self._wheel, given):
+            beside = wheels_beside(self._path)
+            self._findings += release.release_findings(self._wheel, beside, self._inventory)
 
-    def check_index(self) -> None:
+    def check_extras(self, earlier: Path) -> None:
+        """Compare a host wheel's GPU extras and add-on projects with those of the baseline."""
+        if not self._wheel:
+            return
+        self._new_projects = release.new_projects(
+            self._wheel, wheels_beside(self._path), wheels_beside(earlier)
+        )
+        before = release.gpus_by_extra(earlier, self._workspace)
+        after = release.gpus_by_extra(self._path, self._workspace)
+        self._findings += release.extra_findings(before, after)
+        for extra, gpus in before.items():
+            if not gpus and extra not in after:
+                self._warnings.append(f"the extra {extra} is gone since the baseline")
+        if self._new_projects:
+            self._warnings.append(
+                "these add-on projects are new in this release, so own them on the index before "
+                f"you upload the host wheel: {', '.join(self._new_projects)}"
+            )
+
+    def check_pypi_rules(self) -> None:
         """Under --max-size pypi, add a finding for each reason why PyPI would refuse the wheel."""
-        if is_for_pypi(self._demands.max_size) and isinstance(self._source, WheelSource):
+        if is_for_pypi(self._options.max_size) and isinstance(self._source, WheelSource):
             for reason in self._source.index_refusals():
                 self._findings.append(Finding("index", None, f"PyPI will refuse it: {reason}"))
 
     def check_required(self, peers: Sequence[Path]) -> None:
-        """--require, which another wheel of the same split may meet."""
+        """Test that each GPU of --require runs this input, or another wheel of the same split."""
         if not self._gpus:
             return
-        demands = self._demands
         verdicts = judge(self._inventory, self._decoded.coverage, self._gpus, name_kernels=True)
         self._packages = verdicts.packages
         for gpu in self._gpus:
-            if findings := list(gpu_findings(verdicts, gpu, demands)):
-                self._unmet[gpu] = findings
-            self._warnings += unsuited_alternatives(verdicts, gpu)
-        siblings = siblings_of(self._path, peers)
-        self._elsewhere = _served_by(siblings, list(self._unmet), demands, self._workspace)
-        for gpu, findings in self._unmet.items():
-            self._findings += () if gpu in self._elsewhere else findings
-        doubts = (doubt_about(self._inventory.unjudged, gpu) for gpu in self._gpus)
-        self._warnings += filter(None, doubts)
+            if findings := gpu_findings(verdicts, gpu, self._options):
+                self._failed_gpus[gpu] = findings
+            self._warnings += alternative_warnings(verdicts, gpu)
+        self._served_elsewhere = wheels_serving(
+            list(self._failed_gpus), siblings_of(self._path, peers), self._options, self._workspace
+        )
+        for gpu, findings in self._failed_gpus.items():
+            if gpu not in self._served_elsewhere:
+                self._findings += findings
+        for gpu in self._gpus:
+            if doubt := doubt_about(self._inventory.unjudged, gpu):
+                self._warnings.append(doubt)
 
-    def check_against(self, original: Path | None, has_company: bool) -> None:
-        """--against. `has_company` says that a device wheel's host may be checked too."""
-        decoded, given = self._decoded, self._demands.against
+    def check_against(self, original: Path | None, has_other_inputs: bool) -> None:
+        """Test that the input has lost nothing of `original`, its counterpart under --against.
+
+        An add-on is compared only through its host wheel. So it gets a warning, unless the command
+        has other inputs, one of which may be that host wheel.
+        """
         if original:
-            unslimmed = _decode(original, self._workspace, identify=True, judged=True)
-            self._findings += comparison.served_worse(unslimmed.coverage, decoded.coverage)
-            self._findings += comparison.disabled_kernels(unslimmed.coverage, decoded.coverage)
-            self._findings += comparison.lost_code(unslimmed, decoded)
-        elif given and not is_addon(self._source):
-            self._findings.append(Finding("partner", None, _no_partner(given)))
-        elif given and not has_company:
-            self._warnings.append("it was not compared: a device wheel counts with its host")
+            before = _decode(original, self._workspace, with_fingerprints=True, with_kernels=True)
+            after = self._decoded
+            self._findings += comparison.served_worse(before.coverage, after.coverage)
+            self._findings += comparison.disabled_kernels(before.coverage, after.coverage)
+            self._findings += comparison.lost_code(before, after)
+            return
+        against = self._options.against
+        if not against:
+            return
+        if not is_addon(self._source):
+            self._findings.append(Finding("partner", None, _no_counterpart_in(against)))
+        elif not has_other_inputs:
+            self._warnings.append(
+                "it was not compared: it is an add-on, so check its host wheel instead"
+            )
 
     def check_baseline(self, earlier: Path | None) -> None:
-        """--baseline and --max-growth."""
-        given = self._demands.baseline
+        """Compare GPU support and size with `earlier`, the input's counterpart under --baseline."""
+        given, max_growth = self._options.baseline, self._options.max_growth
         if earlier:
             before = inspect_input(earlier, self._workspace)
-            self._findings += _baseline_findings(before, self._decoded, self._demands)
+            self._findings += baseline.support_findings(before, self._inventory)
+            if max_growth:
+                old_size, new_size = before.source.size, self._source.size
+                self._findings += baseline.growth_findings(old_size, new_size, max_growth)
         elif given and wheels_in(given):
-            self._warnings.append(f"it was not compared: {_no_partner(given)}")
+            self._warnings.append(f"it was not compared: {_no_counterpart_in(given)}")
         elif given:
-            self._warnings.append(f"it was not compared: {given} is no device wheel")
+            self._warnings.append(f"it was not compared: it is an add-on, and {given} is not")
 
     def report(self, original: Path | None, earlier: Path | None) -> CheckReport:
-        source, slices = self._source, self._decoded.fingerprints
+        """Return the report. `original` and `earlier` are what the input was compared with."""
+        source = self._source
+        compressed = [s for s in self._decoded.fingerprints if s.codec != "raw" and not s.opaque]
         return CheckReport(
             wheel=str(self._path),
             ok=not self._findings,
             size=source.size,
-            limit=self._demands.max_size,
+            limit=self._options.max_size,
             members=0 if isinstance(source, FileSource) else len(source.files),
             libraries=sum(len(library.names) for library in self._inventory.libraries),
-            compressed_slices=sum(s.codec != "raw" and not s.opaque for s in slices),
+            compressed_slices=len(compressed),
             findings=tuple(self._findings),
             warnings=tuple(self._warnings),
             against=str(original) if original else None,
             baseline=str(earlier) if earlier else None,
-            served_elsewhere={gpu.id: str(wheel) for gpu, wheel in self._elsewhere.items()},
+            served_elsewhere={gpu.id: str(wheel) for gpu, wheel in self._served_elsewhere.items()},
             new_projects=tuple(self._new_projects),
             packages=self._packages,
-            passed=tuple(gpu.id for gpu in self._gpus if gpu not in self._unmet),
+            passed=tuple(gpu.id for gpu in self._gpus if gpu not in self._failed_gpus),
         )
 
 
+def _decode(
+    path: Path, workspace: Workspace, with_fingerprints: bool, with_kernels: bool
+) -> DecodedInput:
+    """Read the input at `path`, together with its add-ons, and decode all its slices."""
+    with in_wheel(path):
+        inventory = inspect_input(path, workspace)
+        return soundness.decode_all(inventory, workspace.workers, with_fingerprints, with_kernels)
+
+
 def _refuse_folder_without_wheels(inventory: Inventory) -> None:
-    """A limit counts for installed files, but not for a folder that was meant to hold wheels."""
+    """Raise `InputError` if the input is an empty folder, or has wheels only in its subfolders.
+
+    Otherwise --max-size would pass without having measured a wheel. A folder of installed files is
+    accepted, and the limit then applies to its total size.
+    """
     source = inventory.source
-    is_environment = inventory.libraries or any(".dist-info/" in name for name in source.files)
+    if not isinstance(source, InstalledSource):
+        return
+    if inventory.libraries or any(".dist-info/" in name for name in source.files):
+        return
     nested = sorted(name for name in source.files if name.endswith(".whl"))
-    if isinstance(source, InstalledSource) and not is_environment and (nested or not source.files):
+    if nested or not source.files:
         raise InputError(
             "--max-size has nothing to measure: there is no wheel at the top of this folder",
             hint=f"Name {(source.path / nested[0]).parent} instead." if nested else None,
         )
 
 
-def _if_comparable(path: Path, partner: Path | None, workspace: Workspace) -> Path | None:
-    """A device wheel compares only with another. Its code is compared as a part of its host."""
+def _counterpart(path: Path, given: Path | None) -> Path | None:
+    """Return what to compare `path` with, where `given` is the value of --against or --baseline.
 
-    def is_device_wheel(wheel: Path) -> bool:
-        with in_wheel(wheel):
-            return wheel.is_file() and is_addon(open_source(wheel, workspace))
-
-    return None if partner and is_device_wheel(path) and not is_device_wheel(partner) else partner
-
-
-def _as_one(folder: Path, reports: Sequence[CheckReport], demands: CheckOptions) -> CheckReport:
-    """Return the report on a folder of wheels. Its size is the largest wheel's."""
-    named = [(Path(report.wheel).name, report) for report in reports]
-    return CheckReport(
-        wheel=str(folder),
-        ok=all(report.ok for report in reports),
-        size=max(report.size for report in reports),
-        limit=reports[0].limit,
-        members=sum(report.members for report in reports),
-        libraries=sum(report.libraries for report in reports),
-        compressed_slices=sum(report.compressed_slices for report in reports),
-        findings=tuple(
-            replace(f, message=f"{name}: {f.message}") for name, r in named for f in r.findings
-        ),
-        warnings=tuple(f"{name}: {text}" for name, report in named for text in report.warnings),
-        new_projects=tuple(sorted({name for report in reports for name in report.new_projects})),
-        against=str(demands.against) if any(report.against for report in reports) else None,
-        baseline=str(demands.baseline) if any(report.baseline for report in reports) else None,
-        served_elsewhere={
-            gpu: wheel for report in reports for gpu, wheel in report.served_elsewhere.items()
-        },
-        packages=tuple(
-            replace(package, name=name) for name, report in named for package in report.packages
-        ),
-        passed=_passed_in_all(reports),
-    )
-
-
-def _passed_in_all(reports: Sequence[CheckReport]) -> tuple[str, ...]:
-    """Return the GPUs that run each of these wheels, or another wheel of its split."""
-    failed = set[str]()
-    for report in reports:
-        required = {verdict.gpu for package in report.packages for verdict in package.gpus}
-        failed |= required.difference(report.passed, report.served_elsewhere)
-    passed = dict.fromkeys(gpu for report in reports for gpu in report.passed)
-    return tuple(gpu for gpu in passed if gpu not in failed)
-
-
-def _gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
-    for host in listed_wheels([path]):
-        if host.device_extras:
-            return release.gpus_by_extra(host, read_input(path, workspace), workspace)
-    return {}
-
-
-def _decode(
-    path: Path, workspace: Workspace, identify: bool, judged: bool
-) -> soundness.DecodedInput:
-    with in_wheel(path):
-        inventory = inspect_input(path, workspace)
-        return soundness.decode_all(inventory, workspace.workers, identify, judged)
-
-
-def _soundness_findings(
-    decoded: soundness.DecodedInput, demands: CheckOptions
-) -> Iterator[Finding]:
-    source = decoded.inventory.source
-    if isinstance(source, WheelSource):
-        yield from source.faults(decoded.inventory.digests)
-    yield from soundness.layout_findings(decoded.inventory)
-    yield from decoded.findings
-    if demands.max_size and source.size > demands.max_size:
-        message = f"{exact(source.size)} is over the limit of {exact(demands.max_size)}"
-        yield Finding("size", None, message)
-
-
-def _baseline_findings(
-    earlier: Inventory, decoded: soundness.DecodedInput, demands: CheckOptions
-) -> Iterator[Finding]:
-    yield from baseline.standing_findings(earlier, decoded.inventory)
-    if demands.max_growth:
-        sizes = earlier.source.size, decoded.inventory.source.size
-        yield from baseline.growth_findings(*sizes, demands.max_growth)
-
-
-def _served_by(
-    siblings: Sequence[Path], gpus: Sequence[Gpu], demands: CheckOptions, workspace: Workspace
-) -> dict[Gpu, Path]:
-    """For each of these GPUs that another wheel of the split serves, that wheel."""
-    found: dict[Gpu, Path] = {}
-    for sibling in siblings:
-        if left := [gpu for gpu in gpus if gpu not in found]:
-            inventory = inspect_input(sibling, workspace)
-            verdicts = judge(inventory, Coverage.of(inventory), left)
-            found |= {gpu: sibling for gpu in left if not any(gpu_findings(verdicts, gpu, demands))}
-    return found
-
-
-def _partner(path: Path, given: Path | None) -> Path | None:
-    """What to compare with: `given`, or if that is a folder of wheels, one of those."""
+    If `given` is a folder of wheels, return its wheel of the same project and tags, or None.
+    """
     wheels = wheels_in(given) if given else []
     return partner_of(path, wheels_in(path.parent), wheels) if wheels else given
 
 
-def _no_partner(folder: Path) -> str:
+def _if_comparable(path: Path, other: Path | None, workspace: Workspace) -> Path | None:
+    """Return `other`, or None if `path` is an add-on and `other` is not an add-on."""
+    if other and _is_addon_wheel(path, workspace) and not _is_addon_wheel(other, workspace):
+        return None
+    return other
+
+
+def _is_addon_wheel(path: Path, workspace: Workspace) -> bool:
+    with in_wheel(path):
+        return path.is_file() and is_addon(open_source(path, workspace))
+
+
+def _no_counterpart_in(folder: Path) -> str:
     return f"{folder} holds no wheel of the same project and tags"

@@ -1,76 +1,74 @@
-"""The findings of `check --against`: what an input has lost beside its original."""
+"""The tests of `check --against`: what a slimmed input has lost of the original it was made from.
+
+A `Service` says what one GPU loads from one fatbin, and which driver that needs.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import chain, repeat
+from collections.abc import Collection, Iterator, Sequence
+from itertools import repeat
+from typing import NamedTuple
 
 from wheelslim.commands.check.soundness import DecodedInput
 from wheelslim.coverage.coverage import Coverage, Tally
-from wheelslim.coverage.device_code import NO_SERVICE, Service
+from wheelslim.coverage.device_code import NO_SERVICE, DeviceCode, Service
 from wheelslim.coverage.new_stubs import new_stubs
+from wheelslim.formats.containers import Slice
 from wheelslim.gpus import drivers
-from wheelslim.gpus.targets import Gpu
+from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.reports.check import Finding
 from wheelslim.support.wording import counted, spell_kernels
 
+_UNKNOWN_TOOLKIT = 0
+
+
+class _DriverRise(NamedTuple):
+    """The oldest driver that was enough before, and the one that is needed now."""
+
+    old: int  # 0 if it is unknown
+    new: int
+
 
 def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
-    """The GPUs that are served worse, or need a newer driver."""
-    by_name = {name: code for code in after.codes for name in code.library.names}
-    pairs = [(None, before, after)] + [
-        (code.library.name, before.only(code), after.only(by_name[code.library.name]))
-        for code in before.codes
-        if code.library.name in by_name
-    ]
-    raised: dict[str | None, dict[tuple[int, int], list[Gpu]]] = defaultdict(dict)
+    """Yield findings for the GPUs that load worse code than before, or need a newer driver."""
+    other_gpus = []
     for gpu in before.listed_gpus():
         if _is_worse(before, after, gpu):
-            was, now = _loads(before.tally(gpu)), _loads(after.tally(gpu))
-            yield Finding(
-                "gpu", None, f"{gpu} is served worse: it loaded {was}, and now loads {now}"
-            )
-            continue
-        for member, old, new in pairs:
-            if rise := _driver_rise(old, new, gpu):
-                raised[member].setdefault(rise, []).append(gpu)
-    for member, rises in raised.items():
-        for (had, needs), gpus in rises.items() if member or len(raised) == 1 else ():
-            message = f"driver {needs} is needed, where {had or 'an older one'} was enough"
-            yield Finding("driver", member, f"{message}, on {'; '.join(map(str, gpus))}")
-
-
-def disabled_kernels(before: Coverage, after: Coverage) -> Iterator[Finding]:
-    """The kernels that worked on some GPU, and are now stubs there."""
-    found = defaultdict(list)
-    for gpu in before.listed_gpus():
-        if names := new_stubs(before, after, gpu):
-            found[names].append(str(gpu))
-    for names, gpus in found.items():
-        message = f"only a trap or an empty body is left of the {spell_kernels(names)}"
-        yield Finding("gpu", None, f"{message}, on {'; '.join(gpus)}")
+            was, now = _describe_loaded(before.tally(gpu)), _describe_loaded(after.tally(gpu))
+            message = f"{gpu} is served worse: it loaded {was}, and now loads {now}"
+            yield Finding("gpu", None, message)
+        else:
+            other_gpus.append(gpu)
+    yield from _driver_findings(before, after, other_gpus)
 
 
 def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
-    services = zip(_ranked(before, gpu), chain(_ranked(after, gpu), repeat(NO_SERVICE)))  # noqa: B905
-    return any(new.regression_from(old) for old, new in services)
+    """Return whether any fatbin serves `gpu` worse than before.
+
+    A fatbin has no name to match it by, so both sides are sorted from best to worst and paired.
+    """
+    old = _best_first(before, gpu)
+    new = _best_first(after, gpu)
+    new += [NO_SERVICE] * (len(old) - len(new))
+    return any(now.regression_from(was) for was, now in zip(old, new, strict=False))
 
 
-def _by_container(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
+def _services(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
+    """Yield the service that each fatbin gives `gpu`."""
     for containers, service in coverage.services(gpu):
         yield from repeat(service, len(containers))
 
 
-def _ranked(coverage: Coverage, gpu: Gpu) -> list[Service]:
-    """The fatbins of two wheels can't be paired by place, so they are paired by rank."""
-    services = (service for service in _by_container(coverage, gpu) if service.level)
-    return sorted(
-        services, key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True
-    )
+def _best_first(coverage: Coverage, gpu: Gpu) -> list[Service]:
+    """Return the services of the fatbins that may have code for `gpu`, the best first."""
+    services = [service for service in _services(coverage, gpu) if service.level]
+    services.sort(key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True)
+    return services
 
 
-def _loads(tally: Tally) -> str:
+def _describe_loaded(tally: Tally) -> str:
+    """Return what a GPU loads, in words such as "sm_80, compute_80 in 5 fatbins (2 by JIT)"."""
     if not tally.targets:
         return "nothing"
     fatbins = counted(tally.native + tally.jit, "fatbin")
@@ -78,53 +76,109 @@ def _loads(tally: Tally) -> str:
     return f"{', '.join(tally.targets)} in {fatbins}{by_jit}"
 
 
-def _driver_rise(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[int, int] | None:
-    """The old and new driver, if any fatbin needs a newer one on `gpu`."""
-    had, needs = (
-        sorted(
-            (service.driver for service in _by_container(side, gpu) if service.runs), reverse=True
-        )
-        for side in (before, after)
-    )
+def _driver_findings(before: Coverage, after: Coverage, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Yield a finding for each library that needs a newer driver than before on any of `gpus`.
+
+    If no library of the same name explains a rise, the finding is about the whole input.
+    """
+    by_name = {name: code for code in after.codes for name in code.library.names}
+    pairs: dict[str | None, tuple[Coverage, Coverage]] = {None: (before, after)}
+    for code in before.codes:
+        name = code.library.name
+        if name in by_name:
+            pairs[name] = before.only(code), after.only(by_name[name])
+    affected: dict[str | None, dict[_DriverRise, list[Gpu]]] = defaultdict(dict)
+    for gpu in gpus:
+        for member, (old, new) in pairs.items():
+            if rise := _driver_rise(old, new, gpu):
+                affected[member].setdefault(rise, []).append(gpu)
+    if len(affected) > 1:
+        affected.pop(None, None)
+    for member, rises in affected.items():
+        for rise, its_gpus in rises.items():
+            message = f"driver {rise.new} is needed, where {rise.old or 'an older one'} was enough"
+            yield Finding("driver", member, f"{message}, on {'; '.join(map(str, its_gpus))}")
+
+
+def _driver_rise(before: Coverage, after: Coverage, gpu: Gpu) -> _DriverRise | None:
+    """Return the old and the new driver if any fatbin needs a newer one on `gpu`, or else None."""
     revealed = revealed_drivers(before, after)
-    pairs = zip(had, needs, strict=False)
-    return next(((old, new) for old, new in pairs if new > old and new not in revealed), None)
+    for old, new in zip(_drivers(before, gpu), _drivers(after, gpu), strict=False):
+        if new > old and new not in revealed:
+            return _DriverRise(old, new)
+    return None
+
+
+def _drivers(coverage: Coverage, gpu: Gpu) -> list[int]:
+    """Return the driver that each fatbin needs to run on `gpu`, the newest first."""
+    needed = (service.driver for service in _services(coverage, gpu) if service.runs)
+    return sorted(needed, reverse=True)
 
 
 def revealed_drivers(before: Coverage, after: Coverage) -> set[int]:
-    """The drivers of toolkits that were unknown before and can be read now: no new demand."""
-    return set(map(drivers.for_toolkit, _toolkits(after))) if 0 in _toolkits(before) else set()
+    """Return the driver versions that only seem to be new requirements in `after`.
+
+    If the CUDA toolkit of some fatbin in `before` is unknown, that fatbin may already have needed
+    the driver of any toolkit that `after` names.
+    """
+    if _UNKNOWN_TOOLKIT not in _toolkits(before):
+        return set()
+    return {drivers.for_toolkit(toolkit) for toolkit in _toolkits(after)}
 
 
 def _toolkits(coverage: Coverage) -> set[int]:
     return {located.container.toolkit for code in coverage.codes for located in code.kept}
 
 
-def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
-    """Each slice that a GPU could load, or that is not understood, has to be somewhere still.
+def disabled_kernels(before: Coverage, after: Coverage) -> Iterator[Finding]:
+    """Yield findings for the kernels that worked on a GPU before, and now only trap or return."""
+    gpus_by_kernels = defaultdict(list)
+    for gpu in before.listed_gpus():
+        if names := new_stubs(before, after, gpu):
+            gpus_by_kernels[names].append(str(gpu))
+    for names, gpus in gpus_by_kernels.items():
+        message = f"only a trap or an empty body is left of the {spell_kernels(names)}"
+        yield Finding("gpu", None, f"{message}, on {'; '.join(gpus)}")
 
-    A cubin also survives in a twin of the same capability.
-    """
+
+def lost_code(before: DecodedInput, after: DecodedInput) -> Iterator[Finding]:
+    """Yield findings for the GPU code of the original that is nowhere in the slimmed input."""
     present = {(slice_.target, digest) for slice_, digest in after.fingerprints.items()}
     for code in before.coverage.codes:
-        alive = code.loaded_by(before.coverage.gpus)
-        gone = {
-            slice_
-            for slice_ in code.slices()
-            if (slice_ in alive or slice_.opaque) and slice_ in before.fingerprints
-            if (slice_.target, before.fingerprints[slice_]) not in present
-        }
-        if gone:
-            (distinct,) = before.coverage.only(code).without_twins().codes
-            gone &= set(distinct.slices())
-        lost = Counter(slice_.label for slice_ in code.slices() if slice_ in gone)
-        for label, count in lost.items():
+        lost = _lost_slices(code, before, present)
+        counts = Counter(slice_.label for slice_ in code.slices() if slice_ in lost)
+        for label, count in counts.items():
             message = f"{counted(count, f'{label} slice')} of the original did not survive"
             yield Finding("survival", code.library.name, message)
-    missing = Counter[str]()
-    for side, sign in ((before, 1), (after, -1)):
-        for unmanaged in side.inventory.unmanaged:
-            missing[unmanaged.label] += sign * unmanaged.count
-    for label, count in (+missing).items():
+    for label, count in (_count_outside_fatbins(before) - _count_outside_fatbins(after)).items():
         objects = counted(count, f"{label} code object")
         yield Finding("survival", None, f"{objects} outside fatbins did not survive")
+
+
+def _lost_slices(
+    code: DeviceCode, original: DecodedInput, present: Collection[tuple[Target | None, bytes]]
+) -> set[Slice]:
+    """Return the slices of one library that should have been kept, and are not `present`.
+
+    A slice should be kept if some GPU loads it, or if it is not understood. But a cubin may go if
+    another cubin of the same compute capability has the same code.
+    """
+    loaded = code.loaded_by(original.coverage.gpus)
+    lost = set()
+    for slice_ in code.slices():
+        is_needed = slice_ in loaded or slice_.opaque
+        digest = original.fingerprints.get(slice_)
+        if is_needed and digest is not None and (slice_.target, digest) not in present:
+            lost.add(slice_)
+    if not lost:
+        return lost
+    (distinct,) = original.coverage.only(code).without_twins().codes
+    return lost.intersection(distinct.slices())
+
+
+def _count_outside_fatbins(decoded: DecodedInput) -> Counter[str]:
+    """Count the cubins and other code objects that lie outside fatbins, by target."""
+    counts = Counter[str]()
+    for code in decoded.inventory.unmanaged:
+        counts[code.label] += code.count
+    return counts

@@ -1,134 +1,179 @@
-"""The findings of `check` about a split release as a whole."""
+"""The tests of `check` for a split release: a host wheel and the add-ons that hold its GPU code.
+
+A pack is the file in an add-on that holds the code of one library. Releases that were split with
+the former --naming extras have "device libraries" instead of packs.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from posixpath import basename
 
 from packaging.utils import canonicalize_name
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.gpus.targets import Gpu
-from wheelslim.inventory.device_wheels import pack_faults, with_device_code
+from wheelslim.inventory.device_wheels import pack_faults, read_input, with_device_code
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import Library
 from wheelslim.packages.folder.source import FolderSource
 from wheelslim.packages.wheel.archive import open_archive
-from wheelslim.packages.wheel.releases import ListedWheel, every_install, resolve
+from wheelslim.packages.wheel.releases import ListedWheel, every_install, listed_wheels, resolve
 from wheelslim.packages.wheel.source import is_addon
 from wheelslim.reports.check import Finding
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
 
-# Installers and PyPI read these from any one wheel, and take them for the whole release's.
+# Installers and PyPI read these fields from any one wheel, and apply them to the whole release.
 _SHARED_FIELDS = ("requires_dist", "provides_extra", "requires_python")
-# The end of the name of a device library or a pack: the hash of its code, and the suffix.
-_BUILD_MARK = re.compile(r"[0-9a-f]+\.so\.\d+$")
+# How the name of a pack or a device library ends: with a hash of its code, and the suffix.
+_HASH_AND_SUFFIX = re.compile(r"[0-9a-f]+\.so\.\d+$")
 
 
-def is_whole_release(host: ListedWheel, given: Sequence[ListedWheel]) -> bool:
-    """Whether a host was given together with device wheels, so that all of them should be there."""
+def is_given_with_addons(host: ListedWheel, given: Sequence[ListedWheel]) -> bool:
+    """Return whether any of the `given` wheels is an add-on that `host` can require."""
     projects = {canonicalize_name(wanted.name) for wanted in host.device_requirements}
     return any(wheel.project in projects for wheel in given)
 
 
 def release_findings(
-    wheel: ListedWheel, index: Sequence[ListedWheel], inventory: Inventory
+    wheel: ListedWheel, beside: Sequence[ListedWheel], inventory: Inventory
 ) -> Iterator[Finding]:
-    """What keeps this wheel of a split release from being installed, and from loading."""
-    siblings = [w for w in index if (w.project, w.version) == (wheel.project, wheel.version)]
-    if not (is_addon(inventory.source) or any(w.device_requirements for w in siblings)):
+    """Yield the reasons why a wheel of a split release would fail to install or to find its code.
+
+    `beside` holds all the wheels in its folder. A wheel that is not from a split has no findings.
+    """
+    siblings = [w for w in beside if (w.project, w.version) == (wheel.project, wheel.version)]
+    is_split = is_addon(inventory.source) or any(w.device_requirements for w in siblings)
+    if not is_split:
         return
     for field in _SHARED_FIELDS:
-        if others := [w.path.name for w in siblings if _field(w, field) != _field(wheel, field)]:
-            name = field.replace("_", "-").title()
-            yield Finding("release", None, f"its {name} is not that of {listed(others, 2)}")
-    for requirement in every_install(wheel, index).missing:
+        differing = [w.path.name for w in siblings if _field(w, field) != _field(wheel, field)]
+        if differing:
+            header = field.replace("_", "-").title()
+            message = (
+                f"its {header} is not that of {listed(differing, 2)}, "
+                "but installers expect the same in every wheel of a release"
+            )
+            yield Finding("release", None, message)
+    for requirement in every_install(wheel, beside).missing:
         platforms = listed(sorted({tag.platform for tag in wheel.tags}))
-        message = f"it requires {requirement}, and no wheel of that installs on {platforms}"
+        message = f"it requires {requirement}, and its folder has no such wheel for {platforms}"
         yield Finding("release", None, message)
     if wheel.device_requirements:
-        yield from _foreign_wheels(wheel, index, inventory)
+        yield from _stale_addon_findings(wheel, beside, inventory)
 
 
 def _field(wheel: ListedWheel, field: str) -> object:
+    """Return a METADATA field in a form that compares equal whatever the order of its lines."""
     if field == "requires_dist":
         return set(wheel.requirements)
     value = wheel.metadata.get(field)
     return set(value) if isinstance(value, list) else value
 
 
-def _foreign_wheels(
-    host: ListedWheel, index: Sequence[ListedWheel], inventory: Inventory
+def _stale_addon_findings(
+    host: ListedWheel, beside: Sequence[ListedWheel], inventory: Inventory
 ) -> Iterator[Finding]:
-    """File names hold a hash of the code, so a wheel from another build has other names."""
+    """Yield a finding if the add-ons beside a host wheel lack a file that the host needs.
+
+    Such a file has a hash of its code in its name, so an add-on from another build lacks it.
+    """
+    extras: list[str | None]
     if host.every_gpu_extra:
-        wanted = {_base(name) for name in inventory.addon_files if "/stand-ins/" in name}
+        # The host wheel has an empty stand-in for each pack, under the pack's name.
+        needed = {basename(name) for name in inventory.addon_files if "/stand-ins/" in name}
+        extras = [host.every_gpu_extra]
     else:
-        wanted = {name for library in inventory.libraries for name in library.device_libraries}
-    for extra in [host.every_gpu_extra] if host.every_gpu_extra else [None, *host.device_extras]:
-        wheels, missing = resolve(host, extra, index)
-        held = {wheel.path.name: _file_names(wheel) for wheel in wheels}
-        if not missing and (absent := wanted.difference(*held.values())):
-            # A stale wheel has a file of the same stem. Failing that, any may be the one.
-            stem = _BUILD_MARK.sub("", min(absent))
-            stale = [name for name in held if any(f.startswith(stem) for f in held[name] - wanted)]
-            message = f"it needs {min(absent)}, so {listed(stale or [*held])} is from another build"
+        needed = {name for library in inventory.libraries for name in library.device_libraries}
+        extras = [None, *host.device_extras]
+    for extra in extras:
+        addons, unmet_requirements = resolve(host, extra, beside)
+        files = {addon.path.name: _file_names(addon) for addon in addons}
+        absent = needed.difference(*files.values())
+        if absent and not unmet_requirements:
+            first = min(absent)
+            suspects = _holding_another_build(first, files, needed) or list(files)
+            message = (
+                f"it needs the file {first}, which none of its add-ons has, "
+                f"so {listed(suspects)} is from another build"
+            )
             yield Finding("release", None, message)
+
+
+def _holding_another_build(
+    absent: str, files: Mapping[str, set[str]], needed: set[str]
+) -> list[str]:
+    """Return the add-ons that have an unneeded file named like `absent`, but with another hash."""
+    stem = _HASH_AND_SUFFIX.sub("", absent)
+    return [addon for addon in files if any(f.startswith(stem) for f in files[addon] - needed)]
 
 
 def _file_names(wheel: ListedWheel) -> set[str]:
     with open_archive(wheel.path) as archive:
-        return set(map(_base, archive.members))
+        return set(map(basename, archive.members))
 
 
-def _base(member: str) -> str:
-    return member.rpartition("/")[2]
-
-
-def missing_parts(inventory: Inventory) -> Iterator[Finding]:
-    """In an environment, the libraries that cannot load, or whose packs cannot be used."""
+def missing_file_findings(inventory: Inventory) -> Iterator[Finding]:
+    """Yield a finding for each missing or damaged file that holds a split library's GPU code."""
     source = inventory.source
-    present = {*map(_base, source.files), *(path.name for path in inventory.device_files)}
+    present = {basename(name) for name in source.files}
+    present.update(path.name for path in inventory.device_files)
     for library in inventory.libraries:
-        needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
         if isinstance(source, FolderSource):
-            for name in (name for name in needed if name not in present):
-                message = (
-                    f"it cannot load, since {name} is not installed; install its package again"
-                )
-                yield Finding("release", library.name, message)
+            yield from _unloadable_findings(library, present)
         for fault in pack_faults(library):
             yield Finding("release", library.name, fault)
 
 
+def _unloadable_findings(library: Library, present: set[str]) -> Iterator[Finding]:
+    """Yield a finding for each file of a split that `library` links to and that is not present."""
+    needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
+    for name in needed:
+        if name not in present:
+            message = f"it cannot load, since {name} is not installed; install its package again"
+            yield Finding("release", library.name, message)
+
+
 def new_projects(
-    host: ListedWheel, index: Sequence[ListedWheel], old: Sequence[ListedWheel]
+    host: ListedWheel, beside: Sequence[ListedWheel], earlier: Sequence[ListedWheel]
 ) -> list[str]:
-    """The device projects of a release that the earlier release, `old`, did not have."""
-    required = {canonicalize_name(r.name) for wheel in old for r in wheel.device_requirements}
-    known = required | {wheel.project for wheel in old}
-    return sorted({wheel.project for wheel in every_install(host, index).wheels} - known)
+    """Return the add-on projects of `host` that the `earlier` release neither had nor required."""
+    known = {wheel.project for wheel in earlier}
+    for wheel in earlier:
+        known.update(canonicalize_name(wanted.name) for wanted in wheel.device_requirements)
+    return sorted({addon.project for addon in every_install(host, beside).wheels} - known)
 
 
-def gpus_by_extra(
-    host: ListedWheel, inventory: Inventory, workspace: Workspace
-) -> dict[str, set[Gpu]]:
-    """For each extra of a host, the GPUs that it serves as fully as all the device code does."""
-    whole = Coverage.of(with_device_code(inventory, workspace))
-    gpus = [gpu for gpu in whole.listed_gpus() if whole.tally(gpu).targets]
-    found = {}
+def gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
+    """Map each GPU extra of a host wheel to the GPUs that it serves as fully as all add-ons do.
+
+    The result is empty if `path` is not a host wheel.
+    """
+    host = next(iter(listed_wheels([path])), None)
+    if not host or not host.device_extras:
+        return {}
+    inventory = read_input(path, workspace)
+    with_all = Coverage.of(with_device_code(inventory, workspace))
+    gpus = [gpu for gpu in with_all.listed_gpus() if with_all.tally(gpu).targets]
+    served: dict[str, set[Gpu]] = {}
     for extra in host.device_extras:
-        part = Coverage.of(with_device_code(inventory, workspace, extra))
-        tallies = ((gpu, part.tally(gpu), whole.tally(gpu)) for gpu in gpus)
-        found[extra] = {
-            gpu for gpu, has, most in tallies if has.targets and has.missing <= most.missing
-        }
-    return found
+        with_extra = Coverage.of(with_device_code(inventory, workspace, extra))
+        served[extra] = set()
+        for gpu in gpus:
+            tally = with_extra.tally(gpu)
+            if tally.targets and tally.missing <= with_all.tally(gpu).missing:
+                served[extra].add(gpu)
+    return served
 
 
 def extra_findings(old: Mapping[str, set[Gpu]], new: Mapping[str, set[Gpu]]) -> Iterator[Finding]:
-    """The extras that served some GPU, and are gone or serve fewer."""
+    """Yield a finding for each extra that served a GPU in the old release and no longer does."""
     for extra, gpus in old.items():
-        if lost := "; ".join(map(str, sorted(gpus - new.get(extra, set())))):
-            fate = "no longer serves" if extra in new else "is gone; it served"
-            yield Finding("gpu", None, f"the extra {extra} {fate} {lost}")
+        lost = "; ".join(map(str, sorted(gpus - new.get(extra, set()))))
+        if lost and extra in new:
+            yield Finding("gpu", None, f"the extra {extra} no longer serves {lost}")
+        elif lost:
+            yield Finding("gpu", None, f"the extra {extra} is gone; it served {lost}")

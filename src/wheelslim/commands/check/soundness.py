@@ -1,4 +1,4 @@
-"""The findings of `check` about one input by itself."""
+"""The tests that `check` always runs: every slice decodes, and every library could be loaded."""
 
 from __future__ import annotations
 
@@ -20,48 +20,61 @@ from wheelslim.verify.same.content import fingerprint
 
 
 class DecodedInput(NamedTuple):
-    """An input whose slices have all been decoded."""
+    """An input, with the results of decoding all its slices."""
 
     inventory: Inventory
     coverage: Coverage
-    fingerprints: Mapping[Slice, bytes]  # of the slices that decode; empty unless asked for
-    findings: tuple[Finding, ...]  # the slices that do not
+    # A hash of the code of each slice that decodes. The hashes are b"" unless they were asked for.
+    fingerprints: Mapping[Slice, bytes]
+    findings: tuple[Finding, ...]  # about the slices that do not decode
+
+
+class _DecodedSlice(NamedTuple):
+    """What a worker reports of one slice. A field that was not asked for is empty."""
+
+    fingerprint: bytes
+    kernels: KernelSet | None
+    code_size: int
 
 
 def decode_all(
-    inventory: Inventory, workers: Workers, identify: bool, judged: bool
+    inventory: Inventory, workers: Workers, with_fingerprints: bool, with_kernels: bool
 ) -> DecodedInput:
-    """Decode every slice, and with `identify`, take its fingerprint.
+    """Decode every slice of the input, and make a finding of each failure.
 
-    If GPUs are to be `judged`, its kernels are noted while it is at hand.
+    `with_fingerprints` also hashes each slice's code. `with_kernels` also stores each slice's
+    kernels in its library, so that judging GPUs need not decode the slice again.
     """
-    batches, fingerprints, findings = inventory.batches(), {}, []
+    batches = inventory.batches()
     jobs = [(batch.located.container, batch.slices) for batch in batches]
-    task = partial(_decode, identify=identify, judged=judged)
+    task = partial(_decode, with_fingerprints=with_fingerprints, with_kernels=with_kernels)
     results = workers.map("check", task, jobs, lambda job: working_memory(*job), picklable=True)
-    for (library, _, slices), result in zip(batches, results, strict=True):
+    fingerprints = {}
+    findings = []
+    for batch, result in zip(batches, results, strict=True):
+        library = batch.library
         if isinstance(result, str):
             findings.append(Finding("slice", library.name, result))
             continue
-        for slice_, (digest, kernels, size) in zip(slices, result, strict=True):
-            fingerprints[slice_] = digest
-            if kernels is not None:
-                library.kernels[slice_] = kernels
-                library.kernels.note_code_size(slice_, size)
+        for slice_, decoded in zip(batch.slices, result, strict=True):
+            fingerprints[slice_] = decoded.fingerprint
+            if decoded.kernels is not None:
+                library.kernels[slice_] = decoded.kernels
+                library.kernels.note_code_size(slice_, decoded.code_size)
     return DecodedInput(inventory, Coverage.of(inventory), fingerprints, tuple(findings))
 
 
 def _decode(
-    job: tuple[Container, Sequence[Slice]], identify: bool, judged: bool
-) -> list[tuple[bytes, KernelSet | None, int]] | str:
-    """Return each slice's fingerprint, kernels and size of code, or why they do not decode."""
+    job: tuple[Container, Sequence[Slice]], with_fingerprints: bool, with_kernels: bool
+) -> list[_DecodedSlice] | str:
+    """Decode some slices of a container. If any is malformed, return the error message instead."""
     container, slices = job
     try:
         return [
-            (
-                fingerprint(content) if identify else b"",
-                KernelSet.of(kernels_in(slice_, content)) if judged else None,
-                code_size(slice_, content) if judged else 0,
+            _DecodedSlice(
+                fingerprint=fingerprint(content) if with_fingerprints else b"",
+                kernels=KernelSet.of(kernels_in(slice_, content)) if with_kernels else None,
+                code_size=code_size(slice_, content) if with_kernels else 0,
             )
             for slice_, content in zip(slices, container.contents(slices), strict=True)
         ]
@@ -70,17 +83,20 @@ def _decode(
 
 
 def layout_findings(inventory: Inventory) -> Iterator[Finding]:
-    """Yield the libraries, joiners and packs that a loader would refuse."""
+    """Yield a finding for each fault in the headers of a library, or of a file from a split."""
     for library in inventory.libraries:
-        faults = [library.fault] if library.fault else []
         if library.binary and library.binary.loaded_span:
-            faults = _load_faults(library.data)
-        yield from (Finding("layout", library.name, fault) for fault in faults)
+            for fault in _load_faults(library.data):
+                yield Finding("layout", library.name, fault)
+        elif library.fault:
+            yield Finding("layout", library.name, library.fault)
     for name, data in inventory.addon_files.items():
-        yield from (Finding("layout", name, fault) for fault in _load_faults(data))
+        for fault in _load_faults(data):
+            yield Finding("layout", name, fault)
 
 
 def _load_faults(data: Span) -> list[str]:
+    """Return the reasons why a dynamic loader would refuse this library."""
     try:
         return list(dict.fromkeys(read_image(data).faults))
     except VerificationError as error:
