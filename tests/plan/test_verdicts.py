@@ -133,13 +133,39 @@ def test_code_outside_fatbins_is_counted(kind):
 
 def test_verdicts_that_such_code_could_change_are_qualified(slim):
     wheel = make_wheel(Path("dist"), {"a.so": UNMANAGED["cubin"][1]})
-    served = wheelslim.check(wheel, require="B300")
+    served = wheelslim.check(wheel, require="B300", allow_partial=True)
     assert served.ok
     assert "sm_90a" in served.warnings[0]
     assert served.warnings[0].endswith("none of them fit it")
     assert "may not run it" in wheelslim.check(wheel, require="H100").findings[0].message
     assert "cannot run it" in wheelslim.check(wheel, require="A100").findings[0].message
     assert "sm_90a" in slim(wheel, arch="B200").report.warnings[0]
+
+
+def test_a_gpu_that_none_of_the_code_files_fits_runs_only_part_of_the_package():
+    large = make_library([fatbin_of("sm_80", "sm_90", size=2**20)])
+    files = {"demo/a.so": large, "demo/k.cubin": code_for("sm_90a")}
+    wheel = make_wheel(Path("dist"), files)
+    (finding,) = wheelslim.check(wheel, require="A100,H100").findings
+    assert finding.member == "demo/k.cubin"
+    assert finding.message.startswith("A100") and "(sm_90a)" in finding.message
+    assert wheelslim.check(wheel, require="A100", allow_partial=True).ok
+    statuses = {row.gpu: row.standing.status for row in wheelslim.show(wheel).gpus}
+    assert (statuses["8.0"], statuses["9.0"]) == ("partial", "native")
+    with pytest.raises(wheelslim.RequirementError, match="runs only part"):
+        wheelslim.repair(wheel, require="A100")
+    files = {"demo/a.so": large, **{f"demo/bin/{n}/k.cubin": code_for("sm_90a") for n in "ab"}}
+    (finding,) = wheelslim.check(make_wheel(Path("many"), files), require="A100").findings
+    assert finding.member == "demo/bin"
+
+
+@pytest.mark.parametrize(("fatbin_size", "passes"), [(2**10, False), (2**20, True)])
+def test_embedded_code_for_other_gpus_is_a_gap_unless_it_is_a_small_share(fatbin_size, passes):
+    other = make_library([fatbin_of("sm_100", size=fatbin_size)])
+    wheel = make_wheel(Path("dist"), {"a.so": UNMANAGED["cubin"][1], "b.so": other})
+    report = wheelslim.check(wheel, require="B300")
+    assert report.ok == passes
+    assert "sm_90a" in report.warnings[0]
 
 
 def test_check_misses_such_code_when_it_is_gone():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import Level
+from wheelslim.coverage.loose_code import loose_code_gaps
 from wheelslim.coverage.packages import GpuPackage
 from wheelslim.coverage.specialties import find_specialties
 from wheelslim.coverage.weights import EXAMPLES, CodeGroup, WeighedCode
@@ -35,6 +36,8 @@ def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) 
     by_jit = [group for group in served if group.services[gpu].level is Level.JIT]
     install = package.split_host.command_for(gpu) if package.split_host else None
     gaps, specialties = _shortfalls(groups, gpu, is_incomplete=bool(install))
+    if served:
+        gaps += tuple(loose_code_gaps(package.unmanaged, gpu, sum(group.size for group in groups)))
 
     status: Status = "native"
     reason = None
