@@ -45,7 +45,7 @@ def _lasting_processes():
 def shared_lief(_lasting_processes):
     """One LIEF process for all of a module's runs, since each start takes half a second."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workers, "Processes", lambda: _lasting_processes)
+        patch.setattr(workers, "Processes", lambda purpose: _lasting_processes)
         yield
 
 

@@ -43,9 +43,9 @@ def most_held(weights, together, jobs=8, inputs=1):
     return peaks
 
 
-@pytest.mark.parametrize(("share", "together"), [(2, 2), (3, 3), (8, 8)])
-def test_running_tasks_fill_the_budget_and_no_more(share, together):
-    peaks = most_held([BUDGET // share] * 8, together)
+@pytest.mark.parametrize(("fraction", "together"), [(2, 2), (3, 3), (8, 8)])
+def test_running_tasks_fill_the_budget_and_no_more(fraction, together):
+    peaks = most_held([BUDGET // fraction] * 8, together)
     assert max(map(len, peaks)) == together
 
 
@@ -54,7 +54,7 @@ def test_a_task_over_the_budget_runs_alone():
     assert [peak for peak in peaks if 2 * BUDGET in peak] == [[2 * BUDGET]]
 
 
-def test_the_few_heavy_tasks_of_a_batch_take_turns():
+def test_the_few_heavy_tasks_of_a_map_call_take_turns():
     heavy, light = 400 * MIB, 20 * MIB
     peaks = most_held([heavy] * 2 + [light] * 60, 8)
     assert max(peak.count(heavy) for peak in peaks) == 1
@@ -94,7 +94,7 @@ def test_jobs_bound_all_inputs_together():
 
 
 @pytest.mark.parametrize(("size", "is_elsewhere"), [(MIB, False), (64 * MIB, True)])
-def test_plain_tasks_leave_the_process_only_for_large_inputs(size, is_elsewhere):
+def test_picklable_tasks_leave_the_process_only_for_large_inputs(size, is_elsewhere):
     with closing(Pool(2)) as pool:
         own = Workers(pool)
         assert own.expect(size) == is_elsewhere

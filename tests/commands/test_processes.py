@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import pickle
 import shutil
@@ -158,6 +159,37 @@ def test_a_worker_that_hangs_is_named_as_such():
         with pytest.raises(wheelslim.MachineError, match="no answer in"):
             pool.call(partial(time.sleep, 60), timeout=0.1)
         assert pool.call(int) == 0
+
+
+def test_the_start_death_and_end_of_each_worker_are_logged(caplog):
+    caplog.set_level(logging.DEBUG, "wheelslim")
+    with closing(processes.Processes("a test")) as pool:
+        first = pool.call(os.getpid)
+        with pytest.raises(processes.CrashError):
+            pool.call(partial(os._exit, 7))
+        second = pool.call(os.getpid)
+    killed = 1 if sys.platform == "win32" else -9
+    assert caplog.messages == [
+        f"worker process {first} for a test started",
+        f"worker process {first} for a test died (status 7)",
+        f"worker process {second} for a test started",
+        f"worker process {second} for a test was stopped (status {killed})",
+    ]
+    assert {record.levelno for record in caplog.records} == {logging.DEBUG}
+
+
+@pytest.mark.parametrize(("level", "expected"), [(logging.DEBUG, ["5%", "6%"]), (logging.INFO, [])])
+def test_what_a_task_logs_reaches_the_parent_even_if_it_fails(caplog, level, expected):
+    caplog.set_level(level, "wheelslim")
+    caplog.handler.setLevel(logging.NOTSET)
+    script = (
+        "import logging; logging.getLogger('wheelslim.task').debug('%d%%', number); 1 / divisor"
+    )
+    with closing(processes.Processes()) as pool:
+        pool.call(partial(exec, script, {"number": 5, "divisor": 1}))
+        with pytest.raises(ZeroDivisionError):
+            pool.call(partial(exec, script, {"number": 6, "divisor": 0}))
+    assert [r.getMessage() for r in caplog.records if r.name == "wheelslim.task"] == expected
 
 
 def test_workers_end_when_their_parent_is_killed():

@@ -1,4 +1,4 @@
-"""Keep runs that change the same files from overlapping."""
+"""Folder locks, which keep two runs of wheelslim from changing the same files at once."""
 
 from __future__ import annotations
 
@@ -19,21 +19,26 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_PATIENCE, _PAUSE = 900, 0.05  # seconds
+_TIMEOUT = 900  # seconds to wait for another run
+_RETRY_PAUSE = 0.05  # seconds
 
 
 @contextmanager
 def locked(folder: Path, progress: Progress) -> Iterator[None]:
-    """Wait until no other run holds this folder, or one above or below it, and then hold it."""
-    deadline = time.monotonic() + _PATIENCE
+    """Lock `folder` for the duration of the block.
+
+    Waits while another run holds this folder, or a folder above or below it. Raises MachineError if
+    that takes too long.
+    """
+    deadline = time.monotonic() + _TIMEOUT
     with ExitStack() as held:
         for acquire in _locks(folder.resolve(), held):
             while not _succeeds(acquire):
                 if time.monotonic() > deadline:
-                    hint = "Run again when it has ended."
+                    hint = "Try again when the other run has finished."
                     raise MachineError(f"another run is changing {folder}", hint=hint)
                 progress("wait", 0, 1)
-                time.sleep(_PAUSE)
+                time.sleep(_RETRY_PAUSE)
         yield
 
 
@@ -46,13 +51,18 @@ def _succeeds(acquire: Callable[[], object]) -> bool:
 
 
 def _locks(folder: Path, held: ExitStack) -> Iterator[Callable[[], object]]:
-    """The locks are on the folders themselves, so they leave no file and end with the process."""
-    if sys.platform == "win32":  # it cannot lock a folder, so all runs take turns
+    """Yield a function for each lock that is needed. It takes the lock, or raises at once.
+
+    `folder` is locked exclusively, and its parents are locked shared. The locks are on the
+    folders themselves, so they leave no file behind and end with the process.
+    """
+    if sys.platform == "win32":  # Windows cannot lock a folder, so all runs share one lock file
         lock = filelock.FileLock(Path(tempfile.gettempdir(), "wheelslim.lock"), timeout=0)
         yield lambda: held.enter_context(lock)
     else:
         for path in (*reversed(folder.parents), folder):
             if os.access(path, os.R_OK):
-                held.callback(os.close, handle := os.open(path, os.O_RDONLY))
+                descriptor = os.open(path, os.O_RDONLY)
+                held.callback(os.close, descriptor)
                 mode = fcntl.LOCK_EX if path == folder else fcntl.LOCK_SH
-                yield partial(fcntl.flock, handle, mode | fcntl.LOCK_NB)
+                yield partial(fcntl.flock, descriptor, mode | fcntl.LOCK_NB)

@@ -1,6 +1,7 @@
-"""Bare LZ4 blocks, through whichever binding of liblz4 this Python has.
+"""Compress and decompress raw LZ4 blocks, which have no frame and no size prefix.
 
-cramjam has wheels for more platforms than lz4, but its releases for Python 3.10 lack LZ4-HC.
+Python 3.11 and later use cramjam, which has wheels for more platforms. Python 3.10 uses the lz4
+package, because cramjam's releases for it lack LZ4-HC.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ if sys.version_info >= (3, 11):
 
     def _decompress(block: bytes, size: int) -> bytes:
         if int.from_bytes(block[:4], "little") <= size:
-            # The call below would take these bytes for a length if the block did not decode.
+            # If such a block is malformed, `decompress_block_into` tries again with its first four
+            # bytes as a size prefix. Adding the real prefix leaves no room for that guess.
             return bytes(lz4.decompress_block(size.to_bytes(4, "little") + block))
         # A BytesIO hands its bytes over without a copy, and a slice can be hundreds of megabytes.
         output = io.BytesIO(bytes(size))
@@ -33,15 +35,15 @@ else:
 
 __all__ = ["Lz4Error", "compress", "decompress"]
 
-BINDING = "cramjam" if sys.version_info >= (3, 11) else "lz4"  # its distribution
+BINDING = "cramjam" if sys.version_info >= (3, 11) else "lz4"  # the distribution that is in use
 
 
 def compress(content: bytes, level: int) -> bytes:
-    """Level 0 is the fast encoder, and the others are LZ4-HC."""
+    """Return `content` as an LZ4 block. Level 0 is the fast encoder; higher levels are LZ4-HC."""
     mode: dict[str, Any] = {"mode": "high_compression", "compression": level} if level else {}
     return bytes(_compress(content, store_size=False, **mode))
 
 
 def decompress(block: bytes, size: int) -> bytes:
-    """The block's content, which is at most `size` bytes."""
+    """Return the content of an LZ4 block. Raises Lz4Error if it is malformed or exceeds `size`."""
     return bytes(_decompress(block, size))

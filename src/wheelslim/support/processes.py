@@ -1,13 +1,14 @@
-"""Call functions in other Python processes, which have a GIL each and may crash by themselves.
+"""Call functions in worker processes, which avoids the GIL and contains crashes of native code.
 
-The pools of `concurrent.futures` and loky do not fit. Their workers outlive a parent that is
-killed and print on its standard output, and one crash fails every task without saying which one
-caused it. The standard library's workers also run the caller's `__main__` again.
+The pools of `concurrent.futures` and loky do not fit. Their workers outlive a parent that is killed
+and print on its standard output, and one crash fails every task without saying which one caused it.
+The standard library's workers also run the caller's `__main__` again.
 """
 
 from __future__ import annotations
 
 import json
+import logging
 import os
 import pickle
 import subprocess
@@ -25,7 +26,10 @@ from wheelslim.support.sizes import MIB
 
 Result = TypeVar("Result")
 
-# Imports make many objects that stay, so the garbage collector is set to run seldom.
+_log = logging.getLogger(__name__)
+
+# The script that a worker runs. Imports create many long-lived objects, so the garbage collector
+# is set to run less often.
 _START = f"""
 import gc, json, sys
 gc.set_threshold(50_000, 50)
@@ -34,26 +38,30 @@ from {worker_main.__name__} import serve
 serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
 """
 _ENVIRONMENT = {
-    # glibc gives buffers of 4 MiB and more back at once, so that an idle worker stays small. Huge
-    # pages spare it the page faults that this would cost.
+    # Make glibc return freed buffers of 4 MiB and more to the system, so that an idle worker stays
+    # small. Huge pages reduce the page faults that this causes.
     "GLIBC_TUNABLES": (
         f"glibc.malloc.mmap_threshold={4 * MIB}:glibc.malloc.trim_threshold={8 * MIB}"
         ":glibc.malloc.hugetlb=1"
     ),
-    # NumPy only searches here, and the threads of its linear algebra would spin as it loads.
+    # We use none of NumPy's linear algebra, whose threads would burn CPU time during the import.
     "OPENBLAS_NUM_THREADS": "1",
 }
-_KILLED_FROM_OUTSIDE = (-9, -15, 1)  # Windows has no signals, and gives 1
+_KILLED_FROM_OUTSIDE = (-9, -15, 1)  # SIGKILL, SIGTERM, and a killed process on Windows
 
 
 class CrashError(MachineError):
-    """A task brought its process down."""
+    """A worker process crashed while it ran a task."""
 
 
 class Processes:
-    """Worker processes. A call takes an idle one, or starts another."""
+    """A set of worker processes. Each call uses an idle worker, or starts a new one.
 
-    def __init__(self) -> None:
+    `purpose` says in the debug log what the workers are for.
+    """
+
+    def __init__(self, purpose: str = "parallel tasks") -> None:
+        self._purpose = purpose
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
         self._lock = threading.Lock()
@@ -66,16 +74,22 @@ class Processes:
                 self._idle.insert(0, self._new(modules))
 
     def call(self, task: Callable[[], Result], timeout: float | None = None) -> Result:
-        """Run a task that can be pickled. After `timeout` seconds, its process is killed."""
+        """Run a picklable task in a worker, and return its result or raise its exception.
+
+        If the task takes more than `timeout` seconds, the worker is killed and MachineError is
+        raised. Whatever the task logged is logged again here, in the calling process.
+        """
         request = pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
         with self._lock:
-            # The one that worked last is likeliest to have imported what this task needs.
+            # The most recently used worker is likeliest to have imported what this task needs.
             process = self._idle.pop() if self._idle else self._new()
         answer = process.ask(request, timeout)
         with self._lock:
             self._idle.append(process)
         result: Result
-        result, error = pickle.loads(answer)
+        result, error, log_records = pickle.loads(answer)
+        for logger_name, level, message in log_records:
+            logging.getLogger(logger_name).log(level, "%s", message)
         if error:
             raise error
         return result
@@ -83,12 +97,12 @@ class Processes:
     def _new(self, modules: Sequence[str] = ()) -> _Process:
         if self._is_closed:
             raise MachineError("the run was stopped")
-        process = _Process(modules)
+        process = _Process(modules, self._purpose)
         self._all.append(process)
         return process
 
     def end_idle(self) -> None:
-        """End the processes that have no task, which gives their memory back."""
+        """End the workers that have no task, to free their memory."""
         with self._lock:
             idle = self._idle
             self._idle = []
@@ -104,26 +118,31 @@ class Processes:
 
 
 def _end(processes: Sequence[_Process]) -> None:
+    """Kill the workers, and wait until they are gone."""
     for process in processes:
-        process.kill()
+        process.stop()
     for process in processes:
         process.wait()
         process.close_pipes()
+        process.log_exit()
 
 
 class _Process(subprocess.Popen[bytes]):
-    """One worker. It ends when its pipe of tasks does, so it never outlives its parent by long.
+    """One worker process. It exits when its task pipe closes, so it cannot outlive its parent.
 
-    Tasks and answers have pipes of their own, since anything may use the standard streams: a
-    `.pth` hook, a preloaded library, or native code in a task.
+    A busy worker finishes its task first. Tasks and answers have pipes of their own, since anything
+    may use the standard streams: a `.pth` hook, a preloaded library, or native code in a task.
     """
 
-    def __init__(self, modules: Sequence[str]) -> None:
+    def __init__(self, modules: Sequence[str], purpose: str) -> None:
         their_tasks, our_tasks = os.pipe()
         our_answers, their_answers = os.pipe()
         self._tasks = os.fdopen(our_tasks, "wb")
         self._answers = os.fdopen(our_answers, "rb")
+        self._purpose = purpose
         self._is_ready = False
+        self._was_stopped = False
+        self._is_exit_logged = False
         try:
             handles, inheriting = _to_inherit([their_tasks, their_answers])
             arguments = [json.dumps(_import_path()), *map(str, handles), *modules]
@@ -141,10 +160,26 @@ class _Process(subprocess.Popen[bytes]):
         finally:
             os.close(their_tasks)
             os.close(their_answers)
+        _log.debug("worker process %d for %s started", self.pid, purpose)
+
+    def stop(self) -> None:
+        """Kill the worker because it is no longer needed."""
+        if self.poll() is None:
+            self._was_stopped = True
+            self.kill()
+
+    def log_exit(self) -> None:
+        """Log the exit status once, and whether we stopped the worker or it died."""
+        if self._is_exit_logged:
+            return
+        self._is_exit_logged = True
+        how = "was stopped" if self._was_stopped else "died"
+        message = "worker process %d for %s %s (status %d)"
+        _log.debug(message, self.pid, self._purpose, how, self.returncode)
 
     def close_pipes(self) -> None:
         """Close our ends of the worker's pipes."""
-        with suppress(OSError):  # a task may have been on its way
+        with suppress(OSError):  # flushing a half-sent task fails if the worker is gone
             self._tasks.close()
         self._answers.close()
 
@@ -164,6 +199,7 @@ class _Process(subprocess.Popen[bytes]):
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             self.close_pipes()
             self.wait()
+            self.log_exit()
             if timeout and time.monotonic() - started >= timeout:
                 raise MachineError(f"a worker process gave no answer in {timeout} s") from None
             raise self._why_it_died() from None
@@ -171,9 +207,10 @@ class _Process(subprocess.Popen[bytes]):
             watchdog.cancel()
 
     def _why_it_died(self) -> MachineError:
+        """Return the error that explains the death of this worker."""
         message = f"a worker process died (status {self.returncode})"
         if not self._is_ready:
-            hint = f"See what `{sys.executable} -I -c 'import wheelslim'` says."
+            hint = f"To see the cause, run `{sys.executable} -I -c 'import wheelslim'`."
             return MachineError(f"{message} as it started", hint=hint)
         if self.returncode in _KILLED_FROM_OUTSIDE:
             return MachineError(message, hint="If memory ran out, try -j 1.")
@@ -189,7 +226,7 @@ def _import_path() -> list[str]:
 
 
 def _to_inherit(descriptors: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
-    """Return the numbers by which a child knows these pipes, and the arguments that pass them."""
+    """Return the child's handles for these pipes, and the `Popen` arguments that pass them on."""
     if sys.platform == "win32":
         import msvcrt
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from wheelslim.errors import MachineError
 from wheelslim.support.spans import NamedFile, Span, write_file
 
-_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
 class Scratch(NamedTuple):
@@ -24,15 +24,18 @@ class Scratch(NamedTuple):
     folder: Path
 
     def new_path(self) -> Path:
-        """An unused path. It is random, so no name from a wheel reaches the file system."""
+        """Return an unused path. Its name is random, so no name from a wheel reaches the disk."""
         return self.folder / os.urandom(8).hex()
 
     def write(self, chunks: Iterable[bytes]) -> Span:
-        """Put a stream into a new file."""
+        """Write `chunks` to a new scratch file, and return a view of that file."""
         return write_file(self.new_path(), chunks)
 
     def spool(self, data: bytes) -> Span:
-        """Append bytes to a file that only the calling worker writes to."""
+        """Append `data` to the calling thread's own scratch file, and return a view of it there.
+
+        This is cheaper than `write` for many small results, since they share one file.
+        """
         path = self.folder / f"spool-{os.getpid()}-{threading.get_ident()}"
         with path.open("ab") as file:
             offset = file.tell()
@@ -42,13 +45,17 @@ class Scratch(NamedTuple):
 
 @contextmanager
 def open_scratch() -> Iterator[Scratch]:
-    """A scratch folder that is removed afterwards, whatever happens."""
+    """Create a scratch folder, and remove it when the block ends.
+
+    An OSError that means that the folder's disk is full is raised as a MachineError with a hint.
+    """
     folder = Path(tempfile.mkdtemp(prefix="wheelslim-"))
     try:
         yield Scratch(folder)
     except OSError as error:
-        # A failed write names no file. Writes to the output add their folder themselves.
-        if error.errno in _FULL and (not error.filename or str(folder) in str(error.filename)):
+        # A failed write has no file name, and is taken to be a scratch write. The code that writes
+        # to the output folder names that folder in its errors.
+        if error.errno in _DISK_FULL and (not error.filename or str(folder) in str(error.filename)):
             hint = "Set TMPDIR to a folder with more room."
             raise MachineError(f"{error.strerror}: {folder.parent}", hint=hint) from error
         raise

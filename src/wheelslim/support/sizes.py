@@ -1,4 +1,4 @@
-"""Sizes: how people write and read them, and how a total is shared out."""
+"""Parse and format sizes in bytes, and divide a total in proportion to weights."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from wheelslim.errors import InputError
 
 
 class _PypiLimit(int):
-    """The size `pypi`. Unlike 100MiB, it also says where the wheels are to go."""
+    """The size limit written as `pypi`: 100 MiB, and a sign that the wheels are meant for PyPI."""
 
 
 MIB = 2**20
@@ -23,26 +23,29 @@ Key = TypeVar("Key")
 
 
 def parse_size(size: str | int) -> int:
-    """Read `320MiB`, `1.5 GiB`, a byte count or `pypi`. As on PyPI, MB means MiB."""
+    """Return the bytes in `320MiB`, `1.5 GiB`, `1024` or `pypi`. As on PyPI, MB means MiB."""
     text = str(size).strip().lower()
     if text == "pypi":
         return PYPI_LIMIT
     match = _SIZE.fullmatch(text)
-    count = Fraction(match[1]) * _UNITS[match[2]] if match else 0
-    if not match or count < 1 or (count % 1 and not match[2]):
-        raise InputError(
-            f"{size!r} is not a size", hint="Write 320MiB, 1.5 GiB, a number of bytes, or pypi."
-        )
-    return int(count)
+    if match:
+        number, unit = match.groups()
+        count = Fraction(number) * _UNITS[unit]
+        # "1.5 GiB" is a size, but "1.5" bytes is not.
+        if count >= 1 and (unit or count.denominator == 1):
+            return int(count)
+    raise InputError(
+        f"{size!r} is not a size", hint="Write 320MiB, 1.5 GiB, a number of bytes, or pypi."
+    )
 
 
 def is_for_pypi(limit: int | None) -> bool:
-    """Whether a limit was given as `pypi`, so that PyPI's other rules apply too."""
+    """Return whether a size limit was given as `pypi`, which turns on PyPI's other rules too."""
     return isinstance(limit, _PypiLimit)
 
 
 def human(size: int) -> str:
-    """As in "1.5 MiB"."""
+    """Format a number of bytes for people, as in "1.5 MiB"."""
     for unit, scale in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
         if abs(size) >= scale:
             return f"{size / scale:.1f} {unit}"
@@ -50,22 +53,26 @@ def human(size: int) -> str:
 
 
 def exact(size: int) -> str:
-    """As in "1.5 MiB (1,572,864 bytes)"."""
+    """Format a number of bytes both rounded and in full, as in "1.5 MiB (1,572,864 bytes)"."""
     return f"{human(size)} ({size:,} bytes)"
 
 
 def as_option(size: int) -> str:
-    """A size as a user would type it."""
+    """Format a size as the value of a flag such as --max-size: "pypi", "320MiB" or "1234"."""
     if is_for_pypi(size):
         return "pypi"
     return str(size) if size % MIB else f"{size // MIB}MiB"
 
 
 def apportion(total: int, weights: Mapping[Key, float]) -> dict[Key, int]:
-    """Whole numbers in proportion to the weights, that add up to `total` if any has weight."""
+    """Divide `total` into whole numbers that are proportional to `weights`.
+
+    The largest weight gets what rounding leaves over. If all weights are 0, so are all results.
+    """
     whole = sum(weights.values())
     if not whole:
         return dict.fromkeys(weights, 0)
     shares = {key: int(total * weight / whole) for key, weight in weights.items()}
-    shares[max(weights, key=lambda key: weights[key])] += total - sum(shares.values())
+    heaviest = max(weights, key=lambda key: weights[key])
+    shares[heaviest] += total - sum(shares.values())
     return shares

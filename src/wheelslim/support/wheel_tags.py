@@ -1,11 +1,14 @@
-"""Which of a project's wheels an installer takes, by the ranking of `packaging.tags`."""
+"""Work out which of a project's wheels an installer would choose, using `packaging.tags`.
+
+A "machine" here is one Python on one platform, described by how it ranks wheel tags.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from packaging.tags import Tag, compatible_tags, cpython_tags, generic_tags
 from packaging.utils import BuildTag
@@ -14,12 +17,12 @@ _INTERPRETER = re.compile(r"([a-z]+)(\d)(\d*)")
 _LINUX = re.compile(r"(manylinux|musllinux)_(\d+)_(\d+)_(.+)")
 _OLD_NAMES = {"manylinux1": "2_5", "manylinux2010": "2_12", "manylinux2014": "2_17"}
 
-# A Python on a platform: each tag that it takes, with its rank. The highest rank is the best.
+# Each tag that a machine accepts, with its rank. An installer prefers the highest rank.
 Machine = Mapping[Tag, int]
 
 
 class Tagged(Protocol):
-    """A wheel, as far as its file name tells."""
+    """Anything that has the compatibility tags and the build tag of a wheel's file name."""
 
     @property
     def tags(self) -> frozenset[Tag]: ...
@@ -32,7 +35,10 @@ Wheel = TypeVar("Wheel", bound=Tagged)
 
 
 def best_wheel(machine: Machine, wheels: Iterable[Wheel]) -> Wheel | None:
-    """Return the wheel that the machine prefers among those of one version, if any fits."""
+    """Return the wheel that an installer on `machine` would choose, or None if none fits.
+
+    All `wheels` must be of one project and version.
+    """
 
     def rank(wheel: Wheel) -> int:
         return max(machine.get(tag, 0) for tag in wheel.tags)
@@ -43,19 +49,21 @@ def best_wheel(machine: Machine, wheels: Iterable[Wheel]) -> Wheel | None:
 def machines_taking(
     host: Wheel, hosts: Collection[Wheel], others: Iterable[Wheel]
 ) -> list[Machine]:
-    """Return each kind of machine that prefers `host` to the rest of `hosts`.
+    """Return each kind of machine on which an installer would choose `host` among `hosts`.
 
-    There is one for every way in which machines can rank these wheels and `others`. A host that
-    no machine prefers can still be installed from its file, wherever it fits.
+    Machines are of one kind if they rank the tags of `hosts` and `others` alike. If no machine
+    would choose `host`, the result is every machine that it fits, since a user can still install it
+    from its file.
     """
     tags = frozenset(tag for wheel in (host, *hosts, *others) for tag in wheel.tags)
     fitting = [machine for machine in _machines(tags) if best_wheel(machine, [host])]
-    return [m for m in fitting if best_wheel(m, [host, *hosts]) is host] or fitting
+    choosing = [machine for machine in fitting if best_wheel(machine, [host, *hosts]) is host]
+    return choosing or fitting
 
 
 @lru_cache(maxsize=16)
 def _machines(tags: frozenset[Tag]) -> list[Machine]:
-    """Combine every Python that the tags tell apart with every platform that they name."""
+    """Return the distinct machines made from the Pythons and platforms that `tags` suggest."""
     platforms = sorted({tag.platform for tag in tags})
     pythons = sorted({python for tag in tags for python in _pythons_near(tag)})
     machines: dict[tuple[Tag, ...], None] = {}
@@ -68,20 +76,25 @@ def _machines(tags: frozenset[Tag]) -> list[Machine]:
 
 
 def _pythons_near(tag: Tag) -> list[tuple[str, str]]:
-    """The tag's own Python and ABI, and the Pythons that only its abi3 or py3 wheels would fit."""
+    """Return the (interpreter, ABI) pairs worth trying for a tag.
+
+    These are the tag's own pair, and similar Pythons that accept only abi3 or pure-Python wheels.
+    """
     major, minor = _version(tag.interpreter)
-    same, later = f"{major}{minor}", f"{major}{minor + 1}"
+    same = f"{major}{minor}"
+    later = f"{major}{minor + 1}"
     others = [(f"cp{same}", "none"), (f"cp{later}", "none"), (f"pp{same}", "none")]
     return [(tag.interpreter, tag.abi), *others]
 
 
 def _version(interpreter: str) -> tuple[int, int]:
+    """Return the Python version in an interpreter tag, as (3, 12) for cp312."""
     match = _INTERPRETER.fullmatch(interpreter)
     return (int(match[2]), int(match[3] or 0)) if match else (3, 0)
 
 
 def _ranking(interpreter: str, abi: str, platforms: list[str]) -> list[Tag]:
-    """The tags that this Python takes on these platforms, the best first."""
+    """Return the tags that this Python accepts on these platforms, the best first."""
     version = _version(interpreter)
     if interpreter.startswith("cp"):
         own = list(cpython_tags(version, [abi], platforms))
@@ -91,19 +104,39 @@ def _ranking(interpreter: str, abi: str, platforms: list[str]) -> list[Tag]:
 
 
 def _supported_platforms(platform: str, named: Iterable[str]) -> list[str]:
-    """Those of the `named` platforms that the oldest machine for `platform` takes, best first."""
-    if not (own := _linux(platform)):
+    """Return the platform tags that the oldest system for `platform` accepts, the best first.
+
+    Older manylinux and musllinux tags are included only if they are among `named`.
+    """
+    own = _linux(platform)
+    if not own:
         return ["unnamed" if platform == "any" else platform]
-    _, machine, _ = own
-    by_age = {name: other for name in named if (other := _linux(name)) and other[:2] == own[:2]}
-    old_enough = [name for name, other in by_age.items() if other <= own]
-    return [*sorted(old_enough, key=lambda n: (by_age[n], n), reverse=True), f"linux_{machine}"]
+    accepted = []
+    for name in named:
+        other = _linux(name)
+        if not other or other.kind != own.kind or other.architecture != own.architecture:
+            continue
+        if other.libc_version <= own.libc_version:
+            accepted.append((other.libc_version, name))
+    newest_first = [name for _, name in sorted(accepted, reverse=True)]
+    return [*newest_first, f"linux_{own.architecture}"]
 
 
-def _linux(platform: str) -> tuple[str, str, tuple[int, int]] | None:
-    """The C library, the machine and the C library's version that a Linux platform tag names."""
+class _LinuxPlatform(NamedTuple):
+    """The parts of a platform tag such as manylinux_2_28_x86_64."""
+
+    kind: str  # "manylinux" or "musllinux"
+    architecture: str
+    libc_version: tuple[int, int]
+
+
+def _linux(platform: str) -> _LinuxPlatform | None:
+    """Parse a manylinux or musllinux platform tag. Returns None for any other tag."""
     kind, _, rest = platform.partition("_")
     if kind in _OLD_NAMES:
         platform = f"manylinux_{_OLD_NAMES[kind]}_{rest}"
     match = _LINUX.fullmatch(platform)
-    return (match[1], match[4], (int(match[2]), int(match[3]))) if match else None
+    if not match:
+        return None
+    kind, major, minor, architecture = match.groups()
+    return _LinuxPlatform(kind, architecture, (int(major), int(minor)))

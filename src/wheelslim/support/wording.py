@@ -4,26 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-_NAMED, _LONGEST_NAME = 5, 120
+_MOST_LISTED = 5
+_LONGEST_NAME = 120
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
-    """As in "1,200 slices"."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """Return a number with its noun, as in "1 slice" or "1,200 slices"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"
 
 
-def listed(items: Sequence[str], most: int = _NAMED, separator: str = ", ") -> str:
-    """As in "a, b and 3 more"."""
+def listed(items: Sequence[str], most: int = _MOST_LISTED, separator: str = ", ") -> str:
+    """Join the first `most` items and count the rest, as in "a, b and 3 more"."""
     rest = f" {and_more(len(items) - most)}" if len(items) > most else ""
     return separator.join(items[:most]) + rest
 
 
 def and_more(count: int) -> str:
-    """The end of a list that leaves `count` items out."""
+    """Return the ending of a list that leaves out `count` items, as in "and 3 more"."""
     return f"and {count:,} more"
 
 
 def spell_kernels(names: Sequence[str]) -> str:
-    """As in "kernels a, b and 3 more"."""
-    short = [name[:_LONGEST_NAME] + "..." * (len(name) > _LONGEST_NAME) for name in names]
-    return f"{'kernels' if names[1:] else 'kernel'} {listed(short)}"
+    """Name some kernels in a message, as in "kernels a, b and 3 more". Long names are cut."""
+    noun = "kernels" if len(names) > 1 else "kernel"
+    return f"{noun} {listed([_shortened(name) for name in names])}"
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."

@@ -1,4 +1,9 @@
-"""Run tasks in parallel: so many at once, within a memory budget."""
+"""Run tasks in parallel, limited by the number of jobs (-j) and by a memory budget.
+
+A command has one `Pool`, and each of its inputs uses that pool through its own `Workers`. A call of
+`Workers.map` makes one task for each item, and groups the tasks into batches. A batch is what one
+thread or process takes at a time. A task is "heavy" if it needs much memory.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +28,12 @@ Arguments = ParamSpec("Arguments")
 Progress = Callable[[str, int, int], None]
 
 MEMORY_PER_JOB = 350 * MIB
-SMALLEST_FOR_PROCESSES = 32 * MIB  # bytes of libraries, from which processes pay off
+SMALLEST_FOR_PROCESSES = 32 * MIB  # an input with fewer bytes of libraries uses only threads
 _MEMORY_PER_PROCESS = 150 * MIB  # the least that a process and a usual task take together
-_USUAL_ALLOWANCE = 700 * MIB  # for the running tasks of a batch in which few are heavy
-_ALWAYS_THERE = 64 * MIB  # so a small input need not ask how much memory there is
-_SHARES_PER_JOB, _LARGEST_SHARE = 16, 64
+_USUAL_ALLOWANCE = 700 * MIB  # what running tasks may use together, unless most are heavy
+_ALWAYS_AVAILABLE = 64 * MIB  # tasks may use this much without measuring free memory
+_BATCHES_PER_JOB = 16
+_LARGEST_BATCH = 64  # tasks
 _ISOLATED_TIMEOUT = 300  # seconds, after which an isolated task is taken to hang
 TICK = 0.1  # seconds between reports of progress
 
@@ -37,18 +43,19 @@ class Pool:
 
     def __init__(self, jobs: int | None = None) -> None:
         self.jobs = jobs or usable_cores()
-        self.processes = Processes()
-        self.isolated = Processes()  # one process, for native code that may crash
-        self.isolated_turn = threading.Lock()  # held by the task that runs there
+        self.processes = Processes("parallel tasks")
+        self.isolated = Processes("native code that may crash")  # has one process at most
+        self.isolated_turn = threading.Lock()  # held by the task that runs in `isolated`
         self.is_closed = False
-        self.ranks = count()
-        self._batches: list[_Batch[Any, Any]] = []
-        self._threads = self._memory = 0
+        self.ranks = count()  # numbers the inputs; the tasks of a lower rank start first
+        self._calls: list[_MapCall[Any, Any]] = []
+        self._threads = 0
+        self._memory = 0  # what the running batches need together
         self._changed = threading.Condition()
 
     @cached_property
     def budget(self) -> int:
-        """The most that running tasks hold together. A heavier task runs alone."""
+        """The most memory that running tasks may use together. A heavier task runs alone."""
         return min(available_memory() // 2, self.jobs * MEMORY_PER_JOB)
 
     def start_processes(self, modules: Sequence[str] = ()) -> None:
@@ -59,69 +66,75 @@ class Pool:
         self.jobs = max(1, min(self.jobs, self.budget // _MEMORY_PER_PROCESS))
         self.processes.start(self.jobs, modules)
 
-    def add(self, batch: _Batch[Any, Any]) -> None:
-        """Start on a batch, as soon as those of earlier inputs leave room."""
+    def add(self, call: _MapCall[Any, Any]) -> None:
+        """Queue the batches of a `map` call, behind those of earlier inputs."""
         with self._changed:
-            self._batches = sorted([*self._batches, batch], key=lambda each: each.rank)
-            for _ in range(min(len(batch.waiting), self.jobs - self._threads)):
+            self._calls = sorted([*self._calls, call], key=lambda each: each.rank)
+            for _ in range(min(len(call.waiting), self.jobs - self._threads)):
                 self._threads += 1
                 # Daemon threads, so that Ctrl-C need not wait for a long call into a codec.
                 threading.Thread(target=self._work, daemon=True).start()
             self._changed.notify_all()
 
-    def remove(self, batch: _Batch[Any, Any]) -> None:
-        """Start no more of a batch's tasks."""
+    def remove(self, call: _MapCall[Any, Any]) -> None:
+        """Take a `map` call off the queue. Its running batches finish, and no more start."""
         with self._changed:
-            self._batches.remove(batch)
+            self._calls.remove(call)
             self._changed.notify_all()
 
     def close(self) -> None:
-        """End the processes, and make whoever waits for a batch give up."""
+        """Kill the processes, and make every waiting `map` call raise MachineError."""
         self.is_closed = True
         self.processes.close()
         self.isolated.close()
 
     def _work(self) -> None:
+        """Run batches on this thread until none is waiting."""
         while taken := self._take():
-            batch, share = taken
-            batch.run(share)
+            call, batch = taken
+            call.run(batch)
             with self._changed:
-                self._memory -= share.memory
-                batch.unfinished -= 1
-                if batch.errors:
-                    batch.unfinished -= len(batch.waiting)
-                    batch.waiting.clear()
-                if not batch.unfinished:
-                    batch.ended.set()
+                self._memory -= batch.memory
+                call.finish_batch()
                 self._changed.notify_all()
 
-    def _take(self) -> tuple[_Batch[Any, Any], _Share] | None:
-        """Wait until the first batch's heaviest or lightest share fits the budget, and take it."""
+    def _take(self) -> tuple[_MapCall[Any, Any], _Batch] | None:
+        """Wait until a batch fits in memory, and take it. None means that this thread must end."""
         with self._changed:
-            while batch := next((batch for batch in self._batches if batch.waiting), None):
-                if self._threads > self.jobs:
+            while self._threads <= self.jobs:
+                call = next((call for call in self._calls if call.waiting), None)
+                if not call:
                     break
-                for end, pop in ((0, batch.waiting.popleft), (-1, batch.waiting.pop)):
-                    total = self._memory + batch.waiting[end].memory
-                    if not self._memory or self._has_room(total, batch):
-                        self._memory = total
-                        return batch, pop()
+                if batch := self._pop_fitting_batch(call):
+                    self._memory += batch.memory
+                    return call, batch
                 self._changed.wait()
             self._threads -= 1
             return None
 
-    def _has_room(self, total: int, batch: _Batch[Any, Any]) -> bool:
-        """Whether running tasks may hold `total` bytes together.
+    def _pop_fitting_batch(self, call: _MapCall[Any, Any]) -> _Batch | None:
+        """Take the call's heaviest batch if it fits in memory, or else its lightest, or None."""
+        if self._has_room(call.waiting[0], call):
+            return call.waiting.popleft()
+        if self._has_room(call.waiting[-1], call):
+            return call.waiting.pop()
+        return None
 
-        Every job has room for a typical task of the batch. The few that are far heavier take turns
-        among the light ones, since running them all at once would set the peak.
+    def _has_room(self, batch: _Batch, call: _MapCall[Any, Any]) -> bool:
+        """Return whether there is enough memory to start `batch` beside the running batches.
+
+        Within the budget, every job has room for a typical task of the call. The few tasks that
+        are far heavier take turns, since running them all at once would raise the peak memory.
         """
-        allowance = max(_USUAL_ALLOWANCE, self.jobs * batch.typical_memory)
-        return total <= _ALWAYS_THERE or total <= min(allowance, self.budget)
+        total = self._memory + batch.memory
+        if not self._memory or total <= _ALWAYS_AVAILABLE:
+            return True
+        allowance = max(_USUAL_ALLOWANCE, self.jobs * call.typical_memory)
+        return total <= min(allowance, self.budget)
 
 
 class Workers:
-    """One input's use of the pool.
+    """Runs the tasks of one input on the shared `Pool`, and reports that input's progress.
 
     A picklable task is a top-level function whose arguments and result can be pickled. It runs in a
     process if the input has large libraries. Any other task runs on a thread, which suits those
@@ -129,13 +142,15 @@ class Workers:
     """
 
     def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
-        self.pool, self._progress, self._rank = pool, progress, next(pool.ranks)
+        self.pool = pool
+        self._progress = progress
+        self._rank = next(pool.ranks)
         self._library_sizes: list[int] = []
         self._own_thread = threading.get_ident()
         self.uses_processes = False
 
     def expect(self, size: int) -> bool:
-        """Count a library's size, and return whether the input is large enough for processes."""
+        """Add a library's size to the input's total, and return whether to use processes now."""
         if not self.uses_processes:
             self._library_sizes.append(size)
             if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
@@ -143,7 +158,7 @@ class Workers:
         return self.uses_processes
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        """Report progress. This is also where an input learns that the command has ended."""
+        """Report progress to the callback. Raises MachineError if the pool has been closed."""
         if self._progress and threading.get_ident() == self._own_thread:
             self._progress(stage, done, total)
         if self.pool.is_closed:
@@ -152,14 +167,17 @@ class Workers:
     def call(
         self, task: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Run one picklable task. Call this from inside a task of `map`, which holds the slot."""
+        """Run one picklable task, in a process if this input uses processes.
+
+        Call this only from inside a task of `map`, so that it counts against the limit on jobs.
+        """
         bound = partial(task, *args, **kwargs)
         return self.pool.processes.call(bound) if self.uses_processes else bound()
 
     def isolated(self, task: Callable[[], Result]) -> Result:
-        """Run a task in the process that is kept for native code, and wait for its turn there.
+        """Run a task in the process that is reserved for native code, one task at a time.
 
-        Raises `CrashError` if the task brings that process down. The next task gets a new one.
+        Raises `CrashError` if the task crashes that process. The next task then gets a new process.
         """
         with self.pool.isolated_turn:
             return self.pool.isolated.call(task, _ISOLATED_TIMEOUT)
@@ -200,27 +218,33 @@ class Workers:
         memory: Callable[[Item], int],
         picklable: bool = False,
     ) -> list[Result]:
-        """Run `task` on each item, heaviest first. Results keep the items' order.
+        """Run `task` on each item in parallel, and return the results in the items' order.
 
-        A task must not call `map` itself, since it would wait for its own slot.
+        `memory` estimates the bytes that an item needs, and the heaviest items start first.
+        `stage` names the work in progress reports. A task must not call `map` itself, since all
+        threads could end up waiting.
         """
         if not items:
             return []
-        each: Callable[[list[Item]], list[Result]] = partial(_each, task)
-        run = (lambda share: self.call(each, share)) if picklable else each
-        shares = deque(_shares([memory(item) for item in items], self.pool.jobs))
-        batch: _Batch[Item, Result] = _Batch(self._rank, run, items, shares)
+
+        def run_batch(batch_items: list[Item]) -> list[Result]:
+            if picklable:
+                return self.call(_run_on_each, task, batch_items)
+            return _run_on_each(task, batch_items)
+
+        batches = deque(_batches([memory(item) for item in items], self.pool.jobs))
+        call = _MapCall(self._rank, run_batch, items, batches)
         self.progress(stage, 0, len(items))
-        self.pool.add(batch)
+        self.pool.add(call)
         try:
-            while not batch.ended.wait(TICK):
-                self.progress(stage, len(batch.results), len(items))
+            while not call.ended.wait(TICK):
+                self.progress(stage, len(call.results), len(items))
         finally:
-            self.pool.remove(batch)
-        if batch.errors:
-            raise batch.errors[min(batch.errors)]
+            self.pool.remove(call)
+        if call.errors:
+            raise call.errors[min(call.errors)]
         self.progress(stage, len(items), len(items))
-        return [batch.results[index] for index in range(len(items))]
+        return [call.results[index] for index in range(len(items))]
 
 
 def _wait_for(thread: threading.Thread) -> None:
@@ -228,54 +252,76 @@ def _wait_for(thread: threading.Thread) -> None:
         thread.join(TICK)  # on Windows, Ctrl-C cannot end a wait that has no timeout
 
 
-class _Share(NamedTuple):
-    """The items that a worker takes at once, by index."""
+class _Batch(NamedTuple):
+    """The items that one thread or process takes at a time, and works through in order."""
 
-    indices: list[int]
-    memory: int
+    indices: list[int]  # into the items of the `map` call
+    memory: int  # what its heaviest item needs
 
 
-def _shares(weights: Sequence[int], jobs: int) -> Iterator[_Share]:
-    """Heavy items go singly. Light ones go together, or handing them over would cost too much."""
-    most = (sum(weights) + len(weights)) / (jobs * _SHARES_PER_JOB)
-    order, start = sorted(range(len(weights)), key=lambda index: -weights[index]), 0
+def _batches(weights: Sequence[int], jobs: int) -> Iterator[_Batch]:
+    """Group items into batches by their memory needs, and yield the heaviest batch first.
+
+    A heavy item is a batch by itself. Light items are grouped, since handing each one to a worker
+    separately would cost more than running it.
+    """
+    batch_weight = (sum(weights) + len(weights)) / (jobs * _BATCHES_PER_JOB)
+    order = sorted(range(len(weights)), key=lambda index: -weights[index])
+    start = 0
     while start < len(order):
         weight = weights[order[start]]
-        size = max(1, min(_LARGEST_SHARE, int(most / (weight + 1))))
-        yield _Share(order[start : start + size], weight)
+        size = max(1, min(_LARGEST_BATCH, int(batch_weight / (weight + 1))))
+        yield _Batch(order[start : start + size], weight)
         start += size
 
 
-def _typical_memory(shares: Sequence[_Share]) -> int:
-    """Return what a task needs at the middle of the work, taking its memory for its length."""
-    work_done = list(accumulate(share.memory * len(share.indices) for share in shares))
-    return shares[bisect_left(work_done, work_done[-1] / 2)].memory
+def _typical_memory(batches: Sequence[_Batch]) -> int:
+    """Return the memory need of the task that runs when half of the work is done.
+
+    A task's running time is assumed to be proportional to its memory need.
+    """
+    work_done = list(accumulate(batch.memory * len(batch.indices) for batch in batches))
+    return batches[bisect_left(work_done, work_done[-1] / 2)].memory
 
 
-def _each(task: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    return list(map(task, items))
+def _run_on_each(task: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    return [task(item) for item in items]
 
 
-class _Batch(Generic[Item, Result]):
-    """The tasks of one call of `Workers.map`."""
+class _MapCall(Generic[Item, Result]):
+    """The state of one call of `Workers.map`: its waiting batches, results and errors."""
 
     def __init__(
         self,
         rank: int,
         run: Callable[[list[Item]], list[Result]],
         items: Sequence[Item],
-        shares: deque[_Share],
+        batches: deque[_Batch],
     ) -> None:
-        self.rank, self._run, self._items = rank, run, items
-        self.waiting, self.unfinished = shares, len(shares)
-        self.typical_memory = _typical_memory(shares)
+        self.rank = rank
+        self._run = run
+        self._items = items
+        self.waiting = batches  # the heaviest first
+        self._unfinished = len(batches)
+        self.typical_memory = _typical_memory(batches)
         self.results: dict[int, Result] = {}
-        self.errors: dict[tuple[int, int], BaseException] = {}  # by the order of starting
+        # The keys sort as the batches do, so the smallest is that of the heaviest failed batch.
+        self.errors: dict[tuple[int, int], BaseException] = {}
         self.ended = threading.Event()
 
-    def run(self, share: _Share) -> None:
+    def run(self, batch: _Batch) -> None:
+        """Run one batch, and store its results or its exception."""
         try:
-            results = self._run([self._items[index] for index in share.indices])
-            self.results.update(zip(share.indices, results, strict=True))
+            results = self._run([self._items[index] for index in batch.indices])
+            self.results.update(zip(batch.indices, results, strict=True))
         except BaseException as error:
-            self.errors[-share.memory, share.indices[0]] = error
+            self.errors[-batch.memory, batch.indices[0]] = error
+
+    def finish_batch(self) -> None:
+        """Count one batch as finished. After an error, the waiting batches are dropped."""
+        self._unfinished -= 1
+        if self.errors:
+            self._unfinished -= len(self.waiting)
+            self.waiting.clear()
+        if not self._unfinished:
+            self.ended.set()

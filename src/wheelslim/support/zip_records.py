@@ -1,4 +1,4 @@
-"""The records of a zip file."""
+"""The layouts and constants of a zip file's headers, for both the writer and the verifier."""
 
 import struct
 from typing import NamedTuple
@@ -15,7 +15,7 @@ MAX_16, MAX_32 = 0xFFFF, 0xFFFFFFFF
 
 
 class LocalHeader(NamedTuple):
-    """The fields of `LOCAL`, the record before a member's bytes."""
+    """A local file header, which precedes each member's bytes. `LOCAL` is its layout."""
 
     signature: bytes
     version: int
@@ -31,7 +31,7 @@ class LocalHeader(NamedTuple):
 
 
 class DirectoryRow(NamedTuple):
-    """The fields of `CENTRAL`."""
+    """A member's row in the central directory. `CENTRAL` is its layout."""
 
     signature: bytes
     made_by: int

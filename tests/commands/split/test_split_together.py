@@ -39,7 +39,7 @@ def test_no_label_is_lost_and_no_lock_is_left(split, monkeypatch):
 
 
 def test_a_lock_that_is_never_released_is_an_error(split, monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE", 0)
+    monkeypatch.setattr(locks, "_TIMEOUT", 0)
     INDEX.parent.mkdir()
     with (
         locks.locked(INDEX.parent, print),

@@ -58,7 +58,7 @@ def test_a_run_waits_for_one_that_it_overlaps(record, monkeypatch, first, second
 
 
 def test_runs_on_unrelated_folders_do_not_wait(record, monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE", 0)
+    monkeypatch.setattr(locks, "_TIMEOUT", 0)
     Path("other").mkdir()
     with locks.locked(Path("other"), print):
         assert slim().changed
