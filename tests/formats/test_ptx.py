@@ -3,7 +3,7 @@
 import pytest
 from support.twins import OBSTACLES, PTX, STRIPPED_PTX
 
-from wheelslim.formats.cuda.recode import strip_line_info
+from wheelslim.formats.cuda.ptx import strip_line_info
 
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])

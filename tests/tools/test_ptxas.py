@@ -10,7 +10,7 @@ from support.elf import make_library
 from support.fatbins import make_fatbin, make_slice
 from support.programs import run, tool
 
-from wheelslim.formats.cuda.recode import strip_line_info
+from wheelslim.formats.cuda.ptx import strip_line_info
 from wheelslim.formats.cuda.twins import identify
 from wheelslim.verify.same.content import lost_only_line_info
 

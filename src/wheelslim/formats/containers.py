@@ -1,4 +1,9 @@
-"""What CUDA fatbins and HIP bundles have in common, to read them and to write them."""
+"""The classes that CUDA fatbins and HIP bundles share, for reading and for writing.
+
+A container is a fatbin or a bundle. It holds slices, each of which is the code for one target, and
+a GPU loads one of them. A batch is a group of slices that are encoded together: usually one slice
+of a fatbin, or all the entries of a bundle.
+"""
 
 from __future__ import annotations
 
@@ -14,67 +19,71 @@ from wheelslim.gpus.table import CONCAT_DRIVER, NVIDIA, ZSTD_DRIVER
 from wheelslim.gpus.targets import Target
 from wheelslim.support.spans import Piece, Span
 
-# Opaque slices that are known not to hold code which a GPU loads by itself.
-HOST_ENTRY, LTO_IR = "the host entry", "LTO-IR"
+# Two values of `Slice.opaque`. No GPU loads such a slice directly.
+HOST_ENTRY = "the host entry"
+LTO_IR = "LTO-IR"
 
 
 @dataclass(frozen=True, eq=False)
 class Concatenation:
-    """What nvcc --concat writes: several slices of a fatbin, compressed as one."""
+    """Several slices of a fatbin that nvcc --concat compressed as one. They are its members."""
 
-    stored: Span  # its header and its payload
+    stored: Span  # the header and the compressed payload
     codec: Codec
-    content_size: int
+    content_size: int  # bytes of all the members, once decompressed
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """The code for one target."""
+    """The code for one target in a container, such as a fatbin's cubin for sm_90."""
 
-    target: Target | None
-    opaque: str  # why it must be kept byte for byte; empty if it is understood
+    target: Target | None  # None if the slice names no target that is understood
+    opaque: str  # why the slice is not understood and is kept unchanged; "" if it is understood
     codec: Codec
-    size: int  # bytes that it takes in the library, or its share of those compressed with it
-    content_size: int
+    size: int  # stored bytes; slices that are compressed together each get a proportional part
+    content_size: int  # bytes once decompressed
     header: bytes  # a fatbin slice's header, or a bundle entry's id
-    payload: Span
+    payload: Span  # the stored code; all members of a concatenation have the same payload
     ptx_version: tuple[int, int] | None = None
-    is_bytecode: bool = False  # Tile IR or SPIR-V, whose kernels are not read
-    tile_release: tuple[int, int] | None = None  # the release of CUDA whose Tile IR it is
-    concatenation: Concatenation | None = None  # if it is a member of one; `payload` is then shared
-    start: int = 0  # where a member's code lies in the decoded payload
+    is_bytecode: bool = False  # Tile IR or SPIR-V, whose kernels wheelslim cannot read
+    tile_release: tuple[int, int] | None = None  # for Tile IR, the CUDA release that wrote it
+    concatenation: Concatenation | None = None  # the concatenation that the slice is a member of
+    start: int = 0  # for such a member, the offset of its code in the decompressed payload
 
     @property
     def is_ptx(self) -> bool:
-        """Whether the driver has to compile it."""
+        """Whether the slice is compiled at load time. This covers Tile IR and SPIR-V too."""
         return bool(self.target and self.target.virtual)
 
     @property
     def label(self) -> str:
-        """Its target, for a message."""
+        """The name of the slice's target, such as "sm_90", or "other" if it has none."""
         return str(self.target) if self.target else "other"
 
 
 @dataclass(frozen=True, eq=False)
 class Container(ABC):
-    """A fatbin or a bundle: the alternatives among which the driver picks one."""
+    """A CUDA fatbin or a HIP bundle: a set of slices, from which the driver loads one."""
 
     vendor: ClassVar[str]
     alignment: ClassVar[int]
 
     span: Span
     slices: tuple[Slice, ...]
-    toolkit: int = 0  # the CUDA major version that built it, where that is known
-    inert: bool = False  # holds no kernel or variable, so no GPU misses it
+    toolkit: int = 0  # the major version of CUDA that built the container; 0 if unknown
+    inert: bool = False  # the container has no kernel or variable, so no GPU needs it
     codec: Codec = "raw"  # of the container as a whole, as in a compressed HIP bundle
 
     @property
     def is_concatenated(self) -> bool:
-        """Whether some of its slices are members of a concatenated slice."""
+        """Whether nvcc --concat has compressed some of the container's slices together."""
         return any(slice_.concatenation for slice_ in self.slices)
 
     def oldest_driver(self, slice_: Slice, codec: Codec) -> int:
-        """The first driver that loads a slice in this codec. 0 for AMD, or if none is known."""
+        """Return the oldest NVIDIA driver that can load `slice_` if it is stored with `codec`.
+
+        Return 0 for AMD code, and if no minimum is known.
+        """
         if self.vendor != NVIDIA:
             return 0
         return max(
@@ -88,63 +97,81 @@ class Container(ABC):
 
     @abstractmethod
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
-        """Decode these slices."""
+        """Yield the decompressed code of each of `slices`, which belong to this container."""
 
     @abstractmethod
     def batches(self, slices: Sequence[Slice]) -> list[tuple[Slice, ...]]:
-        """Split these slices into the groups that are decoded and encoded together."""
+        """Split `slices` into the groups that are decoded and encoded together."""
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """The codec that a batch of slices may take, and how hard to work on it."""
+    """The settings for encoding a batch of slices: the codec to try, and compression levels."""
 
     codec: Codec
     lz4_level: int
     zstd_level: int
     strip_debug: bool = False
-    only_changed: bool = False  # leave a slice as it is unless its content changes
+    only_changed: bool = False  # encode a slice again only if stripping changes its content
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A batch of slices as it will be written."""
+    """The result of encoding a batch of slices: the bytes to write, and figures for reports."""
 
     pieces: tuple[Piece, ...]
     codec: Codec
-    debug_removed: int = 0  # bytes, before compression
-    debug_share: float = 0.0  # about how much of the stored slice they took
-    debug_kept: int = 0
-    zstd_saving: int = 0  # about how many zipped bytes zstd would save, where it is not allowed
+    debug_removed: int = 0  # bytes of debug info that were stripped, before compression
+    debug_share: float = 0.0  # about what fraction of the old stored size those bytes took
+    debug_kept: int = 0  # bytes of debug info that were to be stripped, but had to stay
+    zstd_saving: int = 0  # if zstd was not allowed, about how many zipped bytes it would save
 
 
 class ContainerWriter(ABC):
-    """Writes one container anew, with some of its slices."""
+    """The interface for writing a new version of a container, with the slices that are kept."""
 
     @abstractmethod
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
-        """Encode a batch. With no encoding, prove that it decodes and leave it as it is."""
+        """Return the bytes to write for a batch of slices.
+
+        If `encoding` is None, only check that the slices decode, and keep their codec.
+        """
 
     @abstractmethod
     def origin(self, batch: Sequence[Slice]) -> Span | None:
-        """The stored bytes from which `encode` works. None if it would only copy them."""
+        """Return the stored bytes that `encode` reads for a batch, for use in a cache key.
+
+        Return None if `encode` would only copy the batch, which is not worth caching.
+        """
 
     def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
-        """The encoded batches, less those encodings that do not pay beside their neighbours."""
+        """Return the batches to write, undoing compression that makes the zipped container larger.
+
+        `encoded` has the result of `encode` for each batch of the `kept` slices.
+        """
         return encoded
 
     @abstractmethod
     def assemble(self, encoded: Sequence[Encoded]) -> list[Piece]:
-        """The new container, from its encoded batches."""
+        """Return the bytes of the new container, given its encoded batches."""
 
 
 def working_memory(container: Container, batch: Sequence[Slice], zstd_level: int = 0) -> int:
-    """About how many bytes it takes to decode a batch, and to encode it at that level."""
-    sizes = [slice_.content_size for slice_ in container.slices]
-    content, whole = sum(slice_.content_size for slice_ in batch), container.codec != "raw"
-    if container.vendor != NVIDIA and not whole:
-        return 2 * max(sizes, default=0)  # its entries are only copied, one at a time
-    tables = codecs.zstd_memory(content, zstd_level, whole_window=whole) if zstd_level else 0
-    concatenations = {slice_.concatenation for slice_ in batch}
-    tables += sum(2 * each.content_size for each in concatenations if each)
-    return tables + (4 * sum(sizes) if whole else 2 * content + sum(s.size for s in batch))
+    """Estimate the bytes of memory needed to decode a batch of slices and to encode it again.
+
+    With `zstd_level` 0, the memory of the zstd encoder is left out.
+    """
+    all_sizes = [slice_.content_size for slice_ in container.slices]
+    is_compressed_whole = container.codec != "raw"
+    if container.vendor != NVIDIA and not is_compressed_whole:
+        return 2 * max(all_sizes, default=0)  # a plain bundle's entries are copied one at a time
+    content_size = sum(slice_.content_size for slice_ in batch)
+    if is_compressed_whole:
+        memory = 4 * sum(all_sizes)
+    else:
+        memory = 2 * content_size + sum(slice_.size for slice_ in batch)
+    concatenations = {slice_.concatenation for slice_ in batch if slice_.concatenation}
+    memory += sum(2 * concatenation.content_size for concatenation in concatenations)
+    if zstd_level:
+        memory += codecs.zstd_memory(content_size, zstd_level, whole_window=is_compressed_whole)
+    return memory

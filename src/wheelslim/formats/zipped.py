@@ -1,4 +1,4 @@
-"""What bytes cost once the wheel's deflate has run over them."""
+"""Measure or estimate how large data will be inside a wheel, that is, after deflate."""
 
 from __future__ import annotations
 
@@ -8,67 +8,94 @@ import deflate
 
 from wheelslim.support.spans import Span, total_size
 
-_SAMPLE = 256 * 2**10
+_SAMPLE_SIZE = 256 * 2**10
+_SHORT_SAMPLE_SIZE = 64 * 2**10
+_LZ4_SAMPLE_SIZE = 32 * 2**10
+_MIN_SAMPLES = 3  # with fewer, a cubin's mix of code and tables puts an estimate off by 10%
+_MAX_ROUGH_SAMPLES = 48
+_USUAL_LEVEL = 6
+_FASTEST_LEVEL = 1
+
+_Measure = Callable[[bytes], int]  # gives the size of some bytes after a compression
 
 
 def zipped_size(data: bytes) -> int:
-    return len(deflate.deflate_compress(data, 6))
+    """Return the size of `data` after deflate at zip's usual level."""
+    return len(deflate.deflate_compress(data, _USUAL_LEVEL))
 
 
 def _quickly_zipped(data: bytes) -> int:
-    return len(deflate.deflate_compress(data, 1))
+    return len(deflate.deflate_compress(data, _FASTEST_LEVEL))
 
 
-def samples(data: Span, share: int, size: int = _SAMPLE) -> list[bytes]:
-    """Evenly spread pieces that make up about one part in `share`, or all of a short input."""
+def samples(data: Span, share: int, size: int = _SAMPLE_SIZE) -> list[bytes]:
+    """Return evenly spaced pieces of `size` bytes that cover about 1/`share` of `data`.
+
+    There is always at least one piece. Data of at most `size` bytes is returned whole.
+    """
     if len(data) <= size:
         return [data.read()]
     count = max(1, len(data) // (size * share))
     stride = len(data) // count
-    return [data.read(index * stride + (stride - size) // 2, size) for index in range(count)]
+    margin = (stride - size) // 2
+    return [data.read(index * stride + margin, size) for index in range(count)]
 
 
-def extrapolate(
-    whole: int, parts: Sequence[bytes], cheap: Callable[[bytes], int], dear: Callable[[bytes], int]
-) -> int:
-    """Scale a cheap measure of the whole by how a dear one compares with it on samples."""
-    return whole * sum(map(dear, parts)) // max(1, sum(map(cheap, parts)))
+def extrapolate(rough_total: int, parts: Sequence[bytes], cheap: _Measure, dear: _Measure) -> int:
+    """Estimate the `dear` measure of some data from `rough_total`, its `cheap` measure.
+
+    Both measures are taken of the sample `parts`, and their ratio scales `rough_total`.
+    """
+    exact_of_parts = sum(dear(part) for part in parts)
+    rough_of_parts = sum(cheap(part) for part in parts)
+    return rough_total * exact_of_parts // max(1, rough_of_parts)
 
 
 def estimate_by_samples(
-    data: bytes,
-    cheap: Callable[[bytes], int] = _quickly_zipped,
-    dear: Callable[[bytes], int] = zipped_size,
+    data: bytes, cheap: _Measure = _quickly_zipped, dear: _Measure = zipped_size
 ) -> int:
-    """A close estimate of `dear`, for codecs that look back no more than 64 KiB."""
-    # With fewer or shorter samples, a cubin's mix of code and tables puts it off by 10%.
-    share = min(16, len(data) // (3 * _SAMPLE))
+    """Estimate `dear(data)` by running the fast `cheap` on all data and `dear` on samples.
+
+    By default, this estimates the zipped size. The estimate is close only for codecs whose window
+    is at most 64 KiB, such as deflate and LZ4.
+    """
+    share = min(16, len(data) // (_MIN_SAMPLES * _SAMPLE_SIZE))
     if share < 2:
         return dear(data)
     return extrapolate(cheap(data), samples(Span.of_bytes(data), share), cheap, dear)
 
 
 def estimate_zipped(data: Span) -> int:
-    """Quicker and coarser, since it reads only a quarter."""
-    if len(data) <= 4 * _SAMPLE:
+    """Estimate the zipped size of `data` from a quarter of it. Up to 1 MiB is measured exactly.
+
+    This is faster and less accurate than `estimate_by_samples`.
+    """
+    if len(data) <= 4 * _SAMPLE_SIZE:
         return zipped_size(data.read()) if len(data) else 0
-    survey = samples(data, 4, _SAMPLE // 4)
-    whole = extrapolate(len(data), survey, len, _quickly_zipped)
-    return extrapolate(whole, survey[::4], _quickly_zipped, zipped_size)
+    parts = samples(data, share=4, size=_SHORT_SAMPLE_SIZE)
+    at_fastest_level = extrapolate(len(data), parts, len, _quickly_zipped)
+    return extrapolate(at_fastest_level, parts[::4], _quickly_zipped, zipped_size)
 
 
 def zipped_lz4(block: Span) -> int:
-    """LZ4 leaves little that repeats, so short samples tell."""
-    return extrapolate(len(block), samples(block, 16, 2**15), len, zipped_size)
+    """Estimate the zipped size of an LZ4 block."""
+    # LZ4 leaves little that repeats, so short samples are enough.
+    parts = samples(block, share=16, size=_LZ4_SAMPLE_SIZE)
+    return extrapolate(len(block), parts, len, zipped_size)
 
 
 def roughly_zipped(spans: Sequence[Span], share: int = 1) -> int:
-    """The coarsest estimate, for many spans: up to 48 samples, and one part in `share`."""
+    """Roughly estimate the total zipped size of many spans.
+
+    The estimate rests on at most about 48 samples, and on at most about 1/`share` of the bytes.
+    """
     total = total_size(spans)
-    stride = max(total // 48, share * _SAMPLE // 4)
-    picked, position = [], 0
+    stride = max(total // _MAX_ROUGH_SAMPLES, share * _SHORT_SAMPLE_SIZE)
+    parts = []
+    first_start = 0
     for span in spans:
-        picked += [span.peek(at, _SAMPLE // 4) for at in range(position, len(span), stride)]
-        position = (position - len(span)) % stride
-    sample = b"".join(picked)
+        for start in range(first_start, len(span), stride):
+            parts.append(span.peek(start, _SHORT_SAMPLE_SIZE))
+        first_start = (first_start - len(span)) % stride  # the spacing carries into the next span
+    sample = b"".join(parts)
     return total * zipped_size(sample) // len(sample) if sample else 0

@@ -1,34 +1,48 @@
-"""Debug sections inside cubins, and other facts that only the cubin itself holds."""
+"""Read a cubin's ELF sections to learn how it was built, and strip its debug sections."""
 
 from __future__ import annotations
 
 import re
 import struct
 from bisect import bisect_right
+from collections.abc import Callable, Container
 from itertools import accumulate, pairwise
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.tables import SHT_NOBITS, SHT_NULL, SHT_STRTAB, Section, Tables
 from wheelslim.support.spans import Span, gaps
 
-# Relocatable cubins give global, local and shared memory types of their own. None has bytes.
+# The types of sections that have no bytes in the file. The numbers are NVIDIA's own types for
+# global, local and shared memory in relocatable cubins.
 BYTELESS_TYPES = frozenset({SHT_NULL, SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015})
-FIRST_UNTESTED = 100  # from sm_100 up, sections share bytes in ways that are not understood
+# Cubins from sm_100 up are never stripped: their sections overlap in ways that are not understood.
+FIRST_UNTESTED = 100
 
 _DEBUG = re.compile(rb"(?:\.nv\.merc)?(?:\.rela?)?\.(?:nv_)?debug_(?!frame$)")
 _RELEASE = re.compile(rb"release (\d{1,2})\.\d")
+_MAX_NOTE_SEARCHED = 4096
+_RELEASES_AS_ELF_VERSION = range(50, 130)  # CUDA 5.0 to 12.9
 # A record of .nv.compat: its form, its attribute, and a value or the length of what follows.
 _RECORD = struct.Struct("<BBH")
-_SIZED_FORM, _SUFFIX_ATTRIBUTE = 4, (2, 9)
-_CONTENT = (b".text", b".nv.global", b".nv.constant")
+_SIZED_FORM = 4  # the record's value is the length of a payload
+_SUFFIX_ATTRIBUTE = (2, 9)  # the form and attribute of the record that marks an `a` target
+_CODE_AND_DATA = (b".text", b".nv.global", b".nv.constant")
+_MIN_ALIGNMENT = 8
+
+_Range = tuple[int, int]  # the start and end offsets of some bytes in a cubin
 
 
 def is_debug_section(name: bytes) -> bool:
-    """Line tables, DWARF and embedded PTX. .debug_frame serves unwinding, so it stays."""
+    """Return whether a cubin section with this name holds debug info that may be stripped.
+
+    That covers line tables, DWARF, embedded PTX, and their relocations. It does not cover
+    .debug_frame, which unwinding needs.
+    """
     return _DEBUG.match(name) is not None
 
 
 def read_tables(content: bytes) -> Tables | None:
+    """Return the ELF tables of a cubin, or None if it is malformed or has no sections."""
     try:
         tables = Tables(Span.of_bytes(content))
         return tables if tables.names else None
@@ -37,32 +51,40 @@ def read_tables(content: bytes) -> Tables | None:
 
 
 def debug_sections(tables: Tables) -> dict[int, Section]:
+    """Return a cubin's debug sections that are not empty, by section index."""
     rows = enumerate(zip(tables.names, tables.sections, strict=True))
     return {index: row for index, (name, row) in rows if row.size and is_debug_section(name)}
 
 
 def toolkit(tables: Tables) -> int:
+    """Return the major version of CUDA that built a cubin, or 0 if the cubin does not say."""
     if b".note.nv.tkinfo" in tables.names:
         note = tables.sections[tables.names.index(b".note.nv.tkinfo")]
-        match = _RELEASE.search(tables.data.peek(note.offset, min(note.size, 4096)))
+        match = _RELEASE.search(tables.data.peek(note.offset, min(note.size, _MAX_NOTE_SEARCHED)))
         return int(match[1]) if match else 0
     # Older cubins hold the release as their ELF version: 126 for 12.6.
-    return tables.header.version // 10 if 50 <= tables.header.version < 130 else 0
+    version = tables.header.version
+    return version // 10 if version in _RELEASES_AS_ELF_VERSION else 0
 
 
 def marks_suffix_a(records: bytes) -> bool:
-    """Return whether the records of a section .nv.compat mark an `a` target."""
+    """Return whether the records of a .nv.compat section name a target such as sm_90a."""
     position = 0
     while position + _RECORD.size <= len(records):
         form, attribute, value = _RECORD.unpack_from(records, position)
         if (form, attribute) == _SUFFIX_ATTRIBUTE:
             return bool(value)
-        position += _RECORD.size + (value if form == _SIZED_FORM else 0)
+        position += _RECORD.size
+        if form == _SIZED_FORM:
+            position += value
     return False
 
 
 def has_suffix_a(content: bytes) -> bool:
-    """Return whether a cubin of CUDA 13 or later says that it is built for an `a` target."""
+    """Return whether a cubin's .nv.compat section names a target such as sm_90a.
+
+    Only cubins of CUDA 13 and later record the suffix there.
+    """
     if _RECORD.pack(*_SUFFIX_ATTRIBUTE, 1) not in content:
         return False  # this search is much quicker than reading the tables
     tables = read_tables(content)
@@ -72,12 +94,13 @@ def has_suffix_a(content: bytes) -> bool:
 
 
 def is_inert(tables: Tables) -> bool:
+    """Return whether a cubin has no code, no global variables and no constants."""
     rows = zip(tables.names, tables.sections, strict=True)
-    return not any(row.size and name.startswith(_CONTENT) for name, row in rows)
+    return not any(row.size and name.startswith(_CODE_AND_DATA) for name, row in rows)
 
 
-def _is_orderly(tables: Tables, ranges: list[tuple[int, int]]) -> bool:
-    """Whether alignments are powers of two, and no section or table lies across another."""
+def _has_regular_layout(tables: Tables, ranges: list[_Range]) -> bool:
+    """Return whether a cubin's section table is well formed, and no two of `ranges` overlap."""
     filled = sorted((start, end) for start, end in ranges if start < end)
     names = tables.sections[tables.names_index]
     return (
@@ -91,57 +114,95 @@ def _is_orderly(tables: Tables, ranges: list[tuple[int, int]]) -> bool:
 
 
 def strip_debug(content: bytes, tables: Tables) -> bytes:
-    """Empty the debug sections and cut their bytes out. Section indices stay as they are."""
+    """Return a cubin with its debug sections emptied and their bytes cut out of the file.
+
+    Every section keeps its index. If there is nothing to strip, or stripping would be unsafe,
+    return the `content` object itself.
+    """
     debug = debug_sections(tables)
-    others = [
-        row
+    holes = _removable_ranges(tables, debug, len(content))
+    if not holes:
+        return content
+    # Only multiples of the largest alignment are cut, so that what follows stays aligned.
+    alignment = max(_MIN_ALIGNMENT, *(row.alignment for row in tables.sections))
+    result = _cut_out(content, holes, alignment)
+    _rewrite_tables(result, tables, debug.keys(), _offset_mapper(holes, alignment))
+    return bytes(result)
+
+
+def _removable_ranges(tables: Tables, debug: dict[int, Section], size: int) -> list[_Range]:
+    """Return the ranges of a cubin of `size` bytes that hold only `debug` sections and padding.
+
+    The list is empty if the cubin cannot be stripped safely.
+    """
+    kept = [
+        (row.offset, row.end)
         for index, row in enumerate(tables.sections)
         if index not in debug and row.type not in BYTELESS_TYPES
     ]
-    taken = [(row.offset, row.end) for row in others] + tables.header_ranges
-    if not debug or not _is_orderly(tables, taken):
-        return content
-    taken += [(segment.offset, segment.end) for segment in tables.segments]
-    free = list(gaps(taken, 0, len(content)))
-    starts = [start for start, _ in free]
-    owners = set()
+    kept += tables.header_ranges
+    if not debug or not _has_regular_layout(tables, kept):
+        return []
+    kept += [(segment.offset, segment.end) for segment in tables.segments]
+    if max(end for _, end in kept) > size:
+        return []
+    free = list(gaps(kept, 0, size))
+    free_starts = [start for start, _ in free]
+    holes = set()
     for row in debug.values():
-        owner = bisect_right(starts, row.offset) - 1
-        if owner < 0 or row.end > free[owner][1]:
-            return content  # it shares bytes with something that stays
-        owners.add(owner)
-    if max(end for _, end in taken) > len(content):
-        return content
+        index = bisect_right(free_starts, row.offset) - 1
+        if index < 0:
+            return []  # the section starts inside bytes that stay
+        start, end = free[index]
+        if row.end > end:
+            return []  # the section reaches into bytes that stay
+        holes.add((start, end))
+    return sorted(holes)
 
-    unit = max(8, *(row.alignment for row in tables.sections))
-    holes = [free[owner] for owner in sorted(owners)]
-    hole_starts, hole_ends = zip(*holes, strict=True)
-    removed = [0, *accumulate((end - start) // unit * unit for start, end in holes)]
 
-    def moved(offset: int) -> int:
-        passed = bisect_right(hole_ends, offset)
-        inside = passed < len(holes) and hole_starts[passed] <= offset
-        return (hole_starts[passed] if inside else offset) - removed[passed]
-
-    result, cursor, view = bytearray(), 0, memoryview(content)
+def _cut_out(content: bytes, holes: list[_Range], alignment: int) -> bytearray:
+    """Return `content` with each hole replaced by zeros, as many as its size modulo `alignment`."""
+    result = bytearray()
+    view = memoryview(content)
+    position = 0
     for start, end in holes:
-        result += view[cursor:start]
-        result += bytes((end - start) % unit)
-        cursor = end
-    result += view[cursor:]
+        result += view[position:start]
+        result += bytes((end - start) % alignment)
+        position = end
+    result += view[position:]
+    return result
 
+
+def _offset_mapper(holes: list[_Range], alignment: int) -> Callable[[int], int]:
+    """Return a function that maps a file offset before `_cut_out` to the offset after it."""
+    starts, ends = zip(*holes, strict=True)
+    cut_sizes = ((end - start) // alignment * alignment for start, end in holes)
+    cut_before = [0, *accumulate(cut_sizes)]
+
+    def new_offset(offset: int) -> int:
+        passed = bisect_right(ends, offset)
+        if passed < len(holes) and starts[passed] <= offset:
+            offset = starts[passed]  # an offset inside a hole moves to the hole's start
+        return offset - cut_before[passed]
+
+    return new_offset
+
+
+def _rewrite_tables(
+    cubin: bytearray, tables: Tables, emptied: Container[int], new_offset: Callable[[int], int]
+) -> None:
+    """Write the ELF headers into a cut `cubin`, with new offsets and the `emptied` sizes at 0."""
     header = tables.header._replace(
-        phoff=moved(tables.header.phoff), shoff=moved(tables.header.shoff)
+        phoff=new_offset(tables.header.phoff), shoff=new_offset(tables.header.shoff)
     )
     sections = (
-        row._replace(offset=moved(row.offset), size=0 if index in debug else row.size)
+        row._replace(offset=new_offset(row.offset), size=0 if index in emptied else row.size)
         for index, row in enumerate(tables.sections)
     )
-    segments = (segment._replace(offset=moved(segment.offset)) for segment in tables.segments)
+    segments = (segment._replace(offset=new_offset(segment.offset)) for segment in tables.segments)
     for offset, table in (
         (0, tables.header_row.pack(*header)),
         (header.shoff, tables.pack_sections(sections)),
         (header.phoff, tables.pack_segments(segments)),
     ):
-        result[offset : offset + len(table)] = table
-    return bytes(result)
+        cubin[offset : offset + len(table)] = table

@@ -1,4 +1,4 @@
-"""Read and write NVIDIA's fatbin container."""
+"""Read and write NVIDIA's fatbins, which hold one slice of code for each target."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from wheelslim.formats.codecs import Codec, encode_zstd
 from wheelslim.formats.containers import Container, ContainerWriter, Encoded, Encoding, Slice
 from wheelslim.formats.cuda import cubin, recode, tile
 from wheelslim.formats.cuda.slices import (
+    ALIGNMENT,
     CODEC_FLAGS,
     CODEC_MASK,
+    CUDA_13_CUBIN_VERSION,
     SLICE,
     USUAL_FORMAT,
     decode,
@@ -30,12 +32,12 @@ from wheelslim.support.spans import Piece, Span, align_up, stream, total_size
 __all__ = ["HEADER", "MAGIC", "Fatbin", "FatbinWriter", "decode", "is_plausible", "parse"]
 
 MAGIC = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # with version 1 and a 16-byte header
-HEADER = struct.Struct("<8sQ")
+HEADER = struct.Struct("<8sQ")  # the magic and the total size of the slices
 
 _PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
-_INERT_PROBE_LIMIT = 16 * 2**10
-_TOOLKIT_PROBE_LIMIT = 32 * 2**20
-_SMALL_FATBIN = 512 * 2**10
+_INERT_PROBE_LIMIT = 16 * 2**10  # a larger slice is assumed to have kernels
+_TOOLKIT_PROBE_LIMIT = 32 * 2**20  # a larger cubin is not decoded just to find its toolkit
+_SMALL_FATBIN = 512 * 2**10  # up to this size, `cheapest` zips a fatbin to compare encodings
 _STRONGEST_ZSTD = 19
 
 
@@ -44,7 +46,7 @@ class Fatbin(Container):
     """A fatbin. Each slice is compressed by itself, unless nvcc --concat has joined several."""
 
     vendor = NVIDIA
-    alignment = 8
+    alignment = ALIGNMENT
 
     def contents(self, slices: Iterable[Slice]) -> Iterator[bytes]:
         return decode_all(slices)
@@ -54,35 +56,36 @@ class Fatbin(Container):
 
 
 def parse(data: Span) -> Fatbin:
-    """Read the fatbin that `data` starts with."""
+    """Read the fatbin that `data` starts with. Raise `MalformedError` if it is not valid."""
     magic, size = data.unpack(HEADER)
     if magic != MAGIC:
-        raise MalformedError("no fatbin of a known version starts here", offset=data.offset)
+        raise MalformedError("expected a fatbin, but found no valid header", offset=data.offset)
     span = data.part(0, HEADER.size + size)
-    slices = tile.with_unranked_ir_opaque(parse_slices(span.part(HEADER.size)))
+    slices = parse_slices(span.part(HEADER.size))
+    slices = tile.mark_ir_beside_ptx_opaque(slices)
     toolkit = _toolkit_from_headers(slices) or _toolkit_from_cubin(slices)
     slices = tile.with_own_targets(slices)
     return Fatbin(span, tuple(slices), toolkit, _is_inert(slices))
 
 
 def _toolkit_from_headers(slices: Sequence[Slice]) -> int:
-    """Return the major version of CUDA that the slices' headers reveal, or 0."""
+    """Return the major version of CUDA that built these slices, or 0 if no header shows it."""
     versions = [0]
     for slice_ in slices:
         if slice_.opaque:
             continue
         fields = slice_fields(slice_.header)
         if slice_.concatenation or slice_.tile_release:
-            versions.append(13)
+            versions.append(13)  # earlier toolkits have neither feature
         elif slice_.ptx_version:
             versions.append(drivers.toolkit_of_ptx(slice_.ptx_version))
-        elif (fields.major, fields.minor) >= (1, 8) and fields.architecture < 100:
-            versions.append(13)
+        elif (fields.major, fields.minor) >= CUDA_13_CUBIN_VERSION and fields.architecture < 100:
+            versions.append(13)  # from sm_100 up, the version does not tell CUDA 13 from 12
     return max(versions)
 
 
 def _toolkit_from_cubin(slices: Sequence[Slice]) -> int:
-    """Return the major version of CUDA that the smallest cubin names, or 0."""
+    """Return the major version of CUDA that built the smallest cubin, or 0 if it is unknown."""
     smallest = min(_cubins(slices), key=lambda slice_: slice_.content_size, default=None)
     if not smallest or smallest.content_size > _TOOLKIT_PROBE_LIMIT:
         return 0
@@ -95,15 +98,17 @@ def _cubins(slices: Sequence[Slice]) -> list[Slice]:
 
 
 def _is_inert(slices: Sequence[Slice]) -> bool:
-    """Return whether a fatbin is known to have no kernel or variable. Only small ones are read."""
+    """Return whether a fatbin with these slices is known to have no kernel or variable."""
     if not _cubins(slices) and not any(slice_.tile_release for slice_ in slices):
         return False
     if any(slice_.opaque or slice_.content_size > _INERT_PROBE_LIMIT for slice_ in slices):
         return False
-    return all(map(_defines_nothing, slices, decode_all(slices)))
+    decoded = zip(slices, decode_all(slices), strict=True)
+    return all(_defines_nothing(slice_, content) for slice_, content in decoded)
 
 
 def _defines_nothing(slice_: Slice, content: bytes) -> bool:
+    """Return whether a slice's decompressed `content` is known to have no kernel or variable."""
     if tile.is_placeholder(content):
         return True
     if slice_.is_bytecode:
@@ -115,25 +120,29 @@ def _defines_nothing(slice_: Slice, content: bytes) -> bool:
 
 
 def is_plausible(fatbin: Fatbin) -> bool:
-    """The stricter test for a fatbin that is found outside the device sections."""
+    """Return whether every slice of a fatbin has the format number that NVIDIA's tools write.
+
+    This rejects chance matches of the fatbin magic in a library's ordinary data.
+    """
     return all(slice_fields(slice_.header).format == USUAL_FORMAT for slice_ in fatbin.slices)
 
 
 class FatbinWriter(ContainerWriter):
-    """Encodes each slice by itself, and strings them together.
+    """A writer of a fatbin with only the kept slices, each of which is encoded separately.
 
-    A concatenated slice is copied whole, or taken apart if its members are given an encoding.
+    A concatenated slice (nvcc --concat) is copied whole if `encode` is given no encoding. Otherwise
+    its kept members are written as ordinary slices.
     """
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
         slice_ = batch[0]
         if slice_.concatenation and encoding:
             return _taken_apart(batch, encoding, room=len(slice_.concatenation.stored))
-        unchanged = _as_it_is(slice_)
+        unchanged = (_stored_bytes(slice_),)
         if slice_.opaque:
             return Encoded(unchanged, slice_.codec)
         if encoding is None:
-            decode(slice_)
+            decode(slice_)  # raises if the slice is corrupt
             return Encoded(unchanged, slice_.codec)
         stripped = recode.strip(slice_, decode(slice_), encoding)
         choice = recode.choose(slice_, stripped, encoding)
@@ -143,7 +152,7 @@ class FatbinWriter(ContainerWriter):
             )
         header = _header(slice_.header, choice.codec, len(choice.payload), len(stripped.content))
         return Encoded(
-            (header, choice.payload, bytes(-len(choice.payload) % 8)),
+            (header, choice.payload, _padding(choice.payload)),
             choice.codec,
             debug_removed=stripped.debug if stripped.changed else 0,
             debug_share=stripped.share,
@@ -152,19 +161,21 @@ class FatbinWriter(ContainerWriter):
         )
 
     def origin(self, batch: Sequence[Slice]) -> Span | None:
-        return None if batch[0].opaque else _as_it_is(batch[0])[0]
+        slice_ = batch[0]
+        return None if slice_.opaque else _stored_bytes(slice_)
 
     def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
-        # Small raw slices deflate against their siblings, which judging each alone misses.
-        firsts = [batch[0] for batch in stored_together(kept)]
-        spared = [
-            replace(new, pieces=_as_it_is(slice_), codec="raw")
-            if slice_.codec == "raw" and not new.debug_removed
-            else new
-            for slice_, new in zip(firsts, encoded, strict=True)
-        ]
-        if total_size(_body(encoded)) < total_size(_body(spared)) <= _SMALL_FATBIN:
-            return min(spared, encoded, key=_zipped_size)
+        # Small raw slices deflate well against one another, which `encode` cannot see, since it
+        # takes one slice at a time. So compare with a fatbin in which they stay raw.
+        left_raw = []
+        for batch, new in zip(stored_together(kept), encoded, strict=True):
+            slice_ = batch[0]
+            if slice_.codec == "raw" and not new.debug_removed:
+                left_raw.append(replace(new, pieces=(_stored_bytes(slice_),), codec="raw"))
+            else:
+                left_raw.append(new)
+        if total_size(_body(encoded)) < total_size(_body(left_raw)) <= _SMALL_FATBIN:
+            return min(left_raw, encoded, key=_zipped_size)
         return encoded
 
     def assemble(self, encoded: Sequence[Encoded]) -> list[Piece]:
@@ -173,17 +184,23 @@ class FatbinWriter(ContainerWriter):
 
 
 def _taken_apart(members: Sequence[Slice], encoding: Encoding, room: int) -> Encoded:
-    """Encode members of a concatenated slice as ordinary slices. They may need more than `room`."""
+    """Encode `members` of a concatenated slice as ordinary zstd slices.
+
+    `room` is the stored size of the concatenated slice. The result may be larger than that.
+    """
     pieces: list[Piece] = []
-    debug_removed, debug_kept, removed_share = 0, 0, 0.0
+    debug_removed = 0
+    debug_kept = 0
+    removed_share = 0.0
     for member, content in zip(members, decode_all(members), strict=True):
         stripped = recode.strip(member, content, encoding)
         payload = encode_zstd(stripped.content, encoding.zstd_level)
         if len(members) == 1 and len(member.header) + len(payload) > room:
-            # nvcc may have worked harder, and its other members may have added next to nothing.
+            # One member alone can outgrow the whole concatenation, if nvcc used a higher level
+            # and the other members added almost nothing to its size.
             payload = encode_zstd(stripped.content, _STRONGEST_ZSTD)
         header = _header(member.header, "zstd", len(payload), len(stripped.content))
-        pieces += [header, payload, bytes(-len(payload) % 8)]
+        pieces += [header, payload, _padding(payload)]
         if stripped.changed:
             debug_removed += stripped.debug
             removed_share += stripped.share / len(members)
@@ -192,28 +209,34 @@ def _taken_apart(members: Sequence[Slice], encoding: Encoding, room: int) -> Enc
     return Encoded(tuple(pieces), "zstd", debug_removed, removed_share, debug_kept)
 
 
-def _header(original: bytes, codec: Codec, stored: int, content: int) -> bytes:
+def _header(original: bytes, codec: Codec, payload_size: int, content_size: int) -> bytes:
+    """Return a copy of the slice header `original` with a new codec and new sizes."""
     fields = slice_fields(original)
     fields = fields._replace(
-        stored_size=align_up(stored, 8),
-        compressed_size=0 if codec == "raw" else stored,
-        content_size=0 if codec == "raw" else content,
+        stored_size=align_up(payload_size, ALIGNMENT),
+        compressed_size=0 if codec == "raw" else payload_size,
+        content_size=0 if codec == "raw" else content_size,
         flags=fields.flags & ~CODEC_MASK | CODEC_FLAGS[codec],
     )
     return SLICE.pack(*fields) + original[SLICE.size :]
 
 
+def _padding(payload: bytes) -> bytes:
+    return bytes(-len(payload) % ALIGNMENT)
+
+
 def _body(encoded: Iterable[Encoded]) -> list[Piece]:
-    return [piece for slice_ in encoded for piece in slice_.pieces]
+    """Return the bytes of all the encoded batches, which follow a fatbin's header."""
+    return [piece for batch in encoded for piece in batch.pieces]
 
 
 def _zipped_size(encoded: Iterable[Encoded]) -> int:
     return zipped_size(b"".join(stream(_body(encoded))))
 
 
-def _as_it_is(slice_: Slice) -> tuple[Span]:
-    """Return the bytes in which a slice is stored. A member shares them with the other members."""
+def _stored_bytes(slice_: Slice) -> Span:
+    """Return a slice's original header and payload, or those of its whole concatenation."""
     if slice_.concatenation:
-        return (slice_.concatenation.stored,)
+        return slice_.concatenation.stored
     payload = slice_.payload
-    return (Span(payload.source, payload.offset - len(slice_.header), slice_.size),)
+    return Span(payload.source, payload.offset - len(slice_.header), slice_.size)

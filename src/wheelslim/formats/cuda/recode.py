@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from wheelslim.formats.codecs import Codec, encode_lz4, encode_zstd
 from wheelslim.formats.containers import Encoding, Slice
 from wheelslim.formats.cuda import cubin
+from wheelslim.formats.cuda.ptx import strip_line_info
+from wheelslim.formats.cuda.slices import ALIGNMENT
 from wheelslim.formats.zipped import (
     estimate_by_samples,
     estimate_zipped,
@@ -19,49 +20,38 @@ from wheelslim.formats.zipped import (
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Span, align_up
 
-_SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**16, 2**22
-# Line information in PTX, which only debuggers and profilers read.
-# Each pattern takes whole lines, from the line break before them. A path with a `*` is not
-# matched, since its line could open or close a comment.
-_PLACE = rb"\d+[ \t]+\d+[ \t]+\d+"
-_LOC = rb"loc[ \t]+%b(?:, ?function_name [\w$]+(?:\+\d+)?, ?inlined_at %b)?" % (_PLACE, _PLACE)
-_FILE = rb'file[ \t]+\d+(?:[ \t]+"[^"*\n]*"){1,2}(?:, ?\d+, ?\d+)?'
-_DIRECTIVE_LINE = re.compile(rb"\n[ \t]*\.(?:%b|%b)[ \t]*\r?(?=\n)" % (_LOC, _FILE))
-_FUNCTION_NAMES = re.compile(
-    rb"\.section[ \t]+\.debug_str\s*\{"
-    rb"(?:\s|[\w$]*info_string\d+:|\.b8[ \t][\d, ]+(?=\r?\n))*"
-    rb"\}[ \t]*\r?\n"
-)
-_STRING = re.compile(rb'"[^"\n]*("?)')  # gives its closing quote, if that is on the same line
-_REMAINS = re.compile(rb"\.(?:loc\b|file\b|section\b|debug_|target\b[^.]*\bdebug\b)")
-_NAME_OF_STRING = re.compile(rb"info_string\d")
+_SMALLEST_SAMPLE = 2**16
+_LARGEST_SAMPLE = 2**22
+_FAST_LZ4 = 0
+_FAST_ZSTD = 2
 
 
 class Stripped(NamedTuple):
-    """A slice's content without its debug info."""
+    """The result of `strip`: a slice's content, and how much debug info was found or removed."""
 
     content: bytes
-    debug: int = 0  # bytes of debug sections or line information that it came with
-    changed: bool = False
-    share: float = 0.0  # about how much of the stored slice was removed
+    debug: int = 0  # bytes of debug sections or line information that were found
+    changed: bool = False  # whether those bytes were removed
+    share: float = 0.0  # about what fraction of the stored slice was removed
 
 
 class Choice(NamedTuple):
-    """The encoding that was chosen for a slice."""
+    """The result of `choose`: the codec and the payload to store for a slice."""
 
     codec: Codec
-    payload: bytes | None  # None keeps the original
-    zstd_saving: int = 0
+    payload: bytes | None  # the new payload, or None to keep the slice as it is stored
+    zstd_saving: int = 0  # if zstd was not allowed, about how many zipped bytes it would save
 
 
 def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
-    """Remove a slice's debug info, if the encoding asks for that and it is safe."""
+    """Remove the debug info from a slice's `content`, if `encoding` asks and it is safe."""
     target = slice_.target
     if not encoding.strip_debug or not target or slice_.is_bytecode:
         return Stripped(content)
     if target.virtual:
         return _strip_ptx(content)
-    if not (tables := cubin.read_tables(content)):
+    tables = cubin.read_tables(content)
+    if not tables:
         return Stripped(content)
     debug = sum(row.size for row in cubin.debug_sections(tables).values())
     if not debug or target.number >= cubin.FIRST_UNTESTED:
@@ -69,74 +59,91 @@ def strip(slice_: Slice, content: bytes, encoding: Encoding) -> Stripped:
     stripped = cubin.strip_debug(content, tables)
     if stripped is content:
         return Stripped(content, debug)
-    return Stripped(stripped, debug, True, debug / len(content))
+    return Stripped(stripped, debug, changed=True, share=debug / len(content))
 
 
 def _strip_ptx(content: bytes) -> Stripped:
     stripped = strip_line_info(content)
-    if not (removed := len(content) - len(stripped)):
+    removed = len(content) - len(stripped)
+    if not removed:
         return Stripped(content)
-    # Line information repeats itself, so its share of the text says little.
-    share = 1 - _roughly_packed(stripped) / _roughly_packed(content)
-    return Stripped(stripped, removed, True, max(0.0, share))
+    # Line information compresses very well, so its share is measured after compression.
+    share = 1 - _roughly_compressed(stripped) / _roughly_compressed(content)
+    return Stripped(stripped, removed, changed=True, share=max(0.0, share))
 
 
-def _roughly_packed(text: bytes) -> int:
-    parts = samples(Span.of_bytes(text), 4, _SMALLEST_SAMPLE)
-    return extrapolate(len(text), parts, len, lambda part: len(encode_lz4(part, 0)))
+def _fast_lz4_size(data: bytes) -> int:
+    return len(encode_lz4(data, _FAST_LZ4))
+
+
+def _roughly_compressed(text: bytes) -> int:
+    """Estimate the size of `text` as fast LZ4, from about a quarter of it."""
+    parts = samples(Span.of_bytes(text), share=4, size=_SMALLEST_SAMPLE)
+    return extrapolate(len(text), parts, len, _fast_lz4_size)
 
 
 def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
-    """The slice's new payload, if that is smaller.
+    """Compress a slice's content, and decide whether the result replaces the stored payload.
 
-    A slice never grows: it has to fit where it lay, and the installed file counts too.
+    A slice never grows, even if that would zip smaller: it has to fit in its old space, and the
+    size of the installed file counts too.
     """
     content = stripped.content
     if not content or (encoding.only_changed and not stripped.changed):
         return Choice(slice_.codec, None)
-    zstd = encoding.codec == "zstd"
-    payload = (
-        encode_zstd(content, encoding.zstd_level)
-        if zstd
-        else encode_lz4(content, encoding.lz4_level)
-    )
-    saving = 0 if zstd or encoding.only_changed else _zstd_saving(content, payload, encoding)
+    uses_zstd = encoding.codec == "zstd"
+    saving = 0
+    if uses_zstd:
+        payload = encode_zstd(content, encoding.zstd_level)
+    else:
+        payload = encode_lz4(content, encoding.lz4_level)
+        if not encoding.only_changed:
+            saving = _zstd_saving(content, payload, encoding)
+
     if slice_.codec == "raw" and not _zips_smaller(payload, content):
         return Choice("raw", content if stripped.changed else None, saving)
     room = slice_.size - len(slice_.header)
-    needed = align_up(len(payload), 8)
+    needed = align_up(len(payload), ALIGNMENT)
     if needed > room or (needed == room and not stripped.changed):
         return Choice(slice_.codec, None, saving)
-    changes_codec = slice_.codec == "lz4" and zstd and not stripped.changed
-    if changes_codec and not _zips_smaller(payload, slice_.payload.read()):
+    # Deflate shrinks LZ4 further but not zstd, so a smaller zstd payload can still zip larger.
+    only_changes_codec = slice_.codec == "lz4" and uses_zstd and not stripped.changed
+    if only_changes_codec and not _zips_smaller(payload, slice_.payload.read()):
         return Choice(slice_.codec, None)
     return Choice(encoding.codec, payload, saving)
 
 
 def _zips_smaller(new: bytes, old: bytes) -> bool:
-    return len(new) < len(old) and (
-        estimate_zipped(Span.of_bytes(new)) < estimate_zipped(Span.of_bytes(old))
-    )
+    """Return whether `new` is smaller than `old`, both as it is and once zipped."""
+    if len(new) >= len(old):
+        return False
+    return estimate_zipped(Span.of_bytes(new)) < estimate_zipped(Span.of_bytes(old))
 
 
 def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
-    return max(0, zipped_lz4(Span.of_bytes(lz4)) - estimate_zstd(content, encoding, share=24))
+    """Estimate how many zipped bytes zstd would save over `lz4`, the LZ4 form of `content`."""
+    as_lz4 = zipped_lz4(Span.of_bytes(lz4))
+    as_zstd = estimate_zstd(content, encoding, share=24)
+    return max(0, as_lz4 - as_zstd)
 
 
 def estimate_lz4(content: bytes, encoding: Encoding) -> int:
-    """About how many zipped bytes this content would take as LZ4."""
-    return estimate_by_samples(
-        content,
-        cheap=lambda data: len(encode_lz4(data, 0)),
-        dear=lambda data: zipped_size(encode_lz4(data, encoding.lz4_level)),
-    )
+    """Estimate the size of `content` once it is compressed with LZ4 and then zipped."""
+
+    def dear(data: bytes) -> int:
+        return zipped_size(encode_lz4(data, encoding.lz4_level))
+
+    return estimate_by_samples(content, _fast_lz4_size, dear)
 
 
 def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
-    """About its size as zstd: a quick level over all, and the real one over a part in `share`."""
+    """Estimate the size of `content` once it is compressed with zstd at the encoding's level.
+
+    That level runs on about 1/`share` of the content, and a fast level runs on all of it.
+    """
 
     def cheap(data: bytes) -> int:
-        return len(encode_zstd(data, 2))
+        return len(encode_zstd(data, _FAST_ZSTD))
 
     def dear(data: bytes) -> int:
         return len(encode_zstd(data, encoding.zstd_level))
@@ -145,11 +152,12 @@ def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
         return dear(content)
     # zstd finds matches far apart, so it needs long samples.
     size = min(max(len(content) // share, _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
-    return extrapolate(cheap(content), samples(Span.of_bytes(content), share, size), cheap, dear)
+    parts = samples(Span.of_bytes(content), share, size)
+    return extrapolate(cheap(content), parts, cheap, dear)
 
 
 def debug_share(slice_: Slice, content: bytes) -> float:
-    """About how much of a slice, as it is stored, is debug info."""
+    """Estimate the fraction of a slice's compressed size that is debug info, from 0 to 1."""
     if slice_.opaque or slice_.is_bytecode or not slice_.target or slice_.target.vendor != NVIDIA:
         return 0.0
     if slice_.is_ptx:
@@ -158,24 +166,5 @@ def debug_share(slice_: Slice, content: bytes) -> float:
     rows = cubin.debug_sections(tables).values() if tables else ()
     if not rows:
         return 0.0
-    debug = sum(len(encode_lz4(content[row.offset : row.end], 0)) for row in rows)
-    return min(1.0, debug / len(encode_lz4(content, 0)))
-
-
-def strip_line_info(content: bytes) -> bytes:
-    """PTX without .loc and .file, and the names of inlined functions that only .loc uses.
-
-    They refer to one another, so all go or none does: `content` itself is returned if it was
-    built with -G, or if anything that stays could refer to them. The options in a slice's header
-    need no change, since ptxas takes --generate-line-info for PTX that has none.
-    """
-    if content.rfind(b".file") < 0 or b"@@DWARF" in content:  # nvcc lists the files last
-        return content
-    if not all(_STRING.findall(content)):
-        return content  # a string might run over several lines
-    stripped = _DIRECTIVE_LINE.sub(b"", content)
-    if names := _FUNCTION_NAMES.search(stripped):
-        line_start = stripped.rfind(b"\n", 0, names.start()) + 1
-        if not stripped[line_start : names.start()].strip(b" \t"):
-            stripped = stripped[:line_start] + stripped[names.end() :]
-    return content if _REMAINS.search(stripped) or _NAME_OF_STRING.search(stripped) else stripped
+    debug = sum(_fast_lz4_size(content[row.offset : row.end]) for row in rows)
+    return min(1.0, debug / _fast_lz4_size(content))

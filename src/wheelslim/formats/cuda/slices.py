@@ -1,4 +1,9 @@
-"""Read the slices of a fatbin from their headers, and decode them."""
+"""Parse the headers of a fatbin's slices, and decompress the slices.
+
+A slice is a header, followed by a payload with the code for one target. nvcc --concat compresses
+several slices, called members, into one concatenated slice. A slice that is not understood is
+marked opaque, and is kept unchanged.
+"""
 
 from __future__ import annotations
 
@@ -19,30 +24,42 @@ from wheelslim.support.sizes import apportion
 from wheelslim.support.spans import Span, align_up
 
 SLICE = struct.Struct("<HHIQIIHHIIIQQQ")
-USUAL_FORMAT = 0x101
-PTX, CUBIN, _TILE_IR, _CONCATENATED = 1, 2, 0x80, 0x100
+ALIGNMENT = 8  # headers and payloads are padded to a multiple of this
+USUAL_FORMAT = 0x101  # the field `format` in every slice that NVIDIA's tools are known to write
+CUDA_13_CUBIN_VERSION = (1, 8)  # CUDA 13 gives each cubin at least this `major` and `minor`
+_USUAL_HEADER_LIMIT = 512  # one read of this size gets nearly any header
+
+# The values of the field `kind`.
+PTX = 1
+CUBIN = 2
+_TILE_IR = 0x80
+_CONCATENATED = 0x100
 _CODE_KINDS = (PTX, CUBIN, _TILE_IR)
 # Kinds that are linked before they run, by rules that are not known. They are always kept.
 LINKED_LATER = {8: LTO_IR, 0x40: "relocatable PTX"}
 
+# The bits of the field `flags`.
 CODEC_FLAGS: dict[Codec, int] = {"raw": 0, "lz4": 0x2000, "zstd": 0x8000}
-CODEC_MASK = 0xA000
-_OBFUSCATED, _SUFFIX_A, _SUFFIX_F = 0x10000, 0x100000, 0x200000
-# 64-bit, debug, Linux, Windows, and the mark on every cubin from sm_100 up.
-_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_A | _SUFFIX_F
+CODEC_MASK = CODEC_FLAGS["lz4"] | CODEC_FLAGS["zstd"]
+_OBFUSCATED = 0x10000
+_SUFFIX_A = 0x100000
+_SUFFIX_F = 0x200000
+_SUFFIX_MASK = _SUFFIX_A | _SUFFIX_F
+# The numbers mean 64-bit, debug, Linux, Windows, and a cubin for sm_100 or later.
+_KNOWN_FLAGS = 0x1 | 0x2 | 0x10 | 0x40 | 0x1000000 | CODEC_MASK | _SUFFIX_MASK
 
 _OPTIONS = struct.Struct("<II")  # where a slice's options lie in its header, and their length
 _MEMBER_TABLE = struct.Struct("<II")  # the number of members, and the size of the header's tail
 
 
 class SliceFields(NamedTuple):
-    """The first 64 bytes of a slice."""
+    """The fields in the first 64 bytes of a fatbin slice's header."""
 
     kind: int
     format: int
     header_size: int  # for a member of a concatenated slice, its offset in the decoded payload
-    stored_size: int
-    compressed_size: int
+    stored_size: int  # of the payload, with its padding
+    compressed_size: int  # of the payload, without its padding; 0 if it is raw
     options_offset: int
     minor: int
     major: int
@@ -50,19 +67,19 @@ class SliceFields(NamedTuple):
     name_offset: int
     name_size: int
     flags: int
-    key: int
-    content_size: int
+    key: int  # for obfuscation, or 0
+    content_size: int  # of the payload once decompressed; 0 if it is raw
 
 
 def slice_fields(header: bytes) -> SliceFields:
-    """Return the fixed part of a slice's header."""
+    """Parse the first 64 bytes of a fatbin slice's header."""
     return SliceFields._make(SLICE.unpack_from(header))
 
 
 def compat_records_in(header: bytes) -> bytes:
-    """Return the copy of .nv.compat in a cubin's header, or nothing if it has none.
+    """Return the copy of a cubin's .nv.compat section in its slice header, or b"" if none.
 
-    It lies where PTX has its options, behind one zero byte.
+    The copy is stored where a PTX slice has its compiler options, after one zero byte.
     """
     descriptor = slice_fields(header).options_offset
     if not descriptor or descriptor + _OPTIONS.size > len(header):
@@ -72,8 +89,12 @@ def compat_records_in(header: bytes) -> bytes:
 
 
 def parse_slices(data: Span) -> list[Slice]:
-    """Read the slices that fill `data`. A concatenated slice gives one for each of its members."""
-    slices, position = [], 0
+    """Return the slices in `data`, which is a fatbin without its 16-byte header.
+
+    A concatenated slice is replaced by its members, if they are all understood.
+    """
+    slices = []
+    position = 0
     while position < len(data):
         stored = data.part(position)
         slice_ = _parse_slice(stored)
@@ -83,12 +104,15 @@ def parse_slices(data: Span) -> list[Slice]:
 
 
 def _parse_slice(data: Span) -> Slice:
-    header = data.peek(0, 512)
-    if len(header) < SLICE.size or (fields := slice_fields(header)).header_size < SLICE.size:
-        raise MalformedError("a slice's header is too short", offset=data.offset)
+    """Return the slice that `data` starts with."""
+    head = data.peek(0, _USUAL_HEADER_LIMIT)
+    if len(head) < SLICE.size or (fields := slice_fields(head)).header_size < SLICE.size:
+        raise MalformedError("the header of a fatbin slice is too short", offset=data.offset)
     stored = data.part(fields.header_size, fields.stored_size)
-    header = header[: fields.header_size] if fields.header_size <= 512 else b""
-    header = header or data.read(0, fields.header_size)
+    if fields.header_size <= len(head):
+        header = head[: fields.header_size]
+    else:
+        header = data.read(0, fields.header_size)
     slice_ = _described_by(fields, header, stored)
     if slice_.opaque or slice_.codec == "raw":
         return slice_
@@ -96,67 +120,95 @@ def _parse_slice(data: Span) -> Slice:
 
 
 def _compressed(fields: SliceFields, stored: Span) -> Span:
-    """Return a compressed payload without its padding."""
+    """Return a slice's compressed payload without its padding, after checking its sizes."""
     if not 0 < fields.compressed_size <= fields.stored_size:
         offset = stored.offset - fields.header_size
-        raise MalformedError("a slice's compressed size does not fit it", offset=offset)
-    codecs.check_claim(fields.content_size)
+        raise MalformedError(
+            f"a fatbin slice claims {fields.compressed_size:,} bytes of compressed data, "
+            f"but has {fields.stored_size:,} bytes of payload",
+            offset=offset,
+        )
+    codecs.check_claimed_size(fields.content_size)
     return stored.part(0, fields.compressed_size)
 
 
 def _described_by(fields: SliceFields, header: bytes, stored: Span) -> Slice:
-    """Return the slice that a header describes, with its payload taken as it is stored."""
-    flags = fields.flags
+    """Return the slice that a header describes, with the `stored` bytes as its payload.
+
+    For a compressed slice, the caller still has to set `content_size`.
+    """
     target = None
     if fields.kind in _CODE_KINDS and fields.architecture:
-        suffix = "a" if flags & _SUFFIX_A else "f" if flags & _SUFFIX_F else ""
-        target = Target(NVIDIA, fields.architecture, fields.kind != CUBIN, suffix)
+        is_virtual = fields.kind != CUBIN
+        target = Target(NVIDIA, fields.architecture, is_virtual, _suffix_in(fields.flags))
     is_tile_ir = fields.kind == _TILE_IR
     return Slice(
         target,
         opaque=_why_opaque(fields),
-        codec="zstd" if flags & 0x8000 else "lz4" if flags & 0x2000 else "raw",
+        codec=_codec_in(fields.flags),
         size=fields.header_size + fields.stored_size,
         content_size=fields.stored_size,
         header=header,
         payload=stored,
         ptx_version=(fields.major, fields.minor) if fields.kind == PTX else None,
-        tile_release=divmod(fields.major, 256) if is_tile_ir else None,
+        tile_release=divmod(fields.major, 0x100) if is_tile_ir else None,  # 0x0D05 is CUDA 13.5
         is_bytecode=is_tile_ir,
     )
 
 
+def _suffix_in(flags: int) -> str:
+    if flags & _SUFFIX_A:
+        return "a"
+    if flags & _SUFFIX_F:
+        return "f"
+    return ""
+
+
+def _codec_in(flags: int) -> Codec:
+    if flags & CODEC_FLAGS["zstd"]:
+        return "zstd"
+    if flags & CODEC_FLAGS["lz4"]:
+        return "lz4"
+    return "raw"
+
+
 def _why_opaque(fields: SliceFields) -> str:
+    """Return why a slice with this header is not understood, or "" if it is understood."""
     if fields.kind not in _CODE_KINDS:
         return LINKED_LATER.get(fields.kind, f"unknown kind {fields.kind:#x}")
-    if reason := _why_stored_oddly(fields):
+    if reason := _why_unreadable(fields):
         return reason
     if fields.architecture not in CAPABILITIES:
         return f"unknown architecture {fields.architecture}"
     return ""
 
 
-def _why_stored_oddly(fields: SliceFields) -> str:
+def _why_unreadable(fields: SliceFields) -> str:
+    """Return why a slice's payload cannot be decoded safely, or "" if it can."""
     if fields.flags & _OBFUSCATED or fields.key:
         return "obfuscated"
-    both = _SUFFIX_A | _SUFFIX_F
-    if fields.flags & ~_KNOWN_FLAGS or any(fields.flags & m == m for m in (CODEC_MASK, both)):
+    has_both_codecs = fields.flags & CODEC_MASK == CODEC_MASK
+    has_both_suffixes = fields.flags & _SUFFIX_MASK == _SUFFIX_MASK
+    if fields.flags & ~_KNOWN_FLAGS or has_both_codecs or has_both_suffixes:
         return f"unknown flags {fields.flags:#x}"
-    return "unaligned size" if (fields.header_size | fields.stored_size) % 8 else ""
+    if fields.header_size % ALIGNMENT or fields.stored_size % ALIGNMENT:
+        return "unaligned size"
+    return ""
 
 
 def _members(whole: Slice, stored: Span) -> list[Slice]:
     """Return the members of a concatenated slice, each with the header that it would have alone.
 
-    The list is empty for any other slice, and unless every member is understood.
+    The list is empty if `whole` is not a concatenated slice, or if any member is not understood.
     """
     fields = slice_fields(whole.header)
-    if fields.kind != _CONCATENATED or whole.codec == "raw" or _why_stored_oddly(fields):
+    if fields.kind != _CONCATENATED or whole.codec == "raw" or _why_unreadable(fields):
         return []
     headers = _member_headers(whole.header)
     payload = _compressed(fields, whole.payload)
     concatenation = Concatenation(stored, whole.codec, fields.content_size)
-    members, start = [], 0
+    members = []
+    start = 0
     for header in headers:
         listed = slice_fields(header)
         alone = listed._replace(header_size=len(header))
@@ -167,20 +219,25 @@ def _members(whole: Slice, stored: Span) -> list[Slice]:
         start += member.content_size
     if start != concatenation.content_size:
         return []
-    # Each member is charged its share, in the multiples of 8 that all slices have.
-    shares = apportion(whole.size // 8, {member: member.content_size for member in members})
-    return [replace(member, size=8 * shares[member]) for member in members]
+    # Divide the stored size among the members, in the multiples of 8 bytes that all slices have.
+    weights = {member: member.content_size for member in members}
+    shares = apportion(whole.size // ALIGNMENT, weights)
+    return [replace(member, size=ALIGNMENT * shares[member]) for member in members]
 
 
 def _member_headers(header: bytes) -> list[bytes]:
-    """Return the headers that a concatenated slice's header lists, or none unless they fill it."""
+    """Return the headers of the members, which a concatenated slice lists in its own `header`.
+
+    The list is empty if their number or total size differs from what `header` declares.
+    """
     tail = header[SLICE.size :]
     if len(tail) < _MEMBER_TABLE.size:
         return []
     count, tail_size = _MEMBER_TABLE.unpack_from(tail)
     if count > MAX_CONCATENATED:
         return []
-    headers, rest = [], memoryview(tail)[_MEMBER_TABLE.size :]
+    headers = []
+    rest = memoryview(tail)[_MEMBER_TABLE.size :]
     while len(rest) >= SLICE.size:
         size = _member_header_size(rest)
         if size > len(rest):
@@ -192,7 +249,10 @@ def _member_headers(header: bytes) -> list[bytes]:
 
 
 def _member_header_size(data: memoryview) -> int:
-    """No field gives a member's header size. It ends after its name or options, and a NUL."""
+    """Return the size of the header that `data` starts with, for a concatenated slice's member.
+
+    No field holds this size. The header ends with a NUL after its name or options, and padding.
+    """
     fields = SliceFields._make(SLICE.unpack_from(data))
     end = SLICE.size
     if fields.name_offset:
@@ -202,28 +262,31 @@ def _member_header_size(data: memoryview) -> int:
         if end <= len(data):
             start, size = _OPTIONS.unpack_from(data, fields.options_offset)
             end = max(end, start + size + 1)
-    return align_up(end, 8)
+    return align_up(end, ALIGNMENT)
 
 
 def stored_together(slices: Iterable[Slice]) -> list[tuple[Slice, ...]]:
-    """Group the members of each concatenated slice. Any other slice is a group by itself."""
+    """Split `slices` into groups: one for each concatenation, and one for each other slice."""
     groups = groupby(slices, key=lambda slice_: slice_.concatenation or slice_)
     return [tuple(group) for _, group in groups]
 
 
 def decode_all(slices: Iterable[Slice]) -> Iterator[bytes]:
-    """Yield the code of each slice. Members that follow one another are decompressed once."""
+    """Yield the decompressed code of each slice.
+
+    A concatenation is decompressed only once for members that follow one another.
+    """
     for group in stored_together(slices):
         if concatenation := group[0].concatenation:
             whole = _decompress(group[0], concatenation.codec, concatenation.content_size)
             for member in group:
                 yield whole[member.start : member.start + member.content_size]
         else:
-            yield from map(decode, group)
+            yield from (decode(slice_) for slice_ in group)
 
 
 def decode(slice_: Slice) -> bytes:
-    """Return a slice's code, decompressed."""
+    """Return a slice's decompressed code, or its stored payload if it is not understood."""
     if slice_.concatenation:
         return next(decode_all([slice_]))
     if slice_.opaque:
@@ -232,6 +295,7 @@ def decode(slice_: Slice) -> bytes:
 
 
 def _decompress(slice_: Slice, codec: Codec, size: int) -> bytes:
+    """Decompress a slice's payload, adding the slice's target and offset to any error."""
     try:
         return codecs.decode(codec, slice_.payload.read(), size)
     except MalformedError as error:

@@ -1,7 +1,8 @@
-"""What is special about the fatbins in which nvcc --enable-tile puts Tile kernels.
+"""Handle the fatbins in which nvcc --enable-tile puts Tile kernels.
 
-Their cubins from sm_90 up are built for the `a` target, although the slices' flags do not say so.
-In the place of PTX they hold Tile IR, which the driver compiles in the same way.
+These fatbins differ from others in two ways. Their cubins from sm_90 up are built for an `a` target
+such as sm_90a, although the flags in the slice headers do not say so. And instead of PTX they hold
+Tile IR, which the driver compiles in the same way.
 """
 
 from __future__ import annotations
@@ -12,55 +13,73 @@ from dataclasses import replace
 from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Slice
 from wheelslim.formats.cuda import cubin
-from wheelslim.formats.cuda.slices import compat_records_in, decode, slice_fields
+from wheelslim.formats.cuda.slices import (
+    CUDA_13_CUBIN_VERSION,
+    compat_records_in,
+    decode,
+    slice_fields,
+)
 
 PLACEHOLDER_KERNEL = b"__$dummy_kernel"
 _HOPPER = 90  # the first capability with an `a` target
-_FORMAT_OF_CUDA_13 = (1, 8)
-_LARGEST_OPENED = 32 * 2**20
+_LARGEST_DECODED = 32 * 2**20
 
 
 def is_placeholder(content: bytes) -> bool:
-    """Return whether this is the code that nvcc writes for a source file without Tile kernels."""
+    """Return whether `content` is the dummy code that nvcc writes if a file has no Tile kernels."""
     return PLACEHOLDER_KERNEL in content
 
 
-def with_unranked_ir_opaque(slices: Sequence[Slice]) -> list[Slice]:
-    """Return a fatbin's slices, with Tile IR made opaque if there is PTX beside it.
+def mark_ir_beside_ptx_opaque(slices: Sequence[Slice]) -> list[Slice]:
+    """Return a fatbin's slices, with Tile IR marked as not understood if the fatbin has PTX too.
 
-    nvcc keeps the two apart, and nothing says which of them a driver would prefer.
+    nvcc never puts both in one fatbin, and it is not known which of them a driver would prefer.
     """
     if not any(slice_.ptx_version for slice_ in slices):
         return list(slices)
-    return [
-        replace(slice_, opaque="Tile IR beside PTX")
-        if slice_.tile_release and not slice_.opaque and not slice_.concatenation
-        else slice_
-        for slice_ in slices
-    ]
+    marked = []
+    for slice_ in slices:
+        if slice_.tile_release and not slice_.opaque and not slice_.concatenation:
+            slice_ = replace(slice_, opaque="Tile IR beside PTX")
+        marked.append(slice_)
+    return marked
 
 
 def with_own_targets(slices: Sequence[Slice]) -> list[Slice]:
-    """Return a fatbin's slices, with the suffix `a` on each cubin that only has it inside."""
-    doubtful = list(filter(_may_hide_suffix, slices))
-    # From sm_100 up, a header holds a copy of the cubin's records, which spares decoding it.
-    has_suffix = {
-        slice_: cubin.marks_suffix_a(records)
-        for slice_ in doubtful
-        if (records := compat_records_in(slice_.header))
-    }
-    # All cubins of a Tile fatbin hide the suffix, so one that does not rules out the others.
-    if all(has_suffix.values()):
-        has_suffix |= {s: _cubin_has_suffix(s) for s in doubtful if s not in has_suffix}
-    return [
-        replace(slice_, target=slice_.target._replace(suffix="a"))
-        if slice_.target and has_suffix.get(slice_)
-        else slice_
-        for slice_ in slices
-    ]
+    """Return a fatbin's slices, adding the suffix `a` to a target where the cubin declares it.
+
+    For example, a slice whose header says sm_90 becomes sm_90a if its cubin was built for that.
+    """
+    suffixed = _cubins_with_hidden_suffix(slices)
+    corrected = []
+    for slice_ in slices:
+        if slice_.target and slice_ in suffixed:
+            slice_ = replace(slice_, target=slice_.target._replace(suffix="a"))
+        corrected.append(slice_)
+    return corrected
+
+
+def _cubins_with_hidden_suffix(slices: Sequence[Slice]) -> set[Slice]:
+    """Return the cubins that are built for an `a` target although their flags do not say so."""
+    found = set()
+    undecided = []
+    may_be_tile_fatbin = True
+    for slice_ in filter(_may_hide_suffix, slices):
+        # From sm_100 up, a header holds a copy of the cubin's records, which spares decoding it.
+        records = compat_records_in(slice_.header)
+        if not records:
+            undecided.append(slice_)
+        elif cubin.marks_suffix_a(records):
+            found.add(slice_)
+        else:
+            may_be_tile_fatbin = False  # in a Tile fatbin, all these cubins have the suffix
+    if may_be_tile_fatbin:
+        found.update(filter(_cubin_has_suffix, undecided))
+    return found
 
 
 def _may_hide_suffix(slice_: Slice) -> bool:
+    """Return whether a slice is a cubin that is worth checking for an undeclared `a` suffix."""
     target = slice_.target
     if slice_.opaque or not target or target.virtual or target.suffix == "a":
         return False
@@ -68,12 +87,12 @@ def _may_hide_suffix(slice_: Slice) -> bool:
         return target.number > _HOPPER
     # sm_90 and sm_90a serve the same GPUs, so an old or a huge cubin is not worth decoding.
     fields = slice_fields(slice_.header)
-    is_recent = (fields.major, fields.minor) >= _FORMAT_OF_CUDA_13
-    return is_recent and slice_.content_size <= _LARGEST_OPENED
+    is_recent = (fields.major, fields.minor) >= CUDA_13_CUBIN_VERSION
+    return is_recent and slice_.content_size <= _LARGEST_DECODED
 
 
 def _cubin_has_suffix(slice_: Slice) -> bool:
     try:
         return cubin.has_suffix_a(decode(slice_))
     except MalformedError:
-        return False  # whoever encodes or checks the slice reports that
+        return False  # the error is reported later, when the slice is encoded or checked

@@ -1,6 +1,7 @@
-"""Tell whether cubins for two targets hold the same instructions and data.
+"""Find twins: cubins for two targets that hold the same instructions and data.
 
-Everything counts as a difference, except what is known to name only the target or the tools.
+The cubins for sm_120 and sm_120a are often twins, for example. Every byte is compared, except debug
+info and the bytes that are known to name only the target or the tools.
 """
 
 from __future__ import annotations
@@ -17,29 +18,30 @@ _TOOL_NOTE = b".note.nv.tkinfo"  # the versions and command lines of ptxas and n
 _TARGET_NOTES = (b".note.nv.cuinfo", b".note.nv.cuver")
 _TARGET_IN_NOTE = slice(26, 28)  # the architecture of the PTX that the cubin was made from
 _KERNEL_ATTRIBUTES = b".nv.info."
-_ERRATUM_RECORD = b"\x01\x35\x00\x00"  # which sm_86 gives each kernel, and sm_89 does not
+_ERRATUM_RECORD = b"\x01\x35\x00\x00"  # each kernel has this for sm_86, but not for sm_89
 _SUFFIX_RECORD = b"\x02\x09"  # in .nv.compat, where CUDA 13 says whether the target ends in `a`
-_SIZED_FORMAT = 4  # a record whose value is the length of a payload
-# CUB's cache of the loaded PTX version, the functions that ask for it, and the kernel that tells.
+_RECORD_SIZE = 4  # a format, an attribute, and a 16-bit value
+_SIZED_FORMAT = 4  # a record of this format is followed by a payload, whose length is its value
+# The symbols through which CUB finds out and caches the PTX version of the loaded code.
 _PTX_VERSION_SYMBOL = re.compile(rb"PtxVersion|ptx_(?:version|arch|compute_cap)|11EmptyKernelI")
 
 
 class _FlagLayout(NamedTuple):
-    """Where the ELF header's flags name the target."""
+    """The bits of a cubin's e_flags that name its target."""
 
     architecture_shift: int
-    capability_bits: int  # the real architecture and the virtual one
+    capability_bits: int  # the mask of the real and the virtual architecture
     suffix_bit: int  # the `a` suffix
 
 
 class CubinIdentity(NamedTuple):
-    """What tells whether one cubin can replace another."""
+    """The fingerprint of a cubin. Cubins with equal identities can replace each other."""
 
     code: bytes  # a digest of the instructions and data
     capabilities: bytes  # what the driver reports as the cubin's binaryVersion and ptxVersion
 
 
-# By the OS ABI and its version, which are bytes 7 and 8 of the file.
+_ABI_IN_IDENT = slice(7, 9)  # the OS ABI and its version, which decide the layout of the flags
 _FLAG_LAYOUTS = {
     b"\x33\x07": _FlagLayout(0, 0xFF00FF, 0x800),
     b"\x41\x08": _FlagLayout(8, 0xFF00, 0x8),
@@ -47,28 +49,35 @@ _FLAG_LAYOUTS = {
 
 
 def may_be_twins(size: int, other_size: int) -> bool:
-    """A test by decoded sizes alone. Twins differ by four bytes a kernel, notes and padding."""
-    return abs(size - other_size) <= 2048 + min(size, other_size) // 128
+    """Return whether two cubins' decompressed sizes are close enough for them to be twins."""
+    # Twins differ only in notes, padding, and four bytes for each kernel.
+    tolerance = 2048 + min(size, other_size) // 128
+    return abs(size - other_size) <= tolerance
 
 
 def names_ptx_version(dynamic_names: bytes) -> bool:
-    """Whether a library's dynamic symbols let another one see or supply CUB's PTX version."""
+    """Return whether a library's dynamic symbol names include CUB's lookup of the PTX version.
+
+    Through such a symbol, two libraries can come to share one cached version.
+    """
     return bool(_PTX_VERSION_SYMBOL.search(dynamic_names))
 
 
 def identify(content: bytes) -> CubinIdentity | None:
-    """Return a cubin's identity, which stripping does not change. None if it is not understood."""
+    """Return the fingerprint of a cubin's code and data, or None if it is not understood.
+
+    Stripping the cubin's debug info does not change the fingerprint.
+    """
     tables = cubin.read_tables(content)
     if not tables or tables.header.machine != EM_CUDA:
         return None
-    header, view = tables.header, memoryview(content)
-    if not (layout := _FLAG_LAYOUTS.get(header.ident[7:9])):
+    layout = _FLAG_LAYOUTS.get(tables.header.ident[_ABI_IN_IDENT])
+    if not layout:
         return None
-    major = (header.flags >> layout.architecture_shift & 0xFF) // 10
-    capabilities = (header.flags & layout.capability_bits).to_bytes(4, "little")
-    other_flags = header.flags & ~(layout.capability_bits | layout.suffix_bit)
-    header = header._replace(flags=other_flags, phoff=0, shoff=0)
-    digest, rows = blake3(b"%d" % major + tables.header_row.pack(*header)), []
+    capabilities = (tables.header.flags & layout.capability_bits).to_bytes(4, "little")
+    digest = blake3(_compared_header(tables, layout))
+    view = memoryview(content)
+    rows = []
     for name, section in zip(tables.names, tables.sections, strict=True):
         size = section.size
         if name in _TARGET_NOTES:
@@ -82,12 +91,21 @@ def identify(content: bytes) -> CubinIdentity | None:
             digest.update(data)
             size = len(data)
         rows.append(section._replace(offset=0, size=size))
-    digest.update(tables.pack_sections(rows) + _segments(tables, rows))
+    digest.update(tables.pack_sections(rows) + _compared_segments(tables, rows))
     return CubinIdentity(digest.digest(), capabilities)
 
 
+def _compared_header(tables: Tables, layout: _FlagLayout) -> bytes:
+    """Return a cubin's ELF header without table offsets, and with only the major of its target."""
+    flags = tables.header.flags
+    major = (flags >> layout.architecture_shift & 0xFF) // 10
+    other_flags = flags & ~(layout.capability_bits | layout.suffix_bit)
+    header = tables.header._replace(flags=other_flags, phoff=0, shoff=0)
+    return b"%d" % major + tables.header_row.pack(*header)
+
+
 def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
-    """A section's bytes, less those that differ between twins."""
+    """Return a section's bytes without those that differ between twins, or None if malformed."""
     if name.startswith(_KERNEL_ATTRIBUTES):
         return _without_record(bytes(data), _ERRATUM_RECORD)
     if name == b".nv.compat":
@@ -98,20 +116,32 @@ def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
 
 
 def _without_record(records: bytes, unwanted: bytes) -> bytes | None:
-    """None if the records do not add up. A payload may hold the same bytes, so they are walked."""
-    kept, start, position = [], 0, 0
-    while position + 4 <= len(records):
+    """Return the attribute `records` of a cubin section without those that start with `unwanted`.
+
+    Return None if the last record does not end exactly at the end of the section.
+    """
+    # A payload may contain the bytes of `unwanted`, so a plain search would not do.
+    kept = []
+    start = 0
+    position = 0
+    while position + _RECORD_SIZE <= len(records):
         if records[position] == _SIZED_FORMAT:
-            position += records[position + 2] | records[position + 3] << 8
+            position += records[position + 2] | records[position + 3] << 8  # skip the payload
         elif records.startswith(unwanted, position):
             kept.append(records[start:position])
-            start = position + 4
-        position += 4
-    return b"".join([*kept, records[start:]]) if position == len(records) else None
+            start = position + _RECORD_SIZE
+        position += _RECORD_SIZE
+    if position != len(records):
+        return None
+    return b"".join([*kept, records[start:]])
 
 
-def _segments(tables: Tables, compared: list[Section]) -> bytes:
-    """Segments by the sections that they hold, since their sizes include shifting padding."""
+def _compared_segments(tables: Tables, compared: list[Section]) -> bytes:
+    """Return a description of a cubin's segments, as bytes to hash.
+
+    A segment is described by the sections that it holds. Its offset and file size are left out,
+    since they depend on padding that differs between twins.
+    """
     described = []
     for segment in tables.segments:
         held = [

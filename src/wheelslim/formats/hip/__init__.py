@@ -1,1 +1,4 @@
-"""Clang's offload bundles, which hold AMD's device code."""
+"""AMD's device code, which HIP stores in Clang's offload bundles.
+
+The only module, `bundle`, reads and writes such bundles.
+"""
