@@ -1,4 +1,8 @@
-"""Alternatives: libraries of which a program loads only one, such as a build for each CUDA."""
+"""Find alternatives: libraries of which a program loads only one.
+
+An example is a package with one build of its library for each version of CUDA. A GPU runs such a
+package if it runs any one of the builds.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +13,26 @@ from collections.abc import Iterable, Sequence
 from wheelslim.formats.kernels import template_of
 from wheelslim.inventory.library import Library
 
-Family = Sequence[Library]
-_SHARED_TEMPLATES = 0.8
+Family = Sequence[Library]  # libraries that are alternatives, or one library that has none
+_MIN_SHARED_TEMPLATES = 0.8  # the fraction of kernel templates that alternatives have in common
 
 
 def families_of(libraries: Iterable[Library]) -> list[Family]:
-    """Return the libraries that have device code or need a driver, with alternatives together.
+    """Group libraries into families of alternatives. Most libraries are a family by themselves.
 
-    Alternatives have names that differ only in numbers, and mostly the same kernels. Most
-    libraries are a family by themselves.
+    Alternatives have names that differ only in numbers, and mostly the same kernels. A library that
+    has no device code and needs no GPU driver is left out.
     """
     by_name = defaultdict(list)
     for library in libraries:
         if library.containers or library.needs.driver:
-            by_name[re.sub(r"\d+", "", library.name)].append(library)
+            name_without_numbers = re.sub(r"\d+", "", library.name)
+            by_name[name_without_numbers].append(library)
     return [family for alike in by_name.values() for family in _by_kernels(alike)]
 
 
 def _by_kernels(libraries: Sequence[Library]) -> list[Family]:
+    """Split libraries with similar names into families that have mostly the same kernels."""
     if len(libraries) == 1:
         return [libraries]
     families: dict[frozenset[str], list[Library]] = {}
@@ -36,14 +42,19 @@ def _by_kernels(libraries: Sequence[Library]) -> list[Family]:
         if library.containers and not templates:
             without_kernels.append([library])
             continue
-        alike = (
-            o for o in families if len(templates & o) >= _SHARED_TEMPLATES * len(templates | o)
-        )
-        families.setdefault(next(alike, templates), []).append(library)
+        similar = (known for known in families if _mostly_overlap(templates, known))
+        key = next(similar, templates)
+        families.setdefault(key, []).append(library)
     return [*families.values(), *without_kernels]
 
 
+def _mostly_overlap(left: frozenset[str], right: frozenset[str]) -> bool:
+    return len(left & right) >= _MIN_SHARED_TEMPLATES * len(left | right)
+
+
 def _templates(library: Library) -> frozenset[str]:
-    containers = (located.container for located in library.containers)
-    names = {name for each in containers for name in library.kernels.names_in(each.slices)}
-    return frozenset(map(template_of, names))
+    """Return the names of a library's kernels, without their template arguments."""
+    names: set[str] = set()
+    for located in library.containers:
+        names |= library.kernels.names_in(located.container.slices)
+    return frozenset(template_of(name) for name in names)

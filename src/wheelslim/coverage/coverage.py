@@ -1,4 +1,7 @@
-"""How several libraries together, such as those of a wheel, serve each GPU."""
+"""Sum up what each GPU loads from several libraries, such as those of one wheel.
+
+A container is a fatbin or a HIP bundle. It serves a GPU if it has a slice that the GPU can load.
+"""
 
 from __future__ import annotations
 
@@ -8,111 +11,132 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wheelslim.coverage.device_code import Containers, DeviceCode, Level, Service
+from wheelslim.formats.containers import Slice
 from wheelslim.formats.kernels import demangle
 from wheelslim.gpus.targets import Gpu, Target, spell_targets
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import LocatedContainer
 from wheelslim.inventory.unmanaged import UnmanagedCode, describe
 
 OLDEST_ALWAYS_LISTED = 60  # older NVIDIA GPUs are listed only where they are served
 
+_KeptSlices = tuple[LocatedContainer, tuple[Slice, ...]]  # a container and the slices that it keeps
+
 
 class Tally(NamedTuple):
-    """What one GPU loads, as counts of fatbins. Whether it runs a package is for `Verdicts`."""
+    """How many containers one GPU runs natively, runs by JIT compilation, or cannot run."""
 
-    native: int
-    jit: int
-    missing: int
-    targets: tuple[str, ...]
-    driver: int  # that those targets need, or 0
+    native: int  # containers from which the GPU loads machine code
+    jit: int  # containers whose code has to be compiled for the GPU at load time
+    missing: int  # containers with no code that the GPU surely runs
+    targets: tuple[str, ...]  # the targets of the slices that the GPU loads
+    driver: int  # the oldest driver that loads all those slices, or 0 if unknown
 
     @classmethod
     def of(cls, services: Iterable[tuple[Containers, Service]]) -> Tally:
-        """Return the tally of these groups of containers."""
-        levels, targets, driver = Counter[Level](), set[Target](), 0
+        """Count containers, given as groups that each come with how they serve the GPU."""
+        levels = Counter[Level]()
+        targets: set[Target] = set()
+        driver = 0
         for containers, service in services:
             levels[service.level] += len(containers)
             if service.runs:
                 targets.update(service.targets)
                 driver = max(driver, service.driver)
         missing = levels[Level.MISSING] + levels[Level.UNCERTAIN]
-        labels = tuple(map(str, sorted(targets)))
+        labels = tuple(str(target) for target in sorted(targets))
         return cls(levels[Level.NATIVE], levels[Level.JIT], missing, labels, driver)
 
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """The device code of some libraries, and the GPUs that could be asked to run it."""
+    """The device code of some libraries, together with the GPUs to judge that code for."""
 
-    codes: Sequence[DeviceCode]
+    codes: Sequence[DeviceCode]  # one for each library
     gpus: Sequence[Gpu]
-    unmanaged: Sequence[UnmanagedCode] = ()
+    unmanaged: Sequence[UnmanagedCode] = ()  # code that the package picks itself, as loose cubins
 
     @classmethod
     def of(cls, inventory: Inventory, codes: Iterable[DeviceCode] | None = None) -> Coverage:
-        """The coverage of an input: as it came, or with `codes` for its libraries."""
-        codes = map(DeviceCode, inventory.libraries) if codes is None else codes
+        """Return the coverage of an input. `codes` replaces its libraries' original device code."""
+        if codes is None:
+            codes = [DeviceCode(library) for library in inventory.libraries]
         return cls(tuple(codes), inventory.gpus, inventory.unmanaged)
 
     def only(self, code: DeviceCode) -> Coverage:
-        """The coverage of one library."""
+        """Return the coverage of only the library that `code` belongs to, for the same GPUs."""
         return replace(self, codes=(code,), unmanaged=code.library.unmanaged)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return how each group of containers with kernels serves `gpu`."""
+        """Return each group of containers with kernels, paired with how it serves `gpu`."""
         return [pair for code in self.codes for pair in code.services(gpu)]
 
     def tally(self, gpu: Gpu) -> Tally:
-        """Return what `gpu` loads."""
+        """Return how many of the containers `gpu` runs natively, by JIT, or not at all."""
         return Tally.of(self.services(gpu))
 
     def serves(self, gpu: Gpu) -> bool:
-        """Whether any container runs on `gpu`, or is too opaque to tell."""
+        """Return whether any container with kernels has code that `gpu` may load.
+
+        If no container can be judged, because none has kernels or none is understood, return
+        whether there is any container for the GPU's vendor.
+        """
         if services := self.services(gpu):
-            return any(service.level for _, service in services)
+            return any(service.may_run for _, service in services)
         containers = (alike[0].container for code in self.codes for alike in code.groups)
         return any(container.vendor == gpu.vendor for container in containers)
 
     def may_serve(self, gpu: Gpu) -> bool:
-        """Whether it `serves` a GPU, or has code outside containers that the GPU could run."""
+        """Return whether `gpu` may find code to run, either in a container or outside one."""
         return self.serves(gpu) or any(code.may_run_on(gpu) for code in self.unmanaged)
 
     def is_unsure(self, gpu: Gpu) -> bool:
-        """Whether it may serve a GPU, but no container surely does."""
+        """Return whether `gpu` may find code to run, but no container is certain to run on it."""
         return self.may_serve(gpu) and not self.tally(gpu).targets
 
     def served_gpus(self) -> list[Gpu]:
-        """The GPUs that it `serves`."""
-        return list(filter(self.serves, self.gpus))
+        """Return the GPUs for which at least one container has code, as `serves` decides."""
+        return [gpu for gpu in self.gpus if self.serves(gpu)]
 
-    def lists(self, gpu: Gpu) -> bool:
-        """Whether a report has a row for `gpu`."""
-        return gpu.is_listed and bool(
-            (gpu.names and gpu.number >= OLDEST_ALWAYS_LISTED)
-            or self.serves(gpu)
-            or any(code.target and code.may_run_on(gpu) for code in self.unmanaged)
-        )
+    def _has_row(self, gpu: Gpu) -> bool:
+        """Return whether a report on these libraries has a row for `gpu`."""
+        if not gpu.is_listed:
+            return False
+        if gpu.names and gpu.number >= OLDEST_ALWAYS_LISTED:
+            return True
+        if self.serves(gpu):
+            return True
+        return any(code.target and code.may_run_on(gpu) for code in self.unmanaged)
 
     def listed_gpus(self) -> list[Gpu]:
-        """The GPUs that it `lists`."""
-        return list(filter(self.lists, self.gpus))
+        """Return the GPUs that get a row in a report: all recent ones, and others with code."""
+        return [gpu for gpu in self.gpus if self._has_row(gpu)]
 
     def without_twins(self) -> Coverage:
-        """Return the same code, less each cubin that has a twin of the same capability."""
+        """Return a copy without the cubins that duplicate a more general cubin.
+
+        For example, an sm_120a cubin is left out if the sm_120 cubin beside it has the same code.
+        """
         codes = []
         for code in self.codes:
-            index = code.library.kernels.twins
-            spare = {slice_ for slices in code.kept.values() for slice_ in index.spare(slices)}
+            twins = code.library.kernels.twins
+            spare = {slice_ for slices in code.kept.values() for slice_ in twins.spare(slices)}
             codes.append(code.as_installed(spare))
         return replace(self, codes=codes)
 
     def lost_kernels(self, gpu: Gpu) -> tuple[str, ...]:
-        """The kernels that the code which `gpu` was moved to lacks, or holds only as stubs."""
-        lost = (names for code in self.codes for names in code.lost_kernels(gpu).values())
-        names = frozenset[str]().union(*lost)
-        return tuple(sorted(set(map(demangle, names))))
+        """Return the demangled names of the kernels that `gpu` loses by loading other slices.
+
+        After its own slice is dropped, a GPU may fall back on a slice that lacks some kernels or
+        has only stubs for them.
+        """
+        lost: set[str] = set()
+        for code in self.codes:
+            lost.update(*code.lost_kernels(gpu).values())
+        return tuple(sorted({demangle(name) for name in lost}))
 
     def oldest_driver(self) -> int | None:
-        """The oldest driver with which each library runs on some GPU."""
+        """Return the oldest driver with which each library runs on some GPU; None if unknown."""
         needs = [0]
         for code in self.codes:
             tallies = (Tally.of(code.services(gpu)) for gpu in self.gpus)
@@ -121,14 +145,31 @@ class Coverage:
         return max(needs) or None
 
     def targets(self) -> list[Target]:
-        """The targets of all the slices."""
-        slices = (s for code in self.codes for alike in code.groups for s in code.kept[alike[0]])
-        return sorted({slice_.target for slice_ in slices if slice_.target})
+        """Return the distinct targets of all the kept slices, sorted."""
+        return _targets_in(self._representatives())
 
     def spell_code(self) -> str:
-        """All the device code that there is, for a message."""
-        containers = [(at, code.kept[at]) for code in self.codes for at, *_ in code.groups]
-        working = [pair for pair in containers if not pair[0].container.inert] or containers
-        targets = sorted({s.target for _, slices in working for s in slices if s.target})
-        parts = [spell_targets(targets)] if targets or not self.unmanaged else []
-        return ", and ".join([*parts, *([describe(self.unmanaged)] if self.unmanaged else [])])
+        """Describe the device code for a message, as in "sm_80, sm_90" or "no device code".
+
+        Containers without kernels are mentioned only if there are no others.
+        """
+        containers = self._representatives()
+        with_kernels = [(at, slices) for at, slices in containers if not at.container.inert]
+        targets = _targets_in(with_kernels or containers)
+        phrases = []
+        if targets or not self.unmanaged:
+            phrases.append(spell_targets(targets))
+        if self.unmanaged:
+            phrases.append(describe(self.unmanaged))
+        return ", and ".join(phrases)
+
+    def _representatives(self) -> list[_KeptSlices]:
+        """Return one container, with its kept slices, from each group that is built alike."""
+        return [(alike[0], code.kept[alike[0]]) for code in self.codes for alike in code.groups]
+
+
+def _targets_in(containers: Iterable[_KeptSlices]) -> list[Target]:
+    targets: set[Target] = set()
+    for _, slices in containers:
+        targets.update(slice_.target for slice_ in slices if slice_.target)
+    return sorted(targets)

@@ -1,4 +1,12 @@
-"""What a GPU loads from one library, and the one rule for when that has become worse."""
+"""Work out what a GPU loads from one library, and whether dropping slices makes that worse.
+
+A container is a fatbin or a HIP bundle, and a slice is its code for one target. An opaque slice is
+one that wheelslim does not understand.
+
+A library built with -rdc has a fatbin for each object file (role "object"), and one from the device
+link (role "linked"). If the linked fatbin has no code for a GPU, the driver links the objects'
+fatbins at load time, which is called a relink here.
+"""
 
 from __future__ import annotations
 
@@ -17,66 +25,72 @@ from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Gpu, Target
 from wheelslim.inventory.library import Library, LocatedContainer
 
-Kept = Mapping[LocatedContainer, tuple[Slice, ...]]
-# Containers that are built alike, so that what holds for the first holds for all.
+Kept = Mapping[LocatedContainer, tuple[Slice, ...]]  # the slices that each container keeps
+# A group of containers that are built alike. Judging the first one judges them all.
 Containers = tuple[LocatedContainer, ...]
 
 
 class Level(IntEnum):
-    """How a GPU comes by its code, from the worst to the best."""
+    """The kind of code that a container has for a GPU, ordered from the worst to the best."""
 
-    MISSING = 0
-    UNCERTAIN = 1  # it runs only if Jetsons share cubins with the other GPUs of their major
-    JIT = 2
-    NATIVE = 3
+    MISSING = 0  # no slice fits the GPU
+    UNCERTAIN = 1  # a slice fits only if Jetsons share cubins with other GPUs of their major
+    JIT = 2  # the code is compiled at load time
+    NATIVE = 3  # the GPU loads machine code
 
 
 class Regression(IntEnum):
-    """How much worse a GPU is served than before, from the least to the most."""
+    """How much worse a container serves a GPU after an edit, ordered from the least harm."""
 
     NONE = 0
-    OLDER = 1
-    JIT = 2
-    LOST = 3
+    OLDER = 1  # the GPU now loads code that was built for an older architecture
+    JIT = 2  # the GPU now compiles PTX where it had machine code
+    LOST = 3  # the GPU loses the container, or some of its kernels
 
 
 class Doubt(IntEnum):
-    """How far a GPU depends on a slice that is not understood, from the least to the most."""
+    """How much a GPU depends on a slice that wheelslim does not understand, from the least."""
 
     NONE = 0
-    PREFERS_OPAQUE = 1  # known code fits the GPU too
-    ONLY_OPAQUE = 2
+    PREFERS_OPAQUE = 1  # the GPU would pick such a slice, but an understood slice fits too
+    ONLY_OPAQUE = 2  # no understood slice fits the GPU
 
 
 class Service(NamedTuple):
-    """How a fatbin or a device link, and all that are built like it, serve a GPU."""
+    """How one container serves one GPU: which slice the GPU loads, and what driver that needs."""
 
     level: Level
-    targets: tuple[Target, ...] = ()  # the one that is loaded; for a relink, one for each object
-    position: int | None = None  # of the slice that is loaded; None for a relink
-    driver: int = 0
+    targets: tuple[Target, ...] = ()  # of the loaded slice; for a relink, one for each object
+    position: int | None = None  # the index of the loaded slice; None for a relink or no slice
+    driver: int = 0  # the oldest driver that loads the code on this GPU; 0 if unknown
     doubt: Doubt = Doubt.NONE
 
     @property
     def runs(self) -> bool:
-        """Whether the GPU surely has code."""
+        """Whether the container has code that the GPU is certain to run, natively or by JIT."""
         return self.level >= Level.JIT
 
     @property
+    def may_run(self) -> bool:
+        """Whether the container has code that the GPU runs or, in the case of Jetsons, may run."""
+        return self.level is not Level.MISSING
+
+    @property
     def number(self) -> float:
-        """The architecture of the target that is loaded; for a relink, the mean."""
+        """The architecture of the loaded slice, such as 90. For a relink, the slices' mean."""
         return sum(target.number for target in self.targets) / max(len(self.targets), 1)
 
     @property
     def native_share(self) -> float:
-        """The share of its slices that are machine code. A relink may mix cubins with PTX."""
-        return sum(not target.virtual for target in self.targets) / max(len(self.targets), 1)
+        """The fraction of the loaded slices that are machine code. Only a relink loads several."""
+        native = [target for target in self.targets if not target.virtual]
+        return len(native) / max(len(self.targets), 1)
 
     def regression_from(self, before: Service) -> Regression:
-        """How much worse this is than `before`."""
+        """Return how much worse the GPU is served now than it was by the service `before`."""
         if self.level < min(before.level, Level.JIT):
             return Regression.LOST
-        if before.level and self.doubt > before.doubt:
+        if before.may_run and self.doubt > before.doubt:
             return Regression.LOST  # a slice that is not understood is no replacement
         if self.level > before.level:
             return Regression.NONE
@@ -89,9 +103,11 @@ NO_SERVICE = Service(Level.MISSING)
 
 
 class DeviceCode:
-    """A library's containers, each with all its slices or with those that a plan keeps.
+    """The device code of one library, either with all its slices or with those that a plan keeps.
 
-    A library may have thousands of containers, built in a few ways. Each way is judged once.
+    It answers which slices each GPU loads. A library may have thousands of containers, but most
+    have the same targets and codecs. Containers that are built alike form a group, which is judged
+    only once.
     """
 
     def __init__(
@@ -102,11 +118,16 @@ class DeviceCode:
         codecs: Mapping[Slice, Codec] | None = None,
         has_losses: bool = False,
     ) -> None:
-        """`whole` is the code with all its slices. With `has_losses`, it is compared with that."""
+        """Describe `library` with the `kept` slices, which are all of them by default.
+
+        `whole` is the library's original, unedited `DeviceCode`. `codecs` has the new codec of each
+        slice that is encoded again. `regressions` and `lost_kernels` compare with `whole` only if
+        `has_losses` is set, and otherwise find nothing.
+        """
         self.library = library
-        self.kept: Kept = kept or {
-            located: located.container.slices for located in library.containers
-        }
+        if not kept:
+            kept = {located: located.container.slices for located in library.containers}
+        self.kept: Kept = kept
         self.whole = whole or self
         self._has_losses = has_losses
         self._codecs = codecs or {}
@@ -117,7 +138,7 @@ class DeviceCode:
 
     @cached_property
     def groups(self) -> list[Containers]:
-        """All the containers, with those that are built alike together."""
+        """All the library's containers, in groups that are built alike."""
         found: dict[Hashable, list[LocatedContainer]] = defaultdict(list)
         if self.whole is self:
             for located in self.kept:
@@ -125,48 +146,58 @@ class DeviceCode:
         else:
             for number, alike in enumerate(self.whole.groups):
                 for located in alike:
-                    slices = self.kept[located]
-                    positions = tuple(map(self.whole.kept[located].index, slices))
-                    found[number, positions, tuple(map(self._codecs.get, slices))].append(located)
+                    found[number, self._way_edited(located)].append(located)
         return [tuple(alike) for alike in found.values()]
 
     @cached_property
     def judged(self) -> list[Containers]:
-        """The groups that count. With -rdc, the linked fatbin counts in place of its objects'."""
-        return [alike for alike in self.groups if not (alike[0].role == "object" and self._links)]
+        """The groups of containers that decide whether a GPU runs the library.
+
+        In a library with a device link, the objects' fatbins are left out, because they are judged
+        as a part of the linked fatbin.
+        """
+        if not self._links:
+            return self.groups
+        return [alike for alike in self.groups if alike[0].role != "object"]
 
     @cached_property
-    def _first_alike(self) -> Mapping[LocatedContainer, LocatedContainer]:
+    def _representatives(self) -> Mapping[LocatedContainer, LocatedContainer]:
+        """A map from each container to the first container of its group."""
         return {located: alike[0] for alike in self.groups for located in alike}
 
     def slices(self) -> Iterator[Slice]:
-        """Every slice that is kept."""
+        """Return the kept slices of all the containers."""
         return (slice_ for slices in self.kept.values() for slice_ in slices)
 
     def narrowed(self, kept: Kept) -> DeviceCode:
-        """The same library with only these slices."""
+        """Return the library's device code with only the `kept` slices, as a repair leaves it."""
         if kept == self.kept:
             return self
         return DeviceCode(self.library, kept, self.whole, has_losses=True)
 
     def without(self, gone: Collection[Slice]) -> DeviceCode:
-        """The same library, less these slices."""
-        return self.narrowed(
-            {at: tuple(s for s in slices if s not in gone) for at, slices in self.kept.items()}
-        )
+        """Return the library's device code with the slices in `gone` dropped."""
+        kept = {
+            located: tuple(slice_ for slice_ in slices if slice_ not in gone)
+            for located, slices in self.kept.items()
+        }
+        return self.narrowed(kept)
 
     def recoded(self, codecs: Mapping[Slice, Codec]) -> DeviceCode:
-        """The same slices, some of them in other codecs."""
+        """Return the library's device code with each slice in `codecs` given that new codec."""
         if not self._codecs and all(slice_.codec == codec for slice_, codec in codecs.items()):
             return self
         return DeviceCode(self.library, self.kept, self.whole, codecs, self._has_losses)
 
     def as_installed(self, absent: Collection[Slice]) -> DeviceCode:
-        """The library of a user who lacks these slices. It is not compared with the original."""
+        """Return the device code that a user has if the `absent` slices are not installed.
+
+        Unlike with `without`, the result reports no regressions or lost kernels.
+        """
         return DeviceCode(self.library, self.without(absent).kept, self.whole, self._codecs)
 
     def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
-        """Every slice that one of these GPUs may load."""
+        """Return every kept slice that at least one of `gpus` may load, leaving out opaque ones."""
         gpus = list(gpus)
         relinking = [gpu for gpu in gpus if not self._links_are_final(gpu)]
         loaded: set[Slice] = set()
@@ -178,16 +209,20 @@ class DeviceCode:
         return loaded
 
     def unreachable(self, gpus: Iterable[Gpu]) -> dict[Slice, LocatedContainer]:
-        """The slices that none of `gpus` would load. For AMD, that can never be known."""
-        alive = self.loaded_by(gpus)
+        """Return the slices that none of `gpus` would load, each mapped to its container.
+
+        Opaque slices are never included. Nor are AMD slices, since AMD's generic targets keep
+        gaining processors.
+        """
+        loaded = self.loaded_by(gpus)
         return {
             slice_: located
             for located, slice_ in self.library.slices()
-            if not (slice_ in alive or slice_.opaque) and located.container.vendor == NVIDIA
+            if slice_ not in loaded and not slice_.opaque and located.container.vendor == NVIDIA
         }
 
     def ptx_for(self, spec: ArchSpec) -> set[Slice]:
-        """The PTX that serves this item's GPU and newer ones."""
+        """Return the PTX slices that the GPU of `spec` would load if there were no cubins."""
         found: set[Slice] = set()
         for alike in self.groups:
             positions = choose_ptx(self._trusted_shape(alike[0]), spec.gpu, spec.suffix)
@@ -195,7 +230,7 @@ class DeviceCode:
         return found
 
     def wanted_by(self, specs: Iterable[ArchSpec]) -> set[Slice]:
-        """The slices that a list such as --arch asks for."""
+        """Return the slices to keep for the items of a list such as that of --arch."""
         wanted: set[Slice] = set()
         for spec in specs:
             if spec.real:
@@ -205,53 +240,65 @@ class DeviceCode:
         return wanted
 
     def parts_of(self, located: LocatedContainer) -> Containers:
-        """Return a container, followed by the objects' containers if it is a device link."""
+        """Return a container, followed by the objects' fatbins if it is a device link's fatbin."""
         return (located, *self._objects) if located.role == "linked" else (located,)
 
     def is_inert(self, located: LocatedContainer) -> bool:
-        """Whether a container has no kernels, and a relink could give it none."""
+        """Return whether a container has no kernels, and cannot get any from a relink."""
         return located.container.inert and not self._can_relink(located)
 
     def holds_only_lto(self, located: LocatedContainer) -> bool:
-        """Whether a container has only LTO-IR, which no GPU loads by itself."""
+        """Return whether all kept slices of a container are LTO-IR, which no GPU loads directly."""
         slices = self.kept[located]
         return bool(slices) and all(slice_.opaque == LTO_IR for slice_ in slices)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return how each group of containers with kernels serves `gpu`, where that is known."""
+        """Return each group of containers with kernels, paired with how it serves `gpu`.
+
+        A group is left out if it is for another vendor, or if `service` cannot judge it.
+        """
         found = []
         for alike in self.judged:
             first = alike[0]
-            if first.container.vendor == gpu.vendor and not self.is_inert(first):
-                service = self.service(first, gpu)
-                if service is not None:
-                    found.append((alike, service))
+            if first.container.vendor != gpu.vendor or self.is_inert(first):
+                continue
+            service = self.service(first, gpu)
+            if service is not None:
+                found.append((alike, service))
         return found
 
     def service(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Return how a container serves `gpu`, or None if only unknown code could do so."""
-        key = self._first_alike[located], gpu
+        """Return how a container serves `gpu`.
+
+        Return None if that is unknown: no slice is known to fit, and the container has a slice of
+        an unknown target, or only LTO-IR.
+        """
+        key = self._representatives[located], gpu
         if key not in self._services:
             self._services[key] = self._judge(*key)
         return self._services[key]
 
     def loaded_slices(self, located: LocatedContainer, gpu: Gpu) -> tuple[Slice, ...]:
-        """Return the slice that `gpu` loads from a container, or those that it relinks."""
+        """Return the slices that `gpu` loads for a container: none, one, or several in a relink."""
         service = self.service(located, gpu)
-        if service is None or not service.level:
+        if service is None or not service.may_run:
             return ()
         if service.position is not None:
             return (self.kept[located][service.position],)
         return tuple(s for part in self._objects for s in self.loaded_slices(part, gpu))
 
     def lost_kernels(self, gpu: Gpu) -> Mapping[LocatedContainer, frozenset[str]]:
-        """Return by container the kernels that `gpu` loses because it now loads other slices."""
+        """Return, for each container, the mangled names of the kernels that `gpu` has lost.
+
+        A kernel is lost if the GPU now falls back on another slice, which lacks the kernel or has
+        only a stub for it. Containers that no longer serve the GPU at all are not included.
+        """
         if gpu not in self._lost_kernels:
             self._lost_kernels[gpu] = dict(self._find_lost_kernels(gpu))
         return self._lost_kernels[gpu]
 
     def regressions(self, gpu: Gpu) -> dict[LocatedContainer, Regression]:
-        """Return the containers that serve `gpu` worse than they did with all their slices."""
+        """Return each container that serves `gpu` worse than before the edit, and how much."""
         if not self._has_losses:
             return {}
         found: dict[LocatedContainer, Regression] = {}
@@ -260,9 +307,11 @@ class DeviceCode:
             if first.container.vendor != gpu.vendor or self.is_inert(first):
                 continue
             old = self.whole.service(first, gpu)
-            # A container that has become too opaque to judge no longer counts as serving the GPU.
+            if old is None:
+                continue
+            # A container that is left with only unknown code no longer counts as serving the GPU.
             new = self.service(first, gpu) or NO_SERVICE
-            if old is not None and (regression := new.regression_from(old)):
+            if regression := new.regression_from(old):
                 found.update(dict.fromkeys(alike, regression))
         return found | dict.fromkeys(self.lost_kernels(gpu), Regression.LOST)
 
@@ -271,15 +320,16 @@ class DeviceCode:
             return
         for alike, service in self.services(gpu):
             before = self.whole.loaded_slices(alike[0], gpu)
-            if not service.level or before == self.loaded_slices(alike[0], gpu):
+            if not service.may_run or before == self.loaded_slices(alike[0], gpu):
                 continue
             for located in alike:
                 before = self.whole.loaded_slices(located, gpu)
-                if lost := self.library.kernels.lost(before, self.loaded_slices(located, gpu)):
+                after = self.loaded_slices(located, gpu)
+                if lost := self.library.kernels.lost(before, after):
                     yield located, lost
 
     def _way_built(self, located: LocatedContainer) -> Hashable:
-        """Return all that decides how a container serves GPUs."""
+        """Return a key that is equal for containers that serve every GPU in the same way."""
         container = located.container
         slices = tuple(
             (s.target, s.opaque, container.oldest_driver(s, s.codec), s.codec, s.ptx_version)
@@ -287,51 +337,79 @@ class DeviceCode:
         )
         return container.vendor, container.inert, container.toolkit, located.role, slices
 
+    def _way_edited(self, located: LocatedContainer) -> Hashable:
+        """Return a key of which original slices a container keeps, and of their new codecs."""
+        slices = self.kept[located]
+        positions = tuple(map(self.whole.kept[located].index, slices))
+        codecs = tuple(map(self._codecs.get, slices))
+        return positions, codecs
+
     def _slices_at(self, alike: Containers, positions: Collection[int]) -> Iterator[Slice]:
+        """Return the kept slices at these positions in each container of a group."""
         return (self.kept[located][position] for located in alike for position in positions)
 
     def _trusted_shape(self, located: LocatedContainer) -> Shape:
-        """Return its targets. An opaque slice may serve a GPU, but never shadows another."""
+        """Return the targets of a container's kept slices, with None for each opaque slice.
+
+        An opaque slice may serve a GPU, but must not make an understood slice look unneeded.
+        """
         return tuple(None if slice_.opaque else slice_.target for slice_ in self.kept[located])
 
     def _links_are_final(self, gpu: Gpu) -> bool:
-        """Whether every linked fatbin has a cubin for `gpu`, so that no object is loaded.
+        """Return whether `gpu` needs no relink, because every linked fatbin has a cubin for it.
 
-        All must have one, since which link an object belongs to is unknown.
+        One linked fatbin is not enough, since the file does not say which objects belong to it.
         """
-        host = self.library.binary
-        if not self._links or (host and host.links_elsewhere):
+        binary = self.library.binary
+        if not self._links or (binary and binary.links_elsewhere):
             return False
-        return all(
-            any(not self.kept[link][p].is_ptx for p in surely_fits(self._trusted_shape(link), gpu))
-            for link in self._links
-        )
+        return all(self._has_cubin_for(link, gpu) for link in self._links)
+
+    def _has_cubin_for(self, located: LocatedContainer, gpu: Gpu) -> bool:
+        positions = surely_fits(self._trusted_shape(located), gpu)
+        return any(not self.kept[located][position].is_ptx for position in positions)
 
     def _can_relink(self, located: LocatedContainer) -> bool:
         return located.role == "linked" and bool(self._objects)
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
+        """Compute the result of `service`, trying a relink if the container itself has no code."""
         service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
-            service = max(service, self._relinked(gpu), key=lambda s: s.level)
-        if service.level:
+            relinked = self._relinked(gpu)
+            if relinked.level > service.level:
+                service = relinked
+        if service.may_run:
             return service
         slices = self.kept[located]
-        unsure = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
-        return None if unsure or self.holds_only_lto(located) else service
+        has_unknown = any(not s.target and s.opaque not in (HOST_ENTRY, LTO_IR) for s in slices)
+        if has_unknown or self.holds_only_lto(located):
+            return None
+        return service
 
     def _direct_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
+        """Return how a container's own slices serve `gpu`, without a relink."""
         slices = self.kept[located]
         shape = tuple(slice_.target for slice_ in slices)
         sure = surely_fits(shape, gpu)
-        fitting = {p: target for p in sure or choose(shape, gpu) if (target := shape[p])}
+        fitting = {}
+        for position in sure or choose(shape, gpu):
+            if target := shape[position]:
+                fitting[position] = target
         if not fitting:
             return NO_SERVICE
+        # Where the driver's choice is not known, assume machine code, and then the newest target.
         position = max(fitting, key=lambda p: (not fitting[p].virtual, fitting[p].number))
         best = slices[position]
-        level = Level.UNCERTAIN if not sure else Level.JIT if best.is_ptx else Level.NATIVE
+        if not sure:
+            level = Level.UNCERTAIN
+        elif best.is_ptx:
+            level = Level.JIT
+        else:
+            level = Level.NATIVE
         driver = located.container.oldest_driver(best, self._codecs.get(best, best.codec))
-        driver = max(driver, drivers.for_gpu(gpu.number) if gpu.vendor == NVIDIA else 0)
+        if gpu.vendor == NVIDIA:
+            driver = max(driver, drivers.for_gpu(gpu.number))
         doubt = Doubt.NONE
         if best.opaque:
             has_known_code = bool(choose(self._trusted_shape(located), gpu))
@@ -339,8 +417,9 @@ class DeviceCode:
         return Service(level, (fitting[position],), position, driver, doubt)
 
     def _relinked(self, gpu: Gpu) -> Service:
+        """Return how `gpu` is served if the driver links the objects' fatbins at load time."""
         services = [self.service(located, gpu) or NO_SERVICE for located in self._objects]
-        if not all(service.level for service in services):
+        if not all(service.may_run for service in services):
             return NO_SERVICE
         return Service(
             level=min(service.level for service in services),

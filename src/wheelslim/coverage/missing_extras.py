@@ -1,9 +1,13 @@
-"""For an installed package that was split, the command that brings the code of one GPU."""
+"""Find the pip command that installs a GPU's missing code, for a package that was split.
+
+A split package is a host wheel, with extras that install add-on wheels. An add-on holds packs:
+files with the device code for one group of GPUs. A pack's label, such as "sm90", names that group.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,16 +24,16 @@ from wheelslim.packages.base import InstalledPackage
 from wheelslim.packages.wheel.names import escaped
 from wheelslim.packages.wheel.releases import ListedWheel
 
-_NUMBERED = re.compile(r"(?:^|-)sm(\d{2,3})$")
-_SAFE_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_NVIDIA_EXTRA = re.compile(r"(?:^|-)sm(\d{2,3})$")
+_SAFE_NAME = re.compile(r"[\w.-]+", re.ASCII)  # an extra that can stand in a shell command
 
 
 class SplitHost(NamedTuple):
-    """An installed host package, with its METADATA as that of a wheel."""
+    """The installed host wheel of a split package, with the state of its add-ons."""
 
-    wheel: ListedWheel
-    places: Sequence[tuple[str, PackStatus]]  # of all its joiners
-    installed: Collection[InstalledPackage]  # all that the environment holds
+    wheel: ListedWheel  # made from the installed METADATA; there is no such file
+    packs: Sequence[tuple[str, PackStatus]]  # each pack that its libraries look for, with its label
+    installed: Collection[InstalledPackage]  # all the packages of the environment
 
     @classmethod
     def of(
@@ -38,83 +42,116 @@ class SplitHost(NamedTuple):
         libraries: Sequence[Library],
         installed: Collection[InstalledPackage],
     ) -> SplitHost | None:
-        """None unless the package was split, and its METADATA can be read."""
+        """Return `package` as a `SplitHost`, or None if it was not split or lacks METADATA."""
         if not package.metadata or not any(library.is_detached for library in libraries):
             return None
         try:
             name = Path(f"{escaped(package.name)}-{package.version}-py3-none-any.whl")
-            wheel = ListedWheel(name, parse_email(package.metadata.read_bytes())[0])
+            metadata, _ = parse_email(package.metadata.read_bytes())
+            wheel = ListedWheel(name, metadata)
         except (OSError, InvalidWheelFilename):
             return None
-        places = [pair for library in libraries for pair in library.packs.items()]
-        return cls(wheel, places, installed) if wheel.device_requirements else None
+        packs = [pair for library in libraries for pair in library.packs.items()]
+        return cls(wheel, packs, installed) if wheel.device_requirements else None
 
     def command_for(self, gpu: Gpu) -> str | None:
-        """None if all that the release has for `gpu` is installed."""
-        extras = list(filter(_SAFE_NAME.fullmatch, self.wheel.device_extras))
-        extra = _extra_named_for(gpu, extras)
-        if self.wheel.every_gpu_extra:
-            extra = self._addon_extra(gpu, extra, extras)
-        elif not extra:
-            numbers = _by_number(extras)
-            is_too_old = gpu.vendor == NVIDIA and gpu.number < min(numbers, default=0)
-            return None if is_too_old else self._every_gpu_command()
-        elif not self._lacks(extra):
+        """Return the pip command that installs the missing code for `gpu`.
+
+        Return None if the release has no code for `gpu` beyond what is installed.
+        """
+        extras = [extra for extra in self.wheel.device_extras if _SAFE_NAME.fullmatch(extra)]
+        if not self.wheel.every_gpu_extra:
+            return self._device_wheel_command(gpu, extras)
+        extra = self._missing_addon_extra(gpu, extras)
+        return self._install_command(extra) if extra else None
+
+    def _install_command(self, extra: str) -> str:
+        return f'pip install "{self.wheel.project}[{extra}]=={self.wheel.version}"'
+
+    def _missing_addon_extra(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
+        """Return the extra that installs the missing add-ons for `gpu`, or None if none is missing.
+
+        If no extra is named after the GPU, choose the smallest with the code that it would load.
+        """
+        absent = {label for label, pack in self.packs if pack.state != "present"}
+        labels_by_extra = {extra: self._labels_of(extra) for extra in extras}
+        if named := _extra_named_for(gpu, extras):
+            return named if labels_by_extra[named] & absent else None
+        wanted = self._labels_loaded_by(gpu)
+        if not wanted & absent:
             return None
-        return extra and f'pip install "{self.wheel.project}[{extra}]=={self.wheel.version}"'
+        sufficient = [extra for extra, labels in labels_by_extra.items() if wanted <= labels]
+        return min(sufficient, key=lambda extra: len(labels_by_extra[extra]), default=None)
 
-    def _addon_extra(self, gpu: Gpu, named: str | None, extras: Sequence[str]) -> str | None:
-        """The extra that is named for `gpu`, or else the smallest with the code that suits it."""
-        absent = {name for name, place in self.places if place.state != "present"}
-        brought = {extra: self._places_of(extra) for extra in extras}
-        if named:
-            return named if brought[named] & absent else None
-        shape = [(name, parse_target(t)) for name, place in self.places for t in place.targets]
-        wanted = {shape[at][0] for at in choose(tuple(target for _, target in shape), gpu)}
-        return _smallest_with(wanted, brought) if wanted & absent else None
+    def _labels_loaded_by(self, gpu: Gpu) -> set[str]:
+        """Return the labels of the packs that hold the targets which suit `gpu` best."""
+        labels = []
+        targets = []
+        for label, pack in self.packs:
+            for target in pack.targets:
+                labels.append(label)
+                targets.append(parse_target(target))
+        return {labels[position] for position in choose(tuple(targets), gpu)}
 
-    def _places_of(self, extra: str) -> set[str]:
-        projects = [
-            wanted.name for wanted in self.wheel.device_requirements if _is_of(wanted, extra)
-        ]
-        return {name for name, _ in self.places if any(p.endswith(f"-{name}") for p in projects)}
+    def _labels_of(self, extra: str) -> set[str]:
+        """Return the labels of the packs that `extra` installs."""
+        addons = [requirement.name for requirement in self._requirements_of(extra)]
+        labels = {label for label, _ in self.packs}
+        return {label for label in labels if any(name.endswith(f"-{label}") for name in addons)}
 
-    def _device_versions(self) -> set[str]:
-        project = canonicalize_name(self.wheel.device_requirements[0].name)
-        return {p.version for p in self.installed if canonicalize_name(p.name) == project}
+    def _requirements_of(self, extra: str) -> list[Requirement]:
+        marker = f'extra == "{extra}"'
+        return [each for each in self.wheel.device_requirements if marker in str(each.marker)]
+
+    def _device_wheel_command(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
+        """Return the result of `command_for` for a release that was split with --naming extras.
+
+        Such a release has a single project of device wheels. Each group of GPUs has a version of
+        that project, and the highest version serves every GPU.
+        """
+        project = self.wheel.device_requirements[0].name
+        installed = self._installed_versions(project)
+        every_gpu_version = self._every_gpu_version()
+        if every_gpu_version in installed:
+            return None
+        if extra := _extra_named_for(gpu, extras):
+            requirements = self._requirements_of(extra)
+            versions = {bound.version for each in requirements for bound in each.specifier}
+            return None if versions & installed else self._install_command(extra)
+        oldest_served = min(_extras_by_capability(extras), default=0)
+        if gpu.vendor == NVIDIA and gpu.number < oldest_served:
+            return None
+        return f'pip install "{project}=={every_gpu_version}"'
+
+    def _installed_versions(self, project: str) -> set[str]:
+        name = canonicalize_name(project)
+        return {each.version for each in self.installed if canonicalize_name(each.name) == name}
 
     def _every_gpu_version(self) -> str:
-        """With --naming extras, the highest version of the device project serves every GPU."""
-        bounds = (s for wanted in self.wheel.device_requirements for s in wanted.specifier)
-        return next((bound.version for bound in bounds if bound.operator == "<="), "")
-
-    def _lacks(self, extra: str) -> bool:
-        pins = (r for r in self.wheel.device_requirements if _is_of(r, extra))
-        enough = {self._every_gpu_version(), *(s.version for pin in pins for s in pin.specifier)}
-        return not enough & self._device_versions()
-
-    def _every_gpu_command(self) -> str | None:
-        project, version = self.wheel.device_requirements[0].name, self._every_gpu_version()
-        return None if version in self._device_versions() else f'pip install "{project}=={version}"'
+        """Return the version of the device wheel for every GPU: the highest that is allowed."""
+        for requirement in self.wheel.device_requirements:
+            for bound in requirement.specifier:
+                if bound.operator == "<=":
+                    return bound.version
+        return ""
 
 
-def _is_of(requirement: Requirement, extra: str) -> bool:
-    return f'extra == "{extra}"' in str(requirement.marker)
-
-
-def _smallest_with(wanted: set[str], brought: Mapping[str, set[str]]) -> str | None:
-    enough = [extra for extra, places in brought.items() if wanted <= places]
-    return min(enough, key=lambda extra: len(brought[extra]), default=None)
-
-
-def _by_number(extras: Sequence[str]) -> dict[int, str]:
-    return {int(match[1]): extra for extra in extras if (match := _NUMBERED.search(extra))}
+def _extras_by_capability(extras: Sequence[str]) -> dict[int, str]:
+    """Return the extras that are named after NVIDIA GPUs, as in {86: "sm86"}."""
+    by_capability = {}
+    for extra in extras:
+        if match := _NVIDIA_EXTRA.search(extra):
+            by_capability[int(match[1])] = extra
+    return by_capability
 
 
 def _extra_named_for(gpu: Gpu, extras: Sequence[str]) -> str | None:
-    """As "sm86", or failing that "sm80", is for an A10."""
+    """Return the extra that is named after `gpu` or the nearest older GPU of its major, or None.
+
+    For an A10 (capability 8.6), that is "sm86" if there is such an extra, and otherwise "sm80".
+    """
     if gpu.vendor != NVIDIA:
         return next((extra for extra in extras if extra.endswith(f"gfx{gpu.number:x}")), None)
-    numbers = _by_number(extras)
-    fitting = [number for number in numbers if gpu.family * 10 <= number <= gpu.number]
-    return numbers[max(fitting)] if fitting else None
+    by_capability = _extras_by_capability(extras)
+    fitting = [number for number in by_capability if gpu.family * 10 <= number <= gpu.number]
+    return by_capability[max(fitting)] if fitting else None

@@ -1,4 +1,4 @@
-"""The kernels that did work in one build, and only trap or return in the next."""
+"""Find the kernels that do work in one build, but only trap or return in the next build."""
 
 from __future__ import annotations
 
@@ -12,36 +12,50 @@ from wheelslim.inventory.kernel_index import KernelSet
 
 
 def new_stubs(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[str, ...]:
-    """Return the kernels that worked on `gpu` before, and are stubs there now."""
+    """Return the demangled kernels that do work on `gpu` in `before`, and are stubs in `after`."""
     found: set[str] = set()
-    for olds, news in _counterparts(before.codes, after.codes):
-        new = _loaded_kernels(news, gpu)
-        if stubs := new.stubs - new.working:
-            old = _loaded_kernels(olds, gpu)
-            if stubs := stubs - (old.stubs - old.working):
-                found |= _plain(stubs) & _plain(old.working)
+    for old_codes, new_codes in _counterparts(before.codes, after.codes):
+        new = _loaded_kernels(new_codes, gpu)
+        stubs = new.stubs - new.working
+        if not stubs:
+            continue  # this spares decoding the old build
+        old = _loaded_kernels(old_codes, gpu)
+        stubs -= old.stubs - old.working
+        if stubs:
+            found |= _stable_names(stubs) & _stable_names(old.working)
     return tuple(sorted(found))
 
 
 def _loaded_kernels(codes: Iterable[DeviceCode], gpu: Gpu) -> KernelSet:
-    return KernelSet.union(
-        code.library.kernels[slice_]
-        for code in codes
-        for alike, _ in code.services(gpu)
-        for located in alike
-        for slice_ in code.loaded_slices(located, gpu)
-    )
+    """Return the kernels in all the slices that `gpu` loads from these libraries."""
+    kernel_sets = []
+    for code in codes:
+        for alike, _ in code.services(gpu):
+            slices = [s for located in alike for s in code.loaded_slices(located, gpu)]
+            kernel_sets += [code.library.kernels[slice_] for slice_ in slices]
+    return KernelSet.union(kernel_sets)
 
 
 def _counterparts(
-    olds: Sequence[DeviceCode], news: Sequence[DeviceCode]
+    old_codes: Sequence[DeviceCode], new_codes: Sequence[DeviceCode]
 ) -> Iterator[tuple[list[DeviceCode], list[DeviceCode]]]:
-    """Each library with its namesake, and then all those that were renamed."""
-    old, new = ({code.library.name: code for code in codes} for codes in (olds, news))
-    yield from (([old[name]], [new[name]]) for name in old.keys() & new.keys())
-    yield [old[name] for name in old.keys() - new], [new[name] for name in new.keys() - old]
+    """Yield pairs of old and new libraries to compare.
+
+    Libraries of the same name form a pair. The last pair holds all the others, which may have
+    been renamed.
+    """
+    old = {code.library.name: code for code in old_codes}
+    new = {code.library.name: code for code in new_codes}
+    for name in old.keys() & new.keys():
+        yield [old[name]], [new[name]]
+    only_old = [code for name, code in old.items() if name not in new]
+    only_new = [code for name, code in new.items() if name not in old]
+    yield only_old, only_new
 
 
-def _plain(names: Iterable[str]) -> set[str]:
-    """Mangled names of static kernels and of CUB's differ from build to build."""
-    return {without_build_namespaces(demangle(name)) for name in names}
+def _stable_names(mangled: Iterable[str]) -> set[str]:
+    """Return kernel names in a form that can be compared between two builds.
+
+    The mangled names of static kernels and of CUB's kernels differ from build to build.
+    """
+    return {without_build_namespaces(demangle(name)) for name in mangled}

@@ -1,4 +1,4 @@
-"""Which libraries of an input are installed together, and so are judged together."""
+"""Divide the libraries of an input into Python packages, each of which gets its own verdict."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ from wheelslim.packages.base import InstalledPackage
 
 
 class GpuPackage(NamedTuple):
-    """A package with GPU code. A wheel is one package, and an environment has many."""
+    """A Python package with GPU code. A wheel is one package, and an environment has many."""
 
-    identity: InstalledPackage | None  # None outside an environment
-    families: Sequence[Family]  # its libraries that matter to a GPU, with alternatives together
-    unmanaged: Sequence[UnmanagedCode]
-    split_host: SplitHost | None
+    identity: InstalledPackage | None  # None if the input is not an environment
+    families: Sequence[Family]  # the libraries that matter to a GPU, with alternatives together
+    unmanaged: Sequence[UnmanagedCode]  # code that the package picks itself, such as loose cubins
+    split_host: SplitHost | None  # None unless the package was split into a host and add-ons
 
 
 def find_packages(inventory: Inventory) -> list[GpuPackage]:
-    """Return the installed packages with GPU code, or else the whole input as one package."""
+    """Return the packages to judge: those of an environment that have GPU code.
+
+    If the input is not an environment, or has no such package, return the whole input as one
+    package.
+    """
     packages = _installed_packages(inventory) if inventory.has_device_code else []
     if packages:
         return packages
@@ -32,6 +36,7 @@ def find_packages(inventory: Inventory) -> list[GpuPackage]:
 
 
 def _installed_packages(inventory: Inventory) -> list[GpuPackage]:
+    """Return the packages of an environment that have GPU code, sorted by name."""
     owners = _owners(inventory)
     if not owners:
         return []
@@ -42,33 +47,46 @@ def _installed_packages(inventory: Inventory) -> list[GpuPackage]:
             libraries[owner].append(library)
     for code in inventory.unmanaged:
         unmanaged[_owner_of(code.member, owners)].append(code)
-    packages, installed = [], set(inventory.owners.values())
-    for owner in sorted({*libraries, *unmanaged}, key=lambda owner: (owner[:2], str(owner))):
+    installed = set(inventory.owners.values())
+    packages = []
+    for owner in sorted({*libraries, *unmanaged}, key=lambda p: (p.name, p.version, str(p))):
         containers = (located for library in libraries[owner] for located in library.containers)
-        if unmanaged[owner] or any(not located.container.inert for located in containers):
-            host = SplitHost.of(owner, libraries[owner], installed)
-            packages.append(
-                GpuPackage(owner, families_of(libraries[owner]), unmanaged[owner], host)
-            )
+        has_kernels = any(not located.container.inert for located in containers)
+        if has_kernels or unmanaged[owner]:
+            families = families_of(libraries[owner])
+            split_host = SplitHost.of(owner, libraries[owner], installed)
+            packages.append(GpuPackage(owner, families, unmanaged[owner], split_host))
     return packages
 
 
 def _owners(inventory: Inventory) -> Mapping[str, InstalledPackage]:
-    """By member, its package. A device library counts for the package whose host loads it."""
+    """Return a map from each installed file to the package that it counts for.
+
+    A library that holds the device code of a split package counts for the host package that loads
+    it, whichever wheel installed it.
+    """
     owners = dict(inventory.owners)
-    # The number at the end of a device library's name is that of its part.
-    hosts = {
-        soname.rpartition(".")[0]: owners[library.name]
-        for library in inventory.libraries
-        if library.is_detached and library.name in owners
-        for soname in library.device_libraries
-    }
+    host_packages = {}
     for library in inventory.libraries:
-        if host := hosts.get(library.name.rpartition("/")[2].rpartition(".")[0]):
-            owners |= dict.fromkeys(library.names, host)
+        if library.is_detached and library.name in owners:
+            for soname in library.device_libraries:
+                host_packages[_without_part_number(soname)] = owners[library.name]
+    for library in inventory.libraries:
+        _, _, file_name = library.name.rpartition("/")
+        if package := host_packages.get(_without_part_number(file_name)):
+            owners |= dict.fromkeys(library.names, package)
     return owners
 
 
+def _without_part_number(file_name: str) -> str:
+    """Return a device library's file name without the ".1" or ".2" that numbers its parts."""
+    stem, _, _ = file_name.rpartition(".")
+    return stem
+
+
 def _owner_of(member: str, owners: Mapping[str, InstalledPackage]) -> InstalledPackage:
-    """A file that no package lists goes by its folder."""
-    return owners.get(member) or InstalledPackage(f"{member.rpartition('/')[0] or '.'}/")
+    """Return a file's package. A file that no package lists gets one named after its folder."""
+    if member in owners:
+        return owners[member]
+    folder, _, _ = member.rpartition("/")
+    return InstalledPackage(f"{folder or '.'}/")

@@ -1,11 +1,13 @@
-"""The rule that tells a specialty, which a GPU does without, from a gap in its support.
+"""Decide whether code that a GPU cannot run is a specialty or a gap.
 
-docs/commands.md states it for users, and docs/design.md gives the reasons for each part.
+A specialty is code that the package's builder meant for other GPUs only, such as kernels for
+sm_90a. A GPU that lacks only specialties still runs the package. Any other code that it lacks is a
+gap. docs/commands.md states the rule for users, and docs/design.md gives the reasons for it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from wheelslim.coverage.device_code import Level
@@ -13,20 +15,24 @@ from wheelslim.coverage.weights import CodeGroup
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import INTEGRATED, Gpu, Target
 
-# A GPU needs at least this much code of its own, for each byte of the variants that it lacks.
-_LEAST_REPLACEMENT = 0.1
-# A library's extras may be at most this large, for each byte of it that the GPU runs.
-_MOST_EXTRAS = 0.25
-# With less than this share of what the best served GPU runs, a GPU has only remnants.
-_LEAST_SHARE = 0.1
+# A GPU's own variant replaces that of another GPU only if it is at least this fraction as large.
+_MIN_REPLACEMENT = 0.1
+# Missing code is a small extra up to this fraction of what the GPU runs in the same library.
+_MAX_EXTRAS = 0.25
+# A GPU that runs less than this fraction of what the best served GPU runs is not supported.
+_MIN_SHARE = 0.1
 
 
 def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
-    """Return the groups that `gpu` cannot run, and that the package is not meant to need there."""
+    """Return the groups of a package's code that `gpu` cannot run, but is not meant to need.
+
+    These are code for particular GPUs, variants for which `gpu` has a replacement, small extras,
+    and code that works on no GPU at all.
+    """
     served = [group for group in package if group.runs_on(gpu)]
     lacked = [group for group in package if gpu in group.causes]
     found = {group for group in lacked if group.is_for_no_gpu}
-    if _has_only_remnants(gpu, served, package):
+    if _is_barely_served(gpu, served, package):
         return found
     found.update(group for group in lacked if _is_for_particular_gpus(group))
     ordinary = [group for group in lacked if group not in found and group.targets]
@@ -39,20 +45,27 @@ def _size(groups: Iterable[CodeGroup]) -> int:
     return sum(group.size for group in groups)
 
 
-def _has_only_remnants(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
-    """Whether `gpu` runs next to nothing, or only the PTX that a repair kept for another GPU."""
+def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
+    """Return whether `gpu` runs too little of a package for its missing code to be excused.
+
+    That is so if it runs under a tenth of what the best served GPU runs. It is also so if an
+    earlier repair emptied some fatbins and left the GPU only PTX, since its own code may be gone.
+    """
     was_narrowed = any(group.is_emptied for group in package)
     has_machine_code = any(group.services[gpu].level is Level.NATIVE for group in served)
     if was_narrowed and not has_machine_code:
         return True
-    others = {other for group in package for other in group.runners if other.vendor == gpu.vendor}
-    sizes = (_size(group for group in package if other in group.runners) for other in others)
-    return _size(served) < _LEAST_SHARE * max(sizes, default=0)
+    size_by_gpu = Counter[Gpu]()
+    for group in package:
+        for runner in group.runners:
+            if runner.vendor == gpu.vendor:
+                size_by_gpu[runner] += group.size
+    return _size(served) < _MIN_SHARE * max(size_by_gpu.values(), default=0)
 
 
 def _is_for_particular_gpus(group: CodeGroup) -> bool:
-    """Whether all its targets end in `a` or `f`, or are Jetsons'."""
-    return bool(group.targets) and all(map(_is_particular, group.targets))
+    """Return whether every target of a group has the suffix `a` or `f`, or is a Jetson's cubin."""
+    return bool(group.targets) and all(_is_particular(target) for target in group.targets)
 
 
 def _is_particular(target: Target) -> bool:
@@ -62,14 +75,19 @@ def _is_particular(target: Target) -> bool:
 
 
 def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[CodeGroup]) -> bool:
-    """Whether the GPU shares code with those that run `group`, and has its own in its place."""
-    beside = (other for other in served if other.library is group.library)
-    if not any(other.runners & group.runners for other in beside):
+    """Return whether the GPU being judged has code of its own in place of `group`, which it lacks.
+
+    `served` is the code that the GPU runs, and `lacked` is code that it cannot run. The GPU must
+    share some code of the same library with a GPU that runs `group`. Compared with each such GPU,
+    it must also have enough code that the other one lacks.
+    """
+    same_library = (other for other in served if other.library is group.library)
+    if not any(other.runners & group.runners for other in same_library):
         return False
     for runner in group.runners:
         only_theirs = _size(other for other in lacked if runner in other.runners)
         only_ours = _size(other for other in served if runner not in other.runners)
-        if only_ours < _LEAST_REPLACEMENT * only_theirs:
+        if only_ours < _MIN_REPLACEMENT * only_theirs:
             return False
     return True
 
@@ -77,14 +95,19 @@ def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[
 def _small_extras(
     lacked: Sequence[CodeGroup], gpu: Gpu, served: Sequence[CodeGroup]
 ) -> Iterator[CodeGroup]:
-    """Yield the groups for newer GPUs, and those that are stubs here, where they are small."""
+    """Yield the `lacked` groups that count as small extras, which `gpu` can do without.
+
+    An extra is built only for newer GPUs, or has only stubs for `gpu`. The extras of one library
+    are small if they total at most a quarter of what `gpu` runs in that library, or at most the
+    code for particular GPUs (such as sm_90a) that it runs in the whole package.
+    """
     extras = defaultdict(list)
     for group in lacked:
         is_for_newer_gpus = all(target.number > gpu.number for target in group.targets)
         if is_for_newer_gpus or group.causes[gpu] == "traps":
             extras[group.library].append(group)
-    particular = _size(filter(_is_for_particular_gpus, served))
+    particular_size = _size(group for group in served if _is_for_particular_gpus(group))
     for library, groups in extras.items():
-        beside = _size(group for group in served if group.library is library)
-        if _size(groups) <= max(_MOST_EXTRAS * beside, particular):
+        served_size = _size(group for group in served if group.library is library)
+        if _size(groups) <= max(_MAX_EXTRAS * served_size, particular_size):
             yield from groups

@@ -1,4 +1,9 @@
-"""Which GPUs can run an input. Every report takes its answer from one `Verdicts`."""
+"""Decide which GPUs can run an input. Every report takes its answer from one `Verdicts`.
+
+A verdict says whether one package runs on one GPU. A standing sums up a whole input, or one
+library, for one GPU: the worst status among its packages, with counts of the fatbins that the GPU
+loads.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +26,25 @@ from wheelslim.reports.verdicts import PackageVerdicts, Verdict
 
 WORST_FIRST: tuple[Status, ...] = ("cannot-run", "unknown", "partial", "jit", "native")
 Standings = Mapping[Gpu, Standing]
-_ByLibrary = Mapping[Library, Sequence[WeighedCode]]  # copies with other options count apart
+# A library has several entries if its identical copies are repaired with different options.
+_ByLibrary = Mapping[Library, Sequence[WeighedCode]]
 
 
 @dataclass(frozen=True)
 class Verdicts:
-    """The answer for each GPU that was asked about. Nothing in it reads a file."""
+    """Whether an input, each of its packages and each of its libraries run on each GPU.
+
+    All answers are computed in advance, so they stay valid after a repair has replaced the files.
+    """
 
     standings: Standings  # of the whole input, with the worst status among its packages
     packages: tuple[PackageVerdicts, ...]
     libraries: Mapping[Library, Standings]  # of each library by itself
-    alternatives: tuple[Family, ...]  # the families of several libraries
-    codes: tuple[WeighedCode, ...]  # what the verdicts rest on
+    alternatives: tuple[Family, ...]  # each set of libraries of which a program loads only one
+    codes: tuple[WeighedCode, ...]  # the measured code from which the verdicts were made
 
     def changes_from(self, before: Verdicts) -> tuple[GpuChange, ...]:
-        """Return each GPU's standing in `before` and here."""
+        """Return for each GPU its standing in the verdicts `before` and in these verdicts."""
         return tuple(
             GpuChange(gpu.id, gpu.names, before.standings[gpu], standing, new_stubs=())
             for gpu, standing in self.standings.items()
@@ -44,28 +53,29 @@ class Verdicts:
 
 @dataclass(frozen=True)
 class BeforeAndAfter:
-    """The verdicts on a repair's input, and all that those on its result need."""
+    """The verdicts on a repair's input, and the data from which to judge the repair's result."""
 
     before: Verdicts
     packages: Sequence[GpuPackage]  # of the result
-    codes: Sequence[WeighedCode]  # of the result's libraries, as far as they have been built
+    codes: Sequence[WeighedCode]  # of those libraries of the result that are built so far
 
     def after(self) -> Verdicts:
-        """Return the verdicts on the result."""
+        """Judge the repair's result, for the same GPUs as its input."""
         return judge_weighed(self.packages, self.codes, list(self.before.standings))
 
 
 def as_rows(standings: Standings) -> tuple[GpuStanding, ...]:
-    """Return standings in the form that reports hold."""
+    """Convert a map of standings by GPU to the rows of a report."""
     return tuple(GpuStanding(gpu.id, gpu.names, each) for gpu, each in standings.items())
 
 
 def judge(
     inventory: Inventory, coverage: Coverage, gpus: Sequence[Gpu], name_kernels: bool = False
 ) -> Verdicts:
-    """Return the verdicts on `gpus` for an input whose device code is `coverage`.
+    """Return whether each of `gpus` runs an input whose device code is `coverage`.
 
-    With `name_kernels` they name stubs and missing kernels, for which every slice is decoded.
+    With `name_kernels`, the verdicts also name stubs and missing kernels. That is slower, since it
+    decodes every slice.
     """
     codes = weigh(inventory, coverage.codes, gpus, name_kernels)
     return judge_weighed(find_packages(inventory), codes, gpus)
@@ -74,19 +84,23 @@ def judge(
 def judge_weighed(
     packages: Sequence[GpuPackage], codes: Sequence[WeighedCode], gpus: Sequence[Gpu]
 ) -> Verdicts:
-    """Return the verdicts on code that has been weighed. This reads no file."""
+    """Return whether each of `gpus` runs `packages`, given the `codes` that `weigh` measured.
+
+    Unlike `judge`, this reads no file.
+    """
     by_library = defaultdict(list)
     for weighed in codes:
         by_library[weighed.code.library].append(weighed)
     families = [family for package in packages for family in package.families]
+    libraries = set(by_library).union(*families)
     alone = {
         library: _judge_alone(library, by_library[library], gpus)
-        for library in {*by_library, *(library for family in families for library in family)}
+        for library in libraries
         if library.containers or library.needs.driver
     }
 
     standings = {}
-    rows: list[list[Verdict]] = [[] for _ in packages]
+    rows: list[list[Verdict]] = [[] for _ in packages]  # for each package, a verdict for each GPU
     for gpu in gpus:
         chosen = [_chosen(package, by_library, alone, gpu) for package in packages]
         verdicts = _judge_packages(packages, chosen, by_library, gpu)
@@ -96,7 +110,11 @@ def judge_weighed(
         distinct = {weighed.code: weighed for each in chosen for weighed in each}
         standings[gpu] = _standing(list(distinct.values()), verdicts, gpu)
 
-    reports = (_report(p, row, by_library) for p, row in zip(packages, rows, strict=True) if row)
+    reports = (
+        _report(package, row, by_library)
+        for package, row in zip(packages, rows, strict=True)
+        if row
+    )
     return Verdicts(
         standings=standings,
         packages=tuple(reports),
@@ -107,6 +125,7 @@ def judge_weighed(
 
 
 def _judge_alone(library: Library, codes: Sequence[WeighedCode], gpus: Sequence[Gpu]) -> Standings:
+    """Return each GPU's standing for one library, judged as if it were a whole package."""
     package = GpuPackage(None, [[library]], library.unmanaged, None)
     return {gpu: _standing(codes, [judge_package(package, codes, gpu)], gpu) for gpu in gpus}
 
@@ -114,17 +133,22 @@ def _judge_alone(library: Library, codes: Sequence[WeighedCode], gpus: Sequence[
 def _chosen(
     package: GpuPackage, by_library: _ByLibrary, alone: Mapping[Library, Standings], gpu: Gpu
 ) -> list[WeighedCode]:
-    """Return from each family the library that suits `gpu` best."""
+    """Return the code of a package to judge `gpu` by: one library from each set of alternatives.
+
+    The library with the best status wins, and then the one that needs the oldest driver.
+    """
 
     def merit(library: Library) -> tuple[int, int]:
         standing = alone[library][gpu]
-        return WORST_FIRST.index(standing.status), -max(standing.driver or 0, library.needs.driver)
+        driver = max(standing.driver or 0, library.needs.driver)
+        return WORST_FIRST.index(standing.status), -driver
 
     best = (max(family, key=merit) for family in package.families)
     return [weighed for library in best for weighed in by_library[library]]
 
 
 def _codes_of(package: GpuPackage, by_library: _ByLibrary) -> list[WeighedCode]:
+    """Return the code of all of a package's libraries, including every alternative."""
     libraries = (library for family in package.families for library in family)
     return [weighed for library in libraries for weighed in by_library[library]]
 
@@ -135,8 +159,13 @@ def _judge_packages(
     by_library: _ByLibrary,
     gpu: Gpu,
 ) -> list[Verdict]:
-    """Return each package's verdict. Those that do not decide for the input are "unknown"."""
-    verdicts, deciding = [], []
+    """Return the verdict on each package for `gpu`.
+
+    A package that has no kernels to judge gets the status "unknown" and does not count for the
+    input, unless that is true of every package.
+    """
+    verdicts = []
+    deciding = []
     for package, codes in zip(packages, chosen, strict=True):
         verdict = judge_package(package, codes, gpu)
         verdicts.append(verdict)
@@ -150,10 +179,11 @@ def _judge_packages(
 
 
 def _decides(package: GpuPackage, codes: Sequence[WeighedCode], verdict: Verdict, gpu: Gpu) -> bool:
-    """Whether a package counts beside others that have kernels.
+    """Return whether a package's verdict counts toward the status of the whole input.
 
-    A package picks from code outside fatbins by itself. If it has no other, it counts only where
-    that is a set of files for this GPU's vendor, of which none fits.
+    It counts if the package has kernels in fatbins for the GPU's vendor, or has its code in
+    add-ons. It also counts if the package has files of device code, such as loose cubins, for that
+    vendor, and none fits `gpu`.
     """
     groups = (group for weighed in codes for group in weighed.groups if not group.is_inert)
     if any(group.services or group.causes for group in groups):
@@ -167,18 +197,19 @@ def _decides(package: GpuPackage, codes: Sequence[WeighedCode], verdict: Verdict
 
 
 def _not_judged(verdict: Verdict) -> Verdict:
-    reason = "it has no kernels in fatbins"
+    """Return a copy of `verdict` that is "unknown" and does not count for the whole input."""
+    reason = "it has no kernels in fatbins, which are all that wheelslim can judge"
     return replace(verdict, status="unknown", reason=reason, decides=False, install=None)
 
 
 def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gpu) -> Standing:
-    """Return the worst of the verdicts, with the counts of fatbins in `codes`."""
+    """Return the standing of `gpu`: the worst of `verdicts`, with counts of fatbins in `codes`."""
     served = [group for weighed in codes for group in weighed.groups if gpu in group.services]
     with_kernels = [group for group in served if not group.is_inert]
     loaded = Tally.of((group.containers, group.services[gpu]) for group in with_kernels)
     counts = _counts(with_kernels, gpu)
     if loaded.targets and counts.missing:
-        counts = _counts(served, gpu)  # where some are missing, those without kernels count too
+        counts = _counts(served, gpu)  # a partly served GPU also counts fatbins without kernels
     lost = {name for group in with_kernels for name in group.lost_kernels.get(gpu, ())}
     deciding = [verdict for verdict in verdicts if verdict.decides]
     return Standing(
@@ -188,12 +219,12 @@ def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gp
         missing=counts.missing,
         targets=loaded.targets,
         driver=max(verdict.driver or 0 for verdict in deciding) or None,
-        lost_kernels=tuple(sorted(set(map(demangle, lost)))),
+        lost_kernels=tuple(sorted({demangle(name) for name in lost})),
     )
 
 
 def _counts(groups: Sequence[CodeGroup], gpu: Gpu) -> Tally:
-    """Count the fatbins of these groups. One that has lost kernels counts as missing."""
+    """Count how `gpu` loads the fatbins of `groups`. A fatbin with lost kernels is missing."""
     return Tally.of(
         (group.containers, NO_SERVICE if gpu in group.lost_kernels else group.services[gpu])
         for group in groups
@@ -201,9 +232,10 @@ def _counts(groups: Sequence[CodeGroup], gpu: Gpu) -> Tally:
 
 
 def _report(package: GpuPackage, row: Sequence[Verdict], by_library: _ByLibrary) -> PackageVerdicts:
+    """Return a package's entry in a report, given its verdict for each GPU."""
     coverage = Coverage([weighed.code for weighed in _codes_of(package, by_library)], ())
-    targets = tuple(map(str, coverage.targets()))
+    targets = tuple(str(target) for target in coverage.targets())
     if not package.identity:
         return PackageVerdicts(None, None, targets, tuple(row))
-    name, version = package.identity.name, package.identity.version
-    return PackageVerdicts(name, version or None, targets, tuple(row))
+    version = package.identity.version or None
+    return PackageVerdicts(package.identity.name, version, targets, tuple(row))

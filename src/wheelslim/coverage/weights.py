@@ -1,7 +1,10 @@
-"""Sort a library's containers into groups that GPUs treat alike, and weigh the code in each.
+"""Group a library's fatbins by the GPUs that run them, and measure the code in each group.
 
-This reads slices. The groups then hold all that a verdict needs, so they stay true after a repair
-has replaced the library's file.
+HIP bundles are treated as fatbins are, and "container" means either. A stub is a kernel that only
+traps, prints or returns.
+
+This step reads slices from the library's file. The groups then hold all that a verdict needs, so
+they stay valid after a repair has replaced that file.
 """
 
 from __future__ import annotations
@@ -24,33 +27,34 @@ EXAMPLES = 3  # how many kernels a report names for code that a GPU lacks
 
 @dataclass(frozen=True, eq=False)
 class CodeGroup:
-    """Containers of one library that are built alike, and that work on the same GPUs."""
+    """Containers of one library that have the same targets, and that work on the same GPUs."""
 
     library: Library
     containers: Containers
     size: int  # bytes of instructions, counting one slice of each container
-    targets: frozenset[Target]  # those that have more than stubs
-    is_inert: bool  # without kernels, so that no GPU misses it
-    is_emptied: bool  # a repair has left it no slice
-    services: Mapping[Gpu, Service]  # NO_SERVICE where what the GPU loads cannot work
-    causes: Mapping[Gpu, Cause]  # for each GPU that cannot run it, why
-    runners: frozenset[Gpu]  # the GPUs that run it, of those that others are compared with
-    lost_kernels: Mapping[Gpu, frozenset[str]]  # through a move to other slices
-    stubs: Mapping[Gpu, frozenset[str]]  # templates; empty unless kernels were to be named
-    examples: frozenset[str]  # templates; likewise
+    targets: frozenset[Target]  # the targets whose slices have more than stubs
+    is_inert: bool  # the containers have no kernels, so no GPU needs them
+    is_emptied: bool  # a repair has dropped all their slices
+    services: Mapping[Gpu, Service]  # NO_SERVICE if the GPU loads code that cannot work
+    causes: Mapping[Gpu, Cause]  # the reason, for each GPU that cannot run the group
+    runners: frozenset[Gpu]  # the GPUs that run the group, except Jetsons and unlisted GPUs
+    lost_kernels: Mapping[Gpu, frozenset[str]]  # what a GPU loses by falling back on other slices
+    # The last two hold kernel templates, and are empty unless `weigh` was given `name_kernels`.
+    stubs: Mapping[Gpu, frozenset[str]]  # the kernels that are stubs on each GPU
+    examples: frozenset[str]  # some of the group's kernels, for a report to name
 
     def runs_on(self, gpu: Gpu) -> bool:
-        """Whether `gpu` surely has working code for it."""
+        """Return whether the group has working code that `gpu` is certain to run."""
         return self.services.get(gpu, NO_SERVICE).runs
 
     @property
     def is_for_no_gpu(self) -> bool:
-        """Whether it was emptied, or has nothing but stubs for every target."""
+        """Whether the group works on no GPU: it has no slices left, or only slices of stubs."""
         return not self.targets and "not_understood" not in self.causes.values()
 
 
 class WeighedCode(NamedTuple):
-    """A library's device code, with its groups."""
+    """A library's device code, divided into groups whose sizes have been measured."""
 
     code: DeviceCode
     groups: tuple[CodeGroup, ...]
@@ -62,15 +66,21 @@ def weigh(
     asked: Iterable[Gpu],
     name_kernels: bool = False,
 ) -> list[WeighedCode]:
-    """Weigh libraries of `inventory` for its own GPUs, and for those that are `asked` about."""
+    """Group and measure the device code of each library in `codes`, which belong to `inventory`.
+
+    The groups describe the GPUs that reports list for `inventory`, and the `asked` GPUs. With
+    `name_kernels`, they also name their stubs and some of their kernels.
+    """
     listed = {gpu for gpu in inventory.gpus if gpu.is_listed}
     # Whether a Jetson shares cubins with other GPUs is unsure, so no GPU is compared with one.
     compared = frozenset(gpu for gpu in listed if not gpu.chip.is_integrated)
     gpus = sorted(listed.union(asked))
-    links = {name for library in inventory.libraries for name in library.needs.defined_links}
+    defined_links = {
+        name for library in inventory.libraries for name in library.needs.defined_links
+    }
     weighed = []
     for code in codes:
-        is_linked = code.library.needs.wanted_links <= links
+        is_linked = code.library.needs.wanted_links <= defined_links
         weigher = _Weigher(code, gpus, compared, is_linked, name_kernels)
         weighed.append(WeighedCode(code, weigher.groups()))
     return weighed
@@ -78,30 +88,39 @@ def weigh(
 
 @dataclass(frozen=True)
 class _Weigher:
-    """Makes the groups of one library."""
+    """The builder of one library's `CodeGroup` objects."""
 
     code: DeviceCode
     gpus: Sequence[Gpu]
-    compared: frozenset[Gpu]
-    is_linked: bool  # False if its relocatable code has no device link, so that it cannot load
+    compared: frozenset[Gpu]  # the GPUs that may appear in `CodeGroup.runners`
+    is_linked: bool  # False if the library's -rdc code lacks its device link, and so cannot load
     name_kernels: bool
 
     def groups(self) -> tuple[CodeGroup, ...]:
-        """Divide containers that are built alike further, by their stubs and their losses."""
-        losing = defaultdict(list)
+        """Return the library's groups.
+
+        Containers with the same targets still fall into different groups if other slices of theirs
+        are stubs, or if other GPUs lose kernels in them.
+        """
+        losing_gpus = defaultdict(list)
         for gpu in self.gpus:
             for located in self.code.lost_kernels(gpu):
-                losing[located].append(gpu)
+                losing_gpus[located].append(gpu)
         found: dict[Hashable, list[LocatedContainer]] = defaultdict(list)
         for number, alike in enumerate(self.code.judged):
             for located in alike:
-                idle = tuple(self._is_idle(located, slice_) for slice_ in self.code.kept[located])
-                found[number, idle, tuple(losing.get(located, ()))].append(located)
+                stubbed = tuple(
+                    self._has_only_stubs(located, slice_) for slice_ in self.code.kept[located]
+                )
+                found[number, stubbed, tuple(losing_gpus.get(located, ()))].append(located)
         return tuple(self._group(tuple(containers)) for containers in found.values())
 
     def _group(self, containers: Containers) -> CodeGroup:
+        """Return the `CodeGroup` of containers that every GPU treats alike."""
         first = containers[0]
-        services, causes, lost_kernels = {}, {}, {}
+        services = {}
+        causes = {}
+        lost_kernels = {}
         for gpu in self.gpus:
             if gpu.vendor != first.container.vendor:
                 continue
@@ -116,7 +135,7 @@ class _Weigher:
         return CodeGroup(
             library=self.code.library,
             containers=containers,
-            size=sum(map(self._size, containers)),
+            size=sum(self._size(located) for located in containers),
             targets=self._working_targets(first),
             is_inert=self.code.is_inert(first),
             is_emptied=not any(self.code.kept[part] for part in self.code.parts_of(first)),
@@ -131,24 +150,30 @@ class _Weigher:
     def _working_service(
         self, located: LocatedContainer, gpu: Gpu
     ) -> tuple[Service | None, Cause | None]:
-        """Return how a container serves `gpu`, and the cause if the GPU cannot run it."""
+        """Return how a container serves `gpu`, and the reason if the GPU cannot run it.
+
+        The service is None if it is unknown. Code that loads but cannot work gives `NO_SERVICE`.
+        """
         service = self.code.service(located, gpu)
         if service is None:
-            return None, None if self.code.holds_only_lto(located) else "not_understood"
+            if self.code.holds_only_lto(located):
+                return None, None
+            return None, "not_understood"
         if not self.is_linked:
             return NO_SERVICE, "not_linked"
         if not service.runs:
             before = self.code.whole.service(located, gpu) or NO_SERVICE
-            return service, "removed" if before.level > service.level else "not_built"
+            cause: Cause = "removed" if before.level > service.level else "not_built"
+            return service, cause
         # Stubs that took the place of working kernels are reported as lost kernels.
         has_lost = located in self.code.lost_kernels(gpu)
         loaded = self.code.loaded_slices(located, gpu)
-        if not has_lost and all(self._is_idle(located, slice_) for slice_ in loaded):
+        if not has_lost and all(self._has_only_stubs(located, slice_) for slice_ in loaded):
             return NO_SERVICE, "traps"
         return service, None
 
-    def _is_idle(self, located: LocatedContainer, slice_: Slice) -> bool:
-        """Whether a slice has nothing but stubs."""
+    def _has_only_stubs(self, located: LocatedContainer, slice_: Slice) -> bool:
+        """Return whether all the kernels in a slice of a container are stubs."""
         if located.is_host_data:
             return False  # a library may have thousands of these, so they are not decoded
         index = self.code.library.kernels
@@ -156,34 +181,40 @@ class _Weigher:
             return True
         if not slice_.target or slice_.is_ptx or has_known_opcodes(slice_.target):
             return False
-        # Code that is not read, and is no larger than the stubs for another GPU, is stubs too.
+        # These instructions cannot be read. If the slice is no larger than another target's slice
+        # of stubs, it is taken to be stubs too.
         stubs = (s for s in located.container.slices if not s.is_ptx and index.is_idle(s))
         return any(index.code_size(slice_) <= index.code_size(stub) for stub in stubs)
 
     def _working_targets(self, located: LocatedContainer) -> frozenset[Target]:
+        """Return the targets of a container's kept slices that have more than stubs."""
         return frozenset(
             slice_.target
             for part in self.code.parts_of(located)
             for slice_ in self.code.kept[part]
-            if slice_.target and not self._is_idle(part, slice_)
+            if slice_.target and not self._has_only_stubs(part, slice_)
         )
 
     def _size(self, located: LocatedContainer) -> int:
-        """Return the size of a container as it came. An empty device link weighs as its objects."""
-        own, *objects = map(self._largest_slice, self.code.parts_of(located))
+        """Return the bytes of instructions in a container's largest original slice.
+
+        If the fatbin of a device link has no code, return the total for its objects' fatbins.
+        """
+        own, *objects = [self._largest_slice(part) for part in self.code.parts_of(located)]
         return own or sum(objects)
 
     def _largest_slice(self, located: LocatedContainer) -> int:
-        """Return the size of the code in the largest working cubin, or else in the largest PTX."""
-        working = [s for s in located.container.slices if not self._is_idle(located, s)]
+        """Return the code size of a container's largest working cubin, or else its largest PTX."""
+        working = [s for s in located.container.slices if not self._has_only_stubs(located, s)]
         slices = [s for s in working if s.target and not s.is_ptx] or working
         if located.is_host_data:
             return max((slice_.content_size for slice_ in slices), default=0)
-        return max(map(self.code.library.kernels.code_size, slices), default=0)
+        return max((self.code.library.kernels.code_size(slice_) for slice_ in slices), default=0)
 
     def _stubs(self, containers: Containers, gpus: Iterable[Gpu]) -> dict[Gpu, frozenset[str]]:
-        """Return for each GPU the templates of the stubs that it loads from these containers."""
-        code, index = self.code, self.code.library.kernels
+        """Return for each GPU the kernel templates that it loads as stubs from `containers`."""
+        code = self.code
+        index = code.library.kernels
         found = {}
         by_choice: dict[tuple[Slice, ...], frozenset[str]] = {}
         for gpu in gpus:
@@ -191,14 +222,15 @@ class _Weigher:
             if choice not in by_choice:
                 slices = (s for located in containers for s in code.loaded_slices(located, gpu))
                 names = (name for slice_ in slices for name in index.disabled_in(slice_))
-                by_choice[choice] = frozenset(map(template_of, names))
+                by_choice[choice] = frozenset(template_of(name) for name in names)
             found[gpu] = by_choice[choice]
         return found
 
     def _examples(self, containers: Containers) -> frozenset[str]:
-        index, kept = self.code.library.kernels, self.code.kept
-        names = (
-            name for located in containers[:EXAMPLES] for name in index.names_in(kept[located])
-        )
+        """Return the kernel templates in the first few of these containers."""
+        templates: set[str] = set()
+        for located in containers[:EXAMPLES]:
+            names = self.code.library.kernels.names_in(self.code.kept[located])
+            templates.update(template_of(name) for name in names)
         # CUB puts its empty kernel in nearly every fatbin.
-        return frozenset(name for name in map(template_of, names) if "EmptyKernel" not in name)
+        return frozenset(name for name in templates if "EmptyKernel" not in name)
