@@ -1,8 +1,8 @@
 """The example, built and repaired as cibuildwheel would, but without its container."""
 
 import itertools
-import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -79,11 +79,20 @@ def workflow_jobs():
 
 def run_job(name):
     """Run those steps of a job that need neither the network nor a container."""
-    scripts = [step.get("run", "") for step in workflow_jobs()[name]["steps"]]
-    local = [script for script in scripts if script.startswith(("wheelslim ", "mkdir "))]
-    assert local
-    path = f"{Path(tool('wheelslim')).parent}{os.pathsep}{os.environ['PATH']}"
-    run(tool("sh"), "-ec", "\n".join(local), PATH=path)
+    ran = 0
+    for step in workflow_jobs()[name]["steps"]:
+        if step.get("uses", "").startswith("OWNER/wheelslim@"):
+            run(tool("wheelslim"), *shlex.split(step["with"]["args"]))
+            ran += 1
+        elif step.get("run", "").startswith("mkdir "):
+            run(tool("sh"), "-ec", step["run"])
+    assert ran
+
+
+def test_the_workflow_uses_this_version_of_the_action():
+    steps = [step for job in workflow_jobs().values() for step in job["steps"]]
+    used = {step["uses"] for step in steps if "wheelslim" in step.get("uses", "")}
+    assert used == {f"OWNER/wheelslim@v{wheelslim.__version__}"}
 
 
 def test_the_workflow_compares_a_pull_request(project, monkeypatch):

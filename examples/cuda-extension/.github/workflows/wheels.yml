@@ -1,3 +1,4 @@
+# Replace OWNER/wheelslim with the GitHub repository that holds wheelslim.
 name: Wheels
 
 on:
@@ -12,7 +13,6 @@ permissions:
 
 # Repository variables: the README says what each one holds.
 env:
-  WHEELSLIM_SOURCE: ${{ vars.WHEELSLIM_SOURCE }}
   CUDA_IMAGE: ${{ vars.CUDA_IMAGE }}
   MANYLINUX_IMAGE: ${{ vars.MANYLINUX_IMAGE }}
 
@@ -21,15 +21,20 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - id: wheelslim
+        uses: OWNER/wheelslim@v0.2.0
         with:
-          python-version: "3.12"
-      - run: pip install cibuildwheel "$WHEELSLIM_SOURCE"
+          args: --version
       - run: docker build --build-arg CUDA_IMAGE --build-arg MANYLINUX_IMAGE -t saxpy-builder .
       - name: Build once, for every GPU
-        run: cibuildwheel --output-dir wheelhouse
+        run: pipx run cibuildwheel --output-dir wheelhouse
+        env:
+          # The action's checkout. cibuildwheel's container sees the runner's files under /host.
+          WHEELSLIM_SOURCE: /host${{ steps.wheelslim.outputs.source }}
       # cibuildwheel overwrites its own step's summary, so the report needs another step.
-      - run: wheelslim check wheelhouse
+      - uses: OWNER/wheelslim@v0.2.0
+        with:
+          args: check wheelhouse
       - uses: actions/upload-artifact@v4
         with:
           name: wheels
@@ -44,10 +49,6 @@ jobs:
       contents: read
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-      - run: pip install "$WHEELSLIM_SOURCE"
       - uses: actions/download-artifact@v4
         with:
           name: wheels
@@ -59,9 +60,13 @@ jobs:
           id=$(gh run list --workflow wheels.yml --branch "$GITHUB_BASE_REF" --event push \
             --status success --limit 1 --json databaseId --jq '.[0].databaseId // empty')
           gh run download "${id:?the base branch has no wheels yet}" --name wheels --dir baseline
-      - run: wheelslim diff baseline wheelhouse --markdown
+      - uses: OWNER/wheelslim@v0.2.0
+        with:
+          args: diff baseline wheelhouse --markdown
       # pyproject.toml has the GPUs that are required, and the growth that is allowed.
-      - run: wheelslim check wheelhouse --baseline baseline
+      - uses: OWNER/wheelslim@v0.2.0
+        with:
+          args: check wheelhouse --baseline baseline
 
   split:
     if: github.ref_type == 'tag'
@@ -69,16 +74,16 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-      - run: pip install "$WHEELSLIM_SOURCE"
       - uses: actions/download-artifact@v4
         with:
           name: wheels
           path: wheelhouse
-      - run: wheelslim split wheelhouse/*.whl --max-size pypi -w hosts
-      - run: wheelslim check hosts --max-size pypi
+      - uses: OWNER/wheelslim@v0.2.0
+        with:
+          args: split wheelhouse/*.whl --max-size pypi -w hosts
+      - uses: OWNER/wheelslim@v0.2.0
+        with:
+          args: check hosts --max-size pypi
       - name: Sort the files by the job that uploads them
         run: |
           mkdir addons empty-addons
