@@ -52,18 +52,21 @@ BAD_ZIPS = {
     "last byte gone": (lambda data: data[:-1], "not a whole zip"),
     "start gone": (lambda data: data[10:], NAME),
     "directory": (in_directory(0, b"XX"), "not a whole zip"),
-    "crc": (in_directory(16, bytes(4)), f"{NAME}: its CRC check fails"),
-    "stream": (lambda data: patched(data, 39, b"\xff"), f"{NAME}: it does not decompress"),
-    "size too small": (in_directory(24, b"\1\0"), f"{NAME}: it does not hold the 1 bytes"),
-    "size too large": (in_directory(27, b"\x7f"), f"{NAME}: it does not hold"),
-    "zipped size too small": (in_directory(20, b"\5"), f"{NAME}: it does not decompress"),
+    "crc": (in_directory(16, bytes(4)), f"{NAME}: the member is corrupt: its CRC check fails"),
+    "stream": (lambda data: patched(data, 39, b"\xff"), f"{NAME}: the member does not decompress"),
+    "size too small": (in_directory(24, b"\1\0"), f"{NAME}: the member does not hold the 1 bytes"),
+    "size too large": (in_directory(27, b"\x7f"), f"{NAME}: the member does not hold"),
+    "zipped size too small": (in_directory(20, b"\5"), f"{NAME}: the member does not decompress"),
     "zipped size too large": (in_directory(23, b"\x7f"), f"{NAME}: at byte"),
-    "overlap": (in_directory(20, b"\x40"), "demo/b.py: it overlaps"),
-    "offset": (in_directory(42, b"\5"), f"{NAME}: its local header is corrupt"),
-    "local name": (lambda data: flipped(data, 31), f"{NAME}: its local header is corrupt"),
-    "encrypted": (in_directory(8, b"\1"), f"{NAME}: it is encrypted"),
-    "unknown method": (in_directory(10, b"\x63"), f"{NAME}: it does not decompress"),
-    "wrong method": (in_directory(10, b"\x0c"), f"{NAME}: it does not decompress"),
+    "overlap": (in_directory(20, b"\x40"), "demo/b.py: the member overlaps"),
+    "offset": (in_directory(42, b"\5"), f"{NAME}: the member's local header in the zip is corrupt"),
+    "local name": (
+        lambda data: flipped(data, 31),
+        f"{NAME}: the member's local header in the zip is corrupt",
+    ),
+    "encrypted": (in_directory(8, b"\1"), f"{NAME}: the member is encrypted"),
+    "unknown method": (in_directory(10, b"\x63"), f"{NAME}: the member does not decompress"),
+    "wrong method": (in_directory(10, b"\x0c"), f"{NAME}: the member does not decompress"),
 }
 
 
@@ -104,7 +107,7 @@ def test_a_file_name_that_does_not_fit(wheel, refusal, name):
 
 def test_a_missing_file_and_a_folder(tmp_path, refusal):
     assert "no such file" in refusal(tmp_path / "demo-1.0-py3-none-any.whl")
-    assert "it is a folder" in refusal(tmp_path)
+    assert "the input is a folder" in refusal(tmp_path)
 
 
 def test_one_bad_wheel_does_not_stop_the_others(wheel, tmp_path):

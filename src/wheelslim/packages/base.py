@@ -1,4 +1,8 @@
-"""`Source` and `Destination`, through which a pass reads its input and packs its output."""
+"""`Source` and `Destination`, the interfaces for reading an input and for packing its output.
+
+A *member* is one file of an input, named by its relative path with forward slashes. A *unit* is a
+set of members that are built, verified and published together.
+"""
 
 from __future__ import annotations
 
@@ -20,44 +24,47 @@ from wheelslim.submission import FileKind
 from wheelslim.support.spans import Piece, Reader, Span, joined
 from wheelslim.support.workspace import Workspace
 
-_LONGEST_CHAIN = 40  # of symbolic links, as in Linux
+_MAX_LINK_DEPTH = 40  # Linux also gives up after following this many symbolic links
 
 
 class StoredFile(NamedTuple):
-    """One member of a source."""
+    """The sizes of one member of an input, and whether the member is a symbolic link."""
 
-    size: int
-    stored_size: int  # in a wheel, zipped
+    size: int  # uncompressed
+    stored_size: int  # the compressed size in a wheel; equal to `size` for a file on disk
     is_link: bool = False
 
 
 class InstalledPackage(NamedTuple):
-    """A package of an environment."""
+    """A package that pip, uv or conda installed into an environment."""
 
     name: str
     version: str = ""
-    metadata: Path | None = None  # its METADATA, if it came in a wheel
+    metadata: Path | None = None  # the path of its METADATA file; None for a conda package
 
 
 class Source(ABC):
     """An input, seen as named files: a wheel, a folder or a single library."""
 
     noun: str  # what messages call this kind of input
-    path: Path  # as the user named it
-    location: Path  # the wheel that is read, or the folder that the members' names start from
-    size: int
-    files: Mapping[str, StoredFile]
-    platform: str | None = None  # the platform tags that it claims, if it claims any
-    records: frozenset[str] = frozenset()  # files such as RECORD, which each edit updates
+    path: Path  # the path that the user gave
+    location: Path  # the wheel file that is read, or the folder that member names are relative to
+    size: int  # the size of the wheel file, or the total size of the files on disk
+    files: Mapping[str, StoredFile]  # by member name
+    platform: str | None = None  # a wheel's platform tags, "any" for a folder, None for a library
+    records: frozenset[str] = frozenset()  # members such as RECORD, which list the other members
 
     @property
     def installed_size(self) -> int:
-        """The size of all the members, unpacked."""
+        """The total uncompressed size of all members."""
         return sum(file.size for file in self.files.values())
 
     @abstractmethod
     def reader(self, name: str) -> Reader:
-        """Return a function that reads a member. It can be pickled, so a worker can call it."""
+        """Return a function that yields the content of a member in chunks.
+
+        The function can be pickled, so a worker process can call it.
+        """
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Yield a member's content, piece by piece."""
@@ -65,26 +72,31 @@ class Source(ABC):
 
     @abstractmethod
     def unversioned(self, name: str) -> str:
-        """Return a member's name without the version, for matching it across releases."""
+        """Return a member's name without the package version, for comparing two releases."""
 
     @abstractmethod
     def path_of(self, name: str) -> Path | None:
-        """Return where a member lies on disk, or None if it has to be unpacked first."""
+        """Return a member's path on disk, or None if it is inside a zip or is a symbolic link."""
 
     @abstractmethod
     def stored_size(self, parts: Sequence[Span]) -> int:
-        """Estimate the room that these bytes of a member take in this input."""
+        """Estimate how much space these byte ranges of a member take up in the input.
+
+        In a wheel that is their size after deflate. On disk it is simply their length.
+        """
 
     @abstractmethod
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Return the files beside this input that hold the GPU code which a split moved out.
+        """Return the files near this input that hold the GPU code which `split` moved out of it.
 
-        With `extra`, return only the files that this extra installs.
+        For a wheel these are its add-ons, and `extra` limits them to the ones which that extra
+        installs. For installed files they are the libraries named in `sonames`, and the files of
+        GPU code that those libraries load.
         """
 
     @cached_property
     def link_targets(self) -> Mapping[str, str]:
-        """By symbolic link, the member that it names, for those that name one."""
+        """The member that each symbolic link points to, for the links that point to a member."""
         links = (name for name, file in self.files.items() if file.is_link)
         targets = {name: self._link_target(name) for name in links}
         return {name: target for name, target in targets.items() if target in self.files}
@@ -94,15 +106,17 @@ class Source(ABC):
         return posixpath.normpath(posixpath.join(posixpath.dirname(name), text))
 
     def final_target(self, name: str) -> str:
-        """The member itself, or the one that its symbolic links lead to."""
-        for _ in range(_LONGEST_CHAIN if name in self.link_targets else 0):
-            name = self.link_targets.get(name, name)
+        """Follow symbolic links from the member `name`, and return the member where they end."""
+        for _ in range(_MAX_LINK_DEPTH):
+            if name not in self.link_targets:
+                break
+            name = self.link_targets[name]
         return name
 
 
 @dataclass(frozen=True)
 class Content:
-    """A file's new bytes, with their SHA-256 digest and CRC."""
+    """The bytes of a file to write, with their SHA-256 digest and CRC-32."""
 
     data: Span
     digest: bytes
@@ -110,9 +124,11 @@ class Content:
 
     @classmethod
     def of(cls, data: Span | bytes) -> Content:
-        """Hash these bytes."""
-        data = Span.of_bytes(data) if isinstance(data, bytes) else data
-        digest, crc = hashlib.sha256(), 0
+        """Compute the digest and the CRC of `data`, and return them together with it."""
+        if isinstance(data, bytes):
+            data = Span.of_bytes(data)
+        digest = hashlib.sha256()
+        crc = 0
         for chunk in data.chunks():
             digest.update(chunk)
             crc = zlib_ng.crc32(chunk, crc)
@@ -120,63 +136,69 @@ class Content:
 
 
 class Edits(NamedTuple):
-    """What is to become of the members of one unit."""
+    """The changes to make to a set of members that are published together."""
 
-    members: frozenset[str]
-    contents: Mapping[str, Content]  # of the libraries that changed
-    removed: frozenset[str]
-    libraries: frozenset[str]  # all those of the source, changed or not
-    digests: Mapping[str, bytes]  # SHA-256, of every member as it came
-    effort: Effort
+    members: frozenset[str]  # every member of the set, whether or not it changes
+    contents: Mapping[str, Content]  # the new content of each library that changed
+    removed: frozenset[str]  # the members to leave out or delete
+    libraries: frozenset[str]  # every library of the source, whether or not it changed
+    digests: Mapping[str, bytes]  # the SHA-256 digest of each member before the edits
+    effort: Effort  # how hard to compress
 
 
 class NewFile(NamedTuple):
-    """A file to publish, or with no content, to remove."""
+    """A file to write when the output is published, or to delete if `content` is None."""
 
     path: Path
     kind: FileKind
     content: Sequence[Piece] | None
-    replaces: os.stat_result | None = None  # an installed file, as it was when it was read
-    links: tuple[Path, ...] = ()  # that file's other hard links
-    prunes: tuple[Path, ...] = ()  # folders that go if its removal empties them, innermost first
-    mode: int | None = None  # unless it replaces a file; by default, the umask decides
+    replaces: os.stat_result | None = None  # the status of the installed file when it was read
+    links: tuple[Path, ...] = ()  # other hard links to the replaced file, which are replaced too
+    prunes: tuple[Path, ...] = ()  # folders to delete if they end up empty, innermost first
+    mode: int | None = None  # permissions for a file that replaces none; None follows the umask
 
 
 class PackedFiles(NamedTuple):
-    """A source with some edits made, as files that have yet to be written."""
+    """An output that is packed but not yet written: its files, its sizes and any warnings."""
 
-    path: Path
+    path: Path  # the output wheel, library or folder
     files: tuple[NewFile, ...]
     size: int
     installed_size: int
-    stored_sizes: Mapping[str, int] = MappingProxyType({})  # by the names in the source
-    changed: bool = True
-    may_grow: bool = False  # as its metadata or its zip structure was rewritten
+    stored_sizes: Mapping[str, int] = MappingProxyType({})  # by each member's name in the input
+    changed: bool = True  # False if the output equals the input
+    may_grow: bool = False  # True if new metadata or a mended zip justifies a larger output
     warnings: tuple[str, ...] = ()
 
     def sha256(self) -> str | None:
-        """The digest of the file at `path`, unless it is a folder or stays as it is."""
-        contents = (file.content for file in self.files if file.path == self.path)
-        return next((joined(pieces).digest().hex() for pieces in contents if pieces), None)
+        """Return the SHA-256 of the file to be written at `path`, or None if there is none.
+
+        No file is written there for a folder, or for an installed library that does not change.
+        """
+        for file in self.files:
+            if file.path == self.path and file.content:
+                return joined(file.content).digest().hex()
+        return None
 
 
 class Destination(ABC):
-    """Where a source's edited libraries go."""
+    """The output for one source. It combines the edited libraries with the unchanged members."""
 
     source: Source
 
     def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
-        """The sets of members that are published together, in order.
+        """Divide the members into sets that are published one after another.
 
-        `libraries` are those that may change, in sets that must not be parted. `jobs` is how
-        many could be worked on at once.
+        By default there is a single set. `libraries` lists the libraries that may change, in groups
+        that have to be published together. `jobs` is the number of libraries that can be processed
+        at once.
         """
         return [frozenset(self.source.files)]
 
     def irreplaceable(self, names: Iterable[str]) -> Mapping[str, str]:
-        """Those of these members that cannot be replaced or removed, each with the reason."""
+        """Return the members among `names` that cannot be replaced or removed, with the reasons."""
         return {}
 
     @abstractmethod
     def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
-        """Put the edits together with the rest of the source."""
+        """Combine the edits with the unchanged members, and return the files to write."""

@@ -1,4 +1,4 @@
-"""Tell the kinds of input apart, and give each its `Source` and its `Destination`."""
+"""Recognise whether a path is a wheel, a folder or a library, and open it accordingly."""
 
 from __future__ import annotations
 
@@ -23,97 +23,130 @@ from wheelslim.support.locks import locked
 from wheelslim.support.spans import Span
 from wheelslim.support.workspace import Workspace
 
+_TAR_HEADER_SIZE = 512
+
 
 def open_source(path: Path, workspace: Workspace) -> Source:
-    """Open a wheel, a library or a folder, whichever lies at `path`, only to read it."""
+    """Open the wheel, library or folder at `path` for reading only."""
     if _opens_as_wheel(path):
         return WheelSource(path, workspace.open_inputs.enter_context(open_archive(path)))
     return FolderSource(path, follows_links=True) if path.is_dir() else FileSource(path)
 
 
 def open_wheel(path: Path, options: Options, workspace: Workspace) -> WheelSource:
-    """Open a wheel to slim it, or with --auditwheel, what auditwheel makes of it."""
+    """Open a wheel for slimming. With --auditwheel, run auditwheel first and open its output."""
     prepared = prepare_wheel(path, options.input, workspace)
     return WheelSource(path, workspace.open_inputs.enter_context(open_archive(prepared)))
 
 
 def open_for_repair(path: Path, options: Options, workspace: Workspace) -> Destination:
-    """Where `repair` puts whatever lies at `path`. The destination knows its source."""
+    """Open an input of `repair`, and return its destination, whose `source` is the input."""
     output = options.output
     if _opens_as_wheel(path):
-        source = open_wheel(path, options, workspace)
-        target = _output_path(path, source.location.name, output)
-        # auditwheel may have changed the platform tag, and one wheel is to be left.
-        renamed = path if output.in_place and source.location.name != path.name else None
-        return WheelDestination(source, target, options.slimming, Deflater(), supersedes=renamed)
+        return _wheel_destination(path, options, workspace)
     _refuse_unsuited_options(path, options)
-    if not (path.is_dir() or output.in_place):
-        if Span.of_file(path).peek(0, len(ar.THIN_MAGIC)) == ar.THIN_MAGIC:
-            hint = "Repair the object files that it names, with --in-place."
-            raise InputError(
-                "it is a thin archive, and a copy would not find its members", hint=hint
-            )
-        return CopyDestination(FileSource(path), _output_path(path, path.name, output))
-    if not output.dry_run:
-        _take_over(path.resolve(), workspace)
-    if path.is_dir():
+    if path.is_dir() or output.in_place:
+        return _in_place_destination(path, options, workspace)
+    if Span.of_file(path).peek(0, len(ar.THIN_MAGIC)) == ar.THIN_MAGIC:
+        raise InputError(
+            "this is a thin archive, which holds only the paths of its object files, "
+            "so a copy would not find its members",
+            hint="Repair the object files themselves, with --in-place.",
+        )
+    return CopyDestination(FileSource(path), _output_path(path, path.name, output))
+
+
+def _wheel_destination(path: Path, options: Options, workspace: Workspace) -> WheelDestination:
+    source = open_wheel(path, options, workspace)
+    output_path = _output_path(path, source.location.name, options.output)
+    # If auditwheel changed the platform tag, --in-place has to delete the wheel with the old name.
+    is_renamed = source.location.name != path.name
+    superseded = path if options.output.in_place and is_renamed else None
+    return WheelDestination(
+        source, output_path, options.slimming, Deflater(), supersedes=superseded
+    )
+
+
+def _in_place_destination(path: Path, options: Options, workspace: Workspace) -> InPlaceDestination:
+    """Lock an installed folder or library, clean up after any killed run, and open the input."""
+    is_dry_run = options.output.dry_run
+    if not is_dry_run:
+        _lock_and_clean_up(path.resolve(), workspace)
+    if not path.is_dir():
+        real_path = _output_path(path, path.name, options.output)
+        library = FileSource(real_path, workspace.invocation.inputs)
+        return InPlaceDestination(library, options.slimming, is_dry_run)
+    folder = FolderSource(path)
+    if folder.listing.leftovers and not is_dry_run:
+        finish_killed_run(folder.location, folder.listing.files, folder.listing.leftovers)
         folder = FolderSource(path)
-        if folder.listing.leftovers and not output.dry_run:
-            finish_killed_run(folder.location, folder.listing.files, folder.listing.leftovers)
-            folder = FolderSource(path)
-        return InPlaceDestination(folder, options.slimming, output.dry_run)
-    library = FileSource(_output_path(path, path.name, output), workspace.invocation.inputs)
-    return InPlaceDestination(library, options.slimming, output.dry_run)
+    return InPlaceDestination(folder, options.slimming, is_dry_run)
 
 
 def refuse_overwrite(original: Path, output: Path, hint: str) -> None:
-    """Raise an error if writing `output` would destroy the input."""
-    # Resolved, since "missing/.." leads nowhere until its folders have been made.
+    """Raise `InputError` if `output` is the same file as the input `original`."""
+    # Resolve the path first: "missing/../a.whl" does not exist until "missing" has been created.
     real = Path(os.path.realpath(output))
     if real.exists() and original.exists() and real.samefile(original):
         raise InputError(f"the output {output} would overwrite the input", hint=hint)
 
 
 def _opens_as_wheel(path: Path) -> bool:
-    """False for a folder or a library. A tarball or an image is refused here, with advice."""
+    """Return True for a .whl or other zip file, and False for a folder or a library.
+
+    A tarball or a compressed file raises `InputError`, with advice on what to do instead.
+    """
     if path.is_dir():
         return False
     with open_input(path) as (file, _):
         if path.suffix != ".whl":
-            refuse_if_packed(path, file.read(0, 512))
+            refuse_if_packed(path, file.read(0, _TAR_HEADER_SIZE))
         return path.suffix == ".whl" or file.read(0, 2) == b"PK"
 
 
-def _take_over(path: Path, workspace: Workspace) -> None:
-    """Keep other runs from these files and their records, and clear up after a killed one."""
-    folder, records = path if path.is_dir() else path.parent, list(records_above(path))
+def _lock_and_clean_up(path: Path, workspace: Workspace) -> None:
+    """Lock `path` and the RECORD files above it against other runs of wheelslim.
+
+    Then delete the temporary files that a killed run left beside those RECORD files, or beside a
+    single library. Temporary files inside an input folder are left to `finish_killed_run`.
+    """
+    folder = path if path.is_dir() else path.parent
+    records = list(records_above(path))
     outermost = records[-1].parents[1] if records else folder
     workspace.locks.enter_context(locked(outermost, workspace.workers.progress))
-    for place in {*(record.parent for record in records), folder} - {path}:
-        for leftover in place.glob(".wheelslim-*"):
+    folders_to_clean = {folder, *(record.parent for record in records)} - {path}
+    for folder_to_clean in folders_to_clean:
+        for leftover in folder_to_clean.glob(".wheelslim-*"):
             if LEFTOVER.fullmatch(leftover.name):
                 leftover.unlink()
 
 
 def _refuse_unsuited_options(path: Path, options: Options) -> None:
+    """Raise `InputError` if the options cannot apply to the folder or library at `path`."""
     if path.is_dir() and not (options.output.in_place or options.output.dry_run):
         raise InputError(
-            "it is a folder, which can only be slimmed in place",
+            "the input is a folder, which can only be slimmed in place",
             hint="Pass --in-place to edit its libraries, or --dry-run to see what that would save.",
         )
     if options.input.auditwheel or options.input.auditwheel_args:
-        raise InputError("--auditwheel is for wheels, and this is none")
+        raise InputError("--auditwheel works only on wheels")
     if options.slimming.max_size:
-        hint = "Choose its GPUs with --arch. wheelslim check --max-size tests the result."
-        raise InputError("--max-size is for wheels, and this is none", hint=hint)
+        hint = (
+            "Use --arch to keep fewer GPUs, "
+            "then test the size of the result with wheelslim check --max-size."
+        )
+        raise InputError("--max-size works only on wheels", hint=hint)
     if not path.is_dir() and options.slimming.removes(path.name):
-        raise InputError("--remove names the input itself")
+        raise InputError("--remove matches the input itself, so there would be no output")
 
 
 def _output_path(path: Path, name: str, options: OutputOptions) -> Path:
+    """Return where to write the output for the input `path`, given the output's file name."""
     if options.in_place:
-        return path.resolve() if name == path.name and path.is_symlink() else path.with_name(name)
+        if name == path.name and path.is_symlink():
+            return path.resolve()  # replace the file, and keep the link to it
+        return path.with_name(name)
     if not options.dry_run:
-        hint = "Pass --in-place to overwrite it, or choose another folder with -w."
+        hint = "Pass --in-place to overwrite the input, or choose another output folder with -w."
         refuse_overwrite(path, options.wheel_dir / name, hint)
     return options.wheel_dir / name

@@ -1,7 +1,8 @@
-"""Estimate from samples what --effort max would gain, since it is too slow to try in vain."""
+"""Estimate from samples how much --effort max would save, because it is too slow to just try."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -13,88 +14,114 @@ from wheelslim.formats.containers import Container, Slice, working_memory
 from wheelslim.formats.zipped import extrapolate, samples
 from wheelslim.options.model import LEVELS, Levels
 from wheelslim.packing.model import BuiltLibrary, Output
-from wheelslim.sizing.measure import by_size
+from wheelslim.sizing.measure import sample_by_size
 from wheelslim.support.sizes import MIB
 from wheelslim.support.spans import Span, total_size
 from wheelslim.support.workers import Workers
 
 _STRONGEST = LEVELS["max"]
-_SMALL_INPUT = 4 * MIB  # installed; trying takes no longer than sampling
-_PICKS = 24
-_SAMPLE = MIB // 4
+_SMALL_INPUT = 4 * MIB  # below this installed size, a real build takes no longer than sampling
+_PICKS = 24  # how many slices are sampled
+_SAMPLE = MIB // 4  # about how many bytes of each are compressed
 _MARGIN = 1.3  # samples are short, and miss some of the far matches that a strong level finds
-_MOST_FROM_DEFLATE = 0.25  # the strongest level against the weakest
+_MOST_FROM_DEFLATE = 0.25  # the most that deflate's strongest level saves over its weakest
+_TRIAL_MEMORY = 16 * MIB
 
 
 class _Trial(NamedTuple):
-    """A measurement on a sample, scaled to the bytes that the sample represents."""
+    """A task that compresses a sample, to estimate what --effort max saves on part of a wheel."""
 
-    gain: Callable[[], float]
-    memory: int
+    gain: Callable[[], float]  # runs the task, and returns the bytes saved on that whole part
+    memory: int  # the bytes of memory that the task needs
 
 
 def least_at_max_effort(output: Output, workers: Workers) -> int:
-    """A size that the same plan is not expected to get below with --effort max."""
+    """Estimate a lower bound for the size that `output` would have with --effort max.
+
+    Return 0 for a small input, so that the caller simply tries that effort.
+    """
     source = output.plan.inventory.source
     if source.installed_size < _SMALL_INPUT:
         return 0
     trials = [*_slice_trials(output), *_deflate_trials(output)]
-    gain = sum(workers.map("measure", lambda trial: trial.gain(), trials, lambda t: t.memory))
+    gains = workers.map("measure", lambda trial: trial.gain(), trials, lambda trial: trial.memory)
+    gain = sum(gains)
+    # The other members are not sampled, so assume the best for each.
     libraries = {name for plan in output.plan.libraries for name in plan.names}
     for name, file in source.files.items():
-        if name not in libraries and (size := output.packed.stored_sizes.get(name)):
-            gain += size * (_MOST_FROM_DEFLATE if size < file.size else 1)
+        if name in libraries:
+            continue
+        stored_size = output.packed.stored_sizes.get(name, 0)
+        is_compressed = stored_size < file.size
+        gain += stored_size * _MOST_FROM_DEFLATE if is_compressed else stored_size
     return max(0, output.packed.size - int(gain * _MARGIN))
 
 
 def _slice_trials(output: Output) -> Iterator[_Trial]:
-    """Trials of slices that are picked at even steps through the encoded bytes."""
+    """Yield trials of stronger LZ4 or zstd on a sample of the output's slices of GPU code."""
     levels = LEVELS[output.plan.slimming.effort]
     sizes: dict[Slice, int] = {}
     origins: dict[Slice, tuple[Container, Codec]] = {}
     for built in output.build.libraries:
-        for located, kept in built.plan.after.kept.items():
-            for batch in filter(None, located.container.batches(kept)):
-                slice_ = max(batch, key=lambda s: s.content_size)
-                if (codec := built.plan.slices[slice_].codec) and codec != "raw":
-                    sizes[slice_] = total_size(built.encoded[batch].pieces) * len(built.plan.names)
-                    origins[slice_] = located.container, codec
+        for container, batch in _kept_batches(built):
+            largest = max(batch, key=lambda slice_: slice_.content_size)
+            codec = built.plan.slices[largest].codec
+            if codec and codec != "raw":
+                sizes[largest] = total_size(built.encoded[batch].pieces) * len(built.plan.names)
+                origins[largest] = container, codec
     stride = sum(sizes.values()) // _PICKS
-    picks = by_size(sorted(sizes, key=lambda s: s.content_size), stride, sizes.__getitem__)
-    for slice_ in dict.fromkeys(picks):
+    ordered = sorted(sizes, key=lambda slice_: slice_.content_size)
+    picks = sample_by_size(ordered, stride, lambda slice_: sizes[slice_])
+    for slice_, count in Counter(picks).items():
         container, codec = origins[slice_]
-        gain = partial(_slice_gain, container, slice_, codec, levels, picks.count(slice_) * stride)
-        yield _Trial(gain, working_memory(container, [slice_]) + 16 * MIB)
+        gain = partial(_slice_gain, container, slice_, codec, levels, count * stride)
+        yield _Trial(gain, working_memory(container, [slice_]) + _TRIAL_MEMORY)
+
+
+def _kept_batches(built: BuiltLibrary) -> Iterator[tuple[Container, tuple[Slice, ...]]]:
+    """Yield each group of kept slices that is encoded as one, with its fatbin or bundle."""
+    for located, kept in built.plan.after.kept.items():
+        for batch in located.container.batches(kept):
+            if batch:
+                yield located.container, batch
 
 
 def _slice_gain(
     container: Container, slice_: Slice, codec: Codec, levels: Levels, encoded_bytes: int
 ) -> float:
-    def encoded(data: bytes, strength: Levels) -> bytes:
-        return (
-            encode_lz4(data, strength.lz4) if codec == "lz4" else encode_zstd(data, strength.zstd)
-        )
+    """Estimate what the codec's strongest level saves on `encoded_bytes` of slices like this one.
 
+    `levels` are the compression levels that the output was built with.
+    """
     (content,) = container.contents([slice_])
-    share = max(1, len(content) // _SAMPLE)
-    sample = b"".join(samples(Span.of_bytes(content), share, _SAMPLE // 4))
-    now = encoded(sample, levels)
-    # What a stronger deflate gains is counted for the library as a whole.
-    saved = _zipped(now, levels) - _zipped(encoded(sample, _STRONGEST), levels)
-    return encoded_bytes * max(0, saved) / len(now)
+    one_in = max(1, len(content) // _SAMPLE)
+    sample = b"".join(samples(Span.of_bytes(content), one_in, _SAMPLE // 4))
+    current = _encoded(sample, codec, levels)
+    strongest = _encoded(sample, codec, _STRONGEST)
+    # Both are zipped at the current level, since `_deflate_gain` counts a stronger deflate.
+    saved = _zipped(current, levels) - _zipped(strongest, levels)
+    return encoded_bytes * max(0, saved) / len(current)
+
+
+def _encoded(data: bytes, codec: Codec, levels: Levels) -> bytes:
+    if codec == "lz4":
+        return encode_lz4(data, levels.lz4)
+    return encode_zstd(data, levels.zstd)
 
 
 def _deflate_trials(output: Output) -> Iterator[_Trial]:
+    """Yield a trial of the strongest deflate level for each library of the output."""
     for built in output.build.libraries:
-        yield _Trial(partial(_deflate_gain, output, built), 16 * MIB)
+        yield _Trial(partial(_deflate_gain, output, built), _TRIAL_MEMORY)
 
 
 def _deflate_gain(output: Output, built: BuiltLibrary) -> float:
+    """Estimate the bytes that the strongest deflate level saves on a library, in all its copies."""
     data = built.rewritten.content.data if built.rewritten else built.plan.library.data
     levels = LEVELS[output.plan.slimming.effort]
     if built.rewritten:
         whole = output.packed.stored_sizes[built.plan.name]
-    else:  # nothing says how well the input was zipped
+    else:  # the input's deflate level is unknown, so its stored size is no basis for scaling
         whole = sum(_zipped(chunk, levels) for chunk in data.chunks(4 * MIB))
     parts = samples(data, 32, _SAMPLE // 2)
     least = extrapolate(

@@ -1,4 +1,8 @@
-"""Meet a size limit without giving anything up, or say which options would."""
+"""Meet --max-size by compressing harder, or else find the options that would make the wheel fit.
+
+Nothing is ever given up to meet the limit. Options that cost something, such as dropping a GPU, are
+only listed in the error, as *remedies*.
+"""
 
 from __future__ import annotations
 
@@ -26,15 +30,17 @@ from wheelslim.support.sizes import as_option, exact, human
 _MOST_USED = frozenset(gpu for gpu in KNOWN_GPUS if gpu.chip.is_common)
 # A prediction this far over the limit is still worth a real build.
 _PREDICTION_SLACK = 1.04
+# A trade-off is offered only if it shrinks the output to less than this fraction of its size.
+_WORTHWHILE_RATIO = 0.995
 
 
 class Tradeoff(NamedTuple):
-    """A flag that saves bytes and keeps every GPU, with its cost and the option that it sets."""
+    """An option that saves bytes and keeps every GPU, but has another drawback."""
 
-    flags: tuple[str, ...]
-    cost: str
-    key: str
-    value: Any
+    flags: tuple[str, ...]  # as typed on the command line
+    cost: str  # the drawback, in words
+    key: str  # the name of the option that the flags set
+    value: Any  # the value that they give it
 
 
 TRADEOFFS = (
@@ -49,7 +55,7 @@ TRADEOFFS = (
 
 
 class _Choice(NamedTuple):
-    """Some trade-offs together, and the options that they give."""
+    """A combination of trade-offs: their flags, their drawbacks, and the options that result."""
 
     flags: tuple[str, ...]
     costs: tuple[str, ...]
@@ -57,29 +63,39 @@ class _Choice(NamedTuple):
 
 
 def fit(order: BuildRequest, builder: Builder, is_variant: bool = False) -> Output:
-    """Build the output within --max-size, or raise an error that lists what would fit."""
+    """Build an output within --max-size, or raise a `SizeError` that lists options that would fit.
+
+    `is_variant` says that the output is one of the wheels that `split` makes for each group of
+    GPUs.
+    """
     output = at_rising_effort(order, builder)
     limit = order.plan.slimming.max_size
     if limit is None or output.packed.size <= limit:
         return output
     search = RemedySearch(order, builder, limit)
     message = (
-        f"the lossless steps leave {exact(output.packed.size)}, over the limit of {exact(limit)}"
+        f"after lossless slimming the wheel is {exact(output.packed.size)}, "
+        f"over the limit of {exact(limit)}"
     )
     if is_variant:
         message = f"{output.packed.path.name}: {message}"
     if output.plan.slimming.effort != "max":
         message += ", and --effort max cannot close that gap"
     error = SizeError(message + search.offer_to_split(output))
-    # In a split, --drop-arch would regroup the GPUs and reach into the other variants.
+    # In a split, --drop-arch would regroup the GPUs and change the other wheels too.
     error.remedies = search.remedies(may_drop=not is_variant)
     error.hint = _hint(order.plan.slimming, is_variant, bool(error.remedies))
     raise error
 
 
 def at_rising_effort(order: BuildRequest, builder: Builder) -> Output:
-    """Build the output, with more effort for as long as that could meet --max-size."""
-    slimming, limit = order.plan.slimming, order.plan.slimming.max_size
+    """Build an output, and rebuild it at each higher --effort until it meets --max-size.
+
+    The slow --effort max is skipped if samples show that it cannot be enough. The last output is
+    returned even if it is still too large.
+    """
+    slimming = order.plan.slimming
+    limit = slimming.max_size
     output = make_output(order, builder)
     efforts = get_args(Effort)
     for effort in efforts[efforts.index(slimming.effort) + 1 :]:
@@ -92,37 +108,46 @@ def at_rising_effort(order: BuildRequest, builder: Builder) -> Output:
 
 
 def _rebuild(order: BuildRequest, builder: Builder, slimming: SlimmingOptions) -> Output:
+    """Plan and build the requested output again, with other slimming options."""
     plan = plan_or_refuse(order.plan.inventory, slimming, detachments=order.plan.detachments)
     return make_output(order._replace(plan=plan), builder)
 
 
 def _hint(slimming: SlimmingOptions, is_variant: bool, has_remedies: bool) -> str | None:
+    """Return the hint for the error that a wheel is too large, or None if no hint applies."""
     if slimming.max_size and slimming.max_size < 1024:
         return f"A size without a unit is in bytes. Did you mean {slimming.max_size}MiB?"
     if is_variant:
-        return "--variant LABEL=LIST sets smaller groups."
-    is_required = bool(slimming.defaults.require)
+        return "Use --variant LABEL=LIST to put fewer GPUs into each wheel."
+    has_required_gpus = bool(slimming.defaults.require)
     if not has_remedies:
-        sparing = " and spares the required GPUs" if is_required else ""
+        condition = " without harming the required GPUs" if has_required_gpus else ""
         return (
-            f"No option makes it fit in one wheel{sparing}. "
-            "wheelslim show says where the bytes are."
+            f"No option makes it fit in one wheel{condition}. "
+            "Run wheelslim show to see what takes up the space."
         )
-    return None if is_required else "--require LIST names GPUs that these options must spare."
+    if has_required_gpus:
+        return None
+    return "Pass --require LIST to see only options that do not harm the GPUs in LIST."
 
 
 class RemedySearch:
-    """Finds the flags with which an output would fit. Each is built, so its size is exact."""
+    """A search for the flags that would bring an output under a size limit.
+
+    Each set of flags is really built before it is offered, so the reported sizes are exact.
+    """
 
     def __init__(self, order: BuildRequest, builder: Builder, limit: int) -> None:
-        self._order, self._builder, self._limit = order, builder, limit
+        self._order = order
+        self._builder = builder
+        self._limit = limit
         self._estimates: Estimates | None = None
 
     def _build(self, slimming: SlimmingOptions) -> Output:
         return _rebuild(self._order, self._builder, slimming)
 
     def offer_to_split(self, output: Output) -> str:
-        """Return a line that advises `split`, if the host that it leaves is likely to fit."""
+        """Return a line that advises `split`, or "" if a split would probably not fit either."""
         estimates = self._measured(output.plan)
         host = predict_host(output.plan, estimates)
         if host is None or host > self._limit:
@@ -133,50 +158,56 @@ class RemedySearch:
         )
 
     def _measured(self, plan: Plan) -> Estimates:
+        """Return the size estimates for the input, which are measured on first use."""
         if self._estimates is None:
             workers = self._builder.workspace.workers
             self._estimates = measure(plan.inventory, workers, plan.slimming)
         return self._estimates
 
     def remedies(self, may_drop: bool) -> tuple[Remedy, ...]:
-        """List the flags that fit, by least harm. Those that keep every GPU come first."""
+        """Return the sets of flags that make the output fit, the least harmful first.
+
+        Flags that keep every GPU come first. --drop-arch is tried only if `may_drop` is true.
+        """
         slimming = self._order.plan.slimming
-        # Under a limit the effort rises by itself, except in the host of a split.
+        # A run with --max-size raises the effort by itself, except for the host wheel of a split.
         if slimming.effort == "fast" and not self._order.plan.detachments:
             slimming = replace(slimming, effort="default")
         harmless: list[Remedy] = []
         harmful: dict[Remedy, tuple[int, ...]] = {}
-        for flags, costs, changed in self._choices(slimming):
-            if any(set(remedy.flags) <= set(flags) for remedy in harmless):
-                continue
-            size = self._build(changed).packed.size
+        for choice in self._choices(slimming):
+            if any(set(remedy.flags) <= set(choice.flags) for remedy in harmless):
+                continue  # fewer flags are enough already
+            size = self._build(choice.slimming).packed.size
             if size <= self._limit:
-                harmless.append(Remedy(flags, size, costs))
-            elif may_drop and "--strip" not in flags:
-                for output in self._drops(changed):
+                harmless.append(Remedy(choice.flags, size, choice.costs))
+            elif may_drop and "--strip" not in choice.flags:
+                for output in self._drops(choice.slimming):
+                    flags = (*choice.flags, *drop_flags(output.plan))
+                    costs = (*choice.costs, *describe_regressions(output.plan))
                     harm = harm_of(regressions(output.plan), _MOST_USED)
-                    all_flags = (*flags, *drop_flags(output.plan))
-                    all_costs = (*costs, *describe_regressions(output.plan))
-                    harmful.setdefault(Remedy(all_flags, output.packed.size, all_costs), harm)
-        return (*harmless, *sorted(harmful, key=harmful.__getitem__))
+                    harmful.setdefault(Remedy(flags, output.packed.size, costs), harm)
+        return (*harmless, *sorted(harmful, key=lambda remedy: harmful[remedy]))
 
     def _choices(self, slimming: SlimmingOptions) -> list[_Choice]:
-        """List every combination of the trade-offs that save something, the mildest first."""
+        """Return every combination of the trade-offs that save something, starting with none."""
         choices = [_Choice((), (), slimming)]
         size = self._build(slimming).packed.size
         for flags, cost, key, value in TRADEOFFS:
-            if self._build(slimming.with_flag(key, value)).packed.size >= size * 0.995:
+            size_with_flag = self._build(slimming.with_flag(key, value)).packed.size
+            if size_with_flag >= size * _WORTHWHILE_RATIO:
                 continue
-            choices += [
-                _Choice(
-                    (*old.flags, *flags), (*old.costs, cost), old.slimming.with_flag(key, value)
-                )
-                for old in choices
-            ]
+            for old in list(choices):
+                combined = old.slimming.with_flag(key, value)
+                choices.append(_Choice((*old.flags, *flags), (*old.costs, cost), combined))
         return choices
 
     def _drops(self, slimming: SlimmingOptions) -> Iterator[Output]:
-        """Yield what fits and spares the most used GPUs, then what fits and harms the fewest."""
+        """Yield up to two outputs that fit because they drop GPU targets.
+
+        The first does the least harm to the most widely used GPUs. The second harms the fewest GPUs
+        overall.
+        """
         for favoured in (_MOST_USED, frozenset[Gpu]()):
             output = self._least_harmful(slimming, favoured)
             if output is None:
@@ -184,9 +215,13 @@ class RemedySearch:
             yield output
 
     def _least_harmful(self, slimming: SlimmingOptions, favoured: Collection[Gpu]) -> Output | None:
-        """Build the output that fits at the least cost in GPUs, if there is one."""
+        """Return the output that fits by dropping the least harmful targets, or None if none fits.
+
+        Harm to a `favoured` GPU counts for more than harm to others.
+        """
         baseline = self._build(slimming)
         estimates = self._measured(baseline.plan)
+        # The real size of the baseline shows how far off the predictions are.
         scale = baseline.packed.size / estimates.predict(baseline.plan)
         found = [each for each in candidates(baseline.plan, estimates, favoured) if each.targets]
         for candidate in found:
@@ -198,7 +233,10 @@ class RemedySearch:
         return None
 
     def _build_dropping(self, slimming: SlimmingOptions) -> Output | None:
-        """Build with --allow-gpu-loss only if that is needed. None if `repair` would refuse."""
+        """Build an output with these options, adding --allow-gpu-loss only if that is needed.
+
+        Return None if `repair` would refuse the options even then.
+        """
         for attempt in (slimming, slimming.with_defaults(allow_gpu_loss=True)):
             with suppress(RequirementError, InputError):
                 return self._build(attempt)

@@ -1,9 +1,15 @@
-"""Estimate what slices and hosts cost in a wheel or a folder, and what a plan would leave."""
+"""Estimate how many bytes each part of an input takes, and predict the size that a plan gives.
+
+A *slice* is the code for one GPU target within a fatbin or a HIP bundle. The *host* bytes of a
+library are all those outside its slices. A *concatenated* slice is one in which nvcc compressed
+several slices, its *members*, together. A *zipped* size is a size within a wheel. For a folder,
+where nothing is zipped, the same fields hold sizes on disk.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -33,33 +39,39 @@ from wheelslim.support.sizes import apportion
 from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 
-_PICKS = 32
+_PICKS = 32  # about how many of a group of similar slices are re-encoded to predict the others
+# A slice's size with zstd is estimated by compressing one part in this many. The estimate has to be
+# closer where repair really uses zstd than where zstd is only a suggestion.
+_CLOSE_ZSTD_SAMPLING = 6
+_ROUGH_ZSTD_SAMPLING = 16
 
 
 @dataclass
 class SliceCost:
-    """The zipped bytes of one slice. In a folder nothing is zipped, so they are bytes on disk."""
+    """The bytes that one slice of GPU code adds to a wheel or a folder, before and after repair."""
 
-    zipped: int
-    repaired: int = 0  # once it is stripped and re-encoded
-    with_zstd: int = 0  # the same, if zstd is allowed everywhere
-    debug_share: float = 0.0
-    apart: int = 0  # for a member of a concatenated slice, as an ordinary slice
-    kernels: dict[str, int] = field(default_factory=dict)  # bytes of code, before compression
+    zipped: int  # in the input
+    repaired: int = 0  # after stripping and re-encoding
+    with_zstd: int = 0  # like `repaired`, but if zstd is allowed everywhere
+    debug_share: float = 0.0  # the fraction of the slice that is debug info
+    standalone: int = 0  # for a member of a concatenated slice, its size if compressed by itself
+    kernels: dict[str, int] = field(default_factory=dict)  # each kernel's uncompressed code size
 
     @property
     def stripped(self) -> float:
-        """The zipped bytes without its debug info."""
+        """The slice's zipped size without its debug info. It is at least 1."""
         return max(1.0, self.zipped * (1 - self.debug_share))
 
-    def follow(self, others: Sequence[SliceCost]) -> None:
-        """Assume that it shrinks as `others` do."""
-        self.repaired = int(self.stripped * fmean(o.repaired / o.stripped for o in others))
-        self.with_zstd = int(self.stripped * fmean(o.with_zstd / o.stripped for o in others))
+    def extrapolate_from(self, sampled: Sequence[SliceCost]) -> None:
+        """Set the sizes after repair, assuming that this slice shrinks as the `sampled` ones do."""
+        repaired_ratio = fmean(cost.repaired / cost.stripped for cost in sampled)
+        zstd_ratio = fmean(cost.with_zstd / cost.stripped for cost in sampled)
+        self.repaired = int(self.stripped * repaired_ratio)
+        self.with_zstd = int(self.stripped * zstd_ratio)
 
 
 class HostCost(NamedTuple):
-    """The bytes of a library outside its slices, by kind: host_code, host_debug and symbols."""
+    """The bytes of a library that are not GPU code, by kind: host_code, host_debug and symbols."""
 
     installed: dict[str, int]
     zipped: dict[str, int]
@@ -67,120 +79,168 @@ class HostCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimates:
-    """The costs of everything in an inventory's libraries."""
+    """The estimated sizes of all the GPU code and host code in the libraries of one input."""
 
     slices: Mapping[Slice, SliceCost]
     hosts: Mapping[Library, HostCost]
-    faults: Mapping[Library, str]  # slices that did not decode
+    faults: Mapping[Library, str]  # the error for each library with a slice that does not decode
 
     def zipped(self, library: Library) -> int:
-        """The zipped size of a library as it came."""
+        """Return the estimated zipped size of a library before any edit."""
         device = sum(self.slices[slice_].zipped for _, slice_ in library.embedded_slices())
         return device + sum(self.hosts[library].zipped.values())
 
     def predict(self, plan: Plan) -> int:
-        """About how large the plan's output would be."""
+        """Return the estimated size of the output that `plan` would give.
+
+        For an input that is a single library, this is the size that it would have in a wheel.
+        """
         source = plan.inventory.source
-        size = 0 if isinstance(source, FileSource) else source.size
+        on_disk = isinstance(source, FolderSource)
+        before = after = 0
         for library in plan.libraries:
-            before = 0 if isinstance(source, FileSource) else self.zipped(library.library)
-            size += (
-                self._predict_library(library, isinstance(source, FolderSource)) - before
-            ) * len(library.names)
-        return size
+            copies = len(library.names)
+            before += self.zipped(library.library) * copies
+            after += self._predict_library(library, on_disk) * copies
+        if isinstance(source, FileSource):
+            return after
+        return source.size - before + after
 
     def _after(self, slice_: Slice, options: LibraryOptions) -> int:
+        """Return the estimated size of a slice after a repair with these options."""
         cost = self.slices[slice_]
         return cost.with_zstd if options.allows_zstd else cost.repaired
 
     def _cost_of_taking_apart(self, plan: LibraryPlan) -> int:
-        """Return how much more than their shares the kept members of concatenated slices take."""
-        shares = apart = whole = 0
+        """Return the bytes that a library gains when its concatenated slices are taken apart.
+
+        The members of such a slice were compressed together, and take more room one by one.
+        """
+        counted = standalone = whole = 0
         for located, kept in plan.after.kept.items():
             if not plan.takes_apart(located):
                 continue
             members = [slice_ for slice_ in kept if slice_.concatenation]
-            shares += sum(self._after(member, plan.options) for member in members)
-            apart += sum(self.slices[member].apart for member in members)
-            needed = {member.concatenation for member in members}
-            whole += sum(len(each.stored) for each in needed if each)
-        # In a library they stay whole if they would grow. Add-ons have room for anything.
-        return (apart if plan.detach else min(apart, whole)) - shares
+            counted += sum(self._after(member, plan.options) for member in members)
+            standalone += sum(self.slices[member].standalone for member in members)
+            concatenations = {member.concatenation for member in members}
+            whole += sum(len(each.stored) for each in concatenations if each)
+        if plan.detach:  # code that moves into add-ons is taken apart even if it grows
+            return standalone - counted
+        return min(standalone, whole) - counted
 
     def _predict_library(self, plan: LibraryPlan, on_disk: bool) -> int:
+        """Return the estimated size of one library after its plan is carried out."""
         if plan.left_alone:
             return self.zipped(plan.library)
-        host, options = self.hosts[plan.library].zipped, plan.options
+        options = plan.options
         size = sum(self._after(slice_, options) for slice_ in plan.after.slices())
         size += self._cost_of_taking_apart(plan)
-        # What a fatbin that cannot move loses is zeroed, which saves nothing on disk.
-        for located, kept in plan.after.kept.items() if on_disk else ():
-            if located.is_host_data:
-                size += sum(s.size for s in located.container.slices)
-                size -= sum(self._after(slice_, options) for slice_ in kept)
+        if on_disk:
+            # A fatbin amid host data keeps its size. What it loses is only overwritten with zeros.
+            for located, kept in plan.after.kept.items():
+                if located.is_host_data:
+                    size += sum(slice_.size for slice_ in located.container.slices)
+                    size -= sum(self._after(slice_, options) for slice_ in kept)
+        host = self.hosts[plan.library].zipped
         size += host["host_code"]
-        size += host["host_debug"] if options.strip == "none" else 0
-        return size + (host["symbols"] if options.strip != "all" else 0)
+        if options.strip == "none":
+            size += host["host_debug"]
+        if options.strip != "all":
+            size += host["symbols"]
+        return size
 
 
 def measure(
     inventory: Inventory, workers: Workers, slimming: SlimmingOptions | None, kernels: bool = False
 ) -> Estimates:
-    """Estimate the costs. Without `slimming`, not what repair would leave, which takes longest."""
-    batches, libraries = inventory.batches(), inventory.libraries
+    """Estimate the size of every slice of GPU code, and of the host code of every library.
+
+    With `slimming`, also estimate each slice's size after a repair, which is the slowest part.
+    With `kernels`, also record the size of each kernel.
+    """
     source = inventory.source
-    spared = predictors(inventory) if slimming else {}
-    twins = possible_twins(at.container.slices for lib in libraries for at in lib.containers)
-    jobs = [
-        _Job(
-            batch.located,
-            batch.slices,
-            frozenset(s for s in batch.slices if slimming and not (s.opaque or s in spared)),
-            frozenset(twins.intersection(batch.slices)),
-        )
-        for batch in batches
-    ]
-    task = partial(
-        _measure, slimming=slimming, kernels=kernels, on_disk=isinstance(source, FolderSource)
-    )
-    results = workers.map("measure", task, jobs, _Job.memory, picklable=True)
-    slices = {}
-    faults: dict[Library, str] = {}
-    for (library, _, batch), (measured, fault) in zip(batches, results, strict=True):
-        for slice_, (cost, kernel_set, size, identity) in zip(batch, measured, strict=True):
-            slices[slice_] = cost
-            if kernel_set is not None:
-                library.kernels[slice_] = kernel_set
-                library.kernels.note_code_size(slice_, size)
-            if identity:
-                library.kernels.twins[slice_] = identity
-        if fault:
-            faults.setdefault(library, fault)
-    for slice_, others in spared.items():
-        slices[slice_].follow([slices[other] for other in others])
+    libraries = inventory.libraries
+    on_disk = isinstance(source, FolderSource)
+    slices, faults = _measure_slices(inventory, workers, slimming, kernels, on_disk)
     hosts = workers.map(
         "measure",
-        lambda library: _measure_host(library, isinstance(source, FolderSource)),
+        partial(_measure_host, on_disk=on_disk),
         libraries,
         lambda library: len(library.data) // 4,
     )
     estimates = Estimates(slices, dict(zip(libraries, hosts, strict=True)), faults)
-    for library in () if isinstance(source, InstalledSource) else libraries:
-        _scale(estimates, library, source.files[library.name].stored_size)
+    if not isinstance(source, InstalledSource):
+        for library in libraries:
+            _scale(estimates, library, source.files[library.name].stored_size)
     return estimates
 
 
+def _measure_slices(
+    inventory: Inventory,
+    workers: Workers,
+    slimming: SlimmingOptions | None,
+    kernels: bool,
+    on_disk: bool,
+) -> tuple[dict[Slice, SliceCost], dict[Library, str]]:
+    """Decode every slice. Return each slice's cost, and each library's first decoding error.
+
+    What decoding reveals about kernels is saved in `library.kernels`, so that the planner does not
+    have to decode the slices again.
+    """
+    batches = inventory.batches()
+    predicted = _predictors(inventory) if slimming else {}
+    twins = possible_twins(
+        located.container.slices
+        for library in inventory.libraries
+        for located in library.containers
+    )
+    jobs = []
+    for batch in batches:
+        to_repair: set[Slice] = set()
+        if slimming:
+            to_repair = {each for each in batch.slices if not each.opaque and each not in predicted}
+        jobs.append(_Job(batch.located, batch.slices, to_repair, twins.intersection(batch.slices)))
+    task = partial(_measure, slimming=slimming, kernels=kernels, on_disk=on_disk)
+    results = workers.map("measure", task, jobs, _Job.memory, picklable=True)
+
+    costs = {}
+    faults: dict[Library, str] = {}
+    for batch, (measurements, fault) in zip(batches, results, strict=True):
+        for slice_, measured in zip(batch.slices, measurements, strict=True):
+            costs[slice_] = measured.cost
+            _remember_kernels(batch.library, slice_, measured)
+        if fault:
+            faults.setdefault(batch.library, fault)
+    for slice_, sampled in predicted.items():
+        costs[slice_].extrapolate_from([costs[each] for each in sampled])
+    return costs, faults
+
+
+def _remember_kernels(library: Library, slice_: Slice, measured: _Measured) -> None:
+    if measured.kernels is not None:
+        library.kernels[slice_] = measured.kernels
+        library.kernels.note_code_size(slice_, measured.code_size)
+    if measured.identity:
+        library.kernels.twins[slice_] = measured.identity
+
+
 class _Job(NamedTuple):
+    """Slices of one fatbin or bundle that a worker decodes together and measures."""
+
     located: LocatedContainer
-    slices: tuple[Slice, ...]  # that are decoded together
-    to_repair: frozenset[Slice]
-    to_identify: frozenset[Slice]
+    slices: tuple[Slice, ...]
+    to_repair: Collection[Slice]  # the slices whose size after a repair is to be estimated
+    to_identify: Collection[Slice]  # the cubins to hash, because they may duplicate another one
 
     def memory(self) -> int:
+        """Return about how many bytes of memory the job needs."""
         return working_memory(self.located.container, self.slices)
 
 
 class _Measured(NamedTuple):
+    """What a worker found out about one slice. If the slice does not decode, only `cost` is set."""
+
     cost: SliceCost
     kernels: KernelSet | None = None
     code_size: int = 0
@@ -190,13 +250,16 @@ class _Measured(NamedTuple):
 def _measure(
     job: _Job, slimming: SlimmingOptions | None, kernels: bool, on_disk: bool
 ) -> tuple[list[_Measured], str]:
-    """What is found of each slice, and why some of them do not decode, if so."""
-    sizes = {slice_: slice_.size if on_disk else _zipped(slice_) for slice_ in job.slices}
-    measured = {slice_: _Measured(SliceCost(size, size, size)) for slice_, size in sizes.items()}
+    """Measure the slices of a job. Return the results, and the decoding error or "" for none."""
+    measured = {}
+    for slice_ in job.slices:
+        size = slice_.size if on_disk else _zipped(slice_)
+        measured[slice_] = _Measured(SliceCost(zipped=size, repaired=size, with_zstd=size))
     try:
         contents = job.located.container.contents(job.slices)
         for slice_, content in zip(job.slices, contents, strict=True):
-            cost, found = measured[slice_].cost, kernels_in(slice_, content)
+            cost = measured[slice_].cost
+            found = kernels_in(slice_, content)
             cost.debug_share = recode.debug_share(slice_, content)
             identity = identify(content) if slice_ in job.to_identify else None
             size = code_size(slice_, content)
@@ -204,23 +267,25 @@ def _measure(
             if kernels:
                 cost.kernels = {name: code.size for name, code in found.items()}
             if slimming and slice_.concatenation:
-                cost.apart = _size_apart(slice_, content, slimming)
+                cost.standalone = _standalone_size(slice_, content, slimming)
             elif slimming and slice_ in job.to_repair:
                 after = _after_repair(job.located, slice_, content, slimming, on_disk)
-                if after:
-                    cost.repaired, cost.with_zstd = (min(cost.zipped, size) for size in after)
+                repaired, with_zstd = after or (cost.zipped, cost.zipped)
+                # A repair keeps the original encoding if the new one is no smaller.
+                cost.repaired = min(cost.zipped, repaired)
+                cost.with_zstd = min(cost.zipped, with_zstd)
     except MalformedError as error:
         return list(measured.values()), str(error)
     return list(measured.values()), ""
 
 
-def _size_apart(member: Slice, content: bytes, slimming: SlimmingOptions) -> int:
-    """Return about how large a member of a concatenated slice would be as an ordinary slice."""
+def _standalone_size(member: Slice, content: bytes, slimming: SlimmingOptions) -> int:
+    """Estimate the size of one member of a concatenated slice if it were compressed by itself."""
     plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", "zstd")
     encoding = encoding_for(plan, slimming.effort)
     assert encoding
     stripped = recode.strip(member, content, encoding).content
-    return len(member.header) + recode.estimate_zstd(stripped, encoding, share=6)
+    return len(member.header) + recode.estimate_zstd(stripped, encoding, _CLOSE_ZSTD_SAMPLING)
 
 
 def _after_repair(
@@ -230,35 +295,44 @@ def _after_repair(
     slimming: SlimmingOptions,
     on_disk: bool,
 ) -> tuple[int, int] | None:
-    """Its zipped size by default, and with zstd allowed. None if repair leaves its bytes."""
+    """Estimate a slice's size after a repair: by default, and if zstd is allowed everywhere.
+
+    Return None if a repair would not re-encode the slice.
+    """
     codec = allowed_codec(located, slice_, LibraryOptions())
     plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", codec)
-    if not (encoding := encoding_for(plan, slimming.effort)):
+    encoding = encoding_for(plan, slimming.effort)
+    if not encoding:
         return None
     if located.container.vendor != NVIDIA:
         size = estimate_by_samples(content) if codec == "raw" and not on_disk else slice_.size
         return size, size
     content = recode.strip(slice_, content, encoding).content
-    with_zstd = recode.estimate_zstd(content, encoding, share=6 if codec == "zstd" else 16)
+    sampling = _CLOSE_ZSTD_SAMPLING if codec == "zstd" else _ROUGH_ZSTD_SAMPLING
+    with_zstd = recode.estimate_zstd(content, encoding, sampling)
     if codec == "zstd":
         return with_zstd, with_zstd
     if not on_disk:
         return recode.estimate_lz4(content, encoding), with_zstd
     with_lz4 = estimate_by_samples(
         content,
-        cheap=lambda data: len(encode_lz4(data, 0)),
-        dear=lambda data: len(encode_lz4(data, encoding.lz4_level)),
+        lambda data: len(encode_lz4(data, 0)),
+        lambda data: len(encode_lz4(data, encoding.lz4_level)),
     )
     return with_lz4, with_zstd
 
 
 def _zipped(slice_: Slice) -> int:
+    """Estimate the size of a slice after the wheel's deflate has compressed it."""
     if slice_.codec in ("zstd", "zlib", "concat"):
-        return slice_.size
-    return (zipped_lz4 if slice_.codec == "lz4" else estimate_zipped)(slice_.payload)
+        return slice_.size  # deflate cannot shrink these any further
+    if slice_.codec == "lz4":
+        return zipped_lz4(slice_.payload)
+    return estimate_zipped(slice_.payload)
 
 
 def _measure_host(library: Library, on_disk: bool) -> HostCost:
+    """Measure a library's host code, debug sections and symbol tables."""
     debug = library.strippable("debug")
     symbols = [region for region in library.strippable("all") if region not in debug]
     parts: dict[str, list[Span]] = {
@@ -276,12 +350,12 @@ def _measure_host(library: Library, on_disk: bool) -> HostCost:
 
 
 def _scale(estimates: Estimates, library: Library, actual: int) -> None:
-    """Make a library's estimates add up to its real size in the zip."""
+    """Scale the zipped estimates for a library, so that they add up to its `actual` zipped size."""
     host = estimates.hosts[library].zipped
-    weights: dict[Slice | str, float] = {**{kind: size + 1e-9 for kind, size in host.items()}}
-    weights.update(
-        (slice_, estimates.slices[slice_].zipped) for _, slice_ in library.embedded_slices()
-    )
+    # The tiny addition gives the bytes to the host if every estimate is zero.
+    weights: dict[Slice | str, float] = {kind: size + 1e-9 for kind, size in host.items()}
+    for _, slice_ in library.embedded_slices():
+        weights[slice_] = estimates.slices[slice_].zipped
     for key, share in apportion(actual, weights).items():
         if isinstance(key, str):
             host[key] = share
@@ -289,27 +363,39 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
             estimates.slices[key].zipped = share
 
 
-def predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
-    """Each slice that need not be measured, with the sampled slices that predict its cost."""
-    kinds = defaultdict(list)
+def _predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
+    """Map each slice that need not be re-encoded on trial to the samples that predict its size.
+
+    Where a library has many small slices of one target and codec, only some of them are tried.
+    """
+    similar = defaultdict(list)
     for library, located, slice_ in inventory.slices():
         if not (located.stray or slice_.opaque or slice_.concatenation):
-            codec = allowed_codec(located, slice_, LibraryOptions())
-            kinds[library, slice_.target, slice_.codec, codec].append(slice_)
+            new_codec = allowed_codec(located, slice_, LibraryOptions())
+            similar[library, slice_.target, slice_.codec, new_codec].append(slice_)
     found: dict[Slice, Sequence[Slice]] = {}
-    for slices in kinds.values():
+    for slices in similar.values():
         stride = sum(slice_.size for slice_ in slices) // _PICKS
-        small = sorted((s for s in slices if s.size < stride), key=lambda s: s.size)
-        if len(small) > _PICKS:
-            stride = min(stride, sum(s.size for s in small) // (_PICKS // 2))
-            picks = by_size(small, stride, lambda s: s.size)
-            found |= {slice_: picks for slice_ in small if slice_ not in picks}
+        small = [slice_ for slice_ in slices if slice_.size < stride]
+        if len(small) <= _PICKS:
+            continue
+        small.sort(key=lambda slice_: slice_.size)
+        # Sample the small slices often enough, even if a few large ones hold most of the bytes.
+        stride = min(stride, sum(slice_.size for slice_ in small) // (_PICKS // 2))
+        picks = sample_by_size(small, stride, lambda slice_: slice_.size)
+        found |= {slice_: picks for slice_ in small if slice_ not in picks}
     return found
 
 
-def by_size(slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]) -> list[Slice]:
-    """The slice at every `stride` bytes, so that each pick represents that many bytes."""
-    picks, position = [], stride // 2
+def sample_by_size(
+    slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]
+) -> list[Slice]:
+    """Lay the slices end to end, and return the slice found at every `stride` bytes.
+
+    Each pick thus represents `stride` bytes, and a large slice may be picked several times.
+    """
+    picks = []
+    position = stride // 2
     for slice_ in slices:
         count, position = divmod(position + size(slice_), max(stride, 1))
         picks += [slice_] * count

@@ -1,7 +1,11 @@
-"""Share what an output saved among the steps. The total is exact, and the shares are estimates."""
+"""Attribute the bytes that a repair saved to its steps, such as stripping and re-encoding.
+
+The total is exact, but each step's share of it is an estimate.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 from wheelslim.formats.containers import Slice
@@ -9,7 +13,7 @@ from wheelslim.packages.base import Source
 from wheelslim.packing.model import BuiltLibrary, Output
 from wheelslim.plan.model import Fate
 from wheelslim.support.sizes import MIB, apportion
-from wheelslim.support.spans import total_size
+from wheelslim.support.spans import Span, total_size
 from wheelslim.support.workers import Workers
 
 STEPS = (
@@ -24,7 +28,8 @@ STEPS = (
     "detached",
     "removed",
 )
-_DROPS = {
+# The step that gets the credit when a slice leaves its library for each of these reasons.
+_STEP_OF_FATE = {
     Fate.UNREACHABLE: "unreachable",
     Fate.TWIN: "twins",
     Fate.UNWANTED: "architectures",
@@ -33,43 +38,66 @@ _DROPS = {
 
 
 def library_savings(output: Output, workers: Workers) -> dict[str, int]:
-    """The bytes that each step saved in the output's libraries."""
-    source, stored = output.source, output.packed.stored_sizes
+    """Return how many bytes each of `STEPS` saved in the libraries of an output."""
+    source = output.source
+    new_sizes = output.packed.stored_sizes
     changed = [built for built in output.build.libraries if built.rewritten]
     savings = dict.fromkeys(STEPS, 0)
     results = workers.map("report", partial(_estimate, source=source), changed, lambda built: MIB)
     for built, estimates in zip(changed, results, strict=True):
-        for name in filter(stored.__contains__, built.plan.names):
-            saved = source.files[name].stored_size - stored[name]
-            rest = max(0, saved - sum(estimates.values())) if _was_reencoded(built) else 0
-            for step, share in apportion(saved, {**estimates, "reencoding": rest}).items():
+        for name in built.plan.names:
+            if name not in new_sizes:
+                continue
+            saved = source.files[name].stored_size - new_sizes[name]
+            # Re-encoding gets the credit for whatever the other steps do not explain.
+            unexplained = max(0, saved - sum(estimates.values()))
+            weights = {**estimates, "reencoding": unexplained if _was_reencoded(built) else 0}
+            for step, share in apportion(saved, weights).items():
                 savings[step] += share
     return savings
 
 
 def _estimate(built: BuiltLibrary, source: Source) -> dict[str, int]:
-    def cost(slices: list[Slice]) -> int:
-        """zstd and zlib leave deflate nothing to gain."""
-        others = [s.payload for s in slices if s.codec in ("raw", "lz4")]
-        dense = sum(s.size for s in slices if s.codec not in ("raw", "lz4"))
-        return dense + source.stored_size(others)
+    """Estimate the bytes that each step saved in one library, except for re-encoding."""
+    library = built.plan.library
+    debug_regions = set(library.strippable("debug"))
+    stripped: dict[str, list[Span]] = {"host_debug": [], "symbols": []}
+    if built.rewritten:
+        for region in built.rewritten.outcome.stripped:
+            step = "host_debug" if region in debug_regions else "symbols"
+            stripped[step].append(library.data.part(region.offset, region.size))
+    estimates = {step: source.stored_size(spans) for step, spans in stripped.items()}
 
-    library, estimates = built.plan.library, {}
-    debug = set(library.strippable("debug"))
-    stripped = built.rewritten.outcome.stripped if built.rewritten else ()
-    for step, is_debug in (("host_debug", True), ("symbols", False)):
-        regions = [region for region in stripped if (region in debug) == is_debug]
-        estimates[step] = source.stored_size([library.data.part(r.offset, r.size) for r in regions])
-    for fate, step in _DROPS.items():
-        estimates[step] = cost([s for s, plan in built.plan.slices.items() if plan.fate is fate])
-    shares = {batch[0]: new.debug_share for batch, new in built.encoded.items() if new.debug_share}
-    if shares:
-        mean = sum(s.size * share for s, share in shares.items()) / sum(s.size for s in shares)
-        estimates["device_debug"] = int(cost(list(shares)) * mean)
+    for fate, step in _STEP_OF_FATE.items():
+        dropped = [slice_ for slice_, plan in built.plan.slices.items() if plan.fate is fate]
+        estimates[step] = _stored_size(dropped, source)
+
+    debug_shares = {
+        batch[0]: encoded.debug_share
+        for batch, encoded in built.encoded.items()
+        if encoded.debug_share
+    }
+    if debug_shares:
+        debug_bytes = sum(slice_.size * share for slice_, share in debug_shares.items())
+        mean_share = debug_bytes / sum(slice_.size for slice_ in debug_shares)
+        estimates["device_debug"] = int(_stored_size(debug_shares, source) * mean_share)
     return estimates
 
 
+def _stored_size(slices: Iterable[Slice], source: Source) -> int:
+    """Estimate how much space these slices of GPU code took up in the input."""
+    compressible = []
+    incompressible_size = 0
+    for slice_ in slices:
+        if slice_.codec in ("raw", "lz4"):
+            compressible.append(slice_.payload)
+        else:  # a wheel's deflate cannot shrink zstd or zlib data any further
+            incompressible_size += slice_.size
+    return incompressible_size + source.stored_size(compressible)
+
+
 def _was_reencoded(built: BuiltLibrary) -> bool:
+    """Return whether encoding made any slice of the library smaller."""
     return any(
         total_size(new.pieces) < sum(slice_.size for slice_ in batch)
         for batch, new in built.encoded.items()

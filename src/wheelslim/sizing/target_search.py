@@ -1,9 +1,14 @@
-"""Search for the targets whose loss saves the most while it serves the fewest GPUs worse."""
+"""Search for the GPU targets to drop that save the most bytes while harming the fewest GPUs.
+
+A *target* is an architecture that code is built for, such as sm_90 or compute_80. A GPU is *harmed*
+if it can no longer run the code, has to JIT-compile PTX, or has to load code for an older GPU.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations
 from typing import NamedTuple
@@ -22,16 +27,20 @@ from wheelslim.plan.planner import make_plan
 from wheelslim.plan.regressions import regressions
 from wheelslim.sizing.measure import Estimates, SliceCost
 
-_LARGEST_GROUP = 5
-_FRONTIER_SIZE = 60
+_LARGEST_GROUP = 5  # every subset of a group of targets is tried, so groups have to be small
+_MOST_CANDIDATES = 60  # about this many are kept after each step of the search
 
 
 class Candidate(NamedTuple):
-    """Targets to drop, with what that costs and leaves."""
+    """A set of targets to drop, with the harm to GPUs and the size that would result."""
 
-    cost: tuple[int, ...]  # as `harm_of` gives it
-    size: int  # predicted
+    harm: tuple[int, ...]  # the result of `harm_of`; a smaller tuple means less harm
+    size: int  # the predicted size of the output
     targets: frozenset[Target]
+
+    def sort_key(self) -> tuple[tuple[int, ...], int, int, list[Target]]:
+        """Return a key that sorts by harm, then by size, and then by the number of targets."""
+        return self.harm, self.size, len(self.targets), sorted(self.targets)
 
 
 def dropping(slimming: SlimmingOptions, targets: Collection[Target]) -> SlimmingOptions:
@@ -60,14 +69,18 @@ def drop_flags(plan: Plan) -> tuple[str, ...]:
 
 
 def harms_required(harmed: Collection[Gpu], required: Collection[Gpu]) -> bool:
-    """Whether a required GPU is among the harmed ones, in any of its modes."""
+    """Return whether any of the `required` GPUs is among the `harmed` ones.
+
+    An AMD GPU counts if it is harmed in any of its modes, such as xnack+ or xnack-.
+    """
     return any(one.includes(other) or other.includes(one) for one in required for other in harmed)
 
 
 def harm_of(worse: Mapping[Gpu, Regression], favoured: Collection[Gpu]) -> tuple[int, ...]:
-    """Count the GPUs that are lost, move to JIT and load older code, as a key to sort by.
+    """Return a sort key for the harm done to the GPUs in `worse`. A smaller key means less harm.
 
-    Harm to a `favoured` GPU weighs more than the same harm to any number of others.
+    The key counts the GPUs that are lost, then those that move to JIT, then those that load older
+    code. For each of the three, one `favoured` GPU outweighs any number of others.
     """
     counts = Counter((harm, gpu in favoured) for gpu, harm in worse.items())
     harms = (Regression.LOST, Regression.JIT, Regression.OLDER)
@@ -77,95 +90,139 @@ def harm_of(worse: Mapping[Gpu, Regression], favoured: Collection[Gpu]) -> tuple
 def candidates(
     baseline: Plan, estimates: Estimates, favoured: Collection[Gpu] = ()
 ) -> list[Candidate]:
-    """List what `baseline` could drop, from the least cost to the most. Each saves more.
+    """Return the sets of targets worth dropping from the plan `baseline`, the least harmful first.
 
-    No candidate serves a GPU of --require worse.
+    Each candidate gives a smaller output than the one before it. None harms a GPU that --require
+    names. Harm to a `favoured` GPU counts for more than harm to others.
     """
     inventory, estimates = _condensed(baseline.inventory, estimates)
-    malformed = {n: why for n, why in baseline.obstacles.items() if why.cause is Cause.MALFORMED}
+    malformed = {
+        name: why for name, why in baseline.obstacles.items() if why.cause is Cause.MALFORMED
+    }
     required = [spec.gpu for spec in baseline.slimming.defaults.require]
-    already = regressions(baseline, Intent.GIVEN_UP)
+    existing_harm = regressions(baseline, Intent.GIVEN_UP)
 
-    def judge(targets: frozenset[Target]) -> Candidate | None:
+    def evaluate(targets: frozenset[Target]) -> Candidate | None:
+        """Predict the effect of dropping `targets`. Return None if the result is unacceptable."""
         plan = make_plan(inventory, dropping(baseline.slimming, targets), malformed)
         worse = regressions(plan, Intent.GIVEN_UP)
-        worse = {gpu: harm for gpu, harm in worse.items() if harm != already.get(gpu)}
+        worse = {gpu: harm for gpu, harm in worse.items() if harm != existing_harm.get(gpu)}
         if not plan.after.targets() or harms_required(worse, required):
             return None
         return Candidate(harm_of(worse, favoured), estimates.predict(plan), targets)
 
-    targets = sorted({s.target for _, _, s in inventory.slices() if s.target and not s.opaque})
+    understood = [slice_ for _, _, slice_ in inventory.slices() if not slice_.opaque]
+    return _search(sorted({slice_.target for slice_ in understood if slice_.target}), evaluate)
+
+
+def _search(
+    targets: Sequence[Target], evaluate: Callable[[frozenset[Target]], Candidate | None]
+) -> list[Candidate]:
+    """Return the best sets of `targets` to drop, without evaluating every combination.
+
+    Every family of GPUs can fall back on PTX. Once it is settled which PTX is dropped, the families
+    no longer affect one another, so they are searched one at a time.
+    """
     ptx = [target for target in targets if target.virtual]
-    groups = _groups([*ptx[_LARGEST_GROUP:], *(t for t in targets if not t.virtual)])
+    native = [target for target in targets if not target.virtual]
+    groups = _groups([*ptx[_LARGEST_GROUP:], *native])
     found = []
-    # Every family falls back on the PTX. Once that is fixed, families do not affect one another.
-    for dropped in (frozenset[Target](), *_subsets(ptx[:_LARGEST_GROUP])):
-        frontier = list(filter(None, [judge(dropped)]))
+    for dropped_ptx in (frozenset[Target](), *_subsets(ptx[:_LARGEST_GROUP])):
+        start = evaluate(dropped_ptx)
+        if not start:
+            continue
+        best = [start]
         for group in groups:
-            tried = (judge(old.targets | more) for old in frontier for more in _subsets(group))
-            frontier = _undominated([*frontier, *filter(None, tried)])
-        found += frontier
+            tried = (evaluate(old.targets | more) for old in best for more in _subsets(group))
+            best = _undominated([*best, *filter(None, tried)])
+        found += best
     return _undominated(found)
 
 
 def _groups(targets: Sequence[Target]) -> list[Sequence[Target]]:
-    """Targets that stand in for one another."""
+    """Group the targets that can replace one another, such as sm_80, sm_86 and sm_89.
+
+    A family with more than `_LARGEST_GROUP` targets is cut into several groups.
+    """
     families = defaultdict(list)
     for target in targets:
-        families[target.number if target.vendor == AMD else target.number // 10].append(target)
-    return [
-        family[start : start + _LARGEST_GROUP]
-        for family in families.values()
-        for start in range(0, len(family), _LARGEST_GROUP)
-    ]
+        family_number = target.number if target.vendor == AMD else target.number // 10
+        families[family_number].append(target)
+    groups: list[Sequence[Target]] = []
+    for family in families.values():
+        for start in range(0, len(family), _LARGEST_GROUP):
+            groups.append(family[start : start + _LARGEST_GROUP])
+    return groups
 
 
 def _subsets(group: Sequence[Target]) -> Iterator[frozenset[Target]]:
+    """Yield every non-empty subset of `group`, the smallest first."""
     for size in range(1, len(group) + 1):
         yield from map(frozenset, combinations(group, size))
 
 
 def _undominated(found: list[Candidate]) -> list[Candidate]:
-    frontier: list[Candidate] = []
-    for candidate in sorted(
-        found, key=lambda c: (c.cost, c.size, len(c.targets), sorted(c.targets))
-    ):
-        if not frontier or candidate.size < frontier[-1].size:
-            frontier.append(candidate)
-    step = -(-len(frontier) // _FRONTIER_SIZE) or 1
-    return frontier[:-1:step] + frontier[-1:]
+    """Sort candidates by harm, and keep those that give a smaller output than all before them.
+
+    A long result is thinned out evenly, but always keeps the candidate with the smallest output.
+    """
+    best: list[Candidate] = []
+    for candidate in sorted(found, key=Candidate.sort_key):
+        if not best or candidate.size < best[-1].size:
+            best.append(candidate)
+    step = max(1, math.ceil(len(best) / _MOST_CANDIDATES))
+    return best[:-1:step] + best[-1:]
 
 
 def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, Estimates]:
-    """Let one container stand for all that GPUs would treat alike, at their summed cost."""
+    """Return a smaller inventory that is quick to plan, and the estimates that go with it.
+
+    A library may have thousands of fatbins, built in only a few ways. One representative is kept
+    for each way, and each of its slices carries the summed cost of the slices that it represents.
+    """
     costs: dict[Slice, SliceCost] = {}
     hosts = {}
     for library in inventory.libraries:
-        deputies: dict[object, LocatedContainer] = {}
-        stood_for = defaultdict(list)
-        for located in library.containers:
-            deputy = deputies.setdefault(_kind_of(library, located), located)
-            for original, other in zip(
-                located.container.slices, deputy.container.slices, strict=True
-            ):
-                stood_for[other].append(original)
+        representatives, represented = _representatives(library)
         kernels = KernelIndex((), library.kernels.twins)
-        for slice_, slices in stood_for.items():
-            kernels[slice_] = KernelSet.union(library.kernels[s] for s in slices)
-            summed = [estimates.slices[s] for s in slices]
-            costs[slice_] = SliceCost(
-                sum(cost.zipped for cost in summed),
-                sum(cost.repaired for cost in summed),
-                sum(cost.with_zstd for cost in summed),
+        for representative, slices in represented.items():
+            kernels[representative] = KernelSet.union(library.kernels[slice_] for slice_ in slices)
+            slice_costs = [estimates.slices[slice_] for slice_ in slices]
+            costs[representative] = SliceCost(
+                sum(cost.zipped for cost in slice_costs),
+                sum(cost.repaired for cost in slice_costs),
+                sum(cost.with_zstd for cost in slice_costs),
             )
-        if deputies or library.strippable("all"):
-            condensed = replace(library, containers=tuple(deputies.values()), kernels=kernels)
+        if representatives or library.strippable("all"):
+            condensed = replace(library, containers=representatives, kernels=kernels)
             hosts[condensed] = estimates.hosts[library]
     return replace(inventory, libraries=tuple(hosts)), Estimates(costs, hosts, {})
 
 
+def _representatives(
+    library: Library,
+) -> tuple[tuple[LocatedContainer, ...], dict[Slice, list[Slice]]]:
+    """Pick one fatbin or bundle to represent each group in a library that is built alike.
+
+    Return the picks, and for each of their slices, the corresponding slices of the whole group.
+    """
+    by_kind: dict[object, LocatedContainer] = {}
+    represented = defaultdict(list)
+    for located in library.containers:
+        picked = by_kind.setdefault(_kind_of(library, located), located)
+        for own, picked_slice in zip(
+            located.container.slices, picked.container.slices, strict=True
+        ):
+            represented[picked_slice].append(own)
+    return tuple(by_kind.values()), represented
+
+
 def _kind_of(library: Library, located: LocatedContainer) -> object:
-    """Equal for containers with the same targets and twins, where the same moves lose kernels."""
+    """Return a key that is equal for two fatbins or bundles if the planner treats them alike.
+
+    They must have the same targets and the same duplicate cubins. They must also agree on whether a
+    GPU loses kernels by falling back from one slice to another.
+    """
     slices = located.container.slices
     kernels = [library.kernels[slice_] for slice_ in slices]
     losses = tuple(bool(old.lost_in(new)) for old, new in permutations(kernels, 2))

@@ -82,7 +82,7 @@ def test_an_environment_fails_for_a_pack_that_is_cut_short_or_stale():
     ("given", "reason"),
     [
         ({"name": "Demo"}, "has to start with demo"),
-        ({"platform": "linux_x86_64"}, "linux_x86_64 is no manylinux"),
+        ({"platform": "linux_x86_64"}, "is linux_x86_64, but Linux wheels need a manylinux"),
         ({"version": "1.0+cu12"}, "local version"),
         ({"fields": "Requires-Dist: numpy >>= 2\n"}, "METADATA is invalid"),
         ({"fields": "License-Expression: MIT\n"}, "METADATA is invalid"),

@@ -110,7 +110,7 @@ def test_a_dry_run_tells_the_size_and_writes_nothing(record):
 @pytest.mark.parametrize("options", [{"max_size": "1MB"}, {"auditwheel": True}], ids=str)
 @pytest.mark.parametrize("path", [SITE, KERNELS], ids=["folder", "file"])
 def test_options_for_wheels_are_refused(record, path, options):
-    with pytest.raises(wheelslim.InputError, match="is for wheels"):
+    with pytest.raises(wheelslim.InputError, match="works only on wheels"):
         for_h100(path, **options)
 
 

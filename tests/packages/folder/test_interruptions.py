@@ -74,7 +74,7 @@ def test_a_record_that_was_left_behind_is_mended_with_a_warning():
     slim()
     record.write_bytes(stale)
     (warning,) = slim().warnings
-    assert "mended: demo/4000.bin" in warning
+    assert "corrected: demo/4000.bin" in warning
     assert_record_true(record)
 
 

@@ -140,7 +140,10 @@ def test_a_library_stays_if_its_record_cannot_follow(record, monkeypatch):
     )
     report = slim()
     assert [library.member for library in report.libraries if library.changed] == ["c.bin"]
-    assert all("RECORD lists it" in text and "read-only" in text for text in report.warnings)
+    assert all(
+        "RECORD, which cannot be updated" in text and "read-only" in text
+        for text in report.warnings
+    )
     assert len(report.warnings) == 2
     assert_record_true(record), assert_record_true(other)
 

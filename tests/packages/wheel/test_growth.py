@@ -31,7 +31,7 @@ def test_an_edit_that_would_grow_the_wheel_is_not_made(slim, kind, options):
         {"a.so": GROWERS[kind], "b.fatbin": fatbin_of("sm_80", "sm_90", size=64)}, **options
     )
     assert result.report.size_after <= result.report.size_before
-    assert not any("mending" in text for text in result.report.warnings)
+    assert not any("correcting faults" in text for text in result.report.warnings)
 
 
 def test_the_report_says_why_and_other_libraries_still_shrink(slim):

@@ -1,4 +1,8 @@
-"""Installed files as an output: replaced where they lie, or one library copied elsewhere."""
+"""Destinations for files on disk: replace libraries in place, or write a copy of one library.
+
+A *record* is a list of installed files: a wheel's RECORD, or a JSON file in conda-meta. Replacing a
+library in place also updates every record that lists it.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from wheelslim.formats.bare_code import is_code_file_name
 from wheelslim.options.model import SlimmingOptions
@@ -28,130 +33,194 @@ from wheelslim.support.spans import Span
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
 
-_FREE_SPACE_PER_BYTE = 8  # a library is held three times over until it is published
+# The free disk space to allow for each byte of the libraries that are processed together. Three
+# copies of a library exist until it is published, and the rest is a margin.
+_FREE_SPACE_PER_BYTE = 8
 
 
-def _package(
+class _RecordUpdate(NamedTuple):
+    """A rewritten RECORD or conda-meta file, and the files whose entries in it changed."""
+
+    file: NewFile
+    changed_paths: list[Path]
+
+
+def _packed_files(
     source: InstalledSource, path: Path, edits: Edits, files: Iterable[NewFile]
 ) -> PackedFiles:
+    """Return `files` as an output, with the sizes that the source will have after the edits."""
     sizes = {name: source.files[name].size for name in edits.members - edits.removed}
     sizes |= {name: len(content.data) for name, content in edits.contents.items()}
-    size = source.size + sum(sizes.get(name, 0) - source.files[name].size for name in edits.members)
-    return PackedFiles(path, tuple(files), size, size, sizes, bool(edits.contents or edits.removed))
+    saved = sum(source.files[name].size - sizes.get(name, 0) for name in edits.members)
+    size = source.size - saved
+    changed = bool(edits.contents or edits.removed)
+    return PackedFiles(path, tuple(files), size, size, sizes, changed)
 
 
 class CopyDestination(Destination):
-    """A new file at `path`, for a source that is one library."""
+    """The output for a single library that is not edited in place: a new file at `path`."""
 
     source: InstalledSource
 
     def __init__(self, source: InstalledSource, path: Path) -> None:
-        self.source, self._path = source, path
+        self.source = source
+        self._path = path
 
     def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
         ((name, status),) = self.source.listing.files.items()
         data = edits.contents[name].data if edits.contents else Span.of_file(self.source.path)
         file = NewFile(self._path, FileKind.LIBRARY, [data], mode=stat.S_IMODE(status.st_mode))
-        return _package(self.source, self._path, edits, [file])
+        return _packed_files(self.source, self._path, edits, [file])
 
 
 class InPlaceDestination(Destination):
-    """The source itself. Libraries are published with their records, as many as have room."""
+    """The output for --in-place: it replaces installed libraries, and updates RECORD to match."""
 
     source: InstalledSource
 
     def __init__(
         self, source: InstalledSource, slimming: SlimmingOptions, is_dry_run: bool
     ) -> None:
-        self.source, self._slimming, self._is_dry_run = source, slimming, is_dry_run
-        self._root, self._real_folder = source.location, cache(os.path.realpath)
-        self._warnings = [f"{n} was skipped: {why}" for n, why in source.listing.skipped.items()]
-        self._records_of: dict[Path, dict[Path, None]] = defaultdict(dict)  # by the listed file
-        self._rest, self._mounted = frozenset(source.files), mount_points()
+        self.source = source
+        self._slimming = slimming
+        self._is_dry_run = is_dry_run
+        self._root = source.location
+        self._mounted = mount_points()
+        self._real_folder = cache(os.path.realpath)
         self._listed_file = cache(self._find_listed_file)
-        inside = (self._root / name for name in sorted(source.records))
-        for record in () if is_dry_run else (*inside, *records_above(source.path.resolve())):
+        self._warnings = source.listing.warnings()
+        self._last_unit = frozenset(source.files)
+        # For each file, the records that list it. The inner dict serves as an ordered set.
+        self._records_of: dict[Path, dict[Path, None]] = defaultdict(dict)
+        if not is_dry_run:
+            self._read_records()
+
+    def _read_records(self) -> None:
+        """Note which files are listed by each RECORD or conda-meta file in or above the source."""
+        inside = [self._root / name for name in sorted(self.source.records)]
+        for record in (*inside, *records_above(self.source.path.resolve())):
             try:
                 for path in listed_paths(record):
                     self._records_of[self._listed_file(record, path)][record] = None
             except (ValueError, PermissionError) as error:
-                self._warnings.append(f"{record} cannot be read, and may be out of date: {error}")
+                self._warnings.append(
+                    f"{record} cannot be read, so the hashes and sizes in it were not updated "
+                    f"and may be out of date: {error}"
+                )
 
     def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
-        """Libraries go together while they take no more room than the largest would for each job.
+        """Divide the libraries into batches, so that little disk space is needed at any time.
 
-        The last unit is the rest. With it go removals, and what a killed run left in records.
+        A batch is limited to `jobs` times the largest library, and by the free space. One last
+        batch holds all other members. It carries out removals, and corrects the RECORD rows that a
+        killed run left out of date.
         """
-        self._rest = frozenset(self.source.files).difference(*libraries)
+        self._last_unit = frozenset(self.source.files).difference(*libraries)
         sizes = {names: sum(self.source.files[name].size for name in names) for names in libraries}
         free = min(shutil.disk_usage(path).free for path in (self._root, tempfile.gettempdir()))
-        most = min(jobs * max(sizes.values(), default=0), free // _FREE_SPACE_PER_BYTE)
-        units, room = list[frozenset[str]](), 0
+        limit = min(jobs * max(sizes.values(), default=0), free // _FREE_SPACE_PER_BYTE)
+        units: list[frozenset[str]] = []
+        room = 0
         for names, size in sizes.items():
             if not units or size > room:
                 units.append(frozenset())
-                room = most
+                room = limit
             units[-1] |= names
             room -= size
-        return [*units, self._rest]
+        return [*units, self._last_unit]
 
     def irreplaceable(self, names: Iterable[str]) -> Mapping[str, str]:
+        if self._is_dry_run:
+            return {}
         why_not = cache(partial(why_irreplaceable, mounted=self._mounted))
+
+        def reason_for(name: str) -> str:
+            if reason := why_not(self._root / name):
+                return reason
+            for record in self._records_listing(self._paths_to(name)):
+                if reason := why_not(record):
+                    return f"it is listed in {record}, which cannot be updated: {reason}"
+            return ""
+
         found: dict[str, str] = {}
-        for name in () if self._is_dry_run else names:
-            path = self._root / name
-            reason = why_not(path)
-            for record in self._records_listing(self._spellings(name)):
-                if not reason and why_not(record):
-                    reason = f"{record} lists it, and cannot be updated: {why_not(record)}"
-            if reason:
-                linked = f"it is a hard link to {name}, which cannot be replaced"
-                found = dict.fromkeys(self.source.hard_links(name), linked) | found | {name: reason}
+        for name in names:
+            if reason := reason_for(name):
+                for link in self.source.hard_links(name):
+                    found.setdefault(link, f"it is a hard link to {name}, which cannot be replaced")
+                found[name] = reason
         return found
 
     def pack(self, edits: Edits, workspace: Workspace) -> PackedFiles:
-        states = {
-            path: FileState(content.digest, len(content.data), is_new=True)
-            for name, content in edits.contents.items()
-            for path in self._spellings(name)
-        }
-        states |= {self._root / name: GONE for name in edits.removed}
-        is_last = edits.members == self._rest
-        untouched = dict(self._untouched(edits)) if is_last else {}
-        records = list(self._updated_records(untouched | states))
-        files = [*self._libraries(edits.contents), *self._removals(edits.removed)]
-        package = _package(self.source, self.source.path, edits, files + [f for f, _ in records])
-        mended = {path: None for _, paths in records for path in paths if path in untouched}
-        names = [self._name(path) for path in mended if untouched[path] is not GONE]
-        warnings = [f"RECORD did not match these files, and is mended: {listed(names)}"] * bool(
-            names
-        )
-        return package._replace(warnings=(*self._warnings, *warnings)) if is_last else package
+        is_last = edits.members == self._last_unit
+        untouched = dict(self._untouched_states(edits)) if is_last else {}
+        updates = list(self._updated_records(untouched | self._edited_states(edits)))
+        files = [
+            *self._libraries(edits.contents),
+            *self._removals(edits.removed),
+            *(update.file for update in updates),
+        ]
+        packed = _packed_files(self.source, self.source.path, edits, files)
+        if not is_last:
+            return packed
+
+        warnings = list(self._warnings)
+        changed = dict.fromkeys(path for update in updates for path in update.changed_paths)
+        corrected = [
+            self._name(path)
+            for path in changed
+            if path in untouched and untouched[path] is not GONE
+        ]
+        if corrected:
+            warnings.append(
+                f"RECORD did not match these files, and has been corrected: {listed(corrected)}"
+            )
+        return packed._replace(warnings=tuple(warnings))
 
     def _libraries(self, contents: Mapping[str, Content]) -> Iterator[NewFile]:
-        linked: set[str] = set()
+        """Yield a new file for each edited library. Hard links to one file share a new file."""
+        covered: set[str] = set()
         for name, content in contents.items():
-            if name not in linked:
-                links = [other for other in self.source.hard_links(name) if other in contents]
-                linked.update(links)
-                status, paths = self.source.listing.files[name], (self._root / n for n in links)
-                yield NewFile(
-                    self._root / name, FileKind.LIBRARY, [content.data], status, (*paths,)
-                )
+            if name in covered:
+                continue
+            links = [other for other in self.source.hard_links(name) if other in contents]
+            covered.update(links)
+            yield NewFile(
+                self._root / name,
+                FileKind.LIBRARY,
+                [content.data],
+                replaces=self.source.listing.files[name],
+                links=tuple(self._root / link for link in links),
+            )
 
     def _removals(self, names: Iterable[str]) -> Iterator[NewFile]:
+        """Yield an order to delete each of these members, and any folders that this empties."""
         for name in sorted(names):
             status = self.source.listing.files[name]
-            folders = tuple(self._root / folder for folder in list(Path(name).parents)[:-1])
+            *parents, _root_itself = Path(name).parents
+            folders = tuple(self._root / parent for parent in parents)
             yield NewFile(self._root / name, FileKind.REMOVAL, None, status, prunes=folders)
 
-    def _untouched(self, edits: Edits) -> Iterator[tuple[Path, FileState]]:
-        """The libraries that this run did not replace, and files that an earlier one removed."""
+    def _edited_states(self, edits: Edits) -> dict[Path, FileState]:
+        """Return the new digest and size of each edited library, and `GONE` for each removal."""
+        states = {}
+        for name, content in edits.contents.items():
+            for path in self._paths_to(name):
+                states[path] = FileState(content.digest, len(content.data), is_new=True)
+        for name in edits.removed:
+            states[self._root / name] = GONE
+        return states
+
+    def _untouched_states(self, edits: Edits) -> Iterator[tuple[Path, FileState]]:
+        """Yield the path and state of each file that a killed run may have left wrong in RECORD.
+
+        These are the libraries that this run did not replace, and the listed files that this run
+        would remove if they were not gone already.
+        """
         for name in sorted(edits.libraries - edits.removed):
             status = self.source.listing.files[name]
             if (self._root / name).lstat().st_ino == status.st_ino:
-                state = FileState(edits.digests[name], status.st_size)
-                yield from ((path, state) for path in self._spellings(name))
+                for path in self._paths_to(name):
+                    yield path, FileState(edits.digests[name], status.st_size)
         for path in self._records_of:
             name = self._name(path)
             is_absent = name and name not in self.source.files and not os.path.lexists(path)
@@ -159,49 +228,61 @@ class InPlaceDestination(Destination):
                 yield path, GONE
 
     def _would_be_removed(self, name: str) -> bool:
-        is_chosen_among = is_code_file_name(name) and self._slimming.for_member(name).narrows
-        return is_chosen_among or self._slimming.removes(name)
+        """Return whether the options could delete a file, by --remove or by keeping fewer GPUs."""
+        if is_code_file_name(name) and self._slimming.for_member(name).narrows:
+            return True
+        return self._slimming.removes(name)
 
-    def _updated_records(
-        self, states: Mapping[Path, FileState]
-    ) -> Iterator[tuple[NewFile, list[Path]]]:
-        """Each record that has to change, with the files whose entries do."""
+    def _updated_records(self, states: Mapping[Path, FileState]) -> Iterator[_RecordUpdate]:
+        """Yield an update for each RECORD or conda-meta file that disagrees with `states`."""
         states = dict(states)
         for record in self._records_listing(states):
             status = record.stat()
             content, paths = update_record(record, partial(self._look_up, states, record))
             is_updated = bool(paths) and not why_irreplaceable(record, self._mounted)
-            now = Content.of(content if is_updated else record.read_bytes())
-            states[record] = FileState(now.digest, len(now.data))  # conda lists RECORD too
+            # conda-meta lists RECORD too, so it needs the state that RECORD will have.
+            final = Content.of(content if is_updated else record.read_bytes())
+            states[record] = FileState(final.digest, len(final.data))
             if is_updated:
-                files = [self._listed_file(record, path) for path in paths]
-                yield NewFile(record, FileKind.RECORD, [content], status), files
+                changed_paths = [self._listed_file(record, path) for path in paths]
+                yield _RecordUpdate(
+                    NewFile(record, FileKind.RECORD, [content], status), changed_paths
+                )
 
     def _look_up(
         self, states: Mapping[Path, FileState], record: Path, path: str
     ) -> FileState | None:
+        """Return the state of the file that `record` lists as `path`, or None to keep its entry."""
         file = self._listed_file(record, path)
         return None if file == record else states.get(file)
 
     def _records_listing(self, files: Iterable[Path]) -> list[Path]:
-        """The records that list these files, and then those that list such a record."""
+        """Return the RECORD and conda-meta files that have to change if any of `files` does.
+
+        RECORD files come first, because conda-meta may list a RECORD, and then needs its new hash.
+        """
         direct = {record: None for file in files for record in self._records_of.get(file, ())}
-        outer = {other: None for record in direct for other in self._records_of.get(record, ())}
-        return sorted(direct | outer, key=lambda record: record.name != "RECORD")
+        indirect = {other: None for record in direct for other in self._records_of.get(record, ())}
+        return sorted(direct | indirect, key=lambda record: record.name != "RECORD")
 
     def _find_listed_file(self, record: Path, path: str) -> Path:
-        """Where an entry leads, through `..` or a link to a folder such as lib64."""
+        """Return the absolute path of the file that `record` lists as `path`.
+
+        `..` and symbolic links to folders, such as lib64, are resolved. A link to a file is not.
+        """
         folder, _, file = path.replace("\\", "/").rpartition("/")
         return Path(self._real_folder(record.parents[1] / folder), file)
 
-    def _spellings(self, name: str) -> list[Path]:
-        """A member's path, and those of the symbolic links to it."""
-        links = (
+    def _paths_to(self, name: str) -> list[Path]:
+        """Return the path of a member, followed by the paths of the symbolic links to it."""
+        links = [
             link for link in self.source.link_targets if self.source.final_target(link) == name
-        )
+        ]
         return [self._root / member for member in (name, *links)]
 
     def _name(self, path: Path) -> str:
-        """Its name as a member. Empty if it lies outside the source."""
+        """Return `path` relative to the source's folder, or "" if it is outside that folder."""
         depth = len(self._root.parts)
-        return "/".join(path.parts[depth:]) if path.parts[:depth] == self._root.parts else ""
+        if path.parts[:depth] != self._root.parts:
+            return ""
+        return "/".join(path.parts[depth:])

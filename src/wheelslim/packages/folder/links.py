@@ -1,4 +1,4 @@
-"""The symbolic links that lead out of a folder, as uv's do with --link-mode symlink."""
+"""Find the symbolic links that point out of a folder, as those of uv's --link-mode symlink do."""
 
 from __future__ import annotations
 
@@ -11,49 +11,65 @@ from typing import NamedTuple
 
 from wheelslim.support.wording import counted, listed
 
-# Every virtual environment has these links, and Python is none of its packages.
+# Every virtual environment links to its interpreter, which belongs to none of its packages.
 _INTERPRETER = re.compile(r"(?:^|/)bin/(?:python|pypy)[\d.t]*$")
 _NAME_OF_CODE = re.compile(r"\.(?:so(?:\.\d+)*|dll|pyd|a|fatbin|cubin|ptx|hsaco|co)$")
 
 
 class OutwardLinks(NamedTuple):
-    """The links that leave a folder, by what they lead to."""
+    """The symbolic links that point out of a folder, grouped by what they point to."""
 
-    files: Mapping[str, os.stat_result]  # with the status of the file behind each
-    folders: list[str]
-    broken: list[str]  # those named like code that lead to nothing readable
+    files: Mapping[str, os.stat_result]  # links to files, each with the status of its target
+    folders: list[str]  # links to folders
+    broken: list[str]  # links that are named like libraries or GPU code, and cannot be followed
 
     def warnings(self, were_followed: bool) -> Iterator[str]:
-        """What was not read because of them."""
-        if not were_followed and (names := list(filter(_NAME_OF_CODE.search, self.files))):
+        """Yield warnings about the code and the folders behind these links that were not read.
+
+        `were_followed` says that the links to files were read, so they need no warning.
+        """
+        code_files = [name for name in self.files if _NAME_OF_CODE.search(name)]
+        if code_files and not were_followed:
             yield (
-                "not read or edited, since symbolic links lead out of the folder: "
-                f"{listed(names, 2)}. To slim them, install with uv's --link-mode copy"
+                "these files were not read or edited, because they are symbolic links that lead "
+                f"out of the folder: {listed(code_files, 2)}. To slim them, install with uv's "
+                "--link-mode copy"
             )
         if self.folders:
             links = counted(len(self.folders), "symbolic link")
-            yield f"not read: the folders elsewhere behind {links}, {listed(self.folders, 2)}"
+            yield (
+                f"did not follow {links} to a folder outside the input, so the files there were "
+                f"not read: {listed(self.folders, 2)}"
+            )
         if self.broken:
-            yield f"not read, since a symbolic link is broken: {listed(self.broken, 2)}"
+            yield (
+                "these files were not read, because their symbolic link is broken: "
+                f"{listed(self.broken, 2)}"
+            )
 
 
 def outward_links(root: Path, members: Mapping[str, os.stat_result]) -> OutwardLinks:
-    """Sort the links among these members of `root`, which has no link in its path."""
-    files, folders, broken = {}, [], []
+    """Return the symbolic links among `members` that point outside the folder `root`.
+
+    The path of `root` itself must not contain a symbolic link.
+    """
+    files = {}
+    folders = []
+    broken = []
     for name, status in members.items():
         if not stat.S_ISLNK(status.st_mode) or _INTERPRETER.search(name):
             continue
         target = Path(os.path.realpath(root / name))
         try:
-            behind = target.stat()
+            target_status = target.stat()
             if target.is_relative_to(root):
                 continue
-            if stat.S_ISDIR(behind.st_mode):
+            if stat.S_ISDIR(target_status.st_mode):
                 folders.append(name)
-            # Of several links in a chain, the one that leaves the folder stands for the file.
-            elif stat.S_ISREG(behind.st_mode) and not _leads_to_member(root, name):
-                target.open("rb").close()
-                files[name] = behind
+            # In a chain of links, only the link that leaves the folder counts as the file.
+            elif stat.S_ISREG(target_status.st_mode) and not _leads_to_member(root, name):
+                target.open("rb").close()  # raises if the file is unreadable
+                files[name] = target_status
         except OSError:
             if _NAME_OF_CODE.search(name):
                 broken.append(name)
@@ -61,5 +77,6 @@ def outward_links(root: Path, members: Mapping[str, os.stat_result]) -> OutwardL
 
 
 def _leads_to_member(root: Path, name: str) -> bool:
+    """Return whether the symbolic link `name`, followed for one step only, stays inside `root`."""
     step = (root / name).parent / (root / name).readlink()
     return Path(os.path.realpath(step.parent)).is_relative_to(root)

@@ -1,4 +1,4 @@
-"""Which installed package each file of an environment belongs to."""
+"""Find the installed package to which each file of an environment belongs."""
 
 from __future__ import annotations
 
@@ -13,25 +13,35 @@ from wheelslim.packages.folder.records import listed_paths, records_above
 
 
 def find_owners(root: Path, records: Iterable[str]) -> dict[str, InstalledPackage]:
-    """By member of `root`, its package. The records above `root` count too."""
-    real_folder, top = cache(os.path.realpath), f"{root.as_posix().rstrip('/')}/"
-    found = [*(root / name for name in sorted(records)), *records_above(root)]
+    """Return the package that installed each file in `root`, by the file's relative path.
+
+    `records` names the RECORD and conda-meta files inside `root`. Those in the folders above
+    `root` are read too. A file that none of them lists is left out.
+    """
+    real_folder = cache(os.path.realpath)
+    root_prefix = f"{root.as_posix().rstrip('/')}/"
+    all_records = [*(root / name for name in sorted(records)), *records_above(root)]
+    # A file that both kinds list was installed by conda, so conda's records come last and win.
+    all_records.sort(key=lambda record: record.name != "RECORD")
     owners = {}
-    # What both list was installed by conda, so its name comes last and wins.
-    for record in sorted(found, key=lambda record: record.name != "RECORD"):
-        package, base = _package_of(record), record.parents[1]
-        with suppress(ValueError, OSError):  # its files are then judged by their folders
+    for record in all_records:
+        package = _package_of(record)
+        base = record.parents[1]
+        with suppress(ValueError, OSError):  # the files of an unreadable record get no owner
             for path in listed_paths(record):
                 folder, _, file = path.replace("\\", "/").rpartition("/")
-                whole = f"{real_folder(f'{base}/{folder}')}/{file}".replace(os.sep, "/")
-                if whole.startswith(top):
-                    owners[whole.removeprefix(top)] = package
+                resolved_folder = real_folder(f"{base}/{folder}")
+                absolute = f"{resolved_folder}/{file}".replace(os.sep, "/")
+                if absolute.startswith(root_prefix):
+                    owners[absolute.removeprefix(root_prefix)] = package
     return owners
 
 
 def _package_of(record: Path) -> InstalledPackage:
+    """Return the package that a RECORD or conda-meta file belongs to, going by the file's path."""
     if record.name == "RECORD":
         name, _, version = record.parent.stem.partition("-")
         return InstalledPackage(name.replace("_", "-"), version, record.with_name("METADATA"))
     name, *version_and_build = record.stem.rsplit("-", 2)
-    return InstalledPackage(name, "".join(version_and_build[:1]))
+    version = version_and_build[0] if version_and_build else ""
+    return InstalledPackage(name, version)

@@ -1,4 +1,7 @@
-"""The records that installers keep of an environment's files: RECORD, and conda's own."""
+"""Read and update the lists of installed files that package managers keep.
+
+A *record* is such a list: either a wheel's RECORD, or a JSON file in conda's conda-meta folder.
+"""
 
 from __future__ import annotations
 
@@ -17,44 +20,57 @@ _METADATA = re.compile(r"(?:^|/)(?:[^/]+\.(?:dist|egg)-info|conda-meta|pyvenv\.c
 
 
 class FileState(NamedTuple):
-    """A file as a record should list it."""
+    """The digest and size that RECORD or conda-meta should list for a file."""
 
     digest: bytes  # SHA-256
     size: int
-    is_new: bool = False  # so a hash of another kind cannot be right
+    is_new: bool = False  # True if the file was just rewritten, so any hash listed for it is stale
 
 
-GONE = FileState(b"", -1)
-# Tells what has become of a path that a record lists, or None to leave its entry as it is.
+GONE = FileState(b"", -1)  # the state of a file that has been deleted
+# A function that returns the state of a path which a record lists, or None to keep its entry.
 Lookup = Callable[[str], "FileState | None"]
 
 
 class Updated(NamedTuple):
-    """A record's new bytes, and the paths whose entries changed."""
+    """The new content of a RECORD or conda-meta file, and the paths whose entries changed."""
 
     content: bytes
     paths: list[str]
 
 
 def is_record(name: str) -> bool:
-    """Whether this member lists installed files, by paths that start two folders above it."""
+    """Return whether the file `name` is a RECORD, or a package's JSON file in conda-meta.
+
+    The paths in such a file are relative to the folder that contains .dist-info or conda-meta.
+    """
     return bool(_RECORD.search(name))
 
 
 def is_metadata(name: str) -> bool:
-    """Whether this member belongs to what installers know of a package or an environment."""
+    """Return whether a path is, or is inside, .dist-info, .egg-info, conda-meta or pyvenv.cfg."""
     return bool(_METADATA.search(name))
 
 
 def records_above(path: Path) -> Iterator[Path]:
-    """The records that may list `path` or what it holds, without lying in it."""
+    """Yield the RECORD and conda-meta files of each folder above `path`, innermost folder first.
+
+    These lie outside `path`, but may list it or its files. Any behind a symbolic link is skipped.
+    """
     for parent in path.parents:
-        for pattern in ("*.dist-info/RECORD", "conda-meta/*.json"):
-            yield from (p for p in sorted(parent.glob(pattern)) if p.is_file() and p.resolve() == p)
+        records = sorted(parent.glob("*.dist-info/RECORD")) + sorted(
+            parent.glob("conda-meta/*.json")
+        )
+        for record in records:
+            if record.is_file() and record.resolve() == record:
+                yield record
 
 
 def update_record(record: Path, lookup: Lookup) -> Updated:
-    """Make a record agree with the files. Raises `ValueError` if it cannot be understood."""
+    """Return the content of a RECORD or conda-meta file, updated to the states that `lookup` gives.
+
+    Nothing is written. Raise `ValueError` if the file cannot be parsed.
+    """
     update = _update_rows if record.name == "RECORD" else _update_conda_meta
     try:
         return update(record.read_bytes(), lookup)
@@ -63,47 +79,67 @@ def update_record(record: Path, lookup: Lookup) -> Updated:
 
 
 def _update_rows(content: bytes, lookup: Lookup) -> Updated:
-    """Rows that are right keep their bytes."""
-    text, paths = io.StringIO(), []
-    for raw in content.splitlines(keepends=True):
-        line = raw.decode(errors="surrogateescape")
-        path, hash_, size, *_ = *next(csv.reader([line.lstrip("\ufeff")])), "", "", ""
+    """Update a RECORD file. Rows that are already right are copied byte for byte."""
+    text = io.StringIO()
+    changed = []
+    for raw_line in content.splitlines(keepends=True):
+        line = raw_line.decode(errors="surrogateescape")
+        path, hash_, size = _fields_of(line)
         state = lookup(path) if path else None
-        if state is None or (state is not GONE and _row_agrees(hash_, size, state)):
+        if state is GONE:
+            changed.append(path)
+        elif state is None or _row_agrees(hash_, size, state):
             text.write(line)
-            continue
-        paths.append(path)
-        if state is not GONE:
-            writer = csv.writer(text, lineterminator=line[len(line.rstrip("\r\n")) :])
+        else:
+            changed.append(path)
+            line_ending = line[len(line.rstrip("\r\n")) :]
+            writer = csv.writer(text, lineterminator=line_ending)
             writer.writerow((path, hash_field(state.digest), state.size))
-    return Updated(text.getvalue().encode(errors="surrogateescape"), paths)
+    return Updated(text.getvalue().encode(errors="surrogateescape"), changed)
+
+
+def _fields_of(line: str) -> tuple[str, str, str]:
+    """Return the path, hash and size in a line of RECORD, with "" for each that is missing."""
+    fields = next(csv.reader([line.lstrip("\ufeff")]))
+    path, hash_, size, *_ = [*fields, "", "", ""]
+    return path, hash_, size
 
 
 def _row_agrees(hash_: str, size: str, state: FileState) -> bool:
-    """Both fields are optional, and of the hashes only SHA-256 is at hand."""
-    is_judged = hash_.startswith("sha256=") or (hash_ and state.is_new)
-    is_wrong = is_judged and hash_.rstrip("=") != hash_field(state.digest)
-    return not is_wrong and size.strip() in ("", str(state.size))
+    """Return whether the hash and size in a row of RECORD match a file. Empty fields match."""
+    if size.strip() not in ("", str(state.size)):
+        return False
+    if not hash_:
+        return True
+    if hash_.startswith("sha256="):
+        return hash_.rstrip("=") == hash_field(state.digest)
+    # Only the SHA-256 is known, so another kind of hash is trusted unless the file has changed.
+    return not state.is_new
 
 
 def _update_conda_meta(content: bytes, lookup: Lookup) -> Updated:
-    """`sha256` is that of the file in the package, and `sha256_in_prefix` the installed one's."""
+    """Update a package's JSON file in conda-meta.
+
+    An entry's `sha256` describes the file in the conda package, and is left as it is. The digest
+    of the installed file goes into `sha256_in_prefix`.
+    """
     package = json.loads(content)
     entries: list[dict[str, Any]] = package.get("paths_data", {}).get("paths", [])
     files: list[str] = package.get("files", [])
-    paths = [path for path in files if lookup(path) is GONE]
+    changed = [path for path in files if lookup(path) is GONE]
     files[:] = [path for path in files if lookup(path) is not GONE]
     entries[:] = [entry for entry in entries if lookup(entry["_path"]) is not GONE]
     for entry in entries:
-        state, listed = lookup(entry["_path"]), entry.get("sha256_in_prefix") or entry.get("sha256")
-        if state and listed and listed != state.digest.hex():
+        state = lookup(entry["_path"])
+        listed_digest = entry.get("sha256_in_prefix") or entry.get("sha256")
+        if state and listed_digest and listed_digest != state.digest.hex():
             entry |= {"sha256_in_prefix": state.digest.hex(), "size_in_bytes": state.size}
-            paths.append(entry["_path"])
-    return Updated(json.dumps(package, indent=2).encode(), paths)
+            changed.append(entry["_path"])
+    return Updated(json.dumps(package, indent=2).encode(), changed)
 
 
 def listed_paths(record: Path) -> list[str]:
-    """The paths that a record lists. Raises `ValueError` if it cannot be understood."""
+    """Return the paths that a RECORD or conda-meta file lists. Raise `ValueError` if malformed."""
     paths: list[str] = []
     update_record(record, paths.append)
     return paths

@@ -1,4 +1,4 @@
-"""What it takes to replace an installed file, and to finish the work of a run that was killed."""
+"""Helpers for replacing an installed file safely, and for cleaning up after a killed run."""
 
 from __future__ import annotations
 
@@ -16,21 +16,30 @@ if sys.platform == "linux":
     import fcntl
 
 TEMPORARY = re.compile(r"\.wheelslim-[0-9a-f]+\.partial")
-# Only a run that holds the folder's lock makes these, so the next one may remove them.
+# Names with exactly 16 digits are made only under the folder's lock. So a run that holds the lock
+# knows that any such file was left by a killed run, and may delete it.
 LEFTOVER = re.compile(r"\.wheelslim-[0-9a-f]{16}\.partial")
 _ACL = "system.posix_acl_access"
-_GET_FLAGS = 0x80086601  # the request by which lsattr reads a file's flags
-_FROZEN = 0x30  # immutable, or append-only
-_CHOSEN_FLAGS = 0xCF  # those that a person sets with chattr, such as "no dump"
+_GET_FLAGS = 0x80086601  # FS_IOC_GETFLAGS, the ioctl by which lsattr reads a file's flags
+_FROZEN = 0x30  # the flags "immutable" and "append-only"
+_CHOSEN_FLAGS = 0xCF  # the other flags that a person sets with chattr, such as "no dump"
 
 
 def temporary_name(path: Path, under_lock: bool) -> Path:
-    """An unused, hidden name beside `path`."""
-    return path.with_name(f".wheelslim-{os.urandom(8 if under_lock else 12).hex()}.partial")
+    """Return a random, hidden name for a temporary file in the folder of `path`.
+
+    Pass `under_lock` if the folder is locked. A later run then deletes the file if it is left over.
+    """
+    token = os.urandom(8 if under_lock else 12).hex()
+    return path.with_name(f".wheelslim-{token}.partial")
 
 
 def successor_name(path: Path, status: os.stat_result) -> Path:
-    """A temporary name that tells a later run which file, in which state, is to be replaced."""
+    """Return the temporary name for the file that is to replace `path`.
+
+    The name is a hash of the old file's name, inode, size and time. If this run is killed, the next
+    one can thus tell which file was to be replaced, and that the file has not changed since.
+    """
     state = path.name, status.st_ino, status.st_size, status.st_mtime_ns
     token = hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
     return path.with_name(f".wheelslim-{token}.partial")
@@ -39,24 +48,31 @@ def successor_name(path: Path, status: os.stat_result) -> Path:
 def finish_killed_run(
     root: Path, files: Mapping[str, os.stat_result], leftovers: Mapping[str, os.stat_result]
 ) -> None:
-    """Remove temporary files. One that is a hard link to a published file is published too."""
-    placed = {status.st_ino for status in files.values()}
-    linked = {root / name for name, status in leftovers.items() if status.st_ino in placed}
-    for name, status in files.items() if linked else ():
-        if (successor := successor_name(root / name, status)) in linked:
-            successor.replace(root / name)
+    """Delete the temporary files that a killed run left in the folder `root`.
+
+    The run may have replaced only some names of a hard-linked library. So a leftover that is a hard
+    link to one of `files` is not deleted, but renamed over the file that it was meant to replace.
+    """
+    inodes = {status.st_ino for status in files.values()}
+    hard_links = {root / name for name, status in leftovers.items() if status.st_ino in inodes}
+    if hard_links:
+        for name, status in files.items():
+            successor = successor_name(root / name, status)
+            if successor in hard_links:
+                successor.replace(root / name)
     for name in leftovers:
         (root / name).unlink(missing_ok=True)
 
 
 def copy_attributes(old: Path, new: Path) -> None:
-    """Give `new` the owner, extended attributes, ACL and mode of `old`, and no others."""
+    """Give the file `new` exactly the owner, extended attributes, ACL and mode that `old` has."""
     status = old.stat()
     # The owner comes first, since changing it clears set-user-ID bits and capabilities.
     if _owner(new.stat()) != _owner(status):
         shutil.chown(new, *_owner(status))
     if sys.platform == "linux":
-        wanted, inherited = _extended_attributes(old), _extended_attributes(new)
+        wanted = _extended_attributes(old)
+        inherited = _extended_attributes(new)
         for name in inherited.keys() - wanted.keys():
             os.removexattr(new, name)
         # The ACL comes last, since it may take away the right to set the others.
@@ -67,14 +83,26 @@ def copy_attributes(old: Path, new: Path) -> None:
 
 
 def mount_points() -> set[Path]:
-    """Where something is mounted. On Linux a single file can be, as by `docker -v`."""
+    """Return the mount points on Linux, including single files, as `docker -v` can mount.
+
+    On other systems the set is empty.
+    """
     table = Path("/proc/self/mountinfo")
-    places = [row.split()[4] for row in table.read_bytes().splitlines()] if table.exists() else []
-    return {Path(os.fsdecode(p.decode("unicode_escape").encode("latin-1"))) for p in places}
+    if not table.exists():
+        return set()
+    found = set()
+    for row in table.read_bytes().splitlines():
+        escaped = row.split()[4]  # the fifth field, in which a space is written as \040
+        unescaped = escaped.decode("unicode_escape").encode("latin-1")
+        found.add(Path(os.fsdecode(unescaped)))
+    return found
 
 
 def why_irreplaceable(path: Path, mounted: set[Path]) -> str:
-    """Why no new file could take this one's place and attributes. Empty if one could."""
+    """Return why `path` cannot be replaced by a new file with the same attributes, or "" if it can.
+
+    `mounted` is the result of `mount_points`.
+    """
     if path in mounted:
         return "it is a mount point"
     if not os.access(path.parent, os.W_OK) or _flags(path.parent) & _FROZEN:
@@ -82,20 +110,27 @@ def why_irreplaceable(path: Path, mounted: set[Path]) -> str:
     if path.is_symlink():
         return ""
     if _flags(path) & _FROZEN:
-        return "it is immutable"
+        return "it is immutable or append-only (see lsattr)"
     if "security.ima" in _extended_attributes(path):
-        return "the kernel holds a checksum of it, in security.ima"
+        return "Linux checks its content against the checksum in its security.ima attribute"
+    return _why_attributes_cannot_be_copied(path)
+
+
+def _why_attributes_cannot_be_copied(path: Path) -> str:
+    """Try giving an empty file the attributes of `path`. Return why that fails, or "" if not."""
     trial = temporary_name(path, under_lock=True)
     try:
         trial.touch(0o600)
         copy_attributes(path, trial)
-        is_alike = trial.stat().st_mode == path.stat().st_mode
-        is_alike &= not (_flags(trial) ^ _flags(path)) & _CHOSEN_FLAGS
+        has_same_mode = trial.stat().st_mode == path.stat().st_mode
+        has_same_flags = _flags(trial) & _CHOSEN_FLAGS == _flags(path) & _CHOSEN_FLAGS
     except PermissionError:
-        return "only its owner or root could give a new file its owner and attributes"
+        return "only its owner or root can create a replacement with the same owner and attributes"
     finally:
         trial.unlink(missing_ok=True)
-    return "" if is_alike else "a new file could not be given its mode and flags"
+    if has_same_mode and has_same_flags:
+        return ""
+    return "a replacement could not be given the same permissions and chattr flags"
 
 
 def _owner(status: os.stat_result) -> tuple[int, int]:
@@ -114,6 +149,7 @@ def _extended_attributes(path: Path) -> dict[str, bytes]:
 
 
 def _flags(path: Path) -> int:
+    """Return the flags of a file as lsattr reads them, or 0 where the system has no such flags."""
     if sys.platform == "linux":
         with suppress(OSError):  # not every file system has flags
             handle = os.open(path, os.O_RDONLY)

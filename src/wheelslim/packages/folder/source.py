@@ -1,4 +1,4 @@
-"""Installed files as an input: a folder or one library."""
+"""`FolderSource` and `FileSource`, which present a folder or a single library as an input."""
 
 from __future__ import annotations
 
@@ -22,24 +22,37 @@ from wheelslim.support.limits import MAX_MEMBERS
 from wheelslim.support.spans import Reader, Span, total_size
 
 _VERSION = re.compile(r"-[^-/]+(?=\.dist-info/)")
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\ud800-\udfff]")  # Python decodes invalid UTF-8 in a name to surrogates
 
 
 @dataclass
 class Listing:
-    """What a folder holds, by names with slashes. Sockets, pipes and devices are no part of it."""
+    """The contents of a folder, by relative path. Sockets, pipes and devices are left out."""
 
-    files: dict[str, os.stat_result] = field(default_factory=dict)  # and symbolic links
-    leftovers: dict[str, os.stat_result] = field(default_factory=dict)  # of a run that was killed
-    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
+    # Regular files and symbolic links.
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    # Temporary files that a killed run of wheelslim left behind.
+    leftovers: dict[str, os.stat_result] = field(default_factory=dict)
+    # Files and folders that were not read, each with the reason.
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def warnings(self) -> list[str]:
+        """Return a warning for each file or folder that was skipped."""
+        return [f"{name} was skipped: {reason}" for name, reason in self.skipped.items()]
 
 
 class InstalledSource(Source):
-    """Files that lie unpacked, under the folder `location`."""
+    """An input whose members are ordinary files on disk, under the folder `location`."""
 
     def __init__(self, path: Path, location: Path, listing: Listing, peers: Sequence[Path]) -> None:
-        """`peers` are the inputs of the whole command line."""
-        self.path, self.location, self.listing, self._peers = path, location, listing, peers
+        """Take the members from `listing`.
+
+        `peers` are all the inputs on the command line, among which a member may have hard links.
+        """
+        self.path = path
+        self.location = location
+        self.listing = listing
+        self._peers = peers
         self.files = {
             name: StoredFile(status.st_size, status.st_size, stat.S_ISLNK(status.st_mode))
             for name, status in listing.files.items()
@@ -58,13 +71,15 @@ class InstalledSource(Source):
         return total_size(parts)
 
     def hard_links(self, name: str) -> Sequence[str]:
-        """Return the other names that the input has for the very same file."""
+        """Return the names of the other members and inputs that are hard links to this member."""
         status = self.listing.files[name]
-        names = self._by_inode[status.st_dev, status.st_ino] if status.st_nlink > 1 else ()
-        return [other for other in names if other != name]
+        if status.st_nlink <= 1:
+            return []
+        return [other for other in self._by_inode[status.st_dev, status.st_ino] if other != name]
 
     @cached_property
     def _by_inode(self) -> dict[tuple[int, int], list[str]]:
+        """The names of the members and of the other inputs, grouped by device and inode number."""
         named = {peer.name: peer.stat() for peer in self._peers if peer.is_file()}
         found = defaultdict(list)
         for name, status in (named | self.listing.files).items():
@@ -72,23 +87,33 @@ class InstalledSource(Source):
         return found
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Return the joiners and packs beside their host, or in a folder at the packages' top."""
-        wanted = set(sonames) - {name.rpartition("/")[2] for name in self.files}
-        tops = (self.location, *self.location.parents) if wanted else ()
+        """Find the libraries named `sonames` that the input lacks, and the GPU code they load.
+
+        `split` installs these beside the input, or in a NAME.device folder in or above it.
+        """
+        own_names = {name.rpartition("/")[2] for name in self.files}
+        wanted = sorted(set(sonames) - own_names)
+        if not wanted:
+            return []
+        folders = [self.location]
+        for parent in (self.location, *self.location.parents):
+            folders += parent.glob("*.device*")
         found: list[Path] = []
-        for folder in (*tops[:1], *(below for top in tops for below in top.glob("*.device*"))):
-            # The number at the end of a name is the part's.
-            if held := [path for name in sorted(wanted) for path in folder.glob(f"{name[:-1]}*")]:
-                found += sorted((*held, *folder.glob("libpack-*"), *folder.glob("*/libpack-*")))
+        for folder in folders:
+            # A library that was cut into parts has a file for each: NAME.so.1, NAME.so.2 and so on.
+            libraries = [path for name in wanted for path in folder.glob(f"{name[:-1]}*")]
+            if libraries:
+                packs = [*folder.glob("libpack-*"), *folder.glob("*/libpack-*")]
+                found += sorted(libraries + packs)
         return found
 
     @abstractmethod
     def covers(self, name: str) -> bool:
-        """Whether a file of this name would be a member, if it were there."""
+        """Return whether a file at this relative path would be part of the input if it existed."""
 
 
 class FileSource(InstalledSource):
-    """One library by itself."""
+    """A single library as an input. Its only member is the library itself."""
 
     noun = "library"
 
@@ -103,15 +128,20 @@ class FileSource(InstalledSource):
 
 
 class FolderSource(InstalledSource):
-    """A folder, such as an installed environment, with all that lies in it."""
+    """A folder, such as an installed environment, whose members are all the files below it."""
 
     noun = "folder"
     platform = "any"
 
     def __init__(self, path: Path, follows_links: bool = False) -> None:
-        """With `follows_links`, a link to a file elsewhere counts as that file. Never edit then."""
+        """List the folder at `path`.
+
+        With `follows_links`, a symbolic link to a file outside the folder is read as that file.
+        Such a source must not be edited.
+        """
         root = path.resolve()
-        listing, self._follows_links = walk(root), follows_links
+        listing = walk(root)
+        self._follows_links = follows_links
         self._outward: OutwardLinks = outward_links(root, listing.files)
         if follows_links:
             listing.files.update(self._outward.files)
@@ -122,42 +152,46 @@ class FolderSource(InstalledSource):
 
     @cached_property
     def owners(self) -> Mapping[str, InstalledPackage]:
-        """For each member, the installed package that lists it."""
+        """The installed package that each member belongs to, according to RECORD and conda-meta."""
         return find_owners(self.location, self.records)
 
     def is_borrowed(self, name: str) -> bool:
-        """Whether a member was read through a symbolic link that leads out of the folder."""
+        """Return whether a member is a symbolic link to a file outside the folder."""
         return name in self._outward.files
 
     def unread(self) -> Iterator[str]:
-        """Yield a warning for each thing in the folder that was not read."""
-        yield from (f"{name} was skipped: {why}" for name, why in self.listing.skipped.items())
+        """Yield warnings about the files, subfolders and symbolic links that were not read."""
+        yield from self.listing.warnings()
         yield from self._outward.warnings(self._follows_links)
 
     def covers(self, name: str) -> bool:
         return not any(f"{name}/".startswith(f"{other}/") for other in self.listing.skipped)
 
     def _link_target(self, name: str) -> str:
-        link, root = self.location / name, self.location
+        """Return the relative path that a symbolic link points to, or "" if that is outside."""
+        link = self.location / name
         target = link.parent / link.readlink()
         target = Path(os.path.realpath(target.parent), target.name)
-        return target.relative_to(root).as_posix() if root in target.parents else ""
+        if self.location not in target.parents:
+            return ""
+        return target.relative_to(self.location).as_posix()
 
     def unversioned(self, name: str) -> str:
         return _VERSION.sub("-*", name)
 
 
 def walk(root: Path) -> Listing:
-    """List `root`, which has no symbolic link in its path."""
-    listing, device = Listing(), root.stat().st_dev
+    """List everything below the folder `root`, whose path must not contain a symbolic link."""
+    listing = Listing()
+    device = root.stat().st_dev
     try:
         waiting = sorted(root.iterdir(), reverse=True)
     except PermissionError as error:
-        raise InputError(f"it cannot be read: {error.strerror}") from error
-    start = len(root.as_posix().rstrip("/")) + 1
+        raise InputError(f"the folder cannot be read: {error.strerror}") from error
+    prefix_length = len(root.as_posix().rstrip("/")) + 1
     while waiting:
         path = waiting.pop()
-        name = path.as_posix()[start:]
+        name = path.as_posix()[prefix_length:]
         try:
             status = path.lstat()
             if reason := _why_skipped(path, status, device):
@@ -171,19 +205,20 @@ def walk(root: Path) -> Listing:
             elif stat.S_ISLNK(status.st_mode):
                 listing.files[name] = status
             elif stat.S_ISREG(status.st_mode):
-                path.open("rb").close()
+                path.open("rb").close()  # raises if the file is unreadable
                 listing.files[name] = status
         except (PermissionError, FileNotFoundError) as error:
             listing.skipped[name] = f"it cannot be read: {error.strerror}"
         if len(listing.files) > MAX_MEMBERS:
-            raise InputError(f"it has more than the limit of {MAX_MEMBERS:,} files")
+            raise InputError(f"the folder is over wheelslim's limit of {MAX_MEMBERS:,} files")
     return listing
 
 
 def _why_skipped(path: Path, status: os.stat_result, device: int) -> str:
+    """Return why a file or folder is left out of the listing, or "" if it belongs there."""
     if _NOT_TEXT.search(path.name):
         return "its name is not UTF-8"
-    # A Windows junction is a link that passes for a folder.
+    # A Windows junction looks like a folder, but resolves to another path.
     if stat.S_ISDIR(status.st_mode) and (status.st_dev != device or path.resolve() != path):
         return "it is a mount point"
     return ""

@@ -1,7 +1,12 @@
-"""The metadata by which a host wheel asks for add-ons.
+"""The names, requirements and advice that tie a host wheel to its add-ons.
 
-Each place has a project of its own, and a release has one version of them all. The host pins some,
-and each extra pins more. No marker is used, so any extras can be installed together, anywhere.
+`split` moves a wheel's GPU code into *add-ons*, and what remains is the *host wheel*. Each add-on
+is a project of its own, identified by a *label* such as sm90. The host requires the default add-ons
+at an exact version, and each of its extras requires more. No requirement depends on the platform,
+so any extras can be installed together on any machine. A *joiner* is the small library in the host
+that loads the code of the installed add-ons.
+
+The texts in this module are written into wheels, so rewording one changes the output.
 """
 
 from __future__ import annotations
@@ -17,20 +22,22 @@ from wheelslim.packages.wheel.names import escaped
 from wheelslim.packages.wheel.release_metadata import install_command
 
 EVERY_GPU_EXTRA = "all-gpus"
-# In a host's description. It tells our extras from a project's own.
+# This sentence in a wheel's description shows that its GPU extras were added by `split`.
 ADDONS_NOTICE = "The GPU code lies in add-ons."
 
 
-def part_of(place: str, part: int) -> str:
-    """The place of an add-on's first, second or later part."""
-    return place if part == 1 else f"{place}-part{part}"
+def part_of(label: str, part: int) -> str:
+    """Return the label of one part of an add-on that was cut to fit: sm90, sm90-part2 and so on."""
+    return label if part == 1 else f"{label}-part{part}"
 
 
 def addon_version(host: Version) -> Version:
-    """The version of a release's add-ons: the host's own, unless that is a local version.
+    """Return the version of the add-ons for a host wheel of version `host`.
 
-    A pin of 1.0 admits 1.0+cu130, which is another build. So that build's add-ons get a longer
-    number, 1.0.0.0.0.1+cu130. Pinning with === is no way out, since Poetry skips it.
+    The two are equal unless the host has a local version. The requirement ==1.0 also matches
+    1.0+cu130, which is a different build, so the add-ons of 1.0+cu130 get the version
+    1.0.0.0.0.1+cu130. Requiring ===1.0 instead would not help, because Poetry skips such
+    requirements.
     """
     if not host.local:
         return host
@@ -39,7 +46,10 @@ def addon_version(host: Version) -> Version:
 
 
 def folder_of(project: str) -> str:
-    """The top-level folder of a project's joiners. Python cannot take it for a package."""
+    """Return the top-level folder that holds a split project's GPU code and its loader libraries.
+
+    The name has a dot, as in demo.device, so that Python cannot import the folder as a package.
+    """
     return f"{escaped(project)}.device"
 
 
@@ -47,50 +57,59 @@ def folder_of(project: str) -> str:
 class AddonProjects:
     """The add-ons that belong to one release of a host project."""
 
-    stem: str  # how their names start
+    stem: str  # each add-on's project name is this prefix, a hyphen and the add-on's label
     host_name: str
-    version: Version
-    default: Sequence[str]  # the places that a plain install brings
-    extras: Mapping[str, Sequence[str]]  # those that each extra brings; the last extra brings all
-    gpu_names: Mapping[str, str]  # by extra
+    version: Version  # the host's version
+    default: Sequence[str]  # the labels of the add-ons that are installed without any extra
+    extras: Mapping[str, Sequence[str]]  # the labels that each extra installs; the last has all
+    gpu_names: Mapping[str, str]  # for each extra, the names of the GPUs that it is for
 
     @property
     def places(self) -> Sequence[str]:
-        """Every place."""
+        """The labels of all the add-ons, such as sm80 and sm90."""
         return list(self.extras.values())[-1]
 
-    def name(self, place: str) -> str:
-        """The project that holds a place."""
-        return f"{self.stem}-{place}"
+    def name(self, label: str) -> str:
+        """Return the project name of the add-on with this label."""
+        return f"{self.stem}-{label}"
 
     def host_metadata(self, metadata: bytes) -> bytes:
-        """A host wheel's METADATA, with the pins, the extras, and a table that explains them."""
-        lines = [f"Requires-Dist: {self._pin(place)}" for place in self.default]
-        for extra, places in self.extras.items():
-            lines.append(f"Provides-Extra: {extra}")
-            lines += (f'Requires-Dist: {self._pin(place)}; extra == "{extra}"' for place in places)
-        description = list(self._description(release_metadata.is_markdown(metadata)))
-        return release_metadata.with_paragraphs(
-            release_metadata.with_headers(metadata, lines), description
-        )
+        """Return a host's METADATA with requirements, extras and a description for the add-ons."""
+        headers = [f"Requires-Dist: {self._pin(label)}" for label in self.default]
+        for extra, labels in self.extras.items():
+            headers.append(f"Provides-Extra: {extra}")
+            for label in labels:
+                headers.append(f'Requires-Dist: {self._pin(label)}; extra == "{extra}"')
+        description = self._description(release_metadata.is_markdown(metadata))
+        metadata = release_metadata.with_headers(metadata, headers)
+        return release_metadata.with_paragraphs(metadata, description)
 
-    def addon_metadata(self, host: bytes, place: str, part: int, parts: int) -> bytes:
-        """The METADATA of one part of an add-on. The first part requires the others."""
-        others = (self._pin(part_of(place, n)) for n in range(2, parts + 1) if part == 1)
-        name, release = self.name(part_of(place, part)), f"{self.host_name} {self.version}"
-        command = install_command(self.host_name, self.first_extra(place))
+    def addon_metadata(self, host: bytes, label: str, part: int, parts: int) -> bytes:
+        """Return the METADATA of one wheel of an add-on, given the host's METADATA.
+
+        The add-on consists of `parts` wheels, numbered from 1. The first requires the others.
+        """
+        requirements = []
+        if part == 1:
+            requirements = [self._pin(part_of(label, number)) for number in range(2, parts + 1)]
         return release_metadata.device_metadata(
-            host, name, str(addon_version(self.version)), others, release, command
+            host,
+            name=self.name(part_of(label, part)),
+            version=str(addon_version(self.version)),
+            requirements=requirements,
+            release=f"{self.host_name} {self.version}",
+            command=install_command(self.host_name, self.first_extra(label)),
         )
 
-    def first_extra(self, place: str) -> str:
-        """An extra that brings a place."""
-        return next(extra for extra, places in self.extras.items() if place in places)
+    def first_extra(self, label: str) -> str:
+        """Return the first of the host's extras that installs the add-on with this label."""
+        return next(extra for extra, labels in self.extras.items() if label in labels)
 
     @property
     def no_addon_advice(self) -> str:
-        """The line that a joiner prints on a machine that has a GPU and no add-on."""
-        name, (*extras, every) = self.host_name, self.extras
+        """The message that the host prints at load time if the machine has a GPU but no add-on."""
+        name = self.host_name
+        *extras, every = self.extras
         return (
             f'{name}: no GPU code is installed. Run pip install "{name}[{every}]'
             f'=={self.version}", or choose among the extras {", ".join(extras)}. If add-ons are '
@@ -99,7 +118,10 @@ class AddonProjects:
 
     @property
     def no_sys_path_advice(self) -> str:
-        """The line that a joiner prints if it lacks a default add-on, and cannot ask Python."""
+        """The message that the host prints at load time if it cannot find a default add-on.
+
+        It applies when native code loaded the library, so that sys.path could not be searched.
+        """
         return (
             f"{self.host_name}: some GPU code was not found. Its library was loaded by native "
             f"code, which cannot read sys.path. If add-ons ({self.stem}-*) are installed in "
@@ -107,34 +129,43 @@ class AddonProjects:
             "silences this."
         )
 
-    def cure(self, place: str) -> str:
+    def cure(self, label: str) -> str:
         """Return the sentence that tells a user how to replace a stale or damaged add-on."""
-        return f'Run pip install --force-reinstall "{self._pin(place)}".'
+        return f'Run pip install --force-reinstall "{self._pin(label)}".'
 
-    def _pin(self, place: str) -> str:
-        return f"{self.name(place)}=={addon_version(self.version)}"
+    def _pin(self, label: str) -> str:
+        """Return the requirement for exactly this release of an add-on, as NAME==VERSION."""
+        return f"{self.name(label)}=={addon_version(self.version)}"
 
-    def _description(self, is_markdown: bool) -> Iterator[str]:
-        rows = [("GPUs", "extras", f"add-ons, after {self.stem}-")]
-        *extras, every = self.extras
-        for places, alike in groupby(extras, self.extras.__getitem__):
-            named = list(alike)
-            gpus = ", ".join(self.gpu_names[extra] for extra in named)
-            rows.append((gpus, ", ".join(named), ", ".join(places) or "none needed"))
-        rows.append(("every GPU", every, "all of them"))
-        brings = ", ".join(self.default) or "none of them"
-        brings = "all of them" if self.default == self.places else brings
+    def _description(self, is_markdown: bool) -> list[str]:
+        """Return the lines about add-ons that are appended to the host's description."""
+        if self.default == self.places:
+            brings = "all of them"
+        else:
+            brings = ", ".join(self.default) or "none of them"
         intro = f"{ADDONS_NOTICE} A plain install brings {brings}, and extras add more"
+        rows = self._table_rows()
         if is_markdown:
-            head, *body = (f"| {' | '.join(row)} |" for row in rows)
-            yield from ("## GPU add-ons", "", f"{intro}:", "", head, "|---|---|---|", *body)
+            lines = ["## GPU add-ons", "", f"{intro}:", "", *_markdown_table(rows)]
         else:  # a literal block suits reStructuredText and plain text alike
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            yield from (f"{intro}::", "")
-            yield from ("    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        yield ""
+            lines = [f"{intro}::", "", *_indented_table(rows)]
         quote = "`" if is_markdown else "``"
-        native = [place for place in self.places if not place.startswith("ptx")] or self.places
+        return [*lines, "", *self._install_advice(quote)]
+
+    def _table_rows(self) -> list[tuple[str, str, str]]:
+        """Return the table of GPUs, their extras and their add-ons, starting with its heading."""
+        rows = [("GPUs", "extras", f"add-ons, after {self.stem}-")]
+        *gpu_extras, every_gpu_extra = self.extras
+        for labels, group in groupby(gpu_extras, lambda extra: self.extras[extra]):
+            extras = list(group)
+            gpus = ", ".join(self.gpu_names[extra] for extra in extras)
+            rows.append((gpus, ", ".join(extras), ", ".join(labels) or "none needed"))
+        rows.append(("every GPU", every_gpu_extra, "all of them"))
+        return rows
+
+    def _install_advice(self, quote: str) -> Iterator[str]:
+        """Yield the lines that explain how to install add-ons. `quote` is the markup for code."""
+        native = [label for label in self.places if not label.startswith("ptx")] or self.places
         example = install_command(self.host_name, self.first_extra(native[-1]))
         yield f"For example: {quote}{example}{quote}."
         if self.default:
@@ -151,3 +182,15 @@ class AddonProjects:
             f"{quote}cuobjdump{quote} finds no GPU code in this package's libraries. "
             f"{quote}wheelslim show{quote} lists it."
         )
+
+
+def _markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return [heading, "|---|---|---|", *body]
+
+
+def _indented_table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        yield "    " + "  ".join(cells).rstrip()

@@ -1,4 +1,4 @@
-"""Run the real `auditwheel repair` ahead of slimming."""
+"""Run `auditwheel repair` on a wheel before it is slimmed, for the option --auditwheel."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.support.workers import TICK, Workers
 from wheelslim.support.workspace import Workspace
 
-# As `python -m auditwheel`, without the current folder on the import path. It has to stay the
-# current folder, since auditwheel's arguments may hold relative paths.
+# This does what `python -m auditwheel` does, but keeps the current folder off the import path.
+# Starting in another folder would not do, since auditwheel's arguments may hold relative paths.
 _START = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_module('auditwheel', run_name='__main__', alter_sys=True)"
@@ -24,21 +24,21 @@ _START = (
 
 
 def prepare_wheel(wheel: Path, options: InputOptions, workspace: Workspace) -> Path:
-    """The wheel to slim: this one, or with --auditwheel, what auditwheel makes of it."""
+    """Return the path of the wheel to slim: auditwheel's output with --auditwheel, else `wheel`."""
     if options.auditwheel_args and not options.auditwheel:
         raise InputError("--auditwheel-args needs --auditwheel")
     return _run_auditwheel(wheel, options, workspace) if options.auditwheel else wheel
 
 
 def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) -> Path:
-    """The repaired wheel, in the workspace, or `wheel` itself if auditwheel wrote none."""
+    """Run `auditwheel repair`, and return the wheel that it wrote, or `wheel` if it wrote none."""
     if sys.platform != "linux" or not importlib.util.find_spec("auditwheel"):
         raise InputError(
             "--auditwheel needs Linux, with auditwheel installed",
             hint="On Windows, run delvewheel first and then wheelslim repair --in-place.",
         )
     with open_archive(wheel):
-        pass  # a bad wheel gets our message rather than auditwheel's traceback
+        pass  # for a malformed wheel, this raises a clearer error than auditwheel's traceback
     folder = workspace.scratch.new_path()
     folder.mkdir()
     search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
@@ -57,18 +57,18 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
         errors="replace",
     )
     output = _wait_for(process, workspace.workers)
-    # A failed repair can leave a wheel behind, so only the status counts.
+    # A failed repair can leave a wheel behind, so only the exit status tells success.
     if process.returncode:
         failure = MachineError if process.returncode < 0 else InputError
         raise failure(f"auditwheel failed (status {process.returncode}):\n{_message(output)}")
     wheels = list(folder.glob("*.whl"))
     if len(wheels) > 1:
-        raise InputError(f"auditwheel wrote {len(wheels)} wheels, not one")
+        raise InputError(f"auditwheel wrote {len(wheels)} wheels, but exactly one was expected")
     return wheels[0] if wheels else wheel
 
 
 def _wait_for(process: subprocess.Popen[str], workers: Workers) -> str:
-    """Its output. It is killed if the run is stopped."""
+    """Wait for a process to end, and return its output. Kill it if wheelslim is interrupted."""
     with process:
         try:
             while True:
@@ -80,7 +80,10 @@ def _wait_for(process: subprocess.Popen[str], workers: Workers) -> str:
 
 
 def _patchelf_folders() -> list[str]:
-    """pipx and uv put only our own script on PATH, not the patchelf installed beside it."""
+    """Return the folder of the patchelf program from the PyPI package, in a list that may be empty.
+
+    auditwheel needs patchelf on PATH, but pipx and uv put only wheelslim's own script there.
+    """
     import importlib.metadata  # slow to import
 
     try:
@@ -91,10 +94,14 @@ def _patchelf_folders() -> list[str]:
 
 
 def _message(output: str) -> str:
-    """auditwheel's words, without the frames of its tracebacks."""
-    kept, in_traceback = [], False
+    """Return auditwheel's output, indented, without blank lines and without traceback frames."""
+    kept = []
+    in_traceback = False
     for line in output.splitlines():
-        in_traceback = line.startswith("Traceback (") or (in_traceback and line.startswith(" "))
+        if line.startswith("Traceback ("):
+            in_traceback = True
+        elif not line.startswith(" "):
+            in_traceback = False
         if line.strip() and not in_traceback:
             kept.append(f"  {line}")
     return "\n".join(kept)

@@ -1,4 +1,4 @@
-"""A new wheel that holds nothing but device code, under the licence of its host."""
+"""Write add-ons: new wheels that hold only the GPU code of a host wheel, under its licence."""
 
 from __future__ import annotations
 
@@ -26,24 +26,24 @@ from wheelslim.submission import FileKind
 from wheelslim.support.spans import total_size
 from wheelslim.support.workspace import Workspace
 
-GENERATOR = "Generator: wheelslim"  # the line of WHEEL by which a device wheel is known
+GENERATOR = "Generator: wheelslim"  # this line in a WHEEL file marks the wheel as an add-on
 _LIBRARY_MODE = (stat.S_IFREG | 0o755) << 16
 _LICENCE = re.compile(r"licenses/.*[^/]|(?:LICEN[CS]E|COPYING|NOTICE|AUTHORS)[^/]*")
 _NOT_LICENCES = {"METADATA", "RECORD", "WHEEL"}
 
 
 class InstalledPath(NamedTuple):
-    """Where a wheel's member is installed."""
+    """The location to which an installer copies a member of a wheel."""
 
     scheme: str  # such as platlib or purelib
-    folder: str  # with a slash at its end, unless it is empty
+    folder: str  # relative to the scheme's folder; it ends in a slash unless it is empty
     name: str
 
     @classmethod
     def of(cls, member: str, wheel: Archive) -> InstalledPath:
-        """The place of a member of this wheel."""
+        """Return where the member of `wheel` with this name is installed."""
         *folders, name = PurePosixPath(member).parts
-        if folders[1:] and folders[0].endswith(".data"):
+        if len(folders) > 1 and folders[0].endswith(".data"):
             _, scheme, *folders = folders
         else:
             fields = BytesHeaderParser().parsebytes(wheel.read(wheel.wheel_name))
@@ -57,49 +57,62 @@ Files = Mapping[InstalledPath, Content]
 
 @dataclass(frozen=True)
 class DeviceWheelWriter:
-    """Packs the device wheels that have one set of tags."""
+    """A writer of add-on wheels, all of which get the same wheel tags."""
 
-    host: Archive  # gives the licence and the date
+    host: Archive  # the wheel from which the licence files and the members' date are copied
     tags: Tags
-    folder: Path
-    level: int
+    folder: Path  # the output folder
+    level: int  # the deflate level for the GPU code
     deflater: Deflater
     workspace: Workspace
 
     def pack(self, project: str, version: str, metadata: bytes, files: Files) -> PackedFiles:
-        """The wheel that installs these libraries."""
+        """Return the add-on wheel with this name, version and METADATA that installs `files`."""
         stem = f"{escaped(project)}-{version}"
         roots = {"platlib": "", "purelib": f"{stem}.data/purelib/"}
-        libraries = {roots[at.scheme] + at.folder + at.name: files[at] for at in sorted(files)}
-        dist_info = {**self._licences(), "METADATA": metadata, "WHEEL": self._wheel_file()}
-        texts = {f"{stem}.dist-info/{name}": Content.of(data) for name, data in dist_info.items()}
-        rows = [(name, new.digest, len(new.data)) for name, new in (libraries | texts).items()]
-        record_name = f"{stem}.dist-info/RECORD"
-        texts[record_name] = Content.of(record.write_record(record_name, rows))
+        libraries = {
+            roots[path.scheme] + path.folder + path.name: files[path] for path in sorted(files)
+        }
+        dist_info = self._dist_info(f"{stem}.dist-info", metadata, libraries)
         streams = self.deflater.deflate(libraries.values(), self.level, self.workspace)
-        streams |= self.deflater.deflate(texts.values(), STRONGEST, self.workspace)
+        streams |= self.deflater.deflate(dist_info.values(), STRONGEST, self.workspace)
+
         members = {}
-        for name, new in (libraries | texts).items():
+        for name, content in (libraries | dist_info).items():
             entry = self.host.new_member(name)
-            entry = replace(entry, attributes=_LIBRARY_MODE) if name in libraries else entry
-            members[name] = with_content(entry, new, streams[new])
+            if name in libraries:
+                entry = replace(entry, attributes=_LIBRARY_MODE)
+            members[name] = with_content(entry, content, streams[content])
         pieces = zip_pieces(padded_against_bomb_rule(members).values(), source_date())
         file = NewFile(self.folder / f"{stem}-{self.tags}.whl", FileKind.DEVICE_WHEEL, pieces)
-        return PackedFiles(
-            file.path, (file,), total_size(pieces), sum(m.size for m in members.values())
-        )
+        installed_size = sum(member.size for member in members.values())
+        return PackedFiles(file.path, (file,), total_size(pieces), installed_size)
+
+    def _dist_info(
+        self, folder: str, metadata: bytes, libraries: dict[str, Content]
+    ) -> dict[str, Content]:
+        """Return the files of the add-on's .dist-info `folder` by member name, with RECORD last."""
+        texts = {**self._licences(), "METADATA": metadata, "WHEEL": self._wheel_file()}
+        files = {f"{folder}/{name}": Content.of(text) for name, text in texts.items()}
+        rows = [(name, file.digest, len(file.data)) for name, file in (libraries | files).items()]
+        record_name = f"{folder}/RECORD"
+        files[record_name] = Content.of(record.write_record(record_name, rows))
+        return files
 
     def _licences(self) -> dict[str, bytes]:
+        """Return the host wheel's licence files, by their paths within its .dist-info folder."""
         prefix = f"{self.host.dist_info}/"
         names = (name.removeprefix(prefix) for name in self.host.members if name.startswith(prefix))
         declared = read_metadata(self.host).get("license_files", [])
-        # Before metadata 2.4, a declared file lies in .dist-info itself, often without its folder.
+        # Before metadata 2.4, a License-File is stored directly in .dist-info, often by base name.
         wanted = {*declared, *(PurePosixPath(name).name for name in declared)} - _NOT_LICENCES
         licences = (name for name in names if name in wanted or _LICENCE.fullmatch(name))
         return {name: self.host.read(prefix + name) for name in licences}
 
     def _wheel_file(self) -> bytes:
+        """Return the content of the add-on's WHEEL file."""
         lines = ["Wheel-Version: 1.0", GENERATOR, "Root-Is-Purelib: false"]
-        lines += [f"Build: {self.tags.build}"] if self.tags.build else []
+        if self.tags.build:
+            lines.append(f"Build: {self.tags.build}")
         lines += (f"Tag: {tag}" for tag in self.tags.expanded())
         return "".join(f"{line}\n" for line in lines).encode()

@@ -1,4 +1,4 @@
-"""Give a wheel a new name or version, in every place that states them."""
+"""Give a wheel a new name or version, in its file name, its folders, METADATA and its SBOM."""
 
 from __future__ import annotations
 
@@ -19,29 +19,40 @@ from wheelslim.packages.wheel.names import escaped
 
 @dataclass(frozen=True)
 class Identity:
-    """What an output wheel is called, and the metadata that has to follow."""
+    """The file name of an output wheel, and the changes inside the wheel that go with the name."""
 
     file_name: str
-    folders: dict[str, str] = field(default_factory=dict)  # top-level folders, old to new
-    contents: dict[str, bytes] = field(default_factory=dict)  # by the member's old name
+    folders: dict[str, str] = field(default_factory=dict)  # new names of top-level folders, by old
+    contents: dict[str, bytes] = field(default_factory=dict)  # new or changed files, by old name
 
     def path(self, name: str) -> str:
+        """Return the name in the output wheel of the input's member `name`."""
         top, slash, rest = name.partition("/")
-        return self.folders.get(top, top) + slash + rest if slash else name
+        if not slash:
+            return name
+        return f"{self.folders.get(top, top)}/{rest}"
 
 
 def with_local_version(archive: Archive, label: str) -> Identity:
-    old = Version(archive.path.name.split("-")[1])
-    version = Version(f"{old}{'.' if old.local else '+'}{label}")
+    """Return the wheel's identity with `label` added to its local version, as in 1.0+sm90."""
+    old = _version_of(archive)
+    separator = "." if old.local else "+"
+    version = Version(f"{old}{separator}{label}")
     return _renamed(archive, metadata_field(archive, "Name"), str(version))
 
 
 def with_name_suffix(archive: Archive, label: str) -> Identity:
+    """Return the wheel's identity with `label` added to its project name, as in demo-sm90."""
     name = f"{metadata_field(archive, 'Name')}-{label}"
-    return _renamed(archive, name, str(Version(archive.path.name.split("-")[1])))
+    return _renamed(archive, name, str(_version_of(archive)))
+
+
+def _version_of(archive: Archive) -> Version:
+    return Version(archive.path.name.split("-")[1])
 
 
 def _renamed(archive: Archive, name: str, version: str) -> Identity:
+    """Return the identity that gives a wheel this project name and version."""
     stem = f"{escaped(name)}-{version}"
     file_name = "-".join([stem, *archive.path.name.split("-")[2:]])
     old_stem = archive.dist_info.removesuffix(".dist-info")
@@ -60,7 +71,7 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
         try:
             sbom = json.loads(archive.read(sbom_name))
         except ValueError as error:
-            raise InputError(f"it is not JSON: {error}", member=sbom_name) from error
+            raise InputError(f"the SBOM is not valid JSON: {error}", member=sbom_name) from error
         rename = _SbomRename(metadata_field(archive, "Name"), name, version, file_name)
         contents[sbom_name] = json.dumps(rename.apply(sbom)).encode()
     return Identity(file_name, folders, contents)
@@ -68,13 +79,18 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
 
 @dataclass(frozen=True)
 class _SbomRename:
+    """A new name and version for a wheel, to apply to the SBOM that auditwheel wrote into it."""
+
     old_name: str
     name: str
     version: str
     file_name: str
 
     def apply(self, node: Any) -> Any:
-        """Change the wheel's own component and references to it. Grafted libraries keep theirs."""
+        """Return a copy of a JSON value of the SBOM, with every mention of the wheel renamed.
+
+        The entries for libraries that auditwheel copied into the wheel are not changed.
+        """
         if isinstance(node, list):
             return [self.apply(item) for item in node]
         if isinstance(node, dict):
@@ -87,8 +103,11 @@ class _SbomRename:
             return f"{purl}?file_name={self.file_name}"
         return node
 
-    def _is_wheel_purl(self, text: Any) -> bool:
-        match = re.match(r"pkg:pypi/([^@]+)@", text) if isinstance(text, str) else None
-        return bool(
-            match and canonicalize_name(unquote(match[1])) == canonicalize_name(self.old_name)
-        )
+    def _is_wheel_purl(self, value: Any) -> bool:
+        """Return whether a JSON value is a package URL (purl) for the wheel's old project name."""
+        if not isinstance(value, str):
+            return False
+        match = re.match(r"pkg:pypi/([^@]+)@", value)
+        if not match:
+            return False
+        return canonicalize_name(unquote(match[1])) == canonicalize_name(self.old_name)

@@ -1,9 +1,9 @@
-"""A wheel's METADATA, and whether it names the release that the file name does."""
+"""Read a wheel's METADATA, and check that its name and version agree with the file name."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from packaging.metadata import RawMetadata, parse_email
@@ -13,23 +13,30 @@ from packaging.version import InvalidVersion, Version
 from wheelslim.errors import InputError
 from wheelslim.packages.wheel.archive import Archive
 
-_LONGEST_HEADERS = 4 * 2**20  # searched for a field, which may follow a whole licence
+# How much of METADATA is searched for a field. The field may come after a whole licence text.
+_LONGEST_HEADERS = 4 * 2**20
 
 
 class NamingFault(NamedTuple):
-    """A name inside a wheel for which an index or an installer refuses it."""
+    """A wrong name or version inside a wheel, for which an index or an installer refuses it."""
 
     member: str
     message: str
 
 
 def field_pattern(name: str) -> re.Pattern[bytes]:
-    """Matches a one-word field: its start, its value, and the end of its line."""
+    """Return a regex for the METADATA field `name`, whose value must be a single word.
+
+    Its three groups are the text before the value, the value, and the rest of the line.
+    """
     return re.compile(rb"(?im)^(%b:[ \t]*)(\S+)([ \t]*\r?)$" % name.encode())
 
 
 def metadata_field(archive: Archive, name: str) -> str:
-    """The Name or Version that METADATA states."""
+    """Return the value of the field "Name" or "Version" in a wheel's METADATA.
+
+    Raise `InputError` if the field is missing or malformed.
+    """
     member = archive.metadata_name
     start = bytearray()
     for chunk in archive.chunks(member):
@@ -39,46 +46,56 @@ def metadata_field(archive: Archive, name: str) -> str:
     headers = re.split(rb"\r?\n\r?\n", bytes(start), maxsplit=1)[0]
     match = field_pattern(name).search(headers)
     if not match or not re.fullmatch(rb"[\w.!+-]+", match[2]):
-        raise InputError(f"it has no valid {name} field", member=member)
+        raise InputError(f"the metadata has no valid {name} field", member=member)
     return match[2].decode()
 
 
 def read_metadata(archive: Archive) -> RawMetadata:
-    """The fields of a wheel's METADATA that can be read."""
+    """Return the fields of a wheel's METADATA, leaving out any that are malformed."""
     return parse_email(archive.read(archive.metadata_name))[0]
 
 
 def naming_faults(archive: Archive) -> Iterator[NamingFault]:
-    """Each place where the wheel's contents disagree with its file name."""
+    """Yield each way in which .dist-info or METADATA disagrees with the wheel's file name."""
     project, version, _ = archive.path.name.split("-", 2)
-    # PyPI looks for this very spelling, and normalises neither part.
+    # PyPI looks for exactly this spelling. It normalises neither the name nor the version.
     expected = f"{project}-{version}.dist-info"
     if archive.dist_info != expected:
-        message = f"PyPI refuses it: by the file name, this folder must be {expected}"
+        message = f"PyPI refuses it: to match the file name, this folder must be {expected}"
         yield NamingFault(archive.dist_info, message)
     for folder in archive.dist_info_folders:
         if folder != archive.dist_info:
             yield NamingFault(folder, "pip refuses it: this is a second .dist-info folder")
 
-    metadata = archive.metadata_name
-    for key, named, agrees in (("Name", project, _same_name), ("Version", version, _same_version)):
-        try:
-            stated = metadata_field(archive, key)
-        except InputError as error:
-            yield NamingFault(metadata, f"PyPI refuses it: {error.message}")
-            continue
-        if not agrees(stated, named):
-            message = f"its {key} is {stated[:80]}, but the file name says {named}"
-            yield NamingFault(metadata, f"PyPI and uv refuse it: {message}")
+    yield from _field_faults(archive, "Name", project, _same_name)
+    yield from _field_faults(archive, "Version", version, _same_version)
 
 
-def _same_name(stated: str, named: str) -> bool:
-    return canonicalize_name(stated) == canonicalize_name(named)
-
-
-def _same_version(stated: str, named: str) -> bool:
-    """uv lets a file name add a local version to the one that METADATA states."""
+def _field_faults(
+    archive: Archive, field: str, in_file_name: str, agree: Callable[[str, str], bool]
+) -> Iterator[NamingFault]:
+    """Yield a fault if a field of METADATA is missing, or disagrees with the file name."""
     try:
-        return Version(stated) in (Version(named), Version(Version(named).public))
+        stated = metadata_field(archive, field)
+    except InputError as error:
+        yield NamingFault(archive.metadata_name, f"PyPI refuses it: {error.message}")
+        return
+    if not agree(stated, in_file_name):
+        message = f"its {field} is {stated[:80]}, but the file name says {in_file_name}"
+        yield NamingFault(archive.metadata_name, f"PyPI and uv refuse it: {message}")
+
+
+def _same_name(stated: str, in_file_name: str) -> bool:
+    return canonicalize_name(stated) == canonicalize_name(in_file_name)
+
+
+def _same_version(stated: str, in_file_name: str) -> bool:
+    """Return whether the version that METADATA states matches the version in the file name.
+
+    As in uv, the file name may add a local version: 1.0 matches 1.0+cu128.
+    """
+    try:
+        version = Version(in_file_name)
+        return Version(stated) in (version, Version(version.public))
     except InvalidVersion:
         return False

@@ -1,10 +1,14 @@
-"""Wheel file names, and the tags in them."""
+"""Parse and build wheel file names, and choose the tags of add-ons.
+
+An add-on is a wheel that holds GPU code for a host wheel. Every add-on also has an empty wheel for
+any platform, so that the host's requirement can be met on machines that need none of its code.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -15,45 +19,61 @@ _LINUX = re.compile(r"(?:many|musl)?linux(?:\d+|_\d+_\d+)?_(.+)")
 
 
 def without_variant_label(file_name: str) -> str:
-    """A PEP 825 name ends in a label, which `packaging` would take for the platform."""
+    """Return a wheel's file name without its variant label (PEP 825), if it has one.
+
+    The label comes last, where `packaging` would mistake it for the platform tag.
+    """
     parts = file_name.removesuffix(".whl").split("-")
-    labelled = len(parts) == 7 or (len(parts) == 6 and not parts[2][:1].isdigit())
-    return "-".join(parts[:-1]) + ".whl" if labelled else file_name
+    # A name has five parts, plus an optional build tag, which comes third and starts with a digit.
+    has_label = len(parts) == 7 or (len(parts) == 6 and not parts[2][:1].isdigit())
+    return "-".join(parts[:-1]) + ".whl" if has_label else file_name
 
 
 def escaped(project: str) -> str:
-    """A project's name as a file name spells it."""
+    """Return a project name as a wheel's file name spells it: My.Project gives my_project."""
     return canonicalize_name(project).replace("-", "_")
 
 
 def platform_tags(file_name: str) -> str:
-    """The last part of a wheel's name, such as "manylinux_2_17_x86_64.manylinux2014_x86_64"."""
+    """Return the platform part of a wheel's file name, such as "manylinux_2_28_x86_64".
+
+    Several tags are joined by dots, as they are in the name.
+    """
     return without_variant_label(file_name).removesuffix(".whl").rpartition("-")[2]
 
 
 def platform_is_arm(platform: str | None) -> bool | None:
-    """Whether these platform tags are for Arm. None if they name no machine."""
-    return bool(re.search("aarch64|arm", platform)) if platform and platform != "any" else None
+    """Return whether these platform tags are for Arm, or None if they are absent or "any"."""
+    if not platform or platform == "any":
+        return None
+    return bool(re.search("aarch64|arm", platform))
 
 
 def linux_machine(platform: str) -> str:
-    """The machine of these platform tags, or nothing unless they are for Linux on just one."""
-    matches = map(_LINUX.fullmatch, platform.split("."))
-    machine, *others = {match[1] if match else "" for match in matches}
-    return "" if others else machine
+    """Return the CPU architecture, such as x86_64, that these Linux platform tags are for.
+
+    Return "" if any tag is not for Linux, or if the tags name several architectures.
+    """
+    machines = set()
+    for tag in platform.split("."):
+        match = _LINUX.fullmatch(tag)
+        if not match:
+            return ""
+        machines.add(match[1])
+    return machines.pop() if len(machines) == 1 else ""
 
 
 class Tags(NamedTuple):
-    """What follows the version in a wheel's file name."""
+    """The build, Python, ABI and platform tags in a wheel's file name."""
 
-    build: str
+    build: str  # "" if the name has no build tag
     python: str
     abi: str
     platform: str
 
     @classmethod
     def of(cls, file_name: str) -> Tags:
-        """The tags of a wheel without a variant label."""
+        """Return the tags in a wheel's file name, which must not have a variant label."""
         *build, python, abi, platform = file_name.removesuffix(".whl").split("-")[2:]
         return cls("".join(build), python, abi, platform)
 
@@ -61,39 +81,41 @@ class Tags(NamedTuple):
         return "-".join(filter(None, self))
 
     def expanded(self) -> list[str]:
-        """Each single tag, as a WHEEL file lists them."""
+        """Return every python-abi-platform combination, as a WHEEL file lists them."""
         return sorted(map(str, parse_tag(f"{self.python}-{self.abi}-{self.platform}")))
 
     @property
     def linux_machine(self) -> str:
-        """Its machine, such as x86_64, or nothing unless it is for Linux on just one."""
+        """The CPU architecture of a Linux wheel, such as x86_64.
+
+        It is "" if the tags are for another system, or for several architectures.
+        """
         return linux_machine(self.platform)
 
 
 def is_universal(wheel: PurePath) -> bool:
-    """Whether a wheel is for any platform. Such a wheel of an add-on is empty."""
+    """Return whether a wheel's platform tag is "any". An add-on's wheel with that tag is empty."""
     return platform_tags(wheel.name) == "any"
 
 
 def universal_tags(hosts: Iterable[Tags]) -> Tags:
-    """The tags of an add-on's empty wheel, which every machine takes as its last choice."""
+    """Return the tags of an add-on's empty wheel, which installers take only if no other fits."""
     return Tags("", _any_python(hosts), "none", "any")
 
 
 def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
-    """Return the tags of one add-on's wheel for each host, given the code that it holds for each.
+    """Map the tags of each host wheel to the tags of the add-on wheel that goes with it.
 
-    An installer chooses the two wheels apart, each by its tags. Equal tags always pair them. A
-    shared py3-none wheel is used only where no installer could prefer it to the right one, and
-    the empty wheel only where no wheel with code could be installed instead.
+    The values of `hosts` identify the code that the add-on holds for each host: equal values mean
+    equal code, and an empty value means none.
+
+    An installer picks the host and the add-on independently, each by its tags. Giving the add-on
+    its host's tags always pairs them correctly, so that is the default. Hosts with equal code share
+    one py3-none wheel where no installer could then pick the wrong one. The empty wheel is used
+    only on a kind of machine for which no host has code.
     """
-    any_libc = any(tags.platform.startswith("linux") for tags in hosts)
-    rivals = defaultdict(list)
-    for tags in hosts:
-        is_musl = "musl" in tags.platform and not any_libc
-        rivals[tags.linux_machine or tags.platform, is_musl].append(tags)
     result = {tags: tags for tags in hosts}
-    for family in rivals.values():
+    for family in _by_kind_of_machine(hosts):
         if not any(hosts[tags] for tags in family):
             result |= dict.fromkeys(family, universal_tags(hosts))
             continue
@@ -101,18 +123,43 @@ def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
         for tags in family:
             by_code[hosts[tags]].append(tags)
         sharing = max(by_code.values(), key=len)
-        others = [tags for tags in family if tags not in sharing]
-        one_platform = len({tags.platform for tags in family}) == 1
-        # A wheel for one Python outranks py3-none there, and fits no other Python.
-        outranked = one_platform and all(tags.abi not in ("none", "abi3") for tags in family)
-        if not others or (outranked and sharing[1:]):
-            platforms = sorted({name for tags in sharing for name in tags.platform.split(".")})
-            build = max(tags.build for tags in sharing)
-            shared = Tags(build, _any_python(sharing), "none", ".".join(platforms))
-            result |= dict.fromkeys(sharing, shared)
+        if _can_share_a_wheel(sharing, family):
+            result |= dict.fromkeys(sharing, _shared_tags(sharing))
     return result
 
 
+def _by_kind_of_machine(hosts: Collection[Tags]) -> list[list[Tags]]:
+    """Group the host wheels among which an installer on one machine might have to choose."""
+    # A bare linux_* tag fits both glibc and musl, so it joins their wheels into one group.
+    fits_any_libc = any(tags.platform.startswith("linux") for tags in hosts)
+    families = defaultdict(list)
+    for tags in hosts:
+        is_musl = "musl" in tags.platform and not fits_any_libc
+        families[tags.linux_machine or tags.platform, is_musl].append(tags)
+    return list(families.values())
+
+
+def _can_share_a_wheel(sharing: Collection[Tags], family: Collection[Tags]) -> bool:
+    """Return whether the hosts in `sharing` can safely use one py3-none add-on wheel.
+
+    `family` is all the hosts for the same kind of machine. The others among them need other code.
+    """
+    if len(sharing) == len(family):
+        return True
+    # The other hosts get add-ons with their own tags. If such a wheel is for one Python version,
+    # it outranks py3-none on that version, and cannot be installed on any other.
+    has_one_platform = len({tags.platform for tags in family}) == 1
+    each_is_for_one_python = all(tags.abi not in ("none", "abi3") for tags in family)
+    return len(sharing) > 1 and has_one_platform and each_is_for_one_python
+
+
+def _shared_tags(hosts: Collection[Tags]) -> Tags:
+    """Return the tags of a wheel that can be installed wherever any of these hosts can."""
+    platforms = sorted({platform for tags in hosts for platform in tags.platform.split(".")})
+    build = max(tags.build for tags in hosts)
+    return Tags(build, _any_python(hosts), "none", ".".join(platforms))
+
+
 def _any_python(hosts: Iterable[Tags]) -> str:
-    """The Python tag that fits wherever one of these hosts does."""
+    """Return the Python tag "py3", or "py2.py3" if one of the hosts is for Python 2."""
     return "py2.py3" if any(re.search("[a-z]2", tags.python) for tags in hosts) else "py3"

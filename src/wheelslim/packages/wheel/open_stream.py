@@ -1,8 +1,9 @@
-"""Reopen a finished deflate stream, so that another can follow it as part of the same one.
+"""Reopen a finished deflate stream, so that more blocks can be appended to it.
 
-libdeflate makes smaller streams than zlib, and sooner, but marks the last block of each as final.
-That mark is one bit, and no binding tells where it lies. So an inflater narrows the place down,
-and then proves the edit.
+libdeflate compresses better and faster than zlib, but always marks its last block as final. The
+mark is a single bit in that block's header, and no Python binding reports its position. So this
+module uses an inflater to find roughly where the header is, clears each bit there that could be the
+mark, and keeps the edit that inflates to the right content.
 """
 
 from __future__ import annotations
@@ -16,23 +17,30 @@ from zlib_ng import zlib_ng
 
 Inflater: TypeAlias = Any  # zlib_ng's stubs lack its `copy`
 
-EMPTY_BLOCK = b"\0\0\0\xff\xff"  # a stored one, which ends on a byte boundary
+EMPTY_BLOCK = b"\0\0\0\xff\xff"  # an empty stored block, which ends on a byte boundary
 # The empty block's three header bits are zeros, and may fit in the padding of the byte before it.
 _ENDINGS = (EMPTY_BLOCK[1:], EMPTY_BLOCK)
-_PROBE, _PROBE_CONTENT = b"\x01\x01\x00\xfe\xff!", b"!"  # a final stored block
-_LONGEST_BLOCK, _LONGEST_STORED = 320_000, 2**16
-_SEARCHED = 8192  # bytes at a time, from the end
+# A final stored block and its content. It is appended to test that a stream can be continued.
+_PROBE = b"\x01\x01\x00\xfe\xff!"
+_PROBE_CONTENT = b"!"
+_LONGEST_BLOCK = 320_000  # the last block's header is sought in this many bytes at the end
+_LONGEST_STORED = 2**16  # the limit for a stored (uncompressed) block
+_WINDOW = 8192  # the stream is searched backwards, this many bytes at a time
 _STEP = 16  # bytes: more than any symbol takes, and less than half of a usual block header
 
 
 def reopened(stream: bytes, content: bytes) -> bytes | None:
-    """The `stream` of `content` without a final block. None if that block is not found."""
-    head, tail = stream[:-_LONGEST_BLOCK], stream[-_LONGEST_BLOCK:]
-    at_tail, done = _advanced(zlib_ng.decompressobj(-15), head)
-    for place in _near_last_header(at_tail, tail, content):
-        start = max(0, place - _STEP)
-        inflater, more = _advanced(at_tail, tail[:start])
-        expected = content[done + more :] + _PROBE_CONTENT
+    """Return the deflate `stream` of `content`, edited so that more blocks can follow it.
+
+    Return None if the header of the stream's final block cannot be found.
+    """
+    head = stream[:-_LONGEST_BLOCK]
+    tail = stream[-_LONGEST_BLOCK:]
+    at_tail, from_head = _advanced(zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), head)
+    for offset in _near_last_header(at_tail, tail, content):
+        start = max(0, offset - _STEP)
+        inflater, from_tail = _advanced(at_tail, tail[:start])
+        expected = content[from_head + from_tail :] + _PROBE_CONTENT
         for edited in _possible_edits(tail[start:]):
             if _inflates_to(inflater, edited + _PROBE, expected):
                 return head + tail[:start] + edited
@@ -40,29 +48,41 @@ def reopened(stream: bytes, content: bytes) -> bytes | None:
 
 
 def _advanced(inflater: Inflater, data: bytes) -> tuple[Inflater, int]:
-    """A copy of the inflater that has read `data`, and how many bytes that gave."""
+    """Feed `data` to a copy of an inflater. Return the copy, and how many bytes it produced."""
     copy = inflater.copy()
-    pieces = (data[start : start + _SEARCHED] for start in range(0, len(data), _SEARCHED))
+    pieces = (data[start : start + _WINDOW] for start in range(0, len(data), _WINDOW))
     return copy, sum(len(copy.decompress(piece)) for piece in pieces)
 
 
 def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterator[int]:
-    """Where the last block's header is, to within a step: if it is stored, and if it is coded."""
+    """Yield offsets in `tail` that may be within `_STEP` bytes of the last block's header.
+
+    `tail` is the end of the stream, and `at_tail` is an inflater that has read everything before
+    it.
+    """
+    # If the last block is stored, the stream and the content end in the same bytes.
     lengths = range(1, min(len(tail), _LONGEST_STORED) + 1)
-    if stored := bisect_left(lengths, True, key=lambda size: not content.endswith(tail[-size:])):
-        yield len(tail) - stored
-    # While an inflater reads the code tables in a block's header, it gives nothing.
-    inflaters = {0: at_tail.copy()}
-    for last, start in pairwise(range(0, len(tail), _SEARCHED)):
-        inflaters[start], _ = _advanced(inflaters[last], tail[last:start])
+    common_length = bisect_left(lengths, True, key=lambda size: not content.endswith(tail[-size:]))
+    if common_length:
+        yield len(tail) - common_length
+
+    # Otherwise its header holds Huffman tables. An inflater produces no output while it reads them.
+    inflaters = {0: at_tail.copy()}  # by the offset up to which each has read
+    for previous, start in pairwise(range(0, len(tail), _WINDOW)):
+        inflaters[start], _ = _advanced(inflaters[previous], tail[previous:start])
     for start, inflater in reversed(inflaters.items()):
-        steps = range(start, min(start + _SEARCHED, len(tail) - _STEP), _STEP)
-        silent = {place for place in steps if not inflater.decompress(tail[place : place + _STEP])}
-        yield from sorted((place for place in silent if place - _STEP not in silent), reverse=True)
+        offsets = range(start, min(start + _WINDOW, len(tail) - _STEP), _STEP)
+        silent = {at for at in offsets if not inflater.decompress(tail[at : at + _STEP])}
+        starts_of_silence = [at for at in silent if at - _STEP not in silent]
+        yield from sorted(starts_of_silence, reverse=True)
 
 
 def _possible_edits(rest: bytes) -> Iterator[bytes]:
-    """`rest` with each early bit cleared that could be the mark, and with each ending."""
+    """Yield each candidate for the reopened form of `rest`, which is the end of a deflate stream.
+
+    In each candidate, one bit near the start that could be the final-block mark is cleared. An
+    empty block is appended too, so that the stream ends on a byte boundary.
+    """
     start = rest[: 2 * _STEP]
     bits = int.from_bytes(start, "little")
     for bit in range(8 * len(start)):
@@ -72,6 +92,7 @@ def _possible_edits(rest: bytes) -> Iterator[bytes]:
 
 
 def _inflates_to(inflater: Inflater, data: bytes, expected: bytes) -> bool:
+    """Return whether `data` makes the inflater produce exactly `expected`, and ends the stream."""
     copy = inflater.copy()
     try:
         content = copy.decompress(data, len(expected) + 1)

@@ -1,4 +1,4 @@
-"""Folders of wheels, and which wheels of two builds belong together."""
+"""List the wheels in a folder, and match the wheels of one build with those of another."""
 
 from __future__ import annotations
 
@@ -13,67 +13,92 @@ from packaging.version import Version
 from wheelslim.packages.wheel.names import without_variant_label
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "*.dist-info")
-# auditwheel and delocate change these parts of a platform tag, and so does a newer build image.
+# The part of a platform tag that states the oldest supported system, as in manylinux_2_28. Matching
+# ignores it, because auditwheel, delocate or a newer build image may change it.
 _OLDEST_SYSTEM = re.compile(r"many(?=linux)|(?<=linux)\d+|(?:(?<=linux)|(?<=macosx))_\d+_\d+")
 
 
 class WheelName(NamedTuple):
-    """What the file name of a wheel says."""
+    """The parts of a wheel's file name."""
 
     project: str
     version: Version
     tags: frozenset[str]
-    variant: str  # the label of PEP 825, if it has one
+    variant: str  # the variant label (PEP 825), or "" if there is none
 
     @classmethod
     def of(cls, path: Path) -> WheelName | None:
-        """None if the name is not a wheel's."""
-        plain = without_variant_label(path.name)
+        """Parse the file name of `path`. Return None if it is not a valid name for a wheel."""
+        unlabelled = without_variant_label(path.name)
         try:
-            project, version, _, tags = parse_wheel_filename(plain)
+            project, version, _, tags = parse_wheel_filename(unlabelled)
         except InvalidWheelFilename:
             return None
-        variant = path.stem.rpartition("-")[2] if plain != path.name else ""
+        variant = path.stem.rpartition("-")[2] if unlabelled != path.name else ""
         return cls(project, version, frozenset(map(str, tags)), variant)
 
     @property
     def label(self) -> str:
-        """What tells it from the other wheels of a split, or from those for other toolkits."""
+        """The variant label, or else the last part of the local version, such as sm90 or cu128.
+
+        It distinguishes wheels of one release that are built for different GPUs or toolkits. It is
+        "" if the name has neither.
+        """
         return self.variant or (self.version.local or "").rpartition(".")[2]
 
     def is_like(self, other: WheelName) -> bool:
-        """Whether both are of one project, for the same Python and the same kind of machine."""
-        tags, others = ({_OLDEST_SYSTEM.sub("", tag) for tag in n.tags} for n in (self, other))
-        return self.project == other.project and bool(tags & others)
+        """Return whether two wheels share their project, a Python version and a kind of machine."""
+        if self.project != other.project:
+            return False
+        return not self._loose_tags().isdisjoint(other._loose_tags())
+
+    def _loose_tags(self) -> set[str]:
+        """Return the tags without the version of glibc, musl or macOS that they require."""
+        return {_OLDEST_SYSTEM.sub("", tag) for tag in self.tags}
 
 
 def wheels_in(path: Path) -> list[Path]:
-    """The wheels that a folder stands for. None for a file, or an installed environment."""
-    if not path.is_dir() or any(any(path.glob(mark)) for mark in _ENVIRONMENT_MARKS):
+    """Return the wheels directly inside the folder `path`, sorted by name.
+
+    The list is empty if `path` is a file or an installed environment.
+    """
+    if not path.is_dir():
+        return []
+    if any(any(path.glob(mark)) for mark in _ENVIRONMENT_MARKS):
         return []
     return sorted(wheel for wheel in path.glob("*.whl") if not wheel.is_dir())
 
 
 def partner_of(wheel: Path, build: Sequence[Path], others: Sequence[Path]) -> Path | None:
-    """The one of `others` that corresponds to `wheel`, which is one of the wheels of `build`."""
+    """Return the wheel among `others` to compare `wheel` with, or None if none corresponds to it.
+
+    `build` lists the wheels that were built along with `wheel`, and `others` those of another
+    build. Among several matches, prefer the same version, then the same tags, then the newest.
+    """
     name = WheelName.of(wheel)
     if not name:
         return next((other for other in others if other.name == wheel.name), None)
-    alike, rivals = _like(name, others), _like(name, [wheel, *build]).values()
-    found = {path: other for path, other in alike.items() if other.label == name.label}
-    if not found and len(set(rivals)) == len(alike) == 1:
-        found = alike  # the label of a development build is often its commit
-    found = found or {path: other for path, other in alike.items() if not other.label}
-    if any(rival.label == name.label and rival.version != name.version for rival in rivals):
-        # The device wheels of a release are versions of one project, one for each `.post`.
-        found = {path: n for path, n in found.items() if n.version.post == name.version.post}
+    peers = set(_wheels_like(name, [wheel, *build]).values())
+    candidates = _wheels_like(name, others)
+    matches = {path: other for path, other in candidates.items() if other.label == name.label}
+    if not matches and len(peers) == len(candidates) == 1:
+        # The label of a development build is often its commit, which differs between builds.
+        matches = candidates
+    if not matches:
+        matches = {path: other for path, other in candidates.items() if not other.label}
+    if any(peer.label == name.label and peer.version != name.version for peer in peers):
+        # The former --naming extras gave each group of GPUs its own .post version of one project.
+        post = name.version.post
+        matches = {path: other for path, other in matches.items() if other.version.post == post}
 
     def closeness(path: Path) -> tuple[bool, bool, Version]:
-        other = found[path]
+        other = matches[path]
         return other.version == name.version, other.tags == name.tags, other.version
 
-    return max(found, key=closeness, default=None)
+    return max(matches, key=closeness, default=None)
 
 
-def _like(name: WheelName, paths: Sequence[Path]) -> dict[Path, WheelName]:
-    return {path: other for path in paths if (other := WheelName.of(path)) and name.is_like(other)}
+def _wheels_like(name: WheelName, paths: Sequence[Path]) -> dict[Path, WheelName]:
+    """Return the wheels among `paths` that have the project, Python and machine of `name`."""
+    names = {path: WheelName.of(path) for path in paths}
+    return {path: other for path, other in names.items() if other and name.is_like(other)}

@@ -1,4 +1,7 @@
-"""RECORD: read it forgivingly, compare it with the members, and write it strictly."""
+"""Check a wheel's RECORD against its members, and write a new RECORD.
+
+Reading tolerates harmless quirks, such as blank lines. Writing produces only the strict form.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import NamedTuple
 
 from wheelslim.packages.wheel.archive import Archive
 
-_ALGORITHMS = (
+_STRONG_ALGORITHMS = (
     "sha256",
     "sha384",
     "sha512",
@@ -22,16 +25,19 @@ _ALGORITHMS = (
     "blake2s",
 )
 _LONGEST_LINE = 2**18  # a zip name has at most 65,535 bytes, or twice that once quoted
-_SPARE_ROWS = 10_000  # rows that are read beyond two for each member
-_SHOWN_NAME = 300  # characters kept of a name that is no member's
+_SPARE_ROWS = 10_000  # reading stops after two rows for each member, plus this many
+_LONGEST_SHOWN_NAME = 300  # a listed name that matches no member is cut to this many characters
 
 
 class Audit(NamedTuple):
-    problems: dict[str, str]  # by member
-    untidy: bool  # right, but in a form that strict readers refuse
+    """The result of checking RECORD against the members of its wheel."""
+
+    problems: dict[str, str]  # by member name, a phrase such as "has a wrong hash"
+    untidy: bool  # True if RECORD has a quirk, such as a blank line, that strict readers refuse
 
 
 def signatures(dist_info: str) -> tuple[str, str]:
+    """Return the names that the signature files of RECORD would have in this .dist-info folder."""
     return f"{dist_info}/RECORD.jws", f"{dist_info}/RECORD.p7s"
 
 
@@ -40,11 +46,12 @@ def _encode(digest: bytes) -> str:
 
 
 def hash_field(sha256: bytes) -> str:
-    """A digest as a row of RECORD spells it."""
+    """Return a SHA-256 digest in the form that RECORD uses: "sha256=" and unpadded base64."""
     return f"sha256={_encode(sha256)}"
 
 
 def write_record(record_name: str, files: Iterable[tuple[str, bytes, int]]) -> bytes:
+    """Return a RECORD that lists `files`, each as (name, SHA-256 digest, size), and then itself."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows((name, hash_field(digest), size) for name, digest, size in files)
@@ -53,15 +60,15 @@ def write_record(record_name: str, files: Iterable[tuple[str, bytes, int]]) -> b
 
 
 class _UnreadableError(Exception):
-    """Says what is wrong with RECORD as a whole."""
+    """Raised when RECORD cannot be read at all. The message is a phrase that follows its name."""
 
 
 def audit(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
-    """Compare RECORD with the members, whose SHA-256 `digests` are known."""
+    """Check a wheel's RECORD against its members, given the SHA-256 digest of each member."""
     if archive.record_name not in archive.members:
         return Audit({archive.record_name: "is missing"}, False)
     try:
-        return _audit_rows(archive, digests)
+        return _Auditor(archive, digests).run()
     except (UnicodeDecodeError, csv.Error):
         return Audit({archive.record_name: "is not UTF-8 CSV"}, False)
     except _UnreadableError as error:
@@ -69,17 +76,22 @@ def audit(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The lines that hold text, and one empty line for each chunk that has blank ones."""
+    """Yield the non-blank lines of a file that arrives in chunks.
+
+    All the blank lines of a chunk are reported as a single empty line. The caller thus learns that
+    there are some, without spending time on each.
+    """
     rest = b""
     for chunk in chunks:
         text = rest + chunk
         # A final CR waits for the next chunk, which may start with its LF.
         end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-        whole, rest = text[:end], text[end:]
-        lines = [b""] if whole.isspace() else whole.splitlines()
+        complete = text[:end]
+        rest = text[end:]
+        lines = [b""] if complete.isspace() else complete.splitlines()
         filled = list(filter(bytes.strip, lines))
         if max(map(len, (rest, *filled))) > _LONGEST_LINE:
-            raise _UnreadableError("has a line that is longer than any name")
+            raise _UnreadableError("has a line that is longer than any name in a zip file can be")
         yield from filled
         if len(filled) < len(lines):
             yield b""
@@ -87,48 +99,86 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def _audit_rows(archive: Archive, digests: Mapping[str, bytes]) -> Audit:
-    record_name = archive.record_name
-    exempt = {record_name, *signatures(archive.dist_info)}
-    problems, listed, untidy = {}, set(), False
-    for number, line in enumerate(_lines(archive.chunks(record_name))):
-        if number > 2 * len(digests) + _SPARE_ROWS:
-            raise _UnreadableError("has far more rows than the wheel has members")
-        if not number and line.startswith(codecs.BOM_UTF8):
-            line, untidy = line.removeprefix(codecs.BOM_UTF8), True
-        # No member's name holds a line break, so each line is a row by itself.
-        (row,) = csv.reader([line.decode()])
-        if not "".join(row).strip():
-            untidy = True
-            continue
-        name = row[0]
-        if name not in digests:
-            # Some Windows tools write backslashes, which PyPI and installers read as slashes.
-            name, untidy = name.replace("\\", "/"), True
-            name = name if name in digests else name[:_SHOWN_NAME]
-        if len(row) != 3:
-            problems[name] = "has a malformed row"
-        elif name in listed:
-            problems[name] = "is listed twice"
-        elif name not in digests:
-            problems[name] = "is listed but absent" if name[-1:] != "/" else "is a listed folder"
-        elif name in exempt:
-            untidy |= name != record_name or row[1:] != ["", ""]
-        else:
-            hash_, size = row[1].strip().rstrip("="), row[2].strip()
-            untidy |= [hash_, size] != row[1:]
-            if problem := _compare(archive, name, digests[name], hash_, size):
+class _Auditor:
+    """One pass over the rows of a RECORD, which collects what is wrong with them."""
+
+    def __init__(self, archive: Archive, digests: Mapping[str, bytes]) -> None:
+        self._archive = archive
+        self._digests = digests
+        self._unhashed = {archive.record_name, *signatures(archive.dist_info)}
+        self._listed: set[str] = set()
+        self._untidy = False
+
+    def run(self) -> Audit:
+        """Check each row, and then that every member has a row."""
+        problems = {}
+        for row in self._rows():
+            name = self._member_name(row[0])
+            if problem := self._check_row(name, row):
                 problems[name] = problem
-        listed.add(name)
-    accounted = listed | exempt
-    problems |= {name: "is not listed" for name in digests if name not in accounted}
-    return Audit(problems, untidy or record_name not in listed)
+            self._listed.add(name)
+        for name in self._digests:
+            if name not in self._listed and name not in self._unhashed:
+                problems[name] = "is not listed"
+        lists_itself = self._archive.record_name in self._listed
+        return Audit(problems, self._untidy or not lists_itself)
 
+    def _rows(self) -> Iterator[list[str]]:
+        """Yield the fields of each row that is not blank."""
+        most_rows = 2 * len(self._digests) + _SPARE_ROWS
+        for number, line in enumerate(_lines(self._archive.chunks(self._archive.record_name))):
+            if number > most_rows:
+                raise _UnreadableError("has far more rows than the wheel has members")
+            if number == 0 and line.startswith(codecs.BOM_UTF8):
+                line = line.removeprefix(codecs.BOM_UTF8)
+                self._untidy = True
+            # No member's name holds a line break, so each line is a row by itself.
+            (row,) = csv.reader([line.decode()])
+            if "".join(row).strip():
+                yield row
+            else:
+                self._untidy = True
 
-def _compare(archive: Archive, name: str, sha256: bytes, hash_: str, size: str) -> str:
-    algorithm, _, value = hash_.partition("=")
-    if algorithm not in _ALGORITHMS:
-        return "has no strong hash"
-    if value != _encode(sha256 if algorithm == "sha256" else archive.digest(name, algorithm)):
-        return "has a wrong hash"
-    return "" if size == str(archive.members[name].size) else "has a wrong size"
+    def _member_name(self, listed_name: str) -> str:
+        """Return the name of the member that a row means, or a printable name if it means none."""
+        if listed_name in self._digests:
+            return listed_name
+        self._untidy = True
+        # Some Windows tools write backslashes, which PyPI and installers read as slashes.
+        name = listed_name.replace("\\", "/")
+        return name if name in self._digests else name[:_LONGEST_SHOWN_NAME]
+
+    def _check_row(self, name: str, row: list[str]) -> str:
+        """Return what is wrong with the row for the member `name`, or "" if the row is right."""
+        if len(row) != 3:
+            return "has a malformed row"
+        if name in self._listed:
+            return "is listed twice"
+        if name not in self._digests:
+            return "is a listed folder" if name.endswith("/") else "is listed but absent"
+        _, listed_hash, listed_size = row
+        if name in self._unhashed:
+            # In the strict form, RECORD lists itself with empty fields, and omits its signatures.
+            if name != self._archive.record_name or listed_hash or listed_size:
+                self._untidy = True
+            return ""
+        hash_ = listed_hash.strip().rstrip("=")
+        size = listed_size.strip()
+        if hash_ != listed_hash or size != listed_size:
+            self._untidy = True
+        return self._compare(name, hash_, size)
+
+    def _compare(self, name: str, hash_: str, size: str) -> str:
+        """Return how a listed hash or size differs from the member's, or "" if both match."""
+        algorithm, _, value = hash_.partition("=")
+        if algorithm not in _STRONG_ALGORITHMS:
+            return "has no strong hash"
+        if algorithm == "sha256":
+            digest = self._digests[name]
+        else:
+            digest = self._archive.digest(name, algorithm)
+        if value != _encode(digest):
+            return "has a wrong hash"
+        if size != str(self._archive.members[name].size):
+            return "has a wrong size"
+        return ""

@@ -1,4 +1,7 @@
-"""The METADATA of a split release: what a host wheel gains, and what a device wheel says."""
+"""Edit the METADATA of a host wheel, and write the METADATA of the add-ons with its GPU code.
+
+The texts in this module are written into wheels, so rewording one changes the output.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,8 @@ from email.parser import HeaderParser
 
 from packaging.version import Version
 
-_FIRST_WITH_EXTRAS = Version("2.1")
-# What a device wheel says as its host does: it holds that project's code, under its licence.
+_FIRST_WITH_EXTRAS = Version("2.1")  # the Metadata-Version that introduced Provides-Extra
+# The fields that an add-on copies from its host, since it holds that project's code.
 _INHERITED = (
     "author", "author-email", "home-page", "project-url", "license", "license-expression",
     "license-file",
@@ -18,14 +21,18 @@ _DESCRIPTION_FIELD = re.compile(rb"(?im)^Description:.*(?:\n[ \t].*)*")
 
 
 def install_command(project: str, extra: str | None) -> str:
-    """What a user types to get this extra."""
+    """Return the pip command that installs a project, with an extra if one is given."""
     return f'pip install "{project}[{extra}]"' if extra else f"pip install {project}"
 
 
 def device_metadata(
     host: bytes, name: str, version: str, requirements: Iterable[str], release: str, command: str
 ) -> bytes:
-    """The METADATA of a device wheel of `release`, which `command` installs."""
+    """Return the METADATA of an add-on, with the author and licence fields of the METADATA `host`.
+
+    `release` is the host's name and version, and `command` is the pip command that installs the
+    add-on through the host. Both appear in the add-on's text.
+    """
     fields = HeaderParser().parsestr(host.decode("latin-1"))
     lines = [
         f"Metadata-Version: {_metadata_version(host)}",
@@ -42,15 +49,19 @@ def device_metadata(
 
 
 def _is_inherited(key: str, value: str) -> bool:
-    """Whether an add-on repeats this field of its host."""
+    """Return whether an add-on copies this field from the METADATA of its host wheel."""
     if key.lower() == "classifier":
-        # PyPI refuses a private host, and has to refuse the add-ons that go up before it.
+        # A Private classifier makes PyPI refuse the host. The add-ons are uploaded first, so they
+        # need the classifier too, or their code would become public.
         return value.lower().startswith("private")
     return key.lower() in _INHERITED
 
 
 def with_headers(metadata: bytes, lines: Iterable[str]) -> bytes:
-    """Add lines after the last header, and leave every other byte as it is."""
+    """Return METADATA with `lines` added after its last header.
+
+    Metadata-Version is raised to 2.1 if it is lower. Every other byte stays as it is.
+    """
     headers, body, newline = _parts(metadata)
     version = str(_metadata_version(metadata)).encode()
     headers = re.sub(rb"(?im)^(Metadata-Version:[ \t]*)\S+", rb"\g<1>" + version, headers, count=1)
@@ -58,28 +69,44 @@ def with_headers(metadata: bytes, lines: Iterable[str]) -> bytes:
 
 
 def is_markdown(metadata: bytes) -> bool:
-    """Whether the description is Markdown. Any other is reStructuredText, or plain text."""
-    return bool(re.search(rb"(?im)^Description-Content-Type:\s*text/markdown", _parts(metadata)[0]))
+    """Return whether METADATA declares that its description is Markdown."""
+    headers, _, _ = _parts(metadata)
+    return bool(re.search(rb"(?im)^Description-Content-Type:\s*text/markdown", headers))
 
 
 def with_paragraphs(metadata: bytes, lines: Sequence[str]) -> bytes:
-    """Add lines at the end of the description, be that the body or, in old metadata, a field."""
+    """Return METADATA with a blank line and `lines` added at the end of its description.
+
+    The description is usually the body, but old metadata has it in a Description header.
+    """
     headers, body, newline = _parts(metadata)
-    if (field := _DESCRIPTION_FIELD.search(headers)) and not body.strip():
-        folded = b"".join(b" " * 8 + line.encode() + newline for line in ("", *lines))
-        return headers[: field.end() + 1] + folded + headers[field.end() + 1 :] + body
-    body += b"" if body.endswith(b"\n") else newline
-    return headers + body + b"".join(line.encode() + newline for line in ("", *lines))
+    added = [line.encode() + newline for line in ("", *lines)]
+    field = _DESCRIPTION_FIELD.search(headers)
+    if field and not body.strip():
+        end = field.end() + 1
+        continuation = b"".join(b" " * 8 + line for line in added)
+        return headers[:end] + continuation + headers[end:] + body
+    if not body.endswith(b"\n"):
+        body += newline
+    return headers + body + b"".join(added)
 
 
 def _parts(metadata: bytes) -> tuple[bytes, bytes, bytes]:
-    """The headers with their last line break, the rest, and the kind of line break."""
-    newline = b"\r\n" if metadata.partition(b"\n")[0].endswith(b"\r") else b"\n"
+    """Split METADATA, and return its headers, its body and the line ending that it uses.
+
+    The headers always end in a line break. The body starts with the blank line that follows them.
+    """
+    first_line, _, _ = metadata.partition(b"\n")
+    newline = b"\r\n" if first_line.endswith(b"\r") else b"\n"
     blank_line = re.search(rb"\n(?=\r?\n)", metadata)
     end = blank_line.end() if blank_line else len(metadata)
-    return metadata[:end] + newline * (not metadata[:end].endswith(b"\n")), metadata[end:], newline
+    headers = metadata[:end]
+    if not headers.endswith(b"\n"):
+        headers += newline
+    return headers, metadata[end:], newline
 
 
 def _metadata_version(metadata: bytes) -> Version:
+    """Return the Metadata-Version of `metadata`, raised to 2.1 if it is lower or missing."""
     match = re.search(rb"(?im)^Metadata-Version:[ \t]*(\d+\.\d+)", metadata)
     return max(Version(match[1].decode() if match else "0"), _FIRST_WITH_EXTRAS)

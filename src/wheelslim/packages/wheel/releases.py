@@ -1,4 +1,9 @@
-"""A folder of wheels as an index: which add-ons an installer would take for a host."""
+"""Treat a folder of wheels as an index, and find the add-ons that a host wheel would install.
+
+A *host wheel* is what `split` leaves of a wheel, and its *add-ons* are the wheels that hold its GPU
+code. Each add-on has a *label*, such as sm90. Releases made with the former --naming extras are
+read too. In those, the GPU code for each extra is a different .post version of one project.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +27,29 @@ from wheelslim.packages.wheel.metadata import read_metadata
 from wheelslim.packages.wheel.names import is_universal, linux_machine
 from wheelslim.support.wheel_tags import Machine, best_wheel, machines_taking
 
-# The end of the version that served every GPU, in releases that were split with --naming extras.
+# With the former --naming extras, the version that held the code for every GPU ended like this.
 _EVERY_GPU_VERSION = re.compile(r"\.post\d*9999$")
+# A host wheel has a placeholder library for each file that it loads from an add-on. The group in
+# this pattern is the label of that add-on.
 _STAND_IN = re.compile(r"\.device/stand-ins/libpack-[0-9a-f]+-([^./]+)\.")
 
 
 class ListedWheel:
-    """A wheel by its file name. Its METADATA is read when it is first needed."""
+    """A wheel in a folder, known by its file name. Its METADATA is read when first needed."""
 
     def __init__(self, path: Path, metadata: RawMetadata | None = None) -> None:
-        """Raises `InvalidWheelFilename`."""
-        self.path, self._metadata, self._is_on_disk = path, metadata, metadata is None
+        """Parse the file name, and raise `InvalidWheelFilename` if it is not a wheel's.
+
+        Pass `metadata` if there is no wheel file to read it from.
+        """
+        self.path = path
+        self._metadata = metadata
+        self._is_on_disk = metadata is None
         self.project, self.version, self.build, self.tags = parse_wheel_filename(path.name)
 
     @property
     def metadata(self) -> RawMetadata:
-        """Its fields."""
+        """The fields of the wheel's METADATA."""
         if self._metadata is None:
             with in_wheel(self.path), open_archive(self.path) as archive:
                 self._metadata = read_metadata(archive)
@@ -45,15 +57,16 @@ class ListedWheel:
 
     @cached_property
     def places(self) -> set[str]:
-        """The places, such as sm90, from which this host's libraries load code."""
+        """The labels, such as sm90, of the add-ons from which this host wheel loads GPU code."""
         if not self._is_on_disk:
             return set()
         with in_wheel(self.path), open_archive(self.path) as archive:
-            return {match[1] for name in archive.members if (match := _STAND_IN.search(name))}
+            matches = [_STAND_IN.search(name) for name in archive.members]
+        return {match[1] for match in matches if match}
 
     @cached_property
     def requirements(self) -> list[Requirement]:
-        """Those that can be read."""
+        """The wheel's Requires-Dist entries, leaving out any that cannot be parsed."""
         found = []
         for line in self.metadata.get("requires_dist", []):
             with suppress(InvalidRequirement):
@@ -62,64 +75,94 @@ class ListedWheel:
 
     @cached_property
     def every_gpu_extra(self) -> str | None:
-        """If it is a host with add-ons, the extra that brings all its add-ons."""
-        extras = self.metadata.get("provides_extra", [])
-        # A split adds its extras after the project's own, which may have such a name too.
-        every = next((x for x in reversed(extras) if x.endswith(EVERY_GPU_EXTRA)), None)
-        if not every or not (pins := self._pins_of(every)):
+        """The extra that installs all of this wheel's add-ons, or None if the wheel has none."""
+        # The project may have such an extra of its own, but `split` adds its extras last.
+        candidates = [extra for extra in self._extras if extra.endswith(EVERY_GPU_EXTRA)]
+        if not candidates:
+            return None
+        every = candidates[-1]
+        projects = self._pinned_projects(every)
+        if not projects:
             return None
         if "description" in self.metadata:
-            return every if ADDONS_NOTICE in self.metadata["description"] else None
-        # With no description to read, the extras for single GPUs tell.
-        return every if any(self._pins_of(x) & pins for x in self._gpu_extras(every)) else None
+            is_from_split = ADDONS_NOTICE in self.metadata["description"]
+        else:
+            # Without a description, look for an extra such as sm90 that requires the same projects.
+            is_from_split = any(
+                self._pinned_projects(extra) & projects for extra in self._gpu_extras(every)
+            )
+        return every if is_from_split else None
 
-    def _gpu_extras(self, every: str) -> list[str]:
-        """The extras that are named after a GPU, with the prefix that the extra `every` has."""
-        for_gpu = re.compile(rf"{re.escape(every.removesuffix(EVERY_GPU_EXTRA))}(sm|gfx)\d\w*")
-        return list(filter(for_gpu.fullmatch, self.metadata.get("provides_extra", [])))
+    @property
+    def _extras(self) -> list[str]:
+        return self.metadata.get("provides_extra", [])
 
-    def _pins_of(self, extra: str) -> set[str]:
-        """The projects that an extra brings, if it pins them all to this wheel's version."""
-        brought = [r for r in self.requirements if str(r.marker) == f'extra == "{extra}"']
-        # The METADATA of an installed wheel may lack the local version of its pins.
-        pins = {SpecifierSet(str(wanted.specifier).partition("+")[0]) for wanted in brought}
-        as_local = addon_version(Version(f"{self.version.public}+local"))
-        is_pinned = any(pins == {SpecifierSet(f"=={v.public}")} for v in (self.version, as_local))
-        return {wanted.name for wanted in brought if is_pinned}
+    def _gpu_extras(self, every_gpu_extra: str) -> list[str]:
+        """Return the extras for single GPUs, such as sm90, with the prefix of `every_gpu_extra`."""
+        prefix = every_gpu_extra.removesuffix(EVERY_GPU_EXTRA)
+        pattern = re.compile(rf"{re.escape(prefix)}(sm|gfx)\d\w*")
+        return [extra for extra in self._extras if pattern.fullmatch(extra)]
+
+    def _pinned_projects(self, extra: str) -> set[str]:
+        """Return the projects that an extra requires, if all are pinned as add-ons would be.
+
+        Return an empty set if any is required at another version than this release's.
+        """
+        required = [each for each in self.requirements if _is_for_extra(each, extra)]
+        # The METADATA of an installed wheel may lack the local version that its pins have. So
+        # compare only public versions, and also accept the one that a local build's add-ons get.
+        pins = {SpecifierSet(str(each.specifier).partition("+")[0]) for each in required}
+        of_local_build = addon_version(Version(f"{self.version.public}+local"))
+        for version in (self.version, of_local_build):
+            if pins == {SpecifierSet(f"=={version.public}")}:
+                return {each.name for each in required}
+        return set()
 
     @cached_property
     def device_requirements(self) -> list[Requirement]:
-        """What a split added to its requirements. Empty unless it is a host."""
+        """The requirements on wheels with GPU code that `split` added. Only a host has any."""
         projects = {
-            wanted.name
-            for wanted in self.requirements
-            if str(wanted.marker) == f'extra == "{self.every_gpu_extra}"'
-            or any(
-                s.operator == "<=" and _EVERY_GPU_VERSION.search(s.version)
-                for s in wanted.specifier
-            )
+            each.name
+            for each in self.requirements
+            if _is_for_extra(each, self.every_gpu_extra) or _is_from_naming_extras(each)
         }
-        return [wanted for wanted in self.requirements if wanted.name in projects]
+        return [each for each in self.requirements if each.name in projects]
 
     @property
     def device_extras(self) -> list[str]:
-        """The extras that a split added."""
-        markers = " ".join(str(wanted.marker) for wanted in self.device_requirements)
-        # A GPU whose code stayed in the host has an extra that requires nothing.
-        for_gpus = self._gpu_extras(self.every_gpu_extra) if self.every_gpu_extra else []
-        extras = self.metadata.get("provides_extra", [])
-        return [x for x in extras if x in for_gpus or f'extra == "{x}"' in markers]
+        """The extras that `split` added to this wheel, such as sm90 and all-gpus."""
+        markers = " ".join(str(each.marker) for each in self.device_requirements)
+        # If a GPU's code stayed in the host, its extra requires nothing, so no marker names it.
+        gpu_extras = self._gpu_extras(self.every_gpu_extra) if self.every_gpu_extra else []
+        return [
+            extra
+            for extra in self._extras
+            if extra in gpu_extras or f'extra == "{extra}"' in markers
+        ]
+
+
+def _is_for_extra(requirement: Requirement, extra: str | None) -> bool:
+    """Return whether the only condition on a requirement is that `extra` is requested."""
+    return str(requirement.marker) == f'extra == "{extra}"'
+
+
+def _is_from_naming_extras(requirement: Requirement) -> bool:
+    """Return whether a requirement has the upper bound that the former --naming extras wrote."""
+    return any(
+        bound.operator == "<=" and _EVERY_GPU_VERSION.search(bound.version)
+        for bound in requirement.specifier
+    )
 
 
 class Resolution(NamedTuple):
-    """What comes with a host wheel."""
+    """The add-on wheels that an installer would take for a host wheel, and those it cannot find."""
 
     wheels: list[ListedWheel]
     missing: list[str]  # requirements that no wheel meets
 
 
 def listed_wheels(paths: Iterable[Path]) -> list[ListedWheel]:
-    """Those of these files that have a wheel's name."""
+    """Return a `ListedWheel` for each path that has a valid wheel name, sorted by path."""
     found = []
     for path in sorted(paths):
         with suppress(InvalidWheelFilename):
@@ -128,68 +171,88 @@ def listed_wheels(paths: Iterable[Path]) -> list[ListedWheel]:
 
 
 def wheels_beside(path: Path) -> list[ListedWheel]:
-    """The wheels in the folder of `path`."""
+    """Return all the wheels in the folder that contains `path`."""
     return listed_wheels(path.parent.glob("*.whl"))
 
 
 def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) -> Resolution:
-    """Return the wheels that `host[extra]` gets from `index`, on every machine that takes it."""
-    # Only releases that were split with --naming extras have markers about the platform.
-    machine = linux_machine(min(tag.platform for tag in host.tags))
-    markers = {"sys_platform": "linux" if machine else "", "platform_machine": machine}
-    markers["extra"] = extra or ""
-    wanted = [r for r in host.device_requirements if not r.marker or r.marker.evaluate(markers)]
-    if not wanted:
+    """Return the add-ons in `index` that installing `host[extra]` would bring.
+
+    Different machines may pick different wheels, so the result combines every kind of machine on
+    which an installer would choose this host wheel.
+    """
+    # Only releases that were split with the former --naming extras have platform markers.
+    architecture = linux_machine(min(tag.platform for tag in host.tags))
+    environment = {
+        "sys_platform": "linux" if architecture else "",
+        "platform_machine": architecture,
+        "extra": extra or "",
+    }
+    requirements = [
+        each
+        for each in host.device_requirements
+        if not each.marker or each.marker.evaluate(environment)
+    ]
+    if not requirements:
         return Resolution([], [])
-    hosts = [w for w in index if (w.project, w.version) == (host.project, host.version)]
+    release = (host.project, host.version)
+    hosts = [wheel for wheel in index if (wheel.project, wheel.version) == release]
     machines = machines_taking(host, hosts, index)
-    return _merged([_install(wanted, host.places, machine, index) for machine in machines])
+    return _merged([_install(requirements, host.places, machine, index) for machine in machines])
 
 
 def _install(
-    wanted: Sequence[Requirement],
-    places: Collection[str],
+    requirements: Sequence[Requirement],
+    needed_labels: Collection[str],
     machine: Machine,
     index: Sequence[ListedWheel],
 ) -> Resolution:
-    """Look up each required project by its name, and then the parts that it requires.
+    """Return the wheels that one machine would install for these requirements, and for theirs.
 
-    An add-on's empty wheel does not count for the `places` from which the host needs code.
+    The host loads code from the add-ons in `needed_labels`. If only the empty wheel of such an
+    add-on is found, the add-on counts as missing.
     """
     found = Resolution([], [])
-    waiting = list(wanted)
-    for requirement in waiting:
+    queue = list(requirements)
+    for requirement in queue:  # the queue grows while it is read
         # With --naming extras, a host requires a range of versions and an extra pins one of them.
-        same = [other for other in waiting if other.name == requirement.name]
+        specifiers = [other.specifier for other in queue if other.name == requirement.name]
         project = canonicalize_name(requirement.name)
-        allowed = [
-            wheel
-            for wheel in index
-            if wheel.project == project and best_wheel(machine, [wheel])
-            if all(other.specifier.contains(wheel.version, prereleases=True) for other in same)
-        ]
-        newest = max((wheel.version for wheel in allowed), default=None)
-        best = best_wheel(machine, (wheel for wheel in allowed if wheel.version == newest))
-        needs_code = any(project.endswith(f"-{place}") for place in places)
+        best = _newest_wheel(project, specifiers, machine, index)
+        needs_code = any(project.endswith(f"-{label}") for label in needed_labels)
         if not best or (needs_code and is_universal(best.path)):
-            found.missing.append(f"{requirement.name}{same[0].specifier}")
+            found.missing.append(f"{requirement.name}{specifiers[0]}")
         elif best not in found.wheels:
             found.wheels.append(best)
-            waiting += best.requirements
+            queue += best.requirements
     return found
 
 
+def _newest_wheel(
+    project: str, specifiers: Sequence[SpecifierSet], machine: Machine, index: Sequence[ListedWheel]
+) -> ListedWheel | None:
+    """Return the wheel of `project` that an installer on `machine` would pick, or None."""
+    allowed = []
+    for wheel in index:
+        if wheel.project != project or not best_wheel(machine, [wheel]):
+            continue
+        if all(specifier.contains(wheel.version, prereleases=True) for specifier in specifiers):
+            allowed.append(wheel)
+    newest = max((wheel.version for wheel in allowed), default=None)
+    return best_wheel(machine, (wheel for wheel in allowed if wheel.version == newest))
+
+
 def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Resolution:
-    """All that a host may come to need: with each of its extras, and with none."""
+    """Return the add-ons in `index` that a host wheel can bring, whichever extras are requested."""
     extras = [host.every_gpu_extra] if host.every_gpu_extra else [None, *host.device_extras]
     return _merged([resolve(host, extra, index) for extra in extras])
 
 
 def _merged(installs: Sequence[Resolution]) -> Resolution:
-    return Resolution(
-        list(dict.fromkeys(wheel for install in installs for wheel in install.wheels)),
-        list(dict.fromkeys(spelt for install in installs for spelt in install.missing)),
-    )
+    """Combine several resolutions into one, without duplicates."""
+    wheels = [wheel for install in installs for wheel in install.wheels]
+    missing = [requirement for install in installs for requirement in install.missing]
+    return Resolution(list(dict.fromkeys(wheels)), list(dict.fromkeys(missing)))
 
 
 def device_wheels_in(folder: Path) -> Iterator[Path]:
@@ -197,6 +260,7 @@ def device_wheels_in(folder: Path) -> Iterator[Path]:
     index = listed_wheels(folder.glob("*.whl"))
     required = set()
     for host in index:
-        with suppress(InputError):  # whoever reads that wheel says what is wrong with it
-            required |= {(w.project, w.version) for w in every_install(host, index).wheels}
+        with suppress(InputError):  # an unreadable wheel is reported when it is opened as an input
+            addons = every_install(host, index).wheels
+            required |= {(addon.project, addon.version) for addon in addons}
     yield from (wheel.path for wheel in index if (wheel.project, wheel.version) in required)

@@ -1,4 +1,8 @@
-"""Recognise the wheels that one `split` made, under the namings local, name and variant."""
+"""Recognise the wheels that one `split` made with --naming local, name or variant.
+
+Such *siblings* are complete copies of one package, each with the code for a different group of
+GPUs.
+"""
 
 from __future__ import annotations
 
@@ -10,46 +14,64 @@ from wheelslim.errors import InputError
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.packages.wheel.pairing import WheelName
 
-# Such wheels are builds of their own, and each has to serve every GPU.
+# A label such as cu128 or cpu marks a separate build, which has to serve every GPU by itself.
 _TOOLKIT = re.compile(r"(?:cu|cuda|rocm|torch)\d.*|cpu|xpu")
 _LIBRARY = re.compile(r"\.(?:so|dll|pyd|fatbin)\b")
 
 
 def siblings_of(wheel: Path, candidates: Iterable[Path]) -> list[Path]:
-    """The candidates that are the same package as `wheel`, for other groups of GPUs."""
+    """Return the candidates that hold the same package as `wheel`, but for other GPUs."""
     name = WheelName.of(wheel)
-    named = [
-        path
-        for path in candidates
-        if name and (other := WheelName.of(path)) and _differ_by_label(name, other)
-    ]
-    contents = _contents(wheel) if named else None
-    return [path for path in named if contents and _contents(path) == contents]
+    if not name:
+        return []
+    similarly_named = []
+    for path in candidates:
+        other = WheelName.of(path)
+        if other and _differ_by_label(name, other):
+            similarly_named.append(path)
+    if not similarly_named:
+        return []
+    fingerprint = _fingerprint(wheel)
+    if not fingerprint:
+        return []
+    return [path for path in similarly_named if _fingerprint(path) == fingerprint]
 
 
 def _differ_by_label(one: WheelName, other: WheelName) -> bool:
+    """Return whether two wheel names differ only in a label for GPUs, such as sm80 and sm90."""
     if one.tags != other.tags or one.version.public != other.version.public:
         return False
-    ours, others = _words(one), _words(other)
-    if ours[0] != others[0]:
+    words = _words(one)
+    other_words = _words(other)
+    if words[0] != other_words[0]:
         return False
-    labels = set(ours) - set(others), set(others) - set(ours)
-    return all(words and not any(map(_TOOLKIT.fullmatch, words)) for words in labels)
+    label = set(words) - set(other_words)
+    other_label = set(other_words) - set(words)
+    if not label or not other_label:
+        return False
+    return not any(_TOOLKIT.fullmatch(word) for word in label | other_label)
 
 
 def _words(name: WheelName) -> list[str]:
+    """Return the words of a wheel's project name, local version and variant label."""
     local = (name.version.local or "").split(".")
     return list(filter(None, [*name.project.split("-"), *local, name.variant]))
 
 
-def _contents(wheel: Path) -> set[tuple[str, int]] | None:
-    """What a split leaves alike: the Python files, and the names of the libraries."""
+def _fingerprint(wheel: Path) -> set[tuple[str, int]]:
+    """Return what `split` keeps equal in all its wheels, as a set of (member name, CRC).
+
+    Python files are listed with their CRC. Libraries are listed with 0, as their content differs.
+    """
+    found = set()
     try:
         with open_archive(wheel) as archive:
-            return {
-                (re.sub(r"^[^/]*\.data/", "", name), member.crc if name.endswith(".py") else 0)
-                for name, member in archive.members.items()
-                if name.endswith(".py") or _LIBRARY.search(name)
-            }
+            for name, member in archive.members.items():
+                unversioned = re.sub(r"^[^/]*\.data/", "", name)
+                if name.endswith(".py"):
+                    found.add((unversioned, member.crc))
+                elif _LIBRARY.search(name):
+                    found.add((unversioned, 0))
     except InputError:
-        return None  # it serves no GPU, and its own check says why
+        return set()  # an unreadable wheel is nobody's sibling; its own check reports the error
+    return found

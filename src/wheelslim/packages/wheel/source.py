@@ -1,4 +1,4 @@
-"""A wheel as an input."""
+"""`WheelSource`, which presents a wheel as an input."""
 
 from __future__ import annotations
 
@@ -18,14 +18,22 @@ from wheelslim.reports.check import Finding
 from wheelslim.support import pypi_zip
 from wheelslim.support.spans import Reader, Span
 
+_SAMPLE_ONE_IN = 12  # a zipped size is estimated by compressing at most one byte in this many
+
 
 class WheelSource(Source):
-    """A wheel. With --auditwheel, `archive` is what auditwheel made of the one at `path`."""
+    """A wheel that is read as an input.
+
+    With --auditwheel, `path` is the wheel that the user named, and `archive` is auditwheel's
+    output.
+    """
 
     noun = "wheel"
 
     def __init__(self, path: Path, archive: Archive) -> None:
-        self.path, self.location, self.archive = path, archive.path, archive
+        self.path = path
+        self.location = archive.path
+        self.archive = archive
         self.size = len(archive.data)
         self.files = {
             name: StoredFile(member.size, len(member.data), member.is_link)
@@ -44,56 +52,60 @@ class WheelSource(Source):
     def unversioned(self, name: str) -> str:
         top, slash, rest = name.partition("/")
         stem = self.archive.dist_info.removesuffix(".dist-info")
-        is_versioned = slash and top in (f"{stem}.dist-info", f"{stem}.data")
-        return f"*{top.removeprefix(stem)}/{rest}" if is_versioned else name
+        if slash and top in (f"{stem}.dist-info", f"{stem}.data"):
+            return f"*{top.removeprefix(stem)}/{rest}"
+        return name
 
     def path_of(self, name: str) -> None:
         return None
 
     def stored_size(self, parts: Sequence[Span]) -> int:
-        # Remembered, since the wheels of a split drop much the same.
-        if (key := tuple(parts)) not in self._stored_sizes:
-            self._stored_sizes[key] = roughly_zipped(parts, share=12)
+        # Cached, because the wheels of one split often drop the same byte ranges.
+        key = tuple(parts)
+        if key not in self._stored_sizes:
+            self._stored_sizes[key] = roughly_zipped(parts, _SAMPLE_ONE_IN)
         return self._stored_sizes[key]
 
     def record_audit(self, digests: Mapping[str, bytes]) -> record.Audit:
-        """What is wrong with RECORD, given the members' SHA-256 digests."""
+        """Return what is wrong with the wheel's RECORD, given the SHA-256 digest of each member."""
         self._audit = self._audit or record.audit(self.archive, digests)
         return self._audit
 
     def faults(self, digests: Mapping[str, bytes]) -> Iterator[Finding]:
-        """Yield what an installer or an index would refuse, given the members' SHA-256 digests."""
+        """Yield each fault in RECORD, the names or the zip for which a wheel would be refused.
+
+        `digests` holds the SHA-256 digest of each member.
+        """
         for name, problem in self.record_audit(digests).problems.items():
-            yield Finding("record", name, f"in RECORD, it {problem}")
+            yield Finding("record", name, f"RECORD is wrong: this file {problem}")
         for fault in naming_faults(self.archive):
             yield Finding("zip", fault.member, fault.message)
         for member, rule in pypi_zip.zip_violations(self.archive.data):
             yield Finding("zip", member, f"PyPI refuses it: {rule}")
         if pypi_zip.bomb_shortfall(self.size, self.installed_size):
-            rule = "it unpacks to over 64 MiB and 50 times its size"
+            rule = "the wheel unpacks to over 64 MiB and over 50 times its size, like a zip bomb"
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 
     def index_refusals(self) -> Iterator[str]:
-        """Yield what only PyPI would refuse. Other indexes and all installers accept these."""
+        """Yield each reason to refuse the wheel that applies to PyPI, but not to installers."""
         metadata = self.archive.read(self.archive.metadata_name)
         return pypi_refusals(self.archive, self.location.name, metadata)
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
         index = wheels_beside(self.path)
-        return [
-            wheel.path
-            for host in listed_wheels([self.path])
-            for wheel in resolve(host, extra or host.every_gpu_extra, index).wheels
-        ]
+        addons = []
+        for host in listed_wheels([self.path]):
+            addons += resolve(host, extra or host.every_gpu_extra, index).wheels
+        return [addon.path for addon in addons]
 
     def unmet_requirements(self) -> Iterator[str]:
-        """Yield the add-ons that this wheel can depend on, and that its folder lacks."""
+        """Yield each requirement for an add-on that no wheel in this wheel's folder satisfies."""
         for host in listed_wheels([self.path]):
             yield from every_install(host, wheels_beside(self.path)).missing
 
 
 def is_addon(source: Source) -> bool:
-    """Whether the input is a wheel that a split made, to hold the GPU code of a host wheel."""
+    """Return whether the input is an add-on: a wheel that `split` made to hold GPU code."""
     if not isinstance(source, WheelSource):
         return False
     return f"{GENERATOR}\n".encode() in source.archive.read(source.archive.wheel_name)

@@ -1,4 +1,4 @@
-"""Wheel variants (PEP 825), in the form that uv selects by GPU."""
+"""Write the metadata of wheel variants (PEP 825), by which uv picks a wheel for the user's GPU."""
 
 from __future__ import annotations
 
@@ -33,8 +33,15 @@ def _dump(document: Mapping[str, Any]) -> bytes:
 
 
 def as_variant(archive: Archive, label: str, capabilities: Sequence[int]) -> Identity:
+    """Return the file name and variant.json that make a wheel the variant `label`.
+
+    `capabilities` are the compute capabilities, such as 90, of the GPUs that the variant is for.
+    """
     if without_variant_label(archive.path.name) != archive.path.name:
-        raise InputError("it is a variant already", hint="Split the wheel that it was made from.")
+        raise InputError(
+            "the wheel is a variant already, so it cannot be split into variants",
+            hint="Split the original wheel from which this variant was made.",
+        )
     document = _HEADER | {"variants": {label: _properties(capabilities)}}
     return Identity(
         f"{archive.path.name.removesuffix('.whl')}-{label}.whl",
@@ -43,11 +50,16 @@ def as_variant(archive: Archive, label: str, capabilities: Sequence[int]) -> Ide
 
 
 def index_name(file_name: str) -> str:
+    """Return the name of the file that lists a release's variants: NAME-VERSION-variants.json."""
     return "-".join([*file_name.split("-")[:2], "variants.json"])
 
 
 def merged_index(existing: Path, variants: Mapping[str, Sequence[int]]) -> bytes:
-    """The index of all variants: these, and those that the folder's index already lists."""
+    """Return the content of a variants.json index that lists `variants`.
+
+    `variants` gives the compute capabilities of each label. If the file `existing` exists, the
+    variants that it lists are kept too.
+    """
     try:
         document = json.loads(existing.read_bytes()) if existing.exists() else {"variants": {}}
         for label, capabilities in variants.items():
@@ -55,7 +67,7 @@ def merged_index(existing: Path, variants: Mapping[str, Sequence[int]]) -> bytes
             if document["variants"].setdefault(label, properties) != properties:
                 raise InputError(
                     f"{existing} already gives the label {label} to other GPUs",
-                    hint="Choose another label, or remove that file with the wheels it lists.",
+                    hint="Choose another label, or delete that file and the wheels that it lists.",
                 )
         merged = _HEADER | document
         merged["providers"] = _HEADER["providers"] | merged["providers"]

@@ -1,4 +1,4 @@
-"""The one zip writer. It takes members that are already compressed, and is deterministic."""
+"""Write a zip file from members that are already compressed. Equal input gives equal bytes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import struct
 import time
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from wheelslim.errors import InputError
@@ -28,64 +28,107 @@ from wheelslim.support.zip_records import (
 )
 
 DateTime = tuple[int, int, int, int, int, int]
-_FIRST_SECOND, _LAST_SECOND = 315532800, 4354819198  # a zip's dates span 1980 to 2107
+# A zip file can hold dates from 1980 to 2107. These are the two ends, as Unix times.
+_FIRST_SECOND = 315532800
+_LAST_SECOND = 4354819198
+# The version of the zip format that a reader needs: 2.0 for deflate, and 4.5 for ZIP64.
+_DEFLATE_VERSION = 20
+_ZIP64_VERSION = 45
+_END64_SIZE = 44  # the size that the ZIP64 end record states, which omits its first two fields
 
 
 def source_date() -> DateTime | None:
-    if not (text := os.environ.get("SOURCE_DATE_EPOCH", "").strip()):
+    """Return the date in SOURCE_DATE_EPOCH, clamped to what a zip can hold, or None if unset."""
+    text = os.environ.get("SOURCE_DATE_EPOCH", "").strip()
+    if not text:
         return None
     try:
-        return time.gmtime(min(max(int(text), _FIRST_SECOND), _LAST_SECOND))[:6]
+        seconds = int(text)
     except ValueError as error:
-        raise InputError(f"SOURCE_DATE_EPOCH is {text!r}, not a number of seconds") from error
-
-
-def _extra(*values: int) -> bytes:
-    return (
-        struct.pack(f"<HH{len(values)}Q", ZIP64_EXTRA, 8 * len(values), *values) if values else b""
-    )
+        raise InputError(
+            f"SOURCE_DATE_EPOCH is {text!r}, but must be a whole number of seconds since 1970"
+        ) from error
+    return time.gmtime(min(max(seconds, _FIRST_SECOND), _LAST_SECOND))[:6]
 
 
 def zip_pieces(members: Collection[Member], date_time: DateTime | None = None) -> list[Piece]:
-    """The zip file that holds these entries, dated as they are unless `date_time` is given."""
+    """Return the bytes of a zip file with these members, as a list of pieces to write in order.
+
+    `date_time`, if given, replaces the date of every member.
+    """
     pieces: list[Piece] = []
-    directory, position = [], 0
+    rows = []
+    position = 0
     for member in members:
-        name = member.name.encode()
-        year, month, day, hour, minute, second = date_time or member.date_time
-        large = max(member.size, len(member.data)) >= MAX_32
-        sizes = (member.size, len(member.data)) if large else ()
-        far = (position,) if position >= MAX_32 else ()
-        version = 45 if large or far else 20
-        shared = (
-            version,
-            0 if name.isascii() else UTF8_FLAG,
-            member.method,
-            hour << 11 | minute << 5 | second // 2,
-            (year - 1980) << 9 | month << 5 | day,
-            member.crc,
-            *((MAX_32, MAX_32) if large else (len(member.data), member.size)),
-            len(name),
-        )
-        local = LOCAL.pack(b"PK\3\4", *shared, len(_extra(*sizes))) + name + _extra(*sizes)
-        extra = _extra(*sizes, *far)
-        rest = (len(extra), 0, 0, 0, member.attributes, min(position, MAX_32))
-        row = CENTRAL.pack(b"PK\1\2", member.system << 8 | version, *shared, *rest)
-        directory.append(row + name + extra)
-        pieces += (local, member.data)
-        position += len(local) + len(member.data)
-    table, count = b"".join(directory), len(members)
-    pieces.append(table)
-    if count >= MAX_16 or max(position, len(table)) >= MAX_32:
-        pieces.append(END64.pack(b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(table), position))
-        pieces.append(END64_LOCATOR.pack(b"PK\6\7", 0, position + len(table), 1))
+        local_header, row = _headers(member, position, date_time or member.date_time)
+        pieces += (local_header, member.data)
+        rows.append(row)
+        position += len(local_header) + len(member.data)
+    directory = b"".join(rows)
+    return [*pieces, directory, *_end_records(len(members), position, len(directory))]
+
+
+def _headers(member: Member, offset: int, date_time: DateTime) -> tuple[bytes, bytes]:
+    """Return the local header and the central directory entry of a member written at `offset`."""
+    name = member.name.encode()
+    # A value that does not fit its 32-bit field goes into a ZIP64 extra field instead.
+    if max(member.size, len(member.data)) >= MAX_32:
+        sizes = (MAX_32, MAX_32)
+        zip64_values = [member.size, len(member.data)]
+    else:
+        sizes = (len(member.data), member.size)
+        zip64_values = []
+    local_extra = _zip64_extra(zip64_values)
+    if offset >= MAX_32:
+        zip64_values.append(offset)
+    central_extra = _zip64_extra(zip64_values)
+
+    version = _ZIP64_VERSION if zip64_values else _DEFLATE_VERSION
+    flags = 0 if name.isascii() else UTF8_FLAG
+    dos_time, dos_date = _dos_time_and_date(date_time)
+    common = (version, flags, member.method, dos_time, dos_date, member.crc, *sizes, len(name))
+    local = LOCAL.pack(b"PK\3\4", *common, len(local_extra))
+    central = CENTRAL.pack(
+        b"PK\1\2",
+        member.system << 8 | version,
+        *common,
+        len(central_extra),
+        0,  # the length of the comment
+        0,  # the disk number
+        0,  # the internal attributes
+        member.attributes,
+        min(offset, MAX_32),
+    )
+    return local + name + local_extra, central + name + central_extra
+
+
+def _zip64_extra(values: Sequence[int]) -> bytes:
+    """Return a ZIP64 extra field that holds these 64-bit values, or b"" if there are none."""
+    if not values:
+        return b""
+    return struct.pack(f"<HH{len(values)}Q", ZIP64_EXTRA, 8 * len(values), *values)
+
+
+def _dos_time_and_date(date_time: DateTime) -> tuple[int, int]:
+    year, month, day, hour, minute, second = date_time
+    return hour << 11 | minute << 5 | second // 2, (year - 1980) << 9 | month << 5 | day
+
+
+def _end_records(count: int, offset: int, size: int) -> Iterator[bytes]:
+    """Yield the records that end a zip, given its central directory's entry count and extent."""
+    if count >= MAX_16 or max(offset, size) >= MAX_32:
+        versions = (_ZIP64_VERSION, _ZIP64_VERSION)
+        yield END64.pack(b"PK\6\6", _END64_SIZE, *versions, 0, 0, count, count, size, offset)
+        yield END64_LOCATOR.pack(b"PK\6\7", 0, offset + size, 1)
     count = min(count, MAX_16)
-    size, offset = min(len(table), MAX_32), min(position, MAX_32)
-    return [*pieces, END.pack(b"PK\5\6", 0, 0, count, count, size, offset, 0)]
+    yield END.pack(b"PK\5\6", 0, 0, count, count, min(size, MAX_32), min(offset, MAX_32), 0)
 
 
 def with_content(member: Member, content: Content, deflated: Span) -> Member:
-    """The entry with other bytes, stored if deflating does not shrink them."""
+    """Return a copy of a zip entry that holds `content`, whose deflate stream is `deflated`.
+
+    The content is stored uncompressed unless the deflate stream is smaller.
+    """
     stored = len(content.data) <= len(deflated)
     return replace(
         member,
@@ -97,15 +140,17 @@ def with_content(member: Member, content: Content, deflated: Span) -> Member:
 
 
 def padded_against_bomb_rule(members: Mapping[str, Member]) -> dict[str, Member]:
-    """Zeros that could not be cut out may deflate too well for PyPI, so pad one member."""
-    unpacked = sum(member.size for member in members.values())
-    if not (
-        shortfall := pypi_zip.bomb_shortfall(total_size(zip_pieces(members.values())), unpacked)
-    ):
-        return dict(members)
-    deflated = (name for name in members if members[name].method == zipfile.ZIP_DEFLATED)
-    name = max(deflated, key=lambda name: members[name].size)
-    return {
-        **members,
-        name: replace(members[name], data=padded(members[name].data, shortfall)),
-    }
+    """Return the members, with the largest padded if PyPI would take the wheel for a zip bomb.
+
+    PyPI refuses a large wheel that compresses too well. That can happen when dropped GPU code could
+    not be cut out of a library, and was overwritten with zeros instead.
+    """
+    result = dict(members)
+    zipped_size = total_size(zip_pieces(members.values()))
+    unpacked_size = sum(member.size for member in members.values())
+    shortfall = pypi_zip.bomb_shortfall(zipped_size, unpacked_size)
+    if shortfall:
+        deflated = (name for name in members if members[name].method == zipfile.ZIP_DEFLATED)
+        largest = max(deflated, key=lambda name: members[name].size)
+        result[largest] = replace(members[largest], data=padded(members[largest].data, shortfall))
+    return result
