@@ -13,7 +13,7 @@ from support.wheels import make_wheel
 
 import wheelslim
 from wheelslim.cli import main
-from wheelslim.inventory import kernel_index
+from wheelslim.inventory import twin_index
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -82,7 +82,7 @@ def test_a_cubin_made_from_older_ptx_is_no_twin(abi):
 
 
 def test_the_verifier_catches_a_planner_that_changes_the_capability(monkeypatch):
-    monkeypatch.setattr(kernel_index.TwinIndex, "spare", lambda _, s: {s[1]: s[0]})
+    monkeypatch.setattr(twin_index.TwinIndex, "spare", lambda _, s: {s[1]: s[0]})
     with pytest.raises(wheelslim.VerificationError, match=r"L4 .* would not load the sm_89"):
         wheelslim.repair(wheel_of(fatbin(AMPERE)))
 

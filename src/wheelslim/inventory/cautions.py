@@ -1,4 +1,7 @@
-"""What `show`, `check` and `repair` all say of an input: what was not read, and bundled drivers."""
+"""Warnings about an input that `show`, `check` and `repair` all give.
+
+They name the files that could not be searched for GPU code, and any bundled NVIDIA driver.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,9 @@ from wheelslim.packages.packed import IMAGE_ADVICE
 from wheelslim.support.sizes import MIB, human
 from wheelslim.support.wording import counted, listed
 
-# Environments are full of small packed samples and test data.
-_LEAST_PACKED_SHARE = 0.01
+# Environments are full of small compressed samples and test data. A compressed file gets a warning
+# if it is at least this fraction of the input, or at least 1 MiB.
+_NOTABLE_FRACTION = 0.01
 _IMAGE_LAYER = re.compile(r"(?:^|/)(?:blobs/sha\d+/[0-9a-f]+|layer\.tar)$")
 _NAMED_LIKE_CODE = re.compile(r"\.(?:so|dll|cubin|fatbin|ptx|hsaco|co|whl|conda)\b")
 _DRIVER = re.compile(
@@ -20,47 +24,63 @@ _DRIVER = re.compile(
 )
 
 
+def cautions(inventory: Inventory) -> list[str]:
+    """Return the warnings about files that were not read, and about bundled drivers."""
+    warnings = unread_parts(inventory)
+    for name in bundled_drivers(inventory):
+        warnings.append(
+            f"{name} is a bundled copy of the driver, which works only where the same driver "
+            "version is installed; exclude it from auditwheel or delvewheel, so that each machine "
+            "uses its own driver"
+        )
+    return warnings
+
+
 def unread_parts(inventory: Inventory) -> list[str]:
-    """A sentence on each part of the input that may hold GPU code, and was not read."""
-    source, names = inventory.source, inventory.packed_files
-    least = (
-        min(MIB, source.installed_size * _LEAST_PACKED_SHARE) if inventory.has_device_code else 0
-    )
-    packed = [
+    """Return warnings about the files and folders that may hold GPU code, but were not read."""
+    source = inventory.source
+    warnings = list(source.unread()) if isinstance(source, FolderSource) else []
+    names = _notable_compressed_files(inventory)
+    if names:
+        size = human(sum(source.files[name].size for name in names))
+        files = counted(len(names), "compressed file or archive", "compressed files or archives")
+        warning = f"not read: {files} ({size}) that may hold GPU code: {listed(names, 1)}"
+        if any(_IMAGE_LAYER.search(name) for name in names):
+            warning += f". {IMAGE_ADVICE}"
+        warnings.append(warning)
+    return warnings
+
+
+def _notable_compressed_files(inventory: Inventory) -> list[str]:
+    """Return the compressed members that are large or are named like code, the largest first."""
+    source = inventory.source
+    notable_size = 0.0
+    if inventory.has_device_code:
+        notable_size = min(MIB, source.installed_size * _NOTABLE_FRACTION)
+    names = [
         name
-        for name in sorted(names, key=lambda name: -source.files[name].size)
-        if source.files[name].size >= least
+        for name in inventory.compressed_files
+        if source.files[name].size >= notable_size
         or _IMAGE_LAYER.search(name)
         or _NAMED_LIKE_CODE.search(name)
     ]
-    found = list(source.unread()) if isinstance(source, FolderSource) else []
-    if packed:
-        size = human(sum(source.files[name].size for name in packed))
-        files = counted(len(packed), "compressed file or archive", "compressed files or archives")
-        advice = f". {IMAGE_ADVICE}" if any(map(_IMAGE_LAYER.search, packed)) else ""
-        found.append(f"not read: {files} ({size}), {listed(packed, 1)}{advice}")
-    return found
+    return sorted(names, key=lambda name: -source.files[name].size)
 
 
 def bundled_drivers(inventory: Inventory) -> list[str]:
-    """The libraries of NVIDIA's driver that a package brings. A linker's stubs are no driver."""
-    source = inventory.source
-    return [
-        name
-        for library in inventory.libraries
-        for name in library.names
-        if _DRIVER.search(name)
-        and "/stubs/" not in f"/{name}"
-        and not isinstance(source, FileSource)
-        # A whole file system has the driver where it belongs.
-        if not isinstance(source, InstalledSource) or ".libs/" in name or name in inventory.owners
-    ]
+    """Return the members that are copies of NVIDIA's driver libraries, shipped by a package."""
+    if isinstance(inventory.source, FileSource):
+        return []
+    names = (name for library in inventory.libraries for name in library.names)
+    return [name for name in names if _is_bundled_driver(name, inventory)]
 
 
-def cautions(inventory: Inventory) -> list[str]:
-    """The warnings that hold whatever the command is."""
-    return unread_parts(inventory) + [
-        f"{name} is a bundled copy of the driver, which works only with the kernel module of its "
-        "version; exclude it from auditwheel or delvewheel, so that the machine's is used"
-        for name in bundled_drivers(inventory)
-    ]
+def _is_bundled_driver(name: str, inventory: Inventory) -> bool:
+    if not _DRIVER.search(name):
+        return False
+    if "/stubs/" in f"/{name}":  # the toolkit's stub for the linker has the driver's name
+        return False
+    if isinstance(inventory.source, InstalledSource):
+        # The folder may be a whole file system, which also holds the system's own driver.
+        return ".libs/" in name or name in inventory.owners
+    return True

@@ -1,32 +1,38 @@
-"""Find checksum references: whatever holds a checksum or signature of a library's exact bytes."""
+"""Find the libraries whose exact bytes are protected by a checksum or a signature.
+
+Editing such a library would make the check fail, so the planner leaves it alone. The checksum may
+be in any other member, in a sidecar file such as `libfoo.so.sha256`, in a checksum list such as
+`SHA256SUMS`, in a debug link, or in the library's own FIPS self-test.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
 from wheelslim.formats.elf.tables import MAGIC, Tables
-from wheelslim.inventory.digest_search import USUAL_ALGORITHMS, Searched, search
+from wheelslim.inventory.digest_holders import find_digest_holders
 from wheelslim.inventory.keyed_checksums import keyed_checksums
 from wheelslim.inventory.library import Library
 from wheelslim.packages.base import Source
 from wheelslim.packages.folder.source import FileSource
-from wheelslim.support.spans import Span, digest_with, joined, total_size
+from wheelslim.support.sizes import MIB
+from wheelslim.support.spans import Span, total_size
 from wheelslim.support.workers import Workers
 
 _SUMS = r"(?:md5|sha\d*(?:[-_]\d+)?|b[23]|blake[23]\w?|crc(?:32)?|ck|check)(?:[-_]?sums?)?"
 _SIDECAR = re.compile(
-    rf"\.?(.+?)\.(?:{_SUMS}|hmac|chk|hash|digest|sums?|sig|sign|asc|p7s|minisig|sigstore)"
+    rf"\.?(?P<subject>.+?)\.(?:{_SUMS}|hmac|chk|hash|digest|sums?|sig|sign|asc|p7s|minisig|sigstore)"
     r"(?:\.txt|\.json)?",
     re.IGNORECASE,
 )
 _SBOM = re.compile(r"\.dist-info/sboms/|\.(?:cdx|spdx)(?:\.\w+)?$|(?:^|[/_.-])s?bom\.\w+$", re.I)
-# Strings that only a module with a FIPS integrity test holds.
+# Strings that occur together only in a module with a FIPS integrity test, and that module's name.
 _SELF_TESTS = {
     (b"OSSL_provider_init", b"module-mac"): "OpenSSL's FIPS provider",
     (b"OSSL_provider_init", b"Module_Integrity"): "OpenSSL's FIPS provider",
@@ -34,180 +40,162 @@ _SELF_TESTS = {
     (b"BORINGSSL_integrity_test",): "the FIPS module of BoringSSL and AWS-LC",
     (b".note.fdo.integrity",): "libgcrypt in FIPS mode",
 }
-_LIST = re.compile(
+_LIST_NAME = re.compile(
     r"(?:.*[-_.])?(?:(?:md5|sha\d*|b[23]|ck|check)[-_]?sums?|hashes|digests)(?:\.\w+)?",
     re.IGNORECASE,
 )
 _WORD = re.compile(rb"[^\s/\\*\"',:=()]+")
-_WORTH_IMPORTING_NUMPY = 12 * 2**20
-_LARGEST_LIST = 64 * 2**20
+_LARGEST_LIST = 64 * MIB
+_LONGEST_DEBUG_LINK = 4096
 
 
 class ChecksumReferences(NamedTuple):
-    """What would no longer match after an edit."""
+    """The checksums and signatures in an input that an edit or a removal would invalidate."""
 
-    binding: dict[str, str]  # by library, why it must keep its bytes
-    lists: dict[str, set[bytes]]  # by checksum list, its words: the file names are among them
+    binding: dict[str, str]  # for each library that must keep its bytes, the reason
+    lists: dict[str, set[bytes]]  # for each checksum list, its words, which include file names
 
     def lists_naming(self, removed: Collection[str]) -> dict[str, list[str]]:
-        """By each list that stays, the removed members whose file names it holds."""
-        by_base = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
-        return {
-            member: sorted(by_base[word] for word in named)
-            for member, words in self.lists.items()
-            if member not in removed and (named := by_base.keys() & words)
-        }
+        """Map each checksum list that stays to the members of `removed` that it mentions."""
+        by_file_name = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
+        mentions = {}
+        for checksum_list, words in self.lists.items():
+            file_names = by_file_name.keys() & words
+            if file_names and checksum_list not in removed:
+                mentions[checksum_list] = sorted(by_file_name[name] for name in file_names)
+        return mentions
 
 
 def find_checksum_references(
     source: Source, libraries: Sequence[Library], digests: Mapping[str, bytes], workers: Workers
 ) -> ChecksumReferences:
-    """Search the source's members."""
+    """Search the input for checksums and signatures of the libraries that could be edited.
+
+    `digests` gives each member's SHA-256. A library with several references gets the reason of the
+    first that is found.
+    """
+    lists = dict(_checksum_lists(source))
     editable = [library for library in libraries if library.is_editable]
-    found = ChecksumReferences({}, dict(_checksum_lists(source)))
     if not editable:
-        return found
-    for library, holder in _digest_holders(editable, libraries, source, digests, workers):
+        return ChecksumReferences({}, lists)
+    names = [name for library in editable for name in library.names]
+    reasons: dict[str, str] = {}
+    for library, holder in find_digest_holders(source, libraries, digests, workers):
         for name in library.names:
-            found.binding.setdefault(name, f"{holder} holds its digest")
+            reasons.setdefault(name, f"{holder} holds its digest")
     for name, reason in (
-        *_checksum_files(editable, source, found.lists),
-        *_debug_links(editable, libraries),
-        *_self_tests(editable, workers),
+        *_named_by_checksum_files(names, source, lists),
+        *_named_by_debug_links(editable, libraries),
+        *_self_testing(editable, workers),
     ):
-        found.binding.setdefault(name, reason)
-    for name, holder in keyed_checksums(source, [n for lib in editable for n in lib.names]):
+        reasons.setdefault(name, reason)
+    for name, holder in keyed_checksums(source, names):
         if not _SBOM.search(holder):
-            found.binding.setdefault(name, f"{holder} seems to hold a keyed checksum of it")
-    return found
+            reasons.setdefault(name, f"{holder} seems to hold a keyed checksum of it")
+    return ChecksumReferences(reasons, lists)
 
 
-def _digest_holders(
-    editable: Sequence[Library],
-    libraries: Sequence[Library],
-    source: Source,
-    digests: Mapping[str, bytes],
-    workers: Workers,
-) -> Iterator[tuple[Library, str]]:
-    by_name = {name: library for library in libraries for name in library.names}
-    # A library can't hold its own digest, and its copies need no second look.
-    names = [
-        name
-        for name in source.files
-        if name not in source.records
-        if name not in by_name or (name == by_name[name].name and editable != [by_name[name]])
-    ]
-    files = [
-        Searched(joined(by_name[name].host_parts()).chunks)
-        if name in by_name
-        else Searched(source.reader(name), name)
-        for name in names
-    ]
-    sizes = {file: source.files[name].size for name, file in zip(names, files, strict=True)}
-    with_numpy = sum(sizes.values()) > _WORTH_IMPORTING_NUMPY
-    named: set[str] = set()
-
-    def search_for(algorithms: Sequence[str]) -> Iterator[tuple[Library, str]]:
-        jobs = [(library, a) for library in editable for a in algorithms if a != "sha256"]
-        hashed = [(library.data, algorithm) for library, algorithm in jobs]
-        taken = workers.map(
-            "scan", digest_with, hashed, lambda j: len(j[0]) // 1024, picklable=True
-        )
-        owners = {digest: library for digest, (library, _) in zip(taken, jobs, strict=True)}
-        if "sha256" in algorithms:
-            owners |= {digests[library.name]: library for library in editable}
-        task = partial(search, frozenset(owners), with_numpy)
-        results = workers.map("scan", task, files, lambda file: sizes[file] // 1024, picklable=True)
-        for name, found in zip(names, results, strict=True):
-            named.update(found.algorithms)
-            yield from ((owners[digest], name) for digest in found.digests)
-
-    if names:
-        yield from search_for(USUAL_ALGORITHMS)
-    if named:
-        yield from search_for(sorted(named))
-
-
-def _checksum_files(
-    editable: Sequence[Library], source: Source, lists: Mapping[str, set[bytes]]
+def _named_by_checksum_files(
+    names: Sequence[str], source: Source, lists: Mapping[str, set[bytes]]
 ) -> Iterator[tuple[str, str]]:
-    """Keyed hashes and signatures can't be recognised by content, only by their file's name."""
+    """Yield (member, reason) for each of `names` that has a sidecar file or is in a checksum list.
+
+    This goes by file names, because a signature or a keyed hash cannot be recomputed.
+    """
     sidecars: dict[str, str] = {}
-    listers = {word: member for member, words in lists.items() for word in words}
     for member in (*source.files, *_neighbours(source)):
         path = PurePosixPath(member)
         if match := _SIDECAR.fullmatch(path.name):
-            sidecars[match[1]] = sidecars[f"{path.parent}/{match[1]}"] = member
-    for name in (name for library in editable for name in library.names):
+            sidecars[match["subject"]] = member
+            sidecars[f"{path.parent}/{match['subject']}"] = member
+    list_by_word = {word: member for member, words in lists.items() for word in words}
+    for name in names:
         path = PurePosixPath(name)
         if holder := sidecars.get(path.name) or sidecars.get(f"{path.parent}/{path.stem}"):
             yield name, f"{holder} is its checksum or signature"
-        elif holder := listers.get(path.name.encode()):
+        elif holder := list_by_word.get(path.name.encode()):
             yield name, f"the checksum list {holder} names it"
 
 
 def _neighbours(source: Source) -> dict[str, Path]:
-    """Return the files that lie beside a library which is the whole input, by name."""
+    """Return the files in the same folder, by name, if the input is a single library."""
     if not isinstance(source, FileSource):
         return {}
     return {path.name: path for path in sorted(source.location.glob("*")) if path.is_file()}
 
 
-def _debug_links(
+def debug_link_reason(referrer: Library) -> str:
+    """Return the reason for leaving alone the file that the debug link of `referrer` names."""
+    return f"the debug link of {referrer.name} names it and holds its checksum"
+
+
+def _named_by_debug_links(
     editable: Sequence[Library], libraries: Sequence[Library]
 ) -> Iterator[tuple[str, str]]:
-    """A stripped library names the file that has its debug info, with that file's CRC."""
-    linkers = {}
+    """Yield (member, reason) for each separate debug file that another ELF library links to."""
+    referrers = {}
     for library in libraries:
-        for link in _link_sections(library.data):
-            linkers[PurePosixPath(link.partition(b"\0")[0].decode(errors="replace")).name] = library
+        for file_name in _debug_link_names(library.data):
+            referrers[file_name] = library
     for library in editable:
         for name in library.names:
-            linker = linkers.get(PurePosixPath(name).name, library)
-            if linker is not library and library.strippable("all"):
-                yield name, f"the debug link of {linker.name} names it, with a checksum"
+            referrer = referrers.get(PurePosixPath(name).name)
+            if referrer and referrer is not library and library.strippable("all"):
+                yield name, debug_link_reason(referrer)
 
 
-def _link_sections(data: Span) -> list[bytes]:
+def _debug_link_names(data: Span) -> list[str]:
+    """Return the file names in an ELF file's .gnu_debuglink and .gnu_debugaltlink sections."""
+    file_names = []
     try:
-        tables = Tables(data) if data.peek(0, 4) == MAGIC else None
-        return [
-            data.peek(row.offset, min(row.size, 4096))
-            for name, row in (zip(tables.names, tables.sections, strict=True) if tables else ())
-            if name in (b".gnu_debuglink", b".gnu_debugaltlink")
-        ]
+        if data.peek(0, len(MAGIC)) != MAGIC:
+            return []
+        tables = Tables(data)
+        for name, section in zip(tables.names, tables.sections, strict=True):
+            if name in (b".gnu_debuglink", b".gnu_debugaltlink"):
+                link = data.peek(section.offset, min(section.size, _LONGEST_DEBUG_LINK))
+                path = link.partition(b"\0")[0].decode(errors="replace")
+                file_names.append(PurePosixPath(path).name)
     except MalformedError:
         return []
+    return file_names
 
 
-def _self_tests(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
-    parts = [library.host_parts() for library in editable]
-    kinds = workers.map(
-        "scan", _self_test_in, parts, lambda p: total_size(p) // 1024, picklable=True
+def _self_testing(editable: Sequence[Library], workers: Workers) -> Iterator[tuple[str, str]]:
+    """Yield (member, reason) for each library that checks its own bytes when it is loaded."""
+    host_parts = [library.host_parts() for library in editable]
+    modules = workers.map(
+        "scan", _fips_module_in, host_parts, lambda parts: total_size(parts) // 1024, picklable=True
     )
-    for library, kind in zip(editable, kinds, strict=True):
-        if kind:
-            yield from ((name, f"it tests its own bytes, as {kind} does") for name in library.names)
+    for library, module in zip(editable, modules, strict=True):
+        if module:
+            for name in library.names:
+                yield name, f"it tests its own bytes at run time, because it contains {module}"
 
 
-def _self_test_in(parts: Sequence[Span]) -> str:
+def _fips_module_in(parts: Sequence[Span]) -> str:
+    """Return the name of the self-testing FIPS module in these bytes, or "" if there is none."""
+
     @cache
-    def holds(sign: bytes) -> bool:
-        return any(next(part.find_all(sign), None) is not None for part in parts)
+    def contains(marker: bytes) -> bool:
+        return any(next(part.find_all(marker), None) is not None for part in parts)
 
-    return next((kind for signs, kind in _SELF_TESTS.items() if all(map(holds, signs))), "")
+    for markers, module in _SELF_TESTS.items():
+        if all(contains(marker) for marker in markers):
+            return module
+    return ""
 
 
 def _checksum_lists(source: Source) -> Iterator[tuple[str, set[bytes]]]:
-    """Yield each checksum list with its words: the file names are among them."""
+    """Yield the name of each checksum list, such as SHA256SUMS, with the words in that file."""
     for member, file in source.files.items():
-        if _is_list(member, file.size):
+        if _is_checksum_list(member, file.size):
             yield member, set(_WORD.findall(b"".join(source.chunks(member))))
     for name, path in _neighbours(source).items():
-        if os.access(path, os.R_OK) and _is_list(name, path.stat().st_size):
+        if os.access(path, os.R_OK) and _is_checksum_list(name, path.stat().st_size):
             yield name, set(_WORD.findall(path.read_bytes()))
 
 
-def _is_list(name: str, size: int) -> bool:
+def _is_checksum_list(name: str, size: int) -> bool:
     path = PurePosixPath(name)
-    return bool(_LIST.fullmatch(path.name)) and path.suffix != ".py" and size <= _LARGEST_LIST
+    return bool(_LIST_NAME.fullmatch(path.name)) and path.suffix != ".py" and size <= _LARGEST_LIST

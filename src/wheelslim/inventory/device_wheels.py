@@ -1,4 +1,9 @@
-"""Read an input together with the device wheels beside it, for the commands that write nothing."""
+"""Read a split wheel together with the add-ons beside it, for `show`, `diff` and `check`.
+
+A split moves the GPU code out of a *host wheel* into other wheels. This module calls those
+*device wheels*, which covers both add-ons and the `extras` wheels of wheelslim 0.1. A *pack* is the
+file in an add-on that holds the GPU code of one library.
+"""
 
 from __future__ import annotations
 
@@ -20,25 +25,28 @@ from wheelslim.support.workspace import Workspace
 
 
 def inspect_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inventory:
-    """The inventory of whatever lies at `path`, with its device code for every GPU.
+    """Return the inventory of `path`, including the GPU code of any add-ons beside it.
 
-    `to_edit` is for predicting a repair.
+    Set `to_edit` to also search for checksums, which predicting a repair needs.
     """
     return with_device_code(read_input(path, workspace, to_edit), workspace)
 
 
 def read_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inventory:
-    """The inventory of whatever lies at `path`, by itself."""
+    """Return the inventory of the wheel, folder or library at `path`, without its add-ons."""
+    slimming = SlimmingOptions() if to_edit else None
     with in_wheel(path):
-        return read_inventory(
-            open_source(path, workspace), workspace, SlimmingOptions() if to_edit else None
-        )
+        return read_inventory(open_source(path, workspace), workspace, slimming)
 
 
 def with_device_code(
     inventory: Inventory, workspace: Workspace, extra: str | None = None
 ) -> Inventory:
-    """The inventory with the device code that lies beside it: for every GPU, or for one extra."""
+    """Return the inventory of a split input, with the GPU code of the add-ons beside it.
+
+    With `extra`, only the add-ons that this extra installs are read. An input that was not split
+    is returned unchanged.
+    """
     hosts = [library for library in inventory.libraries if library.is_detached]
     sonames = {name for library in hosts for name in library.device_libraries}
     paths = inventory.source.device_sources(sonames, extra) if hosts else ()
@@ -49,37 +57,38 @@ def with_device_code(
     for path in paths:
         device = read_input(path, workspace)
         for name, data in device.addon_files.items():
-            files[path.as_posix() if isinstance(device.source, FileSource) else name] = data
+            file_path = path.as_posix() if isinstance(device.source, FileSource) else name
+            files[file_path] = data
         for library in device.libraries:
             exports |= exports_of(library)
     addons = AddonFiles(files)
-    libraries = tuple(addons.join(with_exports(lib, exports)) for lib in inventory.libraries)
-    return replace(inventory, libraries=libraries, device_files=tuple(paths))
+    libraries = (addons.join(with_exports(library, exports)) for library in inventory.libraries)
+    return replace(inventory, libraries=tuple(libraries), device_files=tuple(paths))
 
 
 def absent_device_code(inventory: Inventory) -> Iterator[str]:
-    """Warnings about the device code that belongs with an input, and does not lie beside it."""
+    """Yield a warning for each add-on or pack of a split input that is missing or damaged."""
     for code in inventory.unmanaged:
         if code.place == "device_wheel":
             yield (
-                f"{code.member} finds {counted(code.count, 'fatbin')} in a device wheel. "
-                "Put the device wheels beside it to see who can run it."
+                f"{code.member} loads {counted(code.count, 'fatbin')} from a device wheel that "
+                "was not found; put the device wheels in the same folder to see which GPUs work"
             )
     if inventory.device_files and isinstance(inventory.source, WheelSource):
         for requirement in inventory.source.unmet_requirements():
-            yield f"it may require {requirement}, which does not lie beside it"
+            yield f"the wheel may require {requirement}, which is not in the same folder"
     for library in inventory.libraries:
         for fault in pack_faults(library):
             yield f"{library.name}: {fault}"
 
 
 def pack_faults(library: Library) -> Iterator[str]:
-    """Yield a sentence for each pack that a library lacks although its add-on is installed."""
+    """Yield a message for each of a library's packs that its add-on lacks or holds damaged."""
     for pack in library.packs.values():
         if pack.state == "unusable":
-            yield f"{pack.name} is cut short, damaged or from another build; install it again"
+            yield (f"{pack.name} is cut short, damaged or from another build; reinstall its add-on")
         elif pack.state == "lost":
             yield (
-                f"{pack.name} is missing, so its add-on is incomplete or from another build; "
-                "install it again"
+                f"{pack.name} is missing, so its add-on is incomplete or from "
+                "another build; reinstall the add-on"
             )

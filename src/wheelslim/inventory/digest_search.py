@@ -1,4 +1,9 @@
-"""Search bytes for the digests of many files at once: raw, in hexadecimal or in base64."""
+"""Search a file for many digests at once, whether written raw, in hexadecimal or in base64.
+
+A *form* is one way to write a digest. A *word* is eight bytes, read as an integer. Wherever a form
+lies in a file, one of the words at its first eight offsets is aligned in that file. So one pass
+over the file's aligned words finds every form.
+"""
 
 from __future__ import annotations
 
@@ -12,92 +17,105 @@ from typing import NamedTuple
 from wheelslim.support.spans import Reader
 
 USUAL_ALGORITHMS = ("md5", "sha1", "sha256", "sha512")
-# Hashing a library in every way would be slow, so these are tried only where a file names them.
+# Hashing with every algorithm would be slow, so these are tried only if a file mentions them.
 _RARE_ALGORITHMS = {
     (b"sha224", b"sha-224"): ("sha224",),
     (b"sha384", b"sha-384"): ("sha384",),
     (b"sha3_", b"sha3-"): ("sha3_256", "sha3_384", "sha3_512"),
     (b"blake2", b"b2sum"): ("blake2b", "blake2s"),
 }
-# The same names, by their first letters: a pattern with a fixed start is searched quickly.
+# The spellings above, as two patterns, because a pattern with a fixed start is searched quickly.
 _RARE_NAMES = (re.compile(rb"sha(?:-?224|-?384|3[_-])"), re.compile(rb"b(?:lake2|2sum)"))
-_WORD = 8
+_WORD_SIZE = 8
 _LONGEST_FORM = 128
 _SIEVE_BITS = 22
 _MIXER = 0x9E3779B97F4A7C15  # odd, so that every bit of a word counts in the product's top bits
 
 
 class Searched(NamedTuple):
-    """A file to search."""
+    """A file to search for digests."""
 
     read: Reader
-    name: str = ""  # if it has one, that and its first chunk may mention rare algorithms
+    # If given, the name and the file's first chunk are also searched for rare algorithms' names.
+    name: str = ""
 
 
 class Found(NamedTuple):
-    """What one file holds."""
+    """The result of searching one file."""
 
     digests: set[bytes]
-    algorithms: list[str]  # the rare ones that it mentions
+    algorithms: list[str]  # the rare hash algorithms that the file mentions
 
 
 def search(digests: frozenset[bytes], with_numpy: bool, file: Searched) -> Found:
-    """`with_numpy` searches several times as fast, after an import that takes a while."""
-    index, found, window = _index(digests, with_numpy), Found(set(), []), b""
+    """Return which of `digests` a file contains, and which rare hash algorithms it mentions.
+
+    `with_numpy` makes the search several times as fast, but NumPy takes a while to import.
+    """
+    index = _index(digests, with_numpy)
+    found = Found(set(), [])
+    window = b""
     for chunk in file.read():
         if file.name and not window:
             found.algorithms.extend(_algorithms_named_in(file.name.encode() + chunk))
-        window = window[-_LONGEST_FORM:] + chunk
-        for word in index.forms.keys() & index.suspects(window):
+        window = window[-_LONGEST_FORM:] + chunk  # a digest may lie across two chunks
+        for word in index.forms.keys() & index.candidates(window):
             found.digests.update(digest for form, digest in index.forms[word] if form in window)
     return found
 
 
 def _algorithms_named_in(text: bytes) -> list[str]:
+    """Return hashlib's names for the rare hash algorithms that `text` mentions."""
     text = text.lower()
-    found = {name for pattern in _RARE_NAMES for name in pattern.findall(text)}
-    mentioned = (group for names, group in _RARE_ALGORITHMS.items() if found.intersection(names))
-    return [algorithm for group in mentioned for algorithm in group]
+    mentions = {name for pattern in _RARE_NAMES for name in pattern.findall(text)}
+    found: list[str] = []
+    for spellings, algorithms in _RARE_ALGORITHMS.items():
+        if mentions.intersection(spellings):
+            found += algorithms
+    return found
 
 
 class _Index(NamedTuple):
-    forms: Mapping[int, list[tuple[bytes, bytes]]]  # by word, each form that has it and its digest
-    suspects: Callable[[bytes], Iterable[int]]  # the words of some data that are worth looking up
+    """A lookup table from eight-byte words to the digests that contain them."""
+
+    forms: Mapping[int, list[tuple[bytes, bytes]]]  # for each word, pairs of a form and its digest
+    candidates: Callable[[bytes], Iterable[int]]  # gives the words of a chunk to look up in `forms`
 
 
 @lru_cache(maxsize=2)
 def _index(digests: frozenset[bytes], with_numpy: bool) -> _Index:
-    """Wherever a digest lies, one of its first eight words is aligned.
-
-    So looking up the aligned words of the data finds every digest in one pass.
-    """
+    """Index every form of each digest by the words at the form's first eight offsets."""
     forms = defaultdict(list)
     for digest in digests:
         for form in _forms(digest):
-            for start in range(_WORD):
-                forms[_words(form[start:])[0]].append((form, digest))
-    return _Index(forms, _sieve(forms) if with_numpy else _words)
+            for start in range(_WORD_SIZE):
+                word = _aligned_words(form[start:])[0]
+                forms[word].append((form, digest))
+    return _Index(forms, _sieve(forms) if with_numpy else _aligned_words)
 
 
 def _forms(digest: bytes) -> set[bytes]:
+    """Return a digest raw, in hexadecimal of both cases, and in both base64 alphabets."""
     texts = (base64.b64encode(digest), base64.urlsafe_b64encode(digest), base64.b16encode(digest))
     return {digest, digest.hex().encode(), *(text.rstrip(b"=") for text in texts)}
 
 
 def _sieve(wanted: Iterable[int]) -> Callable[[bytes], Iterable[int]]:
-    """A function that gives the words of some data which may be `wanted`, and few others."""
+    """Return a fast filter that finds the `wanted` words in a chunk, with a few false positives."""
     import numpy as np
 
-    mixer, shift = np.uint64(_MIXER), np.uint64(64 - _SIEVE_BITS)
+    mixer = np.uint64(_MIXER)
+    shift = np.uint64(64 - _SIEVE_BITS)
     table = np.zeros(2**_SIEVE_BITS, np.bool_)
     table[np.fromiter(wanted, np.uint64) * mixer >> shift] = True
 
-    def suspects(data: bytes) -> Iterable[int]:
-        words = np.frombuffer(data, np.uint64, len(data) // _WORD)
-        return set(words[table.take((words * mixer >> shift).view(np.int64))].tolist())
+    def candidates(data: bytes) -> Iterable[int]:
+        words = np.frombuffer(data, np.uint64, len(data) // _WORD_SIZE)
+        hashes = (words * mixer >> shift).view(np.int64)
+        return set(words[table.take(hashes)].tolist())
 
-    return suspects
+    return candidates
 
 
-def _words(data: bytes) -> memoryview:
-    return memoryview(data)[: len(data) // _WORD * _WORD].cast("Q")
+def _aligned_words(data: bytes) -> memoryview:
+    return memoryview(data)[: len(data) // _WORD_SIZE * _WORD_SIZE].cast("Q")

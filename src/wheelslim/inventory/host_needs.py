@@ -1,8 +1,12 @@
-"""What a library's host code needs before it can load: other libraries, a driver, a device link."""
+"""Read what a library's host code needs in order to load.
+
+That is other libraries, a new enough NVIDIA driver and, with `nvcc -rdc`, a device link.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -15,73 +19,101 @@ from wheelslim.gpus import drivers
 from wheelslim.support.spans import NamedFile
 
 # As in libcudart-1a2b3c4d.so.12, cudart64_12.dll and, for CUDA 11.0, cudart64_110.dll.
-_RUNTIME = re.compile(r"libcudart(?:[-.][0-9a-f]{8})*\.so\.(\d+)|cudart64_(\d\d)")
+_RUNTIME = re.compile(r"libcudart(?:[-.][0-9a-f]{8})*\.so\.(?P<elf>\d+)|cudart64_(?P<pe>\d\d)")
 _DEVICE_LINK = "__cudaRegisterLinkedBinary"
-_WEAK = 2
+_STB_WEAK = 2
 
 
 @dataclass(frozen=True)
 class HostNeeds:
-    """What the loader must find. Functions that are looked up at run time are not known."""
+    """The libraries, driver and symbols that the dynamic loader must find for one library.
 
-    libraries: tuple[str, ...] = ()  # by file name; in lower case on Windows
-    driver: int = 0
-    driver_reason: str = ""  # as in "imports cuGreenCtxCreate"
-    # With -rdc, the functions that a device link defines for each of its objects.
+    Functions that the library looks up at run time, as with dlsym, are not included.
+    """
+
+    libraries: tuple[str, ...] = ()  # file names; in lower case on Windows
+    driver: int = 0  # the oldest NVIDIA driver that it works with, or 0 if nothing sets a limit
+    driver_reason: str = ""  # why it needs that driver, as in "imports cuGreenCtxCreate"
+    # With -rdc, each object calls a function that the device link defines. These are the
+    # functions of that kind that the library imports, and those that it defines.
     wanted_links: frozenset[str] = frozenset()
     defined_links: frozenset[str] = frozenset()
 
 
-def read_host_needs(host: Binary) -> HostNeeds:
-    """The needs of a library. An object or a fatbin has none."""
-    libraries, defined = [PurePosixPath(name).name for name in host.needed], list[str]()
+def read_host_needs(binary: Binary) -> HostNeeds:
+    """Return what a library needs in order to load. An object file or a fatbin needs nothing."""
+    libraries = [PurePosixPath(name).name for name in binary.needed]
     imported: list[str] = []
-    if isinstance(host, Pe):
-        libraries, imported = _windows_imports(host)
-    elif isinstance(host, Elf) and host.loaded_span:
-        imported, defined = _cuda_symbols(host)
+    defined: list[str] = []
+    if isinstance(binary, Pe):
+        libraries, imported = _windows_imports(binary)
+    elif isinstance(binary, Elf) and binary.loaded_span:
+        imported, defined = _cuda_symbols(binary)
+    driver, reason = _oldest_driver(libraries, imported)
+    return HostNeeds(
+        tuple(libraries), driver, reason, _device_links(imported), _device_links(defined)
+    )
+
+
+def _oldest_driver(libraries: Iterable[str], imported: Iterable[str]) -> tuple[int, str]:
+    """Return the oldest driver that supports these imports, and the import that sets the limit."""
     reasons = {drivers.for_function(name): f"imports {name}" for name in sorted(imported)}
     for name in libraries:
         if match := _RUNTIME.match(name):
-            reasons[drivers.for_toolkit(int(match[1] or match[2]))] = f"links {name}"
+            toolkit = int(match["elf"] or match["pe"])
+            reasons[drivers.for_toolkit(toolkit)] = f"links {name}"
     driver = max(reasons, default=0)
-    wanted_links, defined_links = (
-        frozenset(name for name in names if name.startswith(_DEVICE_LINK))
-        for names in (imported, defined)
-    )
-    reason = reasons[driver] if driver else ""
-    return HostNeeds(tuple(libraries), driver, reason, wanted_links, defined_links)
+    if not driver:
+        return 0, ""
+    return driver, reasons[driver]
 
 
-def _cuda_symbols(host: Elf) -> tuple[list[str], list[str]]:
-    """The symbols of CUDA that it cannot do without, and those that it defines."""
+def _device_links(symbols: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for name in symbols if name.startswith(_DEVICE_LINK))
+
+
+def _cuda_symbols(elf: Elf) -> tuple[list[str], list[str]]:
+    """Return the CUDA symbols that a library imports (weak ones aside), and those it defines."""
     prefixes = (b"cu", _DEVICE_LINK.encode())
-    imported, defined = list[str](), list[str]()
+    imported: list[str] = []
+    defined: list[str] = []
     try:
-        dynamic = Dynamic(host.tables)
+        dynamic = Dynamic(elf.tables)
         strings = dynamic.strings()
-        for symbol in dynamic.symbols() if b"cu" in strings else ():
-            is_optional = not symbol.section and symbol.info >> 4 == _WEAK
-            if strings.startswith(prefixes, symbol.name) and not is_optional:
-                (defined if symbol.section else imported).append(name_at(strings, symbol.name))
+        if b"cu" not in strings:
+            return [], []
+        for symbol in dynamic.symbols():
+            if not strings.startswith(prefixes, symbol.name):
+                continue
+            binding = symbol.info >> 4
+            if symbol.section:
+                defined.append(name_at(strings, symbol.name))
+            elif binding != _STB_WEAK:
+                imported.append(name_at(strings, symbol.name))
     except MalformedError:
-        return [], []  # whoever edits or checks the library reports that
+        return [], []  # the fault is reported when the library is edited or checked
     return imported, defined
 
 
-def _windows_imports(host: Pe) -> tuple[list[str], list[str]]:
-    """The libraries that it loads, and the functions that it needs from them at once."""
+def _windows_imports(pe: Pe) -> tuple[list[str], list[str]]:
+    """Return the DLLs that a PE file imports, and the functions that it imports at load time.
+
+    A delay-loaded DLL is in the first list, but its functions are not in the second.
+    """
     import pefile
 
-    assert isinstance(host.data.source, NamedFile)
-    kinds = ("DIRECTORY_ENTRY_IMPORT", "DIRECTORY_ENTRY_DELAY_IMPORT")
+    assert isinstance(pe.data.source, NamedFile)
+    directories = [
+        pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_IMPORT"],
+        pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_DELAY_IMPORT"],
+    ]
     try:
-        with pefile.PE(str(host.data.source.path), fast_load=True) as image:
-            image.parse_data_directories([pefile.DIRECTORY_ENTRY[f"IMAGE_{k}"] for k in kinds])
-            at_once, delayed = (getattr(image, kind, ()) for kind in kinds)
-            return (
-                [entry.dll.decode(errors="replace").lower() for entry in (*at_once, *delayed)],
-                [f.name.decode(errors="replace") for e in at_once for f in e.imports if f.name],
-            )
+        with pefile.PE(str(pe.data.source.path), fast_load=True) as image:
+            image.parse_data_directories(directories)
+            at_load = getattr(image, "DIRECTORY_ENTRY_IMPORT", ())
+            delayed = getattr(image, "DIRECTORY_ENTRY_DELAY_IMPORT", ())
+            dlls = [entry.dll.decode(errors="replace").lower() for entry in (*at_load, *delayed)]
+            names = [function.name for entry in at_load for function in entry.imports]
+            return dlls, [name.decode(errors="replace") for name in names if name]
     except pefile.PEFormatError:
         return [], []

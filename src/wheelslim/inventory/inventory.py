@@ -1,4 +1,4 @@
-"""All that is known of an input once it has been read."""
+"""The `Inventory`: everything that is known about an input once it has been read."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from wheelslim.support.spans import Span
 
 
 class Batch(NamedTuple):
-    """Slices that are decoded together."""
+    """Slices of one container that have to be decoded together."""
 
     library: Library
     located: LocatedContainer
@@ -31,37 +31,42 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
-    """The members of a source, its libraries and their device code. It never changes."""
+    """The members of one input, its libraries, and the GPU code that was found in them."""
 
     source: Source
-    digests: Mapping[str, bytes]  # SHA-256, by member
+    digests: Mapping[str, bytes]  # the SHA-256 of each member
     libraries: tuple[Library, ...]
-    left_alone: Mapping[str, LeftAlone]  # members that only look like libraries
-    loose_code: tuple[UnmanagedCode, ...]  # in members that are no libraries
+    left_alone: Mapping[str, LeftAlone]  # members that look like libraries, but cannot be edited
+    loose_code: tuple[UnmanagedCode, ...]  # GPU code in members that are not libraries
     checksums: ChecksumReferences
-    addon_files: Mapping[str, Span] = field(default_factory=dict)  # joiners, packs, stand-ins
-    device_files: tuple[Path, ...] = ()  # beside the source, holding its detached containers
-    packed_files: tuple[str, ...] = ()  # compressed files and tarballs, which are not opened
+    # The members that a split wrote: joiners, packs and stand-ins. `joining.py` explains them.
+    addon_files: Mapping[str, Span] = field(default_factory=dict)
+    device_files: tuple[Path, ...] = ()  # the add-ons beside the input that were read with it
+    compressed_files: tuple[str, ...] = ()  # compressed files and tarballs, which are not opened
 
     @cached_property
     def unmanaged(self) -> tuple[UnmanagedCode, ...]:
-        """All the device code outside containers."""
-        return (*(code for lib in self.libraries for code in lib.unmanaged), *self.loose_code)
+        """All the GPU code that is not in a library's fatbins or bundles."""
+        in_libraries = (code for library in self.libraries for code in library.unmanaged)
+        return (*in_libraries, *self.loose_code)
 
     @property
     def owners(self) -> Mapping[str, InstalledPackage]:
-        """For each member, the installed package that lists it. Only an environment has any."""
+        """The installed package that each member belongs to. Empty except for an environment."""
         return self.source.owners if isinstance(self.source, FolderSource) else {}
 
     @property
     def unjudged(self) -> list[UnmanagedCode]:
-        """The part of that which could change a verdict. An environment runs no static archive."""
-        idle = ("device_wheel", "archive") if self.owners else ("device_wheel",)
-        return [code for code in self.unmanaged if code.place not in idle]
+        """The GPU code outside fatbins and bundles that could change which GPUs run the input.
+
+        Static archives in an installed environment do not count, since nothing runs them.
+        """
+        ignored = ("device_wheel", "archive") if self.owners else ("device_wheel",)
+        return [code for code in self.unmanaged if code.place not in ignored]
 
     @cached_property
     def code_files(self) -> Mapping[str, Sequence[UnmanagedCode]]:
-        """The members that are nothing but device code, all of it for known targets."""
+        """The members that hold only GPU code for known targets, such as .cubin and .ptx files."""
         found = defaultdict(list)
         for code in self.loose_code:
             if code.place == "file" and is_code_file_name(code.member):
@@ -70,47 +75,63 @@ class Inventory:
 
     @property
     def has_device_code(self) -> bool:
-        """Whether any was found, in containers or outside them."""
+        """Whether the input holds any GPU code, in containers or outside them."""
         return bool(self.unmanaged) or any(library.containers for library in self.libraries)
 
     @property
     def is_split(self) -> bool:
-        """Whether it holds a host library, a device library or a pack."""
+        """Whether the input holds a file that an earlier `wheelslim split` wrote."""
         return bool(self.addon_files) or any(
             library.is_detached or library.is_device_library for library in self.libraries
         )
 
     def without(self, names: frozenset[str]) -> Inventory:
-        """The same, less the libraries and the code of these members."""
+        """Return a copy of the inventory without the libraries and GPU code of these members."""
+        libraries = (library for library in self.libraries if not names.issuperset(library.names))
         return replace(
             self,
-            libraries=tuple(lib for lib in self.libraries if not names.issuperset(lib.names)),
+            libraries=tuple(libraries),
             left_alone={name: why for name, why in self.left_alone.items() if name not in names},
             loose_code=tuple(code for code in self.loose_code if code.member not in names),
         )
 
     def slices(self) -> Iterator[tuple[Library, LocatedContainer, Slice]]:
-        """Every slice, with its library and container."""
-        return ((library, *pair) for library in self.libraries for pair in library.slices())
+        """Yield every slice of the input, with its library and its container."""
+        for library in self.libraries:
+            for located, slice_ in library.slices():
+                yield library, located, slice_
 
     def batches(self) -> list[Batch]:
-        """Every slice, in the groups that are decoded together."""
-        return [
-            Batch(library, located, slices)
-            for library in self.libraries
-            for located in library.containers
-            for slices in located.container.batches(located.container.slices)
-        ]
+        """Return all the slices of the input, in the groups that have to be decoded together."""
+        batches = []
+        for library in self.libraries:
+            for located in library.containers:
+                for slices in located.container.batches(located.container.slices):
+                    batches.append(Batch(library, located, slices))
+        return batches
 
     @cached_property
     def gpus(self) -> tuple[Gpu, ...]:
-        """Every GPU, present or future, that could be asked to run this input."""
-        holders = [library for library in self.libraries if library.containers]
-        may_be_arm = platform_is_arm(self.source.platform) is not False
-        machines = [library.binary.is_arm for library in holders if library.binary] or [None]
-        arm = any(may_be_arm if is_arm is None else is_arm for is_arm in machines)
+        """Every GPU, present or future, on which a user might try to run this input."""
         targets = {slice_.target for _, _, slice_ in self.slices()}
         targets |= {code.target for code in self.unmanaged}
-        vendors = {located.container.vendor for lib in holders for located in lib.containers}
-        vendors |= {code.vendor for code in self.unmanaged}
-        return gpus_for(set(filter(None, targets)), vendors, arm)
+        vendors = {code.vendor for code in self.unmanaged}
+        for library in self.libraries:
+            vendors.update(located.container.vendor for located in library.containers)
+        return gpus_for({target for target in targets if target}, vendors, self._may_run_on_arm())
+
+    def _may_run_on_arm(self) -> bool:
+        """Return whether the GPU code may run on an Arm machine, such as a Jetson.
+
+        The libraries that hold GPU code decide. Where they cannot tell, the platform tag does.
+        """
+        answers = {
+            library.binary.is_arm
+            for library in self.libraries
+            if library.containers and library.binary
+        }
+        if True in answers:
+            return True
+        if answers == {False}:
+            return False
+        return platform_is_arm(self.source.platform) is not False

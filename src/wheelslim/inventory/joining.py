@@ -1,4 +1,10 @@
-"""Give a host library the containers that lie in a device library, or in a joiner's packs."""
+"""Put the GPU code that a split moved out of a library back into that library's inventory.
+
+A split leaves the library importing each fatbin by a symbol. A *joiner* is the small library that
+defines those symbols. At load time, it assembles the fatbins from *packs*, the files that the
+installed add-ons bring. A *stand-in* is an empty library that the loader finds in place of a pack
+that is not installed. wheelslim 0.1 wrote a *device library* instead, which exports whole fatbins.
+"""
 
 from __future__ import annotations
 
@@ -17,83 +23,91 @@ from wheelslim.inventory.library import (
     LeftAlone,
     Library,
     LocatedContainer,
+    Role,
 )
 from wheelslim.inventory.locate import LINKED_WRAPPER
 from wheelslim.support.spans import Span
 
-_PACK_PREFIX, _JOINER_PREFIX = "libpack-", "libdevice-"
+_PACK_PREFIX = "libpack-"
+_JOINER_PREFIX = "libdevice-"
 
 
 def is_addon_file(name: str, data: Span, is_library: bool) -> bool:
-    """Return whether a member is a joiner, a pack or a pack's stand-in.
+    """Return whether a member is a file that a split wrote: a joiner, a pack or a stand-in.
 
-    Its content tells, whatever it is called. But a pack that is cut short has only its name left,
-    and a symbolic link is followed only if it has one of our names.
+    A library is recognised by its content. A pack is also recognised by its name, since it may be
+    cut short. A symbolic link counts only if it is named like a joiner or a pack.
     """
-    base = posixpath.basename(name)
-    if base.startswith(_PACK_PREFIX) and base.endswith(".so.1"):
+    file_name = posixpath.basename(name)
+    if file_name.startswith(_PACK_PREFIX) and file_name.endswith(".so.1"):
         return True
-    return (is_library or base.startswith(_JOINER_PREFIX)) and kind_of(data) is not None
+    return (is_library or file_name.startswith(_JOINER_PREFIX)) and kind_of(data) is not None
 
 
 class AddonFiles:
-    """The joiners and packs at hand, from a mapping that gives each file by its path."""
+    """The joiners and packs that were found, from which a split library's GPU code is rebuilt."""
 
     def __init__(self, members: Mapping[str, Span]) -> None:
-        self._joiners: dict[str, tuple[str, Span]] = {}
+        self._members = members
+        self._joiner_paths: dict[str, str] = {}  # by file name
         self._joiner_folders: set[str] = set()
         self._pack_paths: list[str] = []
         for path, data in members.items():
             kind = kind_of(data)
             if kind == "joiner":
-                self._joiners[posixpath.basename(path)] = (path, data)
+                self._joiner_paths[posixpath.basename(path)] = path
                 self._joiner_folders.add(posixpath.dirname(path))
             elif kind != "stand-in":
                 self._pack_paths.append(path)
-        self._packs = PackFiles((posixpath.basename(p), members[p]) for p in self._pack_paths)
+        packs = ((posixpath.basename(path), members[path]) for path in self._pack_paths)
+        self._packs = PackFiles(packs)
 
     @property
     def has_grafted_joiner(self) -> bool:
-        """Whether a tool such as auditwheel has copied a joiner here, with the packs it found."""
-        return any(not _folder_name(path).endswith(".device") for path, _ in self._joiners.values())
+        """Whether a tool such as auditwheel has copied a joiner out of its `*.device` folder."""
+        folders = (_folder_name(path) for path in self._joiner_paths.values())
+        return any(not folder.endswith(".device") for folder in folders)
 
     def join(self, library: Library) -> Library:
-        """Return the library with the containers that its joiner lays out, if that is at hand."""
+        """Return a split library with the containers that its joiner assembles from the packs.
+
+        The library is returned unchanged if it was not split, or if its joiner was not found.
+        """
         if not library.binary or not library.is_detached or library.packs:
             return library
         for name in library.binary.needed:
-            if name in self._joiners:
-                library = self._join(library, *self._joiners[name])
+            if name in self._joiner_paths:
+                library = self._join(library, self._joiner_paths[name])
         return library
 
-    def _join(self, library: Library, path: str, joiner: Span) -> Library:
+    def _join(self, library: Library, joiner_path: str) -> Library:
+        joiner = self._members[joiner_path]
         try:
-            joined = read_joiner(joiner, self._packs, self._neighbours_of(path))
+            joined = read_joiner(joiner, self._packs, self._own_pack_names(joiner_path))
             containers = {symbol: scan.parse(data) for symbol, data in joined.containers.items()}
         except MalformedError as error:
-            return replace(library, left_alone=LeftAlone(Cause.MALFORMED, f"its joiner: {error}"))
-        exports = {
-            symbol: LocatedContainer(
-                container, role="object" if symbol.endswith(OBJECT_SUFFIX) else "plain"
-            )
-            for symbol, container in containers.items()
-        }
+            fault = f"the library that loads its add-ons cannot be read: {error}"
+            return replace(library, left_alone=LeftAlone(Cause.MALFORMED, fault))
+        exports = {}
+        for symbol, container in containers.items():
+            role: Role = "object" if symbol.endswith(OBJECT_SUFFIX) else "plain"
+            exports[symbol] = LocatedContainer(container, role=role)
         reason = LeftAlone(
-            Cause.EXCLUDED, "its device code lies in add-ons, which can be uninstalled"
+            Cause.EXCLUDED, "its GPU code is in add-ons, so uninstall those that you do not need"
         )
         return replace(with_exports(library, exports), packs=joined.places, left_alone=reason)
 
-    def _neighbours_of(self, joiner_path: str) -> list[str]:
-        """Return the names of the packs that add-ons of the joiner's own project installed.
+    def _own_pack_names(self, joiner_path: str) -> list[str]:
+        """Return the file names of the packs that were installed for the joiner's own project.
 
-        Those beside other joiners do not count: an image may hold several environments.
+        A container image may hold several environments, so packs beside other joiners are skipped.
         """
-        others = self._joiner_folders - {posixpath.dirname(joiner_path)}
+        other_folders = self._joiner_folders - {posixpath.dirname(joiner_path)}
         ending = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"
         names = []
         for path in self._pack_paths:
             folder, name = posixpath.split(path)
-            if f"/{folder}".endswith(ending) and posixpath.dirname(folder) not in others:
+            if f"/{folder}".endswith(ending) and posixpath.dirname(folder) not in other_folders:
                 names.append(name)
         return names
 
@@ -103,30 +117,28 @@ def _folder_name(path: str) -> str:
 
 
 def exports_of(library: Library) -> dict[str, LocatedContainer]:
-    """The containers of a device library, by the symbol that a host finds each by."""
+    """Return the containers that a library exports, by the name of each one's symbol."""
     by_offset = {located.offset: located for located in library.containers}
     symbols = library.binary.exports if library.binary else {}
     return {symbol: by_offset[offset] for symbol, offset in symbols.items() if offset in by_offset}
 
 
 def with_exports(library: Library, exports: Mapping[str, LocatedContainer]) -> Library:
-    """The library with the containers that it imports, if all of them are among `exports`."""
+    """Return the library with the containers that it imports by symbol, taken from `exports`.
+
+    The library is returned unchanged if `exports` lacks any of them.
+    """
     wrappers = library.binary.wrappers if library.binary else ()
-    versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}
-    if not versions or not versions.keys() <= exports.keys():
+    wrapper_versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}
+    if not wrapper_versions or not wrapper_versions.keys() <= exports.keys():
         return library
-    imported = (
-        replace(
-            exports[symbol],
-            role="linked" if version == LINKED_WRAPPER else exports[symbol].role,
-            detached=True,
-        )
-        for symbol, version in versions.items()
-    )
-    containers = (*library.containers, *imported)
+    containers = list(library.containers)
+    for symbol, version in wrapper_versions.items():
+        role = "linked" if version == LINKED_WRAPPER else exports[symbol].role
+        containers.append(replace(exports[symbol], role=role, detached=True))
     return replace(
         library,
-        containers=containers,
+        containers=tuple(containers),
         kernels=KernelIndex(located.container for located in containers),
         unmanaged=tuple(code for code in library.unmanaged if code.place != "device_wheel"),
     )

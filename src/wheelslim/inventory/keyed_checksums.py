@@ -1,16 +1,21 @@
-"""Find keyed checksums in configuration files. None can be recomputed, so only its form tells."""
+"""Find keyed checksums of libraries, such as HMACs and signatures, in configuration files.
+
+Such a value cannot be recomputed without its key. So it is recognised by its look: a setting
+called `mac`, `sig` or similar, whose value is a long string in hexadecimal or base64.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from wheelslim.packages.base import Source
+from wheelslim.support.sizes import MIB
 
 _CONFIGURATION = re.compile(r"\.(?:cnf|conf|config|cfg|ini|toml|json|ya?ml|properties|xml)$", re.I)
-_LARGEST = 2**20
-# The value has at least 16 bytes, in hexadecimal or base64, which a network address has not.
+_LARGEST_CONFIGURATION = MIB
+# The value must have at least 16 bytes, so that a network card's MAC address does not match.
 _ENTRY = re.compile(
     rb"(?<![a-z])(?P<key>module-mac|[hc]?mac|sig|signature)(?:[-_]?sha[-_]?\d+)?[\"']?\s*[:=>]\s*"
     rb"[\"']?(?:(?:[0-9a-f]{2}:?){16}|[a-z0-9+/_-]{43}=|[a-z0-9+/_-]{22,}==)"
@@ -19,25 +24,39 @@ _WORD = re.compile(r"[\w.+-]+")
 
 
 def keyed_checksums(source: Source, libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each of these members that a configuration file seems to vouch for, with that file."""
+    """Yield (library, configuration file) where the file seems to hold a keyed checksum of it."""
     paths = {name: PurePosixPath(name.lower()) for name in libraries}
     for member, file in source.files.items():
-        if not _CONFIGURATION.search(member) or file.size > _LARGEST:
+        if not _CONFIGURATION.search(member) or file.size > _LARGEST_CONFIGURATION:
             continue
         text = b"".join(source.chunks(member)).lower()
-        if not (b"mac" in text or b"sig" in text):
-            continue
-        if keys := {entry["key"] for entry in _ENTRY.finditer(text)}:
-            holder = PurePosixPath(member.lower())
-            words = {holder.stem, *_WORD.findall(text.decode("latin-1"))}
-            if b"module-mac" in keys:  # OpenSSL's, which keeps the module in another folder
-                words.add("fips")
-            meant = [name for name, path in paths.items() if words & _spellings(path)]
-            if not meant and any(key.endswith(b"mac") for key in keys):
-                meant = [name for name, path in paths.items() if path.parent == holder.parent]
-            yield from ((name, member) for name in meant)
+        for name in _checked_libraries(PurePosixPath(member.lower()), text, paths):
+            yield name, member
+
+
+def _checked_libraries(
+    configuration: PurePosixPath, text: bytes, libraries: Mapping[str, PurePosixPath]
+) -> list[str]:
+    """Return the libraries that the keyed checksums in a configuration file seem to be for.
+
+    Those are the libraries that the file mentions. If it holds a MAC and mentions none, they are
+    the libraries in the same folder.
+    """
+    if b"mac" not in text and b"sig" not in text:
+        return []
+    keys = {entry["key"] for entry in _ENTRY.finditer(text)}
+    if not keys:
+        return []
+    words = {configuration.stem, *_WORD.findall(text.decode("latin-1"))}
+    if b"module-mac" in keys:  # OpenSSL's setting for its module `fips`, which is in another folder
+        words.add("fips")
+    mentioned = [name for name, path in libraries.items() if words & _spellings(path)]
+    if not mentioned and any(key.endswith(b"mac") for key in keys):
+        return [name for name, path in libraries.items() if path.parent == configuration.parent]
+    return mentioned
 
 
 def _spellings(library: PurePosixPath) -> set[str]:
+    """Return the ways to mention a library, such as "libfoo.so.1", "libfoo" and "foo"."""
     stem = library.name.partition(".")[0]
     return {library.name, stem, stem.removeprefix("lib")}

@@ -1,7 +1,12 @@
-"""A library, the containers of device code in it, and why it may have to stay as it is."""
+"""A library of the input, the containers of GPU code in it, and the reasons to leave it unedited.
+
+A *container* is a CUDA fatbin or a HIP bundle. A *wrapper* is the record through which a library
+hands a container to the GPU runtime.
+"""
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,29 +21,30 @@ from wheelslim.inventory.kernel_index import KernelIndex
 from wheelslim.inventory.unmanaged import UnmanagedCode
 from wheelslim.support.spans import Span, gaps
 
-# With -rdc, each object has a fatbin of relocatable code, and the device link has another.
+# With `nvcc -rdc`, each object file has a fatbin of relocatable code ("object"), and the device
+# link adds a fatbin of finished code ("linked"). Every other container is "plain".
 Role = Literal["plain", "linked", "object"]
-# The name that `plan.detaching` gives a joiner. auditwheel adds a hash when it grafts one.
-# The number at the end is the part's, in a device library of wheelslim 0.1.
+# The name of the library that supplies a split library's containers; see `plan.detaching`.
+# auditwheel adds a hash when it copies one. wheelslim 0.1 counted parts in the last number.
 DEVICE_LIBRARY = re.compile(r"libdevice-\w*-[0-9a-f]{16}(?:-[0-9a-f]{8})*\.so\.\d+")
-SYMBOL_PREFIX = "__device_"  # starts the symbol of each detached container
-OBJECT_SUFFIX = "_rel"  # ends the symbol of a detached fatbin that has the role "object"
+SYMBOL_PREFIX = "__device_"  # starts the symbol of each container that a split moved out
+OBJECT_SUFFIX = "_rel"  # ends such a symbol if the fatbin has the role "object"
 
 
 class Cause(Enum):
-    """The kinds of reason, which refusals and warnings tell apart."""
+    """The kind of reason for leaving a member unedited. It decides whether to warn or refuse."""
 
-    EXCLUDED = auto()
+    EXCLUDED = auto()  # by --exclude, or because an installed library is better skipped
     MALFORMED = auto()
     SIGNED = auto()
     CHECKSUMMED = auto()
-    UNSUPPORTED = auto()  # sound, but no library that can be edited safely
-    IRREPLACEABLE = auto()  # where it is installed
-    NO_GAIN = auto()
+    UNSUPPORTED = auto()  # a valid file, but of a kind that cannot be edited safely
+    IRREPLACEABLE = auto()  # an installed file that cannot be replaced, as in a read-only folder
+    NO_GAIN = auto()  # the edit would make the output larger
 
 
 class LeftAlone(NamedTuple):
-    """Why a member stays byte for byte."""
+    """The reason why a member is copied byte for byte instead of being edited."""
 
     cause: Cause
     detail: str
@@ -49,97 +55,101 @@ class LeftAlone(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LocatedContainer:
-    """A container, with its place in its library."""
+    """A fatbin or a HIP bundle, with where it lies in its library and how it is referenced."""
 
     container: Container
-    region: Region | None = None
+    region: Region | None = None  # the section for GPU code that it lies in, if any
     role: Role = "plain"
-    movable: bool = False  # nothing but wrappers points at it
-    stray: bool = False  # outside the usual sections, so edited only on request
-    detached: bool = False  # it lies in a device library, and `offset` is its place there
-    awaits_link: bool = False  # a later device link may choose any of its slices
+    movable: bool = False  # only wrappers point at it, so it can move if they are updated
+    stray: bool = False  # it is outside the usual sections, so it is edited only on request
+    detached: bool = False  # a split moved it to another file, which `offset` then refers to
+    awaits_link: bool = False  # it is in an object file, whose device link may pick any slice
 
     @property
     def offset(self) -> int:
-        """Where it starts in the library's file."""
+        """The file offset at which the container starts."""
         return self.container.span.offset
 
     @property
     def size(self) -> int:
-        """The bytes that it takes there."""
+        """The size of the container in the file, in bytes."""
         return len(self.container.span)
 
     @property
     def is_host_data(self) -> bool:
-        """Whether it lies among its library's data, where the package picks it by itself."""
+        """Whether the container lies in ordinary data, from which the program loads it itself."""
         return self.region is None and not self.detached
 
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    """A file that may hold device code or debug info: a shared library, a program or a fatbin."""
+    """A file that may hold GPU code or debug info, such as a shared library or a fatbin file."""
 
     names: tuple[str, ...]  # several when the input holds identical copies
     data: Span
-    binary: Binary | None = None  # None if it is malformed
+    binary: Binary | None = None  # None if the file is malformed
     containers: tuple[LocatedContainer, ...] = ()
-    left_alone: LeftAlone | None = None  # whatever the options are
-    unmanaged: tuple[UnmanagedCode, ...] = ()
+    left_alone: LeftAlone | None = None  # set if the file cannot be edited, whatever the options
+    unmanaged: tuple[UnmanagedCode, ...] = ()  # its GPU code outside `containers`
     kernels: KernelIndex = field(default_factory=lambda: KernelIndex(()))
-    packs: Mapping[str, PackStatus] = field(default_factory=dict)  # that its joiner seeks, by place
+    # For a split library, the state of each add-on file that it can load, by pack label.
+    packs: Mapping[str, PackStatus] = field(default_factory=dict)
     needs: HostNeeds = field(default_factory=HostNeeds)
 
     @property
     def name(self) -> str:
-        """The name of its first copy."""
+        """The member name of the library, or of its first copy if it has several."""
         return self.names[0]
 
     @property
     def fault(self) -> str:
-        """What is malformed about it, if anything."""
+        """What is malformed about the library, or "" if nothing is."""
         reason = self.left_alone
         return reason.detail if reason and reason.cause is Cause.MALFORMED else ""
 
     @property
     def is_editable(self) -> bool:
-        """Whether any options could change it."""
+        """Whether the library may be edited, and has GPU code, debug info or symbols to remove."""
         return not self.left_alone and bool(self.containers or self.strippable("all"))
 
     @property
     def is_detached(self) -> bool:
-        """Whether it finds device code in another library, whatever that is called now."""
+        """Whether a split has moved GPU code out of this library, which now imports that code."""
         wrappers = self.binary.wrappers if self.binary else ()
         symbols = (wrapper.symbol for wrapper in wrappers if wrapper.symbol)
         return any(symbol.startswith(SYMBOL_PREFIX) for symbol in symbols)
 
     @property
     def device_libraries(self) -> list[str]:
-        """The names by which it asks the loader for device libraries."""
-        return list(filter(DEVICE_LIBRARY.fullmatch, self.binary.needed if self.binary else ()))
+        """The names of the `libdevice-*` libraries from which a split library gets its GPU code."""
+        needed = self.binary.needed if self.binary else ()
+        return [name for name in needed if DEVICE_LIBRARY.fullmatch(name)]
 
     @property
     def is_device_library(self) -> bool:
-        """Whether it is a device library, or a part of one."""
-        return bool(DEVICE_LIBRARY.fullmatch(self.name.rpartition("/")[2]))
+        """Whether this is a `libdevice-*` library, which supplies GPU code to a split library."""
+        return bool(DEVICE_LIBRARY.fullmatch(posixpath.basename(self.name)))
 
     def slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
-        """Every slice, with its container."""
-        return ((located, s) for located in self.containers for s in located.container.slices)
+        """Yield every slice of the library, with its container."""
+        for located in self.containers:
+            for slice_ in located.container.slices:
+                yield located, slice_
 
     def embedded_containers(self) -> list[LocatedContainer]:
-        """The containers that lie in its file, and not in a device library."""
+        """Return the containers in the library's own file, without those that a split moved out."""
         return [located for located in self.containers if not located.detached]
 
     def embedded_slices(self) -> Iterator[tuple[LocatedContainer, Slice]]:
-        """The slices of its embedded containers, with those."""
-        return (pair for pair in self.slices() if not pair[0].detached)
+        """Yield each slice that lies in the library's own file, with its container."""
+        return ((located, slice_) for located, slice_ in self.slices() if not located.detached)
 
     def strippable(self, strip: Literal["none", "debug", "all"]) -> list[Region]:
-        """The host's sections that this --strip mode removes."""
+        """Return the sections of the library that this --strip mode removes."""
         return self.binary.strippable(strip) if self.binary else []
 
     def host_parts(self) -> list[Span]:
-        """Its bytes other than containers, debug info and symbols."""
+        """Return the parts of the file that are not containers, debug info or symbol tables."""
         taken = [
             (located.offset, located.offset + located.size)
             for located in self.embedded_containers()

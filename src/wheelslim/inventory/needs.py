@@ -1,4 +1,4 @@
-"""Which members the loader needs for others."""
+"""Find the members that cannot be removed, because a library or a symbolic link needs them."""
 
 from __future__ import annotations
 
@@ -13,30 +13,39 @@ from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Library
 
 
-def needs_among(inventory: Inventory, leaving: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each of the members `leaving` that is still needed, with the link or library needing it."""
+def still_needed(inventory: Inventory, removed: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yield (member, user) for each member of `removed` that a remaining library or link needs."""
     source = inventory.source
     for link, target in source.link_targets.items():
-        if target in leaving and link not in leaving:
+        if target in removed and link not in removed:
             yield target, link
     libraries = {name: library for library in inventory.libraries for name in library.names}
-    loadable = [name for name in leaving if name in libraries or source.files[name].is_link]
+    loadable = [name for name in removed if name in libraries or source.files[name].is_link]
     if not loadable:
         return
-    users = {
-        needed: name
-        for name, library in libraries.items()
-        if name not in leaving
-        for needed in library.needs.libraries
-    }
-    staying = {PurePosixPath(name).name for name in source.files if name not in leaving}
+    users = {}
+    for name, library in libraries.items():
+        if name not in removed:
+            users.update(dict.fromkeys(library.needs.libraries, name))
+    remaining = {PurePosixPath(name).name for name in source.files if name not in removed}
     for name in loadable:
-        base, library = PurePosixPath(name).name, libraries.get(name)
-        known_as = [base.lower() if library and isinstance(library.binary, Pe) else base]
-        # A package may load a file by its path, which then stands in for its soname.
-        if library and (soname := _soname(library)) not in staying:
-            known_as.append(soname)
-        yield from ((name, users[alias]) for alias in known_as if alias in users)
+        for loader_name in _loader_names(name, libraries.get(name), remaining):
+            if loader_name in users:
+                yield name, users[loader_name]
+
+
+def _loader_names(member: str, library: Library | None, remaining: Collection[str]) -> list[str]:
+    """Return the names by which other libraries may depend on a member: file name and soname."""
+    file_name = PurePosixPath(member).name
+    if library is None:
+        return [file_name]
+    if isinstance(library.binary, Pe):
+        file_name = file_name.lower()
+    # A package may preload a library by its path, which then satisfies the need for its soname.
+    soname = _soname(library)
+    if soname in remaining:
+        return [file_name]
+    return [file_name, soname]
 
 
 def _soname(library: Library) -> str:

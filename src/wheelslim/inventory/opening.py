@@ -1,6 +1,7 @@
-"""Open one library: its host, its containers, and the device code outside those.
+"""Open one library: parse the file, and find its containers and any other GPU code.
 
-Worker processes import this module first, so it knows nothing of packages and options.
+Worker processes import this module when they start. To keep that fast, it imports nothing from
+`packages` or `options`.
 """
 
 from __future__ import annotations
@@ -26,87 +27,103 @@ from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 
 _WINDOWS = re.compile(r"\bwin")
+_ELF_MACHINE_END = 20  # the offset just past e_machine in an ELF header
 
 
 class Copies(NamedTuple):
-    """Members with the same bytes, and a file that holds those."""
+    """The members that have identical bytes, and one file on disk that holds those bytes."""
 
     names: tuple[str, ...]
     path: Path
 
 
 def expect_library(size: int, workers: Workers) -> None:
-    """Start the processes once the input proves large, so that they load while it is inflated."""
+    """Count a library's size, and start the worker processes once the input proves to be large.
+
+    The processes then import their modules while the libraries are still being unzipped.
+    """
     if workers.expect(size):
         workers.pool.isolated.start(1, [lief_model.__name__, "lief"])
         workers.pool.start_processes([__name__, "numpy"])
 
 
 class _ModelNeededError(Exception):
-    """Opening a library stopped, since it has device code and LIEF has yet to read it."""
+    """A signal that the library holds GPU code, so LIEF must read it before it can be opened."""
 
 
 def open_library(copies: Copies, platform: str | None, workers: Workers) -> Library | None:
-    """Return the library, or None if the file only starts like one.
+    """Parse a file and return it as a `Library`, or return None if it is not a library after all.
 
-    LIEF runs in the isolated process, and only for a library that needs it.
+    Only a library with GPU code needs LIEF. LIEF runs in a process of its own, so that a crash
+    only marks this library as malformed.
     """
     try:
-        return workers.call(_open, *copies, platform, None)
+        return workers.call(_open, copies, platform, None)
     except _ModelNeededError as needed:
         (kind,) = needed.args
     try:
         model = workers.isolated(partial(lief_model.read_model, kind, copies.path))
     except CrashError:
-        fault = "LIEF crashed on it"
+        return _malformed(copies, "the parser LIEF crashed while reading it")
     except MalformedError as error:
-        fault = str(error)
-    else:
-        return workers.call(_open, *copies, platform, model)
-    reason = LeftAlone(Cause.MALFORMED, fault)
-    return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
+        return _malformed(copies, str(error))
+    return workers.call(_open, copies, platform, model)
 
 
-def _open(
-    names: tuple[str, ...], path: Path, platform: str | None, model: Model | None
-) -> Library | None:
-    def lief(kind: Literal["elf", "pe"], path: Path) -> Model:
+def _open(copies: Copies, platform: str | None, model: Model | None) -> Library | None:
+    """Parse a library. Raise `_ModelNeededError` if that takes LIEF's `model`, and it is None."""
+
+    def get_model(kind: Literal["elf", "pe"], path: Path) -> Model:
         if model is None:
             raise _ModelNeededError(kind)
         return model
 
-    data = Span.of_file(path)
+    data = Span.of_file(copies.path)
     try:
-        host = detect.open_host(path, lief)
-        if not host:
+        binary = detect.open_host(copies.path, get_model)
+        if not binary:
             return None
-        containers = locate_containers(host)
-        reason = host.why_left_alone or _why_foreign(host, platform, bool(containers))
+        containers = locate_containers(binary)
+        reason = binary.why_left_alone or _why_foreign(binary, platform, bool(containers))
         library = Library(
-            names,
+            copies.names,
             data,
-            host,
+            binary,
             containers,
-            LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
+            left_alone=LeftAlone(Cause.UNSUPPORTED, reason) if reason else None,
             kernels=KernelIndex(located.container for located in containers),
-            needs=read_host_needs(host),
+            needs=read_host_needs(binary),
         )
-        place: Location = "embedded" if host.is_linked else "archive"
-        return replace(library, unmanaged=find_unmanaged(library.name, place, library.host_parts()))
+        location: Location = "embedded" if binary.is_linked else "archive"
+        unmanaged = find_unmanaged(library.name, location, library.host_parts())
+        return replace(library, unmanaged=unmanaged)
     except MalformedError as error:
-        return Library(names, data, left_alone=LeftAlone(Cause.MALFORMED, str(error)))
+        return _malformed(copies, str(error))
 
 
-def _why_foreign(host: Binary, platform: str | None, has_device_code: bool) -> str:
-    """A file for another machine is data, like firmware, whose readers may need any byte."""
-    if isinstance(host, Pe) and platform and not _WINDOWS.search(platform):
-        is_data = host.strippable("all") and not has_device_code
-        return "it is for Windows, and the wheel is not" if is_data else ""
-    machine = detect.machine_of(host.data.peek(0, 20))
-    if not machine or platform is None:
+def _malformed(copies: Copies, fault: str) -> Library:
+    reason = LeftAlone(Cause.MALFORMED, fault)
+    return Library(copies.names, Span.of_file(copies.path), left_alone=reason)
+
+
+def _why_foreign(binary: Binary, platform: str | None, has_device_code: bool) -> str:
+    """Return a reason to leave a file alone if it is for another platform than the wheel, or "".
+
+    Such a file is data, like firmware, and the program that reads it may need any of its bytes.
+    """
+    if platform is None:
+        return ""
+    if isinstance(binary, Pe) and platform and not _WINDOWS.search(platform):
+        if binary.strippable("all") and not has_device_code:
+            return "it is for Windows but the wheel is not, so it is treated as data"
+        return ""
+    machine = detect.machine_of(binary.data.peek(0, _ELF_MACHINE_END))
+    if not machine:
         return ""
     if platform == "any":
         is_native = has_device_code or machine in ("x86_64", "aarch64")
     else:
         is_native = "linux" in platform and f"_{machine}" in platform
-    return "" if is_native else f"it is for another machine than the wheel: {machine}"
+    if is_native:
+        return ""
+    return f"it is for another machine ({machine}) than the wheel, so it is treated as data"

@@ -1,56 +1,31 @@
-"""Read a source once: hash every member, and unpack and open those that are libraries."""
+"""Build the `Inventory` of an input: hash every member, and open those that are libraries."""
 
 from __future__ import annotations
 
-import hashlib
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from wheelslim.errors import InputError, in_wheel
-from wheelslim.formats import bare_code, detect
 from wheelslim.formats.joiner.reader import kind_of
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.joining import AddonFiles, is_addon_file
+from wheelslim.inventory.joining import AddonFiles
 from wheelslim.inventory.library import Cause, LeftAlone, Library
-from wheelslim.inventory.opening import Copies, expect_library, open_library
+from wheelslim.inventory.members import Member, read_member
+from wheelslim.inventory.opening import Copies, open_library
 from wheelslim.inventory.survey import survey_slices
-from wheelslim.inventory.unmanaged import (
-    Location,
-    UnmanagedCode,
-    find_unmanaged,
-    in_device_wheels,
-    is_bundle_file,
-)
+from wheelslim.inventory.unmanaged import UnmanagedCode, in_device_wheels
 from wheelslim.options.model import SlimmingOptions
 from wheelslim.packages.base import Source
 from wheelslim.packages.folder.source import FileSource, InstalledSource
-from wheelslim.packages.packed import is_packed
-from wheelslim.support.spans import Span, write_file
+from wheelslim.support.spans import Span
 from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
-
-_PLACES: dict[str, Location] = {
-    **dict.fromkeys(detect.UNLINKED, "archive"),
-    detect.CODE_OBJECT: "file",
-}
-
-
-class _Member(NamedTuple):
-    """What one pass over a member found."""
-
-    digest: bytes | None  # SHA-256; None for a library that is hashed later
-    library: Path | None = None  # where it lies, if it may be a library
-    left_alone: str = ""
-    code: tuple[UnmanagedCode, ...] = ()
-    addon_file: Span | None = None
-    is_packed: bool = False
 
 
 def read_inventory(
@@ -59,10 +34,11 @@ def read_inventory(
     slimming: SlimmingOptions | None = None,
     survey: bool = False,
 ) -> Inventory:
-    """Take stock of a source, and with `slimming`, of all that editing it depends on.
+    """Read an input, and return its inventory.
 
-    Objects and archives among other files count as libraries only where `slimming` narrows them.
-    With `survey`, each slice is also decoded, as a plan needs.
+    Pass `slimming` if the input is to be edited. Checksums of its libraries are then searched for,
+    and the object files and static archives that --arch or --drop-arch applies to are opened as
+    libraries. With `survey` as well, every slice is decoded in advance, which speeds up planning.
     """
     workers = workspace.workers
     with in_wheel(source.path):
@@ -84,25 +60,31 @@ def read_inventory(
 def _read_contents(
     source: Source, workspace: Workspace, slimming: SlimmingOptions | None
 ) -> Inventory:
-    """Return the inventory, without the checksum references."""
+    """Return the inventory of an input, without searching for checksums."""
     workers = workspace.workers
-    sizes = Counter(file.size for file in source.files.values())
-
-    def read(name: str) -> _Member:
-        may_have_copy = sizes[source.files[name].size] > 1
-        return _read_member(name, source, workspace, slimming, may_have_copy)
-
-    # Streaming holds little. The size still counts, so that large members start first.
-    found = workers.map("read", read, [*source.files], lambda n: source.files[n].size // 1024)
-    members = dict(zip(source.files, found, strict=True))
+    members = _read_members(source, workspace, slimming)
     digests, libraries = workers.together(
         lambda: _digests(members, workers), lambda: _open_libraries(source, members, workers)
     )
-    addon_files = {name: m.addon_file for name, m in members.items() if m.addon_file is not None}
+    addon_files = {
+        name: member.addon_file for name, member in members.items() if member.addon_file is not None
+    }
+    if isinstance(source, FileSource) and not libraries and not any(addon_files.values()):
+        raise InputError(
+            "it is neither a wheel nor an ELF library, a PE library, an object file, "
+            "a static archive or a fatbin"
+        )
     if isinstance(source, InstalledSource) and addon_files:
-        libraries = tuple(map(AddonFiles(addon_files).join, libraries))
-    taken = {name for library in libraries for name in library.names}
-    others = {name: member for name, member in members.items() if name not in taken}
+        addons = AddonFiles(addon_files)
+        libraries = tuple(addons.join(library) for library in libraries)
+
+    library_names = {name for library in libraries for name in library.names}
+    others = {name: member for name, member in members.items() if name not in library_names}
+    left_alone = {
+        name: LeftAlone(Cause.UNSUPPORTED, member.left_alone)
+        for name, member in others.items()
+        if member.left_alone
+    }
     loose_code = [code for member in others.values() for code in member.code]
     if not any(library.is_detached or library.containers for library in libraries):
         loose_code += _code_without_host(addon_files)
@@ -110,16 +92,34 @@ def _read_contents(
         source,
         digests,
         libraries,
-        {n: LeftAlone(Cause.UNSUPPORTED, m.left_alone) for n, m in others.items() if m.left_alone},
+        left_alone,
         tuple(loose_code),
         ChecksumReferences({}, {}),
         addon_files,
-        packed_files=tuple(name for name, member in others.items() if member.is_packed),
+        compressed_files=tuple(name for name, member in others.items() if member.is_compressed),
     )
 
 
-def _digests(members: Mapping[str, _Member], workers: Workers) -> dict[str, bytes]:
-    """Return each member's SHA-256, after hashing the libraries that still lack theirs."""
+def _read_members(
+    source: Source, workspace: Workspace, slimming: SlimmingOptions | None
+) -> dict[str, Member]:
+    """Read all the members in parallel, and return what was found in each, by name."""
+    size_counts = Counter(file.size for file in source.files.values())
+
+    def read(name: str) -> Member:
+        may_have_copy = size_counts[source.files[name].size] > 1
+        return read_member(name, source, workspace, slimming, may_have_copy)
+
+    def weight(name: str) -> int:
+        # Streaming takes little memory. The size still counts, so that large members start first.
+        return source.files[name].size // 1024
+
+    members = workspace.workers.map("read", read, list(source.files), weight)
+    return dict(zip(source.files, members, strict=True))
+
+
+def _digests(members: Mapping[str, Member], workers: Workers) -> dict[str, bytes]:
+    """Return each member's SHA-256, hashing the libraries that have not been hashed yet."""
     unhashed = {
         name: Span.of_file(member.library)
         for name, member in members.items()
@@ -127,119 +127,58 @@ def _digests(members: Mapping[str, _Member], workers: Workers) -> dict[str, byte
     }
     files = list(unhashed.values())
     found = workers.map("scan", Span.digest, files, lambda file: len(file) // 1024, picklable=True)
-    late = dict(zip(unhashed, found, strict=True))
-    return {name: member.digest or late[name] for name, member in members.items()}
+    new_digests = dict(zip(unhashed, found, strict=True))
+    return {name: member.digest or new_digests[name] for name, member in members.items()}
 
 
-def _code_without_host(addon_files: dict[str, Span]) -> Iterator[UnmanagedCode]:
-    """Yield the joiners and packs of an input that holds nothing else, such as an add-on."""
+def _code_without_host(addon_files: Mapping[str, Span]) -> Iterator[UnmanagedCode]:
+    """Yield an entry of unknown target for each file of an add-on that is read without its host."""
     for name, data in addon_files.items():
         if kind_of(data) != "stand-in":
-            yield UnmanagedCode(name, "pack", NVIDIA, None, 1, len(data))
+            yield UnmanagedCode(name, "pack", NVIDIA, target=None, count=1, size=len(data))
 
 
 def _open_libraries(
-    source: Source, members: dict[str, _Member], workers: Workers
+    source: Source, members: Mapping[str, Member], workers: Workers
 ) -> tuple[Library, ...]:
+    """Open the members that look like libraries, in parallel. Identical copies are opened once."""
     opened = workers.map(
         "scan",
         partial(open_library, platform=source.platform, workers=workers),
         list(_distinct_libraries(source, members)),
         lambda copies: source.files[copies.names[0]].size,
     )
-    # An archive that cannot be edited stays the file that it is in any other run.
-    libraries = tuple(
-        _with_absent_code(library, source)
-        for library in opened
-        if library and (library.is_editable or not members[library.name].left_alone)
-    )
-    if isinstance(source, FileSource) and not (
-        libraries or any(m.addon_file for m in members.values())
-    ):
-        raise InputError(
-            "it is neither a wheel nor an ELF library, a PE library, an object, an archive "
-            "or a fatbin"
-        )
-    return libraries
+    libraries = []
+    for library in opened:
+        if library is None:
+            continue
+        if members[library.name].left_alone and not library.is_editable:
+            # An archive that was opened for --arch, in vain, is reported as in a run without it.
+            continue
+        libraries.append(_with_absent_code(library, source))
+    return tuple(libraries)
 
 
 def _with_absent_code(library: Library, source: Source) -> Library:
+    """Return the library, noting any containers that a split moved out of this input."""
     if not (library.binary and library.is_detached):
         return library
-    names = (name.rpartition("/")[2] for name in source.files)
-    if isinstance(source, InstalledSource) and any(
-        name in library.device_libraries for name in names
-    ):
-        return library
+    if isinstance(source, InstalledSource):
+        file_names = {posixpath.basename(name) for name in source.files}
+        if file_names.intersection(library.device_libraries):
+            return library
     absent = in_device_wheels(library.name, library.binary.wrappers)
     return replace(library, unmanaged=(*library.unmanaged, *absent))
 
 
-def _read_member(
-    name: str,
-    source: Source,
-    workspace: Workspace,
-    slimming: SlimmingOptions | None,
-    may_have_copy: bool,
-) -> _Member:
-    """Hash a member, tell what it is, and unpack it if it may hold device code.
-
-    Everything waits for the largest library, so a library is hashed later, while it is opened.
-    Only one that may have a copy needs its digest at once.
-    """
-    chunks, digest = source.chunks(name), hashlib.sha256()
-    head = next(chunks, b"")
-
-    def hashed() -> Iterator[bytes]:
-        for chunk in chain([head], chunks):
-            digest.update(chunk)
-            yield chunk
-
-    is_link = source.files[name].is_link
-    reason = "" if is_link else detect.why_left_alone(name, head)
-    if isinstance(source, FileSource) and reason in detect.UNLINKED:
-        reason = ""  # it was named, so it is meant
-    is_library = detect.may_be_binary(head) and not (reason or is_link)
-    is_code = bare_code.looks_like_ptx(head[:4096]) or (is_bundle_file(name, head) and not is_link)
-    place = "file" if is_code else _PLACES.get(reason)
-    path = source.path_of(name)
-    if is_library:
-        expect_library(source.files[name].size, workspace.workers)
-    if is_library and not (place or may_have_copy):
-        if not path:
-            path = workspace.scratch.new_path()
-            write_file(path, chain([head], chunks))
-        data = Span.of_file(path)
-        if is_addon_file(name, data, is_library):
-            return _Member(data.digest(), addon_file=data)
-        return _Member(None, path, is_packed=is_packed(head))
-    unpacked = workspace.scratch.new_path() if (is_library or place) and not path else None
-    if unpacked:
-        write_file(unpacked, hashed())
-    else:
-        for _ in hashed():
-            pass
-    path = path or unpacked
-    if path and is_addon_file(name, data := Span.of_file(path), is_library):
-        return _Member(digest.digest(), addon_file=data)
-    if not (place and path):
-        packed_file = not is_link and is_packed(head)
-        return _Member(digest.digest(), path if is_library else None, reason, is_packed=packed_file)
-    code = find_unmanaged(name, place, [Span.of_file(path)])
-    is_narrowed = slimming and slimming.for_member(name).narrows and not slimming.excludes(name)
-    if is_narrowed and code and reason in detect.UNLINKED:
-        return _Member(digest.digest(), path, reason, code)
-    if unpacked:
-        unpacked.unlink()
-    return _Member(digest.digest(), None, reason, code)
-
-
-def _distinct_libraries(source: Source, members: dict[str, _Member]) -> Iterator[Copies]:
-    paths: dict[bytes | str, dict[str, Path]] = defaultdict(dict)
+def _distinct_libraries(source: Source, members: Mapping[str, Member]) -> Iterator[Copies]:
+    """Yield each group of identical libraries, and delete all but one of its unpacked files."""
+    by_content: dict[bytes | str, dict[str, Path]] = defaultdict(dict)
     for name, member in members.items():
         if member.library:
-            paths[member.digest or name][name] = member.library
-    for copies in paths.values():
+            # A library that has no digest yet has a unique size, and so has no copy.
+            by_content[member.digest or name][name] = member.library
+    for copies in by_content.values():
         first, *others = copies
         for name in others:
             if not source.path_of(name):

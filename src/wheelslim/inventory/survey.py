@@ -1,4 +1,8 @@
-"""Decode each slice once, in parallel, to find twins, stubs and the size of its code."""
+"""Decode each slice once, in parallel, to learn what plans and reports will ask about it.
+
+That is the size of its code, whether its kernels are all empty stubs, and the hash by which
+duplicate cubins are found.
+"""
 
 from __future__ import annotations
 
@@ -10,59 +14,63 @@ from wheelslim.formats.containers import Container, Slice, working_memory
 from wheelslim.formats.cuda.twins import CubinIdentity, identify
 from wheelslim.formats.kernels import code_size, has_only_stubs
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.kernel_index import cubins_by_capability, possible_twins
+from wheelslim.inventory.twin_index import cubins_by_capability, possible_twins
 from wheelslim.support.workers import Workers
 
 
 def survey_slices(inventory: Inventory, workers: Workers) -> None:
-    """Fill the libraries' indexes, so that no plan or report has to wait for a slice."""
+    """Decode the slices in parallel, and store what is found in each library's `KernelIndex`.
+
+    Without this, a plan or a report would decode them one at a time, as it needs them.
+    """
     batches = [batch for batch in inventory.batches() if not batch.located.is_host_data]
-    twins = possible_twins(
-        cubins
-        for library in inventory.libraries
-        for located in library.containers
-        for cubins in cubins_by_capability(located.container.slices)
-    )
+    to_identify: set[Slice] = set()
+    for library in inventory.libraries:
+        for located in library.containers:
+            to_identify |= possible_twins(cubins_by_capability(located.container.slices))
     jobs = [
-        _Job(replace(located.container, slices=slices), twins.intersection(slices))
+        _Job(replace(located.container, slices=slices), to_identify.intersection(slices))
         for _, located, slices in batches
     ]
     with in_wheel(inventory.source.path):
         results = workers.map("check", _survey, jobs, _Job.memory, picklable=True)
-    for (library, _, slices), found in zip(batches, results, strict=True):
-        for slice_, (only_stubs, size, identity) in zip(slices, found, strict=False):
-            library.kernels.note_code_size(slice_, size)
-            if not only_stubs:
-                library.kernels.note_work(slice_)
-            if identity:
-                library.kernels.twins[slice_] = identity
+    for batch, batch_facts in zip(batches, results, strict=True):
+        kernels = batch.library.kernels
+        for slice_, facts in zip(batch.slices, batch_facts, strict=False):
+            kernels.note_code_size(slice_, facts.code_size)
+            if not facts.has_only_stubs:
+                kernels.note_work(slice_)
+            if facts.identity:
+                kernels.twins[slice_] = facts.identity
 
 
 class _Job(NamedTuple):
-    batch: Container  # with only the slices that are decoded together, so that it is quick to send
-    to_identify: set[Slice]
+    """The slices that a worker is to decode together."""
+
+    container: Container  # a copy with only those slices, so that it is quick to send
+    to_identify: set[Slice]  # the cubins to hash, because they may be duplicates
 
     def memory(self) -> int:
-        return working_memory(self.batch, self.batch.slices)
+        return working_memory(self.container, self.container.slices)
 
 
-class _Found(NamedTuple):
+class _SliceFacts(NamedTuple):
     has_only_stubs: bool
     code_size: int
     identity: CubinIdentity | None
 
 
-def _survey(job: _Job) -> list[_Found]:
-    """Return what is found in each slice, or nothing if one is malformed."""
-    slices = job.batch.slices
+def _survey(job: _Job) -> list[_SliceFacts]:
+    """Return the facts about each slice of a job, or an empty list if any slice is malformed."""
+    slices = job.container.slices
     try:
         return [
-            _Found(
-                has_only_stubs(s, content),
-                code_size(s, content),
-                identify(content) if s in job.to_identify else None,
+            _SliceFacts(
+                has_only_stubs(slice_, content),
+                code_size(slice_, content),
+                identify(content) if slice_ in job.to_identify else None,
             )
-            for s, content in zip(slices, job.batch.contents(slices), strict=True)
+            for slice_, content in zip(slices, job.container.contents(slices), strict=True)
         ]
     except MalformedError:
-        return []  # whoever encodes or checks the slice reports that
+        return []  # the fault is reported when the slice is encoded or checked

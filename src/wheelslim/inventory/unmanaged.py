@@ -1,11 +1,14 @@
-"""Device code that the runtime does not choose among: in host data, archives or loose files.
+"""Find *unmanaged* GPU code: cubins, PTX and AMD code objects outside any library's containers.
 
-The code of a host wheel counts as such too, while its device wheels are not at hand.
+The driver picks a slice from a fatbin by known rules. Unmanaged code is picked by the package's own
+logic, so wheelslim cannot tell which GPU uses it. It may be embedded in a library's data, or lie in
+a static archive or in a file of its own. The code of a split wheel also counts as unmanaged while
+the wheel and its add-ons are not read together.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -23,74 +26,85 @@ from wheelslim.support.spans import Span, gaps
 from wheelslim.support.wording import counted, listed
 
 Location = Literal["embedded", "archive", "file", "device_wheel", "pack"]
-_PLACES = {
-    "embedded": "embedded in host data",
+_LOCATION_PHRASES = {
+    "embedded": "embedded in a library's data",
     "archive": "in static archives or object files",
     "file": "in files of their own",
     "device_wheel": "in device wheels",
-    "pack": "in packs, which only their host wheel can read",
+    "pack": "in add-on files, which can be read only together with their host wheel",
 }
 
 
 @dataclass(frozen=True)
 class UnmanagedCode:
-    """The code objects of one target in one member. Only the package knows which GPU needs them."""
+    """The number and total size of one member's GPU code objects for one target."""
 
     member: str
     place: Location
     vendor: str
-    target: Target | None
+    target: Target | None  # None if it is unknown
     count: int
     size: int
 
     @property
     def label(self) -> str:
-        """Its target, for a message."""
+        """The name of the target for a message, such as "sm_90" or "unknown target"."""
         return str(self.target) if self.target else "unknown target"
 
     def may_run_on(self, gpu: Gpu) -> bool:
-        """Whether `gpu` could run it, were the package to pick it."""
-        return self.vendor == gpu.vendor and (not self.target or bool(choose((self.target,), gpu)))
+        """Return whether `gpu` could run this code. Code of unknown target is assumed to fit."""
+        if self.vendor != gpu.vendor:
+            return False
+        return not self.target or bool(choose((self.target,), gpu))
 
 
 def is_bundle_file(name: str, head: bytes) -> bool:
-    """Whether a member that starts so is a file of HIP bundles, as `hipcc --genco` writes."""
+    """Return whether a name and first bytes are those of a HIP bundle file from `hipcc --genco`."""
     return is_code_file_name(name) and head.startswith((bundle.MAGIC, bundle.COMPRESSED_MAGIC))
 
 
 def find_unmanaged(
-    member: str, place: Location, parts: Iterable[Span]
+    member: str, location: Location, parts: Iterable[Span]
 ) -> tuple[UnmanagedCode, ...]:
-    """Search these parts of a member, and total what is found by target."""
-    counts, sizes = Counter[tuple[str, Target | None]](), Counter[tuple[str, Target | None]]()
+    """Search these parts of a member for GPU code objects, and return totals by target."""
+    sizes_by_target: dict[tuple[str, Target | None], list[int]] = defaultdict(list)
     for part in parts:
-        if place == "file" and is_bundle_file(member, part.peek(0, len(bundle.MAGIC))):
+        if location == "file" and is_bundle_file(member, part.peek(0, len(bundle.MAGIC))):
             found = _bundle_entries(part)
         else:
-            found = _code_objects(part, with_fatbins=place != "embedded")
+            found = _code_objects(part, with_fatbins=location != "embedded")
         for vendor, target, size in found:
-            counts[vendor, target] += 1
-            sizes[vendor, target] += size
-    return tuple(UnmanagedCode(member, place, *key, counts[key], sizes[key]) for key in counts)
+            sizes_by_target[vendor, target].append(size)
+    return tuple(
+        UnmanagedCode(member, location, vendor, target, len(sizes), sum(sizes))
+        for (vendor, target), sizes in sizes_by_target.items()
+    )
 
 
 def _bundle_entries(file: Span) -> Iterator[CodeObject]:
-    """Whatever is not understood counts as code of unknown target, which keeps the file."""
+    """Yield the code objects in a file of HIP bundles.
+
+    Anything that cannot be read is yielded as code of unknown target, so that the file is kept.
+    """
     unread = len(file)
     try:
         for container in scan.walk(file):
             unread -= len(container.span)
             for entry in container.slices:
-                if entry.opaque != HOST_ENTRY or entry.content_size:
-                    target = entry.target if container.vendor == AMD else None
-                    yield CodeObject(container.vendor, target, entry.size)
+                if entry.opaque == HOST_ENTRY and not entry.content_size:
+                    continue
+                target = entry.target if container.vendor == AMD else None
+                yield CodeObject(container.vendor, target, entry.size)
     except MalformedError:
         yield CodeObject(AMD, None, unread)
 
 
 def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
+    """Yield the code objects in `data`: bare ones, and the slices of bundles and maybe fatbins."""
+    containers = list(scan.search(data)) if with_fatbins else []
+    containers += scan.search_bundles(data)
     taken = []
-    for container in (*(scan.search(data) if with_fatbins else ()), *scan.search_bundles(data)):
+    for container in containers:
         start = container.span.offset - data.offset
         taken.append((start, start + len(container.span)))
         for slice_ in container.slices:
@@ -101,24 +115,28 @@ def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
 
 
 def in_device_wheels(member: str, wrappers: Iterable[Wrapper]) -> Iterator[UnmanagedCode]:
-    """The containers that a host library imports, of which only the number is known."""
-    counts = Counter(AMD if w.is_hip else NVIDIA for w in wrappers if w.symbol)
-    return (UnmanagedCode(member, "device_wheel", v, None, n, 0) for v, n in counts.items())
+    """Yield, for each GPU vendor, a count of the containers that a split library imports."""
+    counts = Counter(AMD if wrapper.is_hip else NVIDIA for wrapper in wrappers if wrapper.symbol)
+    for vendor, count in counts.items():
+        yield UnmanagedCode(member, "device_wheel", vendor, target=None, count=count, size=0)
 
 
 def describe(found: Sequence[UnmanagedCode]) -> str:
-    """As in "12 code objects (sm_100a) embedded in host data, in demo/lib.so"."""
-    labels = ", ".join(sorted({code.label for code in found}))
-    places = " or ".join(dict.fromkeys(_PLACES[code.place] for code in found))
-    members = list(dict.fromkeys(code.member for code in found))
+    """Return text like "2 code objects (sm_90) in files of their own: a.ptx and 1 more"."""
     count = counted(sum(code.count for code in found), "code object")
-    return f"{count} ({labels}) {places}: {listed(members, 1)}"
+    labels = ", ".join(sorted({code.label for code in found}))
+    locations = " or ".join(dict.fromkeys(_LOCATION_PHRASES[code.place] for code in found))
+    members = list(dict.fromkeys(code.member for code in found))
+    return f"{count} ({labels}) {locations}: {listed(members, 1)}"
 
 
 def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
-    """Why a verdict on `gpu` may be wrong, or nothing if no such code could change it."""
+    """Return a warning that the result for `gpu` ignores `found`, or "" if that cannot matter."""
     relevant = [code for code in found if code.vendor == gpu.vendor]
     if not relevant:
         return ""
-    fits = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
-    return f"the verdict on {gpu} leaves out {describe(relevant)}; {fits} of them fit it"
+    how_many = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
+    return (
+        f"the result for {gpu} does not take into account {describe(relevant)}; "
+        f"{how_many} of them fit this GPU"
+    )

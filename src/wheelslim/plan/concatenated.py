@@ -1,4 +1,8 @@
-"""Keep concatenated slices whole, where nothing asks to take them apart or there is no room."""
+"""Adjust a plan so that concatenated slices stay whole where they should not be taken apart.
+
+`nvcc --concat` compresses several slices of a fatbin, its *members*, as one *concatenated slice*.
+To drop one member, the others must be stored separately, which takes more room.
+"""
 
 from __future__ import annotations
 
@@ -8,47 +12,51 @@ from dataclasses import replace
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Concatenation, Slice
 from wheelslim.plan.model import LibraryPlan
+from wheelslim.plan.removals import is_dropped_by_name
 
 
 def with_untouched_fatbins_whole(plan: LibraryPlan) -> LibraryPlan:
-    """Return the plan with all slices of each fatbin whose concatenated slices are not taken apart.
+    """Return the plan, changed to drop nothing from fatbins whose concatenated slices stay whole.
 
-    Its ordinary slices stay too, since a driver that cannot read the others might load them.
+    Even the ordinary slices of such a fatbin stay. A driver that is too old to read concatenated
+    slices might load them.
     """
-    staying = {
-        slice_
-        for located in plan.library.containers
-        if located.container.is_concatenated and not plan.takes_apart(located)
-        for slice_ in located.container.slices
-    }
+    staying: set[Slice] = set()
+    for located in plan.library.containers:
+        if located.container.is_concatenated and not plan.takes_apart(located):
+            staying.update(located.container.slices)
     if not staying:
         return plan
     return replace(plan, after=_with_slices(plan, staying), twins=plan.twins - staying)
 
 
 def keeping_whole(plan: LibraryPlan, cramped: Collection[Concatenation]) -> LibraryPlan:
-    """Return the plan in which these concatenated slices stay as they are, with all members."""
-    members = {slice_ for _, slice_ in plan.library.slices() if slice_.concatenation in cramped}
-    # A GPU must not move to other code in only some fatbins: host code may ask which capability
-    # one kernel was loaded for, and launch another by the answer.
-    undroppable = {
-        slice_.target
-        for located, slice_ in plan.library.slices()
-        if slice_ in members and not located.container.inert
-        if slice_.target and any(spec.names(slice_.target) for spec in plan.options.drop_arch)
-    }
-    staying = members | {s for _, s in plan.library.slices() if s.target in undroppable}
-    returning = staying - set(plan.after.slices())
+    """Return the plan, changed to keep these concatenated slices with all their members.
+
+    If a member is for a target that --drop-arch names, that target stays in the whole library. A
+    GPU must not load other code from only some fatbins: host code may ask which capability one
+    kernel was loaded for, and launch another kernel by the answer.
+    """
+    staying = set()
+    undroppable = set()
+    for located, slice_ in plan.library.slices():
+        if slice_.concatenation not in cramped:
+            continue
+        staying.add(slice_)
+        if not located.container.inert and is_dropped_by_name(slice_.target, plan.options):
+            undroppable.add(slice_.target)
+    staying.update(slice_ for _, slice_ in plan.library.slices() if slice_.target in undroppable)
+    restored = staying - set(plan.after.slices())
     return replace(
         plan,
         after=_with_slices(plan, staying),
         twins=plan.twins - staying,
         cramped=plan.cramped.union(cramped),
-        held_back=plan.held_back | returning,
+        held_back=plan.held_back | restored,
     )
 
 
 def _with_slices(plan: LibraryPlan, added: Collection[Slice]) -> DeviceCode:
-    """Return the code that the plan keeps, and these slices as well."""
+    """Return the GPU code that the plan keeps, plus the slices `added`."""
     kept = {*plan.after.slices(), *added}
     return plan.before.without({slice_ for slice_ in plan.before.slices() if slice_ not in kept})

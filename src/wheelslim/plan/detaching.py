@@ -1,4 +1,8 @@
-"""Choose the containers that leave a host library for a device library, and name them."""
+"""Decide which containers a split moves out of a library, and name the symbols that replace them.
+
+To *detach* a container is to move it to the add-ons. The library then imports it by a symbol from
+a *joiner*: the small library that assembles containers from the installed add-ons at load time.
+"""
 
 from __future__ import annotations
 
@@ -12,34 +16,49 @@ from wheelslim.formats.binary import Detach
 from wheelslim.inventory.library import OBJECT_SUFFIX, SYMBOL_PREFIX
 from wheelslim.plan.model import LibraryPlan, Plan
 
-_MARK_SIZE = 16
+_HASH_DIGITS = 16
+_LONGEST_STEM = 64
 _PYTHON_TAG = re.compile(r"\.(?:cpython|abi3|pypy|graalpy)[^.]*")
 _SCHEME = re.compile(r"^[^/]+\.data/[^/]+/")
-_OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)([^/]+)/")
+_OUTSIDE_PACKAGES = re.compile(r"[^/]+\.data/(?!platlib/|purelib/)(?P<scheme>[^/]+)/")
 
 
 def why_it_stays(library: LibraryPlan, removed: Collection[str] = ()) -> str:
-    """Why none of a library's containers can leave it, as far as the plan can tell."""
+    """Return why a library's GPU code cannot move to add-ons, or "" if the plan sees no obstacle.
+
+    Copies of the library that are in `removed` are ignored.
+    """
     if library.left_alone:
         return str(library.left_alone)
-    for name in (name for name in library.names if name not in removed):
-        if match := _OUTSIDE_PACKAGES.match(name):
-            return f"it is installed under {match[1]}, away from the packages"
+    for name in library.names:
+        match = _OUTSIDE_PACKAGES.match(name)
+        if match and name not in removed:
+            return (
+                f"it is installed under {match['scheme']}, outside site-packages, "
+                "where it could not find the add-ons"
+            )
     if not any(located.movable for located in library.library.containers):
-        return "its device code is not reached through wrappers alone"
+        return (
+            "its GPU code cannot be moved, because it is not reached through the compiler's "
+            "fatbin wrappers alone"
+        )
     return ""
 
 
 def lasting_names(library: LibraryPlan) -> list[str]:
-    """A library's members, without the Python version, so that a release's wheels agree on it."""
+    """Return a library's member names without Python tags such as ".cpython-312-x86_64-linux-gnu".
+
+    The result is the same in the wheels for every Python version, so they can share add-ons.
+    """
     return sorted(_PYTHON_TAG.sub("", name) for name in library.names)
 
 
 def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) -> Detach:
-    """Return names for the joiner in the top-level `folder`, and for each container that leaves.
+    """Return provisional names for a library's joiner and for each container that moves out.
 
-    They hold a hash of the input's code, until `named_after` puts the joiner's hash in its place.
-    The search path leads to `folder` from each of `copies`.
+    The names contain a hash of the library's GPU code, which `named_after` later replaces. The
+    result also has the relative path from each of the library's `copies` to `folder`, the
+    top-level folder that will hold the joiner.
     """
     movable = [located for located in library.library.containers if located.movable]
     names = lasting_names(library)
@@ -47,32 +66,36 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
     for located in movable:
         for chunk in located.container.span.chunks():
             digest.update(chunk)
-    mark = digest.hexdigest()[:_MARK_SIZE]
-    stem = re.sub(r"[^\w]+", "_", PurePosixPath(names[0]).name.partition(".")[0], flags=re.ASCII)
-    # Packages that load every *.so in a folder pass over a name with a version.
-    soname = f"libdevice-{stem.removeprefix('lib')[:64]}-{mark}.so.1"
-    symbols = {
-        at.offset: f"{SYMBOL_PREFIX}{mark}_{number}{OBJECT_SUFFIX * (at.role == 'object')}"
-        for number, at in enumerate(movable)
-    }
+    code_hash = digest.hexdigest()[:_HASH_DIGITS]
+
+    stem = PurePosixPath(names[0]).name.partition(".")[0]
+    stem = re.sub(r"[^\w]+", "_", stem, flags=re.ASCII).removeprefix("lib")[:_LONGEST_STEM]
+    # The name ends in a version, so that packages which load every *.so in a folder skip it.
+    soname = f"libdevice-{stem}-{code_hash}.so.1"
+    symbols = {}
+    for number, located in enumerate(movable):
+        suffix = OBJECT_SUFFIX if located.role == "object" else ""
+        symbols[located.offset] = f"{SYMBOL_PREFIX}{code_hash}_{number}{suffix}"
     depths = (_SCHEME.sub("", name).count("/") for name in copies)
-    return Detach(soname, symbols, tuple(dict.fromkeys("../" * depth + folder for depth in depths)))
+    search_paths = dict.fromkeys("../" * depth + folder for depth in depths)
+    return Detach(soname, symbols, tuple(search_paths))
 
 
 def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
-    """Return the same detachment, with the joiner's hash in its name and in its symbols.
+    """Return `detach` with the joiner's own hash in place of the provisional hash in its names.
 
-    A process loads only one library of each name, and may bind a symbol to any library that has
-    it. So two joiners may have a name in common only if they are the same.
+    A process loads only one library of each name, and may bind a symbol to any library that
+    defines it. So only identical joiners may share a name.
     """
     stem, _, ending = detach.soname.rpartition("-")
-    old_mark, new_mark = ending[:_MARK_SIZE], joiner_digest.hex()[:_MARK_SIZE]
-    symbols = {offset: name.replace(old_mark, new_mark) for offset, name in detach.symbols.items()}
-    return Detach(f"{stem}-{ending.replace(old_mark, new_mark)}", symbols, detach.folders)
+    old_hash = ending[:_HASH_DIGITS]
+    new_hash = joiner_digest.hex()[:_HASH_DIGITS]
+    symbols = {offset: name.replace(old_hash, new_hash) for offset, name in detach.symbols.items()}
+    return Detach(f"{stem}-{ending.replace(old_hash, new_hash)}", symbols, detach.folders)
 
 
 def with_detachments(plan: Plan, by_member: Mapping[str, Detach]) -> Plan:
-    """Return the same plan, with other names for the joiners and symbols of these members."""
+    """Return a copy of the plan in which these members use the given joiner and symbol names."""
     libraries = tuple(
         replace(library, detach=by_member.get(library.name, library.detach))
         for library in plan.libraries

@@ -1,4 +1,4 @@
-"""Share the GPUs that a wheel serves among groups, and give each group its options."""
+"""Divide the GPUs that a wheel supports into groups, for a split with one whole wheel per group."""
 
 from __future__ import annotations
 
@@ -15,42 +15,53 @@ from wheelslim.options.model import LibraryOptions, SlimmingOptions, SplitOption
 
 
 class GpuGroup(NamedTuple):
-    """The GPUs that get one wheel."""
+    """The GPUs that share one wheel of a split."""
 
-    label: str
-    arch: tuple[ArchSpec, ...]
+    label: str  # such as "sm80"
+    arch: tuple[ArchSpec, ...]  # the --arch list that the wheel is built with
     gpus: tuple[Gpu, ...]
 
     def slimming(self, whole: SlimmingOptions) -> SlimmingOptions:
-        """Its list replaces any arch option, and --require counts only for its own GPUs."""
-        vendors, options = {spec.gpu.vendor for spec in self.arch}, whole.defaults
-        others = tuple(spec for spec in options.arch if spec.gpu.vendor not in vendors)
-        required = (s for s in options.require if s.gpu in self.gpus or s.gpu.vendor not in vendors)
-        overrides = tuple(
-            override._replace(values=tuple((k, v) for k, v in override.values if k != "arch"))
-            for override in whole.overrides
-        )
-        narrowed = whole.with_defaults(arch=self.arch + others, require=tuple(required))
-        return replace(narrowed, overrides=overrides)
+        """Return the options for this group's wheel, given the options of the whole split.
+
+        The group's GPU list replaces --arch, also in overrides, and --require keeps only the
+        group's GPUs. Entries of --arch and --require for another vendor's GPUs stay.
+        """
+        vendors = {spec.gpu.vendor for spec in self.arch}
+        other_vendors = [spec for spec in whole.defaults.arch if spec.gpu.vendor not in vendors]
+        required = [
+            spec
+            for spec in whole.defaults.require
+            if spec.gpu in self.gpus or spec.gpu.vendor not in vendors
+        ]
+        overrides = []
+        for override in whole.overrides:
+            values = tuple((key, value) for key, value in override.values if key != "arch")
+            overrides.append(override._replace(values=values))
+        narrowed = whole.with_defaults(arch=(*self.arch, *other_vendors), require=tuple(required))
+        return replace(narrowed, overrides=tuple(overrides))
 
 
 def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions) -> list[GpuGroup]:
-    """The groups of --variant, or the default ones. Each GPU of --require has to be in one."""
+    """Return the groups that --variant names, or the default groups if it was not given.
+
+    Raise `RequirementError` if a GPU that --require names is in no group.
+    """
     served = coverage.served_gpus()
     lists = {label: without_unserved(arch, served) for label, arch in split.variants}
-    lists = lists or default_lists(
-        coverage.targets(), served, without_unserved(options.arch, served)
-    )
+    if not lists:
+        lists = default_lists(coverage.targets(), served, without_unserved(options.arch, served))
     groups = [_group(label, arch, served) for label, arch in lists.items()]
     grouped = {gpu for group in groups for gpu in group.gpus}
+    vendors = {gpu.vendor for gpu in grouped}
     for spec in without_unserved(options.require, served):
-        if spec.gpu not in grouped and spec.gpu.vendor in {gpu.vendor for gpu in grouped}:
+        if spec.gpu not in grouped and spec.gpu.vendor in vendors:
             raise RequirementError(f"{spec.gpu} is required, but no variant lists it")
     return groups
 
 
 def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> GpuGroup:
-    """The group that a list names, in a wheel that serves these GPUs."""
+    """Return the group of the GPUs that `arch` names, plus the `served` GPUs that they cover."""
     named = [gpu for spec in arch for gpu in spec.gpus]
     included = {gpu for gpu in served if any(listed.includes(gpu) for listed in named)}
     return GpuGroup(label, arch, tuple(sorted({spec.gpu for spec in arch} | included)))
@@ -59,25 +70,32 @@ def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> Gpu
 def default_lists(
     targets: Sequence[Target], served: Sequence[Gpu], arch: Sequence[ArchSpec]
 ) -> dict[str, tuple[ArchSpec, ...]]:
-    """One group for each major with cubins. A GPU that runs by JIT joins the nearest older one."""
-    real = [target for target in targets if not target.virtual]
-    vendor = NVIDIA if any(target.vendor == NVIDIA for target in real) else AMD
+    """Return the default groups of GPUs by label: one for each GPU family that has machine code.
+
+    A GPU whose family has only PTX joins the nearest older family. If `arch` lists GPUs, only
+    those are grouped.
+    """
+    native = [target for target in targets if not target.virtual]
+    vendor = NVIDIA if any(target.vendor == NVIDIA for target in native) else AMD
     gpus = [gpu for gpu in served if gpu.vendor == vendor]
-    present = {gpu.family for gpu in gpus if not gpu.is_future}
-    lowest: dict[int, Target] = {}
-    for target in real:
-        if target.vendor == vendor and (family := Gpu(vendor, target.number).family) in present:
-            lowest.setdefault(family, target)
-    if not lowest:
+    families = {gpu.family for gpu in gpus if not gpu.is_future}
+    labels: dict[int, str] = {}  # each family is named after its first target
+    for target in native:
+        family = Gpu(vendor, target.number).family
+        if target.vendor == vendor and family in families:
+            label = f"gfx{target.number:x}" if vendor == AMD else f"sm{target.number}"
+            labels.setdefault(family, label)
+    if not labels:
         raise InputError(
-            "it holds no cubins or AMD code objects to split by",
+            "it holds no cubins or AMD code objects, so there are no default groups to split into",
             hint="Name the groups with --variant LABEL=LIST." if targets else None,
         )
+    specs = [spec for spec in arch if spec.gpu.vendor == vendor]
+    if not specs:
+        specs = [ArchSpec(gpu.id, gpu) for gpu in gpus]
     lists: dict[str, tuple[ArchSpec, ...]] = {}
-    listed = [spec for spec in arch if spec.gpu.vendor == vendor]
-    for spec in listed or [ArchSpec(gpu.id, gpu) for gpu in gpus]:
-        older = (family for family in lowest if family <= spec.gpu.family)
-        number = lowest[max(older, default=min(lowest))].number
-        label = f"gfx{number:x}" if vendor == AMD else f"sm{number}"
+    for spec in specs:
+        not_newer = (family for family in labels if family <= spec.gpu.family)
+        label = labels[max(not_newer, default=min(labels))]
         lists[label] = (*lists.get(label, ()), spec)
     return lists

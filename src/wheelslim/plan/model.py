@@ -1,4 +1,7 @@
-"""A plan: what is to become of each library and each slice. Later stages never change it."""
+"""The `Plan`: what is to happen to each library and each slice of an input.
+
+A plan is never modified. A later stage that has to deviate from it makes a new one.
+"""
 
 from __future__ import annotations
 
@@ -20,91 +23,97 @@ from wheelslim.inventory.library import Cause, LeftAlone, Library, LocatedContai
 from wheelslim.options.model import LibraryOptions, SlimmingOptions
 from wheelslim.plan.removals import Removals, find_removals
 
-# By member, why it cannot be built or replaced.
+# The members that turned out to be impossible or useless to edit, each with the reason.
 Obstacles = Mapping[str, LeftAlone]
-# By member. Copies of a library have the same one.
+# For each member that a split changes, the containers that move to the add-ons.
 Detachments = Mapping[str, Detach]
 _CUDA_13 = 13
 
 
 class Fate(Enum):
-    """Where a slice goes."""
+    """Whether a slice is kept, moved to an add-on or dropped, and why it is dropped."""
 
     KEPT = auto()
-    DETACHED = auto()  # kept, in a device library
+    DETACHED = auto()  # moved out of the library by a split
     UNREACHABLE = auto()  # dropped, since no GPU would load it
     TWIN = auto()  # dropped, since a cubin of the same capability holds the same code
-    UNWANTED = auto()  # dropped for --arch or --drop-arch
+    UNWANTED = auto()  # dropped because of --arch or --drop-arch
 
 
 class SlicePlan(NamedTuple):
-    """What becomes of one slice."""
+    """What is to happen to one slice: whether it stays, is stripped, and may be recompressed."""
 
     fate: Fate
     strip_debug: bool = False
-    codec: Codec | None = None  # the one that it may take instead of its own; None keeps its bytes
+    codec: Codec | None = None  # the codec that it may be recompressed with; None keeps its bytes
 
 
 @dataclass(frozen=True, eq=False)
 class LibraryPlan:
-    """What becomes of the copies of one library that have the same options."""
+    """What is to happen to one library. Identical copies share a plan if their options agree."""
 
     names: tuple[str, ...]
     options: LibraryOptions
-    gpus: Sequence[Gpu]
-    before: DeviceCode
-    after: DeviceCode
+    gpus: Sequence[Gpu]  # every GPU on which a user might try to run the input
+    before: DeviceCode  # all the library's slices
+    after: DeviceCode  # the slices that are kept
     left_alone: LeftAlone | None = None
-    detach: Detach | None = None  # the containers that move to a device library
-    twins: frozenset[Slice] = frozenset()  # the cubins that `after` lacks as twins
-    cramped: frozenset[Concatenation] = frozenset()  # they stay whole, for lack of room
-    held_back: frozenset[Slice] = frozenset()  # they were to go, but stay with those
+    detach: Detach | None = None  # the containers that a split moves to the add-ons
+    twins: frozenset[Slice] = frozenset()  # the cubins that are dropped as duplicates
+    # The slices of `nvcc --concat` that stay whole, since their members would not fit separately.
+    cramped: frozenset[Concatenation] = frozenset()
+    held_back: frozenset[Slice] = frozenset()  # slices that would be dropped but for `cramped`
 
     @property
     def library(self) -> Library:
-        """The library as it came."""
+        """The library as it is in the input."""
         return self.before.library
 
     @property
     def name(self) -> str:
-        """The name of its first copy."""
+        """The member name of the library, or of its first copy if the plan covers several."""
         return self.names[0]
 
     @property
     def may_change(self) -> bool:
-        """Whether building it could give other bytes."""
-        has_work = self.library.containers or self.library.strippable(self.options.strip)
-        return bool(has_work) and not self.left_alone
+        """Whether carrying out this plan could change the library's bytes."""
+        if self.left_alone:
+            return False
+        return bool(self.library.containers or self.library.strippable(self.options.strip))
 
     def detaches(self, located: LocatedContainer) -> bool:
-        """Return whether this container leaves the library."""
+        """Return whether the plan moves this container out of the library, to the add-ons."""
         return self.detach is not None and located.offset in self.detach.symbols
 
     def takes_apart(self, located: LocatedContainer) -> bool:
-        """Return whether this fatbin's concatenated slices become ordinary ones, where they fit."""
+        """Return whether the slices that `nvcc --concat` merged in a fatbin are to be separated.
+
+        They are separated for a split, and if --arch or --drop-arch names an NVIDIA GPU.
+        """
         if self.left_alone or not located.container.is_concatenated:
             return False
         specs = (*self.options.arch, *self.options.drop_arch)
         return self.detaches(located) or any(spec.gpu.vendor == NVIDIA for spec in specs)
 
-    # Lazy, since the size search weighs thousands of plans and builds a few.
+    # Lazy, since the size search compares thousands of plans and builds only a few.
     @cached_property
     def slices(self) -> Mapping[Slice, SlicePlan]:
-        """The plan for each slice that the library came with."""
+        """The plan for each slice of the library, including those that are dropped."""
         kept = set(self.after.slices())
         reachable = self.before.loaded_by(self.gpus)
+        plans = {}
+        for located, slice_ in self.library.slices():
+            if slice_ in kept:
+                plans[slice_] = self._plan_for_kept(located, slice_)
+            elif slice_ in self.twins:
+                plans[slice_] = SlicePlan(Fate.TWIN)
+            elif slice_ in reachable:
+                plans[slice_] = SlicePlan(Fate.UNWANTED)
+            else:
+                plans[slice_] = SlicePlan(Fate.UNREACHABLE)
+        return plans
 
-        def dropped(slice_: Slice) -> Fate:
-            if slice_ in self.twins:
-                return Fate.TWIN
-            return Fate.UNWANTED if slice_ in reachable else Fate.UNREACHABLE
-
-        return {
-            slice_: self._kept(located, slice_) if slice_ in kept else SlicePlan(dropped(slice_))
-            for located, slice_ in self.library.slices()
-        }
-
-    def _kept(self, located: LocatedContainer, slice_: Slice) -> SlicePlan:
+    def _plan_for_kept(self, located: LocatedContainer, slice_: Slice) -> SlicePlan:
         codec = None if self.left_alone else allowed_codec(located, slice_, self.options)
         if slice_.concatenation and slice_.concatenation not in self.cramped:
             codec = "zstd" if self.takes_apart(located) else None
@@ -115,7 +124,7 @@ class LibraryPlan:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What becomes of one input."""
+    """What is to happen to one input: a plan for each library, and the members to remove."""
 
     inventory: Inventory
     slimming: SlimmingOptions
@@ -125,41 +134,43 @@ class Plan:
 
     @cached_property
     def before(self) -> Coverage:
-        """How the input serves each GPU."""
+        """Which code each GPU loads from the input as it is."""
         return Coverage.of(self.inventory, (library.before for library in self.libraries))
 
     @cached_property
     def after(self) -> Coverage:
-        """How the kept slices would, in the codecs that they came in."""
+        """Which code each GPU would load from the kept slices, before any are recompressed."""
         return Coverage.of(self.inventory, (library.after for library in self.libraries))
 
     @cached_property
     def removals(self) -> Removals:
-        """The members that it leaves out."""
-        stuck = {name for name, why in self.obstacles.items() if why.cause is Cause.IRREPLACEABLE}
-        return find_removals(self.inventory, self.slimming, stuck)
+        """The members that the plan leaves out of the output."""
+        irreplaceable = {
+            name for name, reason in self.obstacles.items() if reason.cause is Cause.IRREPLACEABLE
+        }
+        return find_removals(self.inventory, self.slimming, irreplaceable)
 
     @property
     def remaining(self) -> Plan:
-        """The plan for what --remove leaves of the input."""
+        """This plan, without the members that --remove names."""
         return self.without(self.removals.named)
 
     def copies(self, library: LibraryPlan) -> list[str]:
-        """The members of the output that hold a library."""
+        """Return the member names of a library's copies, except those that the plan removes."""
         return [name for name in library.names if name not in self.removals.names]
 
-    def without(self, leaving: frozenset[str]) -> Plan:
-        """The plan for an input that never had these members."""
-        if not leaving:
+    def without(self, members: frozenset[str]) -> Plan:
+        """Return the plan as it would be if the input did not have these members."""
+        if not members:
             return self
-        libraries = tuple(plan for plan in self.libraries if not leaving.issuperset(plan.names))
-        return replace(self, inventory=self.inventory.without(leaving), libraries=libraries)
+        libraries = tuple(plan for plan in self.libraries if not members.issuperset(plan.names))
+        return replace(self, inventory=self.inventory.without(members), libraries=libraries)
 
 
 def allowed_codec(
     located: LocatedContainer, slice_: Slice, options: LibraryOptions
 ) -> Codec | None:
-    """The codec that this slice may be encoded in. None if its bytes have to stay."""
+    """Return the codec that a slice may be recompressed with, or None if it must keep its bytes."""
     container = located.container
     if located.stray:
         return None
@@ -171,9 +182,13 @@ def allowed_codec(
 
 
 def may_take_zstd(located: LocatedContainer, slice_: Slice, options: LibraryOptions) -> bool:
-    """Whether every wanted driver that loads this slice of a fatbin also reads zstd."""
-    # The driver reads only the slice that it chooses, so its neighbours do not count.
-    needed = located.container.oldest_driver(slice_, slice_.codec)
-    if located.awaits_link:  # nvlink reads it first, and may be as old as its toolkit
+    """Return whether a fatbin's slice can be compressed with zstd without losing any driver.
+
+    That holds if the slice already needs a driver that reads zstd, or if --min-driver gives up the
+    older drivers.
+    """
+    if located.awaits_link:  # nvlink reads the slice first, and may be as old as its toolkit
         return slice_.codec == "zstd" or located.container.toolkit >= _CUDA_13
+    # The driver reads only the slice that it chooses, so the fatbin's other slices do not count.
+    needed = located.container.oldest_driver(slice_, slice_.codec)
     return options.allows_zstd or needed >= ZSTD_DRIVER

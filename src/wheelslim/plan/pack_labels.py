@@ -1,7 +1,8 @@
-"""Give each slice that leaves a host one place, so that add-ons can be installed in any mix.
+"""Assign each slice that a split moves out to exactly one add-on, named by a *pack label*.
 
-A place is named after a group of GPUs if only that group loads its slices. What several groups
-load has a place of its own.
+A slice that only one group of GPUs loads gets that group's label, such as "sm80". A slice that
+several groups load gets a shared label, such as "ptx90". No slice is stored twice, so add-ons can
+be installed in any combination.
 """
 
 from __future__ import annotations
@@ -17,104 +18,146 @@ from wheelslim.formats.joiner.parts import why_inseparable
 from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.table import AMD
 from wheelslim.gpus.targets import NEWEST, Gpu, Target
-from wheelslim.plan.model import Plan
+from wheelslim.plan.model import LibraryPlan, Plan
+
+Variants = Sequence[tuple[str, Sequence[ArchSpec]]]  # the label and GPU list of each --variant
 
 _UNGROUPED = "other"
-_LEAST_SHARE = 0.01  # PyPI limits new projects, so less code than this is not given one
 _SPIRV = "spirv"
+# PyPI limits new projects, so a smaller fraction of the code than this gets no add-on of its own.
+_SMALLEST_FRACTION = 0.01
 
 
 class PackLabels(NamedTuple):
-    """Where the slices of one host wheel go. Those without a place stay in its joiners."""
+    """The add-on that each slice of one host wheel goes to, and the add-ons that each GPU needs.
+
+    Add-ons are named by labels such as "sm80". A slice without a label stays in the host wheel.
+    """
 
     of_slice: Mapping[Slice, str]
-    of_gpu: Mapping[Gpu, frozenset[str]]  # the places from which each GPU loads
+    of_gpu: Mapping[Gpu, frozenset[str]]
 
     def for_gpus(self, gpus: Iterable[Gpu]) -> set[str]:
-        """The places that these GPUs need, in whichever mode they are."""
-        chips = {(gpu.vendor, gpu.number) for gpu in gpus}
-        return {p for gpu, places in self.of_gpu.items() if gpu[:2] in chips for p in places}
+        """Return the labels of the add-ons that these GPUs need, in any mode such as xnack."""
+        chips = {_chip(gpu) for gpu in gpus}
+        needed: set[str] = set()
+        for gpu, labels in self.of_gpu.items():
+            if _chip(gpu) in chips:
+                needed |= labels
+        return needed
 
     def only(self, kept: Collection[str]) -> PackLabels:
-        """Return these places without the others, whose slices then stay in the host."""
+        """Return a copy with only the labels in `kept`. All other slices stay in the host wheel."""
         return PackLabels(
-            {slice_: place for slice_, place in self.of_slice.items() if place in kept},
-            {gpu: places.intersection(kept) for gpu, places in self.of_gpu.items()},
+            {slice_: label for slice_, label in self.of_slice.items() if label in kept},
+            {gpu: labels.intersection(kept) for gpu, labels in self.of_gpu.items()},
         )
 
     def worth_a_project(self) -> set[str]:
-        """The places that hold at least 1% of the code that can leave this host."""
+        """Return the labels that hold at least 1% of the code that can leave the host wheel."""
         sizes: Counter[str] = Counter()
-        for slice_, place in self.of_slice.items():
-            sizes[place] += slice_.size
-        return {place for place, size in sizes.items() if size >= _LEAST_SHARE * sizes.total()}
+        for slice_, label in self.of_slice.items():
+            sizes[label] += slice_.size
+        smallest = _SMALLEST_FRACTION * sizes.total()
+        return {label for label, size in sizes.items() if size >= smallest}
 
 
-def choose_pack_labels(
-    plan: Plan, variants: Sequence[tuple[str, Sequence[ArchSpec]]]
-) -> PackLabels:
-    """Share out the kept slices of the containers that the plan detaches."""
+def choose_pack_labels(plan: Plan, variants: Variants) -> PackLabels:
+    """Choose an add-on for each slice that the plan moves out of the host wheel.
+
+    The add-ons follow --variant if it was given, and the GPUs' major versions otherwise.
+    """
     loaders: dict[Slice, list[Gpu]] = {}
     for library in plan.libraries:
-        symbols = library.detach.symbols if library.detach else {}
-        for located, kept in library.after.kept.items():
-            if located.offset in symbols and not why_inseparable(located.container):
-                loaders |= {s: loaders.get(s, []) for s in kept if s.target and not s.opaque}
-        for gpu in plan.inventory.gpus if symbols else ():
-            for slice_ in library.after.loaded_by([gpu]) & loaders.keys():
-                loaders[slice_].append(gpu)
-    majors = {_major(s.target) for s in loaders if s.target and not s.is_ptx}
-    of_slice = {
-        slice_: _named(slice_.target, gpus, variants)
-        if variants
-        else _by_major(slice_.target, gpus, majors)
-        for slice_, gpus in loaders.items()
-        if slice_.target
+        for slice_, gpus in _loaders_of_detached_slices(library, plan.inventory.gpus).items():
+            loaders.setdefault(slice_, []).extend(gpus)
+    native_majors = {
+        _major_label(slice_.target) for slice_ in loaders if slice_.target and not slice_.is_ptx
     }
+    of_slice = {}
     of_gpu = defaultdict(set)
     for slice_, gpus in loaders.items():
+        assert slice_.target
+        if variants:
+            label = _label_by_variant(slice_.target, gpus, variants)
+        else:
+            label = _label_by_major(slice_.target, gpus, native_majors)
+        of_slice[slice_] = label
         for gpu in gpus:
-            of_gpu[gpu].add(of_slice[slice_])
-    return PackLabels(of_slice, {gpu: frozenset(places) for gpu, places in of_gpu.items()})
+            of_gpu[gpu].add(label)
+    return PackLabels(of_slice, {gpu: frozenset(labels) for gpu, labels in of_gpu.items()})
+
+
+def _loaders_of_detached_slices(
+    library: LibraryPlan, gpus: Sequence[Gpu]
+) -> dict[Slice, list[Gpu]]:
+    """Map each of a library's slices that can go to an add-on to the GPUs that load the slice."""
+    loaders: dict[Slice, list[Gpu]] = {}
+    for located, kept in library.after.kept.items():
+        if library.detaches(located) and not why_inseparable(located.container):
+            loaders |= {slice_: [] for slice_ in kept if slice_.target and not slice_.opaque}
+    if not loaders:
+        return {}
+    for gpu in gpus:
+        for slice_ in library.after.loaded_by([gpu]) & loaders.keys():
+            loaders[slice_].append(gpu)
+    return loaders
 
 
 def extra_of(gpu: Gpu) -> str:
-    """The name of one GPU's extra."""
+    """Return the name of the extra that installs the code for one GPU, such as "sm86"."""
     return f"gfx{gpu.number:x}" if gpu.vendor == AMD else f"sm{gpu.number}"
 
 
-def _major(chip: Gpu | Target) -> str:
-    """GPUs that are not made yet count as the newest, so that they need no project of their own."""
+def _chip(gpu: Gpu) -> tuple[str, int]:
+    """Return a GPU's vendor and number, without AMD's mode settings such as xnack."""
+    return gpu.vendor, gpu.number
+
+
+def _major_label(chip: Gpu | Target) -> str:
+    """Return the label of a GPU's or a target's major version, such as "sm80" or "gfx94x".
+
+    Future NVIDIA GPUs count as the newest known major, so that they need no add-on of their own.
+    """
     if chip.vendor == AMD:
         return f"gfx{chip.number // 16:x}x"
     return f"sm{min(chip.number, NEWEST) // 10}0"
 
 
-def _by_major(target: Target, gpus: Sequence[Gpu], with_cubins: Collection[str]) -> str:
-    known = [gpu for gpu in gpus if gpu.is_listed] or gpus
-    majors = {_major(gpu) for gpu in known} or {_major(target)}
-    if len(majors) == 1 and (not target.virtual or majors <= set(with_cubins)):
-        return majors.pop()
-    return _shared(target, known)
+def _label_by_major(target: Target, loaders: Sequence[Gpu], native_majors: Collection[str]) -> str:
+    """Return a slice's default label: the major of the GPUs that load it, or else a shared label.
+
+    PTX gets a major's label only if that major also has machine code, and so has an add-on anyway.
+    """
+    gpus = [gpu for gpu in loaders if gpu.is_listed] or loaders
+    majors = {_major_label(gpu) for gpu in gpus} or {_major_label(target)}
+    if len(majors) == 1:
+        (major,) = majors
+        if not target.virtual or major in native_majors:
+            return major
+    return _shared_label(target, gpus)
 
 
-def _named(
-    target: Target, gpus: Sequence[Gpu], variants: Sequence[tuple[str, Sequence[ArchSpec]]]
-) -> str:
-    chips = {gpu[:2] for gpu in gpus}
-    labels = [
-        label
-        for label, arch in variants
-        if any(gpu[:2] in chips for spec in arch for gpu in spec.gpus)
-    ]
+def _label_by_variant(target: Target, loaders: Sequence[Gpu], variants: Variants) -> str:
+    """Return the label of the --variant whose GPUs load a slice, or a shared label for several."""
+    chips = {_chip(gpu) for gpu in loaders}
+    labels = []
+    for label, arch in variants:
+        if any(_chip(gpu) in chips for spec in arch for gpu in spec.gpus):
+            labels.append(label)
+    if not labels:
+        return _UNGROUPED
     if len(labels) > 1:
-        return _shared(target, gpus)
-    return canonicalize_name(labels[0]) if labels else _UNGROUPED
+        return _shared_label(target, loaders)
+    return canonicalize_name(labels[0])
 
 
-def _shared(target: Target, gpus: Sequence[Gpu]) -> str:
-    """It is named after the oldest major that loads it, which spares older GPUs the download."""
+def _shared_label(target: Target, loaders: Sequence[Gpu]) -> str:
+    """Return the label for a slice that several groups load, such as "ptx90" or "sm80-shared".
+
+    The label names the oldest major that loads the slice, so older GPUs need not download it.
+    """
     if target.vendor == AMD and target.virtual:
         return _SPIRV
-    major = _major(min(gpus, default=target))
+    major = _major_label(min(loaders, default=target))
     return major.replace("sm", "ptx") if target.virtual else f"{major}-shared"

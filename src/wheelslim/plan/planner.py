@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from wheelslim.coverage.device_code import DeviceCode
-from wheelslim.formats.containers import Slice
 from wheelslim.formats.pe.library import Pe
+from wheelslim.inventory.checksums import debug_link_reason
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import LibraryOptions, SlimmingOptions
@@ -24,14 +25,14 @@ def plan_or_refuse(
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
-    """A plan that gives what was asked. Raises an error that says why, if there is none."""
+    """Return the plan for these options, or raise an error if they cannot be met safely."""
     plan = make_plan(inventory, slimming, obstacles, detachments)
     refuse_if_harmful(plan)
     return plan
 
 
 def leaving_alone(plan: Plan, obstacles: Obstacles) -> Plan:
-    """The plan in which these members stay as they are."""
+    """Return a plan like `plan`, but in which the members in `obstacles` stay unedited."""
     if obstacles.keys() <= plan.obstacles.keys():
         return plan
     obstacles = {**obstacles, **plan.obstacles}
@@ -44,64 +45,86 @@ def make_plan(
     obstacles: Obstacles | None = None,
     detachments: Detachments | None = None,
 ) -> Plan:
-    """Decide on every library, even if the result would be refused."""
-    plans, gpus, obstacles, detachments = [], inventory.gpus, obstacles or {}, detachments or {}
+    """Return the plan for these options, without checking whether it has to be refused."""
+    obstacles = obstacles or {}
+    detachments = detachments or {}
+    plans = []
     for library in inventory.libraries:
         code = DeviceCode(library)
-        groups = defaultdict(list)
+        # Identical copies share a plan, unless the options treat them differently.
+        copies = defaultdict(list)
         for name in library.names:
             reason = why_left_alone(inventory, library, name, slimming) or obstacles.get(name)
-            groups[slimming.for_member(name), reason].append(name)
-        for (options, reason), names in groups.items():
-            after = code if reason else select(code, options, gpus)
-            twins = frozenset[Slice]() if reason else spare_twins(after, options)
-            detach = None if reason else detachments.get(names[0])
-            after = after.without(twins)
-            plan = LibraryPlan(tuple(names), options, gpus, code, after, reason, detach, twins)
-            plans.append(with_untouched_fatbins_whole(plan))
+            copies[slimming.for_member(name), reason].append(name)
+        for (options, reason), names in copies.items():
+            plan = LibraryPlan(tuple(names), options, inventory.gpus, code, code, reason)
+            if not reason:
+                plan = _with_edits(plan, detachments)
+            plans.append(plan)
     return Plan(inventory, slimming, obstacles, detachments, tuple(plans))
+
+
+def _with_edits(plan: LibraryPlan, detachments: Detachments) -> LibraryPlan:
+    """Return a library's plan with the slices to drop, and the containers to move out, chosen."""
+    selected = select(plan.before, plan.options, plan.gpus)
+    twins = spare_twins(selected, plan.options)
+    detach = detachments.get(plan.name)
+    plan = replace(plan, after=selected.without(twins), twins=twins, detach=detach)
+    return with_untouched_fatbins_whole(plan)
 
 
 def why_left_alone(
     inventory: Inventory, library: Library, name: str, slimming: SlimmingOptions
 ) -> LeftAlone | None:
-    """Why the copy of `library` called `name` may not be edited. None if it may."""
-    options = slimming.for_member(name)
+    """Return why the member `name`, a copy of `library`, must stay unedited, or else None."""
     if slimming.excludes(name):
         return LeftAlone(Cause.EXCLUDED, "it is excluded")
-    stripped = library.strippable(options.strip)
+    options = slimming.for_member(name)
+    would_strip = bool(library.strippable(options.strip))
     is_signed = library.binary and library.binary.signed
-    if is_signed and (library.containers or stripped) and not options.remove_signature:
-        detail = "it is Authenticode-signed; --remove-signature edits it all the same"
+    if is_signed and (library.containers or would_strip) and not options.remove_signature:
+        detail = "it is Authenticode-signed; pass --remove-signature to edit it anyway"
         return LeftAlone(Cause.SIGNED, detail)
-    reference = inventory.checksums.binding.get(name) or (
-        stripped and _debug_link(inventory, library)
-    )
-    if reference and not options.ignore_checksums:
-        return LeftAlone(
-            Cause.CHECKSUMMED, f"{reference}; --ignore-checksums edits it all the same"
-        )
+    checksum = inventory.checksums.binding.get(name)
+    if not checksum and would_strip:
+        checksum = _why_needed_as_pe_debug_file(inventory, library)
+    if checksum and not options.ignore_checksums:
+        detail = f"{checksum}; pass --ignore-checksums to edit it anyway"
+        return LeftAlone(Cause.CHECKSUMMED, detail)
     if isinstance(inventory.source, InstalledSource) and library.is_editable:
-        detail = _why_spared(library, options) or _why_links_conflict(inventory, name, slimming)
+        detail = _why_skipped(library, options) or _why_links_conflict(inventory, name, slimming)
         return LeftAlone(Cause.EXCLUDED, detail) if detail else None
     return library.left_alone
 
 
-def _why_spared(library: Library, options: LibraryOptions) -> str:
-    """Why an installed library is skipped: it is a device library, or --arch would empty it."""
-    if library.is_device_library:  # its symbols pin each fatbin, so an edit would free no disk
-        return "it is from a device wheel; install its package with an extra, such as [sm90]"
+def _why_skipped(library: Library, options: LibraryOptions) -> str:
+    """Return why an installed library should be skipped, or "" if it should be edited.
+
+    It is skipped if it comes from a device wheel, or if --arch would drop all its GPU code.
+    """
+    if library.is_device_library:  # its fatbins are exported and cannot move, so no disk is freed
+        return (
+            "it is from a device wheel; to get less GPU code, install its package with an extra "
+            "such as [sm90]"
+        )
     vendors = {spec.gpu.vendor for spec in options.arch}
-    containers = [at.container for at in library.containers if at.container.vendor in vendors]
-    working = [container for container in containers if not container.inert] or containers
-    offered = {s for container in working for s in container.slices if not s.opaque}
-    if offered and offered.isdisjoint(DeviceCode(library).wanted_by(options.arch)):
-        return f"it has no code for {', '.join(dict.fromkeys(s.text for s in options.arch))}"
+    containers = [
+        located.container for located in library.containers if located.container.vendor in vendors
+    ]
+    with_kernels = [container for container in containers if not container.inert]
+    slices = (slice_ for container in with_kernels or containers for slice_ in container.slices)
+    understood = {slice_ for slice_ in slices if not slice_.opaque}
+    if understood and understood.isdisjoint(DeviceCode(library).wanted_by(options.arch)):
+        requested = dict.fromkeys(spec.text for spec in options.arch)
+        return f"it has no code for {', '.join(requested)}"
     return ""
 
 
 def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptions) -> str:
-    """Editing only some names of a file would part them, and take more room than before."""
+    """Return a reason to skip a file whose hard links would be edited differently, or else "".
+
+    The links would become separate files, which take more room than the one file did.
+    """
 
     def treatment(member: str) -> object:
         is_checksummed = member in inventory.checksums.binding
@@ -111,14 +134,16 @@ def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptio
     for other in inventory.source.hard_links(name):
         stays = slimming.excludes(other) or not slimming.removes(other)
         if stays and treatment(other) != treatment(name):
-            return f"it is a hard link to {other}, and the two cannot be edited alike"
+            return f"it is a hard link to {other}, and the two cannot be edited in the same way"
     return ""
 
 
-def _debug_link(inventory: Inventory, library: Library) -> str:
-    """Says which PE file finds its debug info in this one, if any does."""
-    names = {PurePosixPath(name).name for name in library.names}
-    for other in inventory.libraries if isinstance(library.binary, Pe) else ():
-        if other is not library and other.binary and other.binary.debug_link in names:
-            return f"the debug link of {other.name} names it, with a checksum"
+def _why_needed_as_pe_debug_file(inventory: Inventory, library: Library) -> str:
+    """Return a reason not to strip a PE file that another file's debug link names, or else ""."""
+    if not isinstance(library.binary, Pe):
+        return ""
+    file_names = {PurePosixPath(name).name for name in library.names}
+    for other in inventory.libraries:
+        if other is not library and other.binary and other.binary.debug_link in file_names:
+            return debug_link_reason(other)
     return ""

@@ -1,10 +1,10 @@
-"""Refuse a plan that does not give what was asked."""
+"""Raise an error for a plan that would break the input, or would not give what was asked for."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
@@ -12,24 +12,31 @@ from wheelslim.coverage.device_code import NO_SERVICE, Regression
 from wheelslim.coverage.verdicts import judge
 from wheelslim.errors import InputError, RequirementError
 from wheelslim.formats import scan
-from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
+from wheelslim.gpus.archlist import ArchSpec
 from wheelslim.gpus.targets import Gpu, spell_targets
 from wheelslim.inventory.cautions import unread_parts
-from wheelslim.inventory.library import Cause
-from wheelslim.inventory.needs import needs_among
+from wheelslim.inventory.library import Cause, LocatedContainer
+from wheelslim.inventory.needs import still_needed
 from wheelslim.packages.folder.records import is_metadata
 from wheelslim.packages.folder.source import FolderSource
 from wheelslim.plan.model import LibraryPlan, Plan
-from wheelslim.plan.removals import kept_runners
+from wheelslim.plan.removals import kept_gpus, kept_gpus_that_run
 from wheelslim.reports.phrases import why_not_run
 from wheelslim.support.wording import spell_kernels
 
-_HINT = "Narrow the glob, or keep this member with --exclude."
+_REMOVE_HINT = "Narrow the --remove pattern, or keep this member with --exclude."
+_NAMED_LIKE_LIBRARY = re.compile(r"\.(so|dll|pyd|fatbin)(\.|$)")
 
 
 def refuse_if_harmful(plan: Plan) -> None:
-    """Raise an error that says why, unless the plan may be built."""
-    _refuse_harmful_removals(plan)
+    """Raise `InputError` or `RequirementError` if the plan must not be built.
+
+    A plan is refused if it removes a file that is needed, if it cannot meet --arch or --require,
+    or if --drop-arch would stop a GPU from running the input.
+    """
+    _refuse_removing_needed_members(plan)
+    _refuse_removing_required_code(plan)
+    _refuse_removing_last_code_file(plan)
     plan = plan.remaining
     _refuse_malformed(plan)
     _refuse_unmet_arch(plan)
@@ -39,59 +46,62 @@ def refuse_if_harmful(plan: Plan) -> None:
 
 
 def _refuse_malformed(plan: Plan) -> None:
-    """Raise an error if architectures are to be chosen in a library that cannot be read."""
+    """Raise `InputError` if --arch or --drop-arch applies to a library that cannot be read."""
     for library in plan.libraries:
-        reason, options = library.left_alone, library.options
+        reason = library.left_alone
         is_malformed = reason and reason.cause is Cause.MALFORMED
-        if is_malformed and (options.narrows) and _may_hold_code(library):
+        if is_malformed and library.options.narrows and _may_hold_code(library):
             raise InputError(
-                f"its architectures cannot be chosen, because {reason}",
+                f"its architectures cannot be chosen with --arch or --drop-arch, because {reason}",
                 member=library.name,
-                hint="Leave it as it is with --exclude.",
+                hint="Pass --exclude for this member to keep it as it is.",
             )
 
 
 def _may_hold_code(plan: LibraryPlan) -> bool:
-    """Whether a malformed file may hold device code, unlike a broken ELF file in test data."""
-    named_so = re.search(r"\.(so|dll|pyd|fatbin)(\.|$)", plan.name)
-    return bool(named_so or plan.library.containers) or scan.has_traces(plan.library.data)
+    """Return whether a malformed file may hold GPU code, unlike a broken ELF file in test data."""
+    if _NAMED_LIKE_LIBRARY.search(plan.name) or plan.library.containers:
+        return True
+    return scan.has_traces(plan.library.data)
 
 
 def _refuse_unmet_arch(plan: Plan) -> None:
-    # One of many wheels may well be pure Python, but a folder without device code is a mistake.
-    source = plan.inventory.source
-    if not plan.inventory.has_device_code and not isinstance(source, FolderSource):
+    """Raise `RequirementError` if --arch names a GPU that has no code, or keeps no code at all."""
+    # One of many wheels may well be pure Python, but a folder without GPU code is a mistake.
+    if not plan.inventory.has_device_code and not isinstance(plan.inventory.source, FolderSource):
         return
-    groups = defaultdict(list)
+    libraries_by_arch = defaultdict(list)  # overrides can give libraries different lists
     for library in plan.libraries:
         if library.library.containers:
-            groups[library.options.arch].append(library)
-    for arch, libraries in (groups or {plan.slimming.defaults.arch: []}).items():
-        group = replace(plan, libraries=tuple(libraries))
-        _require_served(group, arch)
-        keeps_code = any(slices for code in group.after.codes for slices in code.kept.values())
-        removed = plan.removals.code
-        keeps_files = any(code.member not in removed for code in plan.inventory.unmanaged)
-        if arch and not keeps_code and not keeps_files:
-            spelt = ",".join(dict.fromkeys(spec.text for spec in arch))
-            raise RequirementError(f"--arch {spelt} would leave no device code at all")
+            libraries_by_arch[library.options.arch].append(library)
+    if not libraries_by_arch:
+        libraries_by_arch[plan.slimming.defaults.arch] = []
+    keeps_files = any(code.member not in plan.removals.code for code in plan.inventory.unmanaged)
+    for arch, libraries in libraries_by_arch.items():
+        _refuse_gpus_without_code(replace(plan, libraries=tuple(libraries)), arch)
+        keeps_slices = any(any(library.after.kept.values()) for library in libraries)
+        if arch and not keeps_slices and not keeps_files:
+            requested = ",".join(dict.fromkeys(spec.text for spec in arch))
+            raise RequirementError(f"--arch {requested} would leave no device code at all")
 
 
 def _refuse_unmet_require(plan: Plan) -> None:
+    """Raise `RequirementError` if a GPU of --require cannot run the input, or could not after."""
     required = plan.slimming.defaults.require
-    _require_served(plan, [replace(spec, real=True) for spec in required])
-    _refuse_unless_they_run(plan, [spec.gpu for spec in required if not spec.optional])
+    _refuse_gpus_without_code(plan, [replace(spec, real=True) for spec in required])
+    _refuse_gpus_that_fail_check(plan, [spec.gpu for spec in required if not spec.optional])
     for library in plan.libraries:
         for spec in required:
             if reason := _why_lost(plan, library, spec.gpu):
                 raise RequirementError(
-                    f"{spec.gpu} is required, but --arch or --drop-arch would stop it: {reason}",
+                    f"{spec.gpu} is required, but --arch or --drop-arch would drop code that it "
+                    f"needs: {reason}",
                     member=library.name,
                 )
 
 
-def _refuse_unless_they_run(plan: Plan, gpus: Sequence[Gpu]) -> None:
-    """Raise an error if the input would not pass `check --require` for these GPUs."""
+def _refuse_gpus_that_fail_check(plan: Plan, gpus: Sequence[Gpu]) -> None:
+    """Raise `RequirementError` if the input would not pass `check --require` for these GPUs."""
     if not gpus:
         return
     gpus = list(dict.fromkeys(gpus))
@@ -101,101 +111,126 @@ def _refuse_unless_they_run(plan: Plan, gpus: Sequence[Gpu]) -> None:
             raise RequirementError(message, member=member)
 
 
-def _require_served(plan: Plan, specs: Iterable[ArchSpec]) -> None:
-    coverage, noun = plan.before, plan.inventory.source.noun
+def _refuse_gpus_without_code(plan: Plan, specs: Iterable[ArchSpec]) -> None:
+    """Raise `RequirementError` if `specs` names a GPU for which the input has no code at all."""
+    coverage = plan.before
     for spec in specs:
-        if spec.real and not spec.optional and not any(map(coverage.may_serve, spec.gpus)):
-            raise cannot_run(spec.gpu, coverage, noun, ". ".join(unread_parts(plan.inventory)))
+        if not spec.real or spec.optional:
+            continue
+        if not any(coverage.may_serve(gpu) for gpu in spec.gpus):
+            unread = ". ".join(unread_parts(plan.inventory))
+            raise cannot_run(spec.gpu, coverage, plan.inventory.source.noun, unread)
 
 
 def cannot_run(
     gpu: Gpu, coverage: Coverage, noun: str = "wheel", unread: str = ""
 ) -> RequirementError:
-    """The error for a GPU that was asked for, and has no code. `unread` says what may hold some."""
+    """Return the error for a requested GPU that the input has no code for.
+
+    `unread` describes the files that could not be searched for GPU code. It becomes the hint.
+    """
     message = f"{gpu} cannot run this {noun}, which holds {coverage.spell_code()}"
-    return RequirementError(message + " in what was read" * bool(unread), hint=unread or None)
+    if unread:
+        return RequirementError(f"{message} in the files that were read", hint=unread)
+    return RequirementError(message)
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:
+    """Raise `RequirementError` if --drop-arch drops slices that a supported GPU needs."""
     reasons: dict[Gpu, str] = {}
     for library in plan.libraries:
-        arch = library.options.arch
-        named = [gpu for spec in arch for gpu in spec.gpus]
-        for gpu in (*named, *plan.inventory.gpus) if library.options.drop_arch else ():
-            is_kept = gpu.is_listed and intent_for(gpu, arch) is Intent.KEPT
-            if is_kept and gpu not in reasons and (reason := _why_lost(plan, library, gpu)):
+        if not library.options.drop_arch:
+            continue
+        for gpu in kept_gpus(plan.inventory, library.options):
+            if gpu not in reasons and (reason := _why_lost(plan, library, gpu)):
                 reasons[gpu] = reason
-    _refuse_lost_gpus(reasons)
+    if reasons:
+        raise _gpu_loss_error(reasons)
 
 
 def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
-    coverage = plan.after.only(library.after)
+    """Return why `gpu` could no longer run a library after the edit, or "" if it still could."""
     for located, regression in library.after.regressions(gpu).items():
-        if regression is not Regression.LOST:
-            continue
-        before = library.before.service(located, gpu) or NO_SERVICE
-        after = library.after.service(located, gpu)
-        loaded = sorted(set(before.targets))
-        if after is None or after.doubt:
-            return f"it loads {spell_targets(loaded)}, and what would remain is not understood"
-        if located in library.after.lost_kernels(gpu):
-            moved_to = spell_targets(sorted(set(after.targets)))
-            kernels = spell_kernels(coverage.lost_kernels(gpu))
-            return f"it would load {moved_to}, which has no working code for the {kernels}"
-        reason = f"it loads {spell_targets(loaded)}, and nothing that remains fits it"
-        newer = [t for t in coverage.targets() if t.virtual and t.number > gpu.number]
-        if newer and gpu.vendor == newer[0].vendor:
-            reason += f"; {newer[0]} is PTX for newer GPUs, and PTX never runs on older ones"
-        return reason
+        if regression is Regression.LOST:
+            return _describe_loss(plan, library, located, gpu)
     return ""
 
 
-def _refuse_harmful_removals(plan: Plan) -> None:
-    """Raise an error that says why, unless all that the plan leaves out may go."""
+def _describe_loss(plan: Plan, library: LibraryPlan, located: LocatedContainer, gpu: Gpu) -> str:
+    """Return a phrase that says what `gpu` loads from a container, and why what stays won't do."""
+    coverage = plan.after.only(library.after)
+    before = library.before.service(located, gpu) or NO_SERVICE
+    after = library.after.service(located, gpu)
+    loaded = spell_targets(sorted(set(before.targets)))
+    if after is None or after.doubt:
+        return f"it loads {loaded}, and the code that would remain is not understood"
+    if located in library.after.lost_kernels(gpu):
+        replacement = spell_targets(sorted(set(after.targets)))
+        kernels = spell_kernels(coverage.lost_kernels(gpu))
+        return f"it would load {replacement}, which has no working code for the {kernels}"
+    reason = f"it loads {loaded}, and nothing that remains fits it"
+    ptx_targets = (target for target in coverage.targets() if target.virtual)
+    newer_ptx = next((target for target in ptx_targets if target.number > gpu.number), None)
+    if newer_ptx and newer_ptx.vendor == gpu.vendor:
+        reason += f"; {newer_ptx} is PTX for newer GPUs, and PTX never runs on older ones"
+    return reason
+
+
+def _refuse_removing_needed_members(plan: Plan) -> None:
+    """Raise `InputError` if --remove matches metadata, or a file that another member needs."""
     named = plan.removals.named
-    for name in filter(is_metadata, sorted(named)):
-        raise InputError("--remove names it, but it is metadata", member=name, hint=_HINT)
-    for name, user in needs_among(plan.inventory, named) if named else ():
-        raise InputError(f"--remove names it, but {user} needs it", member=name, hint=_HINT)
-    _refuse_required_files(plan)
-    _refuse_last_file(plan)
+    if not named:
+        return
+    for name in sorted(named):
+        if is_metadata(name):
+            message = "--remove matches this member, but it is metadata that installers need"
+            raise InputError(message, member=name, hint=_REMOVE_HINT)
+    for name, user in still_needed(plan.inventory, named):
+        message = f"--remove matches this member, but {user} needs it"
+        raise InputError(message, member=name, hint=_REMOVE_HINT)
 
 
-def _refuse_required_files(plan: Plan) -> None:
+def _refuse_removing_required_code(plan: Plan) -> None:
+    """Raise `RequirementError` if the plan removes a code file that a GPU of --require can run."""
     for spec in plan.slimming.defaults.require:
-        for name, found in plan.removals.code.items():
-            if any(code.may_run_on(gpu) for code in found for gpu in spec.gpus):
-                message = f"{spec.gpu} is required, but --arch or --drop-arch removes its code"
-                raise RequirementError(message, member=name)
+        for name, codes in plan.removals.code.items():
+            if any(code.may_run_on(gpu) for code in codes for gpu in spec.gpus):
+                raise RequirementError(
+                    f"{spec.gpu} is required, but --arch or --drop-arch would remove this file, "
+                    "which holds code for that GPU",
+                    member=name,
+                )
 
 
-def _refuse_last_file(plan: Plan) -> None:
-    """A GPU is lost if --drop-arch names all the files that it could run."""
-    inventory, held_back = plan.inventory, plan.removals.held_back
-    leaving = plan.removals.names.union(held_back)
-    staying = {
-        c.target: c for n, found in inventory.code_files.items() if n not in leaving for c in found
-    }
-    examples = {
-        (code.target, plan.slimming.for_member(name)): name
-        for name, found in held_back.items()
-        for code in found
-        if code.target
-    }
-    lost: dict[Gpu, str] = {
-        gpu: f"it could run {name} ({target}), and no file that remains"
-        for (target, options), name in examples.items()
-        for gpu in kept_runners(inventory, target, options)
-        if not any(other.may_run_on(gpu) for other in staying.values())
-    }
-    _refuse_lost_gpus(lost)
+def _refuse_removing_last_code_file(plan: Plan) -> None:
+    """Raise `RequirementError` if --drop-arch names every code file that some GPU can run.
 
-
-def _refuse_lost_gpus(reasons: dict[Gpu, str]) -> None:
-    """Raise the error of --drop-arch, if there is a GPU that it would stop."""
+    Code files are members such as .cubin and .ptx files.
+    """
+    inventory = plan.inventory
+    held_back = plan.removals.held_back
+    # One file stands for all that have the same target and options, since there may be thousands.
+    staying = {}
+    for name, codes in inventory.code_files.items():
+        if name not in plan.removals.names and name not in held_back:
+            staying.update({code.target: code for code in codes})
+    dropped = {}
+    for name, codes in held_back.items():
+        options = plan.slimming.for_member(name)
+        dropped.update({(code.target, options): name for code in codes if code.target})
+    reasons = {}
+    for (target, options), name in dropped.items():
+        for gpu in kept_gpus_that_run(inventory, target, options):
+            if not any(code.may_run_on(gpu) for code in staying.values()):
+                reasons[gpu] = f"it can run {name} ({target}), but none of the files that remain"
     if reasons:
-        lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
-        raise RequirementError(
-            f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
-            hint="Pass --allow-gpu-loss to drop them all the same.",
-        )
+        raise _gpu_loss_error(reasons)
+
+
+def _gpu_loss_error(reasons: Mapping[Gpu, str]) -> RequirementError:
+    """Return the error that lists the GPUs which --drop-arch would stop, each with its reason."""
+    lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
+    return RequirementError(
+        f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
+        hint="Pass --allow-gpu-loss to drop them all the same.",
+    )

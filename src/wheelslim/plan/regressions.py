@@ -1,4 +1,4 @@
-"""Which GPUs a plan serves worse, and how."""
+"""Find the GPUs that a plan makes worse off: they load older code, need JIT, or stop running."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from wheelslim.gpus.targets import Gpu
 from wheelslim.plan.model import Plan
 from wheelslim.support.wording import spell_kernels
 
-_WORDS = {
+_PHRASES = {
     Regression.OLDER: "loads older code",
     Regression.JIT: "moves to JIT",
     Regression.LOST: "stops running",
@@ -18,34 +18,33 @@ _WORDS = {
 
 
 def regressions(plan: Plan, least: Intent = Intent.THROUGH_PTX) -> dict[Gpu, Regression]:
-    """The GPUs that the plan serves worse. By default, not those that --arch gives up."""
+    """Map each GPU that the plan makes worse off to its worst regression in any library.
+
+    GPUs that --arch gives up on purpose are left out, unless `least` is `Intent.GIVEN_UP`.
+    """
     changed = [library for library in plan.libraries if library.after is not library.before]
-    worst = {
-        gpu: max(
-            (
-                regression
-                for library in changed
-                if intent_for(gpu, library.options.arch) >= least
-                for regression in library.after.regressions(gpu).values()
-            ),
-            default=Regression.NONE,
-        )
-        for gpu in plan.before.listed_gpus()
-    }
-    return {gpu: regression for gpu, regression in worst.items() if regression}
+    worst = {}
+    for gpu in plan.before.listed_gpus():
+        found: set[Regression] = set()
+        for library in changed:
+            if intent_for(gpu, library.options.arch) >= least:
+                found.update(library.after.regressions(gpu).values())
+        if any(found):
+            worst[gpu] = max(found)
+    return worst
 
 
 def lost_gpus(plan: Plan) -> set[Gpu]:
-    """The GPUs that stop running, for whatever reason."""
+    """Return the GPUs that could not run the output, including those that --arch gives up."""
     found = regressions(plan, Intent.GIVEN_UP)
     return {gpu for gpu, regression in found.items() if regression is Regression.LOST}
 
 
 def describe_regressions(plan: Plan) -> list[str]:
-    """A line for each way in which the plan serves GPUs worse, the worst first."""
+    """Return a line such as "moves to JIT: H100" for each kind of regression, the worst first."""
     groups = defaultdict(list)
     for gpu, regression in regressions(plan).items():
         lost = plan.after.lost_kernels(gpu)
-        words = f"loses the {spell_kernels(lost)}" if lost else _WORDS[regression]
-        groups[-regression, words].append(gpu)
-    return [f"{words}: {'; '.join(map(str, gpus))}" for (_, words), gpus in sorted(groups.items())]
+        phrase = f"loses the {spell_kernels(lost)}" if lost else _PHRASES[regression]
+        groups[-regression, phrase].append(str(gpu))
+    return [f"{phrase}: {'; '.join(gpus)}" for (_, phrase), gpus in sorted(groups.items())]

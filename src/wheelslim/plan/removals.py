@@ -1,4 +1,8 @@
-"""The members that a plan leaves out: for --remove, or as code that no kept GPU could run."""
+"""Choose the members that a plan leaves out of the output.
+
+Those are the members that --remove matches, and the *code files*, such as .cubin and .ptx files,
+that --arch or --drop-arch makes useless.
+"""
 
 from __future__ import annotations
 
@@ -17,61 +21,80 @@ CodeFiles = Mapping[str, Sequence[UnmanagedCode]]
 
 
 class Removals(NamedTuple):
-    """The members to leave out."""
+    """The members that a plan leaves out of the output."""
 
-    named: frozenset[str]  # by --remove
-    code: CodeFiles  # for --arch and --drop-arch
-    held_back: CodeFiles  # not left out: --drop-arch names them, but a kept GPU could run them
-
-    names: frozenset[str]  # all that go
+    named: frozenset[str]  # the members that --remove matches
+    code: CodeFiles  # the code files that go because of --arch or --drop-arch
+    held_back: CodeFiles  # code files that --drop-arch names, but that stay for a GPU that is kept
+    names: frozenset[str]  # all the members that go: `named` and `code` together
 
 
 def find_removals(
-    inventory: Inventory, slimming: SlimmingOptions, stuck: Collection[str]
+    inventory: Inventory, slimming: SlimmingOptions, irreplaceable: Collection[str]
 ) -> Removals:
-    """What the options leave out. Members that are excluded, or are `stuck` in place, stay."""
+    """Return the members that the options remove. Excluded and `irreplaceable` members stay."""
 
-    def stays(name: str) -> bool:
-        return name in stuck or slimming.excludes(name)
-
-    named = frozenset(n for n in inventory.digests if slimming.removes(n) and not stays(n))
-    links = inventory.source.link_targets
-    linked = {target for link, target in links.items() if link not in named}
+    def must_stay(name: str) -> bool:
+        return name in irreplaceable or slimming.excludes(name)
 
     @cache
-    def is_in_use(target: Target, options: LibraryOptions) -> bool:
-        return not options.allow_gpu_loss and bool(kept_runners(inventory, target, options))
+    def is_still_needed(target: Target, options: LibraryOptions) -> bool:
+        return not options.allow_gpu_loss and bool(kept_gpus_that_run(inventory, target, options))
 
-    code: dict[str, Sequence[UnmanagedCode]] = {}
-    held_back: dict[str, Sequence[UnmanagedCode]] = {}
-    for name, found in inventory.code_files.items():
-        options = slimming.for_member(name)
-        if name in named or name in linked or stays(name):
+    named = frozenset(
+        name for name in inventory.digests if slimming.removes(name) and not must_stay(name)
+    )
+    links = inventory.source.link_targets
+    link_targets = {target for link, target in links.items() if link not in named}
+    removed_code = {}
+    held_back = {}
+    for name, codes in inventory.code_files.items():
+        if name in named or name in link_targets or must_stay(name):
             continue
-        wanted = [held.target for held in found if held.target and _is_wanted(held.target, options)]
-        if all(any(spec.names(target) for spec in options.drop_arch) for target in wanted):
-            is_held = any(is_in_use(target, options) for target in wanted)
-            (held_back if is_held else code)[name] = found
-    return Removals(named, code, held_back, named.union(code))
+        options = slimming.for_member(name)
+        wanted = [code.target for code in codes if code.target and _is_wanted(code.target, options)]
+        if not all(is_dropped_by_name(target, options) for target in wanted):
+            continue
+        if any(is_still_needed(target, options) for target in wanted):
+            held_back[name] = codes
+        else:
+            removed_code[name] = codes
+    return Removals(named, removed_code, held_back, named.union(removed_code))
+
+
+def is_dropped_by_name(target: Target | None, options: LibraryOptions) -> bool:
+    """Return whether --drop-arch names this target."""
+    return target is not None and any(spec.names(target) for spec in options.drop_arch)
 
 
 def _is_wanted(target: Target, options: LibraryOptions) -> bool:
-    """Which of several files that fit a GPU the package picks is unknown, so all of them stay."""
+    """Return whether --arch keeps the code files for `target`.
+
+    It keeps every file that a listed GPU can run, since the package might pick any of them.
+    """
     specs = [spec for spec in options.arch if spec.gpu.vendor == target.vendor]
     return not specs or any(_asks_for(spec, target) for spec in specs)
 
 
 def _asks_for(spec: ArchSpec, target: Target) -> bool:
+    """Return whether one entry of --arch asks for code of this target."""
     fits = any(choose((target,), gpu) for gpu in spec.gpus)
-    fits_newer = target.number > spec.gpu.number
-    return (spec.real and fits) or (spec.virtual and target.virtual and (fits or fits_newer))
+    if spec.real and fits:
+        return True
+    # An entry that asks for PTX also asks for the PTX of newer GPUs.
+    return spec.virtual and target.virtual and (fits or target.number > spec.gpu.number)
 
 
-def kept_runners(inventory: Inventory, target: Target, options: LibraryOptions) -> list[Gpu]:
-    """The GPUs that --arch keeps, and that could run code for `target`."""
+def kept_gpus(inventory: Inventory, options: LibraryOptions) -> list[Gpu]:
+    """Return the GPUs that must keep working: those that --arch lists, or all without --arch."""
     named = [gpu for spec in options.arch for gpu in spec.gpus]
     return [
         gpu
         for gpu in dict.fromkeys((*named, *inventory.gpus))
-        if gpu.is_listed and intent_for(gpu, options.arch) is Intent.KEPT and choose((target,), gpu)
+        if gpu.is_listed and intent_for(gpu, options.arch) is Intent.KEPT
     ]
+
+
+def kept_gpus_that_run(inventory: Inventory, target: Target, options: LibraryOptions) -> list[Gpu]:
+    """Return the GPUs that must keep working, and that can run code for `target`."""
+    return [gpu for gpu in kept_gpus(inventory, options) if choose((target,), gpu)]

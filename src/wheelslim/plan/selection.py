@@ -1,8 +1,8 @@
-"""Choose the slices that stay: by the options, by what GPUs load, and among twins."""
+"""Choose which slices of a library stay."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
@@ -11,61 +11,80 @@ from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import LibraryOptions
 from wheelslim.plan.model import may_take_zstd
+from wheelslim.plan.removals import is_dropped_by_name
 
 
 def select(code: DeviceCode, options: LibraryOptions, gpus: Sequence[Gpu]) -> DeviceCode:
-    """Drop the named targets, then what --arch does not ask for, then what no GPU would load."""
+    """Return a library's GPU code with only the slices that should stay.
+
+    Three kinds of slice are dropped, in this order: those that --drop-arch names, those that --arch
+    does not ask for, and those that none of `gpus` would load.
+    """
     original = code
     if options.drop_arch:
-        code = _keeping(code, lambda _, slice_: not _is_named(slice_, options))
-    vendors = {spec.gpu.vendor for spec in options.arch}
-    if vendors:
-        wanted = code.wanted_by(options.arch)
-        code = _keeping(code, lambda at, s: at.container.vendor not in vendors or s in wanted)
-    # AMD has no list of future GPUs to prove a slice dead, since generic targets grow.
-    if NVIDIA not in vendors and not options.keep_unreachable:
-        alive = code.loaded_by(gpus)
-        alive |= {s for at, slices in code.kept.items() if at.awaits_link for s in slices}
-        code = _keeping(code, lambda at, s: at.stray or at.container.vendor != NVIDIA or s in alive)
+        code = _keeping(code, lambda _, slice_: not is_dropped_by_name(slice_.target, options))
+    listed_vendors = {spec.gpu.vendor for spec in options.arch}
+    if listed_vendors:
+        code = _keeping_wanted(code, options, listed_vendors)
+    if NVIDIA not in listed_vendors and not options.keep_unreachable:
+        code = _keeping_reachable(code, gpus)
     return _with_a_cubin_in_inert_fatbins(original, code)
 
 
-def _is_named(slice_: Slice, options: LibraryOptions) -> bool:
-    target = slice_.target
-    return target is not None and any(spec.names(target) for spec in options.drop_arch)
+def _keeping_wanted(
+    code: DeviceCode, options: LibraryOptions, listed_vendors: Collection[str]
+) -> DeviceCode:
+    """Keep the slices that --arch asks for, and all slices of a vendor that it does not mention."""
+    wanted = code.wanted_by(options.arch)
+
+    def keep(located: LocatedContainer, slice_: Slice) -> bool:
+        return located.container.vendor not in listed_vendors or slice_ in wanted
+
+    return _keeping(code, keep)
+
+
+def _keeping_reachable(code: DeviceCode, gpus: Sequence[Gpu]) -> DeviceCode:
+    """Drop the slices of ordinary CUDA fatbins that none of `gpus` would load."""
+    loaded = code.loaded_by(gpus)
+
+    def keep(located: LocatedContainer, slice_: Slice) -> bool:
+        # AMD's generic targets grow to cover new GPUs, so no AMD slice is provably unused.
+        if located.container.vendor != NVIDIA:
+            return True
+        return located.stray or located.awaits_link or slice_ in loaded
+
+    return _keeping(code, keep)
 
 
 def _keeping(code: DeviceCode, keep: Callable[[LocatedContainer, Slice], bool]) -> DeviceCode:
-    """The slices that `keep` accepts, and those that are not understood."""
-    return code.narrowed(
-        {
-            located: tuple(s for s in slices if s.opaque or keep(located, s))
-            for located, slices in code.kept.items()
-        }
-    )
+    """Return the code with only the slices that `keep` accepts, and any in an unknown format."""
+    kept = {}
+    for located, slices in code.kept.items():
+        kept[located] = tuple(slice_ for slice_ in slices if slice_.opaque or keep(located, slice_))
+    return code.narrowed(kept)
 
 
 def _with_a_cubin_in_inert_fatbins(original: DeviceCode, code: DeviceCode) -> DeviceCode:
-    """Keep one cubin in each fatbin that has no kernels.
+    """Put one cubin back into each fatbin that has no kernels and would end up with no slices.
 
-    Later runs would take an empty one for a fatbin whose kernels were dropped.
+    A later run would mistake an empty fatbin for one whose kernels were dropped.
     """
-    remnants = {
-        located: tuple(s for s in original.kept[located] if s.target and not s.is_ptx)[-1:]
-        for located, slices in code.kept.items()
-        if located.container.inert and located.role == "plain" and not slices
-    }
-    return code.narrowed({**code.kept, **remnants})
+    kept = dict(code.kept)
+    for located, slices in code.kept.items():
+        if located.container.inert and located.role == "plain" and not slices:
+            cubins = tuple(s for s in original.kept[located] if s.target and not s.is_ptx)
+            kept[located] = cubins[-1:]
+    return code.narrowed(kept)
 
 
 def spare_twins(code: DeviceCode, options: LibraryOptions) -> frozenset[Slice]:
-    """Return the cubins that can go because a twin of the same capability stays."""
-    is_narrowed = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
+    """Return the cubins that can be dropped because an identical one of their capability stays."""
+    arch_lists_nvidia = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
     spare = set()
     for located, slices in code.kept.items():
-        if located.stray and not is_narrowed:
+        if located.stray and not arch_lists_nvidia:  # such a fatbin is edited only on request
             continue
-        if located.awaits_link:  # the link asks for a target by name
+        if located.awaits_link:  # the device link asks for a target by name
             continue
         if located.role == "object" and options.keep_unreachable:  # it may never be loaded
             continue

@@ -1,15 +1,16 @@
-"""What a plan does that its author may not expect."""
+"""Warnings about the effects of a plan that the user may not expect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from wheelslim.coverage.coverage import Coverage
-from wheelslim.gpus.archlist import ArchSpec, intent_for
-from wheelslim.gpus.targets import Gpu, spell_targets
+from wheelslim.coverage.device_code import DeviceCode
+from wheelslim.gpus.archlist import ArchSpec, Intent, intent_for
+from wheelslim.gpus.targets import Gpu, Target, spell_targets
 from wheelslim.inventory.library import Cause
-from wheelslim.inventory.unmanaged import UnmanagedCode, describe, doubt_about
+from wheelslim.inventory.unmanaged import describe, doubt_about
 from wheelslim.options.model import LibraryOptions, matches
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.regressions import describe_regressions
@@ -17,145 +18,25 @@ from wheelslim.support.wording import counted, listed, spell_kernels
 
 
 def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
-    """The warnings about a plan, whose built slices give the coverage `result`."""
-    yield from _about_globs(plan)
+    """Yield every warning about a plan. `result` is the GPU coverage of what was built from it."""
+    yield from _about_unmatched_globs(plan)
     yield from _about_checksum_lists(plan)
-    whole, plan = plan, plan.remaining
-    if plan.inventory.has_device_code:
-        yield from _about_arch(plan)
-    yield from _about_drop_arch(plan)
-    yield from _about_require(plan)
-    unmanaged = _not_chosen_among(whole)
-    options = [plan.slimming.defaults, *(library.options for library in plan.libraries)]
-    if unmanaged and any(each.narrows for each in options):
-        yield f"architectures are not chosen among {describe(unmanaged)}; they are kept"
-    yield from _about_min_driver(plan, result)
-    if any(library.options.drop_arch for library in plan.libraries):
-        yield from describe_regressions(plan)
-    yield from _about_shared_ptx_version(plan)
-    yield from _about_concatenated_slices(plan)
-    for name, obstacle in plan.obstacles.items():
-        if obstacle.cause is Cause.IRREPLACEABLE:
-            yield f"{name} was skipped: {obstacle}"
-    for library in plan.libraries:
-        if _is_left_unexpectedly(library):
-            yield f"{library.name} was kept byte for byte: {library.left_alone}"
-    yield from _about_raised_drivers(plan, result)
+    remaining = plan.remaining
+    if remaining.inventory.has_device_code:
+        yield from _about_arch(remaining)
+    yield from _about_drop_arch(remaining)
+    yield from _about_require(remaining)
+    yield from _about_unmanaged_code(plan)
+    yield from _about_min_driver(remaining, result)
+    if any(library.options.drop_arch for library in remaining.libraries):
+        yield from describe_regressions(remaining)
+    yield from _about_shared_ptx_version(remaining)
+    yield from _about_concatenated_slices(remaining)
+    yield from _about_members_left_alone(remaining)
+    yield from _about_raised_drivers(remaining, result)
 
 
-def _not_chosen_among(plan: Plan) -> list[UnmanagedCode]:
-    decided = plan.removals.names.union(plan.inventory.code_files)
-    return [code for code in plan.inventory.unmanaged if code.member not in decided]
-
-
-def _about_checksum_lists(plan: Plan) -> Iterator[str]:
-    for holder, names in plan.inventory.checksums.lists_naming(plan.removals.names).items():
-        files = counted(len(names), "removed file")
-        yield f"the checksum list {holder} still names {files}, such as {names[0]}"
-
-
-def _scopes(
-    plan: Plan, specs_of: Callable[[LibraryOptions], tuple[ArchSpec, ...]]
-) -> Iterator[tuple[ArchSpec, Plan]]:
-    """Each item of a list, with the plan for the libraries that it applies to."""
-    scopes: dict[ArchSpec, list[LibraryPlan]] = {s: [] for s in specs_of(plan.slimming.defaults)}
-    for library in plan.libraries:
-        for spec in specs_of(library.options):
-            scopes.setdefault(spec, []).append(library)
-    return ((spec, replace(plan, libraries=tuple(plans))) for spec, plans in scopes.items())
-
-
-def _about_arch(plan: Plan) -> Iterator[str]:
-    for spec, scope in _scopes(plan, lambda options: options.arch):
-        before, after = scope.before.tally(spec.gpu), scope.after.tally(spec.gpu)
-        if spec.virtual and not any(code.ptx_for(spec) for code in scope.before.codes):
-            yield f"{spec.text} asks for PTX, but no PTX serves {spec.gpu.id} and newer GPUs"
-        elif not spec.real and (lost := scope.after.lost_kernels(spec.gpu)):
-            kernels = spell_kernels(lost)
-            yield f"{spec.text} keeps only PTX: {spec.gpu} loses the {kernels}"
-        elif not spec.real and after.missing > before.missing:
-            fatbins = counted(after.missing - before.missing, "fatbin")
-            yield f"{spec.text} keeps only PTX: {spec.gpu} loses {fatbins}"
-        elif spec.real and not spec.optional and scope.before.is_unsure(spec.gpu):
-            yield f"whether {spec.gpu} runs the code that --arch keeps for it is unknown"
-
-
-def _about_drop_arch(plan: Plan) -> Iterator[str]:
-    files, removed = plan.inventory.code_files, plan.removals.code
-    loose = {code.target for found in files.values() for code in found if code.target}
-    left = {c.target for name in files.keys() - removed.keys() for c in files[name] if c.target}
-    for spec, scope in _scopes(plan, lambda options: options.drop_arch):
-        if not spec.optional and not any(map(spec.names, (*scope.before.targets(), *loose))):
-            is_flag = spec in plan.slimming.defaults.drop_arch
-            holder = f"{plan.inventory.source.noun} holds" if is_flag else "override's members hold"
-            held = scope.before.spell_code()
-            yield f"--drop-arch {spec.text} matches nothing; the {holder} {held}"
-        elif stayed := list(filter(spec.names, scope.after.targets())):
-            yield f"--drop-arch {spec.text}: some {spell_targets(stayed)} had to be kept"
-        elif stayed := sorted(filter(spec.names, left)):
-            yield (
-                f"--drop-arch {spec.text}: some {spell_targets(stayed)} files had to be kept"
-                + "; --allow-gpu-loss removes those that a GPU may look for by name"
-                * bool(plan.removals.held_back)
-            )
-
-
-def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
-    """Libraries that share CUB's PTX version agree on launch shapes only if they load alike."""
-    sharing = [
-        p for p in plan.libraries if p.library.binary and p.library.binary.shares_ptx_version
-    ]
-    moved = {library: list(_moved_gpus(plan, library)) for library in sharing}
-    if gpus := sorted({gpu for found in moved.values() for gpu in found}):
-        changed = listed([library.name for library in sharing if moved[library]])
-        others = [library.name for library in sharing if not moved[library]]
-        yield (
-            f"on {'; '.join(map(str, gpus))}, CUB in {changed} now gives another PTX version, "
-            f"and shares it with {f'{listed(others)} and ' * bool(others)}any library that has "
-            "the same CUB. One that keeps the dropped code may launch kernels with wrong shapes"
-        )
-
-
-def _moved_gpus(plan: Plan, library: LibraryPlan) -> Iterator[Gpu]:
-    """Yield the GPUs that --arch or --drop-arch makes load code of another capability."""
-    if not library.options.narrows:
-        return
-    for gpu in plan.before.listed_gpus():
-        before, after = (
-            {slice_.target.number for slice_ in code.loaded_by([gpu]) if slice_.target}
-            for code in (library.before, library.after)
-        )
-        if after and before - after:
-            yield gpu
-
-
-def _about_require(plan: Plan) -> Iterator[str]:
-    for gpu in (spec.gpu for spec in plan.slimming.defaults.require if not spec.optional):
-        if doubt := doubt_about(plan.inventory.unjudged, gpu):
-            yield doubt
-
-
-def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
-    options = plan.slimming.defaults
-    if not options.min_driver:
-        return
-    if not options.allows_zstd:
-        yield "--min-driver changes nothing below 550.54.14"
-    if (needed := result.oldest_driver() or 0) > options.min_driver[0]:
-        yield f"its code was built for driver {needed} or newer, which --min-driver cannot lower"
-
-
-def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
-    for library in plan.libraries:
-        if targets := sorted({s.target for s in library.held_back if s.target}):
-            yield (
-                f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
-                "it together with code that stays, which would take more room by itself. "
-                "To be rid of it, build without these targets, or split the wheel into add-ons"
-            )
-
-
-def _about_globs(plan: Plan) -> Iterator[str]:
+def _about_unmatched_globs(plan: Plan) -> Iterator[str]:
     globs = [("--exclude", pattern) for pattern in plan.slimming.exclude]
     globs += [("--remove", pattern) for pattern in plan.slimming.remove]
     globs += [("the override for", override.members) for override in plan.slimming.overrides]
@@ -164,26 +45,203 @@ def _about_globs(plan: Plan) -> Iterator[str]:
             yield f"{origin} {pattern} matches no member"
 
 
+def _about_checksum_lists(plan: Plan) -> Iterator[str]:
+    for checksum_list, names in plan.inventory.checksums.lists_naming(plan.removals.names).items():
+        files = counted(len(names), "removed file")
+        yield f"the checksum list {checksum_list} still names {files}, such as {names[0]}"
+
+
+def _scopes(
+    plan: Plan, specs_of: Callable[[LibraryOptions], tuple[ArchSpec, ...]]
+) -> Iterator[tuple[ArchSpec, Plan]]:
+    """Yield each entry of a list such as --arch, with the plan for the libraries it applies to."""
+    scopes: dict[ArchSpec, list[LibraryPlan]] = {}
+    for spec in specs_of(plan.slimming.defaults):
+        scopes[spec] = []
+    for library in plan.libraries:
+        for spec in specs_of(library.options):
+            scopes.setdefault(spec, []).append(library)
+    for spec, libraries in scopes.items():
+        yield spec, replace(plan, libraries=tuple(libraries))
+
+
+def _about_arch(plan: Plan) -> Iterator[str]:
+    """Yield a warning for each entry of --arch that may not give its GPU working code."""
+    for spec, scope in _scopes(plan, lambda options: options.arch):
+        gpu = spec.gpu
+        if spec.virtual and not any(code.ptx_for(spec) for code in scope.before.codes):
+            yield f"{spec.text} asks for PTX, but no PTX serves {gpu.id} and newer GPUs"
+        elif not spec.real:
+            if loss := _loss_without_cubins(scope, gpu):
+                yield f"{spec.text} keeps only PTX: {gpu} loses {loss}"
+        elif not spec.optional and scope.before.is_unsure(gpu):
+            yield f"wheelslim cannot tell whether {gpu} can run the code that --arch keeps for it"
+
+
+def _loss_without_cubins(plan: Plan, gpu: Gpu) -> str:
+    """Return the kernels or fatbins that `gpu` loses, such as "2 fatbins", or "" if none."""
+    if kernels := plan.after.lost_kernels(gpu):
+        return f"the {spell_kernels(kernels)}"
+    fatbins = plan.after.tally(gpu).missing - plan.before.tally(gpu).missing
+    return counted(fatbins, "fatbin") if fatbins > 0 else ""
+
+
+def _about_drop_arch(plan: Plan) -> Iterator[str]:
+    """Yield a warning for each entry of --drop-arch that matches nothing, or is not fully met."""
+    code_files = plan.inventory.code_files
+    in_files = _targets_of_files(plan, code_files)
+    in_kept_files = _targets_of_files(plan, code_files.keys() - plan.removals.code.keys())
+    for spec, scope in _scopes(plan, lambda options: options.drop_arch):
+        option = f"--drop-arch {spec.text}"
+        if not spec.optional and not _named_by(spec, (*scope.before.targets(), *in_files)):
+            if spec in plan.slimming.defaults.drop_arch:
+                subject = f"the {plan.inventory.source.noun} holds"
+            else:
+                subject = "the override's members hold"
+            yield f"{option} matches nothing; {subject} {scope.before.spell_code()}"
+        elif kept := _named_by(spec, scope.after.targets()):
+            yield f"{option}: some {spell_targets(kept)} had to be kept"
+        elif kept := _named_by(spec, sorted(in_kept_files)):
+            warning = f"{option}: some {spell_targets(kept)} files had to be kept"
+            if plan.removals.held_back:
+                warning += (
+                    ", because the package may look for them by name; "
+                    "pass --allow-gpu-loss to remove them anyway"
+                )
+            yield warning
+
+
+def _targets_of_files(plan: Plan, names: Iterable[str]) -> set[Target]:
+    code_files = plan.inventory.code_files
+    return {code.target for name in names for code in code_files[name] if code.target}
+
+
+def _named_by(spec: ArchSpec, targets: Iterable[Target]) -> list[Target]:
+    return [target for target in targets if spec.names(target)]
+
+
+def _about_require(plan: Plan) -> Iterator[str]:
+    """Yield a warning for each GPU of --require whose check ignores code outside fatbins."""
+    for spec in plan.slimming.defaults.require:
+        if not spec.optional and (doubt := doubt_about(plan.inventory.unjudged, spec.gpu)):
+            yield doubt
+
+
+def _about_unmanaged_code(plan: Plan) -> Iterator[str]:
+    """Yield a warning if there is GPU code that --arch and --drop-arch cannot be applied to."""
+    decided = plan.removals.names.union(plan.inventory.code_files)
+    unmanaged = [code for code in plan.inventory.unmanaged if code.member not in decided]
+    options = [plan.slimming.defaults, *(library.options for library in plan.remaining.libraries)]
+    if unmanaged and any(each.narrows for each in options):
+        yield f"architectures are not chosen among {describe(unmanaged)}; all of that code is kept"
+
+
+def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
+    """Yield a warning if --min-driver has no effect, or if the code needs a newer driver."""
+    options = plan.slimming.defaults
+    if not options.min_driver:
+        return
+    if not options.allows_zstd:
+        yield "--min-driver changes nothing below 550.54.14, the first driver that reads zstd"
+    needed = result.oldest_driver() or 0
+    if needed > options.min_driver[0]:
+        yield (
+            f"the GPU code was built for driver {needed} or newer, "
+            "and --min-driver cannot make it run on an older one"
+        )
+
+
+def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
+    """Yield a warning if the plan changes the PTX version that CUB shares between libraries.
+
+    CUB caches that version once per process, and derives launch shapes from it. The shapes are
+    right only if all the libraries that share the cache load code of the same capability.
+    """
+    gpus: set[Gpu] = set()
+    changed = []
+    unchanged = []
+    for library in plan.libraries:
+        binary = library.library.binary
+        if not (binary and binary.shares_ptx_version):
+            continue
+        if moved := _gpus_with_other_capability(plan, library):
+            gpus.update(moved)
+            changed.append(library.name)
+        else:
+            unchanged.append(library.name)
+    if not gpus:
+        return
+    sharers = "any other library that uses the same CUB"
+    if unchanged:
+        sharers = f"{listed(unchanged)} and {sharers}"
+    yield (
+        f"on {'; '.join(str(gpu) for gpu in sorted(gpus))}, CUB in {listed(changed)} now reports "
+        f"another PTX version, and shares it with {sharers}. If such a library still has the "
+        "dropped architectures, kernels may be launched with wrong shapes"
+    )
+
+
+def _gpus_with_other_capability(plan: Plan, library: LibraryPlan) -> list[Gpu]:
+    """Return the GPUs that --arch or --drop-arch makes load code of another compute capability."""
+    if not library.options.narrows:
+        return []
+    gpus = []
+    for gpu in plan.before.listed_gpus():
+        before = _loaded_capabilities(library.before, gpu)
+        after = _loaded_capabilities(library.after, gpu)
+        if after and before - after:
+            gpus.append(gpu)
+    return gpus
+
+
+def _loaded_capabilities(code: DeviceCode, gpu: Gpu) -> set[int]:
+    return {slice_.target.number for slice_ in code.loaded_by([gpu]) if slice_.target}
+
+
+def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
+    """Yield a warning for each library that has to keep unwanted code because of nvcc --concat."""
+    for library in plan.libraries:
+        if targets := sorted({slice_.target for slice_ in library.held_back if slice_.target}):
+            yield (
+                f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
+                "it together with code that you keep, and that code would not fit in the library "
+                "if compressed alone. Build without these targets, or split the wheel into add-ons"
+            )
+
+
+def _about_members_left_alone(plan: Plan) -> Iterator[str]:
+    for name, obstacle in plan.obstacles.items():
+        if obstacle.cause is Cause.IRREPLACEABLE:
+            yield f"{name} was skipped: {obstacle}"
+    for library in plan.libraries:
+        if _is_left_unexpectedly(library):
+            yield f"{library.name} was kept byte for byte: {library.left_alone}"
+
+
 def _is_left_unexpectedly(library: LibraryPlan) -> bool:
+    """Return whether a library is left unedited although the user would expect it to change."""
     cause = library.left_alone.cause if library.left_alone else None
     if cause in (Cause.UNSUPPORTED, Cause.NO_GAIN):
         return library.options.narrows and bool(library.library.containers)
     return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.CHECKSUMMED)
 
 
-def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
-    """Whether `gpu` loads other code than before."""
-    before, after = (
-        {(s.level, s.number) for _, s in side.services(gpu)} for side in (plan.before, plan.after)
-    )
-    return before != after
-
-
 def _about_raised_drivers(plan: Plan, result: Coverage) -> Iterator[str]:
-    """PTX needs the driver of its own toolkit release, which a cubin does not."""
+    """Yield a warning for each GPU that needs a newer driver because it now loads other code.
+
+    This happens when a GPU falls back to PTX, which needs a driver as new as its toolkit.
+    """
     for gpu in plan.before.listed_gpus():
-        if not intent_for(gpu, plan.slimming.defaults.arch):
+        if intent_for(gpu, plan.slimming.defaults.arch) is Intent.GIVEN_UP:
             continue
-        had, needs = (side.tally(gpu).driver for side in (plan.before, result))
-        if 0 < had < needs and _loads_other_code(plan, gpu):
-            yield f"{gpu} now needs driver {needs}, where {had} was enough"
+        old_driver = plan.before.tally(gpu).driver
+        new_driver = result.tally(gpu).driver
+        if 0 < old_driver < new_driver and _loads_other_code(plan, gpu):
+            yield f"{gpu} now needs driver {new_driver}, where {old_driver} was enough"
+
+
+def _loads_other_code(plan: Plan, gpu: Gpu) -> bool:
+    """Return whether the plan makes `gpu` load another architecture, or PTX instead of a cubin."""
+    before = {(service.level, service.number) for _, service in plan.before.services(gpu)}
+    after = {(service.level, service.number) for _, service in plan.after.services(gpu)}
+    return before != after
