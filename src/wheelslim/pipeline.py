@@ -1,4 +1,4 @@
-"""The one pass that `repair` and `split` take: read, plan, build, verify, publish."""
+"""The five stages that `repair` and `split` run: read, plan, build, verify and publish."""
 
 from __future__ import annotations
 
@@ -20,24 +20,24 @@ Unit = TypeVar("Unit")
 
 
 class Published(NamedTuple):
-    """An output, and what the verifier proved of it."""
+    """An output that was published, with the verifier's summary of what it checked."""
 
     output: Output
     proof: Verification
 
 
 class Job(Protocol[Unit]):
-    """What a command makes of its inputs.
+    """The plan and build stages of one command, which `run_pipeline` calls.
 
-    A unit is a set of files that are published all or none: a wheel, the wheels of a split, or
-    some installed libraries with their records.
+    A job divides its work into *units*. A unit is a set of files that are published together or
+    not at all: a wheel, the wheels of a split, or some installed libraries with their RECORD files.
     """
 
     def plan(self, inventories: Sequence[Inventory]) -> Iterable[Unit]:
-        """Decide what becomes of each slice, or refuse. It writes nothing."""
+        """Plan the edits without writing anything, and return the units to build, in order."""
 
     def build(self, unit: Unit, builder: Builder, earlier: Sequence[Published]) -> Sequence[Output]:
-        """Carry one unit's plans out, in scratch files."""
+        """Build one unit's outputs in scratch files. `earlier` has those of the previous units."""
 
 
 def run_pipeline(
@@ -47,25 +47,26 @@ def run_pipeline(
     options: Options,
     workspace: Workspace,
 ) -> list[Published]:
-    """Take the sources through the five stages."""
-    inventories = [
-        read_inventory(source, workspace, options.for_wheel(source.path).slimming, survey=True)
-        for source in sources
-    ]
+    """Read and plan all the sources, and then build, verify and publish one unit at a time."""
+    inventories = []
+    for source in sources:
+        slimming = options.for_wheel(source.path).slimming
+        inventories.append(read_inventory(source, workspace, slimming, survey=True))
     if len(workspace.invocation.inputs) <= len(sources):
         workspace.workers.pool.isolated.end_idle()  # no other input is going to need LIEF
     published: list[Published] = []
     for unit in job.plan(inventories):
         with (
-            workspace.with_new_scratch() as space,
-            staging(space, options.output.dry_run) as staged,
+            workspace.with_new_scratch() as unit_workspace,
+            staging(unit_workspace, options.output.dry_run) as staged,
         ):
-            outputs = job.build(unit, Builder(space), published)
-            submissions = [
-                output.submission([staged.write(file) for file in output.packed.files])
-                for output in outputs
-            ]
-            verified = verifier.verify(submissions, space)
+            outputs = job.build(unit, Builder(unit_workspace), published)
+            submissions = []
+            for output in outputs:
+                files = [staged.write(file) for file in output.packed.files]
+                submissions.append(output.submission(files))
+            verified = verifier.verify(submissions, unit_workspace)
             staged.publish(verified)
-        published += map(Published, outputs, verified.proofs)
+        for output, proof in zip(outputs, verified.proofs, strict=True):
+            published.append(Published(output, proof))
     return published

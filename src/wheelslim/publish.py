@@ -1,4 +1,8 @@
-"""Rename the files that the verifier passed into place: all of them, or none."""
+"""The publish stage: give verified files their final names, either all of them or none.
+
+Each file is first *staged*: written under a temporary name beside its final path. The verifier
+reads the staged files, and only then are they renamed. An existing file is never edited in place.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from wheelslim.errors import InputError, MachineError
 from wheelslim.packages.base import NewFile
@@ -18,103 +23,121 @@ from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
 
 
+class _Move(NamedTuple):
+    """One rename that publishing makes, or one deletion."""
+
+    temporary: Path | None  # None if `path` is to be deleted
+    path: Path
+    under_lock: bool  # whether this run holds the lock on the folder
+
+
 class Staging:
-    """Temporary files, each beside its target. Old files are replaced, and never edited."""
+    """A set of output files under temporary names, which are published together or discarded."""
 
     def __init__(self, workspace: Workspace, is_dry_run: bool) -> None:
-        self._workspace, self._is_dry_run = workspace, is_dry_run
+        self._workspace = workspace
+        self._is_dry_run = is_dry_run
+        # The installed files that this run has replaced so far: their paths, by old identity.
         self._replaced = workspace.invocation.replaced
         self._files: dict[StagedFile, NewFile] = {}
         self._by_path: dict[Path, StagedFile] = {}
         self._temporaries: list[Path] = []
 
     def write(self, file: NewFile) -> StagedFile:
-        """Write a file under a temporary name, unless its path is staged already."""
-        if file.path not in self._by_path:
-            temporary = None if file.content is None else self._write(file, joined(file.content))
-            self._by_path[file.path] = StagedFile(file.path, file.kind, temporary, file.links)
-            self._files[self._by_path[file.path]] = file
-        return self._by_path[file.path]
+        """Write a file under a temporary name. If its path is already staged, return that file."""
+        if file.path in self._by_path:
+            return self._by_path[file.path]
+        temporary = None
+        if file.content is not None:
+            temporary = self._write_temporary(file, joined(file.content))
+        staged = StagedFile(file.path, file.kind, temporary, file.links)
+        self._by_path[file.path] = staged
+        self._files[staged] = file
+        return staged
 
-    def _write(self, file: NewFile, content: Span) -> Path:
+    def _write_temporary(self, file: NewFile, content: Span) -> Path:
+        """Write a temporary file with the attributes that `file` needs, and return its path."""
         if self._is_dry_run:
-            write_file(temporary := self._workspace.scratch.new_path(), content.chunks())
+            temporary = self._workspace.scratch.new_path()
+            write_file(temporary, content.chunks())
             return temporary
         make_folder(file.path.parent)
-        temporary = self._temporary(temporary_name(file.path, under_lock=bool(file.replaces)))
-        replaced = self._replaced.get(_identity(file.replaces)) if file.replaces else None
-        if replaced and Span.of_file(replaced).equals(content):
-            os.link(replaced, temporary)  # keep the hard link to a file that this run replaced
-        elif file.replaces:
-            _write_durably(temporary, content.chunks(), mode=0o600)
-            copy_attributes(file.path, temporary)
-            os.utime(temporary, ns=(file.replaces.st_atime_ns, file.replaces.st_mtime_ns))
-        else:
+        temporary = self._track(temporary_name(file.path, under_lock=bool(file.replaces)))
+        if not file.replaces:
             _write_durably(temporary, content.chunks())
-            _inherit(file, temporary)
+            _set_permissions(file, temporary)
+            return temporary
+        # If the old file was a hard link to one that this run has replaced, link them again.
+        sibling = self._replaced.get(_identity(file.replaces))
+        if sibling and Span.of_file(sibling).equals(content):
+            os.link(sibling, temporary)
+            return temporary
+        _write_durably(temporary, content.chunks(), mode=0o600)
+        copy_attributes(file.path, temporary)
+        os.utime(temporary, ns=(file.replaces.st_atime_ns, file.replaces.st_mtime_ns))
         return temporary
 
-    def _temporary(self, path: Path) -> Path:
-        self._temporaries.append(path)
-        return path
+    def _track(self, temporary: Path) -> Path:
+        """Remember a temporary path so that `discard` deletes it, and return the path."""
+        self._temporaries.append(temporary)
+        return temporary
 
     def publish(self, verified: Verified) -> None:
-        """Rename each file and its hard links into place. If one fails, all are put back."""
+        """Rename the verified files into place. If any rename fails, restore all the old files."""
         if self._is_dry_run:
             return
         self._workspace.invocation.wait_for_turn()
         self._workspace.workers.progress("publish", 0, 1)
         self._workspace.open_inputs.close()  # Windows cannot replace a file that is open
         files = {staged: self._files[staged] for staged in verified.files}
-        # Make all the temporary hard links first, so that the next run can finish after a kill.
+        # All the temporary hard links are made first, so that the next run can finish after a kill.
         moves = [move for staged, file in files.items() for move in self._moves(staged, file)]
         backups: dict[Path, Path | None] = {}
         try:
-            for temporary, path, is_locked in moves:
-                if len(moves) > 1 or not temporary:  # one rename is atomic by itself
-                    backups[path] = self._back_up(path, is_locked, keep=bool(temporary))
+            for temporary, path, under_lock in moves:
+                if len(moves) > 1 or not temporary:  # a single rename is atomic by itself
+                    backups[path] = self._back_up(path, under_lock, keep=bool(temporary))
                 if temporary:
                     temporary.replace(path)
             verified.check_published()
         except BaseException:
-            self._put_back(backups)
+            self._restore(backups)
             raise
-        self._replaced |= {_identity(f.replaces): f.path for f in files.values() if f.replaces}
         self.discard()
-        # An emptied folder would keep its package importable.
-        for folder in (folder for file in files.values() for folder in file.prunes):
-            with suppress(OSError):
-                folder.rmdir()
+        for file in files.values():
+            if file.replaces:
+                self._replaced[_identity(file.replaces)] = file.path
+            # An emptied folder would keep its package importable.
+            for folder in file.prunes:
+                with suppress(OSError):
+                    folder.rmdir()
 
-    def _put_back(self, backups: Mapping[Path, Path | None]) -> None:
-        """An old file that cannot get its name back is kept under another, and never deleted."""
-        stranded = []
-        for path, backup in backups.items():
-            try:
-                backup.replace(path) if backup else path.unlink(missing_ok=True)
-            except OSError:
-                if backup:
-                    self._temporaries.remove(backup)
-                    with suppress(OSError):  # or the next run would take it for a leftover
-                        backup = backup.rename(backup.with_suffix(".old"))
-                    stranded.append(f"the old {path} is now {backup}")
-        if stranded:
-            raise MachineError(f"publishing failed, and could not be undone: {listed(stranded, 5)}")
+    def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[_Move]:
+        """Yield the renames that publish a file, making a temporary name for each hard link.
 
-    def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[tuple[Path | None, Path, bool]]:
+        Raise `MachineError` if the file that it replaces has changed since it was read.
+        """
         for path in (file.path, *file.links):
             if file.replaces and _identity(path.lstat()) != _identity(file.replaces):
-                raise MachineError(f"{path} was changed by another program", hint="Run again.")
-        yield staged.temporary, file.path, bool(file.replaces)
+                raise MachineError(
+                    f"{path} was changed by another program while wheelslim was working on it",
+                    hint="Run the command again.",
+                )
+        yield _Move(staged.temporary, file.path, under_lock=bool(file.replaces))
         for path in file.links:
             assert staged.temporary and file.replaces
-            os.link(staged.temporary, link := self._temporary(successor_name(path, file.replaces)))
-            yield link, path, True
+            link = self._track(successor_name(path, file.replaces))
+            os.link(staged.temporary, link)
+            yield _Move(link, path, under_lock=True)
 
-    def _back_up(self, path: Path, is_locked: bool, keep: bool) -> Path | None:
+    def _back_up(self, path: Path, under_lock: bool, keep: bool) -> Path | None:
+        """Save the file at `path` under a temporary name, and return that, or None if it is absent.
+
+        With `keep`, the file also stays at `path`. Without, it is moved away.
+        """
         if not (path.is_file() or path.is_symlink()):
             return None
-        backup = self._temporary(temporary_name(path, is_locked))
+        backup = self._track(temporary_name(path, under_lock))
         if not keep:
             return path.replace(backup)
         try:
@@ -123,8 +146,29 @@ class Staging:
             shutil.copy2(path, backup)
         return backup
 
+    def _restore(self, backups: Mapping[Path, Path | None]) -> None:
+        """Undo a failed publish: move each backup back, and delete the files that were new.
+
+        If a backup cannot be moved back, keep it, and raise a `MachineError` that says where it is.
+        """
+        stranded = []
+        for path, backup in backups.items():
+            if backup is None:
+                with suppress(OSError):
+                    path.unlink(missing_ok=True)
+                continue
+            try:
+                backup.replace(path)
+            except OSError:
+                self._temporaries.remove(backup)
+                with suppress(OSError):  # under its temporary name, the next run would delete it
+                    backup = backup.rename(backup.with_suffix(".old"))
+                stranded.append(f"the old {path} is now {backup}")
+        if stranded:
+            raise MachineError(f"publishing failed, and could not be undone: {listed(stranded)}")
+
     def discard(self) -> None:
-        """Remove the files that still have temporary names."""
+        """Delete the files that still have temporary names."""
         for temporary in self._temporaries:
             with suppress(OSError):
                 temporary.unlink()
@@ -132,7 +176,7 @@ class Staging:
 
 @contextmanager
 def staging(workspace: Workspace, is_dry_run: bool) -> Iterator[Staging]:
-    """Stage files, and remove those that are not published."""
+    """Provide a `Staging`, and on exit delete its files that were not published."""
     staged = Staging(workspace, is_dry_run)
     try:
         yield staged
@@ -141,7 +185,7 @@ def staging(workspace: Workspace, is_dry_run: bool) -> Iterator[Staging]:
 
 
 def save_report(path: Path, content: bytes) -> None:
-    """Write a report, so that it appears whole or not at all."""
+    """Write a report file atomically, so that it appears whole or not at all."""
     make_folder(path.parent)
     if path.exists() and not path.is_file():
         path.write_bytes(content)  # a pipe or a device, which must not be replaced
@@ -156,24 +200,25 @@ def save_report(path: Path, content: bytes) -> None:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """Return a key that a file's hard links share, and that changes if the file is modified."""
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def make_folder(folder: Path) -> None:
-    """Make the folder for some outputs, unless it is there."""
+    """Create an output folder if it does not exist. Raise `InputError` if a file has its name."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     folder.mkdir(parents=True, exist_ok=True)
 
 
 def hold_folder(folder: Path, workspace: Workspace) -> None:
-    """Make an output folder and lock it, so that no other run changes it before this publishes."""
+    """Create an output folder, and lock it against other wheelslim runs until this one is done."""
     make_folder(folder)
     workspace.locks.enter_context(locked(folder, workspace.workers.progress))
 
 
-def _inherit(file: NewFile, temporary: Path) -> None:
-    """Set the given mode. Without one, copy the old file's attributes, or at least its mode."""
+def _set_permissions(file: NewFile, temporary: Path) -> None:
+    """Give `temporary` the mode that `file` asks for, or else the attributes of the old output."""
     if file.mode is not None:
         temporary.chmod(file.mode)
     elif file.path.is_file():
@@ -184,7 +229,7 @@ def _inherit(file: NewFile, temporary: Path) -> None:
 
 
 def _write_durably(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
-    """Write a new file through to the disk, so that renaming it survives a power cut."""
+    """Write a new file and flush it to the disk, so that it survives a power cut once renamed."""
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.writelines(chunks)

@@ -1,11 +1,12 @@
-"""Build a plan's libraries, reusing the results of equal plans."""
+"""Build the libraries of a plan, and reuse the work when a later plan asks for the same."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 from wheelslim.errors import MalformedError
+from wheelslim.formats.containers import Concatenation
 from wheelslim.inventory.library import Cause, LeftAlone
 from wheelslim.options.model import Effort
 from wheelslim.packing.encoder import Encoder
@@ -13,13 +14,16 @@ from wheelslim.packing.model import Build, BuiltLibrary, Rewritten
 from wheelslim.packing.rewrite import rewrite
 from wheelslim.packing.room import cramped_concatenations
 from wheelslim.plan.concatenated import keeping_whole
-from wheelslim.plan.model import LibraryPlan, Obstacles, Plan
+from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import leaving_alone
 from wheelslim.support.workspace import Workspace
 
 
 class Builder:
-    """Carries plans out. A library that turns out to be malformed is left alone."""
+    """Carries out plans: it compresses the kept slices, and writes the edited libraries.
+
+    If a library turns out to be malformed, the builder switches to a plan that leaves it unedited.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -29,48 +33,49 @@ class Builder:
     def encode(
         self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
     ) -> Build:
-        """Encode the slices that these members keep, but write no library.
+        """Compress the slices that the libraries among `members` keep, but write no library.
 
-        The members in `fast_members` get the effort "fast": only stripped slices are recompressed.
+        In the libraries of `fast_members`, a slice is recompressed only if it was stripped.
         """
         efforts = {
             library: _effort(plan, library, fast_members)
             for library in plan.libraries
-            if any(n in members and n not in plan.removals.names for n in library.names)
+            if any(name in members for name in plan.copies(library))
         }
         encoded, errors = self._encoder.encode(efforts)
         if errors:
-            return self.encode(
-                leaving_alone(plan, _failures(errors.items())), members, fast_members
-            )
-        cramped = {each: cramped_concatenations(each, encoded[each]) for each in efforts}
+            return self.encode(_without_malformed(plan, errors), members, fast_members)
+        cramped = {
+            library: cramped_concatenations(library, encoded[library]) for library in efforts
+        }
         if any(cramped.values()):
-            libraries = (
-                keeping_whole(library, cramped[library]) if cramped.get(library) else library
-                for library in plan.libraries
-            )
-            return self.encode(replace(plan, libraries=tuple(libraries)), members, fast_members)
+            return self.encode(_with_cramped_whole(plan, cramped), members, fast_members)
         return Build(plan, tuple(BuiltLibrary(library, encoded[library]) for library in efforts))
 
     def build(
         self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
     ) -> Build:
-        """Encode, and write each library that changes."""
+        """Compress slices as `encode` does, and write each changed library to a scratch file."""
         build = self.encode(plan, members, fast_members)
-        keys = {b: _key(b.plan, _effort(plan, b.plan, fast_members)) for b in build.libraries}
+        keys = {
+            built: _cache_key(built.plan, _effort(plan, built.plan, fast_members))
+            for built in build.libraries
+        }
         todo = {key: built for built, key in keys.items() if key not in self._rewritten}
         results = self.workspace.workers.map(
-            "rewrite", self._rewrite, list(todo.values()), lambda b: len(b.plan.library.data) // 64
+            "rewrite", self._rewrite, list(todo.values()), _rewrite_memory
         )
-        self._rewritten |= zip(todo, results, strict=True)
-        libraries, errors = [], []
+        self._rewritten.update(zip(todo, results, strict=True))
+        libraries = []
+        errors = {}
         for built, key in keys.items():
-            if isinstance(result := self._rewritten[key], MalformedError):
-                errors.append((built.plan, result))
+            result = self._rewritten[key]
+            if isinstance(result, MalformedError):
+                errors[built.plan] = result
             else:
                 libraries.append(replace(built, rewritten=result))
         if errors:
-            return self.build(leaving_alone(build.plan, _failures(errors)), members, fast_members)
+            return self.build(_without_malformed(build.plan, errors), members, fast_members)
         return Build(build.plan, tuple(libraries))
 
     def _rewrite(self, built: BuiltLibrary) -> Rewritten | MalformedError | None:
@@ -86,15 +91,30 @@ def _effort(plan: Plan, library: LibraryPlan, fast_members: Collection[str]) -> 
     return "fast" if library.name in fast_members else plan.slimming.effort
 
 
-def _key(plan: LibraryPlan, effort: Effort) -> Hashable:
-    """A cache key: equal keys mean equal bytes."""
-    soname = plan.detach and plan.detach.soname
+def _rewrite_memory(built: BuiltLibrary) -> int:
+    """Estimate the memory for rewriting a library. Most of the file is only streamed."""
+    return len(built.plan.library.data) // 64
+
+
+def _cache_key(plan: LibraryPlan, effort: Effort) -> Hashable:
+    """Return a key that is equal for two plans only if they give the same library bytes."""
+    soname = plan.detach.soname if plan.detach else None
     return plan.library, plan.left_alone, plan.options.strip, effort, soname, *plan.slices.values()
 
 
-def _failures(errors: Iterable[tuple[LibraryPlan, MalformedError]]) -> Obstacles:
-    return {
-        name: LeftAlone(Cause.MALFORMED, str(error))
-        for plan, error in errors
-        for name in plan.library.names
-    }
+def _without_malformed(plan: Plan, errors: Mapping[LibraryPlan, MalformedError]) -> Plan:
+    """Return a plan that leaves every copy of these malformed libraries unedited."""
+    obstacles = {}
+    for failed, error in errors.items():
+        for name in failed.library.names:
+            obstacles[name] = LeftAlone(Cause.MALFORMED, str(error))
+    return leaving_alone(plan, obstacles)
+
+
+def _with_cramped_whole(plan: Plan, cramped: Mapping[LibraryPlan, set[Concatenation]]) -> Plan:
+    """Return a plan that keeps these slices of `nvcc --concat` whole, without separating them."""
+    libraries = tuple(
+        keeping_whole(library, cramped[library]) if cramped.get(library) else library
+        for library in plan.libraries
+    )
+    return replace(plan, libraries=libraries)

@@ -1,218 +1,210 @@
-"""Encode slices in parallel, and remember them, so that a second plan costs little."""
+"""Strip and compress slices in parallel, and remember the results for later plans.
+
+A *batch* is the slices that are compressed together. In a fatbin that is usually a single slice.
+"""
 
 from __future__ import annotations
 
-import struct
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from wheelslim.errors import MalformedError
-from wheelslim.formats.codecs import Codec
-from wheelslim.formats.containers import (
-    Container,
-    ContainerWriter,
-    Encoded,
-    Encoding,
-    Slice,
-    working_memory,
-)
+from wheelslim.formats.containers import Container, Encoded, Encoding, Slice, working_memory
 from wheelslim.formats.scan import writer_for
 from wheelslim.inventory.library import Library
 from wheelslim.options.model import LEVELS, Effort
+from wheelslim.packing.encode_job import EncodeJob, run_encode_job
 from wheelslim.plan.model import LibraryPlan, SlicePlan
-from wheelslim.support.cache import Cache
-from wheelslim.support.scratch import Scratch
 from wheelslim.support.sizes import MIB
-from wheelslim.support.spans import Piece, Span, joined, total_size
+from wheelslim.support.spans import Span, joined, total_size
 from wheelslim.support.workspace import Workspace
 
 EncodedBatches = Mapping[tuple[Slice, ...], Encoded]
-_SMALLEST_SPOOLED = 512
+
+# A build may have run zstd harder than the default effort does. So in a large library, a sample of
+# the zstd slices is recompressed first, and the others only if the sample shrinks.
 _WORTH_SAMPLING = 128 * MIB  # of decoded slices
-_SAMPLED_SHARE, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 6, 8, 96
+_SLICES_PER_PICK = 6
+_SMALLEST_SAMPLE = 8
+_LARGEST_SAMPLE = 96
 _SMALLEST_GAIN = 0.001
-_CODECS: tuple[Codec, ...] = get_args(Codec)
-_FACTS = struct.Struct("<BQdQQ")
+
+
+class _ZstdKind(NamedTuple):
+    """The key that groups a library's zstd slices for sampling. Each group has its own sample."""
+
+    is_ptx: bool
+    encoding: Encoding
 
 
 class _Task(NamedTuple):
+    """One batch of slices, and how to encode it."""
+
     container: Container
     batch: tuple[Slice, ...]
-    encoding: Encoding | None
+    encoding: Encoding | None  # None only checks that the batch decodes
 
-    def memory(self) -> int:
-        level = self.encoding.zstd_level if self.encoding else 0
-        return working_memory(self.container, self.batch, level)
+    def as_job(self, cache_key: bytes | None) -> EncodeJob:
+        zstd_level = self.encoding.zstd_level if self.encoding else 0
+        memory = working_memory(self.container, self.batch, zstd_level)
+        return EncodeJob(writer_for(self.container), self.batch, self.encoding, cache_key, memory)
 
     def at_fast_effort(self) -> _Task:
-        """The same task, but leaving a slice as it is unless its content changes."""
-        return self._replace(encoding=self.encoding and replace(self.encoding, only_changed=True))
+        """Return a copy of the task that recompresses a slice only if its content changes."""
+        if not self.encoding:
+            return self
+        return self._replace(encoding=replace(self.encoding, only_changed=True))
+
+    def zstd_kind(self) -> _ZstdKind | None:
+        """Return the task's sampling group if it recompresses a zstd slice, or else None."""
+        if self.encoding and self.container.codec == "raw" and self.batch[0].codec == "zstd":
+            return _ZstdKind(self.batch[0].is_ptx, self.encoding)
+        return None
 
     def identity(self) -> Span | None:
-        """Equal bytes for tasks with the same result. None for one that is too quick to share."""
-        origin = writer_for(self.container).origin(self.batch)
-        if not (origin and self.encoding):
+        """Return the settings and input bytes that determine the result, for use as a cache key.
+
+        Return None if the task only copies its batch, which is not worth caching.
+        """
+        original = writer_for(self.container).origin(self.batch)
+        if not (original and self.encoding):
             return None
-        entries = self.container.slices if self.container.codec != "raw" else ()
-        members = [slice_.start for slice_ in self.batch if slice_.concatenation]
-        settings = repr((self.encoding, [entry in self.batch for entry in entries], members))
-        return joined([settings.encode(), origin])
+        # Where the batch was compressed together with other slices, the key says which it keeps.
+        bundle_entries = self.container.slices if self.container.codec != "raw" else ()
+        kept_entries = [entry in self.batch for entry in bundle_entries]
+        kept_members = [slice_.start for slice_ in self.batch if slice_.concatenation]
+        settings = repr((self.encoding, kept_entries, kept_members))
+        return joined([settings.encode(), original])
 
 
 def encoding_for(plan: SlicePlan, effort: Effort) -> Encoding | None:
-    """How to encode a slice with this plan. None leaves its bytes as they are."""
+    """Return the settings for encoding a slice with this plan, or None if it keeps its bytes."""
     if not plan.codec:
         return None
     levels = LEVELS[effort]
-    return Encoding(plan.codec, levels.lz4, levels.zstd, plan.strip_debug, effort == "fast")
+    return Encoding(
+        plan.codec, levels.lz4, levels.zstd, plan.strip_debug, only_changed=effort == "fast"
+    )
 
 
 class Encoder:
-    """Encodes the slices that plans keep. Equal slices are encoded once."""
+    """Strips and compresses the slices that plans keep. Identical slices are encoded only once."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workers = workspace.workers
-        self._encode = partial(_encode, scratch=workspace.scratch, cache=workspace.cache)
-        self._by_digest: dict[bytes, Encoded] = {}
-        self._done: dict[_Task, Encoded | MalformedError] = {}
+        self._run_job = partial(run_encode_job, scratch=workspace.scratch, cache=workspace.cache)
+        self._by_key: dict[bytes, Encoded] = {}
+        self._results: dict[_Task, Encoded | MalformedError] = {}
 
     def encode(
         self, efforts: Mapping[LibraryPlan, Effort]
     ) -> tuple[dict[LibraryPlan, EncodedBatches], dict[LibraryPlan, MalformedError]]:
-        """The kept slices of each plan, and the first error of each that has slices with one."""
+        """Encode the kept slices of each library, at the effort that `efforts` gives for it.
+
+        Return the encoded batches of each library, and the first error of each malformed library.
+        """
         tasks = {plan: list(_tasks(plan, effort)) for plan, effort in efforts.items()}
-        samples = {
-            (plan, kind): _sample(plan.library, *kind)
-            for plan in tasks
-            for kind in dict.fromkeys(map(_sampled_kind, tasks[plan]))
-            if kind and efforts[plan] == "default"
-        }
-        self._run(chain(*samples.values()))
-        futile = {key for key, sample in samples.items() if sample and not self._gains(sample)}
-        for plan in tasks:
+        to_sample = {plan: tasks[plan] for plan in tasks if efforts[plan] == "default"}
+        for plan, kind in self._not_worth_recompressing(to_sample):
             tasks[plan] = [
-                task.at_fast_effort() if (plan, _sampled_kind(task)) in futile else task
-                for task in tasks[plan]
+                task.at_fast_effort() if task.zstd_kind() == kind else task for task in tasks[plan]
             ]
         self._run(chain(*tasks.values()))
-        encoded: dict[LibraryPlan, dict[tuple[Slice, ...], Encoded]] = {plan: {} for plan in tasks}
+        encoded: dict[LibraryPlan, EncodedBatches] = {}
         errors: dict[LibraryPlan, MalformedError] = {}
         for plan in tasks:
+            batches = {}
             for task in tasks[plan]:
-                if isinstance(result := self._done[task], Encoded):
-                    encoded[plan][task.batch] = result
+                result = self._results[task]
+                if isinstance(result, Encoded):
+                    batches[task.batch] = result
                 else:
                     errors.setdefault(plan, result)
-        return dict(encoded), errors
+            encoded[plan] = batches
+        return encoded, errors
 
-    def _gains(self, sample: Sequence[_Task]) -> bool:
-        results = [self._done[task] for task in sample]
-        after = sum(total_size(new.pieces) for new in results if isinstance(new, Encoded))
-        return after < (1 - _SMALLEST_GAIN) * sum(task.batch[0].size for task in sample)
+    def _not_worth_recompressing(
+        self, tasks: Mapping[LibraryPlan, Sequence[_Task]]
+    ) -> list[tuple[LibraryPlan, _ZstdKind]]:
+        """Return the groups of zstd slices in which a sample does not shrink when recompressed."""
+        samples = {}
+        for plan in tasks:
+            for kind in dict.fromkeys(task.zstd_kind() for task in tasks[plan]):
+                if kind and (sample := _sample(plan.library, kind)):
+                    samples[plan, kind] = sample
+        self._run(chain(*samples.values()))
+        return [group for group, sample in samples.items() if not self._has_shrunk(sample)]
+
+    def _has_shrunk(self, sample: Sequence[_Task]) -> bool:
+        results = [self._results[task] for task in sample]
+        before = sum(task.batch[0].size for task in sample)
+        after = sum(total_size(result.pieces) for result in results if isinstance(result, Encoded))
+        return after < (1 - _SMALLEST_GAIN) * before
 
     def _run(self, wanted: Iterable[_Task]) -> None:
-        tasks = [task for task in dict.fromkeys(wanted) if task not in self._done]
-        identities = {task: identity for task in tasks if (identity := task.identity())}
-        spans = list(identities.values())
-        found = self._workers.map("encode", Span.fingerprint, spans, len, picklable=True)
-        digests = dict(zip(identities, found, strict=True))
-        self._do({digests.get(task, task): task for task in reversed(tasks)}.values(), digests)
-        # An error names an offset, so each copy of a malformed slice needs its own.
-        self._do([task for task in tasks if task not in self._done], digests)
-        self._done |= {t: self._by_digest[d] for t, d in digests.items() if d in self._by_digest}
+        """Store a result for each task that has none yet. Of identical tasks, only one is run."""
+        tasks = [task for task in dict.fromkeys(wanted) if task not in self._results]
+        keys = self._cache_keys(tasks)
+        first_of_each = {keys.get(task, task): task for task in reversed(tasks)}
+        self._run_on_workers(first_of_each.values(), keys)
+        # An error names an offset, so each copy of a malformed slice is run to get its own error.
+        self._run_on_workers([task for task in tasks if task not in self._results], keys)
+        for task, key in keys.items():
+            if key in self._by_key:
+                self._results[task] = self._by_key[key]
 
-    def _do(self, tasks: Iterable[_Task], digests: Mapping[_Task, bytes]) -> None:
-        todo = [task for task in tasks if digests.get(task) not in self._by_digest]
-        jobs = [
-            _Job(writer_for(t.container), t.batch, t.encoding, digests.get(t), t.memory())
-            for t in todo
-        ]
+    def _cache_keys(self, tasks: Sequence[_Task]) -> dict[_Task, bytes]:
+        """Return a hash of the settings and input of each task that is worth caching."""
+        identities = {}
+        for task in tasks:
+            if identity := task.identity():
+                identities[task] = identity
+        spans = list(identities.values())
+        keys = self._workers.map("encode", Span.fingerprint, spans, len, picklable=True)
+        return dict(zip(identities, keys, strict=True))
+
+    def _run_on_workers(self, tasks: Iterable[_Task], keys: Mapping[_Task, bytes]) -> None:
+        """Run the tasks and store their results, skipping any whose key already has a result."""
+        todo = [task for task in tasks if keys.get(task) not in self._by_key]
+        jobs = [task.as_job(keys.get(task)) for task in todo]
         results = self._workers.map(
-            "encode", self._encode, jobs, lambda j: j.memory, picklable=True
+            "encode", self._run_job, jobs, lambda job: job.memory, picklable=True
         )
         for task, result in zip(todo, results, strict=True):
-            self._done[task] = result
-            if task in digests and isinstance(result, Encoded):
-                self._by_digest[digests[task]] = result
-
-
-class _Job(NamedTuple):
-    """A task as a worker gets it: without the rest of a fatbin, which it would only slow down."""
-
-    writer: ContainerWriter
-    batch: tuple[Slice, ...]
-    encoding: Encoding | None
-    digest: bytes | None
-    memory: int
-
-
-def _encode(job: _Job, scratch: Scratch, cache: Cache | None) -> Encoded | MalformedError:
-    writer, batch, encoding, digest, _ = job
-    origin = writer.origin(batch)
-    entry = cache.get(digest, scratch) if cache and digest else None
-    if entry and origin and (known := _from_entry(entry, origin)):
-        return known
-    try:
-        encoded = writer.encode(batch, encoding)
-    except MalformedError as error:
-        return error.with_traceback(None)
-    if cache and digest and origin:
-        cache.put(digest, _as_entry(encoded, origin))
-    pieces = (
-        piece if isinstance(piece, Span) or len(piece) < _SMALLEST_SPOOLED else scratch.spool(piece)
-        for piece in encoded.pieces
-    )
-    return replace(encoded, pieces=tuple(pieces))
+            self._results[task] = result
+            if task in keys and isinstance(result, Encoded):
+                self._by_key[keys[task]] = result
 
 
 def _tasks(plan: LibraryPlan, effort: Effort) -> Iterator[_Task]:
-    for located, kept in () if plan.left_alone else plan.after.kept.items():
+    """Yield a task for each batch of slices that a library keeps."""
+    if plan.left_alone:
+        return
+    for located, kept in plan.after.kept.items():
         for batch in located.container.batches(kept):
             encoding = encoding_for(plan.slices[batch[0]], effort) if batch else None
             yield _Task(located.container, batch, encoding)
 
 
-def _sampled_kind(task: _Task) -> tuple[bool, Encoding] | None:
-    """zstd may have been run harder than we would, so it is tried on a sample first."""
-    is_zstd = task.encoding and task.container.codec == "raw" and task.batch[0].codec == "zstd"
-    return (task.batch[0].is_ptx, task.encoding) if is_zstd and task.encoding else None
+def _sample(library: Library, kind: _ZstdKind) -> list[_Task]:
+    """Return an evenly spread sample of a library's zstd slices, or [] if there are too few.
 
-
-def _sample(library: Library, is_ptx: bool, encoding: Encoding) -> list[_Task]:
-    """Slices at even steps through the bytes of their kind. None if there are few.
-
-    Slices that a plan drops count too, so that all plans give a slice the same bytes.
+    Slices that a plan drops are sampled too, so that every plan gives a slice the same bytes.
     """
-    every = (_Task(at.container, (s,), encoding) for at, s in library.slices() if not s.opaque)
-    tasks = [task for task in every if _sampled_kind(task) == (is_ptx, encoding)]
-    count = min(len(tasks) // _SAMPLED_SHARE, _LARGEST_SAMPLE)
-    content = sum(task.batch[0].content_size for task in tasks)
-    if count < _SMALLEST_SAMPLE or content < _WORTH_SAMPLING:
+    tasks = []
+    for located, slice_ in library.slices():
+        task = _Task(located.container, (slice_,), kind.encoding)
+        if not slice_.opaque and task.zstd_kind() == kind:
+            tasks.append(task)
+    count = min(len(tasks) // _SLICES_PER_PICK, _LARGEST_SAMPLE)
+    content_size = sum(task.batch[0].content_size for task in tasks)
+    if count < _SMALLEST_SAMPLE or content_size < _WORTH_SAMPLING:
         return []
+    # Cut the slices' bytes into `count` equal parts, and pick the slice in the middle of each.
     ends = list(accumulate(task.batch[0].size for task in tasks))
-    return [tasks[bisect(ends, ends[-1] * (step + 0.5) / count)] for step in range(count)]
-
-
-def _as_entry(encoded: Encoded, origin: Span) -> list[Piece]:
-    """Its facts, and its bytes unless they are just the `origin` that it was made from."""
-    facts = _FACTS.pack(
-        _CODECS.index(encoded.codec),
-        encoded.debug_removed,
-        encoded.debug_share,
-        encoded.debug_kept,
-        encoded.zstd_saving,
-    )
-    return [facts, *(() if encoded.pieces == (origin,) else encoded.pieces)]
-
-
-def _from_entry(entry: Span, origin: Span) -> Encoded | None:
-    """The reverse of `_as_entry`. None if these bytes are no such entry."""
-    if len(entry) < _FACTS.size:
-        return None
-    codec, *numbers = entry.unpack(_FACTS)
-    body = entry.part(_FACTS.size) or origin
-    return Encoded((body,), _CODECS[codec], *numbers) if codec < len(_CODECS) else None
+    middles = (ends[-1] * (part + 0.5) / count for part in range(count))
+    return [tasks[bisect(ends, middle)] for middle in middles]

@@ -1,4 +1,7 @@
-"""Undo the edits that would make a package larger than its input."""
+"""Build an output, and undo the edits that would make it larger than its input.
+
+An edit that shrinks a library on disk can still make it zip worse.
+"""
 
 from __future__ import annotations
 
@@ -13,80 +16,111 @@ from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import leaving_alone
 from wheelslim.support.spans import joined
 
-_SAMPLED, _CLEAR_GAIN = 8, 0.9
-_LIBRARY_GROWS = "it is already compressed better than its edit would be"
+_SAMPLE_ONE_IN = 8
+_CLEAR_GAIN = 0.9  # a sample that zips to this fraction of its old size has surely shrunk
+_LIBRARY_GROWS = "it is already compressed so well that editing it would make it larger"
 _PACKAGE_GROWS = "editing it would make the zipped wheel larger"
 
 
-def make_output(order: BuildRequest, builder: Builder) -> Output:
-    """Build and pack. A library that grows is not recompressed, or failing that, not edited."""
+def make_output(request: BuildRequest, builder: Builder) -> Output:
+    """Build the libraries and pack them, undoing any edits that make the output larger.
+
+    A library that grows is first tried without recompressing its slices. If it still grows, it is
+    left unedited.
+    """
 
     def attempt(plan: Plan, fast_members: Collection[str] = ()) -> Output:
-        return _pack(order._replace(plan=plan), builder, fast_members)
+        return _pack(request._replace(plan=plan), builder, fast_members)
 
-    output, fast_members = attempt(order.plan), set[str]()
-    if grown := [library for library, growth in _growth(output).items() if growth > 0]:
-        # Recompressed slices can zip worse. Try again with only the stripping and the dropping.
-        light = attempt(output.plan, {library.name for library in grown})
-        shrunk = {library.name for library, growth in _growth(light).items() if growth <= 0}
-        fast_members = {library.name for library in grown} & shrunk
-        # An edit that drops GPUs stays, unless the whole package grows.
-        hopeless = [g for g in grown if g.name not in shrunk and not g.options.narrows]
-        output = attempt(_without_edits(light.plan, hopeless, _LIBRARY_GROWS), fast_members)
-    while output.packed.size > output.source.size and (blamed := _to_blame(output)):
-        output = attempt(_without_edits(output.plan, blamed, _PACKAGE_GROWS), fast_members)
+    output = attempt(request.plan)
+    fast_members: set[str] = set()
+    if grown := _grown(output):
+        grown_names = {library.name for library in grown}
+        retry = attempt(output.plan, grown_names)
+        shrunk = {library.name for library, growth in _growth(retry).items() if growth <= 0}
+        fast_members = grown_names & shrunk
+        # An edit for --arch or --drop-arch stays, unless the whole output grows.
+        hopeless = [
+            library
+            for library in grown
+            if library.name not in shrunk and not library.options.narrows
+        ]
+        output = attempt(_without_edits(retry.plan, hopeless, _LIBRARY_GROWS), fast_members)
+    while output.packed.size > output.source.size and (culprits := _edits_to_undo(output)):
+        output = attempt(_without_edits(output.plan, culprits, _PACKAGE_GROWS), fast_members)
     return output
 
 
-def better_left_encoded(order: BuildRequest, builder: Builder) -> set[str]:
-    """The libraries that recompression would enlarge. Only those that a sample flags are packed."""
-    build = builder.encode(order.plan, order.members)
-    doubtful = {name for built in build.libraries if _may_grow(built) for name in built.plan.names}
-    growth = (
-        _growth(_pack(order._replace(members=frozenset(doubtful)), builder, ())) if doubtful else {}
-    )
-    return {library.name for library in growth if growth[library] > 0}
+def better_left_encoded(request: BuildRequest, builder: Builder) -> set[str]:
+    """Return the names of the libraries that would zip larger if their slices were recompressed.
+
+    To save time, a library is written and zipped only if a sample shows no clear gain.
+    """
+    build = builder.encode(request.plan, request.members)
+    doubtful: set[str] = set()
+    for built in build.libraries:
+        if _may_grow(built):
+            doubtful.update(built.plan.names)
+    if not doubtful:
+        return set()
+    output = _pack(request._replace(members=frozenset(doubtful)), builder, ())
+    return {library.name for library in _grown(output)}
 
 
 def _may_grow(built: BuiltLibrary) -> bool:
+    """Return True unless a sample shows that a library's GPU code now zips clearly smaller."""
     old = [located.container.span for located in built.plan.library.containers]
+    if not old:
+        return False
     new = [joined(encoded.pieces) for encoded in built.encoded.values()]
-    return bool(old) and roughly_zipped(new, _SAMPLED) > _CLEAR_GAIN * roughly_zipped(old, _SAMPLED)
+    return roughly_zipped(new, _SAMPLE_ONE_IN) > _CLEAR_GAIN * roughly_zipped(old, _SAMPLE_ONE_IN)
 
 
-def _pack(order: BuildRequest, builder: Builder, fast_members: Collection[str]) -> Output:
-    build = builder.build(order.plan, order.members, fast_members)
-    inventory, removed = build.plan.inventory, build.plan.removals.names
-    contents = {name: new.content for plan, new in build.rewritten.items() for name in plan.names}
+def _pack(request: BuildRequest, builder: Builder, fast_members: Collection[str]) -> Output:
+    """Build the libraries, and have the destination pack them with the other members."""
+    build = builder.build(request.plan, request.members, fast_members)
+    inventory = build.plan.inventory
+    contents = {}
+    for library, rewritten in build.rewritten.items():
+        for name in build.plan.copies(library):
+            contents[name] = rewritten.content
     edits = Edits(
-        order.members,
-        {name: content for name, content in contents.items() if name not in removed},
-        removed & order.members,
-        frozenset(name for library in inventory.libraries for name in library.names),
-        inventory.digests,
-        build.plan.slimming.effort,
+        members=request.members,
+        contents=contents,
+        removed=build.plan.removals.names & request.members,
+        libraries=frozenset(name for library in inventory.libraries for name in library.names),
+        digests=inventory.digests,
+        effort=build.plan.slimming.effort,
     )
-    return Output(build, order.destination.pack(edits, builder.workspace))
+    return Output(build, request.destination.pack(edits, builder.workspace))
 
 
 def _growth(output: Output) -> dict[LibraryPlan, int]:
-    """How many more bytes each edited library takes in the package, with all its copies."""
-    before, after = output.source.files, output.packed.stored_sizes
+    """Return how many bytes each edited library gained in the output, summed over its copies."""
+    before = output.source.files
+    after = output.packed.stored_sizes
     return {
         plan: sum(after[name] - before[name].stored_size for name in plan.names if name in after)
         for plan in output.build.rewritten
     }
 
 
-def _to_blame(output: Output) -> list[LibraryPlan]:
-    """The libraries whose edits have to go, in a package that grew."""
-    growth = _growth(output)
-    # Zeros in the place of dropped code can put repeated data beyond deflate's 32 KiB window.
-    if sum(growth.values()) > 0:
-        return [library for library in growth if growth[library] > 0]
-    return [] if output.packed.may_grow else list(growth)
+def _grown(output: Output) -> list[LibraryPlan]:
+    """Return the edited libraries that take more room in the output than in the input."""
+    return [library for library, growth in _growth(output).items() if growth > 0]
+
+
+def _edits_to_undo(output: Output) -> list[LibraryPlan]:
+    """Return the libraries to leave unedited, given that the output is larger than its input."""
+    # Even dropping code can do this: its zeros may push repeated data out of deflate's window.
+    if sum(_growth(output).values()) > 0:
+        return _grown(output)
+    if output.packed.may_grow:  # new metadata or a mended zip is the cause, which is allowed
+        return []
+    return list(output.build.rewritten)
 
 
 def _without_edits(plan: Plan, libraries: Iterable[LibraryPlan], why: str) -> Plan:
+    """Return a plan that leaves these libraries unedited, and reports `why` for each."""
     reason = LeftAlone(Cause.NO_GAIN, why)
     return leaving_alone(plan, {name: reason for library in libraries for name in library.names})

@@ -1,4 +1,4 @@
-"""What the build stage is given, and what it gives back."""
+"""The data of the build stage: a `BuildRequest` goes in, and an `Output` comes out."""
 
 from __future__ import annotations
 
@@ -22,94 +22,95 @@ from wheelslim.submission import Input, StagedFile, Submission
 
 @dataclass(frozen=True)
 class Rewritten:
-    """A library that was written anew."""
+    """The new bytes of an edited library, and what the edit did."""
 
     content: Content
     outcome: EditOutcome
-    codecs: Mapping[Slice, Codec]  # of the slices in the containers that changed
+    codecs: Mapping[Slice, Codec]  # the new codec of each slice in the containers that changed
 
 
 @dataclass(frozen=True, eq=False)
 class BuiltLibrary:
-    """One library's plan, carried out."""
+    """The result of building one library: its encoded slices, and the new file if it changed."""
 
     plan: LibraryPlan
-    encoded: Mapping[tuple[Slice, ...], Encoded]  # by the slices that are compressed together
-    rewritten: Rewritten | None = None  # None if nothing changed
+    encoded: Mapping[tuple[Slice, ...], Encoded]  # by each group of slices compressed together
+    rewritten: Rewritten | None = None  # None if nothing changed, or if it was only encoded
 
     @cached_property
     def code(self) -> DeviceCode:
-        """Its device code as it now is."""
+        """The library's GPU code after the edit: the kept slices, in their new codecs."""
         return self.plan.after.recoded(self.rewritten.codecs if self.rewritten else {})
 
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """A plan, carried out for the libraries of one unit."""
+    """The built libraries of one output, and the plan that they were built by."""
 
-    plan: Plan  # as it was ordered, with the libraries that failed marked as left alone
+    plan: Plan  # the requested plan, but with the libraries that failed marked as left alone
     libraries: tuple[BuiltLibrary, ...]
 
     @cached_property
     def rewritten(self) -> Mapping[LibraryPlan, Rewritten]:
-        """The libraries that changed."""
+        """The new content of each library that changed."""
         return {built.plan: built.rewritten for built in self.libraries if built.rewritten}
 
     @cached_property
     def coverage(self) -> Coverage:
-        """How the result serves each GPU."""
+        """Which code each GPU loads from the built libraries."""
         inventory = self.plan.without(self.plan.removals.names).inventory
         return Coverage.of(inventory, (built.code for built in self.libraries))
 
 
 class BuildRequest(NamedTuple):
-    """One output to make."""
+    """A request to build one output: the plan, where the output goes, and the members it covers."""
 
     plan: Plan
     destination: Destination
-    members: frozenset[str]  # the part of the source that it covers
+    members: frozenset[str]  # all of a wheel's members, but a folder is built a few at a time
 
     @classmethod
     def for_whole(cls, plan: Plan, destination: Destination) -> BuildRequest:
-        """The order for all of a source at once."""
+        """Return a request that covers every member of the input."""
         return cls(plan, destination, frozenset(destination.source.files))
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """A build, and the package that holds it."""
+    """A finished wheel, or a set of edited files, that is ready to be verified and published."""
 
     build: Build
     packed: PackedFiles
-    savings: Mapping[str, int] = field(default_factory=dict)  # bytes that each step saved
-    sha256: str | None = None  # of its file
-    verdicts: BeforeAndAfter | None = None  # with those of the units before it
-    group: GpuGroup | None = None  # the GPUs that it is for, if it is one wheel of a split
+    savings: Mapping[str, int] = field(default_factory=dict)  # the bytes that each step saved
+    sha256: str | None = None  # the digest of the output, if it is a single file
+    # Which GPUs run the input and the result. For a folder, this includes its earlier outputs.
+    verdicts: BeforeAndAfter | None = None
+    group: GpuGroup | None = None  # the GPUs that it is for, if it is one whole wheel of a split
 
     @property
     def plan(self) -> Plan:
-        """The plan that it was built by."""
+        """The plan that this output was built by."""
         return self.build.plan
 
     @property
     def source(self) -> Source:
-        """What it was made from."""
+        """The input that this output was made from."""
         return self.plan.inventory.source
 
     def submission(self, files: Sequence[StagedFile]) -> Submission:
-        """All that the verifier is told of this output, whose files are staged as `files`."""
-        source, libraries = self.source, self.plan.inventory.libraries
+        """Return what the verifier needs to check this output, which has been staged as `files`."""
+        source = self.source
+        libraries = self.plan.inventory.libraries
         unpacked = {name: library.data for library in libraries for name in library.names}
         wheel = source.archive.data if isinstance(source, WheelSource) else None
-        given = Input(source.path, source.location, source.files.keys(), wheel, unpacked)
-        plans = (built.plan for built in self.build.libraries)
-        examined = (
-            name for p in plans if p.may_change and p.library.containers for name in p.names
-        )
+        original = Input(source.path, source.location, source.files.keys(), wheel, unpacked)
+        examined: set[str] = set()
+        edited = {}
+        for built in self.build.libraries:
+            plan = built.plan
+            if plan.may_change and plan.library.containers:
+                examined.update(plan.names)
+            if built.rewritten:
+                edited.update(dict.fromkeys(plan.names, built.rewritten.content.data))
         group = self.group.arch if self.group else None
-        edited = {
-            name: new.content.data
-            for plan, new in self.build.rewritten.items()
-            for name in plan.names
-        }
-        return Submission(given, files, frozenset(examined), group, edited)
+        return Submission(original, files, frozenset(examined), group, edited)

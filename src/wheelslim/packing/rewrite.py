@@ -1,4 +1,8 @@
-"""Write a library anew: pack its containers together, and let the host cut out the rest."""
+"""Write an edited library.
+
+This module rebuilds the containers from their kept slices, and moves them together within their
+sections. The library's own format, ELF or PE, then strips sections and cuts out the freed space.
+"""
 
 from __future__ import annotations
 
@@ -18,88 +22,101 @@ from wheelslim.plan.model import LibraryPlan
 from wheelslim.support.spans import Piece, Span, align_up, total_size
 from wheelslim.support.workspace import Workspace
 
-Changed = Mapping[LocatedContainer, Sequence[Piece]]
+_NewBytes = Mapping[LocatedContainer, Sequence[Piece]]
 
 
 class Assembled(NamedTuple):
-    """A container with the slices that a plan keeps."""
+    """The bytes of a fatbin or bundle that was rebuilt from the slices that a plan keeps."""
 
     pieces: Sequence[Piece]
-    codecs: Mapping[Slice, Codec]  # empty unless it changed
+    codecs: Mapping[Slice, Codec]  # the new codec of each slice; empty unless `is_changed`
     is_changed: bool
 
 
-class Placement(NamedTuple):
-    """The changes to a library's device sections."""
+class _Layout(NamedTuple):
+    """The patches that put a library's rebuilt containers in their new positions."""
 
     edit: Edit
-    codecs: Mapping[Slice, Codec]  # of the slices in the containers that changed
-    zeroed: int  # freed bytes that lie before a container which cannot move
+    codecs: Mapping[Slice, Codec]  # the new codec of each slice in the containers that changed
+    zeroed: int  # freed bytes that are only zeroed, because a container cannot move
 
 
 def rewrite(plan: LibraryPlan, encoded: EncodedBatches, workspace: Workspace) -> Rewritten | None:
-    """Write the library to a scratch file. None if the plan changes nothing."""
+    """Write the edited library to a scratch file. Return None if the plan changes nothing."""
     library = plan.library
     if not library.binary:
         return None
-    edit, codecs, zeroed = lay_out(plan, encoded)
-    if not edit.patches and not library.strippable(plan.options.strip):
+    layout = _lay_out(plan, encoded)
+    if not layout.edit.patches and not library.strippable(plan.options.strip):
         return None
     path = workspace.scratch.new_path()
-    outcome, content = workspace.workers.call(_write, library.binary, edit, path)
-    outcome = outcome._replace(zeroed=outcome.zeroed + zeroed - outcome.blanked)
-    return Rewritten(content, outcome, codecs)
+    outcome, content = workspace.workers.call(_write, library.binary, layout.edit, path)
+    outcome = outcome._replace(zeroed=outcome.zeroed + layout.zeroed - outcome.blanked)
+    return Rewritten(content, outcome, layout.codecs)
 
 
-def _write(host: Binary, edit: Edit, path: Path) -> tuple[EditOutcome, Content]:
-    return host.write(edit, path), Content.of(Span.of_file(path))
+def _write(binary: Binary, edit: Edit, path: Path) -> tuple[EditOutcome, Content]:
+    outcome = binary.write(edit, path)
+    return outcome, Content.of(Span.of_file(path))
 
 
 def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatches) -> Assembled:
-    """The new bytes of one container, or its old ones if those are no larger."""
+    """Rebuild one container from its kept, encoded slices.
+
+    If the result is no smaller, the original bytes are returned instead, unless debug info was
+    stripped or concatenated slices were separated.
+    """
     kept = plan.after.kept[located]
-    writer, batches = writer_for(located.container), located.container.batches(kept)
+    writer = writer_for(located.container)
+    batches = located.container.batches(kept)
     chosen = writer.cheapest(kept, [encoded[batch] for batch in batches])
     pieces = writer.assemble(chosen)
-    is_edited = any(new.debug_removed for new in chosen) or plan.takes_apart(located)
-    if total_size(pieces) >= located.size and not is_edited:
+    must_change = any(result.debug_removed for result in chosen) or plan.takes_apart(located)
+    if total_size(pieces) >= located.size and not must_change:
         return Assembled([located.container.span], {}, is_changed=False)
-    codecs = {s: new.codec for batch, new in zip(batches, chosen, strict=True) for s in batch}
+    codecs: dict[Slice, Codec] = {}
+    for batch, result in zip(batches, chosen, strict=True):
+        codecs.update(dict.fromkeys(batch, result.codec))
     return Assembled(pieces, codecs, is_changed=True)
 
 
-def lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> Placement:
-    """Work out where each container goes, without writing anything."""
-    leaving = plan.detach.symbols if plan.detach else {}
+def _lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> _Layout:
+    """Work out the new bytes and position of each container, without writing anything."""
     changed: dict[LocatedContainer, Sequence[Piece]] = {}
     codecs: dict[Slice, Codec] = {}
     for located in plan.after.kept:
-        new = assemble(plan, located, encoded)
-        codecs |= new.codecs
-        if new.is_changed or located.offset in leaving:
-            changed[located] = new.pieces
-    edit, zeroed = Edit(plan.options.strip, detach=plan.detach), 0
+        assembled = assemble(plan, located, encoded)
+        codecs |= assembled.codecs
+        if assembled.is_changed or plan.detaches(located):
+            changed[located] = assembled.pieces
+    edit = Edit(plan.options.strip, detach=plan.detach)
+    zeroed = 0
+    staying = [located for located in plan.after.kept if not plan.detaches(located)]
     for region in dict.fromkeys(located.region for located in changed if located.region):
-        inside = [at for at in plan.after.kept if at.region == region and at.offset not in leaving]
-        zeroed += _pack(region, inside, changed, edit)
+        in_region = [located for located in staying if located.region == region]
+        zeroed += _compact(region, in_region, changed, edit)
     for located, pieces in changed.items():
-        if not located.region:
+        if not located.region:  # a container in ordinary data shrinks where it lies
             freed = located.size - total_size(pieces)
             _patch(edit, located.offset, [*pieces, Span.of_zeros(freed)])
             zeroed += freed
-    return Placement(edit, codecs, zeroed)
+    return _Layout(edit, codecs, zeroed)
 
 
-def _pack(
-    region: Region, containers: Sequence[LocatedContainer], changed: Changed, edit: Edit
+def _compact(
+    region: Region, containers: Sequence[LocatedContainer], changed: _NewBytes, edit: Edit
 ) -> int:
-    """Move the movable containers together. Returns the bytes that are zeroed before the others."""
-    cursor, filled = region.offset, 0
+    """Add patches to `edit` that move a section's containers towards its start, where they can.
+
+    Return the number of bytes that stay as gaps because a container cannot move.
+    """
+    cursor = region.offset
+    filled = 0
     for located in containers:
         start = located.offset
         if located.movable:
             aligned = region.offset + align_up(cursor - region.offset, located.container.alignment)
-            # One whose concatenated slices are taken apart may grow, and push the next ones up.
+            # A fatbin whose concatenated slices were separated may have grown over this one.
             start = aligned if start < cursor else min(start, aligned)
         if start != located.offset:
             edit.moves[located.offset] = start
@@ -108,10 +125,13 @@ def _pack(
         filled += total_size(pieces)
     edit.used[region] = cursor - region.offset
     _patch(edit, cursor, [Span.of_zeros(region.end - cursor)])
-    return 0 if all(located.movable for located in containers) else edit.used[region] - filled
+    if all(located.movable for located in containers):
+        return 0
+    return edit.used[region] - filled
 
 
 def _patch(edit: Edit, offset: int, pieces: Sequence[Piece]) -> int:
+    """Add patches that write `pieces` in a row from `offset`, and return where they end."""
     for piece in pieces:
         edit.patches.append((offset, piece))
         offset += len(piece)

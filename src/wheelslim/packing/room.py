@@ -1,7 +1,8 @@
-"""Find the concatenated slices whose members would not fit in the library once taken apart.
+"""Find the concatenated slices that cannot be separated, because the library has no room.
 
-Members that are compressed together take less room than apart, and a library's sections cannot
-grow. Fatbins that can move share their room, so one may grow by what another gives up.
+`nvcc --concat` compresses several slices as one. Stored separately they take more room, and a
+library's sections cannot grow. Adjacent fatbins that can move share their room, so one of them may
+grow by as much as the others shrink.
 """
 
 from __future__ import annotations
@@ -17,14 +18,11 @@ from wheelslim.support.spans import total_size
 
 
 def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Concatenation]:
-    """Return the concatenated slices that have to stay whole, so that all the rest fits."""
-    new_sizes = Counter(
-        {
-            batch[0].concatenation: total_size(new.pieces)
-            for batch, new in encoded.items()
-            if batch and batch[0].concatenation
-        }
-    )
+    """Return the slices of `nvcc --concat` that must stay whole so that the fatbins fit."""
+    new_sizes: Counter[Concatenation] = Counter()
+    for batch, result in encoded.items():
+        if batch and batch[0].concatenation:
+            new_sizes[batch[0].concatenation] = total_size(result.pieces)
     if not new_sizes:
         return set()
     cramped: set[Concatenation] = set()
@@ -32,28 +30,35 @@ def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Co
         slices = (slice_ for located in neighbours for slice_ in located.container.slices)
         concatenations = {slice_.concatenation for slice_ in slices if slice_.concatenation}
         growth = {each: new_sizes[each] - len(each.stored) for each in concatenations}
-        # What ordinary slices give up is not spent, or a default repair could be smaller.
+        # Room that ordinary slices free is not counted. If it were used up, the result could be
+        # larger than that of a repair without --arch.
         if sum(growth.values()) > 0:
             cramped.update(each for each in concatenations if growth[each] > 0)
     return cramped
 
 
 def _sharing_room(plan: LibraryPlan) -> Iterator[Sequence[LocatedContainer]]:
-    """Yield each run of movable containers in one section, and each other container by itself.
+    """Yield each group of containers that share their room: adjacent movable ones in a section.
 
-    Those that leave for add-ons have all the room that they need, and are left out.
+    A container that cannot move is a group by itself. Containers that go to add-ons are left out,
+    since their size has no limit there.
     """
-    host = plan.library.binary
-    if host and not host.is_linked:
-        # An object's symbols mark the ends of its fatbins, and can only follow those that shrink.
-        yield from ([located] for located in plan.library.containers)
+    binary = plan.library.binary
+    if binary and not binary.is_linked:
+        # In an object file, symbols mark the ends of fatbins, so no fatbin may grow.
+        for located in plan.library.containers:
+            yield [located]
         return
-    run: list[LocatedContainer] = []
+    group: list[LocatedContainer] = []
     for located in plan.library.containers:
         if plan.detaches(located):
             continue
-        if run and not (located.movable and run[-1].movable and located.region == run[-1].region):
-            yield run
-            run = []
-        run.append(located)
-    yield run
+        if group and not _can_share_room(group[-1], located):
+            yield group
+            group = []
+        group.append(located)
+    yield group
+
+
+def _can_share_room(one: LocatedContainer, other: LocatedContainer) -> bool:
+    return one.movable and other.movable and one.region == other.region
