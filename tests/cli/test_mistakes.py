@@ -39,7 +39,7 @@ def test_a_warning_names_the_variant_that_it_is_about(cli):
 
 def test_a_gpu_that_no_variant_serves_is_named(cli):
     outcome = cli("split", sample_wheel(), "--naming=local", "--variant=sm80=8.0")
-    assert "Left out, with no variant that runs: T4" in outcome.out
+    assert "ran the input, but can run no variant: T4" in outcome.out
 
 
 def test_a_gpu_that_lacks_code_in_a_variant_is_not_said_to_run_it(cli):

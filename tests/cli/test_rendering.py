@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from support.samples import fatbin, sample_wheel
 from support.wheels import FIXTURES, fixture, make_wheel
 
-from wheelslim.cli.render.kernels import told_apart
+from wheelslim.cli.render.kernels import abbreviated
 from wheelslim.cli.render.treemap import Box, squarify
 
 MARKUP = "demo/<img src=x> [red]a|b ``` [link](x) @someone ##[error] \u202e\x9b.fatbin"
@@ -167,7 +167,7 @@ def test_long_kernel_names_keep_what_tells_them_apart():
         for size in (64, 1024)
         for kind in ("float", "half")
     ]
-    brief = told_apart(names, 50)
+    brief = abbreviated(names, 50)
     assert max(map(len, brief)) <= 50
     assert [re.findall("select|64|1024|float|half", text) for text in brief] == [
         ["select", size, kind] for size in ("64", "1024") for kind in ("float", "half")

@@ -1,4 +1,4 @@
-"""What reports have in common, such as how a GPU is served."""
+"""The base class of all reports, and the types that say how well a GPU can run an input."""
 
 from __future__ import annotations
 
@@ -15,46 +15,67 @@ class Report:
     """The result of one command on one input."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON values."""
+        """Return the report as the dicts, lists and scalars that --json prints."""
         return {"schema_version": SCHEMA_VERSION, **json.loads(json.dumps(asdict(self)))}
 
 
 @dataclass(frozen=True)
 class Standing:
-    """Whether a GPU runs an input, and what it loads. A device link counts as one fatbin."""
+    """How well one GPU can run an input, and which code it loads.
 
-    status: Status  # the worst of its packages' statuses
-    native: int
-    jit: int
-    missing: int
-    targets: tuple[str, ...]
-    driver: int | None
-    lost_kernels: tuple[str, ...]  # by a move to older code or PTX; their fatbins are missing
+    The counts are of fatbins. All the objects of one device link count as one fatbin.
+    """
+
+    status: Status  # the worst status that any package of the input has on this GPU
+    native: int  # fatbins from which the GPU loads machine code
+    jit: int  # fatbins from which it loads code that the driver must compile, such as PTX
+    missing: int  # fatbins that have no code for it
+    targets: tuple[str, ...]  # the targets of the code that it loads
+    driver: int | None  # the oldest NVIDIA driver that works, if known
+    # Kernels that the GPU had before, but that are absent from the older code or PTX which it
+    # loads now. Their fatbins count as missing.
+    lost_kernels: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class GpuChange:
-    """One GPU's standing before and after."""
+    """How well one GPU can run an input before and after a change."""
 
-    gpu: str
-    names: str
+    gpu: str  # such as "9.0", "gfx942" or "future"
+    names: str  # its products, such as "H100, H200, GH200"
     before: Standing
     after: Standing
-    new_stubs: tuple[str, ...]  # for `diff`, kernels that worked, and now only trap or return
+    new_stubs: tuple[str, ...]  # for `diff`: kernels that worked, and now only trap or return
 
     @property
     def changed(self) -> bool:
-        """Whether it is served differently. More fatbins that run alike are no change."""
-        old, new = ((s.status, s.missing, s.targets, s.driver) for s in (self.before, self.after))
-        return old != new and not self.before.status == self.after.status == "cannot-run"
+        """Whether the GPU's status, targets, driver or number of missing fatbins changed.
+
+        This is False if the GPU cannot run the input either before or after.
+        """
+        before = self.before
+        after = self.after
+        if before.status == after.status == "cannot-run":
+            return False
+        return (
+            before.status != after.status
+            or before.missing != after.missing
+            or before.targets != after.targets
+            or before.driver != after.driver
+        )
+
+    @property
+    def keeps_all_code(self) -> bool:
+        """Whether the GPU loads some code afterwards, and lacks no more fatbins than before."""
+        return bool(self.after.targets) and self.after.missing <= self.before.missing
 
 
 @dataclass(frozen=True)
 class GpuStanding:
-    """One GPU's standing."""
+    """A GPU's id and names, with how well it can run an input."""
 
-    gpu: str
-    names: str
+    gpu: str  # such as "9.0", "gfx942" or "future"
+    names: str  # its products, such as "H100, H200, GH200"
     standing: Standing
 
 
@@ -63,16 +84,16 @@ class MissingFatbin:
     """A fatbin that has no code for some GPU."""
 
     member: str
-    offset: int
-    objects: int  # for a device link, how many relocatable objects stand behind it
+    offset: int  # of the fatbin in the member
+    objects: int  # how many relocatable (-rdc) objects were linked into the fatbin, or 0
     kernels: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Fatbins that the same GPUs lack, although those GPUs run other parts of the wheel."""
+    """A group of fatbins with no code for certain GPUs, which can run other code of the input."""
 
-    targets: tuple[str, ...]
-    runs_on: tuple[str, ...]
-    missing_on: tuple[str, ...]
+    targets: tuple[str, ...]  # the targets that these fatbins have code for
+    runs_on: tuple[str, ...]  # the ids of the GPUs that can run these fatbins
+    missing_on: tuple[str, ...]  # the ids of the GPUs that cannot
     fatbins: tuple[MissingFatbin, ...]

@@ -9,20 +9,20 @@ from wheelslim.reports.base import GpuChange, Report
 
 @dataclass(frozen=True)
 class Change:
-    """A member, target or kernel template that differs between two inputs."""
+    """The old and new sizes of a file, target or kernel template that changed."""
 
     name: str
     zipped_before: int
     zipped_after: int
     size_before: int
     size_after: int
-    count_before: int
+    count_before: int  # of files, slices or instantiations
     count_after: int
 
 
 @dataclass(frozen=True)
 class CodecChange:
-    """Targets whose slices are compressed in another way."""
+    """Targets whose GPU code is compressed with different codecs in the old and the new build."""
 
     before: tuple[str, ...]
     after: tuple[str, ...]
@@ -31,7 +31,7 @@ class CodecChange:
 
 @dataclass(frozen=True)
 class DiffReport(Report):
-    """What differs between two inputs."""
+    """The result of `diff`: how sizes and GPU support differ between two builds."""
 
     old: str
     new: str

@@ -1,4 +1,4 @@
-"""Verdicts in the words that findings and text reports share."""
+"""Phrases that say why a GPU cannot run some code, for errors, findings and text reports."""
 
 from __future__ import annotations
 
@@ -6,47 +6,67 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from wheelslim.gpus.targets import NEWEST, Gpu, Target, generation_of, parse_target
-from wheelslim.reports.verdicts import PackageVerdicts, Shortfall
+from wheelslim.reports.verdicts import PackageVerdicts, Shortfall, Verdict
 from wheelslim.support.wording import listed
 
 _LONGEST_KERNEL = 48
+_TARGETS_NAMED = 4
+# Each follows the name of a library.
 _CAUSES = {
     "not_linked": "cannot load: its relocatable (-rdc) code never had a device link (nvcc -dlink)",
     "not_installed": "has its code for this GPU in a package that is not installed",
-    "not_understood": "has slices that are not understood, and no others for this GPU",
+    "not_understood": "has code that wheelslim does not understand, and no other code for this GPU",
     "removed": "loses its code for this GPU",
 }
 
 
-def built_for(labels: Sequence[str]) -> str:
-    """As in "Blackwell only (sm_100a)"."""
-    targets = [target for label in labels if (target := parse_target(label))]
-    generations = list(dict.fromkeys(map(generation_of, targets)))
+def _built_for(labels: Sequence[str]) -> str:
+    """Return the GPUs that these targets serve, such as "Blackwell only (sm_100a)"."""
+    parsed = [parse_target(label) for label in labels]
+    targets = [target for target in parsed if target]
     if not targets:
         return "no GPU"
-    if generations == list(labels):
-        return f"{listed(labels, 4)} only"
-    # Plain PTX also serves later generations, where there are any.
-    is_open = any(t.virtual and not t.suffix and t.number < NEWEST // 10 * 10 for t in targets)
-    return f"{', '.join(generations)} {'and newer' if is_open else 'only'} ({listed(labels, 4)})"
+    generations = list(dict.fromkeys(generation_of(target) for target in targets))
+    names = listed(labels, _TARGETS_NAMED)
+    if generations == list(labels):  # the generations have no names of their own
+        return f"{names} only"
+    reach = "and newer" if any(_serves_later_generations(target) for target in targets) else "only"
+    return f"{', '.join(generations)} {reach} ({names})"
+
+
+def _serves_later_generations(target: Target) -> bool:
+    """Return whether `target` is PTX with no a or f suffix, and a later generation exists."""
+    first_of_newest_major = NEWEST // 10 * 10
+    return target.virtual and not target.suffix and target.number < first_of_newest_major
 
 
 def kernel_examples(names: Sequence[str], most: int = 2) -> str:
-    """A few names, each cut to a length that leaves room for a sentence."""
-    return ", ".join(n[:_LONGEST_KERNEL] + "..." * (len(n) > _LONGEST_KERNEL) for n in names[:most])
+    """Join the first `most` kernel names with commas, and shorten any long ones."""
+    examples = []
+    for name in names[:most]:
+        is_long = len(name) > _LONGEST_KERNEL
+        examples.append(f"{name[:_LONGEST_KERNEL]}..." if is_long else name)
+    return ", ".join(examples)
 
 
 def describe_shortfall(shortfall: Shortfall) -> str:
-    """As in "kernels of libcore.so, such as gemm, are for Blackwell only (sm_100a)"."""
-    name, is_whole = PurePosixPath(shortfall.member).name, shortfall.is_whole_library
+    """Return a clause that says what code a GPU cannot run, and why.
+
+    For example: "kernels of libcore.so, such as gemm, are for Blackwell only (sm_100a)".
+    """
+    library = PurePosixPath(shortfall.member).name
     if shortfall.cause in _CAUSES:
-        return f"{name} {_CAUSES[shortfall.cause]}"
-    such_as = f", such as {kernel_examples(shortfall.kernels)}," if shortfall.kernels else ""
+        return f"{library} {_CAUSES[shortfall.cause]}"
+    gpus = _built_for(shortfall.targets)
+    kernels = f"kernels of {library}"
+    if shortfall.kernels:
+        kernels += f", such as {kernel_examples(shortfall.kernels)},"
     if shortfall.cause == "traps":
-        kernels = f"{'the ' * is_whole}kernels of {name}{such_as}"
-        return f"{kernels} only trap or return, and work on {built_for(shortfall.targets)}"
-    subject = f"{name} is" if is_whole else f"kernels of {name}{such_as} are"
-    return f"{subject} for {built_for(shortfall.targets)}"
+        article = "the " if shortfall.is_whole_library else ""
+        return f"{article}{kernels} only trap or return, and work on {gpus}"
+    if shortfall.is_whole_library:
+        return f"{library} is for {gpus}"
+    return f"{kernels} are for {gpus}"
 
 
 def share_of_code(share: float) -> str:
@@ -61,24 +81,32 @@ def share_of_code(share: float) -> str:
 def why_not_run(
     packages: Sequence[PackageVerdicts], gpu: Gpu, allow_partial: bool
 ) -> Iterator[tuple[str | None, str]]:
-    """Yield each reason why `gpu` does not meet --require, with the member that it concerns."""
+    """Yield (member, message) for each reason why `gpu` does not meet --require.
+
+    The member is None if the reason is about a whole package.
+    """
     for package in packages:
         (verdict,) = (verdict for verdict in package.gpus if verdict.gpu == gpu.id)
         if not verdict.decides:
             continue
         name = f"{package.name} {package.version or ''}".strip() if package.name else "it"
-        remedy = ""
-        if verdict.install:
-            remedy = f". Run: {verdict.install}"
-        elif package.name:
-            target = Target(gpu.vendor, gpu.number)
-            remedy = f". Install a build of it with {target} code, or do without its kernels"
+        advice = _advice(package, verdict, gpu)
         if verdict.status == "cannot-run":
-            yield None, f"{gpu} cannot run {name}: {verdict.reason}{remedy}"
+            yield None, f"{gpu} cannot run {name}: {verdict.reason}{advice}"
         elif verdict.status == "unknown":
-            yield None, f"{gpu} may not run {name}: {verdict.reason}{remedy}"
+            yield None, f"{gpu} may not run {name}: {verdict.reason}{advice}"
         elif verdict.status == "partial" and not allow_partial:
             for gap in verdict.gaps:
                 lack = f"it lacks {share_of_code(gap.share)}, since {describe_shortfall(gap)}"
                 message = f"{gpu} runs only part of {name}: {lack} (--allow-partial accepts that)"
-                yield gap.member, message + remedy
+                yield gap.member, message + advice
+
+
+def _advice(package: PackageVerdicts, verdict: Verdict, gpu: Gpu) -> str:
+    """Return a sentence to append that says how to get code for `gpu`, or "" if there is none."""
+    if verdict.install:
+        return f". Run: {verdict.install}"
+    if package.name:
+        target = Target(gpu.vendor, gpu.number)
+        return f". Install a build of the package with {target} code, or avoid its GPU kernels"
+    return ""

@@ -10,22 +10,22 @@ from wheelslim.reports.verdicts import PackageVerdicts
 
 @dataclass(frozen=True)
 class Verification:
-    """What was re-read from the finished wheel and found right."""
+    """Counts of what the verifier read back from the output and found correct."""
 
     members: int
     libraries: int  # members that were edited
     fatbins: int
     slices: int
     compressed_slices: int  # kept slices that were compressed in the input
-    unjudged: tuple[str, ...]  # which real consumer could not be asked here, and why
+    unjudged: tuple[str, ...]  # checks that could not run on this machine, each with the reason
 
 
 @dataclass(frozen=True)
 class LibraryReport:
-    """What happened to one library."""
+    """One library's size, number of slices and oldest driver, before and after a repair."""
 
     member: str
-    duplicates: tuple[str, ...]
+    duplicates: tuple[str, ...]  # other members with identical content
     changed: bool
     size_before: int
     size_after: int
@@ -40,7 +40,7 @@ class LibraryReport:
 
 @dataclass(frozen=True)
 class RepairReport(Report):
-    """One written wheel."""
+    """The result of `repair` for one input: what was saved, kept and verified."""
 
     wheel: str
     output: str
@@ -51,18 +51,18 @@ class RepairReport(Report):
     size_after: int
     installed_before: int
     installed_after: int
-    limit: int
-    room: int
-    savings: dict[str, int]
-    zstd_saving: int
+    limit: int  # --max-size, or else PyPI's limit; 0 if the input is not a wheel
+    room: int  # bytes left under the limit; negative if the output is over it
+    savings: dict[str, int]  # the estimated bytes that each step saved
+    zstd_saving: int  # an estimate of what --min-driver 550 would save in addition
     driver_before: int | None
     driver_after: int | None
     gpus: tuple[GpuChange, ...]
     libraries: tuple[LibraryReport, ...]
-    left_alone: dict[str, str]
+    left_alone: dict[str, str]  # members that were not edited, each with the reason
     verified: Verification
     warnings: tuple[str, ...]
-    removed: tuple[str, ...]  # members that were left out
+    removed: tuple[str, ...]  # members that were left out of the output
     sha256: str | None  # of the output, if it is one file and was written
     packages_before: tuple[PackageVerdicts, ...]
     packages: tuple[PackageVerdicts, ...]

@@ -8,7 +8,7 @@ from typing import Literal
 from wheelslim.reports.base import Gap, GpuStanding, Report
 from wheelslim.reports.verdicts import PackageVerdicts
 
-# What a suggestion costs, the least first.
+# What a suggestion costs, in order from the least harmful to the most.
 Harm = Literal["none", "split", "driver", "debugging", "speed", "gpu"]
 Topic = Literal["targets", "device_debug", "compression", "host_debug"]
 SumKind = Literal["package", "folder", "extension", "target"]
@@ -16,14 +16,15 @@ SumKind = Literal["package", "folder", "extension", "target"]
 
 @dataclass(frozen=True)
 class BuildChange:
-    """A change that makes the next build smaller, or one that would not."""
+    """A possible change to the build's flags, and whether it would make the wheel smaller."""
 
     topic: Topic
     change: str
     helps: bool
-    note: str  # what it costs; or if it does not help, why
-    saving: int  # zipped, and an estimate
+    note: str  # what the change costs, or why it would not help
+    saving: int  # an estimate, in zipped bytes
     members: tuple[str, ...]
+    # How to make the change with each build tool.
     cmake: str | None
     pytorch: str | None
     nvcc: str | None
@@ -43,37 +44,37 @@ class UnreachableCode:
     slices: int
     zipped: int
     cause: Literal["shadowed", "linked", "no_gpu"]
-    shadowed_by: tuple[str, ...]  # what its GPUs load instead
+    shadowed_by: tuple[str, ...]  # the targets that the GPUs load instead
 
 
 @dataclass(frozen=True)
 class SpareMembers:
-    """Members, or repeats in them, that the wheel may not need."""
+    """Files, or repeated fatbins within files, that the wheel may not need."""
 
     kind: Literal[
         "copies", "debug_files", "static_archives", "nvidia_library", "driver", "repeated_fatbins"
     ]
     members: tuple[str, ...]
     saving: int
-    change: str
-    cost: str
+    change: str  # what to do about them
+    cost: str  # what would be lost
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One kernel, over all its targets."""
+    """One kernel, with its size summed over all the targets that it is compiled for."""
 
     name: str
     mangled: str
     template: str
     size: int  # of its code for all targets, before compression
-    zipped: int  # its share of the slices that hold it
+    zipped: int  # its estimated share of the zipped slices that hold it
     targets: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Template:
-    """The kernels that one template gave."""
+    """A C++ kernel template, with the number and total size of its instantiations."""
 
     name: str
     instantiations: int
@@ -83,7 +84,7 @@ class Template:
 
 @dataclass(frozen=True)
 class Duplicate:
-    """A kernel that several objects of a library repeat."""
+    """A kernel that was compiled into several object files of one library."""
 
     name: str
     member: str
@@ -94,7 +95,7 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class KernelTable:
-    """Kernels by size, by template, and by how often they are repeated."""
+    """The lists of `show --kernels`: kernels, templates and duplicated kernels, largest first."""
 
     kernels: tuple[Kernel, ...]
     templates: tuple[Template, ...]
@@ -103,18 +104,18 @@ class KernelTable:
 
 @dataclass(frozen=True)
 class Part:
-    """The bytes of one kind, or of one target."""
+    """The total size of one kind of content, such as host code, debug info or sm_90 code."""
 
     kind: str
     target: str | None
     zipped: int
     installed: int
-    estimated: bool  # whether `zipped` is; for device debug info, `installed` too
+    estimated: bool  # `zipped` is an estimate, and for device debug info so is `installed`
 
 
 @dataclass(frozen=True)
 class MemberSize:
-    """The size of one member."""
+    """The zipped and the installed size of one file of the input."""
 
     member: str
     zipped: int
@@ -123,7 +124,7 @@ class MemberSize:
 
 @dataclass(frozen=True)
 class MemberSum:
-    """Members of one package, folder or extension, or with one target in their names."""
+    """The total size of the files that share a package, folder, extension or target name."""
 
     kind: SumKind
     name: str
@@ -134,23 +135,23 @@ class MemberSum:
 
 @dataclass(frozen=True)
 class CodecUse:
-    """The slices in one codec."""
+    """How much GPU code is stored with one codec, such as LZ4."""
 
     codec: str
     slices: int
-    stored: int
-    content: int
+    stored: int  # bytes as compressed
+    content: int  # bytes after decompression
 
 
 @dataclass(frozen=True)
 class TargetCost:
-    """The slices of one target."""
+    """The size of all the GPU code for one target, and what dropping it would save."""
 
     target: str
     slices: int
     zipped: int
     installed: int
-    saving: int | None  # of --drop-arch, beyond what a plain repair saves
+    saving: int | None  # what --drop-arch saves beyond a default repair; None if not estimated
 
 
 @dataclass(frozen=True)
@@ -159,29 +160,30 @@ class Suggestion:
 
     command: str
     saving: int
-    size: int
+    size: int  # the estimated size after the command
     costs: tuple[str, ...]
     harm: Harm
-    identical_share: float  # of the dropped code; its GPUs fall back to the same instructions
+    # For --drop-arch: the share of the dropped code that is identical to an older target's.
+    identical_share: float
 
 
 @dataclass(frozen=True)
 class LibraryFacts:
-    """One library of the input."""
+    """One library of the input, with its fatbins and the GPUs that can run it."""
 
     member: str
-    duplicates: tuple[str, ...]
+    duplicates: tuple[str, ...]  # other members with identical content
     fatbins: int
     driver: int | None
-    loaded_span: int
+    loaded_span: int  # the bytes of address space that the loaded library spans
     fatbin_bytes: int
-    gpus: tuple[GpuStanding, ...]  # by this library alone
-    alternatives: tuple[str, ...]  # libraries that seem to be loaded in its place
+    gpus: tuple[GpuStanding, ...]  # how well each GPU can run this library alone
+    alternatives: tuple[str, ...]  # libraries that the package seems to load instead of this one
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A library, a target or a kernel template, with the tiles that it is made of."""
+    """A rectangle of the treemap, such as a library or a target, with the tiles inside it."""
 
     name: str
     kind: str
@@ -191,10 +193,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class UnmanagedCount:
-    """Code objects outside fatbins, of one target in one member."""
+    """The number and size of one file's GPU code objects for one target that are in no fatbin."""
 
     member: str
-    place: str
+    place: str  # where the code is, such as "embedded", "archive" or "file"
     target: str
     count: int
     installed: int
@@ -202,7 +204,7 @@ class UnmanagedCount:
 
 @dataclass(frozen=True)
 class ShowReport(Report):
-    """Where an input's bytes are, who can run it, and what to do next."""
+    """The result of `show`: what takes up an input's size, which GPUs run it, and advice."""
 
     wheel: str
     size: int
@@ -222,9 +224,9 @@ class ShowReport(Report):
     unreachable: tuple[UnreachableCode, ...]
     spare_members: tuple[SpareMembers, ...]
     build_changes: tuple[BuildChange, ...]
-    tiles: tuple[Tile, ...]  # only for --html
-    device_files: tuple[str, ...]  # beside a host, from which its device code was read
+    tiles: tuple[Tile, ...]  # filled only for --html
+    device_files: tuple[str, ...]  # for a host wheel: the add-ons whose GPU code was read
     packages: tuple[PackageVerdicts, ...]
     sums: tuple[MemberSum, ...]
     unread: tuple[str, ...]  # the warnings about what was not read
-    on_disk: bool  # it is a folder, so `size` and every `zipped` are bytes on disk
+    on_disk: bool  # the input is a folder, so `size` and every `zipped` are bytes on disk

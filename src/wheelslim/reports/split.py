@@ -1,4 +1,8 @@
-"""The report of `split`."""
+"""The report of `split`.
+
+By default, a split gives host wheels and add-ons. A host wheel is what remains of an input, and
+an add-on is a new project that holds the code for one group of GPUs.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,10 @@ from wheelslim.reports.repair import RepairReport
 
 @dataclass(frozen=True)
 class Variant:
-    """One wheel of a split."""
+    """A host wheel, or with another naming, the complete wheel for one group of GPUs."""
 
     label: str | None  # None for the fallback of --naming variant, and for host wheels
-    gpus: tuple[str, ...]
+    gpus: tuple[str, ...]  # the ids of the GPUs that the wheel is meant for
     report: RepairReport
 
 
@@ -24,7 +28,7 @@ class DeviceWheel:
     output: str
     project: str
     version: str
-    extra: str | None  # one that installs it
+    extra: str | None  # an extra that installs this add-on
     size: int
     installed: int
     sha256: str | None
@@ -32,7 +36,7 @@ class DeviceWheel:
 
 @dataclass(frozen=True)
 class Install:
-    """What one install command gets, where the installer picks this host wheel."""
+    """One install command for one host wheel: what it downloads, and which GPUs then work."""
 
     command: str
     extra: str | None
@@ -44,7 +48,7 @@ class Install:
 
 @dataclass(frozen=True)
 class KeptInHost:
-    """Device code that could not leave a host wheel, so that everybody downloads it."""
+    """GPU code that could not move to an add-on, and so stays in a host wheel for all users."""
 
     host: str
     member: str
@@ -54,7 +58,7 @@ class KeptInHost:
 
 @dataclass(frozen=True)
 class Storage:
-    """What a release takes of one project's room on the index."""
+    """How much of one project's storage quota on the index a release uses."""
 
     project: str
     size: int
@@ -63,28 +67,28 @@ class Storage:
 
 @dataclass(frozen=True)
 class Release:
-    """The result of a split into add-ons, beside the host wheels."""
+    """The add-ons that a split produced, and how to install and upload the whole release."""
 
-    projects: tuple[str, ...]  # the new names, which have to be owned on the index
+    projects: tuple[str, ...]  # the add-ons' project names, which the publisher must own
     device_wheels: tuple[DeviceWheel, ...]
     installs: tuple[Install, ...]
     kept_in_host: tuple[KeptInHost, ...]
     upload_order: tuple[str, ...]
-    upload_commands: tuple[str, ...]  # that keep this order, if each waits for the one before
+    upload_commands: tuple[str, ...]  # to be run one after another
     storage: tuple[Storage, ...]
-    unsplit_size: int  # of the wheels that were given
+    unsplit_size: int  # the total size of the input wheels
 
 
 @dataclass(frozen=True)
 class SplitReport(Report):
-    """The wheels that one was split into."""
+    """The result of `split`: the wheels that it wrote, and how to publish them."""
 
     wheel: str
     naming: str
     dry_run: bool
     variants: tuple[Variant, ...]
-    index: str | None
-    left_out: tuple[str, ...]
-    note: str
+    index: str | None  # for --naming variant: the path of the JSON file that lists the variants
+    left_out: tuple[str, ...]  # GPUs that ran the input, but can run none of the new wheels
+    note: str  # advice on publishing
     warnings: tuple[str, ...]
-    release: Release | None
+    release: Release | None  # None unless the naming is addons

@@ -1,4 +1,8 @@
-"""Whether each package runs on each GPU, and what it lacks there."""
+"""Verdicts, which say whether a package runs on a GPU, and what code that GPU lacks.
+
+Missing code is a *specialty* if it seems meant only for other GPUs, as sm_90a kernels are. Any
+other missing code is a *gap*. Only gaps make a verdict worse.
+"""
 
 from __future__ import annotations
 
@@ -17,37 +21,39 @@ class Shortfall:
     member: str
     cause: Cause
     is_whole_library: bool
-    share: float  # of the package's device code, from 0 to 1
-    targets: tuple[str, ...]  # for which it has working code
-    kernels: tuple[str, ...]  # a few of their templates; not in the report of `repair`
+    share: float  # of the package's GPU code, from 0 to 1
+    targets: tuple[str, ...]  # the targets for which this code does work
+    kernels: tuple[str, ...]  # a few of the affected kernel templates; empty for `repair`
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether a package runs on one GPU. Specialties do not count against it."""
+    """Whether a package runs on one GPU, ignoring kernels that are meant for other GPUs."""
 
     gpu: str
     names: str
     status: Status
-    reason: str | None  # why, if the status is "cannot-run" or "unknown"
-    decides: bool  # False for a package without kernels in fatbins, beside others that have some
+    reason: str | None  # the explanation, if the status is "cannot-run" or "unknown"
+    # Whether the package counts towards the GPU's overall status. It does not if it has no
+    # kernels in fatbins while other packages do.
+    decides: bool
     driver: int | None
-    driver_reason: str | None  # if host code needs a newer driver than device code
-    is_mostly_jit: bool
+    driver_reason: str | None  # set if the host code needs a newer driver than the GPU code
+    is_mostly_jit: bool  # the driver must compile most of the code that the GPU loads
     gaps: tuple[Shortfall, ...]
     specialties: tuple[Shortfall, ...]
-    stubs: tuple[str, ...]  # templates that only trap or return here; not for `repair`
-    install: str | None  # for a split package, the command that brings this GPU's code
+    stubs: tuple[str, ...]  # kernel templates that only trap or return; empty for `repair`
+    install: str | None  # for a split package: the command that installs this GPU's code
 
     @property
     def runs(self) -> bool:
-        """Whether it has no gap."""
+        """Whether the GPU can run the package with no gap, natively or by JIT."""
         return self.status in ("native", "jit")
 
 
 @dataclass(frozen=True)
 class PackageVerdicts:
-    """An installed package with GPU code. Any other input is one package, without a name."""
+    """One package's verdict for each GPU. A single wheel or library has the name None."""
 
     name: str | None
     version: str | None

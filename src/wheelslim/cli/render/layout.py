@@ -1,11 +1,11 @@
-"""Plain-text tables and phrases that fit the terminal."""
+"""Tables, line wrapping and short phrases that the text reports share."""
 
 from __future__ import annotations
 
 import shlex
 import shutil
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -16,8 +16,10 @@ from wheelslim.reports.base import GpuChange, GpuStanding, Standing
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import and_more, counted, listed
 
+# Even -v cuts a list short, since a wheel may have thousands of files. --json has everything.
+VERBOSE_ROWS = 30  # for a list with one item in each row
+VERBOSE_NAMES = 10  # for a list within a sentence, or under a row of another list
 CODECS = {"raw": "raw", "lz4": "LZ4", "zstd": "zstd", "zlib": "zlib", "concat": "concatenated"}
-_NARROWEST = 40
 STATUSES = {
     "native": "runs natively",
     "jit": "runs by JIT",
@@ -25,8 +27,9 @@ STATUSES = {
     "cannot-run": "cannot run",
     "unknown": "unknown",
 }
-_BRIEF_STATUSES = {"native": "native", "jit": "JIT"}
-PARTS = {
+_BRIEF_STATUSES = STATUSES | {"native": "native", "jit": "JIT"}
+# The labels for the kinds of bytes in `show`, and for the steps that save bytes in `repair`.
+SIZE_LABELS = {
     "host_code": "host code",
     "host_debug": "host debug info",
     "symbols": "symbols",
@@ -38,59 +41,80 @@ PARTS = {
     "architectures": "architectures",
     "reencoding": "re-encoding",
     "repacking": "repacking",
-    "detached": "moved to device wheels",
-    "twins": "twin cubins",
-    "removed": "removed members",
+    "detached": "moved to add-ons",
+    "twins": "duplicate cubins",
+    "removed": "removed files",
 }
-
+ELLIPSIS = "..."
+COLUMN_GAP = "  "
+_NARROWEST_LINE = 40
+_NARROWEST_COLUMN = 12
 
 Row = TypeVar("Row", bound=GpuChange | GpuStanding)
 
 
 def line_width() -> int:
-    """COLUMNS, or the terminal's width, or 80."""
-    return max(_NARROWEST, shutil.get_terminal_size().columns)
+    """Return the width of reports: $COLUMNS, or else the terminal's width, or else 80."""
+    return max(_NARROWEST_LINE, shutil.get_terminal_size().columns)
+
+
+def shortened(text: str, width: int) -> str:
+    """Return `text` in at most `width` characters, with "..." in place of its middle if needed."""
+    if len(text) <= width:
+        return text
+    room = width - len(ELLIPSIS)
+    tail = room // 3
+    return text[: room - tail] + ELLIPSIS + text[-tail:]
+
+
+def clipped(items: Sequence[str], separator: str, width: int) -> str:
+    """Join as many whole items as fit in `width`, and end with "..." if some are left out."""
+    whole = separator.join(items)
+    if len(whole) <= width:
+        return whole
+    for count in range(len(items) - 1, 0, -1):
+        text = separator.join([*items[:count], ELLIPSIS])
+        if len(text) <= width:
+            return text
+    return shortened(whole, width)
 
 
 def table(
     rows: Sequence[Sequence[str]],
     align: str,
     flexible: int | None = None,
-    fit: Callable[[str, int], str] | None = None,
+    shorten: Callable[[str, int], str] = shortened,
 ) -> list[str]:
-    """`align` has < or > for each column. The `flexible` column is shortened to fit."""
-    fit = fit or shortened
+    """Return the rows as lines with aligned columns.
+
+    `align` has "<" (left) or ">" (right) for each column. If the table is too wide, `shorten` is
+    applied to the cells of the column whose index is `flexible`.
+    """
     rows = [[printable(text) for text in row] for row in rows]  # escapes take room too
     widths = [max(len(row[column]) for row in rows) for column in range(len(align))]
     if flexible is not None:
-        excess = sum(widths) + 2 * len(widths) - line_width()
-        widths[flexible] = max(12, widths[flexible] - max(0, excess))
-    cells = (zip(row, align, widths, strict=True) for row in rows)
-    return [
-        "".join(f"  {fit(text, width):{side}{width}}" for text, side, width in row).rstrip()
-        for row in cells
-    ]
+        excess = sum(widths) + len(COLUMN_GAP) * len(widths) - line_width()
+        widths[flexible] = max(_NARROWEST_COLUMN, widths[flexible] - max(0, excess))
+    lines = []
+    for row in rows:
+        line = ""
+        for text, side, width in zip(row, align, widths, strict=True):
+            line += f"{COLUMN_GAP}{shorten(text, width):{side}{width}}"
+        lines.append(line.rstrip())
+    return lines
 
 
 def gpu_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    return table(rows, "<<<<", 1, lambda names, width: clipped(names.split(", "), ", ", width))
+    """Return the lines of a table whose rows have a GPU's id, its names, and two more cells."""
 
+    def drop_whole_names(names: str, width: int) -> str:
+        return clipped(names.split(", "), ", ", width)
 
-def shortened(text: str, width: int) -> str:
-    tail = (width - 3) // 3
-    return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
-
-
-def clipped(items: Sequence[str], separator: str, width: int) -> str:
-    """Shorten a list by whole items, so that no GPU's name is cut in two."""
-    for count in range(len(items), 0, -1):
-        text = separator.join([*items[:count], *["..."] * (count < len(items))])
-        if len(text) <= width:
-            return text
-    return shortened(separator.join(items), width)
+    return table(rows, "<<<<", flexible=1, shorten=drop_whole_names)
 
 
 def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
+    """Escape `text` and wrap it into lines. Later lines are indented by `hanging` as well."""
     return textwrap.wrap(
         printable(text),
         line_width(),
@@ -101,63 +125,105 @@ def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
     )
 
 
-def more_rows(count: int) -> list[str]:
-    """A line on the rows that were left out, if any were."""
-    return [f"  {and_more(count)}, which -v shows"] if count > 0 else []
+def row_limit(verbose: bool, usual: int) -> int:
+    """Return how many rows of a list to print: `usual`, or more with -v."""
+    return VERBOSE_ROWS if verbose else usual
+
+
+def more_rows(total: int, shown: int, verbose: bool, indent: str = "  ") -> list[str]:
+    """Return a line that counts the rows which were left out, or [] if all `total` were shown."""
+    if total <= shown:
+        return []
+    rest = indent + and_more(total - shown)
+    if verbose:
+        return [f"{rest}, which --json lists"]
+    if total <= VERBOSE_ROWS:
+        return [f"{rest}, which -v shows"]
+    return [f"{rest} (-v shows the first {VERBOSE_ROWS}, and --json lists all)"]
 
 
 def file_names(members: Sequence[str], most: int = 2) -> str:
-    """As in "a.so, b.so and 3 more". Folders are given only where names would be alike."""
+    """Return a phrase such as "a.so, b.so and 3 more", with full paths if any names are equal."""
     paths = list(dict.fromkeys(members))
     names = [PurePosixPath(path).name for path in paths]
-    names = names if len(set(names)) == len(names) else paths
-    return listed([shortened(name, line_width() - 8) for name in names], most)
+    if len(set(names)) < len(names):
+        names = paths
+    longest = line_width() - 8  # leaves room for an indent and punctuation
+    return listed([shortened(name, longest) for name in names], most)
 
 
 def signed(size: int) -> str:
+    """Return a change in size with its sign, such as "+1.5 MiB"."""
     return f"+{human(size)}" if size > 0 else human(size)
 
 
-def against_limit(size: int, limit: int, name: str) -> str:
-    return f"{human(abs(limit - size))} {'under' if size <= limit else 'OVER'} {name}"
-
-
-def status(standing: Standing, brief: bool = False) -> str:
-    """The verdict in words. A `brief` one leaves room for details beside it."""
-    if standing.lost_kernels:
-        return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
-    return (STATUSES | _BRIEF_STATUSES if brief else STATUSES)[standing.status]
-
-
-def gpu_runs(
-    rows: Sequence[Row], key: Callable[[Row], tuple[str, ...]], merge: bool
-) -> Iterator[tuple[str, ...]]:
-    """A table row for each GPU, or with `merge`, for each run of GPUs that fare alike."""
-
-    def run(row: Row) -> object:
-        return (row.gpu.startswith("gfx"), key(row)) if merge else row.gpu
-
-    for _, group in groupby(rows, run):
-        alike = list(group)
-        ids = alike[0].gpu if len(alike) == 1 else f"{alike[0].gpu}-{alike[-1].gpu}"
-        names = (r.names if len(alike) == 1 else r.names.split(", ")[0] for r in alike)
-        known = dict.fromkeys(name for name in names if name)
-        yield ids, ", ".join(known).replace(", GPUs not made yet", ", newer"), *key(alike[0])
-
-
-def sizes(before: int, after: int) -> str:
+def size_change(before: int, after: int) -> str:
+    """Return a phrase such as "105.5 KiB -> 39.8 KiB (-62%)"."""
     return f"{human(before)} -> {human(after)} ({(after - before) / max(before, 1):+.0%})"
 
 
+def against_limit(size: int, limit: int, limit_name: str) -> str:
+    """Return a phrase such as "3.2 MiB OVER PyPI's limit"."""
+    side = "under" if size <= limit else "OVER"
+    return f"{human(abs(limit - size))} {side} {limit_name}"
+
+
+def status(standing: Standing, brief: bool = False) -> str:
+    """Return how well a GPU runs an input, such as "runs by JIT", or just "JIT" if `brief`."""
+    if standing.lost_kernels:
+        return f"lacks {counted(len(standing.lost_kernels), 'kernel')}"
+    words = _BRIEF_STATUSES if brief else STATUSES
+    return words[standing.status]
+
+
+def first_name(names: str) -> str:
+    """Return the first of a GPU's product names: "H100" for "H100, H200, GH200"."""
+    return names.partition(", ")[0]
+
+
+def name_and_id(names: str, gpu: str) -> str:
+    """Return a label such as "H100 (9.0)", or just the id `gpu` if there are no `names`."""
+    return f"{first_name(names)} ({gpu})" if names else gpu
+
+
+def gpu_rows(
+    gpus: Sequence[Row], cells: Callable[[Row], tuple[str, ...]], merge: bool
+) -> Iterator[tuple[str, ...]]:
+    """Yield a table row for each GPU: its id, its names, and what `cells` returns for it.
+
+    With `merge`, consecutive GPUs of one vendor share a row if their cells are equal.
+    """
+
+    def merge_key(row: Row) -> object:
+        is_amd = row.gpu.startswith("gfx")
+        return (is_amd, cells(row)) if merge else row.gpu
+
+    for _, group in groupby(gpus, merge_key):
+        first, *others = group
+        if not others:
+            yield first.gpu, first.names, *cells(first)
+            continue
+        products = dict.fromkeys(first_name(row.names) for row in (first, *others) if row.names)
+        names = ", ".join(products).replace(", GPUs not made yet", ", newer")
+        yield f"{first.gpu}-{others[-1].gpu}", names, *cells(first)
+
+
+def skipped_check_lines(reasons: Iterable[str]) -> Iterator[str]:
+    """Yield a note for each check that the verifier could not run on this machine."""
+    for reason in dict.fromkeys(reasons):
+        yield from wrapped(f"Not checked on this machine: {reason}", indent="")
+
+
 def error_lines(error: WheelslimError) -> Iterator[str]:
-    # Only the message's own line breaks count; one in a name is escaped.
-    place = printable(str(error).removesuffix(error.message))
-    yield from f"wheelslim: error: {place}{error.message}".split("\n")
+    """Yield the lines that report an error: its message, any ways to fit a limit, and its hint."""
+    # A line break in the message starts a new line, but one in a file's name is escaped.
+    location = printable(str(error).removesuffix(error.message))
+    yield from f"wheelslim: error: {location}{error.message}".split("\n")
     if isinstance(error, SizeError) and error.remedies:
-        yield "These options fit:"
+        yield "These options fit within the limit:"
         for remedy in error.remedies:
             yield f"  {human(remedy.size):>10}  {shlex.join(remedy.flags)}"
             for cost in remedy.costs:
-                yield from wrapped(cost, " " * 14)
+                yield from wrapped(cost, indent=" " * 14)  # under the flags
     if error.hint:
         yield f"hint: {error.hint}"

@@ -1,76 +1,121 @@
-"""Who can run each library, and the fatbins that some GPUs lack, as text."""
+"""The sections of `show -v` on which GPUs run each library, and which fatbins they cannot run."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from wheelslim.cli.render.layout import file_names, gpu_runs, line_width, shortened, wrapped
-from wheelslim.cli.render.verdicts import is_environment
+from wheelslim.cli.render.environment import is_environment
+from wheelslim.cli.render.layout import (
+    VERBOSE_NAMES,
+    VERBOSE_ROWS,
+    file_names,
+    first_name,
+    gpu_rows,
+    line_width,
+    more_rows,
+    shortened,
+    wrapped,
+)
 from wheelslim.reports.base import Gap
 from wheelslim.reports.show import LibraryFacts, ShowReport
 from wheelslim.support.wording import counted
 
+_FATBINS_PER_GAP = 3
+
 
 def who_runs_heading(report: ShowReport) -> str:
-    """The heading of the table of GPUs."""
-    has_alternatives = any(library.alternatives for library in report.libraries)
-    return "Who can run it" + ", with the best of its alternative libraries" * has_alternatives
+    """Return the heading for the table of GPUs."""
+    if any(library.alternatives for library in report.libraries):
+        return "Who can run it, with the best of its alternative libraries"
+    return "Who can run it"
 
 
 def library_lines(report: ShowReport) -> Iterator[str]:
-    """The libraries where they differ, and outside an environment, each fatbin that GPUs lack."""
-    if groups := libraries_apart(report):
+    """Yield which GPUs run each library, if they differ, and the fatbins that some GPUs lack."""
+    groups = list(libraries_by_support(report).items())
+    if groups:
         yield "By library"
-    for summary, members in groups.items():
-        yield from wrapped(f"{file_names(members, len(members))}: {summary}")
-    gaps = () if is_environment(report.packages) else report.gaps
-    if gaps:
-        yield "Fatbins that some GPUs lack"
-    for gap in gaps:
-        yield from wrapped(gap_text(gap, report))
-        for fatbin in gap.fatbins:
-            yield f"    {fatbin.member} at {fatbin.offset:#x}"
-            yield from (f"      {shortened(name, line_width() - 6)}" for name in fatbin.kernels)
+    for summary, members in groups[:VERBOSE_ROWS]:
+        yield from wrapped(f"{file_names(members, VERBOSE_NAMES)}: {summary}")
+    yield from more_rows(len(groups), VERBOSE_ROWS, verbose=True)
+    if report.gaps and not is_environment(report.packages):
+        yield "Fatbins with no code for some GPUs"
+        for gap in report.gaps[:VERBOSE_NAMES]:
+            yield from _gap_lines(gap, report)
+        yield from more_rows(len(report.gaps), VERBOSE_NAMES, verbose=True)
 
 
-def libraries_apart(report: ShowReport) -> dict[str, list[str]]:
-    """The libraries by who can run them. Empty if they do not differ."""
+def _gap_lines(gap: Gap, report: ShowReport) -> Iterator[str]:
+    """Yield a sentence on one gap, and then its first few fatbins with their kernels."""
+    yield from wrapped(gap_text(gap, report))
+    indent = "      "
+    for fatbin in gap.fatbins[:_FATBINS_PER_GAP]:
+        yield f"    {fatbin.member} at {fatbin.offset:#x}"
+        for name in fatbin.kernels[:VERBOSE_NAMES]:
+            yield indent + shortened(name, line_width() - len(indent))
+        yield from more_rows(len(fatbin.kernels), VERBOSE_NAMES, verbose=True, indent=indent)
+    yield from more_rows(len(gap.fatbins), _FATBINS_PER_GAP, verbose=True, indent="    ")
+
+
+def libraries_by_support(report: ShowReport) -> dict[str, list[str]]:
+    """Group the libraries' paths by a summary of the GPUs that run them.
+
+    Return {} if all libraries have the same summary.
+    """
     groups = defaultdict(list)
     for library in report.libraries:
         if library.gpus:
-            groups[_summary(library)].append(library.member)
+            groups[_support_summary(library)].append(library.member)
     return groups if len(groups) > 1 else {}
 
 
-def _summary(library: LibraryFacts) -> str:
-    """As in "native 7.0-9.0; JIT 10.0-future; from driver 525"."""
-    runs = defaultdict(list)
-    for ids, _, verdict in gpu_runs(library.gpus, lambda row: (row.standing.status,), True):
-        if verdict != "cannot-run":
-            runs[verdict.replace("jit", "JIT")].append(ids)
-    parts = [f"{verdict} {', '.join(ids)}" for verdict, ids in runs.items()] or ["no GPU"]
-    return "; ".join(parts + [f"driver {library.driver}+"] * bool(library.driver))
+def _support_summary(library: LibraryFacts) -> str:
+    """Return a phrase such as "native 7.0-9.0; JIT 10.0-future; driver 525+"."""
+    ranges_by_status = defaultdict(list)
+    for ids, _, status in gpu_rows(library.gpus, lambda row: (row.standing.status,), merge=True):
+        if status != "cannot-run":
+            ranges_by_status[status.replace("jit", "JIT")].append(ids)
+    parts = [f"{status} {', '.join(ranges)}" for status, ranges in ranges_by_status.items()]
+    summary = "; ".join(parts) or "no GPU"
+    if library.driver:
+        summary += f"; driver {library.driver}+"
+    return summary
 
 
 def gap_text(gap: Gap, report: ShowReport) -> str:
-    """A sentence on which fatbins of which libraries some GPUs lack."""
-    objects = sum(fatbin.objects for fatbin in gap.fatbins)
-    what = counted(len(gap.fatbins), "fatbin")
-    what += f" linked from {counted(objects, 'object')}" if objects else ""
-    if len(report.libraries) > 1:
-        what += f" in {file_names([fatbin.member for fatbin in gap.fatbins])}"
-    one = len(gap.fatbins) == 1
-    majors = {gpu.partition(".")[0] for gpu in gap.runs_on}
+    """Return a sentence that says which fatbins a gap consists of, and which GPUs lack them."""
+    subject = _describe_fatbins(gap, report)
+    is_single = len(gap.fatbins) == 1
     if not gap.runs_on:
-        return f"{what} {'holds' if one else 'hold'} no code for any GPU"
-    if len(majors) == 1 and not majors & {gpu.partition(".")[0] for gpu in gap.missing_on}:
-        where = f"{majors.pop()}.x" if "." in gap.runs_on[0] else gap.runs_on[0]
-        return f"{what} ({', '.join(gap.targets)}) {'runs' if one else 'run'} only on {where}"
-    rows = [row for row in report.gpus if row.gpu in gap.missing_on]
-    names = ", ".join(row.names.split(", ")[0] or row.gpu for row in rows)
-    text = f"{what} {'does' if one else 'do'} not run on {names}"
-    if len(rows) == 1 and rows[0].standing.missing == len(gap.fatbins):
-        others = rows[0].standing.native + rows[0].standing.jit
-        text += f", which can run nothing but the other {counted(others, 'fatbin')}"
+        return f"{subject} {'holds' if is_single else 'hold'} no code for any GPU"
+    if architecture := _only_architecture(gap):
+        verb = "runs" if is_single else "run"
+        return f"{subject} ({', '.join(gap.targets)}) {verb} only on {architecture}"
+    lacking = [row for row in report.gpus if row.gpu in gap.missing_on]
+    names = ", ".join(first_name(row.names) or row.gpu for row in lacking)
+    text = f"{subject} {'does' if is_single else 'do'} not run on {names}"
+    if len(lacking) == 1 and lacking[0].standing.missing == len(gap.fatbins):
+        standing = lacking[0].standing
+        text += f", which runs only the other {counted(standing.native + standing.jit, 'fatbin')}"
     return text
+
+
+def _describe_fatbins(gap: Gap, report: ShowReport) -> str:
+    """Return a phrase such as "1 fatbin linked from 2 objects in librdc.so"."""
+    text = counted(len(gap.fatbins), "fatbin")
+    if objects := sum(fatbin.objects for fatbin in gap.fatbins):
+        text += f" linked from {counted(objects, 'object')}"
+    if len(report.libraries) > 1:
+        text += f" in {file_names([fatbin.member for fatbin in gap.fatbins])}"
+    return text
+
+
+def _only_architecture(gap: Gap) -> str | None:
+    """Return "8.x" or "gfx942" if the gap's fatbins run on exactly that architecture, else None."""
+    running = {gpu.partition(".")[0] for gpu in gap.runs_on}
+    lacking = {gpu.partition(".")[0] for gpu in gap.missing_on}
+    if len(running) != 1 or running & lacking:
+        return None
+    major = running.pop()
+    return f"{major}.x" if "." in gap.runs_on[0] else major

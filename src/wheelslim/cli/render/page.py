@@ -1,21 +1,22 @@
-"""One self-contained page for `show --html`. It has no script, and every name is escaped."""
+"""The HTML page of `show --html`. It is one file with no script, and every name is escaped."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from wheelslim.cli.render import advice
-from wheelslim.cli.render.layout import CODECS, PARTS, shortened, status
-from wheelslim.cli.render.libraries import gap_text, libraries_apart, who_runs_heading
-from wheelslim.cli.render.sizes import size_line
-from wheelslim.cli.render.treemap import TREEMAP_STYLE, as_text, treemap
-from wheelslim.cli.render.verdicts import is_environment, package_summary
-from wheelslim.reports.base import GpuStanding
+from wheelslim.cli.render.environment import is_environment, package_summary
+from wheelslim.cli.render.layout import CODECS, shortened, status
+from wheelslim.cli.render.libraries import gap_text, libraries_by_support, who_runs_heading
+from wheelslim.cli.render.sizes import estimate_mark, largest_parts, part_label, size_line
+from wheelslim.cli.render.treemap import TREEMAP_STYLE, html_text, treemap
 from wheelslim.reports.show import ShowReport
 from wheelslim.support.sizes import human
 
 _ROWS = 25
+_LONGEST_TEMPLATE = 200
+_LONGEST_UNBROKEN_CELL = 63
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;max-width:64rem;margin:2rem auto;padding:0 1rem;
@@ -29,139 +30,139 @@ td{overflow-wrap:anywhere;min-width:4rem;max-width:36rem}td.whole{white-space:no
 """
 
 
-def _cell(value: object) -> str:
-    text = as_text(value)
-    # A size or a command reads badly when it is broken across lines.
-    whole = len(text) < 64 and (text.endswith((" B", "iB")) or text.startswith("wheelslim "))
-    return f'<td class="whole">{text}</td>' if whole else f"<td>{text}</td>"
-
-
-def _table(
-    title: str,
-    heading: Sequence[str],
-    rows: Iterable[Sequence[object]],
-    classes: Sequence[str] = (),
-) -> str:
-    body = "".join(
-        (f'<tr class="{classes[number]}">' if classes else "<tr>")
-        + "".join(map(_cell, row))
-        + "</tr>"
-        for number, row in enumerate(rows)
-    )
-    head = "".join(f"<th>{cell}</th>" for cell in heading)
-    return f"<h2>{title}</h2><table><tr>{head}</tr>{body}</table>" if body else ""
-
-
-def _advice(report: ShowReport) -> Iterator[str]:
-    yield _table(
-        advice.NEXT_STEPS,
-        ("command", "result", "cost"),
-        (
-            (
-                advice.command_of(step, report),
-                advice.outcome_of(step, report),
-                ". ".join(step.costs) or "none",
-            )
-            for step in report.suggestions
-        ),
-    )
-    yield _table(
-        advice.SPARE_MEMBERS,
-        ("change", "members", "saves", "cost"),
-        (
-            (spare.change, ", ".join(spare.members[:_ROWS]), human(spare.saving), spare.cost)
-            for spare in report.spare_members
-        ),
-    )
-    yield _table(
-        advice.NEXT_BUILD,
-        ("change", "saves", "cost", "CMake", "PyTorch", "nvcc"),
-        (
-            (c.change, f"~{human(c.saving)}", c.note, c.cmake or "", c.pytorch or "", c.nvcc or "")
-            for c in report.build_changes
-            if c.helps
-        ),
-    )
-    yield _table(
-        "What would not help the next build",
-        ("change", "why"),
-        ((change.change, change.note) for change in report.build_changes if not change.helps),
-    )
-    yield _table(
-        "Why code is unreachable",
-        ("library", "target", "zipped", "why"),
-        (
-            (code.member, code.target, f"~{human(code.zipped)}", advice.why_unreachable(code))
-            for code in report.unreachable[:_ROWS]
-        ),
-    )
-
-
 def render_page(report: ShowReport) -> str:
-    """The whole page."""
-    name = as_text(Path(report.wheel).name)
-    zipped = "on disk" if report.on_disk else "zipped"
-
-    def standing(row: GpuStanding) -> str:
-        if is_environment(report.packages):
-            return package_summary(row.gpu, report.packages, _ROWS)
-        return status(row.standing)
-
-    gpus = (
-        (g.gpu, g.names, standing(g), ", ".join(g.standing.targets), g.standing.driver or "")
-        for g in report.gpus
-    )
-    parts = (
-        (p.target or PARTS[p.kind], "~" * p.estimated + human(p.zipped), human(p.installed))
-        for p in sorted(report.parts, key=lambda part: -part.zipped)
-    )
-    templates = report.kernels.templates[:_ROWS] if report.kernels else ()
+    """Return the report of `show` as a complete HTML document."""
+    name = html_text(Path(report.wheel).name)
     sections = [
         f"<h1>{name}</h1>",
-        f"<p>{as_text(size_line(report))}.</p>",
-        *(f"<p><b>Warning:</b> {as_text(warning)}</p>" for warning in report.warnings),
-        f"<h2>Where the {'zipped ' * (not report.on_disk)}bytes are (~ marks an estimate)</h2>",
-        "<p>Click a library or a target to open it, and its bar to close it.</p>",
-        treemap(report.tiles),
-        _table(
-            who_runs_heading(report),
-            ("GPU", "names", "standing", "loads", "driver"),
-            gpus,
-            [g.standing.status for g in report.gpus],
-        ),
-        *(f"<p>{as_text(gap_text(gap, report))}.</p>" for gap in report.gaps),
-        _table(
-            "By library",
-            ("libraries", "who can run them"),
-            ((", ".join(members), summary) for summary, members in libraries_apart(report).items()),
-        ),
-        *_advice(report),
-        _table("Parts", ("part", zipped, "installed"), parts),
-        _table(
-            "Largest members",
-            ("member", zipped, "installed"),
-            ((m.member, human(m.zipped), human(m.installed)) for m in report.members[:_ROWS]),
-        ),
-        _table(
-            "Compression",
-            ("encoding", "slices", "stored", "content"),
-            (
-                (CODECS[u.codec], u.slices, human(u.stored), human(u.content))
-                for u in report.compression
-                if u.slices
-            ),
-        ),
-        _table(
-            "Largest kernel templates",
-            ("template", "instantiations", "code"),
-            ((shortened(t.name, 200), t.instantiations, human(t.size)) for t in templates),
-        ),
+        *_overview(report),
+        *_gpu_sections(report),
+        *_advice_tables(report),
+        *_size_tables(report),
     ]
+    body = "\n".join(section for section in sections if section)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         f"<title>{name}</title><style>{_STYLE}{TREEMAP_STYLE}</style></head><body>\n"
-        + "\n".join(filter(None, sections))
-        + "\n</body></html>\n"
+        f"{body}\n</body></html>\n"
     )
+
+
+def _cell(value: object) -> str:
+    """Return a table cell. A size or a short command is marked, to keep it on one line."""
+    text = html_text(value)
+    is_size_or_command = text.endswith((" B", "iB")) or text.startswith("wheelslim ")
+    if is_size_or_command and len(text) <= _LONGEST_UNBROKEN_CELL:
+        return f'<td class="whole">{text}</td>'
+    return f"<td>{text}</td>"
+
+
+def _table(
+    title: str,
+    heading: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    row_classes: Sequence[str] = (),
+) -> str:
+    """Return a titled HTML table, or "" if there are no rows."""
+    if not rows:
+        return ""
+    head = "".join(f"<th>{cell}</th>" for cell in heading)
+    body = ""
+    for index, row in enumerate(rows):
+        attribute = f' class="{row_classes[index]}"' if row_classes else ""
+        cells = "".join(_cell(value) for value in row)
+        body += f"<tr{attribute}>{cells}</tr>"
+    return f"<h2>{title}</h2><table><tr>{head}</tr>{body}</table>"
+
+
+def _overview(report: ShowReport) -> Iterator[str]:
+    """Yield the total size, the warnings and the treemap."""
+    yield f"<p>{html_text(size_line(report))}.</p>"
+    for warning in report.warnings:
+        yield f"<p><b>Warning:</b> {html_text(warning)}</p>"
+    bytes_shown = "bytes" if report.on_disk else "zipped bytes"
+    yield f"<h2>Where the {bytes_shown} are (~ marks an estimate)</h2>"
+    yield "<p>Click a library or a target to open it. Click its title bar to close it again.</p>"
+    yield treemap(report.tiles)
+
+
+def _gpu_sections(report: ShowReport) -> Iterator[str]:
+    """Yield the table of GPUs, the fatbins that some GPUs lack, and the table by library."""
+    rows = []
+    for row in report.gpus:
+        standing = row.standing
+        if is_environment(report.packages):
+            text = package_summary(row.gpu, report.packages, _ROWS)
+        else:
+            text = status(standing)
+        rows.append((row.gpu, row.names, text, ", ".join(standing.targets), standing.driver or ""))
+    heading = ("GPU", "names", "status", "loads", "driver")
+    row_classes = [row.standing.status for row in report.gpus]
+    yield _table(who_runs_heading(report), heading, rows, row_classes)
+    for gap in report.gaps:
+        yield f"<p>{html_text(gap_text(gap, report))}.</p>"
+    groups = libraries_by_support(report)
+    libraries = [(", ".join(members), summary) for summary, members in groups.items()]
+    yield _table("By library", ("libraries", "who can run them"), libraries)
+
+
+def _advice_tables(report: ShowReport) -> Iterator[str]:
+    """Yield the tables of commands to run, files to remove, build changes and unreachable code."""
+    steps = [
+        (
+            advice.command_of(step, report),
+            advice.outcome_of(step, report),
+            ". ".join(step.costs) or "none",
+        )
+        for step in report.suggestions
+    ]
+    yield _table(advice.NEXT_STEPS, ("command", "result", "cost"), steps)
+    spares = [
+        (spare.change, ", ".join(spare.members[:_ROWS]), human(spare.saving), spare.cost)
+        for spare in report.spare_members
+    ]
+    yield _table(advice.SPARE_MEMBERS, ("change", "members", "saves", "cost"), spares)
+    helpful = []
+    useless = []
+    for change in report.build_changes:
+        if change.helps:
+            instructions = (change.cmake or "", change.pytorch or "", change.nvcc or "")
+            helpful.append((change.change, f"~{human(change.saving)}", change.note, *instructions))
+        else:
+            useless.append((change.change, change.note))
+    heading = ("change", "saves", "cost", "CMake", "PyTorch", "nvcc")
+    yield _table(advice.NEXT_BUILD, heading, helpful)
+    yield _table(advice.NO_HELP, ("change", "why"), useless)
+    unreachable = [
+        (code.member, code.target, f"~{human(code.zipped)}", advice.why_unreachable(code))
+        for code in report.unreachable[:_ROWS]
+    ]
+    yield _table(advice.UNREACHABLE, ("library", "target", "zipped", "why"), unreachable)
+
+
+def _size_tables(report: ShowReport) -> Iterator[str]:
+    """Yield the tables of sizes by kind of bytes, by member, by codec and by kernel template."""
+    zipped = "on disk" if report.on_disk else "zipped"
+    parts = [
+        (part_label(part), estimate_mark(part) + human(part.zipped), human(part.installed))
+        for part in largest_parts(report)
+    ]
+    yield _table("Parts", ("part", zipped, "installed"), parts)
+    members = [
+        (row.member, human(row.zipped), human(row.installed)) for row in report.members[:_ROWS]
+    ]
+    yield _table("Largest members", ("member", zipped, "installed"), members)
+    codecs = [
+        (CODECS[use.codec], use.slices, human(use.stored), human(use.content))
+        for use in report.compression
+        if use.slices
+    ]
+    yield _table("Compression", ("encoding", "slices", "stored", "content"), codecs)
+    if report.kernels:
+        templates = [
+            (shortened(row.name, _LONGEST_TEMPLATE), row.instantiations, human(row.size))
+            for row in report.kernels.templates[:_ROWS]
+        ]
+        yield _table("Largest kernel templates", ("template", "instantiations", "code"), templates)

@@ -3,37 +3,213 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from wheelslim.cli.render.environment import environment_lines, is_environment, loss_lines
 from wheelslim.cli.render.layout import (
-    PARTS,
+    SIZE_LABELS,
+    VERBOSE_NAMES,
+    VERBOSE_ROWS,
     against_limit,
-    gpu_runs,
+    gpu_rows,
     gpu_table,
     more_rows,
-    sizes,
+    row_limit,
+    size_change,
+    skipped_check_lines,
     status,
     table,
     wrapped,
 )
-from wheelslim.cli.render.verdicts import environment_lines, is_environment, loss_lines, note_lines
-from wheelslim.cli.terminal import printable
+from wheelslim.cli.render.verdicts import note_lines
 from wheelslim.reports.base import GpuChange, GpuStanding
-from wheelslim.reports.repair import RepairReport
+from wheelslim.reports.repair import RepairReport, Verification
 from wheelslim.support.sizes import MIB, PYPI_LIMIT, exact, human
 from wheelslim.support.wording import counted, listed, spell_kernels
 
-_SHOWN = 3
+_NOTES = 3  # printed without -v
 
 
-def room(report: RepairReport) -> str:
-    limit = "PyPI's limit" if report.limit == PYPI_LIMIT else "the limit"
-    return f"{against_limit(report.size_after, report.limit, limit)} of {exact(report.limit)}"
+def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield the lines of the report: sizes, GPUs, notes, and what was verified."""
+    yield from _heading_lines(report)
+    yield from _summary_lines(report, verbose)
+    if verbose:
+        yield from _savings_lines(report)
+    if report.gpus and is_environment(report.packages):
+        yield from _environment_lines(report, verbose)
+    elif report.gpus:
+        yield from _gpu_lines(report, verbose)
+    if verbose:
+        yield from _library_lines(report)
+        yield from _removed_lines(report)
+    notes = list(_notes(report, verbose))
+    if notes:
+        yield "Notes"
+    limit = row_limit(verbose, _NOTES)
+    for note in notes[:limit]:
+        yield from wrapped(note)
+    yield from more_rows(len(notes), limit, verbose)
+    if verified := _describe_verification(report.verified):
+        yield from wrapped(f"Verified: {verified}", indent="")
+    yield from skipped_check_lines(report.verified.unjudged)
 
 
-def proof(report: RepairReport) -> str:
-    verified = report.verified
-    parts = [f"RECORD and {counted(verified.members, 'member')}"] * bool(verified.members)
+def _heading_lines(report: RepairReport) -> Iterator[str]:
+    """Yield a line that names the output, and a second if there was nothing to slim."""
+    is_wheel = report.limit > 0  # only a wheel has a size limit
+    edits_files_in_place = not is_wheel and report.output == report.wheel
+    if not edits_files_in_place:
+        yield f"{'Would write' if report.dry_run else 'Wrote'} {report.output}"
+        if not report.changed:
+            yield "  nothing to slim: passed through unchanged"
+    elif report.changed:
+        yield f"{'Would slim' if report.dry_run else 'Slimmed'} {report.output}"
+    else:
+        yield f"Unchanged: {report.output}"
+        yield "  nothing to slim: left as it was"
+
+
+def _summary_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield the labelled rows on size, room under the limit, removed files and driver."""
+    yield f"  size       {size_change(report.size_before, report.size_after)}"
+    if report.limit:
+        limit_name = "PyPI's limit" if report.limit == PYPI_LIMIT else "the limit"
+        room = against_limit(report.size_after, report.limit, limit_name)
+        yield f"  installed  {size_change(report.installed_before, report.installed_after)}"
+        yield f"  room       {room} of {exact(report.limit)}"
+    if report.removed:
+        files = counted(len(report.removed), "file")
+        flag = "-v" if len(report.removed) <= VERBOSE_ROWS else "--json"
+        yield f"  removed    {files}" if verbose else f"  removed    {files}, which {flag} lists"
+    if report.driver_before or report.driver_after:
+        yield f"  driver     {_describe_driver_change(report)}"
+    worth_a_tip = max(MIB, report.size_after // 20)
+    if report.zstd_saving > worth_a_tip:
+        yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
+
+
+def _describe_driver_change(report: RepairReport) -> str:
+    """Return a phrase such as "525 -> 550" or "580, as before"."""
+    before = {library.driver_before for library in report.libraries if library.driver_before}
+    after = {library.driver_after for library in report.libraries if library.driver_after}
+    if before != after:
+        return f"{_driver_range(before)} -> {_driver_range(after)}"
+    for gpu in report.gpus:
+        if gpu.before.driver and gpu.after.driver and gpu.after.driver > gpu.before.driver:
+            return f"{_driver_range(before)}, but newer for some GPUs"
+    return f"{_driver_range(before)}, as before"
+
+
+def _driver_range(drivers: Iterable[int]) -> str:
+    """Return the drivers that the libraries need: "any", "550" or "525 to 550 by library"."""
+    ordered = sorted(drivers)
+    if not ordered:
+        return "any"
+    if len(ordered) == 1:
+        return str(ordered[0])
+    return f"{ordered[0]} to {ordered[-1]} by library"
+
+
+def _savings_lines(report: RepairReport) -> Iterator[str]:
+    rows = [(SIZE_LABELS[step], human(size)) for step, size in report.savings.items() if size > 0]
+    if rows:
+        yield "Saved by each step (estimates)"
+        yield from table(rows, "<>")
+
+
+def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield the table of each GPU's status before and after, with notes on code that it lacks."""
+    yield "GPUs"
+    rows = gpu_rows(report.gpus, _before_and_after, merge=not verbose)
+    yield from gpu_table([("", "", "before", "after"), *rows])
+    for package in report.packages:
+        # The table already shows which GPUs lost code in this repair, so they get no note.
+        unaffected = [
+            verdict
+            for verdict in package.gpus
+            if all(gap.cause != "removed" for gap in verdict.gaps)
+        ]
+        yield from note_lines(unaffected, verbose)
+
+
+def _before_and_after(change: GpuChange) -> tuple[str, str]:
+    """Return a GPU's two table cells. The second names a target if the GPU now loads others."""
+    after = status(change.after, brief=True)
+    if change.after.targets and change.after.targets != change.before.targets:
+        after += f" ({change.after.targets[0]})"
+    return status(change.before, brief=True), after
+
+
+def _environment_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield which installed packages each GPU can still run, and which ones it lost."""
+    losses = list(loss_lines(report.packages_before, report.packages))
+    gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
+    running = [row for row in gpus if row.standing.status in ("native", "jit")]
+    if losses and running and not verbose:
+        gpus = running  # the lines on losses name the other GPUs
+    yield from environment_lines(gpus, report.packages, verbose, losses)
+
+
+def _library_lines(report: RepairReport) -> Iterator[str]:
+    """Yield the table of the largest libraries, with their sizes before and after."""
+    if not report.libraries:
+        return
+    largest_first = sorted(report.libraries, key=lambda library: -library.size_before)
+    rows = []
+    for library in largest_first[:VERBOSE_ROWS]:
+        change = size_change(library.size_before, library.size_after)
+        rows.append((library.member, change if library.changed else "unchanged"))
+    yield "Libraries"
+    yield from table(rows, "<<", flexible=0)
+    yield from more_rows(len(report.libraries), VERBOSE_ROWS, verbose=True)
+
+
+def _removed_lines(report: RepairReport) -> Iterator[str]:
+    if report.removed:
+        yield "Removed"
+    for name in report.removed[:VERBOSE_ROWS]:
+        yield f"  {name}"
+    yield from more_rows(len(report.removed), VERBOSE_ROWS, verbose=True)
+
+
+def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield the report's notes, the most important first, since only a few may be printed."""
+    for change in report.gpus:
+        if lost := change.after.lost_kernels:
+            yield f"{change.names} ({change.gpu}) loses the {spell_kernels(lost)}"
+    yield from _left_alone_notes(report, verbose)
+    for library in report.libraries:
+        for note in library.notes:
+            yield f"{library.member}: {note}"
+    for library in report.libraries:
+        if library.duplicates:
+            duplicates = listed(library.duplicates, VERBOSE_NAMES)
+            yield f"{library.member} has identical duplicates: {duplicates}"
+
+
+def _left_alone_notes(report: RepairReport, verbose: bool) -> Iterator[str]:
+    """Yield why files were not edited: a note for each library, and one per reason for the rest."""
+    libraries: set[str] = set()
+    for library in report.libraries:
+        libraries.update((library.member, *library.duplicates))
+    others_by_reason = defaultdict(list)
+    for name, reason in report.left_alone.items():
+        if name in libraries:
+            yield f"{name} is left alone: {reason}"
+        else:
+            others_by_reason[reason].append(name)
+    most_names = VERBOSE_NAMES if verbose else 1
+    for reason, names in others_by_reason.items():
+        verb = "is" if len(names) == 1 else "are"
+        yield f"{listed(names, most_names)} {verb} left alone: {reason}"
+
+
+def _describe_verification(verified: Verification) -> str:
+    """Return a summary of what the verifier checked, or "" if there was nothing to check."""
+    parts = []
+    if verified.members:
+        parts.append(f"RECORD and {counted(verified.members, 'member')}")
     if verified.libraries:
         libraries = counted(verified.libraries, "library", "libraries")
         parts.append(f"host code of {libraries} unchanged")
@@ -42,113 +218,3 @@ def proof(report: RepairReport) -> str:
         fatbins = counted(verified.fatbins, "fatbin")
         parts.append(f"{slices} in {fatbins} with the same content")
     return "; ".join(parts)
-
-
-def standings(change: GpuChange) -> tuple[str, str]:
-    after = status(change.after, brief=True)
-    if change.after.targets and change.after.targets != change.before.targets:
-        target = change.after.targets[0]
-        after = f"{after} ({target})"
-    return status(change.before, brief=True), after
-
-
-def _drivers(report: RepairReport) -> str:
-    needs = [(library.driver_before, library.driver_after) for library in report.libraries]
-    before, after = (sorted({pair[side] or 0 for pair in needs} - {0}) for side in (0, 1))
-    spelt = [
-        f"{drivers[0]} to {drivers[-1]} by library"
-        if drivers[1:]
-        else "".join(map(str, drivers)) or "any"
-        for drivers in (before, after)
-    ]
-    if before != after:
-        return " -> ".join(spelt)
-    raised = any((gpu.after.driver or 0) > (gpu.before.driver or 0) > 0 for gpu in report.gpus)
-    return f"{spelt[0]}, but newer for some GPUs" if raised else f"{spelt[0]}, as before"
-
-
-def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """The report, line by line. Only a wheel has a limit."""
-    is_edited = not report.limit and report.output == report.wheel
-    done, planned = ("Slimmed", "Would slim") if is_edited else ("Wrote", "Would write")
-    if is_edited and not report.changed:
-        done = planned = "Unchanged:"
-    yield f"{planned if report.dry_run else done} {report.output}"
-    if not report.changed:
-        yield f"  nothing to slim: {'left as it was' if is_edited else 'passed through'}"
-    yield f"  size       {sizes(report.size_before, report.size_after)}"
-    if report.limit:
-        yield f"  installed  {sizes(report.installed_before, report.installed_after)}"
-        yield f"  room       {room(report)}"
-    if report.removed:
-        files = counted(len(report.removed), "file")
-        yield f"  removed    {files}{'' if verbose else ', which -v lists'}"
-    if report.driver_before or report.driver_after:
-        yield f"  driver     {_drivers(report)}"
-    if report.zstd_saving > max(MIB, report.size_after // 20):
-        yield f"  tip        --min-driver 550 would save about {human(report.zstd_saving)} more"
-    steps = [(PARTS[step], human(size)) for step, size in report.savings.items() if size > 0]
-    if verbose and steps:
-        yield "Saved by (estimated shares)"
-        yield from table(steps, "<>")
-    if report.gpus:
-        yield from _gpu_lines(report, verbose)
-    if verbose and report.libraries:
-        yield "Libraries"
-        libraries = [
-            (
-                library.member,
-                sizes(library.size_before, library.size_after) if library.changed else "unchanged",
-            )
-            for library in report.libraries
-        ]
-        yield from table(libraries, "<<", flexible=0)
-    if verbose and report.removed:
-        yield "Removed"
-        yield from (f"  {name}" for name in report.removed)
-    if notes := list(_notes(report, verbose)):
-        yield "Notes"
-        for note in notes if verbose else notes[:_SHOWN]:
-            yield from wrapped(printable(note))
-        yield from more_rows(0 if verbose else len(notes) - _SHOWN)
-    if verified := proof(report):
-        yield from wrapped(f"Verified: {verified}", "")
-    for note in report.verified.unjudged:
-        yield from wrapped(f"Not judged here: {note}", "")
-
-
-def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    if not is_environment(report.packages):
-        yield "GPUs"
-        rows = [("", "", "before", "after"), *gpu_runs(report.gpus, standings, not verbose)]
-        yield from gpu_table(rows)
-        for package in report.packages:
-            # The table says what was given up, so only the gaps that it came with need words.
-            kept = [v for v in package.gpus if all(gap.cause != "removed" for gap in v.gaps)]
-            yield from note_lines(kept, verbose)
-        return
-    losses = list(loss_lines(report.packages_before, report.packages))
-    gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
-    if losses and not verbose:  # they say the rest
-        gpus = [row for row in gpus if row.standing.status in ("native", "jit")] or gpus
-    yield from environment_lines(gpus, report.packages, verbose, losses)
-
-
-def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """The notes, those that matter most first, since only a few are shown."""
-    for change in report.gpus:
-        if lost := change.after.lost_kernels:
-            yield f"{change.names} ({change.gpu}) loses the {spell_kernels(lost)}"
-    libraries = {name for lib in report.libraries for name in (lib.member, *lib.duplicates)}
-    others = defaultdict(list)
-    for name, reason in report.left_alone.items():
-        if name in libraries or verbose:
-            yield f"{name} is left alone: {reason}"
-        else:
-            others[reason].append(name)
-    for reason, names in others.items():
-        yield f"{listed(names, 1)} {'are' if names[1:] else 'is'} left alone: {reason}"
-    yield from (f"{lib.member}: {note}" for lib in report.libraries for note in lib.notes)
-    for library in report.libraries:
-        if library.duplicates:
-            yield f"{library.member} has identical duplicates: {', '.join(library.duplicates)}"

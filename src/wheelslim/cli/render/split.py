@@ -1,72 +1,91 @@
-"""The report of `split`, as text."""
+"""The report of `split`, as text. `release.py` renders a split into add-ons.
+
+With any other naming, a split gives variants: complete wheels that each serve one group of GPUs.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheelslim.cli.render.layout import status, wrapped
+from wheelslim.cli.render.layout import name_and_id, skipped_check_lines, status, wrapped
 from wheelslim.cli.render.release import release_lines
 from wheelslim.cli.render.repair import repair_lines
-from wheelslim.reports.split import SplitReport
+from wheelslim.reports.split import SplitReport, Variant
 from wheelslim.support.sizes import human
 from wheelslim.support.wording import counted
 
 
 def split_lines(report: SplitReport, verbose: bool) -> Iterator[str]:
-    """Each variant with its size and GPUs."""
+    """Yield the lines of the report: each wheel with its size and GPUs, and what was verified."""
     if report.release:
         yield from release_lines(report, report.release, verbose)
         return
     first = report.variants[0].report
-    names = {change.gpu: change.names.split(", ")[0] for change in first.gpus}
-
-    def named(ids: tuple[str, ...]) -> str:
-        return ", ".join(f"{names[gpu]} ({gpu})" if names.get(gpu) else gpu for gpu in ids)
-
     verb = "Would split" if report.dry_run else "Split"
     yield f"{verb} {report.wheel} ({human(first.size_before)})"
     for variant in report.variants:
-        own = variant.report
         if verbose:
-            yield from repair_lines(own, verbose)
-            continue
-        yield f"{variant.label or 'fallback'}: {human(own.size_after)}  {own.output}"
-        for text in dict.fromkeys(
-            status(change.after) for change in own.gpus if change.after.targets
-        ):
-            ids = tuple(change.gpu for change in own.gpus if status(change.after) == text)
-            if meant := tuple(gpu for gpu in ids if gpu in variant.gpus):
-                yield from wrapped(f"{text}: {named(meant)}")
-        whole = (c.gpu for c in own.gpus if c.after.targets and c.after.missing <= c.before.missing)
-        if also := [gpu for gpu in whole if gpu not in variant.gpus]:
-            yield from wrapped(f"also runs on: {', '.join(also)}")
+            yield from repair_lines(variant.report, verbose)
+        else:
+            yield from _variant_lines(variant)
     if report.index:
         yield f"index: {report.index}"
-    left_out = f"Left out, with no variant that runs: {named(report.left_out)}"
-    yield from wrapped(left_out if report.left_out else "Every GPU has a variant.", "")
-    proofs = [variant.report.verified for variant in report.variants]
-    slices, compressed = sum(p.slices for p in proofs), sum(p.compressed_slices for p in proofs)
-    kept = counted(slices, "kept slice")
-    yield f"Verified each wheel: {kept} in all, of which {compressed:,} came compressed."
-    for note in dict.fromkeys(text for proof in proofs for text in proof.unjudged):
-        yield from wrapped(f"Not judged here: {note}", "")
-    yield from wrapped(report.note, "", "")
+    if report.left_out:
+        names = {change.gpu: change.names for change in first.gpus}
+        gpus = ", ".join(name_and_id(names.get(gpu, ""), gpu) for gpu in report.left_out)
+        yield from wrapped(f"These GPUs ran the input, but can run no variant: {gpus}", indent="")
+    else:
+        yield "Every GPU has a variant."
+    yield from _verification_lines(report)
+    yield from wrapped(report.note, indent="", hanging="")
+
+
+def _label_of(variant: Variant) -> str:
+    return variant.label or "fallback"
+
+
+def _variant_lines(variant: Variant) -> Iterator[str]:
+    """Yield a variant's size and path, the GPUs that it is for, and other GPUs that can run it."""
+    report = variant.report
+    yield f"{_label_of(variant)}: {human(report.size_after)}  {report.output}"
+    intended = [change for change in report.gpus if change.gpu in variant.gpus]
+    statuses = dict.fromkeys(status(change.after) for change in report.gpus if change.after.targets)
+    for text in statuses:
+        gpus = [
+            name_and_id(each.names, each.gpu) for each in intended if status(each.after) == text
+        ]
+        if gpus:
+            yield from wrapped(f"{text}: {', '.join(gpus)}")
+    others = [each.gpu for each in report.gpus if each.keeps_all_code and each not in intended]
+    if others:
+        yield from wrapped(f"also runs on: {', '.join(others)}")
+
+
+def _verification_lines(report: SplitReport) -> Iterator[str]:
+    verifications = [variant.report.verified for variant in report.variants]
+    kept = counted(sum(each.slices for each in verifications), "kept slice")
+    compressed = sum(each.compressed_slices for each in verifications)
+    text = f"Verified each wheel: {kept} in all, {compressed:,} of them compressed in the input."
+    yield from wrapped(text, indent="")
+    yield from skipped_check_lines(reason for each in verifications for reason in each.unjudged)
 
 
 def split_warnings(report: SplitReport) -> tuple[str, ...]:
-    """A warning names the wheel that it is about, or the whole if it holds for all."""
-    whole = Path(report.wheel).name
-    if report.release and report.variants[1:]:
-        whole = " ".join(whole.split("-")[:2])
-    found = [f"{whole}: {text}" for text in report.warnings]
+    """Return the warnings of a split, each starting with the name of the wheel that it is about.
+
+    A warning that holds for every wheel is given once, under the name of the input or the release.
+    """
+    input_name = Path(report.wheel).name
+    if report.release and len(report.variants) > 1:
+        input_name = " ".join(input_name.split("-")[:2])  # the project and its version
+    warnings = [f"{input_name}: {text}" for text in report.warnings]
     for variant in report.variants:
-        one = (
-            Path(variant.report.wheel).name
-            if report.release
-            else f"{whole}: {variant.label or 'fallback'}"
-        )
+        if report.release:
+            own_name = Path(variant.report.wheel).name
+        else:
+            own_name = f"{input_name}: {_label_of(variant)}"
         for text in variant.report.warnings:
             is_shared = all(text in other.report.warnings for other in report.variants)
-            found.append(f"{whole if is_shared else one}: {text}")
-    return tuple(dict.fromkeys(found))
+            warnings.append(f"{input_name if is_shared else own_name}: {text}")
+    return tuple(dict.fromkeys(warnings))

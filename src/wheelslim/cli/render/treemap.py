@@ -10,14 +10,19 @@ from wheelslim.cli.terminal import printable
 from wheelslim.reports.show import Tile
 from wheelslim.support.sizes import human
 
-_WIDTH, _HEIGHT = 100.0, 50.0
-_KEY = (
+_WIDTH = 100.0
+_HEIGHT = 50.0
+# A tile that is narrower or lower than this has no room for a label.
+_LABEL_WIDTH = 7
+_LABEL_HEIGHT = 3.5
+_DOMINANT_SHARE = 0.9  # a library that takes more of the input than this starts open
+_LEGEND = (
     '<p class="key"><span class="library">library</span> '
     '<span class="cubin">GPU machine code</span> '
     '<span class="ptx">PTX</span> <span class="unreachable">debug info and unreachable code</span> '
     "<span>everything else</span></p>"
 )
-# An open tile becomes a bar across its level, and the next level covers the rest.
+# An open tile becomes a title bar, and the tiles inside it fill the rest of the map.
 TREEMAP_STYLE = """
 .map{position:relative;aspect-ratio:2/1;margin-bottom:1rem;font-size:13px}
 .level{position:absolute;inset:0;background:#fff}
@@ -40,7 +45,7 @@ summary.tile b::before{content:"\\25b8\\a0"}
 
 
 class Box(NamedTuple):
-    """A rectangle."""
+    """A rectangle within the treemap."""
 
     left: float
     top: float
@@ -49,63 +54,83 @@ class Box(NamedTuple):
 
 
 def squarify(sizes: Sequence[float], box: Box) -> Iterator[Box]:
-    """Tile `box` with one rectangle for each size, largest first, keeping them near square."""
+    """Divide `box` into nearly square rectangles, whose areas are proportional to `sizes`.
+
+    `sizes` should be in descending order. This is the squarified treemap algorithm, which fills
+    one strip at a time along the shorter side of the remaining space.
+    """
     scale = box.width * box.height / (sum(sizes) or 1)
     areas = [size * scale for size in sizes]
     while areas:
-        side = max(min(box.width, box.height), 1e-9)
-
-        def worst(row: list[float], side: float = side) -> float:
-            thickness = sum(row) / side
-            return max(max(area / thickness**2, thickness**2 / area) for area in row)
-
-        count = 1
-        while count < len(areas) and worst(areas[: count + 1]) <= worst(areas[:count]):
-            count += 1
-        row, areas = areas[:count], areas[count:]
-        thickness, along = sum(row) / side, 0.0
-        upright = box.width >= box.height
-        for length in (area / thickness for area in row):
-            if upright:
-                yield Box(box.left, box.top + along, thickness, length)
+        side = max(min(box.width, box.height), 1e-9)  # rounding can leave no space at all
+        count = _strip_length(areas, side)
+        strip = areas[:count]
+        areas = areas[count:]
+        thickness = sum(strip) / side
+        is_vertical = box.width >= box.height
+        offset = 0.0
+        for area in strip:
+            length = area / thickness
+            if is_vertical:
+                yield Box(box.left, box.top + offset, thickness, length)
             else:
-                yield Box(box.left + along, box.top, length, thickness)
-            along += length
-        if upright:
+                yield Box(box.left + offset, box.top, length, thickness)
+            offset += length
+        if is_vertical:
             box = box._replace(left=box.left + thickness, width=box.width - thickness)
         else:
             box = box._replace(top=box.top + thickness, height=box.height - thickness)
 
 
-def as_text(value: object) -> str:
-    """A value as HTML in which nothing is markup."""
+def _strip_length(areas: Sequence[float], side: float) -> int:
+    """Return how many of the first `areas` to put in one strip, to keep its tiles most square."""
+    for count in range(1, len(areas)):
+        if _worst_aspect_ratio(areas[: count + 1], side) > _worst_aspect_ratio(areas[:count], side):
+            return count
+    return len(areas)
+
+
+def _worst_aspect_ratio(strip: Sequence[float], side: float) -> float:
+    thickness = sum(strip) / side
+    return max(max(area / thickness**2, thickness**2 / area) for area in strip)
+
+
+def html_text(value: object) -> str:
+    """Return `value` as escaped HTML text, so that none of it is taken for markup."""
     return escape(printable(str(value)))
 
 
 def treemap(tiles: Sequence[Tile]) -> str:
-    """The map and its key."""
-    return f'<div class="map" id="treemap">{_level(tiles)}</div>{_KEY}'
+    """Return the HTML of the treemap and its legend."""
+    return f'<div class="map" id="treemap">{_level(tiles)}</div>{_LEGEND}'
 
 
 def _level(tiles: Sequence[Tile]) -> str:
-    boxes = squarify([tile.zipped for tile in tiles], Box(0, 0, _WIDTH, _HEIGHT))
-    # A library that is nearly all of the wheel starts open.
-    total = sum(tile.zipped for tile in tiles)
-    starts_open = (tile.kind == "library" and tile.zipped > 0.9 * total for tile in tiles)
-    return f'<div class="level">{"".join(map(_tile, tiles, boxes, starts_open))}</div>'
+    """Return the HTML of one level of the treemap, in which `tiles` fill the whole area."""
+    sizes = [tile.zipped for tile in tiles]
+    total = sum(sizes)
+    elements = []
+    for tile, box in zip(tiles, squarify(sizes, Box(0, 0, _WIDTH, _HEIGHT)), strict=True):
+        starts_open = tile.kind == "library" and tile.zipped > _DOMINANT_SHARE * total
+        elements.append(_tile(tile, box, starts_open))
+    return f'<div class="level">{"".join(elements)}</div>'
 
 
-def _tile(tile: Tile, box: Box, is_open: bool) -> str:
-    name, size = as_text(tile.name), f"~{human(tile.zipped)}"
-    place = (
+def _tile(tile: Tile, box: Box, starts_open: bool) -> str:
+    """Return the HTML of one tile, including the tiles inside it."""
+    name = html_text(tile.name)
+    size = f"~{human(tile.zipped)}"
+    position = (
         f"--left:{box.left / _WIDTH:.3%};--top:{box.top / _HEIGHT:.3%};"
         f"--width:{box.width / _WIDTH:.3%};--height:{box.height / _HEIGHT:.3%}"
     )
-    small = " small" * (box.width < 7 or box.height < 3.5)
-    attributes = f'class="tile {tile.kind}{small}" style="{place}" title="{name}: {size}"'
-    brief = as_text(tile.name.rpartition("/")[2]) if tile.kind == "library" else name
-    label = f"<span><b>{brief}</b> {size}</span>"
+    classes = f"tile {tile.kind}"
+    if box.width < _LABEL_WIDTH or box.height < _LABEL_HEIGHT:
+        classes += " small"
+    attributes = f'class="{classes}" style="{position}" title="{name}: {size}"'
+    short_name = html_text(tile.name.rpartition("/")[2]) if tile.kind == "library" else name
+    label = f"<span><b>{short_name}</b> {size}</span>"
     if not tile.tiles:
         return f"<div {attributes}>{label}</div>"
-    summary = f"<summary {attributes}>{label}</summary>"
-    return f"<details{' open' * is_open}>{summary}{_level(tile.tiles)}</details>"
+    opening_tag = "<details open>" if starts_open else "<details>"
+    return f"{opening_tag}<summary {attributes}>{label}</summary>{_level(tile.tiles)}</details>"
