@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from wheelslim.cli.render.environment import is_environment
+from wheelslim.cli.render.kernels import abbreviated
 from wheelslim.cli.render.layout import (
     VERBOSE_NAMES,
     VERBOSE_ROWS,
@@ -14,7 +15,6 @@ from wheelslim.cli.render.layout import (
     gpu_rows,
     line_width,
     more_rows,
-    shortened,
     wrapped,
 )
 from wheelslim.reports.base import Gap
@@ -52,8 +52,8 @@ def _gap_lines(gap: Gap, report: ShowReport) -> Iterator[str]:
     indent = "      "
     for fatbin in gap.fatbins[:_FATBINS_PER_GAP]:
         yield f"    {fatbin.member} at {fatbin.offset:#x}"
-        for name in fatbin.kernels[:VERBOSE_NAMES]:
-            yield indent + shortened(name, line_width() - len(indent))
+        for name in abbreviated(fatbin.kernels[:VERBOSE_NAMES], line_width() - len(indent)):
+            yield indent + name
         yield from more_rows(len(fatbin.kernels), VERBOSE_NAMES, verbose=True, indent=indent)
     yield from more_rows(len(gap.fatbins), _FATBINS_PER_GAP, verbose=True, indent="    ")
 
