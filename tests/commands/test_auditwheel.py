@@ -1,5 +1,8 @@
+import logging
 import platform
+import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -46,6 +49,22 @@ def test_its_options_and_variables_apply(monkeypatch):
         auditwheel_args="--exclude libQ.so.6 --only-plat",
     )
     assert Path(report.output).name == "demo-1.0-py3-none-manylinux_2_39_x86_64.whl"
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--exclude libQ.so.6", 0), ("--no-such", 2)])
+def test_the_command_and_its_exit_status_are_logged(caplog, arguments, status):
+    logger = "wheelslim.packages.wheel.auditwheel"
+    caplog.set_level(logging.DEBUG, logger)
+    wheel = needing_an_absent_library()
+    with pytest.raises(wheelslim.InputError) if status else nullcontext():
+        wheelslim.repair(wheel, auditwheel=True, auditwheel_args=arguments)
+
+    started, ended = (record for record in caplog.records if record.name == logger)
+    assert started.levelno == ended.levelno == logging.DEBUG
+    assert started.getMessage().startswith(f"running {shlex.quote(sys.executable)} ")
+    assert f" repair {arguments} -w " in started.getMessage()
+    assert started.getMessage().endswith(shlex.quote(str(wheel.resolve())))
+    assert ended.getMessage() == f"auditwheel exited with status {status}"
 
 
 def test_other_systems_are_pointed_to_delvewheel(monkeypatch):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,6 +16,8 @@ from wheelslim.options.model import InputOptions
 from wheelslim.packages.wheel.archive import open_archive
 from wheelslim.support.workers import TICK, Workers
 from wheelslim.support.workspace import Workspace
+
+_log = logging.getLogger(__name__)
 
 # This does what `python -m auditwheel` does, but keeps the current folder off the import path.
 # Starting in another folder would not do, since auditwheel's arguments may hold relative paths.
@@ -43,8 +47,10 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
     folder.mkdir()
     search_path = [*_patchelf_folders(), os.environ.get("PATH", os.defpath)]
     command = [sys.executable, "-c", _START, "repair", *options.auditwheel_args]
+    command += ["-w", str(folder), str(wheel.resolve())]
+    _log.debug("running %s", shlex.join(command))
     process = subprocess.Popen(
-        [*command, "-w", str(folder), str(wheel.resolve())],
+        command,
         env={
             **os.environ,
             "PATH": os.pathsep.join(search_path),
@@ -57,6 +63,7 @@ def _run_auditwheel(wheel: Path, options: InputOptions, workspace: Workspace) ->
         errors="replace",
     )
     output = _wait_for(process, workspace.workers)
+    _log.debug("auditwheel exited with status %d", process.returncode)
     # A failed repair can leave a wheel behind, so only the exit status tells success.
     if process.returncode:
         failure = MachineError if process.returncode < 0 else InputError
