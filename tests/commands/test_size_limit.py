@@ -75,6 +75,18 @@ def test_remedies_spare_the_very_code_that_a_required_gpu_loads(wheel):
     assert remedy.flags == ("--drop-arch", "sm_80,compute_80", "--allow-gpu-loss")
 
 
+@pytest.mark.parametrize("libraries", [1, 3])
+def test_a_split_is_offered_only_if_its_host_fits(libraries):
+    files = {
+        f"demo/lib{number}.so": fixture("cuda12.so") + bytes(number) for number in range(libraries)
+    }
+    wheel = make_wheel(Path("dist"), files)
+    wheelslim.split(wheel, wheel_dir="release")
+    host_size = Path("release", wheel.name).stat().st_size
+    assert "wheelslim split" not in failure(wheel, max_size=host_size - 1).message
+    assert "wheelslim split" in failure(wheel, max_size=int(host_size * 1.15)).message
+
+
 def test_the_error_offers_the_split_first():
     text = "\n".join(error_lines(failure(DEMO_WHEEL, max_size=35_000, require="A100")))
     assert 0 < text.index("wheelslim split --max-size 35000") < text.index("--drop-arch")

@@ -6,6 +6,7 @@ use the estimate to advise a split only if the host is likely to fit the size li
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from wheelslim.formats.containers import Slice
@@ -15,6 +16,14 @@ from wheelslim.packages.wheel.names import Tags
 from wheelslim.plan.detaching import why_it_stays
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.sizing.measure import Estimates
+
+# What a split adds to the host wheel, in zipped bytes, with zip headers and RECORD rows. Each is
+# rounded up, so that a split which would not fit is not advised.
+_PER_WHEEL = 1024  # the requirements, extras and description in METADATA
+_PER_LIBRARY = 6656  # the joiner, which is the small library that loads the add-ons
+_PER_TARGET = 768  # a library's placeholder for each add-on, of which a target needs at most one
+_PER_CONTAINER = 64  # a fatbin's or bundle's symbol, and its row in the joiner's table
+_PER_SLICE = 16  # a slice's row in the joiner's table
 
 
 def predict_host(plan: Plan, estimates: Estimates) -> int | None:
@@ -27,22 +36,37 @@ def predict_host(plan: Plan, estimates: Estimates) -> int | None:
         return None
     removed = plan.removals.names
     plan = plan.remaining
-    host = replace(plan, libraries=tuple(map(_without_movable_code, plan.libraries)))
-    size = estimates.predict(host)
+    libraries = []
+    added = _PER_WHEEL
+    for library in plan.libraries:
+        containers = _movable_containers(library)
+        if containers:
+            moving = {slice_ for slices in containers for slice_ in slices}
+            library = replace(library, after=library.after.without(moving))
+            added += _loader_size(len(containers), moving)
+        libraries.append(library)
+    size = estimates.predict(replace(plan, libraries=tuple(libraries)))
     if size >= estimates.predict(plan):
         return None
     # The estimate starts from the size of the whole input, so subtract the members to be removed.
     estimated = {name for library in plan.libraries for name in library.names}
     gone = removed.intersection(source.files) - estimated
-    return size - sum(source.files[name].stored_size for name in gone)
+    return size + added - sum(source.files[name].stored_size for name in gone)
 
 
-def _without_movable_code(library: LibraryPlan) -> LibraryPlan:
-    """Return a library's plan without the slices that `split` could move into add-ons."""
+def _movable_containers(library: LibraryPlan) -> list[Sequence[Slice]]:
+    """Return the kept slices of each fatbin or bundle that `split` could move out of a library."""
     if why_it_stays(library):
-        return library
-    moving: set[Slice] = set()
-    for located, slices in library.after.kept.items():
-        if located.movable and not why_inseparable(located.container):
-            moving.update(slices)
-    return replace(library, after=library.after.without(moving))
+        return []
+    return [
+        slices
+        for located, slices in library.after.kept.items()
+        if located.movable and not why_inseparable(located.container)
+    ]
+
+
+def _loader_size(container_count: int, slices: Collection[Slice]) -> int:
+    """Estimate the bytes that a host wheel needs to load one library's `slices` from add-ons."""
+    targets = {slice_.target for slice_ in slices}
+    tables = _PER_CONTAINER * container_count + _PER_SLICE * len(slices)
+    return _PER_LIBRARY + _PER_TARGET * len(targets) + tables
