@@ -12,7 +12,8 @@ from wheelslim.formats.containers import Encoding, Slice
 from wheelslim.formats.cuda import cubin
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.lief_model import read_model
-from wheelslim.formats.pe.library import Pe, is_pe64
+from wheelslim.formats.pe.library import Pe
+from wheelslim.formats.pe.tables import is_pe64
 from wheelslim.formats.scan import writer_for
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Target

@@ -12,7 +12,8 @@ from support.wheels import fixture, make_wheel
 
 from wheelslim import VerificationError
 from wheelslim.formats.pe import tables as pe_tables
-from wheelslim.formats.pe.tables import checksum
+from wheelslim.formats.pe import writer as pe_writer
+from wheelslim.formats.pe.writer import checksum
 from wheelslim.support.spans import Span
 
 DLL = fixture("windows.dll")
@@ -137,8 +138,12 @@ def test_the_file_that_a_debug_link_names_stays(slim):
 
 
 BUGS = {
-    "a symbol lies in a section that does not exist": (pe_tables, "_symbols", lambda *given: ()),
-    "does not end with its last section": (pe_tables, "_IMAGE_SIZE", 64),
+    "a symbol lies in a section that does not exist": (
+        pe_writer,
+        "_symbol_patches",
+        lambda *given: (),
+    ),
+    "does not end with its last section": (pe_writer, "_IMAGE_SIZE", 64),
     "COFF symbols changed|is gone": (pe_tables, "_used_addresses", lambda tables: ()),
 }
 

@@ -8,7 +8,7 @@ from support.synthetic import fatbin_of
 from support.twins import cubin_for
 
 from wheelslim import VerificationError
-from wheelslim.formats.elf.unlinked import ElfObject
+from wheelslim.formats.elf.object_file import ElfObject
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 

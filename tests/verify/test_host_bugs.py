@@ -103,7 +103,7 @@ BUGS = {
     ),
     "a note's header stays behind": (
         LIBRARY,
-        replacing(elf_layout.Planner, "_following", lambda self, segment, *rest: segment),
+        replacing(elf_layout.Planner, "_follow_sections", lambda self, segment, *rest: segment),
         "its notes changed",
     ),
     "dynamic tags stay behind": (
@@ -143,7 +143,7 @@ BUGS = {
     ),
     "a dll's overlay is not seen": (
         fixture("windows.dll") + b"found by its file offset",
-        replacing(pe.Pe, "_check_ownership", lambda self: ""),
+        replacing(pe.Pe, "_why_not_editable", lambda self: ""),
         "which nothing owns",
     ),
 }

@@ -6,13 +6,13 @@ from support.synthetic import fatbin_of
 
 from wheelslim import VerificationError
 from wheelslim.formats import ar as archive
-from wheelslim.formats.elf import unlinked
+from wheelslim.formats.elf import object_file
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
 FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=3000) for n in range(3)]
 OBJECT = make_object(FATBINS)
-ElfObject = unlinked.ElfObject
+ElfObject = object_file.ElfObject
 
 
 def tampering(change):
@@ -54,7 +54,11 @@ BUGS = {
     "wrappers": (OBJECT, forgetting(b".rela.nvFatBinSegment"), "a relocation does not point"),
     "debug relocations": (OBJECT, forgetting(b".rela.debug_info"), "a relocation does not point"),
     "symbols": (OBJECT, forgetting(b".symtab"), "a symbol does not mark"),
-    "sizes": (OBJECT, (unlinked._Places, "of_end", lambda _, end: end), "a symbol does not"),
+    "sizes": (
+        OBJECT,
+        (object_file._NewPositions, "of_end", lambda _, end: end),
+        "a symbol does not",
+    ),
     "code": (OBJECT, also_writing(b".text"), ".text changed"),
     "groups": (OBJECT, also_writing(b".group"), ".group changed"),
     "pins": (

@@ -199,7 +199,7 @@ BUGS = {
     ),
     "a PE checksum is zero": Bug(
         repair({"a.dll": fixture("windows.dll")}, arch="H100"),
-        "formats.pe.tables:checksum",
+        "formats.pe.writer:checksum",
         instead(lambda _: 0),
         "PE checksum is gone",
     ),

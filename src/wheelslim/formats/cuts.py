@@ -1,4 +1,4 @@
-"""Take byte ranges out of a file, and tell where the rest comes to lie."""
+"""Remove byte ranges from a file, and compute the new offsets of the remaining bytes."""
 
 from __future__ import annotations
 
@@ -11,24 +11,30 @@ from wheelslim.support.spans import Piece, gaps
 
 
 class Cuts:
-    """Ranges of a file that leave it. They do not overlap."""
+    """The (start, end) byte ranges to remove from a file. They must not overlap."""
 
     def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
         self.ranges = sorted((start, end) for start, end in ranges if start < end)
+        # Item n is the total size of the first n ranges.
         self._removed = [0, *accumulate(end - start for start, end in self.ranges)]
 
     @property
     def size(self) -> int:
-        """How many bytes leave."""
+        """The total number of bytes that are removed."""
         return self._removed[-1]
 
     def moved(self, offset: int) -> int:
-        """The new place of an offset. One inside a cut lands where the cut was."""
+        """Return the new offset of the byte that was at `offset`.
+
+        An offset inside a removed range gives the offset at which that range was cut out.
+        """
         count = bisect_left(self.ranges, (offset,))
-        behind = max(offset, self.ranges[count - 1][1]) if count else offset
-        return behind - self._removed[count]
+        if not count:
+            return offset
+        _, last_end = self.ranges[count - 1]
+        return max(offset, last_end) - self._removed[count]
 
     def apply(self, source: Patched, size: int) -> Iterator[Piece]:
-        """What stays of the first `size` bytes."""
+        """Yield the first `size` bytes of `source`, without the removed ranges."""
         for start, end in gaps(self.ranges, 0, size):
             yield from source.between(start, end)

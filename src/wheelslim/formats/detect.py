@@ -1,4 +1,4 @@
-"""Tell files apart by their content, not their names."""
+"""Recognise the kind of a binary file from its first bytes, and open it."""
 
 from __future__ import annotations
 
@@ -10,68 +10,102 @@ from wheelslim.formats import ar
 from wheelslim.formats.binary import BareCode, Binary
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.library import Elf
-from wheelslim.formats.elf.tables import EM_AMDGPU, EM_CUDA
+from wheelslim.formats.elf.tables import (
+    EI_DATA,
+    EI_NIDENT,
+    ELFDATA2MSB,
+    EM_AMDGPU,
+    EM_CUDA,
+    ET_DYN,
+    ET_EXEC,
+)
+from wheelslim.formats.elf.tables import MAGIC as ELF_MAGIC
 from wheelslim.formats.elf.unlinked import THIN_ARCHIVE, Unlinked
 from wheelslim.formats.lief_model import ModelReader
 from wheelslim.formats.pe.library import RELOCATABLE_SECTION as PE_RELOCATABLE
-from wheelslim.formats.pe.library import Pe, is_pe64
+from wheelslim.formats.pe.library import Pe
+from wheelslim.formats.pe.tables import is_pe64
 from wheelslim.support.spans import Span
 
 RELOCATABLE_SECTIONS = (elf_sections.RELOCATABLE_SECTION, PE_RELOCATABLE)
-_FATBIN = b"\x50\xed\x55\xba"
+
+# Reasons that `why_left_alone` returns, and that its callers compare with.
+ARCHIVE = "it is a static archive"
+CODE_OBJECT = "it is a standalone cubin or AMD code object, not a library"
+OBJECT_FILE = "it is an object file, not a linked library"
+UNLINKED = (ARCHIVE, THIN_ARCHIVE, OBJECT_FILE)
+
+_FATBIN_MAGIC = b"\x50\xed\x55\xba"
+_PE_MAGIC = b"MZ"
+_ELF_HEAD_SIZE = 20  # enough of an ELF header to hold e_type and e_machine
 _MACHINES = {
     3: "i686", 21: "ppc64", 22: "s390x", 40: "armv", 62: "x86_64", 183: "aarch64",
     243: "riscv64", 258: "loongarch64",
 }  # fmt: skip
-ARCHIVE, CODE_OBJECT = "it is a static archive", "it is a bare code object"
-OBJECT_FILE = "it is an object file, not a linked library"
-UNLINKED = (ARCHIVE, THIN_ARCHIVE, OBJECT_FILE)
 _MACH_O = (b"\xfe\xed\xfa\xce", b"\xfe\xed\xfa\xcf", b"\xce\xfa\xed\xfe", b"\xcf\xfa\xed\xfe")
-# Java's classes start alike, but go on with a version from 45 up instead of a count of machines.
-_UNIVERSAL = re.compile(rb"\xca\xfe\xba[\xbe\xbf]\0\0\0[\x01-\x2c]")
+# A Java class file has the same magic number as a universal Mach-O file. The next field tells them
+# apart: it is a version of 45 or more in Java, and a small count of architectures in Mach-O.
+_UNIVERSAL_MACH_O = re.compile(rb"\xca\xfe\xba[\xbe\xbf]\0\0\0[\x01-\x2c]")
 
 
 def may_be_binary(head: bytes) -> bool:
-    return head.startswith((b"\x7fELF", b"MZ", _FATBIN, ar.MAGIC, ar.THIN_MAGIC))
+    """Return whether `head` is the start of an ELF file, PE file, fatbin or static archive."""
+    return head.startswith((ELF_MAGIC, _PE_MAGIC, _FATBIN_MAGIC, ar.MAGIC, ar.THIN_MAGIC))
 
 
 def machine_of(head: bytes) -> str:
-    """The processor of the ELF file that starts so, as wheel tags spell it. Empty if not ELF."""
-    if not head.startswith(b"\x7fELF") or len(head) < 20:
+    """Return the processor of an ELF file as wheel tags spell it, such as "x86_64".
+
+    `head` is the start of the file. Return "" if it is not an ELF file.
+    """
+    if not _is_elf(head):
         return ""
-    _, number = _elf_identity(head)
-    return _MACHINES.get(number, f"ELF machine {number}")
+    _, machine = _elf_type_and_machine(head)
+    return _MACHINES.get(machine, f"ELF machine {machine}")
 
 
-def _elf_identity(head: bytes) -> tuple[int, int]:
-    kind, machine = struct.unpack_from(">HH" if head[5] == 2 else "<HH", head, 16)
-    return kind, machine
+def _is_elf(head: bytes) -> bool:
+    return head.startswith(ELF_MAGIC) and len(head) >= _ELF_HEAD_SIZE
+
+
+def _elf_type_and_machine(head: bytes) -> tuple[int, int]:
+    byte_order = ">" if head[EI_DATA] == ELFDATA2MSB else "<"
+    file_type, machine = struct.unpack_from(byte_order + "HH", head, EI_NIDENT)
+    return file_type, machine
 
 
 def why_left_alone(name: str, head: bytes) -> str:
-    """The reason that a file which looks like a library is not one to edit, if there is one."""
-    if head.startswith((ar.MAGIC, ar.THIN_MAGIC)):
-        return ARCHIVE if head.startswith(ar.MAGIC) else THIN_ARCHIVE
-    if head.startswith(_MACH_O) or _UNIVERSAL.match(head):
-        return "it is a Mach-O file, and those are not edited"
-    if head.startswith(b"\x7fELF") and len(head) >= 20:
-        kind, machine = _elf_identity(head)
+    """Return why a file that resembles a library is not edited, such as "it is a linker script".
+
+    `head` is the start of the file. Return "" for a real library, and for any unrelated file.
+    """
+    if head.startswith(ar.MAGIC):
+        return ARCHIVE
+    if head.startswith(ar.THIN_MAGIC):
+        return THIN_ARCHIVE
+    if head.startswith(_MACH_O) or _UNIVERSAL_MACH_O.match(head):
+        return "it is a Mach-O file, a format that wheelslim does not edit"
+    if _is_elf(head):
+        file_type, machine = _elf_type_and_machine(head)
         if machine in (EM_CUDA, EM_AMDGPU):
             return CODE_OBJECT
-        return "" if kind in (2, 3) else OBJECT_FILE
-    if (name.endswith(".so") or ".so." in name) and (b"INPUT" in head or b"GROUP" in head):
+        return "" if file_type in (ET_EXEC, ET_DYN) else OBJECT_FILE
+    has_library_name = name.endswith(".so") or ".so." in name
+    if has_library_name and (b"INPUT" in head or b"GROUP" in head):
         return "it is a linker script"
     return ""
 
 
 def open_host(path: Path, lief: ModelReader) -> Binary | None:
-    """Open a file by its content. None if it is of no kind that is edited."""
+    """Open a file as the right subclass of `Binary`. Return None if its format is unsupported."""
     data = Span.of_file(path)
-    if why_left_alone("", data.peek(0, 20)) in UNLINKED:
+    head = data.peek(0, _ELF_HEAD_SIZE)
+    if why_left_alone("", head) in UNLINKED:
         return Unlinked(data)
-    head = data.peek(0, 4)
-    if head == _FATBIN:
+    if head.startswith(_FATBIN_MAGIC):
         return BareCode(data)
-    if head == b"\x7fELF":
+    if head.startswith(ELF_MAGIC):
         return Elf(path, lief)
-    return Pe(path, lief) if head[:2] == b"MZ" and is_pe64(data) else None
+    if head.startswith(_PE_MAGIC) and is_pe64(data):
+        return Pe(path, lief)
+    return None

@@ -1,7 +1,7 @@
-"""LIEF's reading of a library: its sections, segments and relocations.
+"""Read a library's sections, segments and relocations with LIEF.
 
-LIEF is slow to import, and is native code that a malformed file can crash. So `read_model` is
-only ever called in the pool's isolated process.
+The result is called the model, and holds only plain values. LIEF is slow to import, and is native
+code that a malformed file can crash, so `read_model` is only called in a separate process.
 """
 
 from __future__ import annotations
@@ -18,36 +18,46 @@ from wheelslim.errors import MachineError, MalformedError
 Model = dict[str, Any]
 ModelReader = Callable[[Literal["elf", "pe"], Path], Model]
 
+HEADERS_DIFFER = "its headers are ambiguous: wheelslim and the parser LIEF read them differently"
+
 
 class RelativeRelocations(NamedTuple):
-    """An ELF file's pointers to itself, of every encoding. Arrays keep a million of them small."""
+    """The relative relocations of an ELF file, whether they are stored as RELA, REL or RELR.
 
-    slots: array[int]  # the addresses of the pointers whose relocations hold their targets
-    addends: array[int]  # the target of each of those
-    slots_without_addends: array[int]  # the addresses of those that hold their targets themselves
+    A slot is the address of a pointer that the loader relocates. Arrays are used because a library
+    can have a million slots.
+    """
+
+    slots: array[int]  # the slots of the RELA relocations
+    addends: array[int]  # the address that each of those slots points at
+    slots_without_addends: array[int]  # REL and RELR slots, which hold the address themselves
 
 
 def read_model(kind: Literal["elf", "pe"], path: Path) -> Model:
-    """Have LIEF parse a file."""
+    """Parse a file with LIEF, and return its sections, relocations and, for ELF, segments.
+
+    Raise MalformedError if LIEF cannot parse the file.
+    """
     try:
         import lief
     except ImportError as error:
-        raise MachineError(f"LIEF cannot be imported: {error}") from error
+        raise MachineError(f"the Python package LIEF cannot be imported: {error}") from error
     lief.logging.disable()
+    parse = _parse_elf if kind == "elf" else _parse_pe
     with path.open("rb") as file:
         try:
-            # LIEF reads twice as fast by name, but cannot open an accented one on Windows.
-            model = (_elf if kind == "elf" else _pe)(str(path) if str(path).isascii() else file)
+            # LIEF reads twice as fast from a path, but cannot open a non-ASCII path on Windows.
+            model = parse(str(path) if str(path).isascii() else file)
         except MemoryError:
             raise
         except Exception:
             model = None
     if model is None:
-        raise MalformedError("LIEF cannot read it")
+        raise MalformedError("the binary parser LIEF cannot read it")
     return model
 
 
-def _elf(file: str | BufferedReader) -> Model | None:
+def _parse_elf(file: str | BufferedReader) -> Model | None:
     import lief
 
     config = lief.ELF.ParserConfig()
@@ -56,7 +66,11 @@ def _elf(file: str | BufferedReader) -> Model | None:
     binary = lief.ELF.parse(file, config)
     if binary is None:
         return None
-    is_relative = cache(lambda kind: "RELATIVE" in str(kind))  # spelling a type out is slow
+
+    @cache  # converting a relocation type to text is slow
+    def is_relative(kind: object) -> bool:
+        return "RELATIVE" in str(kind)
+
     found = RelativeRelocations(array("Q"), array("q"), array("Q"))
     for relocation in binary.dynamic_relocations:
         if not is_relative(relocation.type):
@@ -73,7 +87,7 @@ def _elf(file: str | BufferedReader) -> Model | None:
     }
 
 
-def _pe(file: str | BufferedReader) -> Model | None:
+def _parse_pe(file: str | BufferedReader) -> Model | None:
     import lief
 
     config = lief.PE.ParserConfig()
@@ -82,15 +96,15 @@ def _pe(file: str | BufferedReader) -> Model | None:
     binary = lief.PE.parse(file, config)
     if binary is None:
         return None
+    pointer_addresses = []
+    for block in binary.relocations:
+        for entry in block.entries:
+            if entry.type == lief.PE.RelocationEntry.BASE_TYPES.DIR64:
+                pointer_addresses.append(block.virtual_address + entry.position)
     return {
         "sections": [
             [s.virtual_address, s.virtual_size, s.pointerto_raw_data, s.sizeof_raw_data]
             for s in binary.sections
         ],
-        "relocations": [
-            block.virtual_address + entry.position
-            for block in binary.relocations
-            for entry in block.entries
-            if entry.type == lief.PE.RelocationEntry.BASE_TYPES.DIR64
-        ],
+        "relocations": pointer_addresses,
     }

@@ -1,8 +1,10 @@
-"""Leave the zeroed pages behind stray fatbins out of the file.
+"""Cut out the zeros that are left when a fatbin shrinks inside host data, such as `.rodata`.
 
-Host code may know a stray's old length and read that far, so the pages stay loaded: the segment
-is split, and the piece before them is longer in memory than in the file. glibc fills that with
-zeros. musl does so only for writable segments, and older kernels only for a program's last one.
+Such a fatbin cannot move, and host code may still read up to its old length, so the zeros have to
+stay in memory. A blank is a run of those zero pages that is left out of the file: the segment is
+split there, and its first part is longer in memory than in the file. glibc fills the difference
+with zeros. musl does so only for writable segments, and older kernels only for a program's last
+segment, so only glibc libraries get blanks.
 """
 
 from __future__ import annotations
@@ -10,28 +12,29 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from wheelslim.formats.elf.sections import device_sections
-from wheelslim.formats.elf.segments import is_program, piece_from
+from wheelslim.formats.elf.sections import device_sections, is_loaded_content
+from wheelslim.formats.elf.segments import is_program, tail_of
 from wheelslim.formats.elf.tables import (
     PF_R,
     PT_LOAD,
-    SHF_ALLOC,
     SHN_LORESERVE,
     SHT_NOBITS,
-    SHT_PROGBITS,
     Section,
     Segment,
     Tables,
 )
 from wheelslim.support.spans import Piece, Span, align_up
 
-# Each blank costs two mappings at every load, and a row that each thrown exception looks at.
-_SMALLEST, _SMALLEST_TOTAL, _MOST = 2**16, 2**20, 512
-_KEPT_ZEROS = 256  # by which an emptied stray is recognised
+# Each blank costs two memory mappings at every load, and one more program header that every thrown
+# exception has to search. So blanks are limited in size and in number.
+_SMALLEST = 2**16
+_SMALLEST_TOTAL = 2**20
+_MOST_BLANKS = 512
+_KEPT_ZEROS = 256  # `scan.search` recognises a fatbin without slices by the zeros that follow it
 
 
 class Blank(NamedTuple):
-    """Whole pages of zeros inside a section, by file offsets."""
+    """A run of zero pages in a section that the loader can supply, as a range of file offsets."""
 
     start: int
     end: int
@@ -44,65 +47,102 @@ class Blank(NamedTuple):
 def find_blanks(
     tables: Tables, needed: Sequence[str], patches: Iterable[tuple[int, Piece]], page_size: int
 ) -> list[Blank]:
-    """The ranges that `patches` fill with zeros and that are worth cutting, in order."""
+    """Return, in file order, the runs of zeros in `patches` that are worth cutting from host data.
+
+    `needed` are the libraries in DT_NEEDED, which show whether the file uses glibc.
+    """
     if "libc.so.6" not in needed or is_program(tables):
         return []
-    if len(tables.sections) + 2 * _MOST >= SHN_LORESERVE:
-        return []
-    device, found = device_sections(tables), []
-    rows = [
+    if len(tables.sections) + 2 * _MOST_BLANKS >= SHN_LORESERVE:
+        return []  # the added sections could run out of section numbers
+    device = device_sections(tables)
+    host_rows = [
         row
         for index, row in enumerate(tables.sections)
-        if row.type == SHT_PROGBITS and row.flags & SHF_ALLOC and index not in device
+        if is_loaded_content(row) and index not in device
     ]
-    for offset, piece in patches:
-        end = offset + len(piece)
-        if len(piece) < _SMALLEST or not any(r.offset <= offset and end <= r.end for r in rows):
+    found = []
+    for start, piece in patches:
+        end = start + len(piece)
+        if len(piece) < _SMALLEST or not isinstance(piece, Span):
             continue
-        owners = [s for s in tables.segments if s.offset < end and offset < s.end]
-        is_plain = [(s.type, s.alignment >= page_size) for s in owners] == [(PT_LOAD, True)]
-        if is_plain and isinstance(piece, Span) and piece.is_zero():
-            start = align_up(offset + _KEPT_ZEROS, page_size)
-            blank = Blank(start, (end - 1) // page_size * page_size)
-            found += [blank] if blank.size >= _SMALLEST else []
-    found = sorted(found, key=lambda blank: -blank.size)[:_MOST]
-    return sorted(found) if sum(blank.size for blank in found) >= _SMALLEST_TOTAL else []
+        if not any(row.offset <= start and end <= row.end for row in host_rows):
+            continue
+        if not _can_split(tables, start, end, page_size) or not piece.is_zero():
+            continue
+        blank = Blank(align_up(start + _KEPT_ZEROS, page_size), (end - 1) // page_size * page_size)
+        if blank.size >= _SMALLEST:
+            found.append(blank)
+    largest = sorted(found, key=lambda blank: -blank.size)[:_MOST_BLANKS]
+    if sum(blank.size for blank in largest) < _SMALLEST_TOTAL:
+        return []
+    return sorted(largest)
+
+
+def _can_split(tables: Tables, start: int, end: int, page_size: int) -> bool:
+    """Return whether a file range overlaps only one segment, which is a page-aligned PT_LOAD."""
+    owners = [s for s in tables.segments if s.offset < end and start < s.end]
+    if len(owners) != 1:
+        return False
+    (owner,) = owners
+    return owner.type == PT_LOAD and owner.alignment >= page_size
 
 
 def in_read_only(segments: Sequence[Segment], blanks: Sequence[Blank]) -> list[Blank]:
-    """The blanks that may be cut. A security policy may refuse executable pages of zeros."""
-    plain = [s for s in segments if (s.type, s.flags) == (PT_LOAD, PF_R)]
-    return [blank for blank in blanks if any(s.offset < blank.start < s.end for s in plain)]
+    """Return the blanks that lie in segments that are neither writable nor executable.
 
-
-def split_segments(given: Sequence[Segment], blanks: Sequence[Blank], page: int) -> list[Segment]:
-    """The segments, with one more for each blank. Only a first piece keeps a larger alignment."""
-    segments = []
-    for segment in given:
-        for start, end in blanks if segment.type == PT_LOAD else ():
-            if segment.offset < start < segment.end:
-                sizes = {"file_size": start - segment.offset, "memory_size": end - segment.offset}
-                segments.append(segment._replace(**sizes))
-                segment = piece_from(segment, end)._replace(alignment=page)
-        segments.append(segment)
-    return segments
-
-
-def split_sections(given: Sequence[Section], blanks: Sequence[Blank]) -> list[Section]:
-    """The sections, with two more for each blank, which come last so that no number changes.
-
-    strip and objcopy rebuild a file from its sections, so those have to show each blank too.
+    A security policy may forbid the loader to create executable pages of zeros.
     """
-    heads: list[Section] = []
-    added: list[Section] = []
-    for row in given:
-        pieces, to_address = [], row.address - row.offset
-        for start, end in blanks if row.type == SHT_PROGBITS and row.flags & SHF_ALLOC else ():
-            if row.offset < start < row.end:
-                blank = row._replace(address=start + to_address, offset=start, size=end - start)
-                pieces += [row._replace(size=start - row.offset), blank._replace(type=SHT_NOBITS)]
-                row = row._replace(address=end + to_address, offset=end, size=row.end - end)
-        head, *rest = *pieces, row
+    read_only = [s for s in segments if s.type == PT_LOAD and s.flags == PF_R]
+    return [blank for blank in blanks if any(s.offset < blank.start < s.end for s in read_only)]
+
+
+def split_segments(
+    segments: Sequence[Segment], blanks: Sequence[Blank], page_size: int
+) -> list[Segment]:
+    """Return `segments` split at each blank, so that the blank is in memory but not in the file.
+
+    The first part of a segment keeps its alignment, and the later parts are aligned to a page.
+    """
+    result = []
+    for segment in segments:
+        for start, end in blanks:
+            if segment.type == PT_LOAD and segment.offset < start < segment.end:
+                head = segment._replace(
+                    file_size=start - segment.offset, memory_size=end - segment.offset
+                )
+                result.append(head)
+                segment = tail_of(segment, end)._replace(alignment=page_size)
+        result.append(segment)
+    return result
+
+
+def split_sections(rows: Sequence[Section], blanks: Sequence[Blank]) -> list[Section]:
+    """Return the section headers `rows` split at each blank, which becomes a NOBITS section.
+
+    strip and objcopy rebuild a file from its sections, so these have to show the blanks too. The
+    new sections come last, so that no section index changes.
+    """
+    heads = []
+    added = []
+    for row in rows:
+        head, *rest = _split_section(row, blanks)
         heads.append(head)
-        added += [piece._replace(alignment=1) for piece in rest]
+        added += [part._replace(alignment=1) for part in rest]
     return heads + added
+
+
+def _split_section(row: Section, blanks: Sequence[Blank]) -> list[Section]:
+    if not is_loaded_content(row):
+        return [row]
+    to_address = row.address - row.offset
+    parts = []
+    for start, end in blanks:
+        if row.offset < start < row.end:
+            before = row._replace(size=start - row.offset)
+            zeros = row._replace(
+                type=SHT_NOBITS, address=start + to_address, offset=start, size=end - start
+            )
+            parts += [before, zeros]
+            row = row._replace(address=end + to_address, offset=end, size=row.end - end)
+    return [*parts, row]

@@ -1,4 +1,9 @@
-"""Make wrappers find their containers in another library, through undefined symbols."""
+"""Make a library import its fatbins and bundles from another library, as undefined symbols.
+
+That other library is called the device library. Each container is registered through a wrapper,
+whose pointer has a relative relocation. This module replaces that relocation with one to a new
+symbol, and adds the device library to DT_NEEDED and its folder to the search path.
+"""
 
 from __future__ import annotations
 
@@ -28,26 +33,29 @@ from wheelslim.formats.elf.segments import is_program
 from wheelslim.formats.elf.tables import EM_AARCH64, EM_X86_64, ET_EXEC, GLOBAL_OBJECT, Symbol
 from wheelslim.support.spans import Piece
 
-ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}
-_DF_1_INITFIRST, _DF_1_PIE = 0x20, 0x08000000
+ABSOLUTE_RELOCATIONS = {EM_X86_64: 1, EM_AARCH64: 257}  # R_X86_64_64 and R_AARCH64_ABS64
+_DF_1_INITFIRST = 0x20
+_DF_1_PIE = 0x08000000
 _DT_PREINIT_ARRAYSZ = 33
-_ANY_VERSION = b"\1\0"
+_ANY_VERSION = b"\1\0"  # the .gnu.version entry of a symbol without a version
 _WORD = struct.Struct("<Q")
-_BITMAP_SLOTS = 63
+_HASH_WORD_SIZE = 4
+_BITMAP_SLOTS = 63  # the number of pointers that one RELR bitmap covers
+_BITMAP_REACH = _BITMAP_SLOTS * _WORD.size
 _PATH_SYNTAX = re.compile(r"[:$\n]")
 _OTHER_VARIABLE = re.compile(rb"\$(?!ORIGIN|\{ORIGIN\})")
 
 
 class NotDetachableError(Exception):
-    """The library cannot be made to import its containers. The message says why."""
+    """A library's device code cannot be moved to another library. The message says why."""
 
 
 class Imports(NamedTuple):
-    """The changes to what the dynamic linker reads."""
+    """The changes to a library's dynamic tables that make it import its device code."""
 
-    entries: list[Entry]
-    contents: dict[int, bytes]  # of whole tables, by section index
-    patches: list[tuple[int, Piece]]
+    entries: list[Entry]  # the new entries of .dynamic
+    contents: dict[int, bytes]  # the new content of each changed table, by section index
+    patches: list[tuple[int, Piece]]  # changes to single relocations and wrappers
 
 
 def import_containers(
@@ -56,133 +64,209 @@ def import_containers(
     names: Mapping[int, str],
     relocations: Mapping[int, Relocation],
 ) -> Imports:
-    """`names` gives the symbol for each wrapper's slot, and `relocations` its RELA row if any."""
+    """Return the changes that point each wrapper at a symbol of the device library.
+
+    `names` gives the symbol for each wrapper, and `relocations` its RELA relocation if it has one.
+    Both are keyed by the address of the wrapper's pointer. Raise NotDetachableError if the library
+    cannot be changed in this way.
+    """
     _check_kind(dynamic)
     tables = dynamic.tables
     strings = bytearray(_table(dynamic, DT_STRTAB))
-    symbols = _table(dynamic, DT_SYMTAB)
-    count = len(symbols) // tables.symbol_row.size
-    # They go last, where no relocation is renumbered and the GNU hash table does not look.
-    numbers = {name: count + n for n, name in enumerate(dict.fromkeys(names.values()))}
-    added = [
-        Symbol(add_string(strings, name.encode()), GLOBAL_OBJECT, 0, 0, 0, 0) for name in numbers
-    ]
-    contents = {DT_SYMTAB: symbols + tables.pack_symbols(added)}
-    if DT_VERSYM in dynamic.values:
-        versions = _table(dynamic, DT_VERSYM)[: 2 * count].ljust(2 * count, b"\0")
-        contents[DT_VERSYM] = versions + _ANY_VERSION * len(added)
-    if DT_HASH in dynamic.values:
-        contents[DT_HASH] = _with_longer_chains(_table(dynamic, DT_HASH), count + len(added))
+    numbers, contents = _add_symbols(dynamic, names.values(), strings)
 
+    absolute = ABSOLUTE_RELOCATIONS[tables.header.machine]
     patches: list[tuple[int, Piece]] = []
-    packed: dict[int, bytes] = {}
+    from_relr: dict[int, bytes] = {}
     for slot, name in names.items():
-        row = RELA.pack(slot, numbers[name] << 32 | ABSOLUTE_RELOCATIONS[tables.header.machine], 0)
+        row = RELA.pack(slot, numbers[name] << 32 | absolute, 0)
         if slot in relocations:
             patches.append((relocations[slot].offset, row))
         else:
-            packed[slot] = row
-        if (offset := tables.offset_of(slot)) is not None:
+            from_relr[slot] = row
+        offset = tables.offset_of(slot)
+        if offset is not None:
             patches.append((offset, bytes(_WORD.size)))
-    if packed:
-        # musl applies RELR last, so a slot that stayed in that table would be spoilt.
-        slots = set(_unpack_relr(_table(dynamic, DT_RELR)))
-        if not packed.keys() <= slots:
-            raise NotDetachableError("its relocations are in an unusual encoding")
-        contents[DT_RELR] = b"".join(map(_WORD.pack, _pack_relr(slots - packed.keys())))
-        contents[DT_RELA] = _table(dynamic, DT_RELA) + b"".join(packed.values())
+    if from_relr:
+        contents |= _move_from_relr(dynamic, from_relr)
+
     entries = _entries(dynamic, detach, strings)
     contents[DT_STRTAB] = bytes(strings)
-    return Imports(entries, {dynamic.sections[tag]: contents[tag] for tag in contents}, patches)
+    by_section = {dynamic.sections[tag]: content for tag, content in contents.items()}
+    return Imports(entries, by_section, patches)
 
 
 def _check_kind(dynamic: Dynamic) -> None:
+    """Raise NotDetachableError if this kind of ELF file cannot import its device code."""
     tables = dynamic.tables
-    if tables.header.machine not in ABSOLUTE_RELOCATIONS or tables.word.format != "<Q":
-        raise NotDetachableError("it is for neither x86-64 nor aarch64")
+    flags = dynamic.values.get(DT_FLAGS_1, 0)
+    if tables.header.machine not in ABSOLUTE_RELOCATIONS or not tables.is_64_bit_little_endian:
+        raise NotDetachableError("it is built for neither x86-64 nor aarch64")
     if tables.header.type == ET_EXEC:
         raise NotDetachableError("it is a program that is not position-independent")
-    is_static = dynamic.values.get(DT_FLAGS_1, 0) & _DF_1_PIE and not is_program(tables)
-    if is_static or dynamic.index is None:
-        raise NotDetachableError("it is not linked dynamically")
-    # The joiner lays the containers out in a constructor of its own.
-    if dynamic.values.get(DT_FLAGS_1, 0) & _DF_1_INITFIRST:
-        raise NotDetachableError("its constructors run before all others (-z initfirst)")
+    is_static_pie = flags & _DF_1_PIE and not is_program(tables)
+    if is_static_pie or dynamic.index is None:
+        raise NotDetachableError("it is linked statically, so it cannot load code from add-ons")
+    # The device library assembles the containers in its constructor, which has to run first.
+    if flags & _DF_1_INITFIRST:
+        raise NotDetachableError(
+            "it is linked with -z initfirst, so its constructors would run before add-ons load"
+        )
     if dynamic.values.get(_DT_PREINIT_ARRAYSZ):
-        raise NotDetachableError("some of its code runs before all constructors (.preinit_array)")
+        raise NotDetachableError(
+            "it has a .preinit_array, whose code would run before add-ons are loaded"
+        )
 
 
 def _table(dynamic: Dynamic, tag: int) -> bytes:
+    """Return the content of the dynamic table whose address `tag` gives, such as DT_SYMTAB."""
     if tag not in dynamic.sections:
-        raise NotDetachableError("one of its dynamic tables is missing or has no section")
+        raise NotDetachableError(
+            "one of its dynamic linking tables is missing, or is not exactly one section"
+        )
     return dynamic.tables.content(dynamic.sections[tag])
 
 
 def add_string(strings: bytearray, text: bytes) -> int:
-    """Append to a string table, and return the offset."""
+    """Append `text` to a string table, and return its offset in that table."""
     offset = len(strings)
     strings += text + b"\0"
     return offset
 
 
-def _with_longer_chains(table: bytes, count: int) -> bytes:
-    """Tools take the number of chains in a System V hash table for the number of symbols."""
-    size = 4 * (2 + int.from_bytes(table[:4], "little") + count)
-    if size - len(table) > 4 * count:
-        raise NotDetachableError("its hash table is shorter than it says")
-    return (table[:4] + count.to_bytes(4, "little") + table[8:size]).ljust(size, b"\0")
+def _add_symbols(
+    dynamic: Dynamic, names: Iterable[str], strings: bytearray
+) -> tuple[dict[str, int], dict[int, bytes]]:
+    """Add an undefined dynamic symbol for each name, and append the names to `strings`.
+
+    Return each name's symbol index, and the new content of the changed tables by dynamic tag.
+    """
+    tables = dynamic.tables
+    symbols = _table(dynamic, DT_SYMTAB)
+    old_count = len(symbols) // tables.symbol_row.size
+    # New symbols go last, so that no symbol index changes and the GNU hash table stays valid.
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names), old_count)}
+    added = [
+        Symbol(add_string(strings, name.encode()), GLOBAL_OBJECT, 0, 0, 0, 0) for name in numbers
+    ]
+    contents = {DT_SYMTAB: symbols + tables.pack_symbols(added)}
+    if DT_VERSYM in dynamic.values:
+        size = old_count * len(_ANY_VERSION)
+        versions = _table(dynamic, DT_VERSYM)[:size].ljust(size, b"\0")
+        contents[DT_VERSYM] = versions + _ANY_VERSION * len(added)
+    if DT_HASH in dynamic.values:
+        contents[DT_HASH] = _with_longer_chains(_table(dynamic, DT_HASH), old_count + len(added))
+    return numbers, contents
+
+
+def _with_longer_chains(table: bytes, symbol_count: int) -> bytes:
+    """Return a System V hash table whose chain array is extended to `symbol_count` entries.
+
+    Tools read the number of symbols from the length of that array.
+    """
+    # The table holds the number of buckets, the number of chains, the buckets and the chains.
+    word = _HASH_WORD_SIZE
+    bucket_count = int.from_bytes(table[:word], "little")
+    chains_start = word * (2 + bucket_count)
+    if len(table) < chains_start:
+        raise NotDetachableError("its symbol hash table is shorter than its header says")
+    size = chains_start + word * symbol_count
+    header = table[:word] + symbol_count.to_bytes(word, "little")
+    return (header + table[len(header) : size]).ljust(size, b"\0")
+
+
+def _move_from_relr(dynamic: Dynamic, rows: Mapping[int, bytes]) -> dict[int, bytes]:
+    """Replace RELR relocations with the RELA `rows`, which are keyed by the address they patch.
+
+    Return the new content of both tables, by dynamic tag.
+    """
+    # musl applies RELR last, so a slot that stayed in that table would be corrupted.
+    slots = set(_unpack_relr(_table(dynamic, DT_RELR)))
+    if not rows.keys() <= slots:
+        raise NotDetachableError("the relocations of its fatbin wrappers are neither RELA nor RELR")
+    relr = b"".join(_WORD.pack(word) for word in _pack_relr(slots - rows.keys()))
+    return {DT_RELR: relr, DT_RELA: _table(dynamic, DT_RELA) + b"".join(rows.values())}
 
 
 def _entries(dynamic: Dynamic, detach: Detach, strings: bytearray) -> list[Entry]:
-    # glibc takes the first DT_RELACOUNT relocations for relative ones without looking.
+    """Return the entries of .dynamic with the device library and its folders added.
+
+    Their names are appended to `strings`.
+    """
+    # glibc treats the first DT_RELACOUNT relocations as relative without checking their type.
     entries = [entry for entry in dynamic.entries if entry.tag != DT_RELACOUNT]
-    last_needed = max((n for n, entry in enumerate(entries) if entry.tag == DT_NEEDED), default=-1)
     if detach.soname not in dynamic.needed():
-        name = add_string(strings, detach.soname.encode())
-        entries.insert(last_needed + 1, Entry(DT_NEEDED, name))
-    if not (added := _missing_entries(dynamic, detach)):
+        needed = [position for position, entry in enumerate(entries) if entry.tag == DT_NEEDED]
+        after_needed = needed[-1] + 1 if needed else 0
+        entries.insert(after_needed, Entry(DT_NEEDED, add_string(strings, detach.soname.encode())))
+    added = _missing_folders(dynamic, detach)
+    if not added:
         return entries
-    # A new DT_RUNPATH would switch off the DT_RPATH of this library and of those that load it.
-    tag, folders = dynamic.search_path()
-    longer = Entry(tag, add_string(strings, b":".join([*folders, *added])))
+    # DT_RUNPATH is used only if the library has it already. A new one would switch off the
+    # DT_RPATH of this library and of those that load it.
+    tag = dynamic.search_path_tag
+    path = b":".join([*dynamic.search_path(), *added])
+    new_entry = Entry(tag, add_string(strings, path))
     if tag not in dynamic.values:
-        return [*entries, longer]
-    return [longer if entry.tag == tag else entry for entry in entries]
+        return [*entries, new_entry]
+    return [new_entry if entry.tag == tag else entry for entry in entries]
 
 
-def _missing_entries(dynamic: Dynamic, detach: Detach) -> list[bytes]:
-    """What the search path has to gain."""
-    if any(map(_PATH_SYNTAX.search, detach.folders)):
-        raise NotDetachableError("a search path cannot name the folder of its device library")
+def _missing_folders(dynamic: Dynamic, detach: Detach) -> list[bytes]:
+    """Return the folders to add to the search path, so that the device library is found."""
+    if any(_PATH_SYNTAX.search(folder) for folder in detach.folders):
+        raise NotDetachableError(
+            "the path to the add-ons' folder has a colon, dollar sign or newline, "
+            "which an RPATH cannot hold"
+        )
     is_glibc = "libc.so.6" in dynamic.needed()
-    if not is_glibc and any(map(_OTHER_VARIABLE.search, dynamic.search_path()[1])):
-        raise NotDetachableError("musl ignores its search path, for a variable that is not $ORIGIN")
+    if not is_glibc and any(_OTHER_VARIABLE.search(folder) for folder in dynamic.search_path()):
+        raise NotDetachableError(
+            "its RPATH has a variable other than $ORIGIN, "
+            "so musl ignores that path and would not find the add-ons"
+        )
     wanted = [ORIGIN + b"/" + folder.encode() for folder in dict.fromkeys(detach.folders)]
-    return [entry for entry in wanted if not dynamic.searches(entry)]
+    return [folder for folder in wanted if not dynamic.searches(folder)]
 
 
 def _unpack_relr(table: bytes) -> Iterator[int]:
-    """An even word is a slot's address. An odd one is a bitmap of the slots that follow."""
+    """Yield the addresses that a RELR table relocates.
+
+    An even word is an address. An odd word is a bitmap of the 63 pointers that come next.
+    """
     base = 0
-    for (word,) in _WORD.iter_unpack(table[: len(table) - len(table) % 8]):
+    whole_words = table[: len(table) - len(table) % _WORD.size]
+    for (word,) in _WORD.iter_unpack(whole_words):
         if word & 1:
-            yield from (base + 8 * bit for bit in range(_BITMAP_SLOTS) if word >> bit + 1 & 1)
-            base += 8 * _BITMAP_SLOTS
+            bitmap = word >> 1
+            yield from (
+                base + bit * _WORD.size for bit in range(_BITMAP_SLOTS) if bitmap >> bit & 1
+            )
+            base += _BITMAP_REACH
         else:
             yield word
-            base = word + 8
+            base = word + _WORD.size
 
 
 def _pack_relr(slots: Iterable[int]) -> Iterator[int]:
+    """Yield the words of a RELR table that relocates the addresses `slots`."""
     waiting = sorted(slots, reverse=True)
     while waiting:
-        base = waiting[-1] + 8
-        yield waiting.pop()
-        while True:
-            bitmap = 0
-            while waiting and waiting[-1] - base in range(0, 8 * _BITMAP_SLOTS, 8):
-                bitmap |= 1 << (waiting.pop() - base) // 8
-            if not bitmap:
-                break
+        address = waiting.pop()
+        yield address
+        base = address + _WORD.size
+        while bitmap := _take_bitmap(waiting, base):
             yield bitmap << 1 | 1
-            base += 8 * _BITMAP_SLOTS
+            base += _BITMAP_REACH
+
+
+def _take_bitmap(waiting: list[int], base: int) -> int:
+    """Pop the addresses that a RELR bitmap at `base` can cover, and return that bitmap.
+
+    `waiting` is in descending order.
+    """
+    bitmap = 0
+    while waiting and waiting[-1] - base in range(0, _BITMAP_REACH, _WORD.size):
+        bit = (waiting.pop() - base) // _WORD.size
+        bitmap |= 1 << bit
+    return bitmap

@@ -1,8 +1,9 @@
-"""Plan where sections and segments go once device code has shrunk.
+"""Plan the new sections and segments of an ELF file whose device code has shrunk.
 
-Each cut needs another program header. The table grows where it lies, since GNU strip destroys a
-file whose table was moved. The loader's tables that are in its way move into the freed space.
-All offsets here are those of the original file; the writer closes the gaps.
+A hole is the freed space at the end of a device section. Cutting it out splits a segment, which
+takes one more program header. The program header table grows where it lies, since GNU strip
+destroys a file whose table was moved. The notes and dynamic tables that are in its way move into a
+hole. All offsets here are those of the original file, and `writer.py` closes the gaps.
 """
 
 from __future__ import annotations
@@ -41,127 +42,169 @@ from wheelslim.formats.elf.tables import (
 from wheelslim.formats.elf.unowned import FILLERS
 from wheelslim.support.spans import align_up, gaps
 
+# The segments that only describe some sections, and so have to move with those sections.
 _FOLLOWING_SEGMENTS = (PT_NOTE, PT_GNU_PROPERTY, PT_INTERP, PT_DYNAMIC)
+_SMALLEST_ALIGNMENT = 8
+_PATCHELF_ROWS = 2  # the program headers that patchelf may add, besides one for each note
 
 
 class Layout(NamedTuple):
-    """The new header tables. Sections keep their indices."""
+    """The planned section headers and program headers. Every section keeps its index."""
 
     sections: list[Section]
     segments: list[Segment]
-    moved: list[int]  # the indices of the sections that have a new address
-    uncut: int  # freed bytes that stay in the file
-    blanks: Sequence[Blank] = ()  # the segments are split at these, and the sections not yet
+    moved: list[int]  # the indices of the sections that get a new address
+    uncut: int  # the number of freed bytes that stay in the file
+    blanks: Sequence[Blank] = ()  # `segments` are already split at these, but `sections` are not
 
     @property
     def blanked(self) -> int:
+        """The total size of the zero pages that are cut from host data."""
         return sum(blank.size for blank in self.blanks)
 
 
 @dataclass
 class Planner:
-    """Finds the layout that lets the most bytes leave the file."""
+    """Searches for the layout that removes the most bytes from an ELF file."""
 
     dynamic: Dynamic
     holes: Sequence[Hole]
-    unowned: Sequence[tuple[int, int]]  # file ranges that keep their bytes and offsets
-    is_addressed: Callable[[Collection[int]], bool]  # the program points at one of these sections
+    unowned: Sequence[tuple[int, int]]  # file ranges that must keep their bytes and offsets
+    # Given section indices, this says whether the program points at any of those sections.
+    is_addressed: Callable[[Collection[int]], bool]
     page_size: int
-    sizes: Mapping[int, int] = field(default_factory=dict)  # of tables with new content
+    sizes: Mapping[int, int] = field(default_factory=dict)  # new sizes of tables, by section index
     blanks: Sequence[Blank] = ()
 
     def __post_init__(self) -> None:
         self._tables = tables = self.dynamic.tables
-        grown = {i for i, size in self.sizes.items() if size > tables.sections[i].size}
-        # The loader writes to the dynamic section, so a longer one needs a segment of its own.
+        grown = {index for index, size in self.sizes.items() if size > tables.sections[index].size}
+        # The loader writes to .dynamic, so a longer one is appended in a writable segment.
         self._appended = grown & {self.dynamic.index}
         self._grown = grown - self._appended
         self._emptied = {hole.section for hole in self.holes if hole.is_emptied}
 
     def plan(self) -> Layout | None:
-        """None if the tables that grew have no place to go."""
-        layouts = []
-        counts = range(len(self.holes) + len(self._appended) + 1)
-        for blanks, extra_rows in product([(), self.blanks] if self.blanks else [()], counts):
-            groups = self._groups_to_move(extra_rows + len(blanks))
-            if groups is not None:
-                homes = self.holes if groups else [None]
-                layouts += [self._lay_out(extra_rows, groups, home, blanks) for home in homes]
-        possible = (layout for layout in layouts if layout)
-        for layout in sorted(possible, key=lambda new: new.uncut - new.blanked):
+        """Return the layout with the smallest file, or None if the grown tables do not fit."""
+        layouts = sorted(self._candidates(), key=lambda layout: layout.uncut - layout.blanked)
+        for layout in layouts:
             if not layout.moved or not self.is_addressed(layout.moved):
                 return layout
         return None
 
+    def _candidates(self) -> Iterator[Layout]:
+        """Yield a layout for each workable choice of blanks, added program headers and hole."""
+        blank_choices = [(), self.blanks] if self.blanks else [()]
+        row_counts = range(len(self.holes) + len(self._appended) + 1)
+        for blanks, extra_rows in product(blank_choices, row_counts):
+            groups = self._groups_to_move(extra_rows + len(blanks))
+            if groups is None:
+                continue
+            destinations = self.holes if groups else [None]
+            for destination in destinations:
+                if layout := self._lay_out(extra_rows, groups, destination, blanks):
+                    yield layout
+
     def _groups_to_move(self, extra_rows: int) -> list[list[int]] | None:
-        """The sections that have to move, in runs that stay together. None if some cannot."""
-        tables, row_size = self._tables, self._tables.segment_row.size
-        start, end = tables.header_ranges[1]
-        new_end = end + extra_rows * row_size
-        loaded_ends = [s.end for s in tables.segments if s.type == PT_LOAD and s.offset <= start]
+        """Return the sections that must move if `extra_rows` program headers are added.
+
+        The section indices come in groups that have to stay together. Return None if the program
+        header table cannot grow that far.
+        """
+        tables = self._tables
+        end = tables.segment_table_end
+        new_end = end + extra_rows * tables.segment_row.size
+        loaded_ends = [load.end for load in tables.loads if load.offset <= tables.header.phoff]
         if extra_rows and max(loaded_ends, default=0) < new_end:
-            return None
-        moving = set(self._in_range(end, new_end)) | self._grown
-        if self._needs_spare_rows(bool(extra_rows), moving):
-            in_reach = set(self._in_range(end, self._spare_end(extra_rows)))
-            # Device code that cannot make way is no worse off if all before it stays as it was.
-            is_blocked = any(h.section in in_reach and not h.is_emptied for h in self.holes)
-            if not is_blocked or extra_rows or moving & in_reach:
-                moving |= in_reach
-        moving -= self._emptied
+            return None  # the new rows would not be loaded
         if any(low < new_end and end < high for low, high in self.unowned):
             return None
-        groups = {index: [index] for index in moving}
+        moving = self._sections_to_move(extra_rows, new_end)
+        group_of = {index: [index] for index in moving}
         for segment in tables.segments:
-            held = list(self._in_range(segment.offset, segment.end))
             if segment.type not in _FOLLOWING_SEGMENTS:
                 continue
-            in_the_way = end <= segment.offset < new_end or moving & {*held}
-            if in_the_way and self._has_bytes_of_its_own(segment, held):
+            held = self._sections_between(segment.offset, segment.end)
+            holds_moving = not moving.isdisjoint(held)
+            must_move = holds_moving or end <= segment.offset < new_end
+            if must_move and self._has_bytes_of_its_own(segment, held):
                 return None
-            if moving & {*held}:
-                joined = {member for index in held for member in groups.get(index, [index])}
-                groups |= dict.fromkeys(joined, sorted(joined, key=self._offset))
-        runs = sorted({tuple(group) for group in groups.values()})
-        return [list(run) for run in runs] if all(map(self._can_move, groups)) else None
+            if holds_moving:
+                joined = {member for index in held for member in group_of.get(index, [index])}
+                group_of |= dict.fromkeys(joined, sorted(joined, key=self._offset))
+        if not all(self._can_move(index) for index in group_of):
+            return None
+        distinct_groups = {tuple(group) for group in group_of.values()}
+        return [list(group) for group in sorted(distinct_groups)]
+
+    def _sections_to_move(self, extra_rows: int, new_end: int) -> set[int]:
+        """Return the tables that grew, and the sections in the way of the longer header table.
+
+        `new_end` is where the program headers will end, once `extra_rows` are added.
+        """
+        end = self._tables.segment_table_end
+        moving = set(self._sections_between(end, new_end)) | self._grown
+        if self._needs_spare_rows(extra_rows, moving):
+            in_reach = set(self._sections_between(end, self._spare_end(extra_rows)))
+            is_blocked = any(
+                hole.section in in_reach and not hole.is_emptied for hole in self.holes
+            )
+            # Device code cannot move out of the way. That does no new harm if nothing before it
+            # changes, so the spare room is then not required.
+            if not is_blocked or extra_rows or moving & in_reach:
+                moving |= in_reach
+        return moving - self._emptied
 
     def _spare_end(self, extra_rows: int) -> int:
-        """How far patchelf may grow the table."""
+        """Return the offset up to which a later run of patchelf may extend the program headers."""
         tables = self._tables
-        notes = sum(row.type == SHT_NOTE for row in tables.sections)
-        return tables.header_ranges[1][1] + (extra_rows + notes + 2) * tables.segment_row.size
+        notes = [row for row in tables.sections if row.type == SHT_NOTE]
+        added_rows = extra_rows + len(notes) + _PATCHELF_ROWS
+        return tables.segment_table_end + added_rows * tables.segment_row.size
 
-    def _needs_spare_rows(self, grows: bool, moving: Collection[int]) -> bool:
-        """patchelf grows the table too, and clears the way only if sections are in file order.
+    def _needs_spare_rows(self, extra_rows: int, moving: Collection[int]) -> bool:
+        """Return whether free space must be left after the program headers, for patchelf to use.
 
-        In a program with fixed addresses it sorts them first. There, it would take any room behind
-        the table for the dynamic section, though that room is read-only.
+        patchelf adds program headers too, but moves sections out of the way only if they are listed
+        in file order. A program with fixed addresses gets no such space: patchelf sorts its
+        sections first, and would put .dynamic into that space although it is read-only.
         """
         tables = self._tables
         if not self.dynamic.entries or tables.header.type == ET_EXEC:
             return False
-        end = tables.header_ranges[1][1]
+        if moving:
+            return True
+        end = tables.segment_table_end
         offsets = [row.offset for row in tables.sections if has_bytes(row) and row.offset >= end]
-        return bool(moving) or (grows and offsets[:1] != sorted(offsets)[:1])
+        is_out_of_order = bool(offsets) and offsets[0] != min(offsets)
+        return extra_rows > 0 and is_out_of_order
 
     def _has_bytes_of_its_own(self, segment: Segment, held: Sequence[int]) -> bool:
-        """Old versions of patchelf leave segments behind that hold only filler."""
+        """Return whether a segment holds data outside its sections, whose indices are `held`.
+
+        Filler does not count, since old versions of patchelf leave segments that hold only that.
+        """
         rows = [self._tables.sections[index] for index in held]
-        return any(
-            chunk.strip(FILLERS)
-            for start, end in gaps([(r.offset, r.end) for r in rows], segment.offset, segment.end)
-            for chunk in self._tables.data.part(start, end - start).chunks()
-        )
+        covered = [(row.offset, row.end) for row in rows]
+        for start, end in gaps(covered, segment.offset, segment.end):
+            gap = self._tables.data.part(start, end - start)
+            if any(chunk.strip(FILLERS) for chunk in gap.chunks()):
+                return True
+        return False
 
     def _offset(self, index: int) -> int:
         return self._tables.sections[index].offset
 
-    def _in_range(self, start: int, end: int) -> Iterator[int]:
-        for index, row in enumerate(self._tables.sections):
-            if has_bytes(row) and max(row.offset, start) < min(row.end, end):
-                yield index
+    def _sections_between(self, start: int, end: int) -> list[int]:
+        """Return the indices of the sections that have bytes in a file range."""
+        return [
+            index
+            for index, row in enumerate(self._tables.sections)
+            if has_bytes(row) and max(row.offset, start) < min(row.end, end)
+        ]
 
     def _can_move(self, index: int) -> bool:
+        """Return whether a section may move: only a loaded dynamic table, note or .interp may."""
         row = self._tables.sections[index]
         if not row.flags & SHF_ALLOC or self._tables.offset_of(row.address) != row.offset:
             return False
@@ -173,50 +216,67 @@ class Planner:
         self,
         extra_rows: int,
         groups: Sequence[Sequence[int]],
-        home: Hole | None,
+        destination: Hole | None,
         blanks: Sequence[Blank],
     ) -> Layout | None:
+        """Return the layout in which the sections in `groups` move into the hole `destination`.
+
+        It may add `extra_rows` program headers, and one for each blank. Return None if the sections
+        or the program headers do not fit.
+        """
         tables = self._tables
         rows = [
             row._replace(size=self.sizes.get(index, row.size))
             for index, row in enumerate(tables.sections)
         ]
-        cleared = [self._make_way(rows, hole, extra_rows + len(blanks)) for hole in self.holes]
-        home = home and cleared[self.holes.index(home)]
-        holes = [self._settle(rows, groups, hole) if hole == home else hole for hole in cleared]
-        if any(hole.start > hole.end for hole in holes):
+        holes = [self._make_way(rows, hole, extra_rows + len(blanks)) for hole in self.holes]
+        receiver = destination.section if destination else None
+        free = [
+            self._move_into(rows, groups, hole) if hole.section == receiver else hole
+            for hole in holes
+        ]
+        if any(hole.size < 0 for hole in free):
             return None
+
         moved = [index for group in groups for index in group] + sorted(self._appended)
         added = [self._append(rows, index) for index in sorted(self._appended)]
-        segments = [
-            self._following(segment, rows, moved)
-            for segment in tables.segments
-            if segment.type != PT_NULL and not self._is_vacated(segment, rows)
-        ] + added
-        most_rows = len(tables.segments) + extra_rows
-        if len(segments) > most_rows:
+        kept = [s for s in tables.segments if s.type != PT_NULL and not self._is_vacated(s, rows)]
+        segments = [self._follow_sections(segment, rows, moved) for segment in kept] + added
+        most_segments = len(tables.segments) + extra_rows
+        if len(segments) > most_segments:
             return None
-        fixed = max((end for _, end in self.unowned), default=0)
-        segments, cuts = split_around(segments, [h for h in holes if h.start >= fixed], most_rows)
-        for hole in cleared:
-            # A section that was neither cut nor settled in keeps its zeros.
-            if hole == home or hole.section in cuts:
+
+        fixed_end = max((end for _, end in self.unowned), default=0)
+        cuttable = [hole for hole in free if hole.start >= fixed_end]
+        segments, cuts = split_around(segments, cuttable, most_segments)
+        for hole in holes:
+            # A section shrinks only if its hole is cut out or reused. Otherwise it keeps its zeros.
+            if hole.section == receiver or hole.section in cuts:
                 row = rows[hole.section]
                 rows[hole.section] = row._replace(size=hole.start - row.offset)
+
         segments = [with_needed_permissions(tables, segment, rows) for segment in segments]
         blanks = in_read_only(segments, blanks)
-        segments = with_loads_first(tables, split_segments(segments, blanks, self.page_size))
-        size = len(segments) * tables.segment_row.size
-        segments = [
+        segments = split_segments(segments, blanks, self.page_size)
+        segments = self._with_resized_phdr(with_loads_first(tables, segments))
+        uncut = sum(hole.size for hole in self.holes) - sum(cuts.values())
+        return Layout(rows, segments, moved, uncut, blanks)
+
+    def _with_resized_phdr(self, segments: Sequence[Segment]) -> list[Segment]:
+        """Return `segments` with PT_PHDR set to the new size of the program header table."""
+        size = len(segments) * self._tables.segment_row.size
+        return [
             s._replace(file_size=size, memory_size=size) if s.type == PT_PHDR else s
             for s in segments
         ]
-        freed = sum(hole.end - hole.start for hole in self.holes)
-        return Layout(rows, segments, moved, freed - sum(cuts.values()), blanks)
 
     def _make_way(self, rows: list[Section], hole: Hole, extra_rows: int) -> Hole:
-        """Let an emptied section start behind the program headers, and return its hole."""
-        row, spare_end = rows[hole.section], self._spare_end(extra_rows)
+        """Move an emptied device section's start, in `rows`, out of the program headers' way.
+
+        Return what is left of `hole`. The hole of any other section is returned unchanged.
+        """
+        row = rows[hole.section]
+        spare_end = self._spare_end(extra_rows)
         if not hole.is_emptied or not self._tables.header.phoff < row.offset < spare_end:
             return hole
         step = align_up(spare_end - row.offset, row.alignment)
@@ -225,47 +285,63 @@ class Planner:
         )
         return hole._replace(start=hole.start + step)
 
-    def _settle(self, rows: list[Section], groups: Sequence[Sequence[int]], home: Hole) -> Hole:
-        """Give the groups places at the start of a hole, and return the rest of it."""
-        cursor = home.start
-        to_address = rows[home.section].address - rows[home.section].offset
+    def _move_into(self, rows: list[Section], groups: Sequence[Sequence[int]], hole: Hole) -> Hole:
+        """Move the sections in `groups` to the start of `hole`, and return the rest of the hole.
+
+        This updates `rows`. The rest has a negative size if the sections do not fit.
+        """
+        cursor = hole.start
+        to_address = rows[hole.section].address - rows[hole.section].offset
         for group in groups:
-            alignment = max(8, *(rows[index].alignment for index in group))
+            alignment = max(_SMALLEST_ALIGNMENT, *(rows[index].alignment for index in group))
             first = rows[group[0]]
+            # The address changes by a multiple of the alignment, so the group stays aligned.
             start = cursor + (first.address - cursor - to_address) % alignment
             for index in group:
                 offset = start + rows[index].offset - first.offset
                 rows[index] = rows[index]._replace(offset=offset, address=offset + to_address)
                 cursor = rows[index].end
-        return home._replace(start=cursor)
+        return hole._replace(start=cursor)
 
     def _append(self, rows: list[Section], index: int) -> Segment:
-        """Give a section a writable segment behind all others."""
+        """Move a section, in `rows`, to the file's end, and return a writable segment for it."""
         page = self.page_size
-        top = max(s.address + s.memory_size for s in self._tables.segments if s.type == PT_LOAD)
-        offset, address = align_up(len(self._tables.data), page), align_up(top, page)
-        row = rows[index] = rows[index]._replace(offset=offset, address=address)
-        return Segment(PT_LOAD, PF_R | PF_W, offset, address, address, row.size, row.size, page)
+        memory_end = max(load.address + load.memory_size for load in self._tables.loads)
+        offset = align_up(len(self._tables.data), page)
+        address = align_up(memory_end, page)
+        rows[index] = rows[index]._replace(offset=offset, address=address)
+        size = rows[index].size
+        return Segment(PT_LOAD, PF_R | PF_W, offset, address, address, size, size, page)
 
-    def _following(self, segment: Segment, rows: Sequence[Section], moved: list[int]) -> Segment:
-        held = sorted(self._in_range(segment.offset, segment.end), key=self._offset)
-        if segment.type not in _FOLLOWING_SEGMENTS or not held or held[0] not in moved:
+    def _follow_sections(
+        self, segment: Segment, rows: Sequence[Section], moved: list[int]
+    ) -> Segment:
+        """Return a segment such as PT_NOTE at the new position of its sections, if those moved."""
+        if segment.type not in _FOLLOWING_SEGMENTS:
             return segment
-        old, new = self._tables.sections[held[0]], rows[held[0]]
+        held = self._sections_between(segment.offset, segment.end)
+        first = min(held, key=self._offset, default=None)
+        if first is None or first not in moved:
+            return segment
+        new = rows[first]
+        distance = segment.offset - self._offset(first)
         size = new.size if segment.type == PT_DYNAMIC else segment.file_size
-        address = new.address + segment.offset - old.offset
         return segment._replace(
-            offset=new.offset + segment.offset - old.offset,
-            address=address,
-            physical_address=address,
+            offset=new.offset + distance,
+            address=new.address + distance,
+            physical_address=new.address + distance,
             file_size=size,
             memory_size=size,
         )
 
     def _is_vacated(self, segment: Segment, rows: Sequence[Section]) -> bool:
-        """Whether all that a segment held has moved, as can happen to one of patchelf's."""
+        """Return whether everything in a PT_LOAD has moved away, so that it can be dropped.
+
+        That can happen to a segment that patchelf added.
+        """
         tables = self._tables
-        staying = [*tables.header_ranges[:2], *self.unowned]
+        elf_header, segment_table, _ = tables.header_ranges
+        staying = [elf_header, segment_table, *self.unowned]
         return (
             segment.type == PT_LOAD
             and any(sections_in(segment, tables.sections))

@@ -1,8 +1,8 @@
-"""An ELF library or executable."""
+"""Read and edit a linked ELF library or program. `formats/binary.py` defines the terms."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,22 +16,24 @@ from wheelslim.formats.binary import (
     Patched,
     Region,
     Strip,
+    Wrapper,
     moved_wrappers,
+    why_appended,
+    why_unowned,
 )
 from wheelslim.formats.cuda.twins import names_ptx_version
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import Blank, find_blanks
 from wheelslim.formats.elf.detach import Imports, NotDetachableError, import_containers
-from wheelslim.formats.elf.dynamic import Dynamic
+from wheelslim.formats.elf.dynamic import RELA_ADDEND_OFFSET, Dynamic
 from wheelslim.formats.elf.layout import Layout, Planner
-from wheelslim.formats.elf.pointers import WRAPPER_SECTIONS, Pointers
-from wheelslim.formats.elf.sections import RELOCATABLE_SECTION
+from wheelslim.formats.elf.pointers import ADDRESS_LIMIT, HIP_WRAPPER_SECTION, Pointers
+from wheelslim.formats.elf.sections import RELOCATABLE_SECTION, has_bytes
 from wheelslim.formats.elf.segments import PAGE, Hole
 from wheelslim.formats.elf.tables import (
     EM_AARCH64,
     EM_ARM,
     EM_X86_64,
-    PT_LOAD,
     SHT_NOBITS,
     SHT_NULL,
     SHT_STRTAB,
@@ -39,31 +41,32 @@ from wheelslim.formats.elf.tables import (
 )
 from wheelslim.formats.elf.unowned import is_amid_host_data, unowned_ranges
 from wheelslim.formats.elf.writer import with_tables, write_elf
-from wheelslim.formats.lief_model import Model, ModelReader
+from wheelslim.formats.lief_model import HEADERS_DIFFER, Model, ModelReader
 from wheelslim.support.spans import Piece, Span
 
 _LARGEST_PAGE = 2**16
-# An emptied section keeps these bytes, since strip and patchelf misplace sections without any.
+# An emptied section keeps this many bytes, because strip and patchelf misplace empty sections.
 _SMALLEST_SECTION = 8
+_NOTE_HEADER_SIZE = 16  # including the name "GNU"
+_LARGEST_BUILD_ID_NOTE = 128
 
 
 class Elf(Binary):
-    """An ELF file. LIEF is asked about it only if it has device code."""
+    """A linked ELF file. `lief` is called to read its relocations only if it has device code."""
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = Tables(self.data)
         self.is_arm = tables.header.machine in (EM_ARM, EM_AARCH64)
         self.page_size = PAGE if tables.header.machine == EM_X86_64 else _LARGEST_PAGE
-        self.loads = [segment for segment in tables.segments if segment.type == PT_LOAD]
         self._unowned: list[tuple[int, int]] = []
         self._pointers: Pointers | None = None
         self._removable: dict[Strip, list[int]] = {}
-        self.why_left_alone = self._check_layout()
+        self.why_left_alone = self._why_not_editable()
         if not tables.sections or self._is_debug_file():
             return
-        self.loaded_span = self.loads[-1].address + self.loads[-1].memory_size
-        self.loaded_span -= self.loads[0].address
+        loads = tables.loads
+        self.loaded_span = loads[-1].address + loads[-1].memory_size - loads[0].address
         self.regions = [
             Region(name.decode("utf-8", "replace"), row.offset, row.size)
             for name, row in zip(tables.names, tables.sections, strict=True)
@@ -71,9 +74,9 @@ class Elf(Binary):
         self.build_id = self._read_build_id()
         self._dynamic = Dynamic(tables)
         self.needed = self._dynamic.needed()
-        if self._is_kpack():
+        if self._uses_kpack_files():
             self.external_code = "its AMD code is in .kpack files"
-        if device := list(self._device_sections()):
+        if device := self._device_sections():
             self._follow_pointers(device, lief("elf", path))
             self.shares_ptx_version = names_ptx_version(self._dynamic.strings())
 
@@ -81,75 +84,111 @@ class Elf(Binary):
         rows = zip(self.tables.names, self.tables.sections, strict=True)
         return any(name == b".text" and row.type == SHT_NOBITS for name, row in rows)
 
-    def _is_kpack(self) -> bool:
-        return any(
-            name in WRAPPER_SECTIONS and KPACK_MAGIC in self.tables.content(index)
-            for index, name in enumerate(self.tables.names)
-            if name.startswith(b".hip") and elf_sections.has_bytes(self.tables.sections[index])
-        )
+    def _uses_kpack_files(self) -> bool:
+        tables = self.tables
+        for index, name in enumerate(tables.names):
+            has_wrappers = name == HIP_WRAPPER_SECTION and has_bytes(tables.sections[index])
+            if has_wrappers and KPACK_MAGIC in tables.content(index):
+                return True
+        return False
 
-    def _check_layout(self) -> str:
+    def _why_not_editable(self) -> str:
+        """Return why the file must be left alone, or "" if it may be edited.
+
+        This also sets `_unowned`, and raises MalformedError if the headers are not valid.
+        """
         tables = self.tables
         if self._is_debug_file():
             return "it is a separate debug file"
-        if not self.loads:
-            raise MalformedError("it has no loadable segment")
-        for segment in self.loads:
-            if (segment.offset - segment.address) % max(segment.alignment, 1):
-                raise MalformedError("a segment's offset and address disagree in alignment")
-        if any(b.address < a.address + a.memory_size for a, b in pairwise(self.loads)):
-            raise MalformedError("its segments overlap or are out of order")
-        ends = [end for _, end in tables.header_ranges]
-        ends += [segment.end for segment in tables.segments if segment.file_size]
-        ends += [row.end for row in tables.sections if row.type not in (SHT_NULL, SHT_NOBITS)]
-        if max(ends) > len(self.data):
+        self._check_segments()
+        structures_end = self._structures_end()
+        if structures_end > len(self.data):
             raise MalformedError("a section or segment reaches past the end of the file")
         if not tables.sections:
             return "it has no section headers"
-        tail = self.data.part(max(ends))
+        tail = self.data.part(structures_end)
         if len(tail) > _LARGEST_PAGE or not tail.is_zero():
-            return f"{len(tail):,} bytes are appended after its ELF structures"
+            return why_appended(len(tail), "ELF")
         if reason := elf_sections.why_unsupported(tables):
             return reason
         self._unowned = unowned_ranges(tables)
         for start, end in self._unowned:
             if not is_amid_host_data(tables, start, end):
-                return f"{end - start:,} bytes at offset {start:,} belong to no ELF structure"
+                return why_unowned(start, end, "ELF")
         return ""
+
+    def _check_segments(self) -> None:
+        """Raise MalformedError if the PT_LOAD segments are missing, misaligned or out of order."""
+        loads = self.tables.loads
+        if not loads:
+            raise MalformedError("it has no loadable segment")
+        for load in loads:
+            if (load.offset - load.address) % max(load.alignment, 1):
+                raise MalformedError("a segment's file offset and address are aligned differently")
+        for first, second in pairwise(loads):
+            if second.address < first.address + first.memory_size:
+                raise MalformedError("its segments overlap or are out of order")
+
+    def _structures_end(self) -> int:
+        """Return the file offset at which the last header, segment or section ends."""
+        tables = self.tables
+        ends = [end for _, end in tables.header_ranges]
+        ends += [segment.end for segment in tables.segments if segment.file_size]
+        ends += [row.end for row in tables.sections if row.type not in (SHT_NULL, SHT_NOBITS)]
+        return max(ends)
 
     def _read_build_id(self) -> str:
-        for region in self.regions:
-            if region.name == ".note.gnu.build-id" and 16 < region.size <= 128:
-                return self.data.peek(region.offset + 16, region.size - 16).hex()
+        for name, offset, size in self.regions:
+            if name == ".note.gnu.build-id" and _NOTE_HEADER_SIZE < size <= _LARGEST_BUILD_ID_NOTE:
+                return self.data.peek(offset + _NOTE_HEADER_SIZE, size - _NOTE_HEADER_SIZE).hex()
         return ""
 
-    def _device_sections(self) -> Iterator[int]:
-        for index in elf_sections.device_sections(self.tables):
-            row = self.tables.sections[index]
-            ends = map(self.tables.offset_of, (row.address, row.address + row.size - 1))
-            if list(ends) != [row.offset, row.end - 1] or row.address >= 2**62:
+    def _device_sections(self) -> list[int]:
+        """Return the indices of the device sections. Raise MalformedError if one is not loaded."""
+        tables = self.tables
+        indices = elf_sections.device_sections(tables)
+        for index in indices:
+            row = tables.sections[index]
+            is_loaded = (
+                row.address < ADDRESS_LIMIT
+                and tables.offset_of(row.address) == row.offset
+                and tables.offset_of(row.address + row.size - 1) == row.end - 1
+            )
+            if not is_loaded:
                 raise MalformedError(f"{self.regions[index].name} does not lie in a loaded segment")
-            yield index
+        return indices
 
     def _follow_pointers(self, device: list[int], model: Model) -> None:
-        # The writer copies raw rows, so they have to be the rows that LIEF saw.
+        """Find the wrappers of the sections `device`, and everything else that points into them."""
+        # LIEF's relocations can be trusted only if LIEF saw the same sections and segments.
         sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
         segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]
         if sections != model["sections"] or segments != model["segments"]:
-            raise MalformedError("LIEF reads its headers differently than they are written")
+            raise MalformedError(HEADERS_DIFFER)
         self.device_regions = [self.regions[index] for index in device]
         self._pointers = pointers = Pointers(self._dynamic, device, model["relocations"])
-        self.wrappers, self.pinned = pointers.wrappers, pointers.pinned
-        self.links_elsewhere, self.exports = pointers.links_elsewhere, pointers.exports
-        self.why_left_alone = self.why_left_alone or self._why_walked()
+        self.wrappers = pointers.wrappers
+        self.pinned = pointers.pinned
+        self.links_elsewhere = pointers.links_elsewhere
+        self.exports = pointers.exports
+        if not self.why_left_alone and (symbol := self._section_bound_symbol()):
+            self.why_left_alone = (
+                f"its code reads the section {RELOCATABLE_SECTION} as a whole, through the symbol "
+                f"{symbol}, and would stop at any gap that an edit leaves"
+            )
 
-    def _why_walked(self) -> str:
-        """Linkers define these symbols only on request. A walk would stop at the first gap."""
+    def _section_bound_symbol(self) -> str:
+        """Return the name of a `__start_` or `__stop_` symbol for __nv_relfatbin, or "" if none.
+
+        Linkers define those symbols only if code uses them, to walk through the whole section.
+        """
         for index, row in enumerate(self.tables.sections):
-            for bound in ("__start_", "__stop_") if row.type == SHT_STRTAB else ():
-                name = bound + RELOCATABLE_SECTION
-                if name.encode() + b"\0" in self.tables.content(index):
-                    return f"its code reads {RELOCATABLE_SECTION} as a whole, through {name}"
+            if row.type != SHT_STRTAB:
+                continue
+            strings = self.tables.content(index)
+            for name in (f"__start_{RELOCATABLE_SECTION}", f"__stop_{RELOCATABLE_SECTION}"):
+                if name.encode() + b"\0" in strings:
+                    return name
         return ""
 
     def strippable(self, strip: Strip) -> list[Region]:
@@ -170,20 +209,23 @@ class Elf(Binary):
 
     def write(self, edit: Edit, path: Path) -> EditOutcome:
         imports = self._imports(edit.detach) if edit.detach else None
-        fixed = max((end for _, end in self._unowned), default=0)
+        fixed_end = max((end for _, end in self._unowned), default=0)
         blanks = find_blanks(self.tables, self.needed, edit.patches, self.page_size)
-        layout = self._plan(edit.used, imports, [b for b in blanks if b.start >= fixed])
-        moves: dict[int, int] = {}
-        patches = [
-            *edit.patches,
-            *self._repoint(edit, moves),
-            *(imports.patches if imports else ()),
-        ]
+        blanks = [blank for blank in blanks if blank.start >= fixed_end]
+        layout = self._plan(edit.used, imports, blanks)
+        wrapper_patches, moves = self._update_wrappers(edit)
+        patches = edit.patches + wrapper_patches
+        if imports:
+            patches += imports.patches
         source = with_tables(self._dynamic, Patched(self.data, patches), layout, imports)
-        write_elf(self.tables, source, layout, edit.strip, moves, fixed, path)
+        write_elf(self.tables, source, layout, edit.strip, moves, fixed_end, path)
         return EditOutcome(tuple(self.strippable(edit.strip)), layout.uncut, blanked=layout.blanked)
 
     def _imports(self, detach: Detach) -> Imports:
+        """Return the changes that make the wrappers import their containers from another library.
+
+        Raise NotDetachableError if that is not possible.
+        """
         names = {
             wrapper.slot: detach.symbols[wrapper.target]
             for wrapper in self.wrappers
@@ -194,51 +236,89 @@ class Elf(Binary):
         wrapped = {wrapper.target for wrapper in self.wrappers}
         pinned = self._pointers.pinned_containers() if self._pointers else set()
         if not names or not detach.symbols.keys() <= wrapped - pinned:
-            raise NotDetachableError("its device code is not reached through wrappers alone")
+            raise NotDetachableError(
+                "its device code is not reached through fatbin wrappers alone, "
+                "and wheelslim can redirect only those"
+            )
         return imports
 
     def _plan(
         self, used: Mapping[Region, int], imports: Imports | None, blanks: Sequence[Blank] = ()
     ) -> Layout:
-        pointers, dynamic = self._pointers, self._dynamic
-        holes = []
-        for region, size in used.items():
-            index = self.regions.index(region)
-            assert pointers
-            in_use = max(size, pointers.addressed_size(index))
-            if (staying := max(in_use, _SMALLEST_SECTION)) < region.size:
-                is_emptied = bool(imports) and not in_use
-                holes.append(Hole(index, region.offset + staying, region.end, is_emptied))
-        sizes = {}
-        if imports and dynamic.index is not None:
-            sizes = {index: len(content) for index, content in imports.contents.items()}
-            needed = len(dynamic.pack(imports.entries, {}))
-            sizes[dynamic.index] = max(needed, self.tables.sections[dynamic.index].size)
+        """Plan the file's layout, given the new size of each device section in `used`.
 
-        def is_addressed(indices: Collection[int]) -> bool:
-            return bool(pointers and pointers.points_at_any(indices))
-
+        Raise NotDetachableError if the tables that `imports` make longer do not fit.
+        """
+        holes = self._holes(used, is_detaching=imports is not None)
+        sizes = self._new_table_sizes(imports) if imports else {}
         planner = Planner(
-            dynamic, holes, self._unowned, is_addressed, self.page_size, sizes, blanks
+            self._dynamic, holes, self._unowned, self._is_addressed, self.page_size, sizes, blanks
         )
         layout = planner.plan()
         if not layout:
-            raise NotDetachableError("its dynamic tables cannot move into the room that is freed")
+            raise NotDetachableError(
+                "its dynamic linking tables would have to grow, "
+                "and cannot move into the room that its device code frees"
+            )
         freed = sum(region.size - size for region, size in used.items())
-        held_back = freed - sum(hole.end - hole.start for hole in holes)
-        return layout._replace(uncut=layout.uncut + held_back)
+        kept_loaded = freed - sum(hole.size for hole in holes)
+        return layout._replace(uncut=layout.uncut + kept_loaded)
 
-    def _repoint(self, edit: Edit, moves: dict[int, int]) -> Iterator[tuple[int, Piece]]:
-        """Linkers keep a pointer in its relocation, in its slot, or in both."""
+    def _holes(self, used: Mapping[Region, int], is_detaching: bool) -> list[Hole]:
+        """Return the freed end of each device section, except what host code may still read."""
+        holes = []
+        for region, size in used.items():
+            assert self._pointers
+            index = self.regions.index(region)
+            in_use = max(size, self._pointers.addressed_size(index))
+            kept = max(in_use, _SMALLEST_SECTION)
+            if kept < region.size:
+                is_emptied = is_detaching and not in_use
+                holes.append(Hole(index, region.offset + kept, region.end, is_emptied))
+        return holes
+
+    def _new_table_sizes(self, imports: Imports) -> dict[int, int]:
+        """Return the size of each table that `imports` change, by section index."""
+        dynamic = self._dynamic
+        if dynamic.index is None:
+            return {}
+        sizes = {index: len(content) for index, content in imports.contents.items()}
+        needed = len(dynamic.pack(imports.entries, {}))
+        sizes[dynamic.index] = max(needed, self.tables.sections[dynamic.index].size)
+        return sizes
+
+    def _is_addressed(self, indices: Collection[int]) -> bool:
+        return self._pointers is not None and self._pointers.points_at_any(indices)
+
+    def _update_wrappers(self, edit: Edit) -> tuple[list[tuple[int, Piece]], dict[int, int]]:
+        """Return the patches that point the wrappers at their moved containers.
+
+        Also return a mapping from each such container's old address to its new one.
+        """
         word = self.tables.word
+        patches: list[tuple[int, Piece]] = []
+        moves = {}
         for wrapper, distance in moved_wrappers(self.wrappers, edit.moves):
-            relocation = self._pointers and self._pointers.relocations.get(wrapper.slot)
-            addend = relocation.offset + 2 * word.size if relocation else None
-            places = [p for p in (addend, self.tables.offset_of(wrapper.slot)) if p is not None]
-            if not places:
-                raise MalformedError("a wrapper does not lie in a loaded segment")
-            (old,) = self.data.unpack(word, places[0])
+            offsets = self._pointer_offsets(wrapper)
+            (old,) = self.data.unpack(word, offsets[0])
             moves[old] = old + distance
-            for place in places:
-                if self.data.unpack(word, place) == (old,):
-                    yield place, word.pack(old + distance)
+            for offset in offsets:
+                if self.data.unpack(word, offset) == (old,):
+                    patches.append((offset, word.pack(old + distance)))
+        return patches, moves
+
+    def _pointer_offsets(self, wrapper: Wrapper) -> list[int]:
+        """Return the file offsets that may hold a wrapper's pointer. The first one always does.
+
+        Linkers store the pointer in its relocation's addend, in the wrapper itself, or in both.
+        """
+        offsets = []
+        if self._pointers and wrapper.slot in self._pointers.relocations:
+            relocation = self._pointers.relocations[wrapper.slot]
+            offsets.append(relocation.offset + RELA_ADDEND_OFFSET)
+        in_wrapper = self.tables.offset_of(wrapper.slot)
+        if in_wrapper is not None:
+            offsets.append(in_wrapper)
+        if not offsets:
+            raise MalformedError("a fatbin wrapper does not lie in a loaded segment")
+        return offsets

@@ -1,4 +1,4 @@
-"""Split loaded segments around freed pages, so that the pages can leave the file."""
+"""Split loaded segments around freed space, so that the space can be cut out of the file."""
 
 from __future__ import annotations
 
@@ -23,21 +23,25 @@ PAGE = 4096
 
 
 class Hole(NamedTuple):
-    """The freed end of a device section, by file offsets."""
+    """The unused bytes at the end of a section whose device code has shrunk."""
 
-    section: int
-    start: int
+    section: int  # the section's index
+    start: int  # a file offset, as is `end`
     end: int
-    is_emptied: bool = False  # nothing in the section is used, so it may start later
+    is_emptied: bool = False  # no device code is left, so the section's start may move too
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 def is_program(tables: Tables) -> bool:
-    """Whether the kernel may load the file itself."""
+    """Return whether the file can be run as a program, which the kernel loads itself."""
     return tables.header.type == ET_EXEC or any(s.type == PT_INTERP for s in tables.segments)
 
 
-def piece_from(segment: Segment, offset: int) -> Segment:
-    """The rest of a segment."""
+def tail_of(segment: Segment, offset: int) -> Segment:
+    """Return the part of a segment that starts at the file offset `offset`."""
     skipped = offset - segment.offset
     return segment._replace(
         offset=offset,
@@ -49,43 +53,52 @@ def piece_from(segment: Segment, offset: int) -> Segment:
 
 
 def split_around(
-    given: Sequence[Segment], holes: Sequence[Hole], most_rows: int
+    segments: Sequence[Segment], holes: Sequence[Hole], most_segments: int
 ) -> tuple[list[Segment], dict[int, int]]:
-    """Take holes out of their segments, the largest first, while there are rows for the pieces.
+    """Split segments so that they no longer cover the holes, starting with the largest hole.
 
-    Also returns, by section index, how many bytes can then leave the file.
+    A hole is skipped if the split would give more than `most_segments`. Return the new segments,
+    and the number of bytes that can now be cut from each section, by its index.
     """
-    segments, cuts = list(given), {}
-    for section, start, end, _ in sorted(holes, key=lambda hole: hole.start - hole.end):
-        owners = [s for s in segments if s.offset < end and start < s.end]
-        # The pieces must never share a page, and later segments must be able to follow.
-        unit = max([PAGE, *(s.alignment for s in segments if s.type == PT_LOAD and s.end >= end)])
-        if len(owners) != 1 or end - start < unit:
+    result = list(segments)
+    cuts = {}
+    for hole in sorted(holes, key=lambda hole: -hole.size):
+        owners = [s for s in result if s.offset < hole.end and hole.start < s.end]
+        # The two parts must never share a page, and all later segments must stay aligned.
+        alignments = [s.alignment for s in result if s.type == PT_LOAD and s.end >= hole.end]
+        step = max([PAGE, *alignments])
+        if len(owners) != 1 or hole.size < step:
             continue
         (owner,) = owners
-        head = owner._replace(file_size=start - owner.offset, memory_size=start - owner.offset)
-        tail = piece_from(owner, end)
-        if not tail.memory_size or len(segments) < most_rows:
-            position = segments.index(owner)
-            segments[position : position + 1] = [head, tail] if tail.memory_size else [head]
-            cuts[section] = (end - start) // unit * unit
-    return segments, cuts
+        head_size = hole.start - owner.offset
+        parts = [owner._replace(file_size=head_size, memory_size=head_size)]
+        tail = tail_of(owner, hole.end)
+        if tail.memory_size:
+            if len(result) >= most_segments:
+                continue
+            parts.append(tail)
+        position = result.index(owner)
+        result[position : position + 1] = parts
+        cuts[hole.section] = hole.size // step * step
+    return result, cuts
 
 
 def with_loads_first(tables: Tables, segments: Sequence[Segment]) -> list[Segment]:
-    """Put each new loaded segment ahead of any other that starts at the same offset.
+    """Reorder `segments` so that each new PT_LOAD precedes other segments with the same offset.
 
-    llvm-strip takes the earlier of two such rows for the outer one, and keeps only its alignment.
+    Of two such segments, llvm-strip keeps only the alignment of the one that is listed first.
     """
-    old = {s.offset for s in tables.segments if s.type == PT_LOAD}
-    new = {s.offset for s in segments if s.type == PT_LOAD} - old
-    rivals = (n for n, s in enumerate(segments) if s.type != PT_LOAD and s.offset in new)
-    first = next(rivals, len(segments))
-    return [*segments[:first], *sorted(segments[first:], key=lambda s: s.type != PT_LOAD)]
+    old_offsets = {segment.offset for segment in tables.loads}
+    new_offsets = {segment.offset for segment in segments if segment.type == PT_LOAD} - old_offsets
+    for position, segment in enumerate(segments):
+        if segment.type != PT_LOAD and segment.offset in new_offsets:
+            rest = sorted(segments[position:], key=lambda later: later.type != PT_LOAD)
+            return [*segments[:position], *rest]
+    return list(segments)
 
 
 def sections_in(segment: Segment, rows: Sequence[Section]) -> Iterator[Section]:
-    """The sections that a segment loads, and that are not empty."""
+    """Yield the non-empty sections among `rows` that `segment` loads."""
     for row in rows:
         inside = 0 <= row.address - segment.address < segment.memory_size
         if inside and row.flags & SHF_ALLOC and row.size:
@@ -93,15 +106,18 @@ def sections_in(segment: Segment, rows: Sequence[Section]) -> Iterator[Section]:
 
 
 def with_needed_permissions(tables: Tables, segment: Segment, rows: Sequence[Section]) -> Segment:
-    """A segment that has lost its last code or writable section loses that permission too."""
-    origins = [
-        old
-        for old in tables.segments
-        if old.type == segment.type == PT_LOAD
-        and 0 <= segment.address - old.address < old.memory_size
-    ]
+    """Return `segment` without its execute or write permission if no section needs that any more.
+
+    `tables` describe the original file, and `rows` are the new sections.
+    """
+    if segment.type != PT_LOAD:
+        return segment
+    old_rows: list[Section] = []
+    for original in tables.loads:
+        if 0 <= segment.address - original.address < original.memory_size:
+            old_rows += sections_in(original, tables.sections)
     for permission, flag in ((PF_X, SHF_EXECINSTR), (PF_W, SHF_WRITE)):
-        had = any(row.flags & flag for old in origins for row in sections_in(old, tables.sections))
-        if had and not any(row.flags & flag for row in sections_in(segment, rows)):
+        was_needed = any(row.flags & flag for row in old_rows)
+        if was_needed and not any(row.flags & flag for row in sections_in(segment, rows)):
             segment = segment._replace(flags=segment.flags & ~permission)
     return segment

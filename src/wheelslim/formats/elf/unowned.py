@@ -1,6 +1,6 @@
-"""Find the bytes of an ELF file that no header or section accounts for.
+"""Find the unowned bytes of an ELF file, which belong to no header and no section.
 
-A program may find such a payload by its file offset, so it must not move.
+They may be a payload that the program finds by its file offset, so they must not move.
 """
 
 from __future__ import annotations
@@ -8,87 +8,116 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
-from wheelslim.formats.elf.sections import has_bytes
+from wheelslim.formats.elf.sections import has_bytes, is_loaded_content
 from wheelslim.formats.elf.tables import (
     MAGIC,
+    PF_R,
+    PF_W,
+    PF_X,
     PT_DYNAMIC,
     PT_INTERP,
-    PT_LOAD,
     PT_NOTE,
-    SHF_ALLOC,
     SHF_EXECINSTR,
     SHT_NOBITS,
-    SHT_PROGBITS,
     Section,
+    Segment,
     Tables,
 )
 from wheelslim.support.spans import Span, gaps
 
-FILLERS = b"\0XZ"  # what linkers and patchelf leave in bytes that nothing owns
-_LONGEST_ALIGNMENT_CODE, _LARGEST_PAGE = 256, 2**21
+FILLERS = b"\0XZ"  # the bytes with which linkers and patchelf fill unused space
+_LONGEST_ALIGNMENT_CODE = 256
+_LARGEST_PAGE = 2**21
+_TRAP_SIZE = 4  # the length of the pattern that fills the last page of code
 _FEWEST_STALE_ROWS = 3
-_LAST_COMMON_TYPE, _FIRST_SYSTEM_TYPE, _LAST_SYSTEM_TYPE = 19, 0x60000000, 0x7FFFFFFF
+_TABLE_ALIGNMENT = 4
+# The values that the type of a section or segment can have.
+_COMMON_TYPES = range(1, 20)
+_SYSTEM_TYPES = range(0x60000000, 0x80000000)
 
 
 def unowned_ranges(tables: Tables) -> list[tuple[int, int]]:
-    """The file ranges that hold more than filler and patchelf's stale copies of header tables."""
-    rows = [row for row in tables.sections if has_bytes(row)]
-    owned = tables.header_ranges + [(row.offset, row.end) for row in rows]
-    owned += [
-        (s.offset, s.end) for s in tables.segments if s.type in (PT_NOTE, PT_INTERP, PT_DYNAMIC)
-    ]
-    # mold gives sections without bytes the offset 0, and patchelf moves them with what lies there.
-    owned += [
-        (row.offset, row.end)
-        for row in tables.sections
-        if row.type == SHT_NOBITS and tables.offset_of(row.address) == row.offset
-        if tables.data.peek(row.offset, len(MAGIC)) == MAGIC
-    ]
-    code_ends = {row.end for row in rows if row.flags & SHF_EXECINSTR}
-    edges = {edge for s in tables.segments if s.type == PT_LOAD for edge in (s.offset, s.end)}
-    return [
-        (start, end)
-        for low, high in gaps(owned, 0, len(tables.data))
-        if not (low in code_ends and _pads_code(tables.data.part(low, high - low)))
-        if _holds_data(tables, low, high)
-        for start, end in pairwise(sorted({low, high, *(e for e in edges if low < e < high)}))
-        if _skip_filler(tables.data, start, end) < end
-    ]
+    """Return the (start, end) file ranges that hold data but belong to no header or section.
+
+    Filler, the padding after code, and old header tables that patchelf left behind are not data.
+    No returned range crosses the start or end of a loaded segment.
+    """
+    code_ends = {row.end for row in tables.sections if has_bytes(row) and row.flags & SHF_EXECINSTR}
+    edges = {load.offset for load in tables.loads} | {load.end for load in tables.loads}
+    found = []
+    for low, high in gaps(_owned_ranges(tables), 0, len(tables.data)):
+        if low in code_ends and _is_code_padding(tables.data.part(low, high - low)):
+            continue
+        if not _holds_data(tables, low, high):
+            continue
+        inner_edges = sorted(edge for edge in edges if low < edge < high)
+        for start, end in pairwise([low, *inner_edges, high]):
+            if _skip_filler(tables.data, start, end) < end:
+                found.append((start, end))
+    return found
 
 
-def is_amid_host_data(tables: Tables, start: int, end: int) -> bool:
-    """Whether a range lies in a segment of the linker's, and not in one that patchelf added."""
-    ordinary = [
-        row.offset
-        for row, name in zip(tables.sections, tables.names, strict=True)
-        if row.type == SHT_PROGBITS and row.flags & SHF_ALLOC and name != b".interp"
-    ]
-    return any(
-        s.type == PT_LOAD
-        and s.offset <= start
-        and end <= s.end
-        and any(s.offset <= offset < s.end for offset in [0, *ordinary])
-        for s in tables.segments
+def _owned_ranges(tables: Tables) -> Iterator[tuple[int, int]]:
+    """Yield the file ranges of the headers, sections, notes, interpreter and dynamic table."""
+    yield from tables.header_ranges
+    for row in tables.sections:
+        if has_bytes(row) or _holds_copy_of_header(tables, row):
+            yield row.offset, row.end
+    for segment in tables.segments:
+        if segment.type in (PT_NOTE, PT_INTERP, PT_DYNAMIC):
+            yield segment.offset, segment.end
+
+
+def _holds_copy_of_header(tables: Tables, row: Section) -> bool:
+    """Return whether patchelf has filled a NOBITS section with a copy of the ELF header.
+
+    mold gives such a section the offset 0, and patchelf moves it along with the bytes found there.
+    """
+    return (
+        row.type == SHT_NOBITS
+        and tables.offset_of(row.address) == row.offset
+        and tables.data.peek(row.offset, len(MAGIC)) == MAGIC
     )
 
 
-def _pads_code(gap: Span) -> bool:
-    """Linkers align code with no-operations, and fill its last page with a trap."""
+def is_amid_host_data(tables: Tables, start: int, end: int) -> bool:
+    """Return whether a file range lies in a segment that the linker made, not one from patchelf.
+
+    The linker's segments are those that hold the ELF header, or ordinary code or data.
+    """
+    linker_offsets = [0]
+    for row, name in zip(tables.sections, tables.names, strict=True):
+        if is_loaded_content(row) and name != b".interp":
+            linker_offsets.append(row.offset)
+    for load in tables.loads:
+        holds_range = load.offset <= start and end <= load.end
+        if holds_range and any(load.offset <= offset < load.end for offset in linker_offsets):
+            return True
+    return False
+
+
+def _is_code_padding(gap: Span) -> bool:
+    """Return whether the bytes after a code section look like a linker's padding.
+
+    That is either a short run of no-op instructions, or one trap instruction that is repeated.
+    """
     if len(gap) > _LARGEST_PAGE:
         return False
     data = gap.read().rstrip(b"\0")
-    return len(data) < _LONGEST_ALIGNMENT_CODE or data[4:] == data[:-4]
+    return len(data) < _LONGEST_ALIGNMENT_CODE or data[_TRAP_SIZE:] == data[:-_TRAP_SIZE]
 
 
 def _holds_data(tables: Tables, start: int, end: int) -> bool:
+    """Return whether a file range holds anything besides filler and old header tables."""
     while (position := _skip_filler(tables.data, start, end)) < end:
-        start = max(_stale_table_ends(tables, position - position % 4, end))
+        start = _skip_stale_table(tables, position - position % _TABLE_ALIGNMENT, end)
         if start <= position:
             return True
     return False
 
 
 def _skip_filler(data: Span, start: int, end: int) -> int:
+    """Return the offset of the first byte in a range that is not filler, or else `end`."""
     for chunk in data.part(start, end - start).chunks(2**16):
         if chunk.translate(None, FILLERS):
             return start + len(chunk) - len(chunk.lstrip(FILLERS))
@@ -96,27 +125,36 @@ def _skip_filler(data: Span, start: int, end: int) -> int:
     return end
 
 
-def _stale_table_ends(tables: Tables, start: int, end: int) -> Iterator[int]:
-    """Where the rows from `start` stop looking like section headers, and like program headers."""
-    names_size = tables.sections[tables.names_index].size
+def _skip_stale_table(tables: Tables, start: int, end: int) -> int:
+    """Return the end of an old header table that lies at `start`, or `start` if there is none."""
 
-    def is_section(data: bytes) -> bool:
-        row = Section(*tables.section_row.unpack(data))
-        return row.name < names_size and _is_type(row.type) and row.alignment.bit_count() <= 1
-
-    def is_segment(data: bytes) -> bool:
-        row = tables.unpack_segment(data)
-        sound = row.flags < 8 and row.file_size <= row.memory_size
-        return sound and _is_type(row.type) and row.alignment.bit_count() <= 1
-
-    kinds: list[tuple[int, Callable[[bytes], bool]]]
-    kinds = [(tables.section_row.size, is_section), (tables.segment_row.size, is_segment)]
-    for size, is_row in kinds:
+    def skip(row_size: int, is_row: Callable[[Tables, bytes], bool]) -> int:
         position = start
-        while position + size <= end and is_row(tables.data.read(position, size)):
-            position += size
-        yield position if position - start >= _FEWEST_STALE_ROWS * size else start
+        while position + row_size <= end and is_row(tables, tables.data.read(position, row_size)):
+            position += row_size
+        return position if position - start >= _FEWEST_STALE_ROWS * row_size else start
+
+    return max(
+        skip(tables.section_row.size, _looks_like_section),
+        skip(tables.segment_row.size, _looks_like_segment),
+    )
 
 
-def _is_type(value: int) -> bool:
-    return 0 < value <= _LAST_COMMON_TYPE or _FIRST_SYSTEM_TYPE <= value <= _LAST_SYSTEM_TYPE
+def _looks_like_section(tables: Tables, data: bytes) -> bool:
+    row = Section(*tables.section_row.unpack(data))
+    names_size = tables.sections[tables.names_index].size
+    return row.name < names_size and _has_valid_type_and_alignment(row)
+
+
+def _looks_like_segment(tables: Tables, data: bytes) -> bool:
+    row = tables.unpack_segment(data)
+    return (
+        row.flags <= PF_R | PF_W | PF_X
+        and row.file_size <= row.memory_size
+        and _has_valid_type_and_alignment(row)
+    )
+
+
+def _has_valid_type_and_alignment(row: Section | Segment) -> bool:
+    is_known_type = row.type in _COMMON_TYPES or row.type in _SYSTEM_TYPES
+    return is_known_type and row.alignment.bit_count() <= 1

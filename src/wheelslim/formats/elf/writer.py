@@ -1,50 +1,88 @@
-"""Write an ELF file anew: compute every offset first, then copy."""
+"""Write an edited ELF file: compute every new offset first, and then copy the bytes.
+
+The file is treated as blocks of bytes that some header, section or segment still covers. The gaps
+between the blocks are closed, as far as their alignment allows.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.formats.binary import Patched, Strip
-from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.blanks import split_sections
 from wheelslim.formats.elf.detach import Imports
 from wheelslim.formats.elf.dynamic import Dynamic
 from wheelslim.formats.elf.layout import Layout
-from wheelslim.formats.elf.sections import has_bytes
+from wheelslim.formats.elf.renumber import remove_sections
+from wheelslim.formats.elf.sections import has_bytes, removable
 from wheelslim.formats.elf.segments import PAGE, is_program
 from wheelslim.formats.elf.tables import PT_LOAD, SHF_ALLOC, SHT_RELA, Section, Segment, Tables
 from wheelslim.support.spans import Piece, Span, align_up, stream, write_file
 
+_TABLE_ALIGNMENT = 8
+
 
 class _Block(NamedTuple):
-    """Bytes that move as one, by a multiple of `alignment`."""
+    """A file range that moves as a whole, and only by a multiple of `alignment`."""
 
     start: int
     end: int
     alignment: int
 
 
+class _Compaction:
+    """The new file offset of every block, once the gaps between the blocks are closed."""
+
+    def __init__(self, tables: Tables, blocks: Sequence[_Block], fixed_end: int) -> None:
+        self.blocks = blocks
+        self._starts = [block.start for block in blocks]
+        self._shifts = []  # how far each block moves towards the start of the file
+        self.end = 0  # the new end of the last block
+        for block in blocks:
+            shift = 0
+            if block.start >= fixed_end and not _holds_program_headers(tables, block):
+                shift = (block.start - self.end) // block.alignment * block.alignment
+            self._shifts.append(shift)
+            self.end = block.end - shift
+
+    def moved(self, offset: int) -> int:
+        """Return the new file offset of the byte that was at `offset`."""
+        index = bisect_right(self._starts, offset) - 1
+        return min(offset, self.blocks[index].end) - self._shifts[index]
+
+    def apply(self, source: Patched) -> Iterator[Piece]:
+        """Yield the bytes of every block, with zeros in the gaps that remain."""
+        cursor = 0
+        for block, shift in zip(self.blocks, self._shifts, strict=True):
+            yield Span.of_zeros(block.start - shift - cursor)
+            yield from source.between(block.start, block.end)
+            cursor = block.end - shift
+
+
 def with_tables(
     dynamic: Dynamic, source: Patched, layout: Layout, imports: Imports | None
 ) -> Patched:
-    """The file with the loader's tables in their new places, and zeros in their old ones."""
-    old_rows = dynamic.tables.sections
+    """Return `source` with the dynamic tables and notes placed as `layout` says.
+
+    The tables get any new content from `imports`, and their old positions are filled with zeros.
+    """
     contents = dict(imports.contents) if imports else {}
     changed = {index: layout.sections[index] for index in {*layout.moved, *contents}}
     if changed and dynamic.index is not None:
-        row = changed[dynamic.index] = layout.sections[dynamic.index]
+        row = layout.sections[dynamic.index]
+        changed[dynamic.index] = row
         entries = imports.entries if imports else dynamic.entries
         contents[dynamic.index] = dynamic.pack(entries, changed).ljust(row.size, b"\0")
     cleared: list[tuple[int, Piece]] = []
     filled: list[tuple[int, Piece]] = []
     for index, row in changed.items():
-        old = old_rows[index]
+        old = dynamic.tables.sections[index]
         cleared.append((old.offset, Span.of_zeros(old.size)))
         content = contents.get(index, b"")
-        # Relocations grow at their end, and their old rows may have been patched.
+        # Existing relocations may have been patched, so only the added ones come from `contents`.
         if index not in contents or old.type == SHT_RELA:
             content = b"".join(stream(source.between(old.offset, old.end))) + content[old.size :]
         filled.append((row.offset, content))
@@ -57,92 +95,103 @@ def write_elf(
     layout: Layout,
     strip: Strip,
     moves: Mapping[int, int],
-    fixed: int,
+    fixed_end: int,
     path: Path,
 ) -> None:
-    """Write the file without the bytes that the layout and `strip` leave no owner.
+    """Write `source` to `path` with the new layout, leaving out freed space and stripped sections.
 
-    `moves` gives the new address of each container that moved. Nothing before the offset `fixed`
-    changes its place.
+    `moves` maps the old address of each fatbin or bundle that moved to its new address. Bytes
+    before the offset `fixed_end` keep their offsets.
     """
-    removed = elf_sections.removable(tables, strip)
-    rows, contents, names_index = elf_sections.without(tables, layout.sections, removed, moves)
-    patches: list[tuple[int, Piece]] = [(rows[i].offset, data) for i, data in contents.items()]
-    rows = split_sections(rows, layout.blanks)
+    renumbered = remove_sections(tables, layout.sections, removable(tables, strip), moves)
+    rows = split_sections(renumbered.rows, layout.blanks)
+    compaction = _Compaction(tables, _blocks(tables, rows, layout.segments), fixed_end)
 
-    blocks = _blocks(tables, rows, layout.segments)
-    starts, shifts, cursor = [block.start for block in blocks], [], 0
-    for block in blocks:
-        stays = block.start < fixed or _holds_program_headers(tables, block)
-        shifts.append(0 if stays else _slack(block, cursor))
-        cursor = block.end - shifts[-1]
-
-    def moved(offset: int) -> int:
-        index = bisect_right(starts, offset) - 1
-        return min(offset, blocks[index].end) - shifts[index]
-
-    def moved_section(row: Section) -> Section:
-        # A section without bytes still has to sit where its segment would have it.
-        for segment in layout.segments if row.flags & SHF_ALLOC else ():
-            inside = 0 <= row.address - segment.address <= segment.memory_size
-            if segment.type == PT_LOAD and inside and not has_bytes(row):
-                return row._replace(offset=row.address - segment.address + moved(segment.offset))
-        return row._replace(offset=moved(row.offset))
-
-    table = tables.pack_sections(map(moved_section, rows))
-    segments = tables.pack_segments(s._replace(offset=moved(s.offset)) for s in layout.segments)
-    phoff, (old_start, old_end) = tables.header.phoff, tables.header_ranges[2]
-    # patchelf may leave the table inside a segment, where its old place cannot be cut out.
-    in_place = (
-        align_up(cursor, 8) + len(table) > len(tables.data)
-        and any(block.start <= old_start and old_end <= block.end for block in blocks)
-        and not phoff <= old_start < phoff + len(segments)
+    section_table = tables.pack_sections(
+        row._replace(offset=_new_offset(row, layout.segments, compaction)) for row in rows
     )
-    header = tables.header._replace(
-        phoff=moved(phoff),
+    segment_table = tables.pack_segments(
+        segment._replace(offset=compaction.moved(segment.offset)) for segment in layout.segments
+    )
+    old = tables.header
+    in_place = _reuses_section_table(tables, compaction, len(section_table), len(segment_table))
+    appended_at = align_up(compaction.end, _TABLE_ALIGNMENT)
+    header = old._replace(
+        phoff=compaction.moved(old.phoff),
         phnum=len(layout.segments),
-        shoff=moved(old_start) if in_place else align_up(cursor, 8),
+        shoff=compaction.moved(old.shoff) if in_place else appended_at,
         shnum=len(rows),
-        shstrndx=names_index,
+        shstrndx=renumbered.names_index,
     )
-    patches += [(0, tables.header_row.pack(*header)), (phoff, segments)]
-    patches += [(old_start, table)] if in_place else []
-    # What is left of an old table would be taken for a payload.
-    cleared = [(start, Span.of_zeros(end - start)) for start, end in tables.header_ranges[1:]]
 
-    source = Patched(Patched(source, cleared), patches)
-    pieces: list[Piece] = []
-    cursor = 0
-    for block, shift in zip(blocks, shifts, strict=True):
-        pieces.append(Span.of_zeros(block.start - shift - cursor))
-        pieces += source.between(block.start, block.end)
-        cursor = block.end - shift
+    # The old header tables are zeroed, or their remains would later look like a payload.
+    cleared = [
+        (old.phoff, Span.of_zeros(tables.segment_table_end - old.phoff)),
+        (old.shoff, Span.of_zeros(tables.section_table_end - old.shoff)),
+    ]
+    patches = [
+        *renumbered.patches,
+        (0, tables.header_row.pack(*header)),
+        (old.phoff, segment_table),
+    ]
+    if in_place:
+        patches.append((old.shoff, section_table))
+    pieces = list(compaction.apply(Patched(Patched(source, cleared), patches)))
     if not in_place:
-        pieces += [bytes(header.shoff - cursor), table]
+        pieces += [bytes(appended_at - compaction.end), section_table]
     write_file(path, stream(pieces))
 
 
-def _slack(block: _Block, cursor: int) -> int:
-    return (block.start - cursor) // block.alignment * block.alignment
+def _new_offset(row: Section, segments: Sequence[Segment], compaction: _Compaction) -> int:
+    """Return a section's offset in the new file."""
+    # Even a loaded section without bytes needs the offset that matches its address in its segment.
+    if row.flags & SHF_ALLOC and not has_bytes(row):
+        for segment in segments:
+            position = row.address - segment.address
+            if segment.type == PT_LOAD and 0 <= position <= segment.memory_size:
+                return compaction.moved(segment.offset) + position
+    return compaction.moved(row.offset)
+
+
+def _reuses_section_table(
+    tables: Tables, compaction: _Compaction, section_table_size: int, segment_table_size: int
+) -> bool:
+    """Return whether the section headers should overwrite the old ones instead of going last.
+
+    patchelf may leave the old ones inside a segment, where they cannot be cut out. Appending new
+    ones could then make the file grow.
+    """
+    header = tables.header
+    size_if_appended = align_up(compaction.end, _TABLE_ALIGNMENT) + section_table_size
+    is_inside_block = any(
+        block.start <= header.shoff and tables.section_table_end <= block.end
+        for block in compaction.blocks
+    )
+    is_overwritten = header.phoff <= header.shoff < header.phoff + segment_table_size
+    return size_if_appended > len(tables.data) and is_inside_block and not is_overwritten
 
 
 def _holds_program_headers(tables: Tables, block: _Block) -> bool:
-    """Kernels before 5.18 take a program's header offset for its address."""
+    """Return whether the file is a program, and `block` holds its program headers.
+
+    That block must not move, because Linux before 5.18 derives their address from their offset.
+    """
     return is_program(tables) and block.start <= tables.header.phoff < block.end
 
 
 def _blocks(tables: Tables, rows: Sequence[Section], segments: Sequence[Segment]) -> list[_Block]:
+    """Return the file ranges that headers, sections and segments cover, with overlaps merged."""
     phoff = tables.header.phoff
     parts = [
         _Block(0, tables.header_row.size, 1),
-        _Block(phoff, phoff + len(segments) * tables.segment_row.size, 8),
+        _Block(phoff, phoff + len(segments) * tables.segment_row.size, _TABLE_ALIGNMENT),
     ]
     parts += [_Block(row.offset, row.end, max(row.alignment, 1)) for row in rows if has_bytes(row)]
-    parts += [
-        _Block(s.offset, s.end, max(s.alignment, PAGE if s.type == PT_LOAD else 1))
-        for s in segments
-        if s.file_size or (s.type == PT_LOAD and s.end <= len(tables.data))
-    ]
+    for segment in segments:
+        is_load = segment.type == PT_LOAD
+        if segment.file_size or (is_load and segment.end <= len(tables.data)):
+            alignment = max(segment.alignment, PAGE if is_load else 1)
+            parts.append(_Block(segment.offset, segment.end, alignment))
     blocks: list[_Block] = []
     for part in sorted(parts):
         if blocks and (part.start < blocks[-1].end or part.start == blocks[-1].start):

@@ -1,7 +1,8 @@
-"""A Windows library or program."""
+"""Read and edit a 64-bit Windows library or program. `binary.py` defines the terms."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from wheelslim.errors import MalformedError
@@ -15,21 +16,22 @@ from wheelslim.formats.binary import (
     Wrapper,
     find_wrappers,
     moved_wrappers,
+    why_appended,
+    why_unowned,
 )
 from wheelslim.formats.cuts import Cuts
-from wheelslim.formats.lief_model import Model, ModelReader
+from wheelslim.formats.lief_model import HEADERS_DIFFER, Model, ModelReader
 from wheelslim.formats.pe.tables import (
     CERTIFICATES,
     DEBUG_OFFSET,
     DEBUG_SIZE,
     EXECUTABLE,
-    U32,
     U64,
     PeTables,
     Section,
     dwarf_sections,
-    write_pe,
 )
+from wheelslim.formats.pe.writer import write_pe
 from wheelslim.formats.references import pins
 from wheelslim.formats.references.model import Loaded, Machine, Program
 from wheelslim.support.spans import Span, align_up, gaps
@@ -38,134 +40,172 @@ RELOCATABLE_SECTION = "__nv_rel"
 DEVICE_SECTIONS = (".nv_fatb", RELOCATABLE_SECTION, ".hip_fat")
 WRAPPER_SECTIONS = (".nvFatBi", ".hipFatB")
 
-_ARM64, _LONGEST_LINK = 0xAA64, 4096
-_PE32_PLUS = b"\x0b\x02"
-_MACHINES: dict[int, Machine] = {0x8664: "x86-64", _ARM64: "aarch64"}
-
-
-def is_pe64(data: Span) -> bool:
-    """Whether `Pe` can read this."""
-    head = data.peek(int.from_bytes(data.peek(0x3C, 4), "little"), 26)
-    return head[:4] == b"PE\0\0" and head[24:] == _PE32_PLUS
+_AMD64 = 0x8664
+_ARM64 = 0xAA64
+_MACHINES: dict[int, Machine] = {_AMD64: "x86-64", _ARM64: "aarch64"}
+_LONGEST_DEBUG_LINK = 4096
 
 
 class Pe(Binary):
-    """A 64-bit PE file. LIEF is asked about it only if it has device code."""
+    """A 64-bit PE file. `lief` is called to read its relocations only if it has device code."""
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
         self.tables = tables = PeTables(self.data)
         self.is_arm = tables.machine == _ARM64
-        self.loaded_span = max(s.address + s.memory_size for s in tables.sections)
+        self.loaded_span = max(section.address + section.memory_size for section in tables.sections)
         signature_offset, signature_size = tables.directories[CERTIFICATES]
         self.signed = signature_size > 0
-        self.size = signature_offset if self.signed else len(self.data)
+        self._unsigned_size = signature_offset if self.signed else len(self.data)
         self.device_regions = [
-            Region(s.name, s.offset, min(s.size, s.memory_size))
-            for s in tables.sections
-            if s.name in DEVICE_SECTIONS and s.size
+            Region(section.name, section.offset, min(section.size, section.memory_size))
+            for section in tables.sections
+            if section.name in DEVICE_SECTIONS and section.size
         ]
-        self.why_left_alone = self._check_ownership()
+        self.why_left_alone = self._why_not_editable()
         self._dwarf = {index: tables.sections[index] for index in dwarf_sections(tables)}
         for section in tables.sections:
             if tables.full_name(section) == ".gnu_debuglink":
-                link = self._loaded(section).data.peek(0, _LONGEST_LINK)
+                link = self._loaded(section).data.peek(0, _LONGEST_DEBUG_LINK)
                 self.debug_link = link.partition(b"\0")[0].decode(errors="replace")
         if self.device_regions:
-            self._follow_pointers(lief("pe", path), _MACHINES.get(tables.machine, "other"))
+            self._follow_pointers(lief("pe", path))
 
-    def _check_ownership(self) -> str:
-        tables = self.tables
-        if any(s.flags & EXECUTABLE and s.name == ".text" and not s.size for s in tables.sections):
-            return "it is a separate debug file"
-        last = max(s.end for s in tables.sections)
-        owned = [(0, tables.headers_size), *((r.offset, r.end) for r in self.device_regions)]
-        owned += [(s.offset, s.end) for s in tables.sections if s.name not in DEVICE_SECTIONS]
-        if self.signed and not last <= self.size <= len(self.data):
-            raise MalformedError("its signature does not lie after its sections")
-        if self.signed:
-            owned.append((self.size, self.size + tables.directories[CERTIFICATES][1]))
-        if tables.symbols:
-            (length,) = self.data.unpack(U32, tables.strings)
-            owned.append((tables.symbols, tables.strings + length))
-        for row in tables.debug_rows():
-            (offset,) = self.data.unpack(U32, row + DEBUG_OFFSET)
-            owned.append((offset, offset + self.data.unpack(U32, row + DEBUG_SIZE)[0]))
-        for start, end in gaps(owned, 0, len(self.data)):
+    def _why_not_editable(self) -> str:
+        """Return why the file must be left alone, or "" if it may be edited.
+
+        Bytes outside every PE structure may be a payload that the program finds by its file offset.
+        """
+        for section in self.tables.sections:
+            if section.name == ".text" and section.flags & EXECUTABLE and not section.size:
+                return "it is a separate debug file"
+        sections_end = max(section.end for section in self.tables.sections)
+        if self.signed and not sections_end <= self._unsigned_size <= len(self.data):
+            raise MalformedError("its Authenticode signature does not lie after its sections")
+        for start, end in gaps(self._owned_ranges(), 0, len(self.data)):
             if self.data.part(start, end - start).is_zero():
                 continue
             if end == len(self.data):
-                return f"{end - start:,} bytes are appended after its PE structures"
-            return f"{end - start:,} bytes at offset {start:,} belong to no PE structure"
+                return why_appended(end - start, "PE")
+            return why_unowned(start, end, "PE")
         return ""
+
+    def _owned_ranges(self) -> Iterator[tuple[int, int]]:
+        """Yield the file ranges of the headers, sections, signature, symbols and debug records."""
+        tables = self.tables
+        yield 0, tables.headers_size
+        for region in self.device_regions:
+            yield region.offset, region.end
+        for section in tables.sections:
+            if section.name not in DEVICE_SECTIONS:
+                yield section.offset, section.end
+        if self.signed:
+            offset, size = tables.directories[CERTIFICATES]
+            yield offset, offset + size
+        if tables.symbols_offset:
+            strings_size = tables.read_u32(tables.strings_offset)
+            yield tables.symbols_offset, tables.strings_offset + strings_size
+        for row in tables.debug_rows():
+            offset = tables.read_u32(row + DEBUG_OFFSET)
+            yield offset, offset + tables.read_u32(row + DEBUG_SIZE)
 
     def _loaded(self, section: Section) -> Loaded:
         size = min(section.size, section.memory_size)
         return Loaded(section.address, self.data.part(section.offset, size))
 
-    def _follow_pointers(self, model: Model, machine: Machine) -> None:
+    def _follow_pointers(self, model: Model) -> None:
+        """Set `wrappers` and `pinned` by finding everything that points at the device code."""
         tables = self.tables
-        rows = [[s.address, s.memory_size, s.offset, s.size] for s in tables.sections]
+        rows = [[row.address, row.memory_size, row.offset, row.size] for row in tables.sections]
         if rows != model["sections"]:
-            raise MalformedError("LIEF reads its headers differently than they are written")
-        wrappers, wrapped = [], []
-        for section in tables.sections:
-            if section.name in WRAPPER_SECTIONS:
-                content = self._loaded(section).data.read()
-                for position, version, pointer in find_wrappers(content):
-                    target = tables.offset_of(pointer - tables.image_base)
-                    if target is None:
-                        raise MalformedError("a wrapper points outside the file")
-                    wrappers.append(Wrapper(section.address + position, version, target))
-                    wrapped.append(pointer - tables.image_base)
-        self.wrappers = wrappers
-        places = map(tables.offset_of, {*model["relocations"]} - {w.slot for w in wrappers})
-        pointers = {
-            int.from_bytes(self.data.peek(place, 8), "little") - tables.image_base
-            for place in places
-            if place is not None
-        }
-        host = [s for s in tables.sections if s.name not in (*DEVICE_SECTIONS, *WRAPPER_SECTIONS)]
-        host = [s for s in host if s not in self._dwarf.values()]
-        code = [self._loaded(section) for section in host if section.flags & EXECUTABLE]
-        # Addresses here count from the image's base, and code and data may hold those as numbers.
-        constants = [self._loaded(section) for section in host if not section.flags & EXECUTABLE]
-        starts = {section.address for section in host}
-        device = [
-            pins.device_section(address, data, wrapped, address + len(data) in starts)
-            for address, data in (
-                self._loaded(s) for s in tables.sections if s.name in DEVICE_SECTIONS
-            )
-        ]
-        pinned = pins.pinned_addresses(Program(machine, code, constants), device, pointers)
-        self.pinned = frozenset(
-            place for place in map(tables.offset_of, pinned) if place is not None
+            raise MalformedError(HEADERS_DIFFER)
+        wrapped = self._read_wrappers()
+        pointers = self._pointer_targets(model["relocations"])
+        host_sections = [section for section in tables.sections if self._is_host_section(section)]
+        program = Program(
+            _MACHINES.get(tables.machine, "other"),
+            code=[self._loaded(row) for row in host_sections if row.flags & EXECUTABLE],
+            # An RVA needs no relocation, so any data section may hold one as a plain number.
+            constants=[self._loaded(row) for row in host_sections if not row.flags & EXECUTABLE],
         )
+        host_starts = {section.address for section in host_sections}
+        device_sections = []
+        for section in tables.sections:
+            if section.name in DEVICE_SECTIONS:
+                address, data = self._loaded(section)
+                shares_end = address + len(data) in host_starts
+                device_sections.append(pins.device_section(address, data, wrapped, shares_end))
+        pinned = pins.pinned_addresses(program, device_sections, pointers)
+        offsets = [tables.offset_of(address) for address in pinned]
+        self.pinned = frozenset(offset for offset in offsets if offset is not None)
+
+    def _read_wrappers(self) -> list[int]:
+        """Set `wrappers`, and return the addresses of the containers that they point at."""
+        tables = self.tables
+        wrappers = []
+        addresses = []
+        for section in tables.sections:
+            if section.name not in WRAPPER_SECTIONS:
+                continue
+            for position, version, pointer in find_wrappers(self._loaded(section).data.read()):
+                address = pointer - tables.image_base
+                target = tables.offset_of(address)
+                if target is None:
+                    raise MalformedError("a fatbin wrapper points outside the file")
+                wrappers.append(Wrapper(section.address + position, version, target))
+                addresses.append(address)
+        self.wrappers = wrappers
+        return addresses
+
+    def _pointer_targets(self, slots: Iterable[int]) -> set[int]:
+        """Return the addresses that the pointers at `slots` hold, leaving out those of wrappers."""
+        targets = set()
+        for slot in set(slots) - {wrapper.slot for wrapper in self.wrappers}:
+            offset = self.tables.offset_of(slot)
+            if offset is not None:
+                pointer = int.from_bytes(self.data.peek(offset, U64.size), "little")
+                targets.add(pointer - self.tables.image_base)
+        return targets
+
+    def _is_host_section(self, section: Section) -> bool:
+        is_for_device = section.name in (*DEVICE_SECTIONS, *WRAPPER_SECTIONS)
+        return not is_for_device and section not in self._dwarf.values()
 
     def strippable(self, strip: Strip) -> list[Region]:
         if strip == "none" or self.why_left_alone:
             return []
-        return [Region(self.tables.full_name(s), s.offset, s.size) for s in self._dwarf.values()]
+        return [
+            Region(self.tables.full_name(section), section.offset, section.size)
+            for section in self._dwarf.values()
+        ]
 
     def write(self, edit: Edit, path: Path) -> EditOutcome:
         patches = list(edit.patches)
         for wrapper, distance in moved_wrappers(self.wrappers, edit.moves):
-            slot = self.tables.offset_of(wrapper.slot)
-            assert slot is not None
-            patches.append((slot, U64.pack(self.data.unpack(U64, slot)[0] + distance)))
-        stripped, tails = self.strippable(edit.strip), self._freed_tails(edit)
-        cuts = Cuts([*tails.ranges, *((region.offset, region.end) for region in stripped)])
-        indices = list(self._dwarf) if stripped else []
-        write_pe(self.tables, Patched(self.data, patches), self.size, cuts, indices, path)
-        freed = sum(region.size - size for region, size in edit.used.items())
+            offset = self.tables.offset_of(wrapper.slot)
+            assert offset is not None
+            (pointer,) = self.data.unpack(U64, offset)
+            patches.append((offset, U64.pack(pointer + distance)))
+        stripped = self.strippable(edit.strip)
+        stripped_indices = list(self._dwarf) if stripped else []
+        tails = self._freed_tails(edit)
+        cuts = Cuts(tails.ranges + [(region.offset, region.end) for region in stripped])
+        source = Patched(self.data, patches)
+        write_pe(self.tables, source, self._unsigned_size, cuts, stripped_indices, path)
         notes = ("its Authenticode signature was removed",) if self.signed else ()
-        return EditOutcome(tuple(stripped), max(0, freed - tails.size), notes)
+        return EditOutcome(tuple(stripped), max(0, edit.freed - tails.size), notes)
 
     def _freed_tails(self, edit: Edit) -> Cuts:
-        """The loader fills a section with zeros from its raw size up to its size in memory."""
-        tables, sizes = self.tables, {region.offset: size for region, size in edit.used.items()}
-        return Cuts(
-            (s.offset + align_up(sizes[s.offset], tables.file_alignment), s.end)
-            for s in tables.sections
-            if s.size and s.offset in sizes and not tables.is_mapped_as_it_lies
-        )
+        """Return the unused ends of the device sections, which can be cut from the file.
+
+        No address changes, because the loader pads a section with zeros to its size in memory.
+        """
+        if self.tables.has_fixed_offsets:
+            return Cuts([])
+        new_sizes = {region.offset: size for region, size in edit.used.items()}
+        tails = []
+        for section in self.tables.sections:
+            if section.size and section.offset in new_sizes:
+                kept = align_up(new_sizes[section.offset], self.tables.file_alignment)
+                tails.append((section.offset + kept, section.end))
+        return Cuts(tails)

@@ -1,7 +1,7 @@
-"""Addresses that AArch64 code forms.
+"""Find the addresses that AArch64 machine code refers to.
 
-`adrp` gives only a page. The rest comes from a later instruction, so the register is followed
-through the code until it is overwritten.
+Most addresses take two instructions: `adrp` puts a 4 KiB page into a register, and a later `add`,
+load or store supplies the rest. So the register is followed until it is overwritten.
 """
 
 from __future__ import annotations
@@ -11,176 +11,269 @@ from collections.abc import Iterator
 import numpy as np
 
 from wheelslim.formats.references.model import Loaded, Program, Sought
-from wheelslim.formats.references.search import Numbers, Windows, words
+from wheelslim.formats.references.search import Numbers, RangeSet, words
 
 _PAGE = 4096
-# Compilers reach several objects from one "section anchor", which lies this far around them.
-_ANCHOR_AFTER, _ANCHOR_BEFORE = 256, 4096
-_LONGEST_TRACE = 1024
+# Compilers reach several objects from one base address, called a section anchor. An anchor can lie
+# this far after or before the start of an object that it is used for.
+_ANCHOR_AFTER = 256
+_ANCHOR_BEFORE = 4096
+_LONGEST_TRACE = 1024  # in instructions
+_WIDE_MOVE_REACH = 8  # how many instructions may separate the two halves of an address
 _STACK_POINTER = 31
 
 
 class _Form:
-    """The instructions whose bits under a mask have one value."""
+    """A class of instructions, recognised by `word & mask == value`."""
 
     def __init__(self, mask: int, value: int) -> None:
-        self.mask, self.value = mask, value
+        self.mask = mask
+        self.value = value
 
     def __contains__(self, word: int) -> bool:
         return word & self.mask == self.value
 
-    def find(self, code: Numbers) -> Numbers:
-        return np.flatnonzero(code & self.mask == self.value)
+    def find(self, instructions: Numbers) -> Numbers:
+        """Return the indices of the instructions that belong to this class."""
+        return np.flatnonzero(instructions & self.mask == self.value)
 
 
-_ADR, _ADRP = _Form(0x9F000000, 0x10000000), _Form(0x9F000000, 0x90000000)
+_ADR = _Form(0x9F000000, 0x10000000)
+_ADRP = _Form(0x9F000000, 0x90000000)
 _LOAD_LITERAL = _Form(0x3B000000, 0x18000000)
-_ADD, _MOVE = _Form(0xFFC00000, 0x91000000), _Form(0xFFE0FFE0, 0xAA0003E0)
-_MOVE_LOW, _MOVE_HIGH = _Form(0x5FE00000, 0x52800000), _Form(0x5FE00000, 0x52A00000)
+_ADD = _Form(0xFFC00000, 0x91000000)
+_MOVE = _Form(0xFFE0FFE0, 0xAA0003E0)
+_MOVE_LOW = _Form(0x5FE00000, 0x52800000)  # movz or movk of bits 0 to 15
+_MOVE_HIGH = _Form(0x5FE00000, 0x52A00000)  # movz or movk of bits 16 to 31
 _ACCESS = _Form(0x3B000000, 0x39000000)  # a load or store at a register plus a scaled offset
-_INTEGER_ACCESS, _PAIR = _Form(0x0E000000, 0x08000000), _Form(0x3E000000, 0x28000000)
-_WITH_IMMEDIATE, _WITH_REGISTER = _Form(0x1C000000, 0x10000000), _Form(0x0E000000, 0x0A000000)
+_VECTOR_OF_16 = _Form(0x04800000, 0x04800000)  # an _ACCESS of 16 bytes
+_INTEGER_ACCESS = _Form(0x0E000000, 0x08000000)  # any load or store of general registers
+_PAIR = _Form(0x3E000000, 0x28000000)  # ldp or stp
+_WITH_IMMEDIATE = _Form(0x1C000000, 0x10000000)  # data processing with an immediate operand
+_WITH_REGISTER = _Form(0x0E000000, 0x0A000000)  # data processing with register operands
 _CONDITIONAL_COMPARE = _Form(0x1FE00000, 0x1A400000)
-_JUMP, _CALL = _Form(0xFC000000, 0x14000000), _Form(0xFC000000, 0x94000000)
-_JUMP_TO_REGISTER, _CALL_REGISTER = _Form(0xFFFFFC1F, 0xD61F0000), _Form(0xFFFFFC1F, 0xD63F0000)
+_JUMP = _Form(0xFC000000, 0x14000000)
+_CALL = _Form(0xFC000000, 0x94000000)
+_JUMP_TO_REGISTER = _Form(0xFFFFFC1F, 0xD61F0000)
+_CALL_REGISTER = _Form(0xFFFFFC1F, 0xD63F0000)
 _RETURN = _Form(0xFFFFF000, 0xD65F0000)
-_BRANCH, _BRANCH_ON_ZERO = _Form(0xFF000000, 0x54000000), _Form(0x7E000000, 0x34000000)
+_BRANCH = _Form(0xFF000000, 0x54000000)
+_BRANCH_ON_ZERO = _Form(0x7E000000, 0x34000000)
 _BRANCH_ON_BIT = _Form(0x7E000000, 0x36000000)
 
 
 def search(program: Program, sought: Sought) -> Iterator[int]:
-    """The sought addresses that the program's instructions form or can reach from an anchor."""
-    near, within = Windows(sought.near), Windows(sought.within)
-    reach = [
-        (max(low, start - _ANCHOR_BEFORE), min(high, start + _ANCHOR_AFTER))
-        for low, high in sought.within
-        for start in sought.starts
-        if low <= start < high
-    ]
-    pages = Windows((low - low % _PAGE, high) for low, high in [*reach, *sought.near])
+    """Yield the sought addresses that the program's instructions refer to.
+
+    An address may be a section anchor, from which code reaches the objects nearby. So an address
+    inside each of those objects is yielded too.
+    """
+    near = RangeSet(sought.near)
+    within = RangeSet(sought.within)
+    pages = _relevant_pages(sought)
     starts = set(sought.starts)
     for code in program.code:
         tracer = _Tracer(code, starts)
-        for address, piece in code.pieces():
-            instructions = words(piece, "<u4", 4)
-            found = set(_direct_targets(address, instructions, near))
-            for place, page in _pages(address, instructions, pages):
-                found.update(tracer.uses(place, page))
-            for target in (target for target in found if target in within):
-                # A byte inside each, since its very start would also count as its neighbour's end.
-                reached = [s + 1 for s in starts if -_ANCHOR_AFTER <= s - target < _ANCHOR_BEFORE]
-                yield from [target, *reached] if reached or target in near else []
+        for address, chunk in code.chunks():
+            instructions = words(chunk, "<u4", 4)
+            targets = set(_direct_targets(address, instructions, near))
+            for origin, page in _page_loads(address, instructions, pages):
+                targets.update(tracer.addresses_from(origin, page))
+            for target in targets:
+                if target in within:
+                    yield from _reachable_from(target, starts, near)
             if program.constants:
-                yield from _wide_moves(instructions, near)
+                yield from _wide_move_targets(instructions, near)
 
 
-def _distances(instructions: Numbers, form: _Form) -> tuple[Numbers, Numbers]:
-    """The byte position and the signed 21-bit immediate of each such instruction."""
+def _relevant_pages(sought: Sought) -> RangeSet:
+    """Return the pages that hold a sought address, or may hold an anchor for a sought object."""
+    ranges = list(sought.near)
+    for low, high in sought.within:
+        for start in sought.starts:
+            if low <= start < high:
+                ranges.append((max(low, start - _ANCHOR_BEFORE), min(high, start + _ANCHOR_AFTER)))
+    return RangeSet((low - low % _PAGE, high) for low, high in ranges)
+
+
+def _reachable_from(target: int, starts: set[int], near: RangeSet) -> list[int]:
+    """Return `target`, and an address in each object that code could reach from it as an anchor.
+
+    Return nothing if `target` reaches no object and is not in `near`.
+    """
+    # An object's second byte is used, because its first would also count as its neighbour's end.
+    reached = [start + 1 for start in starts if -_ANCHOR_AFTER <= start - target < _ANCHOR_BEFORE]
+    if reached or target in near:
+        return [target, *reached]
+    return []
+
+
+def _immediates(instructions: Numbers, form: _Form) -> tuple[Numbers, Numbers]:
+    """Return the byte positions and the signed 21-bit immediates of the instructions of `form`."""
     indices = form.find(instructions)
     chosen = instructions[indices].astype(np.int64)
-    low_bits = 0 if form is _LOAD_LITERAL else chosen >> 29 & 3
-    return 4 * indices, ((chosen >> 3 & 0x1FFFFC | low_bits) ^ 2**20) - 2**20
+    high_bits = (chosen >> 3) & 0x1FFFFC
+    low_bits = 0 if form is _LOAD_LITERAL else (chosen >> 29) & 3
+    sign_bit = 2**20
+    return 4 * indices, ((high_bits | low_bits) ^ sign_bit) - sign_bit
 
 
-def _direct_targets(address: int, instructions: Numbers, near: Windows) -> Iterator[int]:
+def _direct_targets(address: int, instructions: Numbers, near: RangeSet) -> Iterator[int]:
+    """Yield the addresses in `near` that a single `adr` or literal load refers to."""
     for form in (_ADR, _LOAD_LITERAL):
-        positions, distances = _distances(instructions, form)
+        positions, distances = _immediates(instructions, form)
         targets = positions + distances + address
         yield from targets[near.select(targets)].tolist()
 
 
-def _pages(address: int, instructions: Numbers, pages: Windows) -> Iterator[tuple[int, int]]:
-    """Linkers turn some `adrp` into an `adr` of the same page, to avoid a processor's erratum."""
+def _page_loads(address: int, instructions: Numbers, pages: RangeSet) -> Iterator[tuple[int, int]]:
+    """Yield (instruction address, page) wherever a register is set to one of `pages`.
+
+    That includes `adr`, which linkers use in place of some `adrp` to avoid a Cortex-A53 erratum.
+    """
     for form in (_ADRP, _ADR):
-        positions, distances = _distances(instructions, form)
-        places = positions + address
-        targets = (places // _PAGE + distances) * _PAGE if form is _ADRP else places + distances
+        positions, distances = _immediates(instructions, form)
+        origins = positions + address
+        targets = (origins // _PAGE + distances) * _PAGE if form is _ADRP else origins + distances
         for index in pages.select(targets):
-            if not targets[index] % _PAGE:
-                yield int(places[index]), int(targets[index])
+            if targets[index] % _PAGE == 0:
+                yield int(origins[index]), int(targets[index])
 
 
-def _wide_moves(instructions: Numbers, near: Windows) -> Iterator[int]:
-    """Without PIC, the large code model builds an address from 16-bit halves."""
+def _wide_move_targets(instructions: Numbers, near: RangeSet) -> Iterator[int]:
+    """Yield the addresses in `near` that `movz` and `movk` build from two 16-bit halves.
+
+    The large code model does that in code that is not position-independent.
+    """
     for index in _MOVE_HIGH.find(instructions):
         high = int(instructions[index])
-        for low in instructions[max(0, index - 8) : index + 8].tolist():
+        neighbours = instructions[max(0, index - _WIDE_MOVE_REACH) : index + _WIDE_MOVE_REACH]
+        for low in neighbours.tolist():
             target = _field(high, 5, 16) << 16 | _field(low, 5, 16)
-            if low in _MOVE_LOW and low & 31 == high & 31 and target in near:
+            if low in _MOVE_LOW and _rd(low) == _rd(high) and target in near:
                 yield target
 
 
-def _field(word: int, first: int, bits: int) -> int:
-    return word >> first & (1 << bits) - 1
-
-
-def _branch_distance(word: int, first: int, bits: int) -> int:
-    return 4 * ((_field(word, first, bits) ^ 1 << bits - 1) - (1 << bits - 1))
-
-
 class _Tracer:
+    """Follows a register that holds a page address through the instructions of one section."""
+
     def __init__(self, code: Loaded, starts: set[int]) -> None:
-        self._code, self._starts = code, starts
-        self._cached_page, self._cached = -1, list[int]()
+        self._code = code
+        self._starts = starts
+        self._cached_page = -1
+        self._cached_words: list[int] = []
 
     def _word(self, address: int) -> int | None:
+        """Return the instruction at `address`, or None if that lies outside the section."""
         page, position = divmod(address - self._code.address, _PAGE)
         if page != self._cached_page:
             data = self._code.data.peek(page * _PAGE, _PAGE) if page >= 0 else b""
-            self._cached_page, self._cached = page, words(data, "<u4", 4).tolist()
-        return self._cached[position // 4] if position // 4 < len(self._cached) else None
+            self._cached_page = page
+            self._cached_words = words(data, "<u4", 4).tolist()
+        index = position // 4
+        return self._cached_words[index] if index < len(self._cached_words) else None
 
-    def uses(self, origin: int, page: int) -> Iterator[int]:
-        """The addresses that are formed from the page that the instruction at `origin` gives."""
-        waiting = [(origin + 4, (self._word(origin) or 0) & 31)]
+    def addresses_from(self, origin: int, page: int) -> Iterator[int]:
+        """Yield the addresses that code builds from `page`, which is loaded at address `origin`."""
+        # Each state is an instruction's address, and a register that holds the page there.
+        waiting = [(origin + 4, _rd(self._word(origin) or 0))]
         seen: set[tuple[int, int]] = set()
-        lost = False
+        lost_track = False
         while waiting and len(seen) < _LONGEST_TRACE:
-            address, register = state = waiting.pop()
-            if state in seen or (word := self._word(address)) is None:
+            state = waiting.pop()
+            if state in seen:
+                continue
+            address, register = state
+            word = self._word(address)
+            if word is None:
                 continue
             seen.add(state)
-            if _field(word, 5, 5) == register and (word in _ADD or word in _ACCESS):
+            if _rn(word) == register and (word in _ADD or word in _ACCESS):
                 yield page + _offset(word)
-            if word in _MOVE and _field(word, 16, 5) == register:
-                waiting.append((address + 4, word & 31))
-            lost |= word in _JUMP_TO_REGISTER or _stores(word, register)
+            if word in _MOVE and _rm(word) == register:
+                waiting.append((address + 4, _rd(word)))
+            if word in _JUMP_TO_REGISTER or _stores(word, register):
+                lost_track = True
             if not _overwrites(word, register):
                 waiting += [(address + step, register) for step in _steps(word)]
-        if (lost or waiting) and any(page <= start < page + _PAGE for start in self._starts):
-            # The page may come back in any register, so take any sum that gives an exact start.
-            for address in range(origin, origin + 4 * _LONGEST_TRACE, 4):
-                word = self._word(address) or 0
-                is_sum = word in _ADD and _field(word, 5, 5) != _STACK_POINTER
-                if is_sum and page + _offset(word) in self._starts:
-                    yield page + _offset(word)
+        if lost_track or waiting:
+            yield from self._possible_starts(origin, page)
+
+    def _possible_starts(self, origin: int, page: int) -> Iterator[int]:
+        """Yield each object's start that an `add` after `origin` would give if it used `page`.
+
+        This is the fallback for an incomplete trace, after which any register may hold the page.
+        """
+        if not any(page <= start < page + _PAGE for start in self._starts):
+            return
+        for address in range(origin, origin + 4 * _LONGEST_TRACE, 4):
+            word = self._word(address) or 0
+            is_sum = word in _ADD and _rn(word) != _STACK_POINTER
+            if is_sum and page + _offset(word) in self._starts:
+                yield page + _offset(word)
+
+
+def _field(word: int, first_bit: int, width: int) -> int:
+    return (word >> first_bit) & ((1 << width) - 1)
+
+
+def _rd(word: int) -> int:
+    """Return the register that an instruction writes, or that a load or store transfers."""
+    return word & 31
+
+
+def _rn(word: int) -> int:
+    """Return an instruction's first source register, which is the base of a load or store."""
+    return (word >> 5) & 31
+
+
+def _rm(word: int) -> int:
+    """Return an instruction's second source register, which is the one that `mov` copies."""
+    return (word >> 16) & 31
 
 
 def _offset(word: int) -> int:
+    """Return the number of bytes that an `add`, load or store adds to its base register."""
+    immediate = _field(word, 10, 12)
     if word in _ADD:
-        return _field(word, 10, 12)
-    is_vector_of_16 = word & 0x04800000 == 0x04800000
-    return _field(word, 10, 12) << (4 if is_vector_of_16 else word >> 30)
+        return immediate
+    log2_size = 4 if word in _VECTOR_OF_16 else word >> 30
+    return immediate << log2_size
+
+
+def _branch_distance(word: int, first_bit: int, width: int) -> int:
+    """Return a branch's distance in bytes, from the signed field that counts instructions."""
+    sign_bit = 1 << (width - 1)
+    return 4 * ((_field(word, first_bit, width) ^ sign_bit) - sign_bit)
 
 
 def _steps(word: int) -> list[int]:
-    """The distances to the instructions that may run next."""
+    """Return the distances in bytes from this instruction to those that may run next."""
     if word in _JUMP:
         return [_branch_distance(word, 0, 26)]
     if word in _BRANCH or word in _BRANCH_ON_ZERO:
         return [_branch_distance(word, 5, 19), 4]
     if word in _BRANCH_ON_BIT:
         return [_branch_distance(word, 5, 14), 4]
-    return [] if word in _RETURN or word in _JUMP_TO_REGISTER else [4]
+    if word in _RETURN or word in _JUMP_TO_REGISTER:
+        return []
+    return [4]
 
 
 def _transfers(word: int, register: int) -> bool:
-    registers = (word & 31, _field(word, 10, 5)) if word in _PAIR else (word & 31,)
-    return word in _INTEGER_ACCESS and register in registers
+    """Return whether an instruction loads `register` from memory, or stores it there."""
+    if word not in _INTEGER_ACCESS:
+        return False
+    is_second_of_pair = word in _PAIR and _field(word, 10, 5) == register
+    return _rd(word) == register or is_second_of_pair
 
 
 def _is_load(word: int) -> bool:
-    return word in _LOAD_LITERAL or bool(_field(word, 22, 1 if word in _PAIR else 2))
+    """Return whether an instruction that accesses memory is a load, and not a store."""
+    if word in _LOAD_LITERAL:
+        return True
+    opcode_width = 1 if word in _PAIR else 2
+    return _field(word, 22, opcode_width) != 0
 
 
 def _stores(word: int, register: int) -> bool:
@@ -189,7 +282,8 @@ def _stores(word: int, register: int) -> bool:
 
 def _overwrites(word: int, register: int) -> bool:
     if word in _CALL or word in _CALL_REGISTER:
-        return register == 0  # a compiler that knows the callee may count on any other
+        # A compiler that knows the callee may rely on it to preserve any register but x0.
+        return register == 0
     if word in _WITH_IMMEDIATE or word in _WITH_REGISTER:
-        return word & 31 == register and word not in _CONDITIONAL_COMPARE
+        return _rd(word) == register and word not in _CONDITIONAL_COMPARE
     return _transfers(word, register) and _is_load(word)

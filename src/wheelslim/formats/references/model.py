@@ -1,4 +1,4 @@
-"""What a search for references is given."""
+"""The inputs of a search for references: the sections to search, and the addresses to find."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 from wheelslim.support.spans import Span
 
 Machine = Literal["x86-64", "aarch64", "other"]
-Range = tuple[int, int]
+Range = tuple[int, int]  # (start, end), where the end is excluded
 
-_STEP = 2**21
-_OVERLAP = 2**12
+_CHUNK_SIZE = 2**21
+_CHUNK_OVERLAP = 2**12
 
 
 class Loaded(NamedTuple):
@@ -20,26 +20,34 @@ class Loaded(NamedTuple):
     address: int
     data: Span
 
-    def pieces(self) -> Iterator[tuple[int, bytes]]:
-        """Pieces of bounded size with their addresses. They overlap, so that none cuts a match."""
-        for start in range(0, len(self.data), _STEP):
-            yield self.address + start, self.data.peek(start, _STEP + _OVERLAP)
+    def chunks(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the section as (address, bytes) chunks of about 2 MiB.
+
+        The chunks overlap, so that a match on a boundary is whole in one of them.
+        """
+        for start in range(0, len(self.data), _CHUNK_SIZE):
+            yield self.address + start, self.data.peek(start, _CHUNK_SIZE + _CHUNK_OVERLAP)
 
 
 class Program(NamedTuple):
-    """The host's side of a library."""
+    """The host code and host data of a binary, which are searched for references."""
 
     machine: Machine
     code: Sequence[Loaded]
-    # Where the linker may have written addresses as plain numbers. Empty if it cannot have.
+    # The sections that may hold addresses as plain numbers, without a relocation. This is empty
+    # for a position-independent ELF file, which has no such addresses.
     constants: Sequence[Loaded] = ()
-    offset_tables: Sequence[Loaded] = ()  # where a compiler puts the tables of switch statements
-    global_offset_tables: Sequence[int] = ()
+    offset_tables: Sequence[Loaded] = ()  # the sections that may hold tables of switch statements
+    global_offset_tables: Sequence[int] = ()  # the addresses that may be the base of the GOT
 
 
 class Sought(NamedTuple):
-    """The addresses to look for. The weaker a kind of match, the closer it has to fall."""
+    """The addresses of the objects, usually fatbins, whose references a search should find.
 
-    starts: Sequence[int]  # of the objects, ascending
-    near: Sequence[Range]  # around their starts and ends
-    within: Sequence[Range]  # all that they cover
+    They are given at three levels of precision. A kind of match that often happens by chance has
+    to hit `starts` exactly, while a more reliable kind may fall anywhere in `near` or `within`.
+    """
+
+    starts: Sequence[int]  # the start of each object, in ascending order
+    near: Sequence[Range]  # the ranges around the objects' starts and ends
+    within: Sequence[Range]  # the whole ranges that hold the objects

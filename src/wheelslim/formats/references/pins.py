@@ -1,4 +1,8 @@
-"""Decide which containers must keep their addresses, from all that points into their sections."""
+"""Decide which containers (fatbins and HIP bundles) must keep their addresses.
+
+wheelslim can update the pointer in a wrapper, the record that registers a container with the
+runtime. A container that anything else points at is pinned: it may shrink, but it cannot move.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,20 @@ from typing import NamedTuple
 from wheelslim.formats.references.model import Program, Range, Sought
 from wheelslim.support.spans import Span
 
-_FATBIN = struct.Struct("<4s2xHQ")
+FATBIN_HEADER = struct.Struct("<4s2xHQ")  # magic, size of the header, size of the slices
 _FATBIN_MAGIC = b"\x50\xed\x55\xba"
-# Chance matches fall anywhere, while code uses a container's headers or its end.
-_HEADERS, _LARGEST_PADDING = 256, 4096
+# Real code points at a container's headers or at its end, while chance matches fall anywhere.
+_HEADERS_SIZE = 256
+_LARGEST_PADDING = 4096
 
 
 class DeviceSection(NamedTuple):
-    """A section of containers, as it is loaded."""
+    """A loaded section that holds only containers, such as `.nv_fatbin`."""
 
     address: int
     data: Span
-    starts: Sequence[int]  # the addresses of its containers, ascending
-    shares_end: bool  # host data starts where it ends, so that address says nothing
+    starts: Sequence[int]  # the addresses of its containers, in ascending order
+    shares_end: bool  # host data starts at its end, so a pointer to there may mean that data
 
     @property
     def end(self) -> int:
@@ -31,43 +36,54 @@ class DeviceSection(NamedTuple):
 def device_section(
     address: int, data: Span, wrapped: Iterable[int], shares_end: bool
 ) -> DeviceSection:
-    """Find where a section's containers start. `wrapped` are the addresses that wrappers hold."""
+    """Find where the containers in a section start, and return the `DeviceSection`.
+
+    `wrapped` are the addresses that wrappers point at. Each one inside the section is a start.
+    """
     starts = {start for start in wrapped if 0 <= start - address < len(data)}
     position = data.skip_zeros()
     while position < len(data):
         starts.add(address + position)
-        if not (size := fatbin_size(data.peek(position, _FATBIN.size))):
+        size = fatbin_size(data.peek(position, FATBIN_HEADER.size))
+        if not size:
             break
         position = data.skip_zeros(position + size)
     return DeviceSection(address, data, sorted(starts), shares_end)
 
 
 def fatbin_size(header: bytes) -> int:
-    """The size of the fatbin that starts with these 16 bytes, or 0 if none does."""
-    magic, header_size, size = _FATBIN.unpack(header.ljust(_FATBIN.size))
-    return header_size + size if magic == _FATBIN_MAGIC and header_size >= _FATBIN.size else 0
+    """Return a fatbin's total size from its 16-byte header, or 0 if the header is not valid."""
+    magic, header_size, slices_size = FATBIN_HEADER.unpack(header.ljust(FATBIN_HEADER.size))
+    if magic != _FATBIN_MAGIC or header_size < FATBIN_HEADER.size:
+        return 0
+    return int(header_size + slices_size)
 
 
 def pinned_addresses(
     program: Program, sections: Sequence[DeviceSection], pointers: Collection[int]
 ) -> set[int]:
-    """An address in each container that must not move. `pointers` are the relocated ones."""
+    """Return at least one address inside each container that must not move.
+
+    `pointers` are the targets of all relocations except those of wrappers. If the program's machine
+    code cannot be searched, every container is pinned.
+    """
     sections = [section for section in sections if section.starts]
     starts = sorted(start for section in sections for start in section.starts)
     if program.machine == "other" or not starts:
         return set(starts)
-    near = [window for section in sections for window in _windows(section)]
+    near = [window for section in sections for window in _boundary_ranges(section)]
     within = [(section.address, section.end + 1) for section in sections]
     used = {*pointers, *find_references(program, Sought(starts, near, within))}
-    return {address for section in sections for address in _pins(section, used)}
+    return {address for section in sections for address in _pinned_in(section, used)}
 
 
 def find_references(program: Program, sought: Sought) -> set[int]:
-    """The sought addresses that the program uses. Its machine must be one that can be searched."""
+    """Return the sought addresses that an x86-64 or AArch64 program uses in its code or data."""
     # NumPy and Capstone are slow to import, and only a library with device code needs them.
     from wheelslim.formats.references import aarch64, search, x86
 
-    found = set((x86 if program.machine == "x86-64" else aarch64).search(program, sought))
+    search_code = x86.search if program.machine == "x86-64" else aarch64.search
+    found = set(search_code(program, sought))
     for section in program.constants:
         found.update(search.plain_addresses(section, sought))
     for section in program.offset_tables:
@@ -75,30 +91,40 @@ def find_references(program: Program, sought: Sought) -> set[int]:
     return found
 
 
-def _windows(section: DeviceSection) -> Iterator[Range]:
+def _boundary_ranges(section: DeviceSection) -> Iterator[Range]:
+    """Yield an address range around each container's start, and around the section's end.
+
+    Each range covers the zero padding before that boundary and the headers after it.
+    """
     for boundary in (*section.starts, section.end):
         start = max(section.address, boundary - _LARGEST_PADDING)
         before = section.data.read(start - section.address, boundary - start)
-        yield start + len(before.rstrip(b"\0")), min(boundary + _HEADERS, section.end + 1)
+        padding_start = start + len(before.rstrip(b"\0"))
+        yield padding_start, min(boundary + _HEADERS_SIZE, section.end + 1)
 
 
-def _pins(section: DeviceSection, used: set[int]) -> Iterator[int]:
+def _pinned_in(section: DeviceSection, used: set[int]) -> Iterator[int]:
+    """Yield an address inside each container of `section` that the `used` addresses refer to."""
     if section.end in used and section.address in used:
-        yield from section.starts
+        yield from section.starts  # the program may walk through the whole section
     elif section.end in used and not section.shares_end:
         yield section.starts[-1]
     for address in used:
         if section.address <= address < section.end:
-            # One container's start is the end of another, and either may be meant.
-            yield from {address, max(address - 1, section.address)}
+            yield address
+            # One container's start is also the end of the one before it, and either may be meant.
+            yield max(address - 1, section.address)
 
 
 def addressed_size(section: DeviceSection, pinned: Collection[int]) -> int:
-    """How much of a section has to stay loaded.
+    """Return how many bytes at the start of a section must stay loaded.
 
-    Code that has a container's address may also have its size built in, and copy that much.
+    That is everything up to the original end of the last pinned container, because code that has a
+    container's address may also have its size built in, and read that far.
     """
-    last = max((a for a in pinned if section.address <= a < section.end), default=None)
-    if last is None:
+    inside = [address for address in pinned if section.address <= address < section.end]
+    if not inside:
         return 0
-    return next((s for s in section.starts if s > last), section.end) - section.address
+    last = max(inside)
+    end = next((start for start in section.starts if start > last), section.end)
+    return end - section.address
