@@ -304,8 +304,8 @@ BUGS = {
     ),
     "no debug file is written": Bug(
         repair(debug_dir="debug"),
-        "commands.outputs:_debug_files",
-        instead(lambda *_: ()),
+        "commands.outputs:_with_debug_files",
+        instead(lambda output, *_: output.packed),
         "a debugger would not find",
     ),
     "a pack cannot be read by its users": Bug(

@@ -101,18 +101,18 @@ class Binary(ABC):
     data: Span
     is_arm: bool | None = None  # None if the file is not for any one processor
     why_left_alone: str = ""  # why the file must not be edited, or "" if it may be
-    signed: bool = False  # it has an Authenticode signature
+    signed: bool = False  # whether the file has an Authenticode signature
     is_linked: bool = True  # False for an object file or a static archive
     links_elsewhere: bool = False  # another library does the device link of its relocatable code
-    shares_ptx_version: bool = False  # it shares CUB's cached PTX version with other libraries
+    shares_ptx_version: bool = False  # CUB's cached PTX version is shared with other libraries
     build_id: str = ""  # the GNU build id in hexadecimal, or "" if there is none
     debug_link: str = ""  # the debug file that a PE file names in .gnu_debuglink
-    loaded_span: int = 0  # the size of the address range that it takes when loaded
+    loaded_span: int = 0  # the size of the address range that the loaded file takes
     device_regions: Sequence[Region] = ()  # the device sections
     wrappers: Sequence[Wrapper] = ()
     pinned: frozenset[int] = frozenset()  # file offsets inside the containers that cannot move
     external_code: str = ""  # a note for the report, if its device code is in .kpack files
-    needed: Sequence[str] = ()  # the libraries that it names in DT_NEEDED
+    needed: Sequence[str] = ()  # the libraries that the file names in DT_NEEDED
     exports: Mapping[str, int] = MappingProxyType({})  # offsets of symbols in device sections
 
     def strippable(self, strip: Strip) -> list[Region]:

@@ -216,8 +216,8 @@ def _missing_folders(dynamic: Dynamic, detach: Detach) -> list[bytes]:
     """Return the folders to add to the search path, so that the device library is found."""
     if any(_PATH_SYNTAX.search(folder) for folder in detach.folders):
         raise NotDetachableError(
-            "the path to the add-ons' folder has a colon, dollar sign or newline, "
-            "which an RPATH cannot hold"
+            "its RPATH cannot name the add-ons' folder, "
+            "because that path has a colon, dollar sign or newline"
         )
     is_glibc = "libc.so.6" in dynamic.needed()
     if not is_glibc and any(_OTHER_VARIABLE.search(folder) for folder in dynamic.search_path()):

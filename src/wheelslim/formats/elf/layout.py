@@ -93,7 +93,11 @@ class Planner:
         return None
 
     def _candidates(self) -> Iterator[Layout]:
-        """Yield a layout for each workable choice of blanks, added program headers and hole."""
+        """Yield every layout that is possible.
+
+        They differ in whether zero pages are cut from host data, in how many program headers are
+        added, and in which hole receives the sections that have to move.
+        """
         blank_choices = [(), self.blanks] if self.blanks else [()]
         row_counts = range(len(self.holes) + len(self._appended) + 1)
         for blanks, extra_rows in product(blank_choices, row_counts):

@@ -159,7 +159,7 @@ class Elf(Binary):
         return indices
 
     def _follow_pointers(self, device: list[int], model: Model) -> None:
-        """Find the wrappers of the sections `device`, and everything else that points into them."""
+        """Find the wrappers and pinned containers. `device` are the device sections' indices."""
         # LIEF's relocations can be trusted only if LIEF saw the same sections and segments.
         sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
         segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]
@@ -237,8 +237,8 @@ class Elf(Binary):
         pinned = self._pointers.pinned_containers() if self._pointers else set()
         if not names or not detach.symbols.keys() <= wrapped - pinned:
             raise NotDetachableError(
-                "its device code is not reached through fatbin wrappers alone, "
-                "and wheelslim can redirect only those"
+                "its host code may use a fatbin directly, rather than through fatbin wrappers "
+                "alone, so the device code cannot move to an add-on"
             )
         return imports
 

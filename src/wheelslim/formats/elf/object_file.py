@@ -290,7 +290,7 @@ class ElfObject:
                 yield addend_offset, _ADDEND.pack(new_addend)
 
     def _header_patches(self, sizes: dict[int, int], cuts: Cuts) -> Iterator[tuple[int, Piece]]:
-        """Yield the new section headers and ELF header. `sizes` are those of `_new_sizes`."""
+        """Yield the new section headers and ELF header, given the device sections' new `sizes`."""
         tables = self.tables
         start = self.data.offset
 
@@ -324,11 +324,17 @@ class _NewPositions:
             self._new_ends.append(new + size if size else next_start)
 
     def of(self, position: int) -> int:
-        """Return the new position. A boundary between two fatbins moves with the second one."""
+        """Return where an old position in the section lies after the edit.
+
+        A position between two fatbins counts as the start of the second.
+        """
         return self._within(bisect_right(self._old_starts, position) - 1, position)
 
     def of_end(self, position: int) -> int:
-        """Return the new position. A boundary between two fatbins moves with the first one."""
+        """Return where the end of an old range in the section lies after the edit.
+
+        A position between two fatbins counts as the end of the first.
+        """
         return self._within(bisect_left(self._old_starts, position) - 1, position)
 
     def _within(self, index: int, position: int) -> int:

@@ -236,9 +236,9 @@ class Pointers:
         return pins.addressed_size(self._sections[index], self._pinned)
 
     def points_at_any(self, indices: Collection[int]) -> bool:
-        """Return whether the program may refer to any of these sections, so that it must not move.
+        """Return whether the program's own code or data may point at any of these sections.
 
-        `indices` are the section indices of notes and dynamic tables.
+        `indices` are the section indices of the notes and dynamic tables that a layout would move.
         """
         if self._sections_with_symbols.intersection(indices):
             return True
@@ -268,6 +268,6 @@ def _has_address(symbol: Symbol) -> bool:
 
 
 def _addressable_range(row: Section) -> Range:
-    """Return the addresses by which code may refer to a table: all of a note, or else the start."""
+    """Return the addresses that code may use for a section: all of a note, or .dynamic's start."""
     size = row.size if row.type == SHT_NOTE else 1
     return row.address, row.address + size

@@ -50,7 +50,7 @@ class Unlinked(Binary):
         if is_archive:
             self._members = list(ar.read_members(data))
             if ar.is_for_windows(self._members):
-                self.why_left_alone = "it is a static archive for Windows, and those are not edited"
+                self.why_left_alone = "it is a static archive for Windows, which is not supported"
                 return
             self._index = ar.read_index(self._members)
             contents = [member.data for member in self._members]

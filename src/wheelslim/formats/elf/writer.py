@@ -39,7 +39,7 @@ class _Compaction:
     def __init__(self, tables: Tables, blocks: Sequence[_Block], fixed_end: int) -> None:
         self.blocks = blocks
         self._starts = [block.start for block in blocks]
-        self._shifts = []  # how far each block moves towards the start of the file
+        self._shifts: list[int] = []  # how far each block moves towards the start of the file
         self.end = 0  # the new end of the last block
         for block in blocks:
             shift = 0
