@@ -14,7 +14,7 @@ from support.wheels import FIXTURES, fixture, make_wheel
 import wheelslim
 from wheelslim.cli import main
 from wheelslim.commands.show.build_targets import for_cmake, for_nvcc, for_pytorch
-from wheelslim.commands.show.waste import nvidia_package_of
+from wheelslim.commands.show.spare_members import nvidia_package_of
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Target
 

@@ -1,4 +1,4 @@
-"""What `show` suggests running next, with the size that each command would leave."""
+"""The wheelslim commands that `show` suggests, each with the size that it would leave."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from wheelslim.commands.show.build_flags import build_changes
-from wheelslim.commands.show.same_code import identical_shares
+from wheelslim.commands.show.same_code import repetitions_by_target
 from wheelslim.coverage.device_code import Regression
 from wheelslim.errors import InputError
 from wheelslim.gpus.archlist import ArchSpec, parse_list
 from wheelslim.gpus.native import resolve_native_gpus
-from wheelslim.gpus.targets import KNOWN_GPUS, Gpu
+from wheelslim.gpus.targets import KNOWN_GPUS, Gpu, Target
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.options.model import SlimmingOptions
 from wheelslim.packages.folder.source import FileSource, FolderSource
@@ -30,7 +30,7 @@ from wheelslim.sizing.measure import Estimates
 from wheelslim.sizing.target_search import drop_flags, dropping, harms_required
 from wheelslim.support.sizes import PYPI_LIMIT, as_option, human
 
-WORTH_SUGGESTING = 0.01  # of the input's size
+WORTH_SUGGESTING = 0.01  # the least share of the input's size that a suggestion has to save
 _HARMS: dict[Regression, Harm] = {
     Regression.NONE: "none",
     Regression.OLDER: "speed",
@@ -42,110 +42,180 @@ _HARMS: dict[Regression, Harm] = {
 def with_advice(
     report: ShowReport, inventory: Inventory, estimates: Estimates, configured: SlimmingOptions
 ) -> ShowReport:
-    """Add what a repair, a split, each trade-off, dropping each target and a rebuild would save."""
-    size, plain = report.size, make_plan(inventory, SlimmingOptions())
-    # A repair never grows a wheel, though on a small one the estimate may.
-    excess = max(0, estimates.predict(plain) - size)
-    repaired = estimates.predict(plain) - excess
-    required = {gpu for spec in _kept_gpus(configured) for gpu in spec.gpus}
+    """Return the report with suggested commands and changes to the build added.
 
-    def suggestion(
-        flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
-    ) -> Suggestion:
-        left = estimates.predict(plan) - excess
-        saving = (repaired if flags else size) - left
-        command = _command(inventory, "repair", *flags)
-        return Suggestion(command, saving, left, tuple(costs), harm, identical_share=0.0)
-
-    found, savings = [suggestion((), plain, (), "none")], {}
+    `configured` holds the user's own options, which give the size limit and the GPUs to keep.
+    """
+    advisor = _Advisor(inventory, estimates, report.size)
+    least_saving = report.size * WORTH_SUGGESTING
+    others: list[Suggestion] = []
     limit = configured.max_size or PYPI_LIMIT
-    if size > limit and isinstance(inventory.source, WheelSource):
-        found += _split(plain, estimates, limit)
-    for tradeoff in TRADEOFFS:
-        plan = make_plan(inventory, plain.slimming.with_flag(tradeoff.key, tradeoff.value))
-        harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
-        found.append(suggestion(tradeoff.flags, plan, [tradeoff.cost], harm))
-    is_folder = isinstance(inventory.source, FolderSource)
-    for gpus in _gpus_to_keep(report, configured) if is_folder else ():
-        plan = make_plan(inventory, plain.slimming.with_defaults(arch=parse_list(gpus)))
-        cost = "other GPUs stop running it; name those that you have"
-        found.append(suggestion(["--arch", gpus], plan, [cost], "gpu"))
-    shares = {} if is_folder else identical_shares(plain.after.codes)
-    for target in () if is_folder else plain.before.targets():
-        plan = make_plan(inventory, dropping(plain.slimming, [target]))
-        worse, costs = regressions(plan), describe_regressions(plan)
-        harm = _HARMS[max(worse.values(), default=Regression.NONE)]
-        older, share = shares.get(target, (None, 0.0))
-        if share:
-            costs.insert(0, f"{int(share * 100)}% of the {target} code is identical to {older}")
-        drop = replace(suggestion(drop_flags(plan), plan, costs, harm), identical_share=share)
-        savings[str(target)] = drop.saving
-        if harms_required(worse, required) and (share < 1 or harm == "gpu"):
-            continue
-        if any(map(plan.after.serves, plain.before.listed_gpus())):
-            found.append(drop)
-    worthwhile = [s for s in found if s.saving > size * WORTH_SUGGESTING or s.harm == "split"]
-    # The plain repair comes first whatever it saves, since the others are measured from it.
-    worthwhile.sort(key=lambda s: (s is not found[0], get_args(Harm).index(s.harm), -s.saving))
-    # Whoever has a folder has installed it, and did not build it.
-    changes = [] if is_folder else build_changes(plain.before, estimates, size * WORTH_SUGGESTING)
+    if report.size > limit and isinstance(inventory.source, WheelSource):
+        others += advisor.split(limit)
+    others += advisor.tradeoffs()
+
+    savings = {}
+    changes = []
+    if isinstance(inventory.source, FolderSource):
+        # Whoever has a folder has installed it, so can choose GPUs but cannot change the build.
+        if gpus := _gpus_to_keep(report, configured):
+            others.append(advisor.keeping_only(gpus))
+    else:
+        required = {gpu for spec in _configured_gpus(configured) for gpu in spec.gpus}
+        for drop in advisor.target_drops(required):
+            savings[str(drop.target)] = drop.suggestion.saving
+            if drop.is_acceptable:
+                others.append(drop.suggestion)
+        changes = build_changes(advisor.default_plan.before, estimates, least_saving)
+
+    others.sort(key=lambda each: (get_args(Harm).index(each.harm), -each.saving))
+    # The default repair comes first, because the other savings are measured from it.
+    suggestions = [advisor.default_repair(), *others]
     return replace(
         report,
         targets=tuple(replace(cost, saving=savings.get(cost.target)) for cost in report.targets),
-        suggestions=tuple(worthwhile),
+        suggestions=tuple(s for s in suggestions if s.saving > least_saving or s.harm == "split"),
         build_changes=tuple(changes),
     )
 
 
-def _kept_gpus(configured: SlimmingOptions) -> Iterator[ArchSpec]:
+class _TargetDrop(NamedTuple):
+    """What would happen if one target were dropped with --drop-arch."""
+
+    target: Target
+    suggestion: Suggestion
+    is_acceptable: bool  # False if it would harm a required GPU, or leave no GPU with code
+
+
+class _Advisor:
+    """Makes the suggestions for one input, by planning each command and estimating its result."""
+
+    def __init__(self, inventory: Inventory, estimates: Estimates, size: int) -> None:
+        self._inventory = inventory
+        self._estimates = estimates
+        self._size = size
+        self.default_plan = make_plan(inventory, SlimmingOptions())
+        self._default_options = self.default_plan.slimming
+        predicted = estimates.predict(self.default_plan)
+        # A repair never grows a wheel, but for a small wheel the estimate may be above its size.
+        self._overestimate = max(0, predicted - size)
+        self._repaired_size = predicted - self._overestimate
+
+    def default_repair(self) -> Suggestion:
+        """Return the suggestion to run `repair` without flags."""
+        suggestion = self._repair((), self.default_plan, (), "none")
+        return replace(suggestion, saving=self._size - suggestion.size)
+
+    def tradeoffs(self) -> Iterator[Suggestion]:
+        """Yield a suggestion for each flag that costs a newer driver or some debug info."""
+        for tradeoff in TRADEOFFS:
+            options = self._default_options.with_flag(tradeoff.key, tradeoff.value)
+            plan = make_plan(self._inventory, options)
+            harm: Harm = "driver" if plan.slimming.defaults.min_driver else "debugging"
+            yield self._repair(tradeoff.flags, plan, [tradeoff.cost], harm)
+
+    def keeping_only(self, gpus: str) -> Suggestion:
+        """Return the suggestion to run `repair --arch` with this list of GPUs."""
+        options = self._default_options.with_defaults(arch=parse_list(gpus))
+        cost = "other GPUs stop running it; name those that you have"
+        return self._repair(["--arch", gpus], make_plan(self._inventory, options), [cost], "gpu")
+
+    def target_drops(self, required: set[Gpu]) -> Iterator[_TargetDrop]:
+        """Yield, for each target of the input, what dropping it would save and cost."""
+        before = self.default_plan.before
+        repetitions = repetitions_by_target(self.default_plan.after.codes)
+        for target in before.targets():
+            plan = make_plan(self._inventory, dropping(self._default_options, [target]))
+            worse = regressions(plan)
+            harm = _HARMS[max(worse.values(), default=Regression.NONE)]
+            costs = describe_regressions(plan)
+            older, share = repetitions.get(target, (None, 0.0))
+            if share:
+                costs.insert(0, f"{int(share * 100)}% of the {target} code is identical to {older}")
+            suggestion = self._repair(drop_flags(plan), plan, costs, harm)
+            # A GPU that falls back to identical code loses nothing.
+            has_same_code = share >= 1 and harm != "gpu"
+            spares_required = has_same_code or not harms_required(worse, required)
+            is_acceptable = spares_required and any(map(plan.after.serves, before.listed_gpus()))
+            yield _TargetDrop(target, replace(suggestion, identical_share=share), is_acceptable)
+
+    def split(self, limit: int) -> Iterator[Suggestion]:
+        """Yield the suggestion to run `split`, if the wheels that it writes would fit `limit`.
+
+        The suggestion's size is the largest download that any one group of GPUs would need.
+        """
+        largest = self._largest_group_size()
+        if not largest:
+            return
+        host = predict_host(self.default_plan, self._estimates)
+        if host is not None and host <= limit:
+            flags = ["--max-size", as_option(limit)]
+            cost = f"a host wheel of about {human(host)} plus add-ons, and no GPU is lost"
+        elif host is None and largest <= limit:
+            flags = ["--naming", "name"]
+            cost = "a project for each family of GPUs, which users choose"
+        else:
+            return
+        saving = self._estimates.predict(self.default_plan) - largest
+        command = self._command("split", *flags)
+        yield Suggestion(command, saving, largest, (cost,), "split", identical_share=0.0)
+
+    def _largest_group_size(self) -> int:
+        """Estimate the largest of the wheels for one GPU family each. 0 means there are none."""
+        plan = self.default_plan
+        try:
+            groups = default_lists(plan.after.targets(), plan.before.served_gpus(), ())
+        except InputError:
+            return 0  # it has only PTX, which is the same for every GPU
+        largest = 0
+        for arch in groups.values():
+            for_group = make_plan(self._inventory, self._default_options.with_defaults(arch=arch))
+            largest = max(largest, self._estimates.predict(for_group))
+        return largest
+
+    def _repair(
+        self, flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
+    ) -> Suggestion:
+        """Return the suggestion to repair with `flags`, and what that saves beyond the default."""
+        size = self._estimates.predict(plan) - self._overestimate
+        saving = self._repaired_size - size
+        command = self._command("repair", *flags)
+        return Suggestion(command, saving, size, tuple(costs), harm, identical_share=0.0)
+
+    def _command(self, *words: str) -> str:
+        """Return the command line that runs wheelslim with these words on the input."""
+        source = self._inventory.source
+        command = ["wheelslim", *words]
+        if isinstance(source, FolderSource):
+            command.append("--in-place")
+        elif isinstance(source, FileSource):
+            command += ["-w", "slim"]
+        return shlex.join([*command, str(source.path)])
+
+
+def _configured_gpus(configured: SlimmingOptions) -> Iterator[ArchSpec]:
+    """Yield the GPUs that the user's `require` and `arch` options name."""
     for specs in (configured.defaults.require, configured.defaults.arch):
         with suppress(InputError):  # the list names `native`, and this machine has no GPU
             yield from resolve_native_gpus(specs)
 
 
-def _gpus_to_keep(report: ShowReport, configured: SlimmingOptions) -> list[str]:
-    """A value for --arch: the configured GPUs, or the newest common one of those served best."""
-    if specs := list(_kept_gpus(configured)):
-        return [",".join(dict.fromkeys(spec.text for spec in specs))]
+def _gpus_to_keep(report: ShowReport, configured: SlimmingOptions) -> str | None:
+    """Return the value of --arch to suggest, or None if the input has code for no known GPU.
+
+    It names the configured GPUs. Without any, it is the newest common GPU of those served best.
+    """
+    if specs := list(_configured_gpus(configured)):
+        return ",".join(dict.fromkeys(spec.text for spec in specs))
     standings = {row.gpu: row.standing for row in report.gpus if row.standing.targets}
 
     def merit(gpu: Gpu) -> tuple[bool, bool, bool, int]:
         standing = standings[gpu.id]
-        runs, is_native = standing.status in ("native", "jit"), standing.native > standing.jit
-        return runs, is_native, gpu.chip.is_common, gpu.number
+        runs = standing.status in ("native", "jit")
+        is_mostly_native = standing.native > standing.jit
+        return runs, is_mostly_native, gpu.chip.is_common, gpu.number
 
     best = max((gpu for gpu in KNOWN_GPUS if gpu.id in standings), key=merit, default=None)
-    return [best.names.split(", ")[0] or best.id] if best else []
-
-
-def _command(inventory: Inventory, *words: str) -> str:
-    source = inventory.source
-    command = ["wheelslim", *words]
-    if isinstance(source, FolderSource):
-        command.append("--in-place")
-    elif isinstance(source, FileSource):
-        command += ["-w", "slim"]
-    return shlex.join([*command, str(source.path)])
-
-
-def _split(plain: Plan, estimates: Estimates, limit: int) -> Iterator[Suggestion]:
-    """Yield the split, if its files would fit. Its size is the largest download for one group."""
-    inventory = plain.inventory
-    try:
-        lists = default_lists(plain.after.targets(), plain.before.served_gpus(), ()).values()
-    except InputError:
-        return  # PTX alone is the same for every GPU
-    plans = (make_plan(inventory, plain.slimming.with_defaults(arch=arch)) for arch in lists)
-    if not (largest := max(map(estimates.predict, plans), default=0)):
-        return
-    host = predict_host(plain, estimates)
-    if host is not None and host <= limit:
-        flags = ["--max-size", as_option(limit)]
-        cost = f"a host wheel of about {human(host)} plus add-ons, and no GPU is lost"
-    elif host is None and largest <= limit:
-        flags, cost = ["--naming", "name"], "a project for each family of GPUs, which users choose"
-    else:
-        return
-    saving = estimates.predict(plain) - largest
-    command = _command(inventory, "split", *flags)
-    yield Suggestion(command, saving, largest, (cost,), "split", identical_share=0.0)
+    if not best:
+        return None
+    return best.names.split(", ")[0] or best.id

@@ -1,12 +1,13 @@
-"""Advice on the compiler's flags, so that the next build is small by itself."""
+"""Suggest changes to the compiler's flags that would make the next build smaller."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from wheelslim.commands.show.build_targets import Built, target_changes
-from wheelslim.commands.show.waste import nvidia_package_of
+from wheelslim.commands.show.build_targets import LibraryBuild, target_changes
+from wheelslim.commands.show.spare_members import nvidia_package_of
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.formats.codecs import encode_lz4
 from wheelslim.formats.containers import Container, Slice
@@ -17,186 +18,244 @@ from wheelslim.sizing.measure import Estimates
 from wheelslim.support.sizes import human
 from wheelslim.support.spans import Span
 
-_COMPRESS_ALL, _COMPRESS_MODE = "-Xfatbin=-compress-all", "--compress-mode=size"
-_FIRST_PTX_WITH_MODE = (8, 7)  # of CUDA 12.8, which brought --compress-mode
-_FLAGS_AT, _BUILT_WITH_G = 40, 0x2  # in a slice's header
-_SAMPLES, _SAMPLE_BYTES = 16, 2**20
+_COMPRESS_ALL = "-Xfatbin=-compress-all"
+_COMPRESS_MODE = "--compress-mode=size"
+# A slice names its PTX version, from which its CUDA toolkit can be told.
+_PTX_OF_CUDA_12_8 = (8, 7)  # the first toolkit with --compress-mode, and with Blackwell
+_PTX_OF_CUDA_13 = (9, 0)  # the first toolkit that compresses with zstd by default
+_UNKNOWN_PTX = (0, 0)
+_FIRST_BLACKWELL = 100
+_FLAGS_OFFSET = 40  # in a slice's header
+_BUILT_WITH_G = 0x2  # one of those flags
+_SAMPLES = 16
+_SAMPLE_BYTES = 2**20
 
 
-class _Piece(NamedTuple):
-    """A slice of a fatbin, with its container and its library."""
+class _CudaSlice(NamedTuple):
+    """A slice of a CUDA fatbin, with its fatbin and its library."""
 
-    built: Built
+    build: LibraryBuild
     container: Container
     slice: Slice
 
+    @property
+    def copies(self) -> int:
+        """How many identical copies of its library the input holds."""
+        return len(self.build.names)
+
 
 def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> list[BuildChange]:
-    """The changes that save more than `least` bytes, the largest first; then the futile ones."""
-    # NVIDIA's own libraries are not the maintainer's to rebuild.
-    builds = [
-        Built.of(code, coverage)
-        for code in coverage.codes
-        if not nvidia_package_of(code.library.name)
-    ]
-    pieces = [
-        _Piece(built, located.container, slice_)
-        for built in builds
-        for located, slice_ in built.library.slices()
-        if located.container.vendor == NVIDIA and not slice_.opaque
-    ]
-    found = [_host_debug(builds, estimates)] if builds else []
-    if pieces:
-        found += target_changes(list(dict.fromkeys(piece.built for piece in pieces)), estimates)
-        found += (*_device_debug(pieces, estimates), *_compression(pieces, estimates))
+    """Return the changes that save more than `least` bytes, the largest saving first.
 
-    def weighed(change: BuildChange) -> BuildChange:
-        if not change.helps or change.saving > least:
-            return change
-        why = f"it would save only about {human(max(change.saving, 0))}"
-        return BuildChange.in_vain(change.topic, _flag_of(change), why, change.members)
-
-    changes = sorted(map(weighed, found), key=lambda change: -change.saving)
-    # A flag that helps some libraries is advised, whatever it does for the others.
+    After them come the usual changes that would not help this input, each with the reason.
+    """
+    # NVIDIA's own libraries are left out, because the wheel's maintainer cannot rebuild them.
+    codes = [code for code in coverage.codes if not nvidia_package_of(code.library.name)]
+    builds = [LibraryBuild.of(code, coverage) for code in codes]
+    slices = list(_cuda_slices(builds))
+    found = []
+    if builds:
+        found.append(_host_debug_change(builds, estimates))
+    if slices:
+        found += target_changes(list(dict.fromkeys(each.build for each in slices)), estimates)
+        found += _device_debug_changes(slices, estimates)
+        found += _compression_changes(slices, estimates)
+    changes = [_dismissed_if_small(change, least) for change in found]
+    changes.sort(key=lambda change: -change.saving)
+    # If a flag helps some libraries, the report does not also say that it fails to help others.
     advised = {_flag_of(change) for change in changes if change.helps}
     return [change for change in changes if change.helps or _flag_of(change) not in advised]
+
+
+def _cuda_slices(builds: Sequence[LibraryBuild]) -> Iterator[_CudaSlice]:
+    """Yield each NVIDIA slice of these libraries that wheelslim understands."""
+    for build in builds:
+        for located, slice_ in build.library.slices():
+            if located.container.vendor == NVIDIA and not slice_.opaque:
+                yield _CudaSlice(build, located.container, slice_)
+
+
+def _dismissed_if_small(change: BuildChange, least: float) -> BuildChange:
+    """Return the change, marked as not helping unless it saves more than `least` bytes."""
+    if not change.helps or change.saving > least:
+        return change
+    why = f"it would save only about {human(max(change.saving, 0))}"
+    return BuildChange.in_vain(change.topic, _flag_of(change), why, change.members)
 
 
 def _flag_of(change: BuildChange) -> str:
     return change.change.removeprefix("add ")
 
 
-def _members(pieces: Sequence[_Piece]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for piece in pieces for name in piece.built.names))
+def _members(slices: Sequence[_CudaSlice]) -> tuple[str, ...]:
+    """Return the names of the libraries that hold these slices."""
+    return tuple(dict.fromkeys(name for each in slices for name in each.build.names))
 
 
-def _host_debug(builds: Sequence[Built], estimates: Estimates) -> BuildChange:
-    sizes = {
-        name: size
-        for built in builds
-        for name in built.names
-        if (size := estimates.hosts[built.library].zipped["host_debug"])
-    }
+def _host_debug_change(builds: Sequence[LibraryBuild], estimates: Estimates) -> BuildChange:
+    """Return the advice to compile host code without -g, or say that it has no debug info."""
+    sizes = {}
+    for build in builds:
+        if size := estimates.hosts[build.library].zipped["host_debug"]:
+            sizes.update(dict.fromkeys(build.names, size))
     if not sizes:
         return BuildChange.in_vain("host_debug", "dropping -g", "there is no host debug info", ())
     return BuildChange(
-        "host_debug",
-        "drop -g",
-        True,
-        "debuggers lose the source lines of host code",
-        sum(sizes.values()),
-        tuple(sizes),
+        topic="host_debug",
+        change="drop -g",
+        helps=True,
+        note="debuggers lose the source lines of host code",
+        saving=sum(sizes.values()),
+        members=tuple(sizes),
         cmake="-DCMAKE_BUILD_TYPE=Release",
         pytorch='add "-g0" to extra_compile_args["cxx"], since Python\'s own flags have -g',
         nvcc="remove -g",
     )
 
 
-def _device_debug(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[BuildChange]:
-    having = [piece for piece in pieces if estimates.slices[piece.slice].debug_share]
-    if not having:
+def _device_debug_changes(
+    slices: Sequence[_CudaSlice], estimates: Estimates
+) -> Iterator[BuildChange]:
+    """Yield the advice to drop -G or -lineinfo, or say that the GPU code has no debug info."""
+    with_g = []
+    with_lineinfo = []
+    for each in slices:
+        if not estimates.slices[each.slice].debug_share:
+            continue
+        if each.slice.header[_FLAGS_OFFSET] & _BUILT_WITH_G:
+            with_g.append(each)
+        else:
+            with_lineinfo.append(each)
+    if with_g:
+        cost = "cuda-gdb loses variables and lines; optimised code saves more, and runs faster"
+        yield _drop_debug_flag("-G", with_g, estimates, cost)
+    if with_lineinfo:
+        cost = "profilers and compute-sanitizer lose source lines"
+        yield _drop_debug_flag("-lineinfo", with_lineinfo, estimates, cost)
+    if not with_g and not with_lineinfo:
         why = "the device code has no debug info"
         yield BuildChange.in_vain("device_debug", "dropping -lineinfo or -G", why, ())
-    for flag, cost in (
-        ("-G", "cuda-gdb loses variables and lines; optimised code saves more, and runs faster"),
-        ("-lineinfo", "profilers and compute-sanitizer lose source lines"),
-    ):
-        flagged = [
-            p for p in having if bool(p.slice.header[_FLAGS_AT] & _BUILT_WITH_G) == (flag == "-G")
-        ]
-        costs = [(estimates.slices[piece.slice], len(piece.built.names)) for piece in flagged]
-        if flagged:
-            yield BuildChange(
-                "device_debug",
-                f"drop {flag}",
-                True,
-                cost,
-                int(sum(cost.zipped * cost.debug_share * copies for cost, copies in costs)),
-                _members(flagged),
-                cmake=f"remove {flag} from CMAKE_CUDA_FLAGS and target_compile_options",
-                pytorch=f'remove "{flag}" from extra_compile_args["nvcc"]',
-                nvcc=f"remove {flag}",
-            )
 
 
-def _compression(pieces: Sequence[_Piece], estimates: Estimates) -> Iterator[BuildChange]:
-    """Each toolkit has flags of its own, and a wheel may hold builds by several."""
-    newest: dict[Built, tuple[int, int]] = {}
-    for piece in pieces:
-        newest[piece.built] = max(newest.get(piece.built, (0, 0)), _ptx_version_at_least(piece))
-    with_zstd = [piece for piece in pieces if newest[piece.built] >= (9, 0)]
-    with_lz4 = [piece for piece in pieces if newest[piece.built] < (9, 0)]
-    with_mode = [piece for piece in with_lz4 if newest[piece.built] >= _FIRST_PTX_WITH_MODE]
-    older = [piece for piece in with_lz4 if newest[piece.built] < _FIRST_PTX_WITH_MODE]
-    driver = f"needs driver {ZSTD_DRIVER} or newer"
+def _drop_debug_flag(
+    flag: str, slices: Sequence[_CudaSlice], estimates: Estimates, cost: str
+) -> BuildChange:
+    """Return the advice to remove an nvcc flag that put debug info into these slices."""
+    saving = 0.0
+    for each in slices:
+        estimate = estimates.slices[each.slice]
+        saving += estimate.zipped * estimate.debug_share * each.copies
+    return BuildChange(
+        topic="device_debug",
+        change=f"drop {flag}",
+        helps=True,
+        note=cost,
+        saving=int(saving),
+        members=_members(slices),
+        cmake=f"remove {flag} from CMAKE_CUDA_FLAGS and target_compile_options",
+        pytorch=f'remove "{flag}" from extra_compile_args["nvcc"]',
+        nvcc=f"remove {flag}",
+    )
+
+
+def _compression_changes(
+    slices: Sequence[_CudaSlice], estimates: Estimates
+) -> Iterator[BuildChange]:
+    """Yield advice on nvcc's compression flags, separately for each generation of the toolkit."""
+    version: dict[LibraryBuild, tuple[int, int]] = defaultdict(lambda: _UNKNOWN_PTX)
+    for each in slices:
+        version[each.build] = max(version[each.build], _least_ptx_version(each))
+    from_13 = [each for each in slices if version[each.build] >= _PTX_OF_CUDA_13]
+    before_13 = [each for each in slices if version[each.build] < _PTX_OF_CUDA_13]
+    from_12_8 = [each for each in before_13 if version[each.build] >= _PTX_OF_CUDA_12_8]
+    before_12_8 = [each for each in before_13 if version[each.build] < _PTX_OF_CUDA_12_8]
+    driver = f"driver {ZSTD_DRIVER} or newer"
     for group, cost in (
-        (with_zstd, "the build takes longer; CUDA 13 needs no newer driver for it"),
-        (with_mode, driver),
-        (older, f"needs CUDA 12.8 or newer to build, and {driver.removeprefix('needs ')} to run"),
+        (from_13, "the build takes longer; CUDA 13 needs no newer driver for it"),
+        (from_12_8, f"needs {driver}"),
+        (before_12_8, f"needs CUDA 12.8 or newer to build, and {driver} to run"),
     ):
         if group:
-            yield _compress_mode(group, estimates, cost)
-    if with_zstd and all(piece.slice.codec != "raw" for piece in with_zstd):
-        yield _all_compressed(with_zstd)
-    if with_lz4:
-        yield _compress_all_with_lz4(with_lz4, estimates)
+            yield _compress_mode_change(group, estimates, cost)
+    if from_13 and all(each.slice.codec != "raw" for each in from_13):
+        yield _already_compressed(from_13)
+    if before_13:
+        yield _compress_all_change(before_13, estimates)
 
 
-def _ptx_version_at_least(piece: _Piece) -> tuple[int, int]:
-    """The PTX version of the oldest toolkit that can have built it, as far as that matters."""
-    if piece.container.toolkit >= 13:
-        return 9, 0
-    is_blackwell = piece.slice.target and piece.slice.target.number >= 100
-    return piece.slice.ptx_version or (_FIRST_PTX_WITH_MODE if is_blackwell else (0, 0))
+def _least_ptx_version(each: _CudaSlice) -> tuple[int, int]:
+    """Return a lower bound for the PTX version of the toolkit that built a slice."""
+    if each.container.toolkit >= 13:
+        return _PTX_OF_CUDA_13
+    if each.slice.ptx_version:
+        return each.slice.ptx_version
+    if each.slice.target and each.slice.target.number >= _FIRST_BLACKWELL:
+        return _PTX_OF_CUDA_12_8
+    return _UNKNOWN_PTX
 
 
-def _adding(flag: str, pieces: Sequence[_Piece], saving: float, cost: str) -> BuildChange:
+def _compress_mode_change(
+    slices: Sequence[_CudaSlice], estimates: Estimates, cost: str
+) -> BuildChange:
+    """Return the advice to add --compress-mode=size, with what zstd would save on these slices."""
+    saving = 0.0
+    for each in slices:
+        if each.build.needs(each.slice):
+            estimate = estimates.slices[each.slice]
+            gain = estimate.stripped - estimate.with_zstd - len(each.slice.header)
+            saving += max(0, gain) * each.copies
+    return _add_compression_flag(_COMPRESS_MODE, slices, saving, cost)
+
+
+def _compress_all_change(slices: Sequence[_CudaSlice], estimates: Estimates) -> BuildChange:
+    """Return whether -compress-all would help, for slices from a toolkit that uses LZ4."""
+    raw = [each for each in slices if each.slice.codec == "raw" and each.slice.content_size]
+    if not raw:
+        return _already_compressed(slices)
+    zipped = sum(estimates.slices[each.slice].zipped * each.copies for each in raw)
+    saving = zipped * (1 - _zipped_ratio_with_lz4(raw))
+    if saving > 0:
+        return _add_compression_flag(_COMPRESS_ALL, raw, saving, "loading takes a little longer")
+    why = (
+        "this toolkit uses LZ4, which zips worse: the wheel would grow by about "
+        f"{human(int(-saving))}, and only the installed files shrink"
+    )
+    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(raw))
+
+
+def _zipped_ratio_with_lz4(raw: Sequence[_CudaSlice]) -> float:
+    """Estimate by what factor nvcc's fast LZ4 would change the zipped size of these raw slices.
+
+    The factor is often above 1, because LZ4's output zips worse than a raw cubin does.
+    """
+    by_size = sorted(raw, key=lambda each: each.slice.size, reverse=True)
+    step = len(raw) // _SAMPLES + 1
+    before = after = 0
+    for each in by_size[::step]:
+        sample = each.slice.payload.peek(0, _SAMPLE_BYTES)
+        before += estimate_zipped(Span.of_bytes(sample))
+        after += estimate_zipped(Span.of_bytes(encode_lz4(sample, 0)))
+    return after / max(before, 1)
+
+
+def _add_compression_flag(
+    flag: str, slices: Sequence[_CudaSlice], saving: float, cost: str
+) -> BuildChange:
+    """Return the advice to add an nvcc flag to the build of these slices."""
     return BuildChange(
-        "compression",
-        f"add {flag}",
-        True,
-        cost,
-        int(saving),
-        _members(pieces),
+        topic="compression",
+        change=f"add {flag}",
+        helps=True,
+        note=cost,
+        saving=int(saving),
+        members=_members(slices),
         cmake=f'-DCMAKE_CUDA_FLAGS="{flag}"',
         pytorch=f'add "{flag}" to extra_compile_args["nvcc"]',
         nvcc=flag,
     )
 
 
-def _compress_mode(pieces: Sequence[_Piece], estimates: Estimates, cost: str) -> BuildChange:
-    def saving(piece: _Piece) -> float:
-        estimate = estimates.slices[piece.slice]
-        return max(0, estimate.stripped - estimate.with_zstd - len(piece.slice.header)) * len(
-            piece.built.names
-        )
-
-    needed = (piece for piece in pieces if piece.built.needs(piece.slice))
-    return _adding(_COMPRESS_MODE, pieces, sum(map(saving, needed)), cost)
-
-
-def _all_compressed(pieces: Sequence[_Piece]) -> BuildChange:
+def _already_compressed(slices: Sequence[_CudaSlice]) -> BuildChange:
+    """Return the entry which says that -compress-all would change nothing for these slices."""
     why = "every slice is compressed already"
-    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(pieces))
-
-
-def _compress_all_with_lz4(pieces: Sequence[_Piece], estimates: Estimates) -> BuildChange:
-    """nvcc's quick LZ4 often zips worse than the raw cubins, so a sample is tried."""
-    raw = [piece for piece in pieces if piece.slice.codec == "raw" and piece.slice.content_size]
-    if not raw:
-        return _all_compressed(pieces)
-    by_size = sorted(raw, key=lambda piece: piece.slice.size, reverse=True)
-    samples = [p.slice.payload.peek(0, _SAMPLE_BYTES) for p in by_size[:: len(raw) // _SAMPLES + 1]]
-    packed = [encode_lz4(sample, 0) for sample in samples]
-    before, after = (
-        sum(estimate_zipped(Span.of_bytes(data)) for data in side) for side in (samples, packed)
-    )
-    zipped = sum(estimates.slices[piece.slice].zipped * len(piece.built.names) for piece in raw)
-    saving = zipped * (1 - after / max(before, 1))
-    if saving > 0:
-        return _adding(_COMPRESS_ALL, raw, saving, "loading takes a little longer")
-    why = (
-        f"this toolkit uses LZ4, which zips worse: the wheel would grow by about "
-        f"{human(int(-saving))}, and only the installed files shrink"
-    )
-    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(raw))
+    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(slices))

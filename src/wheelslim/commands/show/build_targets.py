@@ -1,4 +1,4 @@
-"""Advice on the list of targets that a library is built for, in the spellings of three tools."""
+"""Suggest a shorter list of GPU targets to build for, written for CMake, PyTorch and nvcc."""
 
 from __future__ import annotations
 
@@ -16,99 +16,109 @@ from wheelslim.inventory.library import Library
 from wheelslim.reports.show import BuildChange
 from wheelslim.sizing.measure import Estimates
 
-_MOST = 0.9  # of a library's device code; the rest often comes from a static library of others
+# A library counts as built for one list of targets if this share of its device code is. The rest
+# often comes from another project's static library.
+_NEARLY_ALL = 0.9
 
 
-class Built(NamedTuple):
-    """A library, and the slices that a build need not have made. A repair may have to keep them."""
+class LibraryBuild(NamedTuple):
+    """A library, with the slices that its build could have left out at no cost to any GPU."""
 
     library: Library
-    unreachable: frozenset[Slice]
-    twins: frozenset[Slice]
+    unreachable: frozenset[Slice]  # no GPU loads these
+    repeated: frozenset[Slice]  # cubins with the same code as a cubin for an older target
 
     @classmethod
-    def of(cls, code: DeviceCode, coverage: Coverage) -> Built:
-        """Judge one of the libraries of `coverage`."""
+    def of(cls, code: DeviceCode, coverage: Coverage) -> LibraryBuild:
+        """Find the needless slices of one library, which is a part of `coverage`."""
         unreachable = frozenset(code.unreachable(coverage.gpus))
         return cls(code.library, unreachable, frozenset(repeated_cubins(code, unreachable)))
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of the library's copies."""
+        """The member names of the library and of its identical copies."""
         return self.library.names
 
     def needs(self, slice_: Slice) -> bool:
-        """Whether some GPU would be served worse without this slice."""
-        return slice_ not in self.unreachable and slice_ not in self.twins
+        """Return whether some GPU would be served worse without this slice."""
+        return slice_ not in self.unreachable and slice_ not in self.repeated
 
 
-class _Verdict(NamedTuple):
-    """What one library's list could be."""
+class _TargetList(NamedTuple):
+    """One library's targets, divided into those that can go and those that have to stay."""
 
-    unreachable: tuple[Target, ...]
-    twins: tuple[Target, ...]
-    remaining: tuple[Target, ...]  # empty if its files are built for different lists
+    unreachable: tuple[Target, ...]  # no GPU loads these
+    repeated: tuple[Target, ...]  # these have the same code as another target
+    remaining: tuple[Target, ...]  # empty if its source files are built for different lists
 
 
-def target_changes(builds: Sequence[Built], estimates: Estimates) -> Iterator[BuildChange]:
-    """For the libraries that share a list, that list without the targets which add nothing."""
-    groups = defaultdict(list)
-    for built in builds:
-        groups[_judge(built)].append(built)
-    changes = [
-        _change(verdict, alike, estimates)
-        for verdict, alike in groups.items()
-        if verdict.unreachable or verdict.twins
-    ]
-    yield from changes
+def target_changes(builds: Sequence[LibraryBuild], estimates: Estimates) -> list[BuildChange]:
+    """Return advice to stop building needless targets, once for all libraries that share a list.
+
+    If every target is needed, return one entry which says that a shorter list would not help.
+    """
+    by_list = defaultdict(list)
+    for build in builds:
+        by_list[_target_list(build)].append(build)
+    changes = []
+    for targets, libraries in by_list.items():
+        if targets.unreachable or targets.repeated:
+            changes.append(_shorter_list(targets, libraries, estimates))
     if builds and not changes:
         why = "some GPU would be served worse without any one of them"
-        yield BuildChange.in_vain("targets", "a shorter list of targets", why, ())
+        return [BuildChange.in_vain("targets", "a shorter list of targets", why, ())]
+    return changes
 
 
-def _judge(built: Built) -> _Verdict:
+def _target_list(build: LibraryBuild) -> _TargetList:
+    """Work out which NVIDIA targets a library was built for, and which of them it needs."""
     by_target = defaultdict(set)
-    lists = Counter[frozenset[Target]]()
-    for located in built.library.containers:
+    size_by_list = Counter[frozenset[Target]]()
+    for located in build.library.containers:
         container = located.container
         if container.vendor != NVIDIA or container.inert:
             continue
-        known = {s: s.target for s in container.slices if s.target}
-        for slice_, target in known.items():
+        targets = {slice_: slice_.target for slice_ in container.slices if slice_.target}
+        for slice_, target in targets.items():
             by_target[target].add(slice_)
-        if located.role != "linked":  # a device link has no PTX, whatever the list
-            lists[frozenset(known.values())] += located.size
-    spare = {target for target, slices in by_target.items() if not any(map(built.needs, slices))}
-    unreachable = {target for target in spare if by_target[target] <= built.unreachable}
-    common = [targets for targets, size in lists.items() if size >= _MOST * lists.total()]
-    remaining = common[0] - spare if common else ()
-    return _Verdict(
+        if located.role != "linked":  # a device link never has PTX, so it does not show the list
+            size_by_list[frozenset(targets.values())] += located.size
+    needless = {target for target, slices in by_target.items() if not any(map(build.needs, slices))}
+    unreachable = {target for target in needless if by_target[target] <= build.unreachable}
+    least = _NEARLY_ALL * size_by_list.total()
+    main_list = next((each for each, size in size_by_list.items() if size >= least), frozenset())
+    return _TargetList(
         unreachable=tuple(sorted(unreachable)),
-        twins=tuple(sorted(spare - unreachable)),
-        remaining=tuple(sorted(remaining)),
+        repeated=tuple(sorted(needless - unreachable)),
+        remaining=tuple(sorted(main_list - needless)),
     )
 
 
-def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) -> BuildChange:
-    spare, remaining = sorted(verdict.unreachable + verdict.twins), verdict.remaining
-    saving = sum(
-        estimates.slices[slice_].zipped * len(built.names)
-        for built in builds
-        for _, slice_ in built.library.slices()
-        if slice_.target in spare
-    )
-    reasons = [f"no GPU loads {spell_targets(verdict.unreachable)}"] * bool(verdict.unreachable)
-    if verdict.twins:
-        reasons.append(f"{spell_targets(verdict.twins)} holds the same code as another target")
+def _shorter_list(
+    targets: _TargetList, builds: Sequence[LibraryBuild], estimates: Estimates
+) -> BuildChange:
+    """Return the advice to build these libraries without their needless targets."""
+    needless = sorted(targets.unreachable + targets.repeated)
+    remaining = targets.remaining
+    saving = 0
+    for build in builds:
+        for _, slice_ in build.library.slices():
+            if slice_.target in needless:
+                saving += estimates.slices[slice_].zipped * len(build.names)
+    reasons = []
+    if targets.unreachable:
+        reasons.append(f"no GPU loads {spell_targets(targets.unreachable)}")
+    if targets.repeated:
+        reasons.append(f"{spell_targets(targets.repeated)} holds the same code as another target")
     if not remaining:
-        reasons.append("the files have different lists, so change each")
+        reasons.append("the source files have different lists of targets, so change each list")
     return BuildChange(
-        "targets",
-        f"build without {spell_targets(spare)}",
-        True,
-        f"no GPU is served worse: {'; '.join(reasons)}",
-        saving,
-        tuple(name for built in builds for name in built.names),
+        topic="targets",
+        change=f"build without {spell_targets(needless)}",
+        helps=True,
+        note=f"no GPU is served worse: {'; '.join(reasons)}",
+        saving=saving,
+        members=tuple(name for build in builds for name in build.names),
         cmake=for_cmake(remaining) if remaining else None,
         pytorch=for_pytorch(remaining) if remaining else None,
         nvcc=for_nvcc(remaining) if remaining else None,
@@ -116,30 +126,39 @@ def _change(verdict: _Verdict, builds: Sequence[Built], estimates: Estimates) ->
 
 
 def _by_architecture(targets: Collection[Target]) -> Iterator[tuple[Target, bool, bool]]:
-    """Each architecture, with whether the list has its cubin and its PTX."""
-    for real in sorted({target._replace(virtual=False) for target in targets}):
-        yield real, real in targets, real._replace(virtual=True) in targets
+    """Yield each architecture in `targets`, whether it has a cubin, and whether it has PTX."""
+    for arch in sorted({target._replace(virtual=False) for target in targets}):
+        yield arch, arch in targets, arch._replace(virtual=True) in targets
 
 
 def for_cmake(targets: Collection[Target]) -> str:
-    """The list as an option of CMake."""
-    items = (
-        f"{arch.number}{arch.suffix}{'' if cubin and ptx else '-real' if cubin else '-virtual'}"
-        for arch, cubin, ptx in _by_architecture(targets)
-    )
+    """Return the CMake option that builds these targets."""
+    items = []
+    for arch, has_cubin, has_ptx in _by_architecture(targets):
+        item = f"{arch.number}{arch.suffix}"
+        if not has_ptx:
+            item += "-real"
+        elif not has_cubin:
+            item += "-virtual"
+        items.append(item)
     return f'-DCMAKE_CUDA_ARCHITECTURES="{";".join(items)}"'
 
 
 def for_pytorch(targets: Collection[Target]) -> str | None:
-    """The list as PyTorch's variable. None if it has PTX without its cubin, which that lacks."""
-    found = list(_by_architecture(targets))
-    items = (
-        f"{arch.number // 10}.{arch.number % 10}{arch.suffix}{'+PTX' * ptx}"
-        for arch, _, ptx in found
-    )
-    return f'TORCH_CUDA_ARCH_LIST="{";".join(items)}"' if all(c for _, c, _ in found) else None
+    """Return the setting of TORCH_CUDA_ARCH_LIST that builds these targets.
+
+    Return None if they include PTX without its cubin, which that variable cannot express.
+    """
+    items = []
+    for arch, has_cubin, has_ptx in _by_architecture(targets):
+        if not has_cubin:
+            return None
+        major, minor = divmod(arch.number, 10)
+        item = f"{major}.{minor}{arch.suffix}"
+        items.append(f"{item}+PTX" if has_ptx else item)
+    return f'TORCH_CUDA_ARCH_LIST="{";".join(items)}"'
 
 
 def for_nvcc(targets: Collection[Target]) -> str:
-    """The list as flags of nvcc."""
+    """Return the -gencode flags of nvcc that build these targets."""
     return " ".join(f"-gencode=arch={t._replace(virtual=True)},code={t}" for t in sorted(targets))

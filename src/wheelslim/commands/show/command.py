@@ -1,4 +1,4 @@
-"""Explain an input: where its bytes are, who can run it, and what to do next."""
+"""Read and measure one input, and assemble the report of `show`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from pathlib import Path
 from wheelslim.commands.repair_report import opaque_notes
 from wheelslim.commands.show.advice import WORTH_SUGGESTING, with_advice
 from wheelslim.commands.show.gaps import find_gaps
+from wheelslim.commands.show.spare_members import find_spare_members
 from wheelslim.commands.show.sums import member_sums
-from wheelslim.commands.show.waste import explain_unreachable, find_spare_members
+from wheelslim.commands.show.unreachable import explain_unreachable
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.coverage.verdicts import Verdicts, as_rows, judge
@@ -35,24 +36,24 @@ from wheelslim.sizing.measure import Estimates, measure
 from wheelslim.support.sizes import PYPI_LIMIT, human
 from wheelslim.support.workspace import Invocation, open_workspace
 
-LINK_LIMIT = 2**31
+_LINK_LIMIT = 2**31  # the farthest that a 32-bit relocation reaches
 _LINK_WARNING_SHARE = 0.75
 
 
 def show(
     path: Path, options: Options, invocation: Invocation, for_page: bool = False
 ) -> ShowReport:
-    """Explain an input. With --kernels, advice is left out unless a page needs it: it is slow."""
-    advises = for_page or not options.kernels
+    """Return the report on one input. `for_page` adds all that the HTML page needs.
+
+    With --kernels the advice is left out, because it is slow, unless the report is for that page.
+    """
+    wants_advice = for_page or not options.kernels
+    wants_kernels = for_page or options.kernels
     with concerning(path), open_workspace(invocation) as workspace:
-        inventory = inspect_input(path, workspace, to_edit=advises)
-        source = inventory.source
-        advises &= not inventory.is_split  # it is the original that could be made smaller
-        if isinstance(source, FolderSource):
-            with_code = [library.name for library in inventory.libraries if library.containers]
-            advises &= not any(map(source.is_borrowed, with_code))
-        slimming = SlimmingOptions() if advises else None
-        estimates = measure(inventory, workspace.workers, slimming, options.kernels or for_page)
+        inventory = inspect_input(path, workspace, to_edit=wants_advice)
+        gives_advice = wants_advice and _can_be_slimmed(inventory)
+        slimming = SlimmingOptions() if gives_advice else None
+        estimates = measure(inventory, workspace.workers, slimming, wants_kernels)
         coverage = Coverage.of(inventory)
         verdicts = judge(inventory, coverage, coverage.listed_gpus(), name_kernels=True)
         parts = parts_of(inventory, estimates)
@@ -60,18 +61,18 @@ def show(
         report = ShowReport(
             wheel=str(path),
             size=size,
-            installed=source.installed_size,
+            installed=inventory.source.installed_size,
             limit=PYPI_LIMIT,
             parts=tuple(parts),
             members=tuple(member_sizes(inventory, estimates)),
             targets=tuple(target_costs(inventory, estimates).values()),
-            libraries=tuple(_facts(code, coverage, verdicts) for code in coverage.codes),
+            libraries=tuple(_library_facts(code, coverage, verdicts) for code in coverage.codes),
             gpus=as_rows(verdicts.standings),
             gaps=tuple(find_gaps(verdicts)),
             compression=tuple(codec_use(inventory)),
-            suggestions=(),  # `with_advice` adds these and the changes to the build
+            suggestions=(),  # `with_advice` fills in this field and the next
             build_changes=(),
-            kernels=kernel_table(inventory, estimates) if options.kernels or for_page else None,
+            kernels=kernel_table(inventory, estimates) if wants_kernels else None,
             warnings=tuple(_warnings(inventory, estimates)),
             unmanaged=tuple(
                 UnmanagedCount(code.member, code.place, code.label, code.count, code.size)
@@ -84,14 +85,28 @@ def show(
             packages=verdicts.packages,
             sums=tuple(member_sums(inventory, size * WORTH_SUGGESTING)),
             unread=tuple(unread_parts(inventory)),
-            on_disk=isinstance(source, FolderSource),
+            on_disk=isinstance(inventory.source, FolderSource),
         )
-        return with_advice(report, inventory, estimates, options.slimming) if advises else report
+        if gives_advice:
+            return with_advice(report, inventory, estimates, options.slimming)
+        return report
 
 
-def _facts(code: DeviceCode, coverage: Coverage, verdicts: Verdicts) -> LibraryFacts:
+def _can_be_slimmed(inventory: Inventory) -> bool:
+    """Return False if the input comes from a split, or only links to GPU libraries elsewhere."""
+    if inventory.is_split:
+        return False
+    source = inventory.source
+    if isinstance(source, FolderSource):
+        with_code = (library for library in inventory.libraries if library.containers)
+        return not any(source.is_borrowed(library.name) for library in with_code)
+    return True
+
+
+def _library_facts(code: DeviceCode, coverage: Coverage, verdicts: Verdicts) -> LibraryFacts:
     library = code.library
-    standings, alternatives = {}, []
+    standings = {}
+    alternatives = []
     if library.containers:
         standings = dict(verdicts.libraries[library])
         family = next((family for family in verdicts.alternatives if library in family), [])
@@ -109,6 +124,7 @@ def _facts(code: DeviceCode, coverage: Coverage, verdicts: Verdicts) -> LibraryF
 
 
 def _loaded_span(library: Library) -> int:
+    """Return the size of the address range that a library takes when loaded, or 0 if unknown."""
     return library.binary.loaded_span if library.binary else 0
 
 
@@ -119,20 +135,31 @@ def _fatbin_bytes(library: Library) -> int:
 def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from absent_device_code(inventory)
     yield from cautions(inventory)
-    # Whoever installed an environment can do nothing about how its libraries were built.
+    if outside := inventory.unjudged:
+        yield (
+            "only its fatbins tell for sure which GPUs can run it, "
+            f"but it also holds {describe(outside)}"
+        )
+    # Someone who has only installed the packages cannot change how they were built.
     is_for_builder = not inventory.owners
-    if unjudged := inventory.unjudged:
-        yield f"who can run it is judged by fatbins, but it also holds {describe(unjudged)}"
     for library in inventory.libraries:
         if fault := library.fault or estimates.faults.get(library):
             yield f"{library.name} is malformed: {fault}"
-        notes = (note for note in opaque_notes(library) if is_for_builder or LTO_IR not in note)
-        yield from (f"{library.name}: {note}" for note in notes)
-        if is_for_builder and (span := _loaded_span(library)) >= LINK_LIMIT * _LINK_WARNING_SHARE:
-            yield (
-                f"{library.name} spans {human(span)}, {span / LINK_LIMIT:.0%} of the 2 GiB at "
-                "which 32-bit relocations stop it from linking; "
-                f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
-                "Repair its objects before they are linked, or use -Xfatbin -compress-all, "
-                "--compress-mode=size, fewer -gencode targets, no -lineinfo, -mcmodel=large."
-            )
+        for note in opaque_notes(library):
+            if is_for_builder or LTO_IR not in note:
+                yield f"{library.name}: {note}"
+        if is_for_builder and _loaded_span(library) >= _LINK_LIMIT * _LINK_WARNING_SHARE:
+            yield _link_limit_warning(library)
+
+
+def _link_limit_warning(library: Library) -> str:
+    """Return the warning for a library that will soon be too large to link."""
+    span = _loaded_span(library)
+    return (
+        f"{library.name} spans {human(span)}, {span / _LINK_LIMIT:.0%} of the 2 GiB at "
+        "which 32-bit relocations stop it from linking; "
+        f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
+        "Run wheelslim repair on its object files before linking, or build with -Xfatbin "
+        "-compress-all, --compress-mode=size, fewer -gencode targets, no -lineinfo, or "
+        "-mcmodel=large."
+    )

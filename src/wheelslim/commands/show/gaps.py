@@ -1,4 +1,8 @@
-"""The fatbins that some GPUs lack, be they gaps or specialties, with all their kernels."""
+"""List the fatbins that some GPUs cannot run, with the names of their kernels.
+
+This is the detail behind the verdicts, so it includes code that is meant only for other GPUs. A
+`CodeGroup` is a set of fatbins in one library that are built for the same targets.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ from wheelslim.reports.base import Gap, MissingFatbin
 
 
 def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
-    """Yield those of the libraries that work together, and then of each alternative by itself."""
+    """Yield the sets of fatbins that a GPU cannot run although it runs other code of the input.
+
+    If a package has several builds of one library and loads only one, each is examined alone.
+    """
     gpus = list(verdicts.standings)
     groups = [group for weighed in verdicts.codes for group in weighed.groups]
     alternatives = [library for family in verdicts.alternatives for library in family]
@@ -24,7 +31,10 @@ def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
 
 
 def _gaps_among(groups: Sequence[CodeGroup], gpus: Sequence[Gpu]) -> list[Gap]:
-    """Return the fatbins that are lacked by GPUs which run others, grouped by those GPUs."""
+    """Return one gap for each set of GPUs that lack the same fatbins, the largest set first.
+
+    A GPU that runs none of `groups` is left out.
+    """
     with_kernels = [group for group in groups if not group.is_inert]
     served = [gpu for gpu in gpus if any(group.runs_on(gpu) for group in with_kernels)]
     by_gpus = defaultdict(list)
@@ -34,36 +44,43 @@ def _gaps_among(groups: Sequence[CodeGroup], gpus: Sequence[Gpu]) -> list[Gap]:
         missing_on = tuple(gpu.id for gpu in judged if not group.runs_on(gpu))
         if missing_on:
             by_gpus[runs_on, missing_on].append(group)
-    gaps = [
-        Gap(_targets(lacked), runs_on, missing_on, _fatbins(lacked))
-        for (runs_on, missing_on), lacked in by_gpus.items()
-        if not all(group.is_inert for group in lacked)
-    ]
+    gaps = []
+    for (runs_on, missing_on), lacked in by_gpus.items():
+        if any(not group.is_inert for group in lacked):
+            gaps.append(Gap(_targets(lacked), runs_on, missing_on, _missing_fatbins(lacked)))
     return sorted(gaps, key=lambda gap: -len(gap.missing_on))
 
 
 def _targets(groups: Sequence[CodeGroup]) -> tuple[str, ...]:
+    """Return the names of the targets that these fatbins are built for."""
     targets: set[Target | None] = set()
     for group in groups:
         first = group.containers[0]
-        for part in (first, *_objects_behind(group.library, first)):
-            targets.update(slice_.target for slice_ in part.container.slices)
+        for located in (first, *_linked_objects(group.library, first)):
+            targets.update(slice_.target for slice_ in located.container.slices)
     return tuple(map(str, sorted(filter(None, targets))))
 
 
-def _fatbins(groups: Sequence[CodeGroup]) -> tuple[MissingFatbin, ...]:
-    fatbins = (_missing_fatbin(g.library, located) for g in groups for located in g.containers)
-    return tuple(sorted(fatbins, key=lambda fatbin: (fatbin.member, fatbin.offset)))
+def _missing_fatbins(groups: Sequence[CodeGroup]) -> tuple[MissingFatbin, ...]:
+    """Return a row of the report for each fatbin in `groups`, sorted by library and offset."""
+    rows: list[MissingFatbin] = []
+    for group in groups:
+        rows += (_missing_fatbin(group.library, located) for located in group.containers)
+    return tuple(sorted(rows, key=lambda row: (row.member, row.offset)))
 
 
-def _objects_behind(library: Library, link: LocatedContainer) -> list[LocatedContainer]:
-    others = library.containers if link.role == "linked" else ()
-    return [other for other in others if other.role == "object"]
-
-
-def _missing_fatbin(library: Library, located: LocatedContainer) -> MissingFatbin:
-    objects = _objects_behind(library, located)
+def _missing_fatbin(library: Library, fatbin: LocatedContainer) -> MissingFatbin:
+    """Return one fatbin's row. An empty device link is given the kernel names of its objects."""
+    objects = _linked_objects(library, fatbin)
+    holders = [fatbin] if fatbin.container.slices else objects
     names: set[str] = set()
-    for part in [located] if located.container.slices else objects:
-        names.update(map(demangle, library.kernels.names_in(part.container.slices)))
-    return MissingFatbin(library.name, located.offset, len(objects), tuple(sorted(names)))
+    for holder in holders:
+        names.update(map(demangle, library.kernels.names_in(holder.container.slices)))
+    return MissingFatbin(library.name, fatbin.offset, len(objects), tuple(sorted(names)))
+
+
+def _linked_objects(library: Library, fatbin: LocatedContainer) -> list[LocatedContainer]:
+    """Return the library's relocatable (-rdc) fatbins if `fatbin` is a device link, or else []."""
+    if fatbin.role != "linked":
+        return []
+    return [other for other in library.containers if other.role == "object"]

@@ -1,9 +1,10 @@
-"""Find cubins that repeat the code of an older target, as sm_89 often repeats sm_86."""
+"""Find cubins that have the same code as an older target, as sm_89 often repeats sm_86."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.formats.containers import Slice
@@ -11,30 +12,41 @@ from wheelslim.gpus.selection import surely_fits
 from wheelslim.gpus.targets import Gpu, Target
 
 
+class Repetition(NamedTuple):
+    """How much of one target's code is identical to that of an older target."""
+
+    older: Target
+    share: float  # of the newer target's bytes, from 0 to 1
+
+
 def repeated_cubins(code: DeviceCode, ignored: Collection[Slice] = ()) -> dict[Slice, Target]:
-    """Map each cubin to the target that its GPU would fall back to, if that has the same code."""
+    """Find the cubins without which a GPU would load the same code from an older cubin.
+
+    The result maps each such cubin to the older target. Slices in `ignored` count as absent.
+    """
     found = {}
     for slices in code.kept.values():
-        targets = {s: s.target for s in slices if s.target and not s.is_ptx and s not in ignored}
-        for cubin, target in targets.items():
-            older = [s for s, other in targets.items() if other < target and other.suffix != "a"]
-            shape = tuple(targets[other] for other in older)
-            for position in surely_fits(shape, Gpu(target.vendor, target.number)):
+        cubins = {s: s.target for s in slices if s.target and not s.is_ptx and s not in ignored}
+        for cubin, target in cubins.items():
+            older = [s for s, other in cubins.items() if other < target and other.suffix != "a"]
+            older_targets = tuple(cubins[other] for other in older)
+            for position in surely_fits(older_targets, Gpu(target.vendor, target.number)):
                 if code.library.kernels.twins.have_same_code(cubin, older[position]):
-                    found[cubin] = shape[position]
+                    found[cubin] = older_targets[position]
     return found
 
 
-def identical_shares(codes: Iterable[DeviceCode]) -> dict[Target, tuple[Target, float]]:
-    """Map targets to the one that they repeat most, and the share of their bytes that does so."""
-    totals, repeats = Counter[Target | None](), Counter[tuple[Target, Target]]()
+def repetitions_by_target(codes: Iterable[DeviceCode]) -> dict[Target, Repetition]:
+    """Map each target that repeats older code to the older target that it repeats most."""
+    total_sizes = Counter[Target | None]()
+    repeated_sizes = Counter[tuple[Target, Target]]()
     for code in codes:
         for slice_ in code.slices():
-            totals[slice_.target] += slice_.content_size
+            total_sizes[slice_.target] += slice_.content_size
         for cubin, older in repeated_cubins(code).items():
             assert cubin.target
-            repeats[cubin.target, older] += cubin.content_size
-    shares: dict[Target, tuple[Target, float]] = {}
-    for (target, older), size in repeats.most_common():
-        shares.setdefault(target, (older, size / totals[target]))
-    return shares
+            repeated_sizes[cubin.target, older] += cubin.content_size
+    repetitions: dict[Target, Repetition] = {}
+    for (target, older), size in repeated_sizes.most_common():
+        repetitions.setdefault(target, Repetition(older, size / total_sizes[target]))
+    return repetitions

@@ -1,10 +1,10 @@
-"""Sums over members that are each too small to be noticed."""
+"""Add up the sizes of related files, which may be large together though each is small."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from wheelslim.inventory.inventory import Inventory
@@ -12,16 +12,32 @@ from wheelslim.packages.folder.records import is_metadata
 from wheelslim.reports.show import MemberSum, SumKind
 
 _TARGET_IN_PATH = re.compile(r"(?<![a-z])(gfx\d{1,3}[0-9a-fx]|sm_?\d{2,3}[af]?)(?![0-9a-z])")
-# A subfolder with this share of a folder's bytes is the better name for them.
+# A folder is not listed if its listed subfolders hold this share of its bytes.
 _NEARLY_ALL = 0.8
 
 
 def member_sums(inventory: Inventory, least: float) -> list[MemberSum]:
-    """The sums of more than `least` bytes, the largest first. Libraries count only by package."""
-    source = inventory.source
+    """Return the total size of members by package, folder, extension, and GPU target in the path.
+
+    Only totals of more than `least` bytes are returned, the largest first.
+    """
+    files = inventory.source.files
+    sums = []
+    for (kind, label), names in _grouped_members(inventory).items():
+        zipped = sum(files[name].stored_size for name in names)
+        if zipped > least and (len(names) > 1 or kind == "target"):
+            installed = sum(files[name].size for name in names)
+            sums.append(MemberSum(kind, label, len(names), zipped, installed))
+    folder_sizes = {each.name: each.zipped for each in sums if each.kind == "folder"}
+    redundant = _explained_by_subfolders(folder_sizes)
+    return sorted((each for each in sums if each.name not in redundant), key=lambda s: -s.zipped)
+
+
+def _grouped_members(inventory: Inventory) -> dict[tuple[SumKind, str], list[str]]:
+    """Map the kind and label of each group to its members. A library counts only by package."""
     libraries = {name for library in inventory.libraries for name in library.names}
     groups: dict[tuple[SumKind, str], list[str]] = defaultdict(list)
-    for name in source.files:
+    for name in inventory.source.files:
         if owner := inventory.owners.get(name):
             groups["package", owner.name].append(name)
         if name in libraries or name in inventory.addon_files or is_metadata(name):
@@ -29,23 +45,17 @@ def member_sums(inventory: Inventory, least: float) -> list[MemberSum]:
         *folders, base = name.split("/")
         for depth in range(1, len(folders) + 1):
             groups["folder", "/".join(folders[:depth]) + "/"].append(name)
-        if (suffix := PurePosixPath(base).suffix) and not suffix[1:].isdigit():
+        suffix = PurePosixPath(base).suffix
+        if suffix and not suffix[1:].isdigit():
             groups["extension", f"*{suffix.lower()}"].append(name)
         if targets := _TARGET_IN_PATH.findall(name.lower()):
             groups["target", f"*{targets[-1]}*"].append(name)
-    sums = [
-        MemberSum(kind, label, len(names), size, sum(source.files[name].size for name in names))
-        for (kind, label), names in groups.items()
-        if (size := sum(source.files[name].stored_size for name in names)) > least
-        if names[1:] or kind == "target"
-    ]
-    outer = set(_mere_parents({s.name: s.zipped for s in sums if s.kind == "folder"}))
-    return sorted((s for s in sums if s.name not in outer), key=lambda s: -s.zipped)
+    return groups
 
 
-def _mere_parents(sizes: Mapping[str, int]) -> Iterator[str]:
-    """The folders whose bytes are nearly all in subfolders that have sums too."""
-    inside: dict[str, int] = defaultdict(int)
+def _explained_by_subfolders(sizes: Mapping[str, int]) -> set[str]:
+    """Return the folders whose bytes lie nearly all in subfolders that are in `sizes` too."""
+    in_subfolders: dict[str, int] = defaultdict(int)
     for folder, size in sizes.items():
-        inside[f"{PurePosixPath(folder).parent}/"] += size
-    return (folder for folder, size in sizes.items() if inside[folder] >= _NEARLY_ALL * size)
+        in_subfolders[f"{PurePosixPath(folder).parent}/"] += size
+    return {folder for folder, size in sizes.items() if in_subfolders[folder] >= _NEARLY_ALL * size}
