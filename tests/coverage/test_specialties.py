@@ -33,7 +33,7 @@ def verdict_on(wheel, gpu):
 
 
 CASES = {
-    "a target with a suffix": ("H100", "native", {"core": {ALL: 1}, "fp4": {"sm_100a": 9}}),
+    "a target with a suffix": ("H100", "native", {"core": {ALL: 1}, "fp4": {"sm_100a": 1}}),
     "a Jetson's target": ("H100", "native", {"core": {ALL: 1, "sm_87": 9}}),
     "a suffix beside a plain target": ("H100", "partial", {"core": {ALL: 9, "sm_80 sm_120a": 1}}),
     "a fifth for newer GPUs": ("A100", "native", {"core": {ALL: 16, "sm_90 sm_100": 4}}),
@@ -52,8 +52,10 @@ CASES = {
     "a T4 runs both, newer": ("A100", "partial", {"core": {"sm_70": 1, "sm_75 sm_80": 9}}),
     "nothing in common, older": ("V100", "partial", {"core": {"sm_70": 1, "sm_80": 1}}),
     "nothing in common, newer": ("A100", "partial", {"core": {"sm_70": 1, "sm_80": 1}}),
-    "a tenth": ("A100", "native", {"attention": {ALL: 1, "sm_90a": 9}}),
-    "under a tenth": ("A100", "partial", {"attention": {ALL: 1, "sm_90a": 10}}),
+    "a third": ("A100", "native", {"helper": {ALL: 1}, "main": {"sm_90a": 2}}),
+    "under a third": ("A100", "partial", {"helper": {ALL: 4}, "main": {"sm_90a": 9}}),
+    "a tenth, with its own": ("A100", "native", {"a": {ALL: 1, "sm_80": 1, "sm_90a": 19}}),
+    "under a tenth": ("A100", "partial", {"a": {ALL: 1, "sm_80": 1, "sm_90a": 20}}),
     "PTX kept for another": ("A100", "partial", {"a": {"compute_80": 9, "sm_90a": 1, "": 0}}),
     "what it was kept for": ("H100", "jit", {"a": {"compute_80": 9, "sm_90a": 1, "": 0}}),
     "nothing": ("H100", "cannot-run", {"core": {"sm_80 sm_89 sm_120a": 1}}),

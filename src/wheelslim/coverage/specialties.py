@@ -21,6 +21,8 @@ _MIN_REPLACEMENT = 0.1
 _MAX_EXTRAS = 0.25
 # A GPU that runs less than this fraction of what the best served GPU runs is not supported.
 _MIN_SHARE = 0.1
+# The same limit for a GPU that has no code of its own, and so may run only a helper library.
+_MIN_SHARE_WITHOUT_OWN_CODE = 1 / 3
 
 
 def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
@@ -48,8 +50,9 @@ def _size(groups: Iterable[CodeGroup]) -> int:
 def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
     """Return whether `gpu` runs too little of a package for its missing code to be excused.
 
-    That is so if it runs under a tenth of what the best served GPU runs. It is also so if an
-    earlier repair emptied some fatbins and left the GPU only PTX, since its own code may be gone.
+    `gpu` is compared with the GPU that runs the most code. It needs a third as much, or a tenth if
+    it has some code that the other GPU lacks. A GPU also runs too little if an earlier repair
+    emptied some fatbins and left it only PTX, since its own code may be gone.
     """
     was_narrowed = any(group.is_emptied for group in package)
     has_machine_code = any(group.services[gpu].level is Level.NATIVE for group in served)
@@ -60,7 +63,12 @@ def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[C
         for runner in group.runners:
             if runner.vendor == gpu.vendor:
                 size_by_gpu[runner] += group.size
-    return _size(served) < _MIN_SHARE * max(size_by_gpu.values(), default=0)
+    if not size_by_gpu:
+        return False
+    best = max(sorted(size_by_gpu), key=lambda runner: size_by_gpu[runner])
+    has_own_code = any(best not in group.runners for group in served)
+    least_share = _MIN_SHARE if has_own_code else _MIN_SHARE_WITHOUT_OWN_CODE
+    return _size(served) < least_share * size_by_gpu[best]
 
 
 def _is_for_particular_gpus(group: CodeGroup) -> bool:
