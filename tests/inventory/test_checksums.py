@@ -1,6 +1,7 @@
 """A library whose bytes something vouches for stays as it is."""
 
 import base64
+import gzip
 import hashlib
 import zlib
 from pathlib import Path
@@ -26,6 +27,8 @@ HOLDERS = {
     "demo/e.bin": code("noise", 1001) + digest() + code("more"),
     "demo/f.html": b"sha384-" + base64.b64encode(digest("sha384")),
     "demo/g.py": b"blake2b = '%s'" % digest("blake2b").hex().encode(),
+    "demo/manifest.json.gz": gzip.compress(b'{"sha384": "%s"}' % digest("sha384").hex().encode()),
+    "demo/damaged.gz": b"\x1f\x8b\x08" + bytes(7) + b"\xff" + digest(),
     "demo/across.bin": bytes(2**20 - 30) + digest().hex().encode(),
     "demo/v-1.dist-info/RECORD": b"l.so,sha256=" + base64.urlsafe_b64encode(digest())[:-1],
     **dict.fromkeys(

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import base64
 import re
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from wheelslim.support.sizes import MIB
 from wheelslim.support.spans import Reader
 
 USUAL_ALGORITHMS = ("md5", "sha1", "sha256", "sha512")
@@ -26,6 +29,8 @@ _RARE_ALGORITHMS = {
 }
 # The spellings above, as two patterns, because a pattern with a fixed start is searched quickly.
 _RARE_NAMES = (re.compile(rb"sha(?:-?224|-?384|3[_-])"), re.compile(rb"b(?:lake2|2sum)"))
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_MOST_UNPACKED = 16 * MIB  # bytes of one gzip file, which could unpack to any size
 _WORD_SIZE = 8
 _LONGEST_FORM = 128
 _SIEVE_BITS = 22
@@ -55,13 +60,23 @@ def search(digests: frozenset[bytes], with_numpy: bool, file: Searched) -> Found
     index = _index(digests, with_numpy)
     found = Found(set(), [])
     window = b""
-    for chunk in file.read():
+    for chunk in _contents(file):
         if file.name and not window:
             found.algorithms.extend(_algorithms_named_in(file.name.encode() + chunk))
         window = window[-_LONGEST_FORM:] + chunk  # a digest may lie across two chunks
         for word in index.forms.keys() & index.candidates(window):
             found.digests.update(digest for form, digest in index.forms[word] if form in window)
     return found
+
+
+def _contents(file: Searched) -> Iterator[bytes]:
+    """Yield a file's chunks. For a gzip file, first yield the start of what it unpacks to."""
+    for number, chunk in enumerate(file.read()):
+        if number == 0 and chunk.startswith(_GZIP_MAGIC):
+            # A damaged file is still searched as it is.
+            with suppress(zlib.error):
+                yield zlib.decompressobj(wbits=31).decompress(chunk, _MOST_UNPACKED)
+        yield chunk
 
 
 def _algorithms_named_in(text: bytes) -> list[str]:
