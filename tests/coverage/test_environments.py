@@ -1,4 +1,4 @@
-"""An environment is judged by installed package, and what was not read is no all-clear."""
+"""An environment is judged by installed package, and unread files never count as working."""
 
 import gzip
 import json
@@ -49,7 +49,7 @@ def test_a_repair_names_the_packages_that_lose_a_gpu(site, capsys):
     )
 
 
-def test_a_package_whose_only_hope_lies_outside_fatbins_is_named(site, capsys):
+def test_a_package_with_fitting_code_only_outside_fatbins_is_named(site, capsys):
     ptx = b".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry k()\n{\nret;\n}\n"
     files = {"dnn/k.fatbin": fatbin("sm_90"), "dnn/k.ptx": ptx}
     install(site, files, "dnn")
@@ -86,7 +86,7 @@ def test_links_into_a_cache_are_read_and_never_written_through(site):
     assert snapshot(site) == before
 
 
-def test_an_image_layout_is_no_all_clear(capsys):
+def test_an_image_layout_is_not_reported_as_working(capsys):
     Path("image/blobs/sha256").mkdir(parents=True)
     Path("image/blobs/sha256/ab12").write_bytes(gzip.compress(fatbin()))
     assert "No GPU code" not in text_of(capsys, "show", "image")
@@ -104,7 +104,7 @@ def test_an_image_layout_is_no_all_clear(capsys):
     ids=["tar", "gzip", "conda"],
 )
 @pytest.mark.parametrize("command", [wheelslim.show, wheelslim.check, wheelslim.repair])
-def test_packed_inputs_are_refused_with_the_way_to_go(command, name, content, advice):
+def test_packed_inputs_are_refused_with_a_hint(command, name, content, advice):
     Path(name).write_bytes(content)
     with pytest.raises(wheelslim.InputError) as error:
         command(name)

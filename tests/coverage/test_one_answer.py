@@ -1,4 +1,4 @@
-"""Every report gives the same answer, whole, whatever has become of the input's files."""
+"""Every report gives the same verdicts, even after the input's files have been replaced."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def test_a_folder_of_wheels_has_the_verdicts_of_all():
     }
 
 
-def test_an_install_that_lacks_a_gpus_add_on_is_no_all_clear():
+def test_an_install_that_lacks_a_gpus_add_on_is_not_reported_as_working():
     fatbins = [fatbin_of("compute_75", size=9000), fatbin_of("sm_80", "sm_90", size=900)]
     wheel = make_wheel(Path("dist"), {"demo/a.so": make_library(fatbins)})
     report = wheelslim.split(
@@ -85,7 +85,7 @@ def test_fatbins_that_are_built_alike_are_judged_once(monkeypatch):
     assert choices(40) == choices(4) > 0
 
 
-def test_old_machine_code_that_is_no_larger_than_a_stub_is_one(monkeypatch):
+def test_old_machine_code_that_is_no_larger_than_a_stub_counts_as_a_stub(monkeypatch):
     """Instructions before sm_70 are not read, so only the stubs beside them tell."""
     (cubin,) = (s.content for s in slices(fixture("cuda12.so"))[0] if s.target == "sm_52")
     fatbin = make_fatbin([make_slice("sm_52", cubin), make_slice("sm_70", bytes(len(cubin)))])

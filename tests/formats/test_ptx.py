@@ -1,4 +1,4 @@
-"""Line information leaves PTX whole, or not at all."""
+"""Stripping removes either all the line information from PTX, or none of it."""
 
 import pytest
 from support.twins import OBSTACLES, PTX, STRIPPED_PTX
@@ -14,11 +14,11 @@ def test_only_line_information_goes(line_end):
 
 
 @pytest.mark.parametrize("kind", OBSTACLES)
-def test_it_all_stays_if_any_must(kind):
+def test_all_line_information_stays_if_some_must(kind):
     content = PTX.replace(*OBSTACLES[kind])
     assert strip_line_info(content) is content
 
 
-def test_comments_of_inline_assembly_keep_their_edges():
+def test_comments_of_inline_assembly_keep_their_delimiters():
     content = PTX.replace(b"\tret;", b"/* a\n.loc 1 1 1\n*/ ret;")
     assert strip_line_info(content) == STRIPPED_PTX.replace(b"\tret;", b"/* a\n*/ ret;")

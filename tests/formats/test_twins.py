@@ -1,4 +1,4 @@
-"""Twins share an identity, and nothing else does."""
+"""Two cubins get the same fingerprint only if they are twins: the same code for two targets."""
 
 import pytest
 from support.fatbins import slices
@@ -12,7 +12,7 @@ from wheelslim.formats.cuda.twins import identify, may_be_twins
 
 @pytest.mark.parametrize("abi", [7, 8])
 @pytest.mark.parametrize(("target", "fallback"), [((89,), (86,)), ((90, "a"), (90,))])
-def test_twins(target, fallback, abi):
+def test_twins_have_the_same_code_digest(target, fallback, abi):
     one, other = cubin_for(*target, abi=abi), cubin_for(*fallback, abi=abi)
     assert identify(one).code == identify(other).code
     assert (identify(one) == identify(other)) == (target[0] == fallback[0])
@@ -44,6 +44,6 @@ def test_stripping_keeps_the_digest_of_a_real_cubin():
     assert identify(stripped) == identify(content) is not None
 
 
-def test_sizes_rule_some_out():
+def test_cubins_of_very_different_sizes_are_not_twins():
     assert may_be_twins(13_507_936, 13_509_472)
     assert not may_be_twins(1_000_000, 1_020_000)

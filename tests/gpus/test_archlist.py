@@ -51,7 +51,7 @@ def read(value):
         (["-gencode", "arch=compute_80", "code=compute_80"], ["8.0 ptx"]),
     ],
 )
-def test_spelling(text, expected):
+def test_each_spelling_is_understood(text, expected):
     assert read(text) == expected
 
 
@@ -94,7 +94,7 @@ def test_a_family_stands_for_its_later_members():
     ("text", "numbers"),
     [("RTX 20 80 90", [75, 80, 90]), ("RTX 2050", [86]), ("Ampere;Hopper", [80, 86, 90])],
 )
-def test_names_do_not_swallow_their_neighbours(text, numbers):
+def test_a_name_of_several_words_does_not_take_in_the_next_item(text, numbers):
     assert [entry.gpu.number for entry in parse_list(text)] == numbers
 
 

@@ -50,7 +50,7 @@ from wheelslim.support.spans import Span
         ("gfx13-generic", "gfx1310", "gfx13-generic"),
     ],
 )
-def test_choice(held, gpu, expected):
+def test_a_gpu_loads_the_best_slice_that_fits(held, gpu, expected):
     build = bundle_of if held.startswith("gfx") else fatbin_of
     shape = tuple(s.target for s in scan.parse(Span.of_bytes(build(*held.split()))).slices)
     chosen = choose(shape, parse_list(gpu)[0].gpu)

@@ -40,7 +40,7 @@ class Level(IntEnum):
 
 
 class Regression(IntEnum):
-    """How much worse a container serves a GPU after an edit, ordered from the least harm."""
+    """How much worse a container serves a GPU after an edit. A higher value is worse."""
 
     NONE = 0
     OLDER = 1  # the GPU now loads code that was built for an older architecture
@@ -49,7 +49,7 @@ class Regression(IntEnum):
 
 
 class Doubt(IntEnum):
-    """How much a GPU depends on a slice that wheelslim does not understand, from the least."""
+    """How much a GPU depends on a slice that is not understood. A higher value is worse."""
 
     NONE = 0
     PREFERS_OPAQUE = 1  # the GPU would pick such a slice, but an understood slice fits too
@@ -77,12 +77,12 @@ class Service(NamedTuple):
 
     @property
     def number(self) -> float:
-        """The architecture of the loaded slice, such as 90. For a relink, the slices' mean."""
+        """The architecture of the loaded slice, such as 90, or the mean if several are loaded."""
         return sum(target.number for target in self.targets) / max(len(self.targets), 1)
 
     @property
     def native_share(self) -> float:
-        """The fraction of the loaded slices that are machine code. Only a relink loads several."""
+        """The fraction of the slices loaded by the GPU that are machine code and not PTX."""
         native = [target for target in self.targets if not target.virtual]
         return len(native) / max(len(self.targets), 1)
 
@@ -244,7 +244,7 @@ class DeviceCode:
         return (located, *self._objects) if located.role == "linked" else (located,)
 
     def is_inert(self, located: LocatedContainer) -> bool:
-        """Return whether a container has no kernels, and cannot get any from a relink."""
+        """Return whether a container has no kernels, not even through -rdc objects linked to it."""
         return located.container.inert and not self._can_relink(located)
 
     def holds_only_lto(self, located: LocatedContainer) -> bool:
@@ -279,7 +279,11 @@ class DeviceCode:
         return self._services[key]
 
     def loaded_slices(self, located: LocatedContainer, gpu: Gpu) -> tuple[Slice, ...]:
-        """Return the slices that `gpu` loads for a container: none, one, or several in a relink."""
+        """Return the slices that `gpu` loads for a container.
+
+        That is usually one slice, or none if nothing fits. If the driver has to link -rdc objects
+        at load time, it is one slice for each object.
+        """
         service = self.service(located, gpu)
         if service is None or not service.may_run:
             return ()
@@ -316,6 +320,7 @@ class DeviceCode:
         return found | dict.fromkeys(self.lost_kernels(gpu), Regression.LOST)
 
     def _find_lost_kernels(self, gpu: Gpu) -> Iterator[tuple[LocatedContainer, frozenset[str]]]:
+        """Yield each container in which `gpu` has lost kernels, with their mangled names."""
         if not self._has_losses:
             return
         for alike, service in self.services(gpu):
@@ -356,9 +361,9 @@ class DeviceCode:
         return tuple(None if slice_.opaque else slice_.target for slice_ in self.kept[located])
 
     def _links_are_final(self, gpu: Gpu) -> bool:
-        """Return whether `gpu` needs no relink, because every linked fatbin has a cubin for it.
+        """Return whether each -rdc device link has a cubin for `gpu`, so no object is loaded.
 
-        One linked fatbin is not enough, since the file does not say which objects belong to it.
+        All the links need one, since the file does not say which objects belong to which link.
         """
         binary = self.library.binary
         if not self._links or (binary and binary.links_elsewhere):
@@ -373,7 +378,7 @@ class DeviceCode:
         return located.role == "linked" and bool(self._objects)
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Compute the result of `service`, trying a relink if the container itself has no code."""
+        """Return the result of `service` without its cache, falling back on the -rdc objects."""
         service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
             relinked = self._relinked(gpu)
@@ -388,7 +393,7 @@ class DeviceCode:
         return service
 
     def _direct_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
-        """Return how a container's own slices serve `gpu`, without a relink."""
+        """Return how a container's own slices serve `gpu`, leaving out any -rdc objects."""
         slices = self.kept[located]
         shape = tuple(slice_.target for slice_ in slices)
         sure = surely_fits(shape, gpu)

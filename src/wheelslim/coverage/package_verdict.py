@@ -1,16 +1,20 @@
-"""The verdict on one package and one GPU: whether the GPU runs it, and what it lacks."""
+"""Judge one package on one GPU: whether the GPU runs the package, and which code it lacks.
+
+Missing code is either a specialty, which was meant only for other GPUs, or a gap. A gap makes the
+status "partial".
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import Level
 from wheelslim.coverage.loose_code import loose_code_gaps
 from wheelslim.coverage.packages import GpuPackage
 from wheelslim.coverage.specialties import find_specialties
-from wheelslim.coverage.weights import EXAMPLES, CodeGroup, WeighedCode
+from wheelslim.coverage.weights import EXAMPLES, CodeGroup, WeighedCode, total_code_size
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.library import Library
@@ -20,24 +24,25 @@ from wheelslim.reports.phrases import describe_shortfall
 from wheelslim.reports.verdicts import Cause, Shortfall, Verdict
 from wheelslim.support.wording import listed
 
-# The causes that can be the builder's intent. Code that is lacking for any other is always a gap.
+# Only code that a GPU lacks for one of these causes can be a specialty. Any other is a gap.
 _BY_DESIGN: tuple[Cause, ...] = ("not_built", "traps", "not_understood")
+_NOT_INSTALLED = "its code for this GPU is not installed"
+
+_LackedCode = dict[tuple[Library, Cause], list[CodeGroup]]
 
 
 def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) -> Verdict:
-    """Return the verdict on a package of which `gpu` loads the `chosen` libraries."""
-    groups = [
-        group
-        for weighed in chosen
-        for group in weighed.groups
-        if not group.is_inert and (gpu in group.services or gpu in group.causes)
-    ]
+    """Return whether `gpu` runs `package`, with the code that it lacks and the driver it needs.
+
+    `chosen` is the code to judge: where the package has alternative libraries, only the best one.
+    """
+    groups = _groups_concerning(gpu, chosen)
     served = [group for group in groups if group.runs_on(gpu)]
     by_jit = [group for group in served if group.services[gpu].level is Level.JIT]
     install = package.split_host.command_for(gpu) if package.split_host else None
     gaps, specialties = _shortfalls(groups, gpu, is_incomplete=bool(install))
     if served:
-        gaps += tuple(loose_code_gaps(package.unmanaged, gpu, sum(group.size for group in groups)))
+        gaps += tuple(loose_code_gaps(package.unmanaged, gpu, total_code_size(groups)))
 
     status: Status = "native"
     reason = None
@@ -58,7 +63,7 @@ def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) 
         decides=True,
         driver=driver,
         driver_reason=driver_reason,
-        is_mostly_jit=2 * sum(group.size for group in by_jit) > sum(group.size for group in served),
+        is_mostly_jit=2 * total_code_size(by_jit) > total_code_size(served),
         gaps=gaps,
         specialties=specialties,
         stubs=tuple(sorted({name for group in groups for name in group.stubs.get(gpu, ())})),
@@ -66,17 +71,24 @@ def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) 
     )
 
 
+def _groups_concerning(gpu: Gpu, codes: Sequence[WeighedCode]) -> list[CodeGroup]:
+    """Return the groups with kernels that `gpu` either runs or lacks."""
+    groups = [group for weighed in codes for group in weighed.groups if not group.is_inert]
+    return [group for group in groups if gpu in group.services or gpu in group.causes]
+
+
 def _shortfalls(
     groups: Sequence[CodeGroup], gpu: Gpu, is_incomplete: bool
 ) -> tuple[tuple[Shortfall, ...], tuple[Shortfall, ...]]:
-    """Return the gaps and the specialties, one for each library and cause, the largest first.
+    """Return the code that `gpu` lacks, as its gaps and its specialties.
 
-    `is_incomplete` says that some of a split package's code for `gpu` is not installed.
+    Each has one entry for each library and cause. `is_incomplete` says that the package was split,
+    and that some of its code for `gpu` is not installed.
     """
     running = {group.library for group in groups if group.runs_on(gpu)}
     excused = find_specialties(groups, gpu) if running else set()
-    gaps: dict[tuple[Library, Cause], list[CodeGroup]] = defaultdict(list)
-    specialties: dict[tuple[Library, Cause], list[CodeGroup]] = defaultdict(list)
+    gaps: _LackedCode = defaultdict(list)
+    specialties: _LackedCode = defaultdict(list)
     for group in groups:
         cause = group.causes.get(gpu)
         if not cause:
@@ -87,23 +99,31 @@ def _shortfalls(
             gaps[group.library, cause].append(group)
         elif group.targets:
             specialties[group.library, cause].append(group)
-    total = sum(group.size for group in groups) or 1
+    package_size = total_code_size(groups) or 1
+    return _described(gaps, running, package_size), _described(specialties, running, package_size)
 
-    def described(found: dict[tuple[Library, Cause], list[CodeGroup]]) -> tuple[Shortfall, ...]:
-        shortfalls = (
-            Shortfall(
-                member=library.name,
-                cause=cause,
-                is_whole_library=library not in running,
-                share=round(sum(group.size for group in lacked) / total, 4),
-                targets=tuple(map(str, sorted({t for group in lacked for t in group.targets}))),
-                kernels=tuple(sorted({k for group in lacked for k in group.examples})[:EXAMPLES]),
-            )
-            for (library, cause), lacked in found.items()
+
+def _described(
+    lacked: _LackedCode, running: Collection[Library], package_size: int
+) -> tuple[Shortfall, ...]:
+    """Return a report's entries for code that a GPU lacks, the largest first.
+
+    `running` holds the libraries of which the GPU runs at least some code.
+    """
+    shortfalls = []
+    for (library, cause), groups in lacked.items():
+        targets = {target for group in groups for target in group.targets}
+        kernels = {kernel for group in groups for kernel in group.examples}
+        shortfall = Shortfall(
+            member=library.name,
+            cause=cause,
+            is_whole_library=library not in running,
+            share=round(total_code_size(groups) / package_size, 4),
+            targets=tuple(str(target) for target in sorted(targets)),
+            kernels=tuple(sorted(kernels)[:EXAMPLES]),
         )
-        return tuple(sorted(shortfalls, key=lambda shortfall: -shortfall.share))
-
-    return described(gaps), described(specialties)
+        shortfalls.append(shortfall)
+    return tuple(sorted(shortfalls, key=lambda shortfall: -shortfall.share))
 
 
 def _without_code(
@@ -113,36 +133,45 @@ def _without_code(
     gaps: Sequence[Shortfall],
     install: str | None,
 ) -> tuple[Status, str]:
-    """Return the status of a GPU that surely runs none of the groups, and the reason for it."""
+    """Return the status and its reason for a GPU that is not certain to run any of `groups`.
+
+    The status is "unknown" if the GPU may still find code to run, and otherwise "cannot-run".
+    """
     (gpu,) = coverage.gpus
     if package.split_host and not groups:
-        return "cannot-run", "its code for this GPU is not installed"
-    if any(gpu in group.services and group.services[gpu].level for group in groups):
+        return "cannot-run", _NOT_INSTALLED
+    if any(gpu in group.services and group.services[gpu].may_run for group in groups):
         return (
             "unknown",
-            "a Jetson and the other GPUs of its major may not load one another's cubins",
+            "it has only cubins for a related GPU, and it is not confirmed that Jetsons and "
+            "other GPUs can load one another's cubins",
         )
     if fitting := [code for code in package.unmanaged if code.may_run_on(gpu)]:
         if any(code.place == "device_wheel" for code in fitting):
-            return "unknown", "its code is in device wheels, and they do not lie beside it"
-        return "unknown", f"no fatbin serves it, only {describe(fitting)}"
+            return "unknown", "its GPU code is in add-on wheels, which are not in the same folder"
+        return "unknown", f"no fatbin has code for this GPU, only {describe(fitting)}"
     if any(gap.cause == "not_understood" for gap in gaps) or (not groups and coverage.serves(gpu)):
-        return "unknown", "its device code is not understood"
+        return "unknown", "its device code is in a form that wheelslim does not understand"
     if install:
-        return "cannot-run", "its code for this GPU is not installed"
+        return "cannot-run", _NOT_INSTALLED
     if broken := [gap for gap in gaps if gap.cause in ("traps", "not_linked")]:
-        return "cannot-run", listed(list(map(describe_shortfall, broken)), 2, "; ")
+        reasons = [describe_shortfall(gap) for gap in broken]
+        return "cannot-run", listed(reasons, 2, "; ")
     return "cannot-run", f"it holds {coverage.spell_code()}"
 
 
 def _driver(
     libraries: Sequence[Library], served: Sequence[CodeGroup], gpu: Gpu
 ) -> tuple[int | None, str | None]:
-    """Return the oldest driver that will do, and the reason if host code decides that."""
+    """Return the oldest driver with which `gpu` runs the `served` groups, and the reason for it.
+
+    The driver is None if no minimum is known. The reason is None unless a library's host code needs
+    a newer driver than the device code does.
+    """
     if not served:
         return None, None
     driver = max(group.services[gpu].driver for group in served)
-    host = max(libraries, key=lambda library: library.needs.driver)
-    if gpu.vendor == NVIDIA and host.needs.driver > driver:
-        return host.needs.driver, f"{host.name} {host.needs.driver_reason}"
+    neediest = max(libraries, key=lambda library: library.needs.driver)
+    if gpu.vendor == NVIDIA and neediest.needs.driver > driver:
+        return neediest.needs.driver, f"{neediest.name} {neediest.needs.driver_reason}"
     return driver or None, None

@@ -198,7 +198,7 @@ def _decides(package: GpuPackage, codes: Sequence[WeighedCode], verdict: Verdict
 
 def _not_judged(verdict: Verdict) -> Verdict:
     """Return a copy of `verdict` that is "unknown" and does not count for the whole input."""
-    reason = "it has no kernels in fatbins, which are all that wheelslim can judge"
+    reason = "it has no kernels in fatbins, and wheelslim cannot judge other GPU code"
     return replace(verdict, status="unknown", reason=reason, decides=False, install=None)
 
 

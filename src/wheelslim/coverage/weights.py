@@ -53,6 +53,11 @@ class CodeGroup:
         return not self.targets and "not_understood" not in self.causes.values()
 
 
+def total_code_size(groups: Iterable[CodeGroup]) -> int:
+    """Return the bytes of instructions in all of `groups` together."""
+    return sum(group.size for group in groups)
+
+
 class WeighedCode(NamedTuple):
     """A library's device code, divided into groups whose sizes have been measured."""
 

@@ -65,6 +65,7 @@ def _decode_lz4(data: bytes, size: int) -> bytes:
 
 
 def _decode_zstd(data: bytes, size: int) -> bytes:
+    """Decompress a zstd frame in steps, stopping once it has given more than `size` bytes."""
     reader = zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(data)
     limit = size + 1  # one byte more, to notice a frame that holds too much
     # A BytesIO grows in place and hands its bytes over, where joining parts would hold them twice.

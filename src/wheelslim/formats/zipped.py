@@ -28,41 +28,41 @@ def _quickly_zipped(data: bytes) -> int:
     return len(deflate.deflate_compress(data, _FASTEST_LEVEL))
 
 
-def samples(data: Span, share: int, size: int = _SAMPLE_SIZE) -> list[bytes]:
-    """Return evenly spaced pieces of `size` bytes that cover about 1/`share` of `data`.
+def samples(data: Span, one_in: int, size: int = _SAMPLE_SIZE) -> list[bytes]:
+    """Return evenly spaced pieces of `size` bytes that cover about 1/`one_in` of `data`.
 
     There is always at least one piece. Data of at most `size` bytes is returned whole.
     """
     if len(data) <= size:
         return [data.read()]
-    count = max(1, len(data) // (size * share))
+    count = max(1, len(data) // (size * one_in))
     stride = len(data) // count
     margin = (stride - size) // 2
     return [data.read(index * stride + margin, size) for index in range(count)]
 
 
-def extrapolate(rough_total: int, parts: Sequence[bytes], cheap: _Measure, dear: _Measure) -> int:
-    """Estimate the `dear` measure of some data from `rough_total`, its `cheap` measure.
+def extrapolate(rough_total: int, parts: Sequence[bytes], rough: _Measure, exact: _Measure) -> int:
+    """Estimate the `exact` measure of some data from `rough_total`, its `rough` measure.
 
     Both measures are taken of the sample `parts`, and their ratio scales `rough_total`.
     """
-    exact_of_parts = sum(dear(part) for part in parts)
-    rough_of_parts = sum(cheap(part) for part in parts)
+    exact_of_parts = sum(exact(part) for part in parts)
+    rough_of_parts = sum(rough(part) for part in parts)
     return rough_total * exact_of_parts // max(1, rough_of_parts)
 
 
 def estimate_by_samples(
-    data: bytes, cheap: _Measure = _quickly_zipped, dear: _Measure = zipped_size
+    data: bytes, rough: _Measure = _quickly_zipped, exact: _Measure = zipped_size
 ) -> int:
-    """Estimate `dear(data)` by running the fast `cheap` on all data and `dear` on samples.
+    """Estimate `exact(data)` by running the fast `rough` on all data and `exact` on samples.
 
     By default, this estimates the zipped size. The estimate is close only for codecs whose window
     is at most 64 KiB, such as deflate and LZ4.
     """
-    share = min(16, len(data) // (_MIN_SAMPLES * _SAMPLE_SIZE))
-    if share < 2:
-        return dear(data)
-    return extrapolate(cheap(data), samples(Span.of_bytes(data), share), cheap, dear)
+    one_in = min(16, len(data) // (_MIN_SAMPLES * _SAMPLE_SIZE))
+    if one_in < 2:
+        return exact(data)
+    return extrapolate(rough(data), samples(Span.of_bytes(data), one_in), rough, exact)
 
 
 def estimate_zipped(data: Span) -> int:
@@ -72,7 +72,7 @@ def estimate_zipped(data: Span) -> int:
     """
     if len(data) <= 4 * _SAMPLE_SIZE:
         return zipped_size(data.read()) if len(data) else 0
-    parts = samples(data, share=4, size=_SHORT_SAMPLE_SIZE)
+    parts = samples(data, one_in=4, size=_SHORT_SAMPLE_SIZE)
     at_fastest_level = extrapolate(len(data), parts, len, _quickly_zipped)
     return extrapolate(at_fastest_level, parts[::4], _quickly_zipped, zipped_size)
 
@@ -80,17 +80,17 @@ def estimate_zipped(data: Span) -> int:
 def zipped_lz4(block: Span) -> int:
     """Estimate the zipped size of an LZ4 block."""
     # LZ4 leaves little that repeats, so short samples are enough.
-    parts = samples(block, share=16, size=_LZ4_SAMPLE_SIZE)
+    parts = samples(block, one_in=16, size=_LZ4_SAMPLE_SIZE)
     return extrapolate(len(block), parts, len, zipped_size)
 
 
-def roughly_zipped(spans: Sequence[Span], share: int = 1) -> int:
+def roughly_zipped(spans: Sequence[Span], one_in: int = 1) -> int:
     """Roughly estimate the total zipped size of many spans.
 
-    The estimate rests on at most about 48 samples, and on at most about 1/`share` of the bytes.
+    The estimate rests on at most about 48 samples, and on at most about 1/`one_in` of the bytes.
     """
     total = total_size(spans)
-    stride = max(total // _MAX_ROUGH_SAMPLES, share * _SHORT_SAMPLE_SIZE)
+    stride = max(total // _MAX_ROUGH_SAMPLES, one_in * _SHORT_SAMPLE_SIZE)
     parts = []
     first_start = 0
     for span in spans:

@@ -18,7 +18,7 @@ class Chip(NamedTuple):
     names: str  # the products that reports name; empty if no product is known
     driver: int = 0  # the oldest driver branch that supports the chip; 0 if too old to matter
     aliases: str = ""  # other product names that a user may give
-    is_common: bool = False  # widely used, so advice to drop GPUs names it last
+    is_common: bool = False  # widely used, so suggestions for a smaller wheel drop it last
     is_integrated: bool = False  # a Jetson: it needs an Arm CPU, and may need cubins of its own
 
 

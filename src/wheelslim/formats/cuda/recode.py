@@ -78,7 +78,7 @@ def _fast_lz4_size(data: bytes) -> int:
 
 def _roughly_compressed(text: bytes) -> int:
     """Estimate the size of `text` as fast LZ4, from about a quarter of it."""
-    parts = samples(Span.of_bytes(text), share=4, size=_SMALLEST_SAMPLE)
+    parts = samples(Span.of_bytes(text), one_in=4, size=_SMALLEST_SAMPLE)
     return extrapolate(len(text), parts, len, _fast_lz4_size)
 
 
@@ -123,37 +123,37 @@ def _zips_smaller(new: bytes, old: bytes) -> bool:
 def _zstd_saving(content: bytes, lz4: bytes, encoding: Encoding) -> int:
     """Estimate how many zipped bytes zstd would save over `lz4`, the LZ4 form of `content`."""
     as_lz4 = zipped_lz4(Span.of_bytes(lz4))
-    as_zstd = estimate_zstd(content, encoding, share=24)
+    as_zstd = estimate_zstd(content, encoding, one_in=24)
     return max(0, as_lz4 - as_zstd)
 
 
 def estimate_lz4(content: bytes, encoding: Encoding) -> int:
     """Estimate the size of `content` once it is compressed with LZ4 and then zipped."""
 
-    def dear(data: bytes) -> int:
+    def exact(data: bytes) -> int:
         return zipped_size(encode_lz4(data, encoding.lz4_level))
 
-    return estimate_by_samples(content, _fast_lz4_size, dear)
+    return estimate_by_samples(content, _fast_lz4_size, exact)
 
 
-def estimate_zstd(content: bytes, encoding: Encoding, share: int) -> int:
+def estimate_zstd(content: bytes, encoding: Encoding, one_in: int) -> int:
     """Estimate the size of `content` once it is compressed with zstd at the encoding's level.
 
-    That level runs on about 1/`share` of the content, and a fast level runs on all of it.
+    That level runs on about 1/`one_in` of the content, and a fast level runs on all of it.
     """
 
-    def cheap(data: bytes) -> int:
+    def rough(data: bytes) -> int:
         return len(encode_zstd(data, _FAST_ZSTD))
 
-    def dear(data: bytes) -> int:
+    def exact(data: bytes) -> int:
         return len(encode_zstd(data, encoding.zstd_level))
 
     if len(content) < _SMALLEST_SAMPLE:
-        return dear(content)
+        return exact(content)
     # zstd finds matches far apart, so it needs long samples.
-    size = min(max(len(content) // share, _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
-    parts = samples(Span.of_bytes(content), share, size)
-    return extrapolate(cheap(content), parts, cheap, dear)
+    size = min(max(len(content) // one_in, _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
+    parts = samples(Span.of_bytes(content), one_in, size)
+    return extrapolate(rough(content), parts, rough, exact)
 
 
 def debug_share(slice_: Slice, content: bytes) -> float:
