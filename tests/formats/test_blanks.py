@@ -1,4 +1,4 @@
-"""The zeroed pages behind stray fatbins leave the file, and stay readable."""
+"""Zero pages left by a fatbin that shrank in host data are cut from the file, but stay loaded."""
 
 import subprocess
 import sys
@@ -26,7 +26,7 @@ for start, end in zip(bounds[::2], bounds[1::2]):
 
 @pytest.fixture(scope="module")
 def zeroed(slim):
-    """The fixture's strays are too small to be worth cutting."""
+    """The result with the default limits, under which the fixture's zeros are too few to cut."""
     return slim({"a.so": LIBRARY}, arch="A100")
 
 
@@ -117,7 +117,7 @@ def test_the_verifier_catches_bugs(slim, eager, monkeypatch, message):
 @pytest.mark.tools
 @pytest.mark.parametrize("later", ["true", "strip --strip-all", "patchelf --set-rpath /a/b/c"])
 def test_a_segment_with_code_and_huge_pages(slim, later):
-    """As older linkers lay out cuBLASLt. Cutting .nv_fatbin parts the strays from the code."""
+    """Older linkers put code and data in one segment, and cutting .nv_fatbin separates the two."""
     Path("big").write_bytes(make_fatbin([make_slice("sm_90", bytes(3 * 2**20))]))
     Path("small").write_bytes(make_fatbin([make_slice("sm_90", bytes(2**19))]))
     source = (FIXTURES.parent / "src" / "strays.c").read_text()

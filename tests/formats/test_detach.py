@@ -1,4 +1,4 @@
-"""Wrappers that find their containers in a device library, through the dynamic linker."""
+"""Moving fatbins to another library, from which the dynamic linker then supplies them."""
 
 import struct
 import subprocess
