@@ -56,7 +56,8 @@ def test_it_is_left_and_the_voucher_is_named(slim, holder):
     result = slim({NAME: LIBRARY, "demo/other.so": other, holder: HOLDERS[holder]})
     assert result.after[NAME] == LIBRARY
     assert result.after["demo/other.so"] != other
-    (warning,) = result.report.warnings
+    # A compressed file has a warning of its own, since GPU code is not sought in it.
+    (warning,) = (text for text in result.report.warnings if "compressed file" not in text)
     assert all(word in warning for word in (NAME, holder, "--ignore-checksums"))
 
 
