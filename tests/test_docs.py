@@ -126,7 +126,7 @@ def test_the_reference_has_every_flag_and_no_other():
     flags = {flag for action in actions for flag in action.option_strings}
     listed = {f for a in actions if a.help != argparse.SUPPRESS for f in a.option_strings}
     documented = set(re.findall(r"`(--?[a-z][a-z-]*)", read(ROOT / "docs/commands.md")))
-    assert listed <= documented <= flags | {"-rdc"}
+    assert listed <= documented <= flags | {"-rdc", "-vv"}
 
 
 def test_the_api_page_has_every_public_name():
