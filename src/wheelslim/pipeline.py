@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -10,11 +11,14 @@ from wheelslim.inventory.reader import read_inventory
 from wheelslim.options.model import Options
 from wheelslim.packages.base import Source
 from wheelslim.packing.builder import Builder
+from wheelslim.packing.decisions import log_decisions
 from wheelslim.packing.model import Output
 from wheelslim.publish import staging
 from wheelslim.reports.repair import Verification
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify.verifier import Verifier
+
+logger = logging.getLogger(__name__)
 
 Unit = TypeVar("Unit")
 
@@ -50,22 +54,29 @@ def run_pipeline(
     """Read and plan all the sources, and then build, verify and publish one unit at a time."""
     inventories = []
     for source in sources:
+        logger.debug("reading %s", source.path)
         slimming = options.for_wheel(source.path).slimming
         inventories.append(read_inventory(source, workspace, slimming, survey=True))
     if len(workspace.invocation.inputs) <= len(sources):
         workspace.workers.pool.isolated.end_idle()  # no other input is going to need LIEF
     published: list[Published] = []
+    names = ", ".join(str(source.path) for source in sources)
+    logger.debug("planning %s", names)
     for unit in job.plan(inventories):
         with (
             workspace.with_new_scratch() as unit_workspace,
             staging(unit_workspace, options.output.dry_run) as staged,
         ):
+            logger.debug("building from %s", names)
             outputs = job.build(unit, Builder(unit_workspace), published)
+            log_decisions(outputs)
             submissions = []
             for output in outputs:
                 files = [staged.write(file) for file in output.packed.files]
                 submissions.append(output.submission(files))
+            logger.debug("verifying what was built from %s", names)
             verified = verifier.verify(submissions, unit_workspace)
+            logger.debug("publishing what was built from %s", names)
             staged.publish(verified)
         for output, proof in zip(outputs, verified.proofs, strict=True):
             published.append(Published(output, proof))

@@ -6,6 +6,7 @@ reads the staged files, and only then are they renamed. An existing file is neve
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +22,8 @@ from wheelslim.support.locks import locked
 from wheelslim.support.spans import Span, joined, write_file
 from wheelslim.support.wording import listed
 from wheelslim.support.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 
 class _Move(NamedTuple):
@@ -85,6 +88,7 @@ class Staging:
     def publish(self, verified: Verified) -> None:
         """Rename the verified files into place. If any rename fails, restore all the old files."""
         if self._is_dry_run:
+            logger.debug("nothing is published, because this is a dry run")
             return
         self._workspace.invocation.wait_for_turn()
         self._workspace.workers.progress("publish", 0, 1)
@@ -101,9 +105,12 @@ class Staging:
                     temporary.replace(path)
             verified.check_published()
         except BaseException:
+            logger.debug("publishing failed, so any files that it replaced are restored")
             self._restore(backups)
             raise
         self.discard()
+        for move in moves:
+            logger.debug("published %s" if move.temporary else "deleted %s", move.path)
         for file in files.values():
             if file.replaces:
                 self._replaced[_identity(file.replaces)] = file.path

@@ -14,7 +14,6 @@ from wheelslim.errors import MalformedError
 from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.kernels import KernelCode, code_size, kernels_in
 from wheelslim.inventory.twin_index import TwinIndex
-from wheelslim.inventory.twin_index import possible_twins as possible_twins
 
 
 class KernelSet(NamedTuple):

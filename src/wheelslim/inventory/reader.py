@@ -13,6 +13,7 @@ from wheelslim.errors import InputError, in_wheel
 from wheelslim.formats.joiner.reader import kind_of
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.checksums import ChecksumReferences, find_checksum_references
+from wheelslim.inventory.findings import log_findings
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles
 from wheelslim.inventory.library import Cause, LeftAlone, Library
@@ -43,6 +44,7 @@ def read_inventory(
     workers = workspace.workers
     with in_wheel(source.path):
         inventory = _read_contents(source, workspace, slimming)
+        log_findings(inventory)
         if not slimming:
             return inventory
         find_references = partial(

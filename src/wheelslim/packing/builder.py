@@ -37,8 +37,8 @@ class Builder:
 
         In the libraries of `fast_members`, a slice is recompressed only if it was stripped.
         """
-        efforts = {
-            library: _effort(plan, library, fast_members)
+        efforts: dict[LibraryPlan, Effort] = {
+            library: "fast" if library.name in fast_members else plan.slimming.effort
             for library in plan.libraries
             if any(name in members for name in plan.copies(library))
         }
@@ -50,17 +50,15 @@ class Builder:
         }
         if any(cramped.values()):
             return self.encode(_with_cramped_whole(plan, cramped), members, fast_members)
-        return Build(plan, tuple(BuiltLibrary(library, encoded[library]) for library in efforts))
+        built = (BuiltLibrary(library, efforts[library], encoded[library]) for library in efforts)
+        return Build(plan, tuple(built))
 
     def build(
         self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
     ) -> Build:
         """Compress slices as `encode` does, and write each changed library to a scratch file."""
         build = self.encode(plan, members, fast_members)
-        keys = {
-            built: _cache_key(built.plan, _effort(plan, built.plan, fast_members))
-            for built in build.libraries
-        }
+        keys = {built: _cache_key(built) for built in build.libraries}
         todo = {key: built for built, key in keys.items() if key not in self._rewritten}
         results = self.workspace.workers.map(
             "rewrite", self._rewrite, list(todo.values()), _rewrite_memory
@@ -87,19 +85,17 @@ class Builder:
             return error
 
 
-def _effort(plan: Plan, library: LibraryPlan, fast_members: Collection[str]) -> Effort:
-    return "fast" if library.name in fast_members else plan.slimming.effort
-
-
 def _rewrite_memory(built: BuiltLibrary) -> int:
     """Estimate the memory for rewriting a library. Most of the file is only streamed."""
     return len(built.plan.library.data) // 64
 
 
-def _cache_key(plan: LibraryPlan, effort: Effort) -> Hashable:
-    """Return a key that is equal for two plans only if they give the same library bytes."""
+def _cache_key(built: BuiltLibrary) -> Hashable:
+    """Return a key that is equal for two builds only if they give the same library bytes."""
+    plan = built.plan
     soname = plan.detach.soname if plan.detach else None
-    return plan.library, plan.left_alone, plan.options.strip, effort, soname, *plan.slices.values()
+    settings = (plan.left_alone, plan.options.strip, built.effort, soname)
+    return plan.library, settings, *plan.slices.values()
 
 
 def _without_malformed(plan: Plan, errors: Mapping[LibraryPlan, MalformedError]) -> Plan:

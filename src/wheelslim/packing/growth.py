@@ -5,6 +5,7 @@ An edit that shrinks a library on disk can still make it zip worse.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable
 
 from wheelslim.formats.zipped import roughly_zipped
@@ -15,6 +16,8 @@ from wheelslim.packing.model import BuildRequest, BuiltLibrary, Output
 from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import leaving_alone
 from wheelslim.support.spans import joined
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_ONE_IN = 8
 _CLEAR_GAIN = 0.9  # a sample that zips to this fraction of its old size has surely shrunk
@@ -64,7 +67,10 @@ def better_left_encoded(request: BuildRequest, builder: Builder) -> set[str]:
     if not doubtful:
         return set()
     output = _pack(request._replace(members=frozenset(doubtful)), builder, ())
-    return {library.name for library in _grown(output)}
+    names = [library.name for library in _grown(output)]
+    for name in names:
+        logger.debug("%s: recompression undone for the add-ons: it made the code larger", name)
+    return set(names)
 
 
 def _may_grow(built: BuiltLibrary) -> bool:
@@ -92,7 +98,7 @@ def _pack(request: BuildRequest, builder: Builder, fast_members: Collection[str]
         digests=inventory.digests,
         effort=build.plan.slimming.effort,
     )
-    return Output(build, request.destination.pack(edits, builder.workspace))
+    return Output(build, request.destination.pack(edits, builder.workspace), edits.removed)
 
 
 def _growth(output: Output) -> dict[LibraryPlan, int]:

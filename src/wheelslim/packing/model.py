@@ -13,6 +13,7 @@ from wheelslim.coverage.verdicts import BeforeAndAfter
 from wheelslim.formats.binary import EditOutcome
 from wheelslim.formats.codecs import Codec
 from wheelslim.formats.containers import Encoded, Slice
+from wheelslim.options.model import Effort
 from wheelslim.packages.base import Content, Destination, PackedFiles, Source
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.plan.groups import GpuGroup
@@ -34,6 +35,7 @@ class BuiltLibrary:
     """The result of building one library: its encoded slices, and the new file if it changed."""
 
     plan: LibraryPlan
+    effort: Effort  # lower than the plan's if recompressing made the library larger
     encoded: Mapping[tuple[Slice, ...], Encoded]  # by each group of slices compressed together
     rewritten: Rewritten | None = None  # None if nothing changed, or if it was only encoded
 
@@ -81,6 +83,7 @@ class Output:
 
     build: Build
     packed: PackedFiles
+    removed: frozenset[str] = frozenset()  # the members of the input that it leaves out
     savings: Mapping[str, int] = field(default_factory=dict)  # the bytes that each step saved
     sha256: str | None = None  # the digest of the output, if it is a single file
     # Which GPUs run the input and the result. For a folder, this includes its earlier outputs.

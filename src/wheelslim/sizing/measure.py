@@ -29,8 +29,9 @@ from wheelslim.formats.zipped import (
 )
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.inventory.inventory import Inventory
-from wheelslim.inventory.kernel_index import KernelSet, possible_twins
+from wheelslim.inventory.kernel_index import KernelSet
 from wheelslim.inventory.library import Library, LocatedContainer
+from wheelslim.inventory.twin_index import possible_twins
 from wheelslim.options.model import LibraryOptions, SlimmingOptions
 from wheelslim.packages.folder.source import FileSource, FolderSource, InstalledSource
 from wheelslim.packing.encoder import encoding_for
