@@ -98,9 +98,10 @@ def test_an_edit_that_was_undone_is_logged_in_place_of_its_slices(log):
 
 def test_recompression_that_was_undone_is_logged(log):
     # Deflate finds the repeats between these slices only while they are not compressed.
-    text = code("shared", 6000).hex().encode()
-    contents = [text[n * 37 :] + text[: n * 37] for n in range(100)]
-    library = make_library([make_fatbin([make_slice("sm_100", c)]) for c in contents])
+    text = code("shared", 3000).hex().encode()
+    contents = [(text[n * 37 :] + text[: n * 37]) * 4 for n in range(100)]
+    fatbins = [make_fatbin([make_slice("sm_100", content)]) for content in contents]
+    library = make_library(fatbins, debug_size=9000)  # stripping this is still a gain
     wheelslim.repair(make_wheel("dist", {"a.so": library}))
     assert "recompression undone: it made the library larger" in lines_about(log, "a.so")
 
