@@ -51,7 +51,7 @@ def test_a_host_alone_says_where_its_code_is(release, capsys):
     host = shutil.copy(host_in(release), Path())
     assert set(statuses(host).values()) == {"unknown"}
     assert main(["show", str(host)]) == 0
-    assert "demo/a.so finds 2 fatbins" in capsys.readouterr().err
+    assert "demo/a.so loads 2 fatbins" in capsys.readouterr().err
     assert not wheelslim.check(host, require="H100").ok
     report = wheelslim.repair(host, wheel_dir="again", arch="H100")
     assert any("not chosen" in line for line in report.warnings)

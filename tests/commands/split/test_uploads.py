@@ -258,7 +258,7 @@ def test_a_second_run_may_not_add_a_host_with_other_requirements():
 
 REFUSED_HOSTS = {
     "by a URL": {"fields": "Requires-Dist: secret @ https://example.com/secret.whl\n"},
-    "no manylinux": {"platform": "linux_x86_64"},
+    "Linux wheels need a manylinux": {"platform": "linux_x86_64"},
 }
 
 

@@ -11,7 +11,7 @@ from support.synthetic import code, fatbin_of
 
 
 def repeating(content, count):
-    """Each copy of `content` is within deflate's reach of the last, until sm_90 is dropped."""
+    """Return fatbins whose sm_80 and sm_90 slices are all equal, so that they deflate very well."""
     return [make_fatbin([make_slice("sm_80", content), make_slice("sm_90", content)])] * count
 
 

@@ -17,7 +17,7 @@ PLATFORMS = {
 
 
 def wheels(text):
-    """By their short spelling, the wheels with these tags."""
+    """Return a wheel for each abbreviated tag in `text`, mapped to that abbreviation."""
     table = str.maketrans(PLATFORMS)
     return {ListedWheel(Path(f"a-1-{word.translate(table)}.whl")): word for word in text.split()}
 

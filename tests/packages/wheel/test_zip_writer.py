@@ -20,7 +20,7 @@ DATE = (2024, 1, 2, 3, 4, 6)
 
 
 class Joined:
-    """Pieces, read as one file."""
+    """A list of byte pieces that can be read as if it were one file."""
 
     def __init__(self, pieces):
         self.spans = [p if isinstance(p, Span) else Span.of_bytes(p) for p in pieces]

@@ -256,7 +256,7 @@ def _merged(installs: Sequence[Resolution]) -> Resolution:
 
 
 def device_wheels_in(folder: Path) -> Iterator[Path]:
-    """Yield the wheels of each add-on that some host in the folder requires."""
+    """Yield the wheels in a folder that are add-ons of a host wheel in the same folder."""
     index = listed_wheels(folder.glob("*.whl"))
     required = set()
     for host in index:
