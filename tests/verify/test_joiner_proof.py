@@ -1,7 +1,12 @@
 """The verifier accepts a joiner only if it is the committed build, and its packs are sound."""
 
 import hashlib
+import logging
+import os
+import re
 import struct
+from contextlib import closing
+from functools import partial
 
 import pytest
 from support.images import needs_loader, read_elf
@@ -13,6 +18,7 @@ from wheelslim import VerificationError
 from wheelslim.formats.detect import open_host
 from wheelslim.formats.joiner import arrangement, pack, table, writer
 from wheelslim.formats.lief_model import read_model
+from wheelslim.support.processes import Processes
 from wheelslim.support.spans import Span
 from wheelslim.verify.host_wheels import _imported_containers
 from wheelslim.verify.judges.joiner import run_joiner
@@ -46,15 +52,15 @@ def test_wrappers_lead_to_the_joined_containers(hosts, tmp_path, name):
 @pytest.mark.parametrize(
     ("section", "offset", "message"),
     [
-        (".text", 5, "unexpected code"),
-        (".text", 999, "unexpected code"),
+        (".text", 5, "code that differs"),
+        (".text", 999, "code that differs"),
         (".rela.dyn", 24 + 16, "constructors"),
-        (".rela.dyn", 48 + 8, "slots"),
+        (".rela.dyn", 48 + 8, "relocation of an unexpected type"),
         (".wheelslim.table", 40 + 7 * 8, "memory"),
-        (".wheelslim.table", 0, "history"),
-        (".wheelslim.table", 24, "history"),
-        (".wheelslim.table", 40 + 3 * 8, "runs"),
-        (".wheelslim.table", 40 + 9 * 8, "addresses"),
+        (".wheelslim.table", 0, "magic number"),
+        (".wheelslim.table", 24, "run-time state"),
+        (".wheelslim.table", 40 + 3 * 8, "miscounts the pieces"),
+        (".wheelslim.table", 40 + 9 * 8, "at the wrong address"),
         (".dynamic", 0, "dynamic entry"),
     ],
 )
@@ -70,15 +76,15 @@ def test_a_change_to_the_joiner(hosts, tmp_path, name, section, offset, message)
 @pytest.mark.parametrize(
     ("bug", "message"),
     [
-        ((table, "LIBC_FUNCTIONS", table.LIBC_FUNCTIONS[::-1]), "imports"),
-        ((table, "OPTIONAL_FUNCTIONS", table.OPTIONAL_FUNCTIONS[::-1]), "imports"),
-        ((writer, "_WEAK_FUNCTION", 0x12), "imports"),
-        ((writer, "_WEAK_OBJECT", 0x11), "packs"),
-        ((writer, "data_address", lambda host: pack.DATA_OFFSET), "addresses"),
-        ((table, "group_of", lambda place: "unused"), "names"),
+        ((table, "LIBC_FUNCTIONS", table.LIBC_FUNCTIONS[::-1]), "does not import access"),
+        ((table, "OPTIONAL_FUNCTIONS", table.OPTIONAL_FUNCTIONS[::-1]), "not import secure_getenv"),
+        ((writer, "_WEAK_FUNCTION", 0x12), "does not import secure_getenv"),
+        ((writer, "_WEAK_OBJECT", 0x11), "as a weak symbol"),
+        ((writer, "data_address", lambda host: pack.DATA_OFFSET), "at the wrong address"),
+        ((table, "group_of", lambda place: "unused"), "wrong name, GPU group or hash"),
         ((table, "PACK_FOLDER", "pack"), "folders"),
-        ((arrangement, "ContainerRow", _with_more_spare), "containers"),
-        ((writer, "_TABLE_GAP", 0x20000), "unexpected code"),
+        ((arrangement, "ContainerRow", _with_more_spare), "overlap or are out of order"),
+        ((writer, "_TABLE_GAP", 0x20000), "its table where its code looks for it"),
         ((pack, "WRITABLE", 7), "executable memory"),
     ],
 )
@@ -131,7 +137,7 @@ def test_a_pack_that_is_cut_foreign_or_without_a_stand_in_is_named(hosts, tmp_pa
         with pytest.raises(VerificationError, match=path.name):
             read_joiner(JOINER, installation.installed())
     installation.with_places().path(ours.stand_in_path).unlink()
-    with pytest.raises(VerificationError, match=f"neither the pack {path.name}"):
+    with pytest.raises(VerificationError, match=f"neither the add-on file {path.name}"):
         read_joiner(JOINER, installation.installed())
 
 
@@ -143,6 +149,21 @@ def test_the_run_sees_what_is_really_there(hosts, tmp_path):
     data = installation.pack("sm_80").read_bytes()
     installation.pack("sm_80").write_bytes(flipped(data, len(data) - 99))
     assert run_joiner(JOINER, installation.installed(), tmp_path).digests != whole
+
+
+@needs_loader
+@pytest.mark.parametrize("in_worker", [False, True])
+def test_the_child_that_runs_a_joiner_is_logged(hosts, tmp_path, caplog, in_worker):
+    caplog.set_level(logging.DEBUG, "wheelslim")
+    installation = Installation.of_host(hosts["plain"], tmp_path / "site")
+    run = partial(run_joiner, JOINER, installation.installed(), tmp_path)
+    with closing(Processes()) as processes:
+        ran = processes.call(run) if in_worker else run()
+    assert ran.digests
+    start, end = (r.getMessage() for r in caplog.records if r.name == run_joiner.__module__)
+    pid = int(re.fullmatch(rf"process (\d+) started, to run the joiner {JOINER}", start)[1])
+    assert pid != os.getpid()
+    assert end == f"process {pid} for the joiner ended (status 0)"
 
 
 @needs_loader

@@ -132,7 +132,7 @@ class Span:
         return Span, (self.source, self.offset, self.size)  # much quicker than a dataclass's own
 
     def part(self, start: int, size: int | None = None) -> Span:
-        """Return the span of `size` bytes at `start`, or of all bytes from there if `size` is None."""
+        """Return the span of `size` bytes at `start`, or of all the rest if `size` is None."""
         size = self.size - start if size is None else size
         if start < 0 or size < 0 or start + size > self.size:
             raise MalformedError(
@@ -142,7 +142,7 @@ class Span:
         return Span(self.source, self.offset + start, size)
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """Read exactly `size` bytes at `start`, or all bytes from there if `size` is None."""
+        """Read exactly `size` bytes at `start`, or all the rest if `size` is None."""
         part = self.part(start, size)
         data = self.source.read(part.offset, part.size)
         if len(data) != part.size:

@@ -1,7 +1,7 @@
-"""Prove that no checksum file vouches for the old bytes of an edited library.
+"""Check that no file holds a checksum or signature of a library that was edited.
 
-The planner searches every byte of every member. This second look is only at names and at small
-text files, so it finds no reference that the planner should not have found.
+The planner searches every byte of every member for such checksums. This second search covers only
+file names and small text files, so it finds nothing that the planner should not have found.
 """
 
 from __future__ import annotations
@@ -19,58 +19,74 @@ from wheelslim.support.workers import Workers
 
 _SIDECAR_ENDINGS = {".md5", ".sha1", ".sha224", ".sha256", ".sha384", ".sha512", ".hmac", ".chk"}
 _SIDECAR_ENDINGS |= {".md5sum", ".sha256sum", ".checksum", ".sig", ".asc", ".p7s", ".minisig"}
-_LIST = re.compile(r"(?:md5|sha\d+|b2|check)sums(?:\.txt)?", re.IGNORECASE)
-# Records follow each edit.
-_NO_VOUCHER = re.compile(r"RECORD|conda-meta/", re.IGNORECASE)
-_NO_TEXT = (".h", ".hpp", ".cuh", ".inl", ".pyc", ".cubin", ".hsaco", ".so")
+_CHECKSUM_LIST = re.compile(r"(?:md5|sha\d+|b2|check)sums(?:\.txt)?", re.IGNORECASE)
+# wheelslim updates the installers' own records, so the checksums in them do not count.
+_INSTALL_RECORD = re.compile(r"RECORD|conda-meta/", re.IGNORECASE)
+_SKIPPED_ENDINGS = (".h", ".hpp", ".cuh", ".inl", ".pyc", ".cubin", ".hsaco", ".so")
 _LARGEST_TEXT = 2**18
-_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by hexadecimal digits
-_BASE64_OF_SHA256 = 43
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by the number of hex digits
+_BASE64_OF_SHA256 = 43  # characters, without the final "="
 _ALPHABET = (string.ascii_letters + string.digits + "+/").encode()
-_AS_WORDS = bytes(byte if byte in _ALPHABET else 32 for byte in range(256))
-_AS_MARKS = bytes(120 if byte in _ALPHABET else 32 for byte in range(256))
+# Tables for `bytes.translate`. Both turn all that is not in the alphabet into spaces, and the
+# second turns the rest into "x", so that a long word can be found by a quick search.
+_AS_WORDS = bytes(byte if byte in _ALPHABET else ord(" ") for byte in range(256))
+_AS_MARKS = bytes(ord("x") if byte in _ALPHABET else ord(" ") for byte in range(256))
+# OpenSSL's configuration holds a MAC of its FIPS module in such a line.
 _MODULE_MAC = re.compile(rb"(?m)^module-mac *= *(?:[0-9A-F]{2}:){15}")
 
 
 class ChecksumFiles:
-    """The checksum files of one input. `sizes` lists its files, which `read` gives."""
+    """Finds the files of one input that hold checksums or signatures of its other files.
+
+    `sizes` returns the size of each of the input's files by name, and `read` returns a file's
+    bytes.
+    """
 
     def __init__(self, sizes: Callable[[], Mapping[str, int]], read: Callable[[str], bytes]):
-        self._sizes, self._read = sizes, read
-        self._cleared: set[str] = set()
+        self._sizes = sizes
+        self._read = read
+        self._cleared: set[str] = set()  # the members that have passed `check`
 
     def check(self, edited: Mapping[str, Span], workers: Workers) -> None:
-        """Raise if some file vouches for one of these members, which had these bytes."""
-        if not (names := [name for name in edited if name not in self._cleared]):
+        """Raise if any file holds the checksum of an edited member.
+
+        `edited` gives each such member's original bytes, by its name.
+        """
+        names = [name for name in edited if name not in self._cleared]
+        if not names:
             return
         by_name, by_digest = self._references
         jobs = [(name, algorithm) for name in names for algorithm in by_digest]
         hashed = [(edited[name], algorithm) for name, algorithm in jobs]
-        digests = workers.map(
-            "verify", digest_with, hashed, lambda j: len(j[0]) // 1024, picklable=True
-        )
+        digests = workers.map("verify", digest_with, hashed, _hashing_weight, picklable=True)
         holders = [(name, by_name.get(basename(name))) for name in names]
         for (name, algorithm), digest in zip(jobs, digests, strict=True):
             holders.append((name, by_digest[algorithm].get(digest)))
         for name, holder in holders:
             if holder:
-                raise VerificationError(f"it changed, though {holder} vouches for it", member=name)
+                message = f"it changed, although {holder} holds its checksum or signature"
+                raise VerificationError(message, member=name)
         self._cleared.update(names)
 
     @cached_property
     def _references(self) -> tuple[dict[str, str], dict[str, dict[bytes, str]]]:
-        """The files that vouch: by the file name that they mean, and by algorithm and digest."""
+        """The files that hold checksums, indexed in two ways.
+
+        The first index is by the name of the file that is checked. The second is by algorithm, and
+        then by the digest itself.
+        """
         by_name: dict[str, str] = {}
         by_digest: dict[str, dict[bytes, str]] = {}
         for member, size in self._sizes().items():
             stem, ending = splitext(basename(member))
             if ending.lower() in _SIDECAR_ENDINGS:
                 by_name[stem.removeprefix(".")] = member
-            if size > _LARGEST_TEXT or ending in _NO_TEXT or _NO_VOUCHER.search(member):
+            if size > _LARGEST_TEXT or ending in _SKIPPED_ENDINGS or _INSTALL_RECORD.search(member):
                 continue
-            if b"\0" in (text := self._read(member)):
+            text = self._read(member)
+            if b"\0" in text:
                 continue
-            if _LIST.fullmatch(basename(member)):
+            if _CHECKSUM_LIST.fullmatch(basename(member)):
                 words = text.decode(errors="replace").split()
                 by_name |= {basename(word.lstrip("*")): member for word in words}
             if ending == ".cnf" and _MODULE_MAC.search(text):
@@ -80,8 +96,14 @@ class ChecksumFiles:
         return by_name, by_digest
 
 
+def _hashing_weight(job: tuple[Span, str]) -> int:
+    """Return a small weight for `Workers.map`, which only makes large files start first."""
+    data, _ = job
+    return len(data) // 1024
+
+
 def digests_in(text: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each word that has the form of a digest, with the algorithm that its length suggests."""
+    """Yield (algorithm, digest) for each word in `text` that looks like a hex or base64 digest."""
     if b"x" * min(_ALGORITHMS) not in text.translate(_AS_MARKS):
         return
     for word in text.translate(_AS_WORDS).split():

@@ -1,8 +1,13 @@
-"""Run a built joiner with the system's loader, and see what it lays out."""
+"""Load a joiner in a child process, and hash the fatbins that it really assembles.
+
+A joiner is the small library that assembles fatbins at load time from "packs", the data files that
+add-ons install.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import platform
 import subprocess
 import sys
@@ -11,16 +16,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from wheelslim.errors import VerificationError
 from wheelslim.support.spans import NamedFile, Span
 from wheelslim.verify.read.dynamic import DynamicTables, Tag
-from wheelslim.verify.read.joiner import read_joiner
+from wheelslim.verify.read.joiner import joiner_error, read_joiner
 from wheelslim.verify.read.library import read_image
 
+_log = logging.getLogger(__name__)
+
 _MACHINES = {"x86_64": "x86-64", "aarch64": "aarch64"}
+# What the dynamic linker says about a library on a file system that is mounted noexec.
 _NOT_EXECUTABLE = ("failed to map segment", "Operation not permitted", "Permission denied")
-_SECONDS = 600
-# It reads each container's expected size, which covers the header that states the real one.
+_TIMEOUT = 600  # seconds
+# The child hashes as many bytes as each container should have. A container of another size still
+# gets another hash, since its header states its size.
 _CHILD = """
 import ctypes, hashlib, json, os, sys
 os.environ["WHEELSLIM_QUIET"] = "1"
@@ -33,56 +41,71 @@ json.dump(digests, sys.stdout)
 
 
 class Ran(NamedTuple):
-    """What a joiner really laid out, or why it could not be run."""
+    """The result of running a joiner: hashes of what it assembled, or why it could not be run."""
 
     digests: dict[str, str]  # each container's SHA-256, by symbol
-    why_not: str = ""
+    why_not: str = ""  # empty if the joiner ran
 
 
 def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Ran:
-    """Load the joiner installed at `path` and its packs, and nothing else, in a child process.
+    """Load the joiner at `path` with its packs in a child process, and hash what it assembles.
 
-    It is read first, so that no code but the committed build runs.
+    The joiner is checked first, and its host library is not loaded. So the only code that runs is
+    the build that wheelslim ships.
     """
     joined = read_joiner(path, installed)
     if reason := _why_not_here(installed[path]):
+        _log.debug("the joiner %s is not run: %s", path, reason)
         return Ran({}, reason)
     sizes = {symbol: len(container.data) for symbol, container in joined.containers.items()}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name in (path, *joined.packs, *joined.stand_ins):
             _install(installed[name], Path(folder, name))
-        command = [sys.executable, "-I", "-S", "-c", _CHILD, str(Path(folder, path).absolute())]
-        try:
-            child = subprocess.run(
-                command, input=json.dumps(sizes), capture_output=True, text=True, timeout=_SECONDS
-            )
-        except subprocess.TimeoutExpired as error:
-            raise VerificationError(f"the joiner {path} does not finish") from error
+        child = _run_child(folder, path, sizes)
     if child.returncode and any(sign in child.stderr for sign in _NOT_EXECUTABLE):
         return Ran({}, f"libraries in {scratch} may not be run")
     if child.returncode or "wheelslim:" in child.stderr:
-        last_line = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise VerificationError(f"the joiner {path} fails when it is run: {last_line}")
+        _, _, last_line = child.stderr.strip().rpartition("\n")
+        cause = last_line or f"status {child.returncode}"
+        raise joiner_error(path, f"fails when it is run: {cause}")
     return Ran(json.loads(child.stdout))
 
 
+def _run_child(folder: str, path: str, sizes: dict[str, int]) -> subprocess.CompletedProcess[str]:
+    """Run `_CHILD` on the joiner at `path` in `folder`, and log the child's start and end."""
+    command = [sys.executable, "-I", "-S", "-c", _CHILD, str(Path(folder, path).absolute())]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
+        _log.debug("process %d started, to run the joiner %s", child.pid, path)
+        try:
+            stdout, stderr = child.communicate(json.dumps(sizes), _TIMEOUT)
+        except subprocess.TimeoutExpired as error:
+            raise joiner_error(path, f"does not finish loading in {_TIMEOUT} s") from error
+        finally:
+            child.kill()  # does nothing if the child has ended
+            child.wait()
+            _log.debug("process %d for the joiner ended (status %d)", child.pid, child.returncode)
+    return subprocess.CompletedProcess(command, child.returncode, stdout, stderr)
+
+
 def _why_not_here(joiner: Span) -> str:
+    """Return why this machine cannot run the joiner, or "" if it can."""
     image = read_image(joiner)
-    is_wide = sys.maxsize > 2**32
-    if (platform.system(), _MACHINES.get(platform.machine()), is_wide) != (
-        "Linux",
-        image.machine,
-        True,
-    ):
+    is_64_bit_linux = platform.system() == "Linux" and sys.maxsize > 2**32
+    if not is_64_bit_linux or _MACHINES.get(platform.machine()) != image.machine:
         return f"it is for Linux on {image.machine}"
     libc = [name for name in DynamicTables(image).texts(Tag.NEEDED) if name.startswith("libc.")]
+    if not libc:
+        return ""
     needs_glibc = "libc.so.6" in libc
-    if libc and needs_glibc != (platform.libc_ver()[0] == "glibc"):
+    own_libc, _ = platform.libc_ver()
+    if needs_glibc != (own_libc == "glibc"):
         return f"it is for {'glibc' if needs_glibc else 'musl'}"
     return ""
 
 
 def _install(data: Span, path: Path) -> None:
+    """Make `path` a symbolic link to the file that `data` reads."""
     assert isinstance(data.source, NamedFile)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(data.source.path.absolute())

@@ -1,4 +1,8 @@
-"""Join a host library to its joiner, as the dynamic linker would."""
+"""Resolve a host library's references to its fatbins, as the dynamic linker would.
+
+After a split, the host's fatbin wrappers point at symbols of its joiner, the small library that
+assembles the fatbins from the installed add-ons. The files are only read, and no code runs.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,24 @@ from typing import NamedTuple
 from wheelslim.errors import MalformedError, VerificationError
 from wheelslim.support.spans import Span
 from wheelslim.verify.read.dynamic import DynamicTables, Tag
+from wheelslim.verify.read.generated_libraries import is_joiner
 from wheelslim.verify.read.image import Image
-from wheelslim.verify.read.joiner import Exported, is_joiner, read_joiner
+from wheelslim.verify.read.joiner import Exported, read_joiner
 from wheelslim.verify.read.library import read_image
 
 
 class _Needed(NamedTuple):
-    """A library that the host needs."""
+    """A library in which the dynamic linker looks for the host's symbols."""
 
     tables: DynamicTables
-    joined: Mapping[str, Exported] | None  # what it lays out, if it is a joiner
+    joined: Mapping[str, Exported] | None  # if it is a joiner, its containers by symbol
 
 
 def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exported]:
-    """What each wrapper that a symbol fills leads to, by its slot, if `host` lies at `path`.
+    """Return the container that each of the host's imported wrappers would point at.
 
-    The host may need libraries that are not in `installed`, such as libc.
+    The result is keyed by the address of the wrapper's pointer. `path` is where the host is
+    installed. The host may also need libraries that are not in `installed`, such as libc.
     """
     if not host.imports:
         return {}
@@ -41,15 +47,18 @@ def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exp
     except MalformedError as error:
         raise VerificationError(f"its dynamic tables cannot be read: {error}") from error
     if found.keys() != host.imports:
-        raise VerificationError("the loader would not fill the pointer of a wrapper")
+        raise VerificationError(
+            "the dynamic linker would not fill in the pointer of a fatbin wrapper"
+        )
     return found
 
 
 def _load(
     host: DynamicTables, path: str, installed: Mapping[str, Span]
 ) -> tuple[list[_Needed], list[str]]:
-    """Return the libraries in the order in which symbols are sought, and the names not found."""
-    scope, absent = [_Needed(host, None)], []
+    """Return the host and its DT_NEEDED libraries in search order, and the names not found."""
+    scope = [_Needed(host, None)]
+    absent = []
     for name in dict.fromkeys(host.texts(Tag.NEEDED)):
         paths = [posixpath.join(folder, name) for folder in host.folders(path)]
         if needed := _open(paths, host.image.machine, installed):
@@ -60,15 +69,19 @@ def _load(
 
 
 def _open(paths: list[str], machine: str, installed: Mapping[str, Span]) -> _Needed | None:
-    """Open the first of `paths` that holds a library for this machine."""
+    """Open the first of `paths` that holds a library for `machine`. Returns None if none does."""
     for path in paths:
-        if path in installed and (image := read_image(installed[path])).machine == machine:
+        if path not in installed:
+            continue
+        image = read_image(installed[path])
+        if image.machine == machine:
             joined = read_joiner(path, installed).containers if is_joiner(image) else None
             return _Needed(DynamicTables(image), joined)
     return None
 
 
 def _resolve(name: str, scope: list[_Needed], absent: list[str]) -> Exported:
+    """Return what the first library in `scope` exports as `name`, or raise VerificationError."""
     for library in scope:
         if library.joined is not None:
             if name in library.joined:

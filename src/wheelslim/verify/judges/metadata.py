@@ -1,4 +1,4 @@
-"""Hold a wheel's METADATA against its input's, by `packaging`'s validation, which PyPI uses."""
+"""Check that a wheel's METADATA has no new faults, using the same `packaging` code as PyPI."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ _FIRST_WITH_LICENCE_FOLDER = (2, 4)
 
 
 def check_metadata(old: Zip, old_dist_info: str, new: Zip, new_dist_info: str) -> None:
-    """Raise if an index would refuse something in `new` that it accepts in `old`."""
-    before, after = old.read(f"{old_dist_info}/METADATA"), new.read(f"{new_dist_info}/METADATA")
+    """Raise if the new wheel's METADATA has a fault that the old one's lacks.
+
+    A lower Metadata-Version counts as such a fault.
+    """
+    before = old.read(f"{old_dist_info}/METADATA")
+    after = new.read(f"{new_dist_info}/METADATA")
     known = complaints(before, files_in(old, old_dist_info))
     for subject, complaint in complaints(after, files_in(new, new_dist_info)).items():
         if subject not in known:
@@ -25,26 +29,34 @@ def check_metadata(old: Zip, old_dist_info: str, new: Zip, new_dist_info: str) -
 
 
 def files_in(wheel: Zip, folder: str) -> set[str]:
-    """The files below a top-level folder, by their paths from there."""
+    """Return the paths of all files in a top-level folder of the wheel, relative to that folder."""
     inside = (name for name in wheel.members if name.startswith(f"{folder}/"))
     return {name.partition("/")[2] for name in inside if not name.endswith("/")}
 
 
 def complaints(metadata: bytes, files: Collection[str]) -> dict[str, str]:
-    """What is wrong, by field or licence file. `files` are those of the .dist-info folder."""
+    """Return a message for each invalid field and each missing licence file, keyed by subject.
+
+    `files` are the paths of the files in the wheel's .dist-info folder.
+    """
     found = {}
     try:
         Metadata.from_email(metadata)
     except ExceptionGroup as errors:
         found = {getattr(error, "field", ""): str(error) for error in errors.exceptions}
-    is_strict = _version(metadata) >= _FIRST_WITH_LICENCE_FOLDER
-    for name in parse_email(metadata)[0].get("license_files", []):
-        places = [f"licenses/{name}", *(() if is_strict else (name, posixpath.basename(name)))]
-        if not any(place in files for place in places):
+    requires_licence_folder = _version(metadata) >= _FIRST_WITH_LICENCE_FOLDER
+    fields, _ = parse_email(metadata)
+    for name in fields.get("license_files", []):
+        paths = [f"licenses/{name}"]
+        if not requires_licence_folder:
+            paths += [name, posixpath.basename(name)]
+        if not any(path in files for path in paths):
             found[f"licence {name}"] = f"it lists the licence file {name}, which is absent"
     return found
 
 
 def _version(metadata: bytes) -> tuple[int, ...]:
-    stated = parse_email(metadata)[0].get("metadata_version", "")
+    """Return the Metadata-Version as numbers, such as (2, 4)."""
+    fields, _ = parse_email(metadata)
+    stated = fields.get("metadata_version", "")
     return tuple(int(part) for part in stated.strip().split(".") if part.isdecimal())

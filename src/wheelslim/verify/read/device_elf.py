@@ -1,6 +1,6 @@
 """The verifier's reader of cubins and AMD code objects, which are ELF files.
 
-It uses plain rows, since a cubin can have 70,000 sections.
+It unpacks the tables with `struct`, since pyelftools is too slow for a cubin's 70,000 sections.
 """
 
 from __future__ import annotations
@@ -8,14 +8,15 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import NamedTuple
 
 # NULL and NOBITS, then the global, local, shared and reserved memory of relocatable cubins.
 _TYPES_WITHOUT_BYTES = frozenset({0, 8, 0x70000007, 0x70000009, 0x7000000A, 0x70000015})
-_SYMBOL_TABLES = (2, 11)
-_SECTION_ROW, _SEGMENT_ROW = "IIWWWWIIWW", "IIWWWWWW"  # W is a word of the file's class
-_ESCAPE = 0xFFFF  # the index of the names lies in the first section's row
+_SYMBOL_TABLES = (2, 11)  # SHT_SYMTAB and SHT_DYNSYM
+_SECTION_ROW, _SEGMENT_ROW = "IIWWWWIIWW", "IIWWWWWW"  # W is 4 or 8 bytes, by the file's class
+_SHN_XINDEX = 0xFFFF  # the real index of the name table is in the first section's row
+_EI_CLASS, _EI_DATA = 4, 5
+_ELFCLASS64 = _ELFDATA2MSB = 2
 
 
 class Header(NamedTuple):
@@ -38,7 +39,7 @@ class Header(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A section's row, with its name looked up."""
+    """A row of the section table, with the section's name looked up."""
 
     name: bytes
     type: int
@@ -53,12 +54,12 @@ class Section(NamedTuple):
 
     @property
     def has_bytes(self) -> bool:
-        """Whether it takes room in the file."""
+        """Whether the section's content is stored in the file."""
         return self.size > 0 and self.type not in _TYPES_WITHOUT_BYTES
 
     @property
     def is_debug(self) -> bool:
-        """Whether only a debugger reads it. Unwinding needs .debug_frame, so that is not one."""
+        """Whether only a debugger reads the section. Not so .debug_frame: unwinding needs it."""
         if b"debug_" not in self.name:
             return False
         name = self.name.removeprefix(b".nv.merc").removeprefix(b".rela").removeprefix(b".rel")
@@ -90,7 +91,7 @@ class Symbol(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceElf:
-    """A cubin or a code object."""
+    """A parsed cubin or AMD code object."""
 
     content: memoryview
     header: Header
@@ -98,11 +99,12 @@ class DeviceElf:
     segments: list[Segment]
 
     def bytes_of(self, section: Section) -> memoryview:
-        """A section's bytes, without a copy."""
-        return self.content[section.offset : section.offset + section.size * section.has_bytes]
+        """Return a section's bytes, without copying them."""
+        size = section.size if section.has_bytes else 0
+        return self.content[section.offset : section.offset + size]
 
     def symbols(self) -> Iterator[Symbol]:
-        """The symbols of all its tables."""
+        """Yield the symbols of every symbol table in the file."""
         for table in self.sections:
             if table.type in _SYMBOL_TABLES and table.link < len(self.sections):
                 names = bytes(self.bytes_of(self.sections[table.link]))
@@ -110,14 +112,14 @@ class DeviceElf:
 
 
 def read_symbols(ident: bytes, table: bytes | memoryview, names: bytes) -> Iterator[Symbol]:
-    """The symbols of one table, in a file that starts with `ident`."""
-    row = struct.Struct(_byte_order(ident) + ("IBBH16x" if ident[4] == 2 else "I8xBBH"))
+    """Yield the symbols of one ELF symbol table. `ident` is the file's first 16 bytes."""
+    row = struct.Struct(_byte_order(ident) + ("IBBH16x" if _is_64_bit(ident) else "I8xBBH"))
     for name, info, other, section in row.iter_unpack(table[: len(table) // row.size * row.size]):
         yield Symbol(names[name : names.find(0, name)], info, other, section)
 
 
 def read_device_elf(content: bytes) -> DeviceElf | None:
-    """None if it is no ELF file with sections."""
+    """Parse a cubin or code object. Returns None unless it is an ELF file with sound tables."""
     if not content.startswith((b"\x7fELF\x01", b"\x7fELF\x02")):
         return None
     try:
@@ -127,11 +129,17 @@ def read_device_elf(content: bytes) -> DeviceElf | None:
 
 
 def _byte_order(ident: bytes) -> str:
-    return ">" if ident[5] == 2 else "<"
+    return ">" if ident[_EI_DATA] == _ELFDATA2MSB else "<"
+
+
+def _is_64_bit(ident: bytes) -> bool:
+    return ident[_EI_CLASS] == _ELFCLASS64
 
 
 def _read(content: bytes) -> DeviceElf | None:
-    order, word, view = _byte_order(content), "Q" if content[4] == 2 else "I", memoryview(content)
+    order = _byte_order(content)
+    word = "Q" if _is_64_bit(content) else "I"
+    view = memoryview(content)
 
     def rows(layout: str, start: int, count: int) -> list[tuple[int, ...]]:
         row = struct.Struct(order + layout.replace("W", word))
@@ -145,11 +153,11 @@ def _read(content: bytes) -> DeviceElf | None:
         return None
     first = Section._make(*rows(_SECTION_ROW, header.sections_at, 1))
     table = rows(_SECTION_ROW, header.sections_at, header.section_count or first.size)
-    names_index = first.link if header.names_index == _ESCAPE else header.names_index
+    names_index = first.link if header.names_index == _SHN_XINDEX else header.names_index
     strings = Section._make(table[names_index])
     names = content[strings.offset : strings.offset + strings.size]
     sections = [Section._make((names[at : names.find(0, at)], *rest)) for at, *rest in table]
     segments = rows(_SEGMENT_ROW, header.segments_at, header.segment_count)
-    if word == "I":  # 32-bit files have the flags after the sizes
-        segments = list(map(itemgetter(0, 6, 1, 2, 3, 4, 5, 7), segments))
-    return DeviceElf(view, header, sections, list(map(Segment._make, segments)))
+    if not _is_64_bit(content):  # 32-bit files have the flags after the sizes
+        segments = [(kind, flags, *rest, alignment) for kind, *rest, flags, alignment in segments]
+    return DeviceElf(view, header, sections, [Segment._make(row) for row in segments])

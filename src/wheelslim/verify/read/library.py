@@ -1,4 +1,9 @@
-"""Read a library without LIEF, find its containers, and follow each into the edited file."""
+"""Read a library, find its fatbins and HIP bundles, and locate each again in the edited file.
+
+Fatbins and bundles are called "containers". Most lie in "device sections" such as .nv_fatbin, and
+the library reaches each through a "wrapper" record that points at it. A "stray" container lies
+anywhere else, for example in .rodata.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,8 @@ from wheelslim.verify.read.image import Image, Mapping
 from wheelslim.verify.read.objects import is_unlinked, read_unlinked
 from wheelslim.verify.same.blanks import refill
 
-# With -rdc, "object" fatbins hold relocatable code, and a "link" holds what was made of them.
+# With nvcc's -rdc, an "object" fatbin holds relocatable code, and a "link" fatbin holds the code
+# that nvlink made from those. Every other container is "plain".
 Role = Literal["plain", "link", "object"]
 
 _OBJECT_SECTIONS = ("__nv_relfatbin", "__nv_rel")
@@ -30,7 +36,7 @@ _ARM_MACHINES = (40, 183, 0xAA64)  # ELF's two, and PE's
 
 
 def read_image(data: Span) -> Image:
-    """Read a file on disk: an ELF or PE file, an archive, or else bare device code."""
+    """Read a file on disk as ELF, PE or a static archive, or else as bare fatbins or bundles."""
     assert isinstance(data.source, NamedFile)
     head = data.peek(0, 4)
     try:
@@ -49,57 +55,67 @@ def read_image(data: Span) -> Image:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A container of the input, and how the library reaches it."""
+    """One fatbin or bundle in an input library, with its address and the pointers to it."""
 
     container: Container
     address: int | None  # None if it is not loaded
-    slots: tuple[int, ...] = ()  # the addresses of the pointers to it
+    slots: tuple[int, ...] = ()  # the addresses of the wrappers' pointers to it
     role: Role = "plain"
-    in_section: bool = False  # it lies in a range that holds nothing but containers
+    in_section: bool = False  # it lies in a device section, or in a file of nothing but containers
     stray: bool = False  # it lies outside the device sections, so it may only lose slices
 
 
 @dataclass
 class Layout:
-    """Where the device code of an input library lies."""
+    """The device code of an input library: each fatbin or bundle, and what could not be read."""
 
     image: Image
     sites: list[Site] = field(default_factory=list)
-    unread: dict[int, Span] = field(default_factory=dict)  # in device sections, by address
-    is_linked_elsewhere: bool = False  # another library makes the link of its objects
-    is_arm: bool | None = None  # None for a file of fatbins, which has no machine
+    unread: dict[int, Span] = field(default_factory=dict)  # unparsable ends of device sections
+    is_linked_elsewhere: bool = False  # its -rdc objects are device-linked into another file
+    is_arm: bool | None = None  # None for a bare fatbin file, which is for no particular CPU
 
 
 def read_layout(image: Image) -> Layout:
-    """Walk the device sections, and search all other bytes for stray fatbins."""
+    """Find all containers in a library: those in its device sections, and any fatbin elsewhere."""
     machine = image.machine_number
     layout = Layout(image, is_arm=None if machine is None else machine in _ARM_MACHINES)
-    slots = defaultdict(list)
+    slots_by_target = defaultdict(list)
     for slot, address in image.pointers.items():
-        slots[address].append(slot)
-    objects = {s.address for s in image.sections if s.name in _OBJECT_SECTIONS and len(s.data)}
+        slots_by_target[address].append(slot)
+    object_sections = {s.address for s in image.sections if s.name in _OBJECT_SECTIONS and s.data}
     walked = []
     for start, end in image.device_ranges:
         section = image.bytes_from(start)
         section = section.part(0, min(len(section), end - start))
         walked.append((section.offset, section.offset + len(section)))
         for address, container in _walk(section, start, layout):
-            wrappers = tuple(slots.get(address, ()))
-            is_link = image.is_linked and any(_is_link_wrapper(image, slot) for slot in wrappers)
-            role: Role = "object" if start in objects else "link" if is_link else "plain"
-            layout.sites.append(
-                Site(container, address, wrappers, role, True, stray=machine is None)
-            )
+            slots = tuple(slots_by_target.get(address, ()))
+            role = _role(image, slots, in_object_section=start in object_sections)
+            site = Site(container, address, slots, role, in_section=True, stray=machine is None)
+            layout.sites.append(site)
     for start, end in gaps(walked, 0, len(image.data)):
         for container in search_fatbins(image.data.part(start, end - start)):
-            layout.sites.append(
-                Site(container, image.address_of(container.span.offset), stray=True)
-            )
-    layout.is_linked_elsewhere = bool(objects) and (not image.is_linked or _imports_a_link(image))
+            site = Site(container, image.address_of(container.span.offset), stray=True)
+            layout.sites.append(site)
+    if object_sections:
+        layout.is_linked_elsewhere = not image.is_linked or _imports_a_link(image)
     return layout
 
 
+def _role(image: Image, slots: tuple[int, ...], in_object_section: bool) -> Role:
+    if in_object_section:
+        return "object"
+    if image.is_linked and any(_is_link_wrapper(image, slot) for slot in slots):
+        return "link"
+    return "plain"
+
+
 def _walk(section: Span, address: int, layout: Layout) -> Iterator[tuple[int, Container]]:
+    """Yield the address and the content of each container in the device section at `address`.
+
+    If some bytes cannot be parsed, the rest of the section is recorded in `layout.unread`.
+    """
     position = 0
     while (position := section.skip_zeros(position)) < len(section):
         try:
@@ -116,6 +132,7 @@ def _is_link_wrapper(image: Image, slot: int) -> bool:
 
 
 def _imports_a_link(image: Image) -> bool:
+    """Return whether the library expects another library to register its device-linked code."""
     tables = {s.name: s.data.read() for s in image.sections if s.name in (".dynsym", ".dynstr")}
     if _LINK_FUNCTION not in tables.get(".dynstr", b""):
         return False
@@ -124,22 +141,30 @@ def _imports_a_link(image: Image) -> bool:
 
 
 def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
-    """The file ranges, in the input, of the fatbins among host data that have changed."""
+    """Return the input's file range of each fatbin outside the device sections that changed."""
     new = refill(layout.image, new)
-    spans = (
-        site.container.span
-        for site in layout.sites
-        if not site.in_section
-        and (place := _stray_place(site, layout.image, new)) is not None
-        and not _starts_with(place, site.container.span)
-    )
-    return [(span.offset, span.offset + len(span)) for span in spans]
+    ranges = []
+    for site in layout.sites:
+        if site.in_section:
+            continue
+        span = site.container.span
+        now = _stray_in_output(site, layout.image, new)
+        if now is not None and not _starts_with(now, span):
+            ranges.append((span.offset, span.offset + len(span)))
+    return ranges
 
 
 def follow(layout: Layout, new: Image, elsewhere: abc.Mapping[int, Span]) -> dict[Site, Container]:
-    """Read each container where its wrappers now point. One without any must lie where it lay."""
+    """Return what each container of the input has become in the edited library `new`.
+
+    A container is read from where its wrappers now point, or from its old address if it has no
+    wrapper. `elsewhere` gives those that moved to other files, by their offsets in the input.
+    Raises VerificationError if one is misplaced, or if anything else in a device section changed.
+    """
     new = refill(layout.image, new)
-    found, taken, ranges = {}, [], sorted(new.device_ranges)
+    device_ranges = sorted(new.device_ranges)
+    found = {}
+    taken = []
     for site in layout.sites:
         old = site.container
         if old.span.offset in elsewhere:
@@ -148,72 +173,108 @@ def follow(layout: Layout, new: Image, elsewhere: abc.Mapping[int, Span]) -> dic
             address = _new_address(site, new)
             found[site] = _read_again(old, new.bytes_from(address))
             end = address + len(found[site].span)
-            below = bisect_left(ranges, (address + 1,))
-            if not below or end > ranges[below - 1][1]:
+            if not _is_within(device_ranges, address, end):
                 raise VerificationError("a fatbin lies outside its section", offset=old.span.offset)
             taken.append((address, end))
-        elif (place := _stray_place(site, layout.image, new)) is not None:
-            room = place.part(0, len(old.span))
-            found[site] = _read_again(old, room)
-            if not room.part(len(found[site].span)).is_zero():
-                raise VerificationError("stray bytes follow a fatbin", offset=old.span.offset)
-    followed = {slot for site in layout.sites for slot in site.slots}
-    for slot, address in layout.image.pointers.items():
-        if slot not in followed and new.pointers.get(slot) != address:
-            raise VerificationError("a wrapper that pointed at no fatbin changed")
+        elif (now := _stray_in_output(site, layout.image, new)) is not None:
+            found[site] = _read_shrunk_in_place(old, now)
+    _check_other_wrappers(layout, new)
     for address, unread in layout.unread.items():
         if not _starts_with(new.bytes_from(address), unread):
-            raise VerificationError(f"device code that is not understood changed at {address:#x}")
+            message = f"GPU code at {address:#x} changed, although its format is not understood"
+            raise VerificationError(message)
         taken.append((address, address + len(unread)))
     _check_zeros_between(new, taken)
     return found
 
 
+def _is_within(sorted_ranges: list[tuple[int, int]], start: int, end: int) -> bool:
+    """Return whether one of the ranges contains all of `start` to `end`."""
+    following = bisect_left(sorted_ranges, (start + 1,))
+    if not following:
+        return False
+    _, range_end = sorted_ranges[following - 1]
+    return end <= range_end
+
+
+def _read_shrunk_in_place(old: Container, data: Span) -> Container:
+    """Read the fatbin that `data` starts with. Zeros must fill the rest of `old`'s space."""
+    room = data.part(0, len(old.span))
+    new = _read_again(old, room)
+    if not room.part(len(new.span)).is_zero():
+        message = "a fatbin shrank, but leftover bytes follow it where there should be zeros"
+        raise VerificationError(message, offset=old.span.offset)
+    return new
+
+
+def _check_other_wrappers(layout: Layout, new: Image) -> None:
+    """Raise if a wrapper changed that did not point at one of the input's containers."""
+    followed = {slot for site in layout.sites for slot in site.slots}
+    for slot, address in layout.image.pointers.items():
+        if slot not in followed and new.pointers.get(slot) != address:
+            raise VerificationError(
+                "a fatbin wrapper changed, although it pointed at no fatbin in the input"
+            )
+
+
 def _new_address(site: Site, new: Image) -> int:
-    address, *others = {new.pointers.get(slot) for slot in site.slots} or {site.address}
-    if (
-        others
-        or address is None
-        or (address != site.address and address % site.container.alignment)
-    ):
-        offset = site.container.span.offset
-        raise VerificationError("a wrapper points at the wrong place", offset=offset)
+    """Return a container's address in `new`. Its wrappers must agree on an aligned address."""
+    addresses = {new.pointers.get(slot) for slot in site.slots} or {site.address}
+    address = addresses.pop()
+    offset = site.container.span.offset
+    if addresses:
+        message = "the wrappers of one fatbin now point at different addresses"
+        raise VerificationError(message, offset=offset)
+    if address is None:
+        raise VerificationError("a fatbin has lost the wrapper that pointed at it", offset=offset)
+    if address != site.address and address % site.container.alignment:
+        raise VerificationError("a fatbin wrapper points at a misaligned address", offset=offset)
     return address
 
 
-def _stray_place(site: Site, old: Image, new: Image) -> Span | None:
-    """The bytes from where a stray fatbin has to lie. None if its section was stripped."""
+def _stray_in_output(site: Site, old: Image, new: Image) -> Span | None:
+    """Return the bytes of `new` from where a fatbin outside the device sections must start.
+
+    Returns None if the section that held the fatbin was stripped.
+    """
     if site.address is not None:
         return new.bytes_from(site.address)
     span = site.container.span
     for section in old.sections:
-        if 0 <= (position := span.offset - section.data.offset) < len(section.data):
+        position = span.offset - section.data.offset
+        if 0 <= position < len(section.data):
             namesakes = (now.data for now in new.sections if now.name == section.name)
             return next((data.part(position) for data in namesakes), None)
-    # What is appended to a file is found by its distance from the start, or from the end.
-    stayed = new.data.peek(span.offset, 8) == span.peek(0, 8)
-    return new.data.part(span.offset + (0 if stayed else len(new.data) - len(old.data)))
+    # Data that is appended to a file keeps its distance from either the start or the end.
+    if new.data.peek(span.offset, 8) == span.peek(0, 8):
+        return new.data.part(span.offset)
+    return new.data.part(span.offset + len(new.data) - len(old.data))
 
 
 def _starts_with(data: Span, start: Span) -> bool:
+    """Return whether `data` begins with `start`. Comparing 32 bytes first saves long reads."""
     same_head = len(data) >= len(start) and data.peek(0, min(32, len(start))) == start.peek(0, 32)
     return same_head and data.part(0, len(start)).equals(start)
 
 
 def _read_again(old: Container, data: Span) -> Container:
+    """Read the container that `data` starts with. Returns `old` itself if it is unchanged."""
     if _starts_with(data, old.span):
         return old
     try:
         return read_container(data)
     except MalformedError as error:
-        raise VerificationError(f"a wrapper points at no well-formed fatbin: {error}") from error
+        raise VerificationError(f"no well-formed fatbin lies where one should: {error}") from error
 
 
 def _check_zeros_between(new: Image, taken: list[tuple[int, int]]) -> None:
+    """Raise unless the device sections hold only zeros outside the `taken` address ranges."""
     taken = sorted(taken)
     for low, high in new.device_ranges:
         inside = taken[bisect_left(taken, (low,)) : bisect_left(taken, (high,))]
         for start, end in gaps(inside, low, high):
             rest = new.bytes_from(start)
             if len(rest) < end - start or not rest.part(0, end - start).is_zero():
-                raise VerificationError(f"stray bytes lie between its fatbins at {start:#x}")
+                raise VerificationError(
+                    f"leftover bytes lie between its fatbins at {start:#x}, where there should be zeros"
+                )

@@ -1,4 +1,4 @@
-"""Read a PE file with pefile."""
+"""Read a Windows PE file into an `Image`, with pefile."""
 
 from __future__ import annotations
 
@@ -23,13 +23,24 @@ from wheelslim.verify.read.image import (
 _DEVICE_SECTIONS = (".nv_fatb", "__nv_rel", ".hip_fat")
 _WRAPPER_SECTIONS = (".nvFatBi", ".hipFatB")
 _MACHINES = {0x8664: "x86-64", 0xAA64: "aarch64"}
-_EXPORTS, _CERTIFICATES, _RELOCATIONS = 0, 4, 5
-_DIR64, _SYMBOL_SIZE, _PAGE = 10, 18, 4096
-_DISCARDABLE, _USES = 0x02, 0xA2  # in the top byte of a section's flags; also writing and running
+_EXPORTS, _CERTIFICATES, _RELOCATIONS = 0, 4, 5  # indices of data directories
+_DIR64 = 10  # the type of the base relocation of a 64-bit pointer
+_PAGE = 4096
+_DISCARDABLE, _EXECUTE, _WRITE = 0x02000000, 0x20000000, 0x80000000  # flags of a section
+_SYMBOL_SIZE = 18
+_SECTION_NUMBER, _AUX_COUNT = slice(12, 14), 17  # where these fields lie in a COFF symbol
+_IMAGE_SYM_DEBUG = b"\xfe\xff"  # the section number of a symbol that lies in no section
+_EDITABLE_FIELDS = (
+    "CheckSum",
+    "SizeOfInitializedData",
+    "PointerToSymbolTable",
+    "NumberOfSections",
+    "SizeOfImage",
+)
 
 
 def read_pe(data: Span, path: Path) -> Image:
-    """Read a 64-bit PE file. Its addresses count from the image's base."""
+    """Read a 64-bit PE file. `data` is the file at `path`. Addresses in the result are RVAs."""
     try:
         return _read(data, path)
     except pefile.PEFormatError as error:
@@ -43,74 +54,96 @@ def _read(data: Span, path: Path) -> Image:
         machine = _MACHINES.get(binary.FILE_HEADER.Machine, "other")
         image = Image(data, [], machine=machine, has_plain_addresses=True)
         image.machine_number = binary.FILE_HEADER.Machine
-        owned = [(0, optional.SizeOfHeaders)]
-        owned += [
-            (r.PointerToRawData, r.PointerToRawData + r.SizeOfRawData) for r in binary.sections
-        ]
-        directories = [(d.VirtualAddress, d.Size) for d in optional.DATA_DIRECTORY]
-        symbols, count = binary.FILE_HEADER.PointerToSymbolTable, binary.FILE_HEADER.NumberOfSymbols
-        strings = b""
-        if symbols:
-            names = symbols + _SYMBOL_SIZE * count
-            strings = data.peek(names, int.from_bytes(data.peek(names, 4), "little"))
-            owned.append((symbols, names + len(strings)))
+        directories = [(entry.VirtualAddress, entry.Size) for entry in optional.DATA_DIRECTORY]
+        symbols, strings = _symbol_tables(data, binary)
         unused = _read_sections(image, binary, strings, directories)
         _check_addresses(image, binary)
         image.pointer_places = [(slot, slot + 8) for slot in image.pointers]
-        changing: tuple[str, ...] = ("CheckSum", "SizeOfInitializedData", "PointerToSymbolTable")
-        changing += ("NumberOfSections", "SizeOfImage")
-        image.facts["header"] = [
-            getattr(structure, key)
-            for structure in (binary.FILE_HEADER, optional)
-            for key, *_ in structure.__keys__
-            if key not in changing
-        ]
-        image.facts["DOS header"] = data.peek(0, binary.DOS_HEADER.e_lfanew + 4)
-        image.facts["data directories"] = (
-            directories[:_CERTIFICATES] + directories[_CERTIFICATES + 1 :]
-        )
-        rows = data.peek(symbols, _SYMBOL_SIZE * count) if symbols else b""
-        image.facts["COFF symbols"] = _symbols(image, rows, unused, len(binary.sections)), strings
-        debug = [entry.struct for entry in getattr(binary, "DIRECTORY_ENTRY_DEBUG", [])]
-        image.facts["debug records"] = [data.peek(d.PointerToRawData, d.SizeOfData) for d in debug]
-        places = (d.get_field_absolute_offset("PointerToRawData") for d in debug)
-        image.headers = [(place, place + 4) for place in places]
-        owned += [(d.PointerToRawData, d.PointerToRawData + d.SizeOfData) for d in debug]
-        owned += [(start, start + size) for start, size in directories[_CERTIFICATES:][:1]]
-        image.is_signed = any(size for _, size in directories[_CERTIFICATES:][:1])
+        _record_headers(image, binary, directories)
+        comparable_symbols = _comparable_symbols(image, symbols, unused, len(binary.sections))
+        image.facts["COFF symbols"] = comparable_symbols, strings
+
+        owned = _owned_ranges(binary, strings) + _read_debug_records(image, binary)
+        if len(directories) > _CERTIFICATES:
+            offset, size = directories[_CERTIFICATES]  # a file offset, unlike the others
+            owned.append((offset, offset + size))
+            image.is_signed = size > 0
         image.unowned = list(payloads(data, owned))
+
         if image.device_ranges:
-            pointers = _pointers(image, directories, optional.ImageBase)
-            image.other_pointers = [
-                p for p in pointers if any(low <= p < high for low, high in image.device_ranges)
-            ]
-        field_at, claimed = optional.get_field_absolute_offset("CheckSum"), optional.CheckSum
-    image.has_checksum = bool(claimed)
-    if claimed and claimed != _pe_checksum(data, field_at):
+            for target in _pointers(image, directories, optional.ImageBase):
+                if any(low <= target < high for low, high in image.device_ranges):
+                    image.other_pointers.append(target)
+        checksum_offset = optional.get_field_absolute_offset("CheckSum")
+        stated_checksum = optional.CheckSum
+    image.has_checksum = bool(stated_checksum)
+    if stated_checksum and stated_checksum != _pe_checksum(data, checksum_offset):
         image.faults.append("its PE checksum is wrong")
     return image
+
+
+def _symbol_tables(data: Span, binary: pefile.PE) -> tuple[bytes, bytes]:
+    """Return the COFF symbol table and the string table that follows it. Both may be empty."""
+    start = binary.FILE_HEADER.PointerToSymbolTable
+    if not start:
+        return b"", b""
+    size = _SYMBOL_SIZE * binary.FILE_HEADER.NumberOfSymbols
+    strings_size = int.from_bytes(data.peek(start + size, 4), "little")
+    return data.peek(start, size), data.peek(start + size, strings_size)
+
+
+def _record_headers(image: Image, binary: pefile.PE, directories: list[tuple[int, int]]) -> None:
+    """Add the header fields that no edit may change to `image.facts`."""
+    fields = []
+    for header in (binary.FILE_HEADER, binary.OPTIONAL_HEADER):
+        names = [name for name, *_ in header.__keys__ if name not in _EDITABLE_FIELDS]
+        fields += [getattr(header, name) for name in names]
+    image.facts["header"] = fields
+    image.facts["DOS header"] = image.data.peek(0, binary.DOS_HEADER.e_lfanew + 4)
+    image.facts["data directories"] = directories[:_CERTIFICATES] + directories[_CERTIFICATES + 1 :]
+
+
+def _owned_ranges(binary: pefile.PE, strings: bytes) -> list[tuple[int, int]]:
+    """Return the file ranges of the headers, the sections and the COFF symbols with their names."""
+    owned = [(0, binary.OPTIONAL_HEADER.SizeOfHeaders)]
+    for row in binary.sections:
+        owned.append((row.PointerToRawData, row.PointerToRawData + row.SizeOfRawData))
+    if start := binary.FILE_HEADER.PointerToSymbolTable:
+        size = _SYMBOL_SIZE * binary.FILE_HEADER.NumberOfSymbols + len(strings)
+        owned.append((start, start + size))
+    return owned
+
+
+def _read_debug_records(image: Image, binary: pefile.PE) -> list[tuple[int, int]]:
+    """Add the debug directory's records to `image.facts`, and return their file ranges."""
+    records = []
+    ranges = []
+    for entry in getattr(binary, "DIRECTORY_ENTRY_DEBUG", []):
+        row = entry.struct
+        records.append(image.data.peek(row.PointerToRawData, row.SizeOfData))
+        ranges.append((row.PointerToRawData, row.PointerToRawData + row.SizeOfData))
+        # An edit may move the record, and then rewrites this field.
+        field = row.get_field_absolute_offset("PointerToRawData")
+        image.headers.append((field, field + 4))
+    image.facts["debug records"] = records
+    return ranges
 
 
 def _read_sections(
     image: Image, binary: pefile.PE, strings: bytes, directories: list[tuple[int, int]]
 ) -> set[int]:
-    """Add the sections to `image`. Returns the numbers of the unused: DWARF, and its blanks."""
-    optional, unused = binary.OPTIONAL_HEADER, set()
-    address, size = directories[_RELOCATIONS]
-    needed = {page for page, _ in _blocks(binary.get_data(address, size) if size else b"")}
-    needed |= {at for n, (at, size) in enumerate(directories) if size and n != _CERTIFICATES}
+    """Add the sections to `image`, and return the numbers of those that the loader does not use."""
+    optional = binary.OPTIONAL_HEADER
+    needed = _needed_addresses(binary, directories)
+    unused = set()
     for number, row in enumerate(binary.sections, 1):
-        name = row.Name.rstrip(b"\0").decode("latin-1")
-        if strings and re.fullmatch(r"/\d+", name):
-            name = strings[int(name[1:]) :][:256].partition(b"\0")[0].decode("latin-1")
+        name = _section_name(row, strings)
         size = min(row.SizeOfRawData, row.Misc_VirtualSize)
         address, offset, flags = row.VirtualAddress, row.PointerToRawData, row.Characteristics
         content = image.data.part(offset, row.SizeOfRawData).part(0, size)
         if size and offset % max(optional.FileAlignment, 1):
-            image.faults.append(f"{name} is not aligned in the file")
-        is_idle = flags >> 24 & _USES == _DISCARDABLE and optional.SectionAlignment >= _PAGE
-        is_idle &= name.startswith((".debug_", ".zdebug_")) or (name == ".blank" and not size)
-        if is_idle and not any(0 <= at - address < row.Misc_VirtualSize for at in needed):
+            image.faults.append(f"section {name} is not aligned in the file")
+        if optional.SectionAlignment >= _PAGE and _is_unused(row, name, size, needed):
             unused.add(number)
             if size:
                 image.sections.append(SectionView(name, address, content, False, (flags,)))
@@ -127,31 +160,74 @@ def _read_sections(
     return unused
 
 
+def _needed_addresses(binary: pefile.PE, directories: list[tuple[int, int]]) -> set[int]:
+    """Return the addresses of the data directories, and of the pages that the loader relocates."""
+    address, size = directories[_RELOCATIONS]
+    relocations = binary.get_data(address, size) if size else b""
+    needed = {page for page, _ in _blocks(relocations)}
+    for number, (address, size) in enumerate(directories):
+        if size and number != _CERTIFICATES:
+            needed.add(address)
+    return needed
+
+
+def _section_name(row: pefile.SectionStructure, strings: bytes) -> str:
+    """Return a section's name. A name such as "/4" stands for an offset in the string table."""
+    name: str = row.Name.rstrip(b"\0").decode("latin-1")
+    if strings and re.fullmatch(r"/\d+", name):
+        start = int(name[1:])
+        long_name, _, _ = strings[start : start + 256].partition(b"\0")
+        return long_name.decode("latin-1")
+    return name
+
+
+def _is_unused(row: pefile.SectionStructure, name: str, size: int, needed: set[int]) -> bool:
+    """Return whether a section is DWARF that nothing needs, or the empty .blank left for it."""
+    is_only_discardable = row.Characteristics & (_DISCARDABLE | _EXECUTE | _WRITE) == _DISCARDABLE
+    is_debug = name.startswith((".debug_", ".zdebug_")) or (name == ".blank" and not size)
+    if not is_only_discardable or not is_debug:
+        return False
+    return not any(0 <= address - row.VirtualAddress < row.Misc_VirtualSize for address in needed)
+
+
 def _check_addresses(image: Image, binary: pefile.PE) -> None:
-    """Windows wants each section to start where the last ends, and the image to end with them."""
-    unit, rows = binary.OPTIONAL_HEADER.SectionAlignment, binary.sections
-    ends = [align_up(row.VirtualAddress + row.Misc_VirtualSize, unit) for row in rows]
+    """Record a fault unless the sections' addresses run without a gap to the image's end.
+
+    Windows refuses to load a file otherwise.
+    """
+    alignment = binary.OPTIONAL_HEADER.SectionAlignment
+    rows = binary.sections
+    ends = [align_up(row.VirtualAddress + row.Misc_VirtualSize, alignment) for row in rows]
     if ends[:-1] != [row.VirtualAddress for row in rows[1:]]:
         image.faults.append("there are gaps between its sections' addresses")
-    if ends and align_up(binary.OPTIONAL_HEADER.SizeOfImage, unit) != ends[-1]:
-        image.faults.append("its image does not end with its last section")
+    if ends and align_up(binary.OPTIONAL_HEADER.SizeOfImage, alignment) != ends[-1]:
+        image.faults.append("the image, by its SizeOfImage, does not end with its last section")
 
 
-def _symbols(image: Image, table: bytes, unused: set[int], section_count: int) -> bytes:
-    """The symbols, with those of unused sections counted as lying in none."""
-    rows, further = [], 0
+def _comparable_symbols(image: Image, table: bytes, unused: set[int], section_count: int) -> bytes:
+    """Return the COFF symbol table as it would be if the `unused` sections were stripped.
+
+    Also records a fault for a symbol whose section does not exist.
+    """
+    rows = []
+    auxiliary_rows = 0  # that still follow the last symbol
     for start in range(0, len(table) - _SYMBOL_SIZE + 1, _SYMBOL_SIZE):
-        row = table[start : start + _SYMBOL_SIZE]
-        number = 0 if further else int.from_bytes(row[12:14], "little", signed=True)
-        if number > section_count:
-            image.faults.append("a symbol lies in a section that does not exist")
-        rows.append(row[:12] + b"\xfe\xff" + row[14:] if number in unused else row)
-        further = further - 1 if further else row[17]
+        row = bytearray(table[start : start + _SYMBOL_SIZE])
+        if auxiliary_rows:
+            auxiliary_rows -= 1
+        else:
+            auxiliary_rows = row[_AUX_COUNT]
+            section = int.from_bytes(row[_SECTION_NUMBER], "little", signed=True)
+            if section > section_count:
+                image.faults.append("a symbol lies in a section that does not exist")
+            if section in unused:
+                row[_SECTION_NUMBER] = _IMAGE_SYM_DEBUG
+        rows.append(row)
     return b"".join(rows)
 
 
 def _blocks(table: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each page that is relocated, with its rows."""
+    """Yield each block of a base relocation table: the address of a page, and its entries."""
     position = 0
     while position + 8 <= len(table):
         page, length = struct.unpack_from("<II", table, position)
@@ -160,23 +236,27 @@ def _blocks(table: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _pointers(image: Image, directories: list[tuple[int, int]], base: int) -> Iterator[int]:
-    """What the exports point at, and the relocated pointers other than the wrappers'."""
+    """Yield the target of each export, and of each relocated pointer outside a fatbin wrapper."""
     address, size = directories[_EXPORTS]
     if size:
         count, table = struct.unpack("<20xI4xI", image.bytes_from(address).read(0, 32))
         yield from struct.unpack(f"<{count}I", image.bytes_from(table).read(0, 4 * count))
     address, size = directories[_RELOCATIONS]
     for page, rows in _blocks(image.bytes_from(address).peek(0, size)):
-        memory = image.bytes_from(page).peek(0, 4096 + 8)
+        memory = image.bytes_from(page).peek(0, _PAGE + 8)
         for (row,) in struct.iter_unpack("<H", rows[: len(rows) // 2 * 2]):
-            kind, place = divmod(row, 4096)
-            if kind == _DIR64 and page + place not in image.pointers:
-                yield int.from_bytes(memory[place : place + 8], "little") - base
+            kind, offset = divmod(row, _PAGE)
+            if kind == _DIR64 and page + offset not in image.pointers:
+                yield int.from_bytes(memory[offset : offset + 8], "little") - base
 
 
-def _pe_checksum(data: Span, field_at: int) -> int:
-    """Word by word, where the writer takes a short cut. pefile's own takes minutes."""
-    total = -sum(struct.unpack("<HH", data.read(field_at, 4)))
+def _pe_checksum(data: Span, checksum_offset: int) -> int:
+    """Return the checksum that a PE file's header should hold.
+
+    This adds word by word, to stay independent of the writer's short cut. pefile's own function
+    would take minutes.
+    """
+    total = -sum(struct.unpack("<HH", data.read(checksum_offset, 4)))
     for chunk in data.chunks():
         total += sum(memoryview(chunk + bytes(len(chunk) % 2)).cast("H"))
     while total > 0xFFFF:

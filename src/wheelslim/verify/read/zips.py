@@ -1,4 +1,4 @@
-"""A zip file that many threads can read, as strictly as the strictest installer does."""
+"""Read a zip file from many threads, as strictly as the strictest installer does."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from wheelslim.support.zip_records import LOCAL, UTF8_FLAG, LocalHeader
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_STEP = 2**16  # of zipped bytes; what is left of them is copied after each chunk
+_STEP = 2**16  # zipped bytes fed at a time; small, since zlib copies the unused rest each time
 
 
 class _SpanFile(io.RawIOBase):
-    """A span as a file with a position of its own."""
+    """A read-only file object over a `Span`, for `zipfile` to read."""
 
     def __init__(self, data: Span) -> None:
-        self._data, self._position = data, 0
+        self._data = data
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -34,9 +35,10 @@ class _SpanFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, len(self._data))[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._data)}
+        position = origins[whence] + offset
         if position < 0:
-            raise OSError("a seek before the start of the file")
+            raise OSError("a zip record points before the start of the file")
         self._position = position
         return position
 
@@ -49,7 +51,11 @@ class _SpanFile(io.RawIOBase):
 
 
 class Zip:
-    """`zipfile` reads the directory. It would not notice a deflate stream that never ends."""
+    """A zip file whose members can be read by several threads at once.
+
+    `zipfile` reads the central directory. Deflated members are inflated here, because `zipfile`
+    would not notice a deflate stream that ends early, late or never.
+    """
 
     def __init__(self, data: Span) -> None:
         self.data = data
@@ -57,26 +63,31 @@ class Zip:
         self._lock = threading.Lock()  # threads that share a `ZipFile` corrupt its state
         self.rows = self._archive.infolist()
         self.members = {_name(row): row for row in self.rows}
-        self.unended: set[str] = set()  # members read so far whose stream ends early, late or never
+        # The members read so far whose deflate stream does not end exactly with their bytes.
+        self.unended: set[str] = set()
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A member's content. Its size and CRC are checked by the time this ends."""
-        row, size, crc = self.members[name], 0, 0
+        """Yield a member's content in chunks. Raises at the end if its size or CRC is wrong."""
+        row = self.members[name]
         if row.compress_type == zipfile.ZIP_STORED:
             content = self.zipped(row).chunks()
         elif row.compress_type == zipfile.ZIP_DEFLATED:
             content = self._inflated(name)
         else:
             content = self._unpacked_by_zipfile(row)
+        size = crc = 0
         for chunk in content:
-            size, crc = size + len(chunk), zlib_ng.crc32(chunk, crc)
+            size += len(chunk)
+            crc = zlib_ng.crc32(chunk, crc)
             if size > row.file_size:
                 break
             yield chunk
         if (size, crc) != (row.file_size, row.CRC):
-            raise VerificationError("it does not read back: its size or CRC is wrong", member=name)
+            message = "it does not read back from the zip: its size or CRC is wrong"
+            raise VerificationError(message, member=name)
 
     def _inflated(self, name: str) -> Iterator[bytes]:
+        """Yield a deflated member's content, and note in `unended` if its stream ends badly."""
         inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
         for pending in self.zipped(self.members[name]).chunks(_STEP):
             if inflater.eof:
@@ -101,18 +112,18 @@ class Zip:
             yield chunk
 
     def read(self, name: str) -> bytes:
-        """A small member's content."""
+        """Return a member's whole content. Use `chunks` for large members."""
         return b"".join(self.chunks(name))
 
     def zipped(self, row: zipfile.ZipInfo) -> Span:
-        """A member's bytes as they lie in the zip."""
+        """Return a member's bytes as they are stored in the zip, still compressed."""
         header = LocalHeader._make(self.data.unpack(LOCAL, row.header_offset))
         start = row.header_offset + LOCAL.size + header.name_size + header.extra_size
         return self.data.part(start, row.compress_size)
 
 
 def _name(row: zipfile.ZipInfo) -> str:
-    """Some tools write UTF-8 without saying so."""
+    """Return a member's name as UTF-8 if it is valid UTF-8, since some tools omit that flag."""
     encoding = "utf-8" if row.flag_bits & UTF8_FLAG else "cp437"
     with suppress(UnicodeDecodeError):
         return row.orig_filename.encode(encoding).decode()
