@@ -136,7 +136,7 @@ def test_what_cannot_be_taken_apart_says_why_and_takes_no_place(host):
         (patched(plain, 999, b"x"), "clang"),
     ):
         assert reason in why_inseparable(scan.parse(Span.of_bytes(data)))
-        with pytest.raises(ValueError, match="cannot have the places"):
+        with pytest.raises(ValueError, match="cannot have the labels"):
             Joiner(host, "a", [(separate("a", [data]), [None, "b", "c"])], release)
-    with pytest.raises(ValueError, match="name of a place"):
+    with pytest.raises(ValueError, match="not a valid pack label"):
         Joiner(host, "a", [(separate("a", [plain]), [None, "b", "../c"])], release)

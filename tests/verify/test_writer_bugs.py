@@ -147,7 +147,7 @@ BUGS = {
         r"9\.0\) would not load",
     ),
     "a checksum file is ignored": Bug(
-        repair(HOST | {"demo/a.so.sha256": b"0"}), *ALONE, "sha256 vouches for it"
+        repair(HOST | {"demo/a.so.sha256": b"0"}), *ALONE, "sha256 holds its checksum"
     ),
     "a signature is ignored": Bug(
         repair({"a.dll": signed(fixture("windows.dll"))}, arch="H100"), *ALONE, "it was signed"
@@ -183,7 +183,10 @@ BUGS = {
         release(), "formats.joiner.writer:WRITABLE", instead(PF_R), "read-only dynamic"
     ),
     "a joiner has two symbol fields swapped": Bug(
-        release(), "formats.elf.tables:Tables.pack_symbols", swapped_symbol_fields, "has unexpected"
+        release(),
+        "formats.elf.tables:Tables.pack_symbols",
+        swapped_symbol_fields,
+        "not an ordinary import",
     ),
     "a neighbour can shadow a system library": Bug(
         release(), "commands.split.hosts:name_detachment", searching_its_folder, "search path"
@@ -300,7 +303,7 @@ BUGS = {
     "a digest is ignored in a folder": Bug(
         repair_folder(HOST | {"demo/pins.txt": joined(HOST.values()).digest().hex().encode()}),
         *ALONE,
-        "pins.txt vouches for it",
+        "pins.txt holds its checksum",
     ),
     "no debug file is written": Bug(
         repair(debug_dir="debug"),

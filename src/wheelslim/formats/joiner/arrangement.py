@@ -1,8 +1,14 @@
-"""Decide where each part lies: in its pack, and in the joiner's memory once all packs are there."""
+"""Decide where each fragment of a container lies, both in its pack and in the joiner's memory.
+
+A "pack" is the file that holds one add-on's code for one library, and a label such as sm90 names
+it. A "run" is a series of fragments that are adjacent in both places. The "room" is the memory in
+which the joiner assembles the containers. The layout assumes that every pack is installed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from wheelslim.formats.joiner.pack import DATA_OFFSET
@@ -11,29 +17,32 @@ from wheelslim.formats.joiner.table import ContainerRow, RunRow
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.support.spans import Piece, Span, align_up
 
-# A container, and the place of each of its slices. Those without one stay in the joiner.
+# A container, and the pack label of each of its slices. A slice with None stays in the joiner.
 Placed = tuple[Separated, Sequence[str | None]]
 
 _PAGE_SIZES = (2**12, 2**14, 2**16)
-# Of one library's runs, only the largest are mapped. joiner.c limits the process as a whole.
+# Only this many of a library's runs are mapped into memory, the largest ones. The rest are copied.
+# joiner.c has a further limit for the whole process.
 _MOST_MAPPED = 2048
-_PAGES_WORTH_PADDING = 2
+_PAGES_WORTH_PADDING = 2  # a run of fewer pages is copied, and so needs no padding
 
 
 class _Run(NamedTuple):
-    place: str | None
-    parts: tuple[Fragment, ...]
+    """Consecutive fragments of a container that go to the same pack."""
+
+    label: str | None  # None if they stay in the joiner
+    fragments: tuple[Fragment, ...]
 
     @property
     def size(self) -> int:
-        return sum(len(part.data) for part in self.parts)
+        return sum(len(fragment.data) for fragment in self.fragments)
 
     @property
     def digest(self) -> bytes:
-        return b"".join(part.digest for part in self.parts)
+        return b"".join(fragment.digest for fragment in self.fragments)
 
 
-class Store:
+class PackData:
     """The data of one pack. Equal runs are stored once."""
 
     def __init__(self) -> None:
@@ -42,80 +51,101 @@ class Store:
         self._sources: dict[bytes, int] = {}
 
     def add(self, run: _Run, address: int, page: int) -> int:
-        """Where the run lies. A new one has the same offset in a page as `address` has."""
+        """Store a run unless an equal one is already stored, and return its offset in the data.
+
+        A new run is padded to the same offset within a `page` as `address` has, so it can be
+        mapped.
+        """
         if run.digest not in self._sources:
             padding = (address - DATA_OFFSET - self.size) % page
-            self.pieces += [Span.of_zeros(padding), *(part.data for part in run.parts)]
+            self.pieces += [Span.of_zeros(padding), *(fragment.data for fragment in run.fragments)]
             self._sources[run.digest] = self.size + padding
             self.size += padding + run.size
         return self._sources[run.digest]
 
 
 class Arrangement:
-    """The joiner's runs and containers, and the packs' data. Starts count from the room's."""
+    """The layout of one library's containers: the rows of the joiner's table, and the packs' data.
+
+    Each container's `start` counts from the start of the room. `may_shift` says that the joiner
+    may move a fatbin's start at load time, to keep it mappable when some packs are absent.
+    """
 
     def __init__(self, placed: Sequence[Placed], largest_page: int, may_shift: bool) -> None:
-        places = sorted({place for _, places in placed for place in places if place is not None})
-        self.stores: dict[str | None, Store] = {place: Store() for place in (None, *places)}
+        used = {label for _, labels in placed for label in labels if label is not None}
+        # By label. The first, under None, is the data in the joiner itself.
+        self.pack_data: dict[str | None, PackData] = {
+            label: PackData() for label in (None, *sorted(used))
+        }
         self.runs: list[RunRow] = []
         self.containers: list[ContainerRow] = []
-        self.symbols: dict[str, int] = {}  # each one's position in `containers`
+        self.symbols: dict[str, int] = {}  # the index in `containers` that each symbol leads to
         self.room_size = 0
         self._pages = [page for page in _PAGE_SIZES if page <= largest_page]
         self._may_shift = may_shift
-        runs = [_runs_of(*each) for each in placed]
-        self.smallest_mapped = _smallest_mapped(run for held in runs for run in held)
-        numbers: dict[object, int] = {}
-        for (separated, _), held in zip(placed, runs, strict=True):
-            key = tuple((run.place, run.digest, run.parts[0].alignment) for run in held)
-            if key not in numbers:
-                numbers[key] = len(self.containers)
-                self._add(separated, held)
-            self.symbols[separated.symbol] = numbers[key]
+        all_runs = [_runs_of(separated, labels) for separated, labels in placed]
+        self.smallest_mapped = _smallest_mapped(chain.from_iterable(all_runs))
+        indices: dict[object, int] = {}  # so that equal containers are laid out only once
+        for (separated, _), runs in zip(placed, all_runs, strict=True):
+            key = tuple((run.label, run.digest, run.fragments[0].alignment) for run in runs)
+            if key not in indices:
+                indices[key] = len(self.containers)
+                self._add(separated, runs)
+            self.symbols[separated.symbol] = indices[key]
 
     def _add(self, separated: Separated, runs: Sequence[_Run]) -> None:
-        container, first, packs = separated.container, len(self.runs), list(self.stores)
+        """Lay out one container at the end of the room, and add its runs to their packs."""
+        container = separated.container
+        first_run = len(self.runs)
+        labels = list(self.pack_data)
         start = address = align_up(self.room_size, container.alignment)
         for run in runs:
-            lead, weight = run.parts[0], sum(part.weight for part in run.parts)
+            lead = run.fragments[0]
             address = align_up(address, lead.alignment)
-            source = self.stores[run.place].add(run, address, self._page_for(run))
-            entry = lead.entry and first + lead.entry
-            pack = packs.index(run.place)
-            self.runs.append(RunRow(pack, source, run.size, lead.alignment, weight, entry))
+            row = RunRow(
+                pack=labels.index(run.label),
+                source=self.pack_data[run.label].add(run, address, self._page_for(run)),
+                size=run.size,
+                alignment=lead.alignment,
+                weight=sum(fragment.weight for fragment in run.fragments),
+                entry=first_run + lead.entry if lead.entry else 0,
+            )
+            self.runs.append(row)
             address += run.size
         spare = 0
-        page = max(map(self._page_for, runs))
+        page = max(self._page_for(run) for run in runs)
         if self._may_shift and container.vendor == NVIDIA and page > 1:
             spare = page
         self.room_size = address + spare
-        self.containers.append(ContainerRow(start, spare, separated.counter, first, len(self.runs)))
+        end_run = len(self.runs)
+        self.containers.append(ContainerRow(start, spare, separated.counter, first_run, end_run))
 
     def _page_for(self, run: _Run) -> int:
-        """The largest page size at which the run is to be mapped, or 1."""
-        if run.place is None or run.size < self.smallest_mapped:
+        """Return the largest page size with which the run can be mapped, or 1 if it is copied."""
+        if run.label is None or run.size < self.smallest_mapped:
             return 1
         return max(page for page in self._pages if run.size >= _PAGES_WORTH_PADDING * page)
 
 
-def _runs_of(separated: Separated, places: Sequence[str | None]) -> list[_Run]:
-    owners = {part.owner for part in separated.parts}
-    if len(places) != len(separated.container.slices) or any(
-        place is not None and number not in owners for number, place in enumerate(places)
-    ):
-        raise ValueError(f"the slices of {separated.symbol} cannot have the places {places}")
+def _runs_of(separated: Separated, labels: Sequence[str | None]) -> list[_Run]:
+    """Group a container's fragments into runs. `labels` has the pack label of each slice."""
+    separable = {fragment.owner for fragment in separated.parts}
+    leaving = {number for number, label in enumerate(labels) if label is not None}
+    if len(labels) != len(separated.container.slices) or not leaving <= separable:
+        raise ValueError(f"the slices of {separated.symbol} cannot have the labels {labels}")
     runs: list[_Run] = []
-    for part in separated.parts:
-        place = None if part.owner is None else places[part.owner]
-        # A bundle's parts refer to one another by position, so they stay apart.
-        if runs and runs[-1].place == place and separated.container.vendor == NVIDIA:
-            runs[-1] = _Run(place, (*runs[-1].parts, part))
+    for fragment in separated.parts:
+        label = None if fragment.owner is None else labels[fragment.owner]
+        # A bundle's fragments refer to one another by index, so each is a run by itself.
+        if runs and runs[-1].label == label and separated.container.vendor == NVIDIA:
+            runs[-1] = _Run(label, (*runs[-1].fragments, fragment))
         else:
-            runs.append(_Run(place, (part,)))
+            runs.append(_Run(label, (fragment,)))
     return runs
 
 
 def _smallest_mapped(runs: Iterable[_Run]) -> int:
-    sizes = sorted((run.size for run in runs if run.place is not None), reverse=True)
-    too_many = sizes[_MOST_MAPPED] if len(sizes) > _MOST_MAPPED else 0
-    return max(too_many + 1, _PAGES_WORTH_PADDING * _PAGE_SIZES[0])
+    """Return the size from which runs are mapped, such that at most `_MOST_MAPPED` are."""
+    sizes = sorted((run.size for run in runs if run.label is not None), reverse=True)
+    largest_copied = sizes[_MOST_MAPPED] if len(sizes) > _MOST_MAPPED else 0
+    return max(largest_copied + 1, _PAGES_WORTH_PADDING * _PAGE_SIZES[0])

@@ -39,7 +39,8 @@ static bool holds_gil(void) {
     return running && running == PYTHON.PyGILState_GetThisThreadState();
 }
 
-/* Returns a new reference. Without a GIL, another thread could free a borrowed one. */
+/* Returns a new reference to a list's item. In free-threaded Python, another thread could free a
+   borrowed reference. */
 static void *list_item(void *list, long index) {
     if (PYTHON.PyList_GetItemRef)
         return PYTHON.PyList_GetItemRef(list, index);
@@ -48,7 +49,7 @@ static void *list_item(void *list, long index) {
     return item;
 }
 
-/* Appends an entry of sys.path. As in an import, one that is not a string is passed over. */
+/* Appends an entry of sys.path. Like `import`, it skips an entry that is not a string. */
 static struct folder **add_entry(struct folder **end, void *entry) {
     void *encoded = entry ? PYTHON.PyUnicode_EncodeFSDefault(entry) : NULL;
     if (!encoded) {
@@ -61,8 +62,8 @@ static struct folder **add_entry(struct folder **end, void *entry) {
     return end;
 }
 
-/* Returns a copy of sys.path, or null if Python cannot be asked. It calls nothing that a list or
-   a string could override, since Python code might give up the GIL. */
+/* Returns a copy of sys.path, or null if there is no Python or this thread lacks the GIL. It calls
+   no method that a subclass could override, since Python code might give up the GIL. */
 struct folder *read_sys_path(void) {
     if (!holds_gil())
         return NULL;
@@ -84,7 +85,7 @@ struct folder *read_sys_path(void) {
     return folders;
 }
 
-/* Appends the entries of PYTHONPATH, which a set-user-ID program does not get to see. */
+/* Appends the entries of PYTHONPATH, except in a set-user-ID program. */
 static struct folder **add_pythonpath(struct folder **end) {
     const char *rest = LIBC.secure_getenv ? LIBC.secure_getenv("PYTHONPATH") : NULL;
     while (rest && *rest) {
@@ -97,14 +98,15 @@ static struct folder **add_pythonpath(struct folder **end) {
     return end;
 }
 
-/* Returns where the last name starts in the first `length` bytes of a path. */
+/* Returns the offset of the last component in the first `length` bytes of a path. */
 static long start_of_last_name(const char *path, long length) {
     while (length > 0 && path[length - 1] != '/')
         length--;
     return length;
 }
 
-/* Returns the length of a folder's path once each .. at its end has cancelled a name, or -1. */
+/* Resolves the .. components at the end of a folder's path as text, and returns the length that
+   remains: that of site/ for site/demo/../. Returns -1 if there are too many of them. */
 static long without_steps_up(const char *path, long length) {
     long steps_up = 0;
     while (length > 0) {
@@ -121,14 +123,15 @@ static long without_steps_up(const char *path, long length) {
     return steps_up == 0 ? 0 : -1;
 }
 
-/* Appends the folder that the package is installed in, read from the joiner's path in two ways.
-   In site/demo/../demo.device/JOINER, the kernel takes site/demo/.. for the parent of whatever
-   demo is a link to. But where links gather several wheels, the add-ons are in site itself. */
+/* Appends the folder that the package is installed in, taken from the joiner's path. For
+   site/demo/../demo.device/JOINER, it appends both site/demo/.. and site. They differ if demo is a
+   symbolic link, as in environments that are made of links to several wheels. */
 static struct folder **add_own_folders(struct folder **end, const char *path) {
     long file_start = start_of_last_name(path, LIBC.strlen(path));
     if (file_start == 0)
         return end;
-    /* Above a joiner that was copied elsewhere, there may be a folder that anyone can write to. */
+    /* If the joiner was copied out of its own folder, its parent may be one that anyone can write
+       to, so that is not searched. */
     long length = start_of_last_name(path, file_start - 1);
     long name_length = LIBC.strlen(AT(table.top_folder));
     if (!starts_with(path + length, AT(table.top_folder)) || path[length + name_length] != '/')
@@ -150,7 +153,7 @@ static bool is_top_folder_a_link(const struct folder *folder) {
     return is_link;
 }
 
-/* Appends the folder that a wheel really lies in, which has its .dist-info/METADATA. */
+/* Appends the folder that a wheel is really unpacked in, by resolving its .dist-info/METADATA. */
 static struct folder **add_wheel(struct folder **end, const struct folder *farm, const char *info) {
     char *path;
     if (LIBC.asprintf(&path, "%s%s/METADATA", farm->name, info) < 0)
@@ -178,8 +181,8 @@ static struct folder **add_linked_wheels(struct folder **end, const struct folde
     return end;
 }
 
-/* Returns the folders to search, in order: the joiner's own, those of `sys_path`, and those that
-   they link to. PYTHONPATH stands in if this joiner could not read sys.path itself. */
+/* Returns the folders to search, in order: the joiner's own, those of `sys_path`, and the real
+   folders of linked add-ons. PYTHONPATH is added if this joiner could not read sys.path itself. */
 struct folder *list_folders(const char *joiner_path, struct folder *sys_path) {
     struct folder *folders = NULL;
     struct folder **end = add_own_folders(&folders, joiner_path);

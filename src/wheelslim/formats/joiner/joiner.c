@@ -1,21 +1,23 @@
-/* Lays out a library's containers of device code from the packs that are installed.
+/* Assembles a library's fatbins and HIP bundles from the packs that add-ons have installed.
+   joiner.h defines the terms.
 
    `join` is the joiner's constructor, and so runs before those of its host library. packs.c finds
    the packs, in the folders that folders.c lists. build.sh compiles the three files, and writer.py
    wraps the result in a library. */
 #include "joiner.h"
 
-/* Linux allows a process 65,530 mappings, and a mapped run costs two. So once the process's
-   joiners have mapped many runs they map only large ones, and they stop at a quarter of the limit. */
+/* Linux allows a process 65,530 mappings, and a mapped run costs two. So once all joiners in the
+   process have mapped MANY_MAPPED_RUNS, they map only large runs. At MOST_MAPPED_RUNS, which is a
+   quarter of the limit, they copy all further runs. */
 #define MANY_MAPPED_RUNS 6144
 #define MOST_MAPPED_RUNS 8192
 #define LARGE_RUN (1024 * 1024)
 
-/* Returns where a container starts. A pack that is absent shifts the runs behind it, so a fatbin
-   starts late enough for its largest run to keep its offset in a page, and to be mapped.
+/* Returns where a container starts. If a pack is absent, the later runs move forward, and could no
+   longer be mapped. So a fatbin's start is shifted until its largest run has its old page offset.
 
    glibc calls this while it relocates the host, when libc may not be ready for use. So only the
-   linked packs count. The container has room for the others too, if they are found later. */
+   packs that the dynamic linker found count here. Packs that are found later still fit. */
 __attribute__((section(".start_of"))) char *start_of(unsigned number) {
     const struct container *container = CONTAINERS + number;
     if (!container->spare)
@@ -55,7 +57,7 @@ static int add_history(struct dl_phdr_info *library, size_t size, void *sum) {
     return 0;
 }
 
-/* Gives each run whose pack was found its place in a container. */
+/* Sets `placed`, the address in the container, for each run whose pack was found. */
 static void place_runs(unsigned number) {
     const struct container *container = CONTAINERS + number;
     char *start = start_of(number);
@@ -69,7 +71,7 @@ static void place_runs(unsigned number) {
     }
 }
 
-/* Copies a run's bytes from `start` to `end`. Reading the file spares a page fault for each page. */
+/* Copies a run's bytes from `start` to `end`. Using pread avoids a page fault for each page. */
 static void copy_bytes(const struct run *run, int file, long start, long end) {
     const struct pack *pack = PACKS + run->pack;
     char *to = run->placed + start;
@@ -88,8 +90,8 @@ static bool is_worth_mapping(const struct run *run, const struct history *earlie
     return mapped < MANY_MAPPED_RUNS || run->size >= LARGE_RUN;
 }
 
-/* Maps a run's whole pages from its file, and copies its two ends. Returns false if it does not
-   lie in the file's pages as it does in memory, or cannot be mapped. */
+/* Maps a run's whole pages from its file, and copies its two ends. Returns false if the run has
+   different page offsets in the file and in memory, or if mmap fails. */
 static bool map_run(const struct run *run, int file) {
     long page = LIBC.getpagesize();
     long head = -(long)run->placed & (page - 1);
@@ -105,7 +107,7 @@ static bool map_run(const struct run *run, int file) {
     return true;
 }
 
-/* Brings all the runs of one pack to their places. */
+/* Maps or copies every run of one pack into its container. */
 static void fill_runs(const struct pack *pack, const struct history *earlier) {
     int file = open_pack(pack);
     for (struct run *run = RUNS; run < RUNS + table.run_count; run++) {
@@ -120,7 +122,7 @@ static void fill_runs(const struct pack *pack, const struct history *earlier) {
         LIBC.close(file);
 }
 
-/* Makes a container's header count what it holds, and a bundle's entries point at their code. */
+/* Writes the size or count into a container's header, and the offsets into a bundle's entries. */
 static void finish_headers(const struct container *container) {
     char *start = RUNS[container->first_run].placed;
     long *counter = (long *)(start + container->counter);
@@ -134,6 +136,7 @@ static void finish_headers(const struct container *container) {
     }
 }
 
+/* The constructor: finds the packs, assembles every container, and makes them all read-only. */
 __attribute__((section(".join"))) void join(void) {
     struct history earlier = {0};
     LIBC.dl_iterate_phdr(add_history, &earlier);

@@ -1,7 +1,10 @@
 /* The table that tells the joiner what to do, and the functions that its three files share.
 
-   table.py describes the same records, and writer.py fills them in. The code has no data or
-   relocations of its own: all that it reads, writes or calls, it reaches through `table`. */
+   The joiner assembles a host library's containers (fatbins or HIP bundles) at load time. It takes
+   their bytes from packs, which are the data files that add-on wheels install.
+
+   table.py describes the same records, and writer.py fills them in. The code has no global
+   variables or relocations of its own. It reaches all its data and libc through `table`. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
@@ -24,27 +27,27 @@ struct pack {
     const char *linked; /* its data, if the dynamic linker found the file */
     long size;
     distance name;   /* of its file */
-    distance group;  /* which its name holds, as sm90 is in libpack-HASH-sm90-part2.MARK.so.1 */
+    distance group;  /* its GPU group, such as sm90 for libpack-HASH-sm90-part2.MARK.so.1 */
     distance cure;   /* the sentence that says how to install it again */
-    long is_default; /* a plain install brings it */
+    long is_default; /* an install without extras brings it */
     char mark[16];   /* a hash of the data, which also follows the data in the file */
 
-    /* These start as zeros. */
-    const char *data;  /* set once a sound file is found */
+    /* The remaining fields start as zeros, and are set at load time. */
+    const char *data;  /* set once a usable file is found */
     char *path;        /* of that file, or else of the file that `fault` is about */
     long offset;       /* of the data in that file */
     const char *fault; /* why a file of this pack's name cannot be used */
-    long likeness;     /* how near `path` comes to being this pack */
+    long likeness;     /* how closely `path` matches this pack; see `enum likeness` */
 };
 
-/* Bytes that follow one another both in a pack and in a container. */
+/* A range of bytes that is copied or mapped from a pack into a container. */
 struct run {
     long pack;
     long source; /* where they start in the pack's data */
     long size;
     long alignment;
     long weight;  /* what they add to the counter in the container's header */
-    long entry;   /* in a HIP bundle, the run that starts with this one's offset; otherwise 0 */
+    long entry;   /* for a bundle's code, the run of the entry that holds its offset; else 0 */
     char *placed; /* where they are in memory, once that is known */
 };
 
@@ -57,23 +60,25 @@ struct container {
     long end_run;
 };
 
+/* A linked list of folders to search for packs. */
 struct folder {
     struct folder *next;
     char name[];
 };
 
-/* What later joiners in the process read of this one. Other releases of wheelslim wrote some of
-   them, so a change to this record needs a new magic number. */
+/* The state that this joiner shares with joiners that the process loads later. Those may come from
+   other versions of wheelslim, so a change to this record needs a new magic number. */
 struct history {
     long magic;
     long package; /* a hash of the release that the joiner belongs to */
-    long has_advised;
+    long has_advised; /* it has printed its hint about absent add-ons */
     long mapped_runs;
-    struct folder *sys_path; /* if it was read; it is never freed */
+    struct folder *sys_path; /* null unless sys.path could be read; never freed */
 };
 
 #define IMPORTED(name) __typeof__(name) *name
 
+/* The dynamic linker fills in these two records, in the order that table.py lists. */
 struct libc {
     IMPORTED(access);
     IMPORTED(asprintf);
@@ -133,12 +138,12 @@ extern struct table {
     long room_size;
     long smallest_mapped;  /* smaller runs are copied */
     long data_address;     /* of the data in a pack's own address space */
-    distance top_folder;   /* which holds the joiner and the packs' folder, as demo.device */
-    distance addon_prefix; /* of the add-ons' .dist-info folders, as demo_device_ */
+    distance top_folder;   /* the folder of the joiner and of packs/, such as demo.device */
+    distance addon_prefix; /* of the add-ons' .dist-info folders, such as demo_device_ */
     distance groups;       /* the release's groups, as a list of distances that ends with 0 */
-    distance gpu_nodes;    /* the device files that show a GPU, as such a list */
-    distance no_addon_advice;
-    distance no_sys_path_advice;
+    distance gpu_nodes;    /* the device files that show a GPU, in the same form */
+    distance no_addon_advice;    /* printed on a machine with a GPU and no add-on */
+    distance no_sys_path_advice; /* printed if a default pack is absent and sys.path is unknown */
     struct libc libc;
     struct python python;
 } table;

@@ -1,7 +1,10 @@
-"""Write a pack or its stand-in: a library with one symbol, for the data that ends its file.
+"""Write a pack (an add-on's GPU code for one library), and the empty stand-in for that pack.
 
-The program headers follow everything else that the loader needs. So a file that is cut short
-either is refused by the loader, or loads without a fault and lacks the mark behind its data.
+Each is a shared library with one symbol, which points at the data at the end of the file. The data
+is followed by its "mark", a hash that is also in the file name.
+
+The program headers come after everything else that the loader needs. So a truncated file is either
+refused by the loader, or loads without a crash and is then found to lack its mark.
 """
 
 from __future__ import annotations
@@ -18,33 +21,37 @@ from wheelslim.formats.elf.tables import Segment
 from wheelslim.formats.joiner import table
 from wheelslim.support.spans import Piece, align_up, stream
 
-DATA_OFFSET = 3072  # room for all tables, whatever the names, within the first page
-# patchelf adds a program header with each edit, and grows the table where it lies.
+DATA_OFFSET = 3072  # within the first page, and large enough for all the tables before it
+# patchelf adds a program header with each edit, and grows the table in place. So the table of six
+# has room for twelve.
 _SEGMENTS, _SEGMENT_ROOM = 6, 12
 
 
 class Pack(NamedTuple):
-    """The pack of one place and its stand-in, which have the same file name."""
+    """The contents of a pack and of its stand-in, which have the same file name."""
 
     name: str
-    mark: str
+    mark: str  # the hash in the name
     pieces: list[Piece]
     stand_in: list[Piece]
 
     @property
     def path(self) -> str:
-        """The pack's path from the joiner's folder."""
+        """The pack's path, relative to the joiner's folder."""
         return f"{table.PACK_FOLDER}/{self.name}"
 
     @property
     def stand_in_path(self) -> str:
-        """The stand-in's path from the joiner's folder."""
+        """The stand-in's path, relative to the joiner's folder."""
         return f"{table.STAND_IN_FOLDER}/{self.name}"
 
 
-def write_pack(host: Elf, library: str, place: str, data: Sequence[Piece]) -> Pack:
-    """Return the pack that holds `data`. `library` is the host's name in every release."""
-    stem = f"libpack-{hashlib.sha256(library.encode()).hexdigest()[:12]}-{place}"
+def write_pack(host: Elf, library: str, label: str, data: Sequence[Piece]) -> Pack:
+    """Return the pack with this `label` that holds `data`, together with its stand-in.
+
+    `library` identifies the host library, and must be the same in every release.
+    """
+    stem = f"libpack-{hashlib.sha256(library.encode()).hexdigest()[:12]}-{label}"
     mark = mark_of(stem, data)
     name = f"{stem}.{mark}.so.1"
     pack = _data_library(host, name, symbol_of(mark), table.DATA_SECTION, [*data, mark.encode()])
@@ -54,7 +61,7 @@ def write_pack(host: Elf, library: str, place: str, data: Sequence[Piece]) -> Pa
 
 
 def mark_of(stem: str, data: Sequence[Piece]) -> str:
-    """Return the hash of a pack's data, and of its file name up to the first dot."""
+    """Return a pack's mark: a hash of its data and of `stem`, its file name up to the first dot."""
     digest = hashlib.sha256(stem.encode())
     for chunk in stream(data):
         digest.update(chunk)
@@ -74,20 +81,24 @@ def data_address(host: Elf) -> int:
 def _data_library(
     host: Elf, soname: str, symbol: str, section: str, pieces: Sequence[Piece]
 ) -> list[Piece]:
-    tables, page = host.tables, host.page_size
-    # The usual place of the program headers stays free, since GNU strip moves them there.
+    """Return a shared library without code, whose only symbol points at `pieces`."""
+    tables = host.tables
+    page = host.page_size
+    # Leave space after the ELF header, since GNU strip moves the program headers there.
     builder = LibraryBuilder(tables, _SEGMENT_ROOM)
     entries = [(tags.DT_SONAME, builder.string(soname))]
     entries += builder.add_symbol_tables([symbol])
     dynamic = builder.add_dynamic(entries)
     segment_table = align_up(builder.size, 8)
-    # The growing table displaces the note into patchelf's first new segment. Otherwise a second
-    # edit would leave that segment empty, and strip would then misalign it.
+    # The note goes right after the program headers, so that patchelf has to move it into its first
+    # new segment. Otherwise a second edit would leave that segment empty, and strip would then
+    # misalign it.
     builder.size = segment_table + _SEGMENTS * tables.segment_row.size
     builder.move_note()
     builder.size = loaded = segment_table + _SEGMENT_ROOM * tables.segment_row.size
     builder.add_names(section)
-    section_table, builder.size = align_up(builder.size, 8), DATA_OFFSET
+    section_table = align_up(builder.size, 8)
+    builder.size = DATA_OFFSET
     data = builder.add(section, elf.SHT_PROGBITS, pieces, address=data_address(host))
     builder.define(symbol, elf.GLOBAL_OBJECT, data, data.address, data.size)
     segments = [

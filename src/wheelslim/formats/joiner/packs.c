@@ -1,12 +1,12 @@
-/* Finds a sound file for each pack, and says on stderr what is wrong where there is none.
-   It never has more than one file open, which is as many as the dynamic linker needs. */
+/* Finds a usable file for each pack, and reports missing or damaged packs on stderr.
+   Like the dynamic linker, it has at most one file open at a time. */
 #include "joiner.h"
 
 /* A pack's name is libpack-LIBRARY-GROUP[-partN].MARK.so.1, with 12 digits for the library. */
 #define NAME_PREFIX "libpack-"
 #define GROUP_START (sizeof NAME_PREFIX "0123456789ab-" - 1)
 
-/* How near a file comes to being a pack that was not found. The nearest one is reported. */
+/* How closely a file's name matches that of a missing pack. The closest match is reported. */
 enum likeness { UNRELATED, SAME_GROUP, SAME_PART, SAME_LIBRARY, SAME_NAME };
 
 /* An address in memory, and the loaded file that it lies in. */
@@ -58,7 +58,8 @@ static long offset_of(int file, long address) {
     return -1;
 }
 
-/* The mark is read from the file, since touching a mapped page past the file's end is fatal. */
+/* Returns whether the pack's mark follows its data in the file. It reads the file and not the
+   mapping, since touching a mapped page past the end of a truncated file would crash. */
 static bool has_mark(int file, const struct pack *pack, long offset) {
     char mark[sizeof pack->mark];
     if (offset < 0 || !read_exactly(file, mark, sizeof mark, offset + pack->size))
@@ -66,7 +67,7 @@ static bool has_mark(int file, const struct pack *pack, long offset) {
     return LIBC.memcmp(mark, pack->mark, sizeof mark) == 0;
 }
 
-/* Opens the file that was found for a pack. Returns -1 if it is no longer there as it was. */
+/* Opens the file that was found for a pack. Returns -1 if it has since vanished or changed. */
 int open_pack(const struct pack *pack) {
     int file = pack->path ? LIBC.open(pack->path, O_RDONLY | O_CLOEXEC) : -1;
     if (file < 0 || has_mark(file, pack, pack->offset))
@@ -89,7 +90,7 @@ static const char *map_data(int file, const struct pack *pack) {
     return start == MAP_FAILED ? NULL : start + pack->offset;
 }
 
-/* Takes a pack from the file at `path`, or notes why it cannot. `linked` is the file's data if
+/* Uses the file at `path` for a pack, or sets the pack's fault. `linked` is the file's data if
    the dynamic linker has mapped it. */
 static void try_file(struct pack *pack, const char *path, long address, const char *linked) {
     set_path(pack, path, SAME_NAME);
@@ -155,8 +156,8 @@ static enum likeness likeness_of(const char *name, const struct pack *pack) {
     return SAME_LIBRARY;
 }
 
-/* An add-on brings all the packs of its group. So if one of them is installed, under `name`,
-   those that were not found have not been left out by choice. */
+/* Records the installed file `name` with each missing pack that it resembles. An add-on brings all
+   the packs of its group, so such a pack should be there too, and will be reported. */
 static void note_installed(const char *name, const char *path) {
     for (struct pack *pack = PACKS + 1; pack < PACKS_END; pack++) {
         enum likeness likeness = likeness_of(name, pack);
@@ -185,7 +186,7 @@ static bool survey(const struct folder *folder) {
     return has_addon;
 }
 
-/* Seeks the packs that have no data yet. Returns whether any add-on is installed. */
+/* Searches for the packs that have no data yet. Returns whether any add-on is installed. */
 static bool search(struct folder *sys_path) {
     struct folder *folders = list_folders(locate(&table).path, sys_path);
     bool has_addon = false;
@@ -203,7 +204,7 @@ static bool search(struct folder *sys_path) {
     return has_addon;
 }
 
-/* Says why a pack is lacking although its add-on is installed. */
+/* Prints why a pack is missing or unusable although its add-on is installed. */
 static void report(const struct pack *pack) {
     const char *name = AT(pack->name);
     const char *path = pack->path ? pack->path : name;
@@ -236,7 +237,7 @@ static void advise(distance advice, const struct history *earlier) {
     LIBC.dprintf(2, "%s\n", AT(advice));
 }
 
-/* Gives each pack its data if it is installed. `earlier` sums up the process's other joiners. */
+/* Sets `data` for each pack that is installed. `earlier` sums up the process's other joiners. */
 void find_packs(const struct history *earlier) {
     bool has_all = true;
     PACKS[0].data = PACKS[0].linked;
@@ -271,7 +272,7 @@ void find_packs(const struct history *earlier) {
         advise(table.no_addon_advice, earlier);
 }
 
-/* Gives back what `find_packs` took. */
+/* Frees the mappings and the paths that `find_packs` allocated. */
 void release_packs(void) {
     for (struct pack *pack = PACKS + 1; pack < PACKS_END; pack++) {
         if (pack->data && pack->data != pack->linked)

@@ -1,8 +1,7 @@
-"""Take a container apart into the parts that the joiner puts together."""
+"""Cut a fatbin or HIP bundle into the fragments from which the joiner reassembles it."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,25 +10,28 @@ from wheelslim.formats.containers import Container, Slice
 from wheelslim.formats.cuda import fatbin
 from wheelslim.formats.hip import bundle
 from wheelslim.formats.hip.bundle import Bundle
-from wheelslim.support.spans import Piece, Span, align_up
+from wheelslim.support.spans import Piece, Span, align_up, joined
 
-_COUNTER_SIZE = 8  # both kinds of header end with their counter
-_LONGEST_ID = 1024  # the joiner writes to an entry, so none may fill a page and be mapped
+# A fatbin's header ends with the size of its slices, and a bundle's with the number of its entries.
+# Both are called the "counter".
+_COUNTER_SIZE = 8
+# The joiner writes to a bundle's entries, so each must be too small to be mapped read-only.
+_LONGEST_ID = 1024
 
 
 class Fragment(NamedTuple):
-    """A header, a fatbin's slice, or the entry or the code of a bundle's slice."""
+    """A piece of a container: its header, a fatbin's slice, or a bundle's entry or code object."""
 
-    owner: int | None  # the position of the slice that it comes and goes with
+    owner: int | None  # the index of the slice that it belongs to; None if it is always present
     data: Span
-    digest: bytes
-    weight: int = 0
+    digest: bytes  # the SHA-256 of `data`
+    weight: int = 0  # what it adds to the counter in the container's header
     alignment: int = 1
-    entry: int = 0  # the position of the part that starts with this one's offset
+    entry: int = 0  # for a bundle's code object, the index of the fragment that holds its offset
 
 
 class Separated(NamedTuple):
-    """A container in parts, with the symbol by which its host finds it."""
+    """A container cut into fragments, with the symbol through which its host library finds it."""
 
     symbol: str
     container: Container
@@ -38,66 +40,67 @@ class Separated(NamedTuple):
 
 
 def why_inseparable(container: Container) -> str:
-    """Why a container's slices cannot lie in different packs. Empty if they can."""
+    """Return why a container's slices cannot go to different add-ons, or "" if they can."""
     if not isinstance(container, Bundle):
         is_aligned = not any(slice_.size % container.alignment for slice_ in container.slices)
-        return "" if is_aligned else "a slice's size is no multiple of 8"
+        return "" if is_aligned else "a fatbin has a slice whose size is not a multiple of 8"
     if container.version:
         return "its bundles are compressed as a whole"
-    span, alignment = container.span, _code_alignment(container)
+    span = container.span
+    alignment = _code_alignment(container)
     end = bundle.HEADER.size + sum(bundle.ENTRY.size + len(s.header) for s in container.slices)
     for slice_ in container.slices:
         start = slice_.payload.offset - span.offset
         is_next = start == align_up(end, alignment) and span.part(end, start - end).is_zero()
         if not is_next or len(slice_.header) > _LONGEST_ID:
-            return "a bundle is not laid out as clang does it"
+            return "a HIP bundle does not have the layout that clang writes"
         end = start + len(slice_.payload)
     return ""
 
 
 def separate(symbol: str, pieces: Sequence[Piece]) -> Separated:
-    """Read and hash the finished container that `pieces` make. An inseparable one is one part."""
-    container = scan.parse(Span.of_parts([_as_span(piece) for piece in pieces]))
+    """Cut the container that `pieces` form into fragments, or into one if it is inseparable."""
+    container = scan.parse(joined(pieces))
     if why_inseparable(container):
-        return Separated(symbol, container, (_part(None, container.span),), 0)
+        return Separated(symbol, container, (_fragment(None, container.span),), 0)
     if isinstance(container, Bundle):
-        counter, parts = bundle.HEADER.size - _COUNTER_SIZE, _bundle_parts(container)
+        counter = bundle.HEADER.size - _COUNTER_SIZE
+        fragments = _bundle_fragments(container)
     else:
-        counter, parts = fatbin.HEADER.size - _COUNTER_SIZE, _fatbin_parts(container)
-    header = _part(None, container.span.read(0, counter) + bytes(_COUNTER_SIZE))
-    return Separated(symbol, container, (header, *parts), counter)
+        counter = fatbin.HEADER.size - _COUNTER_SIZE
+        fragments = _fatbin_fragments(container)
+    # The counter starts at 0, and the joiner adds the weight of each fragment that is present.
+    header = _fragment(None, container.span.read(0, counter) + bytes(_COUNTER_SIZE))
+    return Separated(symbol, container, (header, *fragments), counter)
 
 
-def _fatbin_parts(container: Container) -> Iterator[Fragment]:
+def _fatbin_fragments(container: Container) -> Iterator[Fragment]:
     position = fatbin.HEADER.size
     for number, slice_ in enumerate(container.slices):
-        yield _part(number, container.span.part(position, slice_.size), weight=slice_.size)
+        yield _fragment(number, container.span.part(position, slice_.size), weight=slice_.size)
         position += slice_.size
 
 
-def _bundle_parts(container: Bundle) -> Iterator[Fragment]:
+def _bundle_fragments(container: Bundle) -> Iterator[Fragment]:
+    """Yield all of a bundle's entries, and then all of its code objects."""
     alignment = _code_alignment(container)
     for number, slice_ in enumerate(container.slices):
-        yield _part(number, _entry_without_offset(slice_), weight=1)
+        yield _fragment(number, _entry_without_offset(slice_), weight=1)
     for number, slice_ in enumerate(container.slices):
-        yield _part(number, slice_.payload, alignment=alignment, entry=1 + number)
+        yield _fragment(number, slice_.payload, alignment=alignment, entry=1 + number)
 
 
 def _entry_without_offset(slice_: Slice) -> bytes:
+    """Return a bundle's entry with an offset of 0, which the joiner fills in."""
     return bundle.ENTRY.pack(0, len(slice_.payload), len(slice_.header)) + slice_.header
 
 
 def _code_alignment(container: Bundle) -> int:
+    """Return the largest alignment that all of a bundle's code objects have."""
     offsets = [slice_.payload.offset - container.span.offset for slice_ in container.slices]
     return min([container.alignment, *(offset & -offset for offset in offsets if offset)])
 
 
-def _part(owner: int | None, piece: Piece, **fields: int) -> Fragment:
-    data, digest = _as_span(piece), hashlib.sha256()
-    for chunk in data.chunks():
-        digest.update(chunk)
-    return Fragment(owner, data, digest.digest(), **fields)
-
-
-def _as_span(piece: Piece) -> Span:
-    return piece if isinstance(piece, Span) else Span.of_bytes(piece)
+def _fragment(owner: int | None, piece: Piece, **fields: int) -> Fragment:
+    data = joined([piece])
+    return Fragment(owner, data, data.digest(), **fields)

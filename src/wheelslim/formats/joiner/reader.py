@@ -1,4 +1,8 @@
-"""Read a joiner and its packs without running it."""
+"""Read a joiner and its packs without running them, for `show`, `diff` and `check`.
+
+The joiner is the library that assembles fatbins at load time, and a pack is a file of GPU code that
+an add-on installs. A pack's "mark" is the hash that ends the file and is in its name.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +31,16 @@ _KINDS: dict[str, Kind] = {
     table.DATA_SECTION: "pack",
     table.STAND_IN_SECTION: "stand-in",
 }
-_PLACE_IN_NAME = re.compile(r"libpack-[0-9a-f]{12}-([\w-]+)\.")
+_LABEL_IN_NAME = re.compile(r"libpack-[0-9a-f]{12}-([\w-]+)\.")
 _WORD = struct.Struct("<Q")
 
 
 class _Format(NamedTuple):
-    """Where one version of the table keeps what a reader needs."""
+    """The layout of one version of the joiner's table, reduced to the fields that are read here."""
 
-    head: struct.Struct  # the distance and the count of the packs, and the other two distances
-    pack: struct.Struct  # the size and the mark
-    marks_hash_data: bool
+    head: struct.Struct  # gives the packs' offset and count, and the runs' and containers' offsets
+    pack: struct.Struct  # gives a pack's size and mark
+    marks_hash_data: bool  # whether a mark is a hash of the pack's data, and so shows damage
 
 
 # By the table's first eight bytes. The first format, which wheelslim 0.1 wrote, has zeros there.
@@ -47,22 +51,22 @@ _FORMATS = {
 
 
 class PackStatus(NamedTuple):
-    """One of a joiner's packs."""
+    """Whether one of a joiner's packs is installed and usable, and which targets it holds."""
 
-    name: str  # of the file that the joiner needs: the pack, or else its stand-in
+    name: str  # the file name in the joiner's DT_NEEDED, which the pack and its stand-in share
     targets: tuple[str, ...]
     state: State
 
 
 class Joined(NamedTuple):
-    """What a joiner lays out from the packs at hand."""
+    """The containers that a joiner would assemble from the available packs."""
 
     containers: dict[str, Span]  # by symbol
-    places: dict[str, PackStatus]
+    places: dict[str, PackStatus]  # by pack label
 
 
 class PackFiles:
-    """The packs at hand. Each is known by its mark, since other tools may have renamed it."""
+    """The available packs, indexed by mark, since tools such as auditwheel rename the files."""
 
     def __init__(self, files: Iterable[tuple[str, Span]]) -> None:
         """`files` are pairs of a file name and its content. Several may have the same name."""
@@ -81,7 +85,7 @@ class PackFiles:
 
 
 def kind_of(data: Span) -> Kind | None:
-    """Return what a file is. None for any other file, and for one whose headers are cut off."""
+    """Return "joiner", "pack" or "stand-in", or None for any other or unreadable file."""
     with suppress(MalformedError):
         names = Tables(data).names
         return next((kind for name, kind in _KINDS.items() if name.encode() in names), None)
@@ -89,53 +93,63 @@ def kind_of(data: Span) -> Kind | None:
 
 
 def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) -> Joined:
-    """Return what a joiner lays out from these packs. A damaged pack is left out.
+    """Return what a joiner would assemble from these packs. A damaged pack is left out.
 
     `neighbours` are the names of the files in the joiner's own folder of packs.
     """
     rows = _section(joiner, table.TABLE_SECTION)
     format_ = _FORMATS.get(rows.read(0, len(table.MAGIC)))
     if not format_:
-        raise MalformedError("the joiner's table is damaged, or from a later wheelslim")
-    first_pack, pack_count, first_run, first_container = rows.unpack(format_.head)
-    pack_rows = format_.pack.iter_unpack(rows.read(first_pack, pack_count * format_.pack.size))
+        raise MalformedError(
+            "the library that loads the add-ons is damaged, or from a later wheelslim"
+        )
+    packs_at, pack_count, runs_at, containers_at = rows.unpack(format_.head)
+    pack_rows = list(format_.pack.iter_unpack(rows.read(packs_at, pack_count * format_.pack.size)))
     sources: list[Span | None] = [_section(joiner, table.DATA_SECTION)]
     needed = Dynamic(Tables(joiner)).needed()
-    places, containers = {}, {}
+    statuses = {}
+    containers = {}
     try:
         index = json.loads(_section(joiner, table.INDEX_SECTION).read())
-        listed = zip(index["packs"], list(pack_rows)[1:], strict=True)
-        for (place, name, targets), (size, mark) in listed:
+        for (label, name, targets), (size, mark) in zip(index["packs"], pack_rows[1:], strict=True):
             found = packs.with_mark(mark)
-            data = next((d for d in found if _is_sound(d, name, size, mark, format_)), None)
+            data = next((d for d in found if _is_intact(d, name, size, mark, format_)), None)
             # auditwheel adds a hash to each name, and leaves the mark in it.
             needed_name = next((n for n in needed if mark.decode() in n), name)
             state: State = "present"
             if data is None:
                 state = "unusable" if found or needed_name in packs.names else "absent"
-            places[place] = PackStatus(needed_name, tuple(targets), state)
+            statuses[label] = PackStatus(needed_name, tuple(targets), state)
             sources.append(data)
         for symbol, number in index["symbols"].items():
-            held = ContainerRow(*rows.unpack(CONTAINER, first_container + number * CONTAINER.size))
-            size = (held.end_run - held.first_run) * RUN.size
-            runs = RUN.iter_unpack(rows.read(first_run + held.first_run * RUN.size, size))
-            containers[symbol] = _lay_out(held, list(map(RunRow._make, runs)), sources)
+            row = ContainerRow(*rows.unpack(CONTAINER, containers_at + number * CONTAINER.size))
+            containers[symbol] = _lay_out(row, _read_runs(rows, runs_at, row), sources)
     except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
-        raise MalformedError("the joiner's tables are damaged") from error
-    return Joined(containers, _with_lost_packs(places, neighbours))
+        raise MalformedError("the library that loads the add-ons has damaged tables") from error
+    return Joined(containers, _with_lost_packs(statuses, neighbours))
+
+
+def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow]:
+    """Return a container's runs. `runs_at` is the offset of the first run in the table `rows`."""
+    start = runs_at + container.first_run * RUN.size
+    size = (container.end_run - container.first_run) * RUN.size
+    return [RunRow(*fields) for fields in RUN.iter_unpack(rows.read(start, size))]
 
 
 def _with_lost_packs(
-    places: dict[str, PackStatus], neighbours: Iterable[str]
+    statuses: dict[str, PackStatus], neighbours: Iterable[str]
 ) -> dict[str, PackStatus]:
-    """An add-on brings all the packs of its group, so one of them vouches for the others."""
-    installed = [match[1] for match in map(_PLACE_IN_NAME.match, neighbours) if match]
-    installed += [place for place, pack in places.items() if pack.state != "absent"]
-    groups = set(map(table.group_of, installed))
-    marked = dict(places)
-    for place, pack in places.items():
-        if pack.state == "absent" and table.group_of(place) in groups:
-            marked[place] = pack._replace(state="lost")
+    """Mark an absent pack as lost if another pack of its GPU group is installed.
+
+    An add-on brings all the packs of its group, so that pack should be there too.
+    """
+    installed = [match[1] for match in map(_LABEL_IN_NAME.match, neighbours) if match]
+    installed += [label for label, pack in statuses.items() if pack.state != "absent"]
+    groups = {table.group_of(label) for label in installed}
+    marked = dict(statuses)
+    for label, pack in statuses.items():
+        if pack.state == "absent" and table.group_of(label) in groups:
+            marked[label] = pack._replace(state="lost")
     return marked
 
 
@@ -147,7 +161,8 @@ def _section(data: Span, name: str) -> Span:
     return data.part(row.offset, row.size)
 
 
-def _is_sound(data: Span, name: str, size: int, mark: bytes, format_: _Format) -> bool:
+def _is_intact(data: Span, name: str, size: int, mark: bytes, format_: _Format) -> bool:
+    """Return whether a pack's data has the expected size and, if the format allows, hash."""
     if len(data) != size:
         return False
     if not format_.marks_hash_data:
@@ -155,24 +170,31 @@ def _is_sound(data: Span, name: str, size: int, mark: bytes, format_: _Format) -
     return mark_of(name.partition(".")[0], [data]).encode() == mark
 
 
-def _lay_out(held: ContainerRow, runs: Sequence[RunRow], sources: Sequence[Span | None]) -> Span:
-    parts: dict[int, Span] = {}
+def _lay_out(row: ContainerRow, runs: Sequence[RunRow], sources: Sequence[Span | None]) -> Span:
+    """Assemble a container as the joiner would. `sources` has each pack's data, or None."""
+    pieces: dict[int, Span] = {}  # by the number of the run
     paddings: dict[int, Span] = {}
     size = count = 0
-    for number, run in enumerate(runs, held.first_run):
-        if (source := sources[run.pack]) is None:
+    for number, run in enumerate(runs, row.first_run):
+        source = sources[run.pack]
+        if source is None:
             continue
         start = align_up(size, run.alignment)
         paddings[number] = Span.of_zeros(start - size)
-        parts[number] = source.part(run.source, run.size)
+        pieces[number] = source.part(run.source, run.size)
         if run.entry:
-            parts[run.entry] = _with_word(parts[run.entry], 0, start)
-        size, count = start + run.size, count + run.weight
+            pieces[run.entry] = _with_word(pieces[run.entry], 0, start)
+        size = start + run.size
+        count += run.weight
     if count:
-        parts[held.first_run] = _with_word(parts[held.first_run], held.counter, count)
-    return Span.of_parts([span for n, part in parts.items() for span in (paddings[n], part)])
+        pieces[row.first_run] = _with_word(pieces[row.first_run], row.counter, count)
+    spans = []
+    for number, piece in pieces.items():
+        spans += [paddings[number], piece]
+    return Span.of_parts(spans)
 
 
 def _with_word(data: Span, offset: int, value: int) -> Span:
+    """Return `data` with a 64-bit `value` written at `offset`."""
     word = Span.of_bytes(_WORD.pack(value))
     return Span.of_parts([data.part(0, offset), word, data.part(offset + _WORD.size)])

@@ -1,4 +1,7 @@
-"""The records that joiner.h declares, and the names of the sections and folders that hold them."""
+"""The records of the joiner's table, and the names of the joiner's sections and folders.
+
+`joiner.h` declares the same records for the C code, and explains each field.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ DATA_SECTION, STAND_IN_SECTION = ".wheelslim.data", ".wheelslim.none"
 MAGIC = b"joiner/2"
 MARK_SIZE = 16
 
-# The loader puts the addresses of these functions behind the table's head, in this order.
+# The loader puts the addresses of these functions after the table's head, in this order.
 LIBC_FUNCTIONS = (
     *("access", "asprintf", "calloc", "close", "closedir", "dl_iterate_phdr", "dprintf", "free"),
     *("getenv", "getpagesize", "memcmp", "memcpy", "mmap", "mprotect", "munmap", "open"),
@@ -27,7 +30,7 @@ LIBC_FUNCTIONS = (
         "strstr",
     ),
 )
-# These follow. A process may lack them, and their addresses are then null.
+# The addresses of these functions come next. Each is null if the process lacks the function.
 OPTIONAL_FUNCTIONS = (
     *("secure_getenv", "PyThreadState_GetUnchecked", "_PyThreadState_UncheckedGet"),
     *("PyGILState_GetThisThreadState", "PySys_GetObject", "PyList_Size", "PyList_GetItem"),
@@ -35,7 +38,7 @@ OPTIONAL_FUNCTIONS = (
     *("Py_DecRef", "PyErr_Clear", "PyErr_Fetch", "PyErr_Restore"),
 )
 
-# Pad bytes are what the loader or the joiner fills in.
+# The pad bytes (x) are the fields that the loader or the joiner fills in at load time.
 HEAD = struct.Struct("<8s8s24x16q")
 PACK = struct.Struct(f"<8x5q{MARK_SIZE}s40x")
 RUN = struct.Struct("<6q8x")
@@ -43,7 +46,7 @@ CONTAINER = struct.Struct("<5q")
 
 
 class Head(NamedTuple):
-    """The start of the table. Each location in it is a distance from the table's start."""
+    """The start of the joiner's table. Each location in it is an offset from the table's start."""
 
     magic: bytes
     package: bytes
@@ -66,7 +69,7 @@ class Head(NamedTuple):
 
 
 class PackRow(NamedTuple):
-    """A pack. The first row is for the data in the joiner itself."""
+    """The table's row for one pack. Row 0 describes the data inside the joiner itself."""
 
     size: int
     name: int = 0
@@ -77,18 +80,18 @@ class PackRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """Bytes of a pack that follow one another in a container too."""
+    """A range of bytes that the joiner copies or maps from a pack into a container."""
 
     pack: int
     source: int
     size: int
     alignment: int
     weight: int  # what it adds to the counter in the container's header
-    entry: int  # the run that starts with this one's offset, or 0
+    entry: int  # for a HIP bundle's code object, the run of the entry that holds its offset; else 0
 
 
 class ContainerRow(NamedTuple):
-    """A container, as a range of runs."""
+    """A fatbin or HIP bundle, which consists of the runs from `first_run` up to `end_run`."""
 
     start: int
     spare: int  # 0, or a page size: the container may start up to so many bytes later
@@ -97,6 +100,6 @@ class ContainerRow(NamedTuple):
     end_run: int
 
 
-def group_of(place: str) -> str:
-    """Return the group that a place is a part of, as sm90 for sm90-part2 and for sm90."""
-    return place.partition("-part")[0]
+def group_of(label: str) -> str:
+    """Return the GPU group of a pack label: sm90 for both "sm90" and "sm90-part2"."""
+    return label.partition("-part")[0]

@@ -264,7 +264,8 @@ def _read_again(old: Container, data: Span) -> Container:
     try:
         return read_container(data)
     except MalformedError as error:
-        raise VerificationError(f"no well-formed fatbin lies where one should: {error}") from error
+        message = f"no well-formed fatbin lies where a wrapper or the code expects one: {error}"
+        raise VerificationError(message) from error
 
 
 def _check_zeros_between(new: Image, taken: list[tuple[int, int]]) -> None:
@@ -276,5 +277,5 @@ def _check_zeros_between(new: Image, taken: list[tuple[int, int]]) -> None:
             rest = new.bytes_from(start)
             if len(rest) < end - start or not rest.part(0, end - start).is_zero():
                 raise VerificationError(
-                    f"leftover bytes lie between its fatbins at {start:#x}, where there should be zeros"
+                    f"leftover bytes lie between its fatbins at {start:#x}, in place of zeros"
                 )
