@@ -204,7 +204,7 @@ def test_stray_fatbins_only_lose_slices_and_only_on_request(host):
         verify(old, new)
     with refused("encoded anew"):
         verify(old, as_zstd(old, "sm_100"), arch=sm(100))
-    with refused("stray bytes"):
+    with refused("leftover bytes"):
         verify(old, flipped(new, len(new) - 9), arch=sm(100))
 
 
@@ -260,7 +260,7 @@ def test_what_cannot_be_read_in_a_device_section_stays():
     library = make_library([fatbin_of("sm_75", "sm_80"), b"no container"], unwrapped=[1])
     new = without(library, "sm_75")
     assert verify(library, new, arch=sm(80)).fatbins == 1
-    with refused("not understood changed"):
+    with refused("changed, although its format is not understood"):
         verify(library, new.replace(b"no container", bytes(12)), arch=sm(80))
 
 
