@@ -1,4 +1,4 @@
-"""A library whose bytes something vouches for stays as it is."""
+"""A library is left unedited if the input holds a checksum or signature of it."""
 
 import base64
 import gzip
@@ -51,7 +51,7 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_it_is_left_and_the_voucher_is_named(slim, holder):
+def test_a_library_is_left_alone_and_the_file_with_its_checksum_is_named(slim, holder):
     other = fixture("host_zdebug.so")
     result = slim({NAME: LIBRARY, "demo/other.so": other, holder: HOLDERS[holder]})
     assert result.after[NAME] == LIBRARY
@@ -69,7 +69,7 @@ def test_a_digest_compiled_into_another_library(slim):
     assert "demo/checker.so holds its digest" in result.report.left_alone[NAME]
 
 
-def test_the_flag_edits_it_and_warns(slim):
+def test_ignore_checksums_edits_the_library_and_warns(slim):
     result = slim({NAME: LIBRARY, "demo/a.txt": HOLDERS["demo/a.txt"]}, ignore_checksums=True)
     assert result.after[NAME] != LIBRARY
     assert result.report.warnings == (f"{NAME} was edited, although demo/a.txt holds its digest",)
@@ -95,14 +95,14 @@ def test_one_library_heeds_a_checksum_beside_it(shared_lief, neighbour):
 
 
 @pytest.mark.parametrize("name", ["demo/hashes.py", "demo/libother.so.sha256", "demo/README"])
-def test_a_mere_mention_vouches_for_nothing(slim, name):
+def test_a_mere_mention_of_a_library_is_not_a_checksum(slim, name):
     result = slim({NAME: LIBRARY, name: b"libcore.so " + digest().hex()[:-1].encode() + b"!"})
     assert result.after[NAME] != LIBRARY
     assert result.report.warnings == ()
 
 
 @pytest.mark.parametrize(("octets", "left"), [(32, True), (6, False)])
-def test_a_mac_beside_it_is_no_network_address(slim, octets, left):
+def test_a_keyed_mac_is_told_from_a_network_address(slim, octets, left):
     result = slim({NAME: LIBRARY, "demo/any.ini": b"mac = " + b":".join([b"AB"] * octets)})
     assert (result.after[NAME] == LIBRARY) == left
 

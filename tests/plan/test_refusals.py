@@ -1,4 +1,4 @@
-"""Plans that are refused or warned of, and each GPU's standing."""
+"""Plans that are refused or warned of, and the status that each GPU gets."""
 
 import pytest
 from support.elf import make_library

@@ -69,7 +69,7 @@ def test_a_file_goes_only_if_no_kept_gpu_could_run_it(slim, options, staying):
     assert_record_true(record)
 
 
-def test_the_report_follows(slim):
+def test_the_report_accounts_for_removed_files(slim):
     result = slim({**FILES, "SHA256SUMS": b"0123  sm_70.cubin\n"}, arch="A100")
     assert (result.gpu("7.0").before.status, result.gpu("7.0").after.status) == (
         "unknown",

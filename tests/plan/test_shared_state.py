@@ -1,4 +1,4 @@
-"""Code that has a second copy, or that answers for other libraries, has to stay."""
+"""Edits with effects outside one fatbin: CUB's shared PTX version, and LTO objects."""
 
 import pytest
 from support.elf import make_library
@@ -22,7 +22,7 @@ def exporting(name, fatbin=TWINS):
 
 @pytest.mark.parametrize("options", [{"drop_arch": "89"}, {"arch": "8.6"}])
 @pytest.mark.parametrize("name", [b"18PtxVersionCac", b"11EmptyKernelIv", b"get_ptx_version"])
-def test_an_option_that_changes_cubs_answer_warns(slim, name, options):
+def test_an_option_that_changes_the_ptx_version_of_cub_warns(slim, name, options):
     files = dict.fromkeys(("a.so", "b.so"), exporting(name))
     warnings = slim(files, exclude="b.so", **options).report.warnings
     assert any("CUB in a.so" in text and "shares it with b.so" in text for text in warnings)

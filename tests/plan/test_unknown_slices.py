@@ -39,19 +39,19 @@ def test_dropping_the_known_code_loses_the_gpu(wheel):
     assert any("stops running" in warning and "RTX 50" in warning for warning in report.warnings)
 
 
-def test_the_verifier_counts_it_as_a_loss(wheel, monkeypatch):
+def test_the_verifier_counts_a_move_to_unknown_code_as_a_loss(wheel, monkeypatch):
     monkeypatch.setattr("wheelslim.plan.planner.refuse_if_harmful", lambda *_: None)
     with pytest.raises(wheelslim.VerificationError, match=r"RTX 50 \(12.0\) would"):
         wheelslim.repair(wheel, drop_arch="compute_90")
 
 
-def test_the_advice_counts_it_as_a_loss(wheel):
+def test_the_advice_counts_a_move_to_unknown_code_as_a_loss(wheel):
     (drop,) = (s for s in wheelslim.show(wheel).suggestions if "compute_90" in s.command)
     assert drop.harm == "gpu"
     assert "--allow-gpu-loss" in drop.command
 
 
-def test_a_gpu_may_not_come_to_prefer_it(monkeypatch):
+def test_a_gpu_may_not_come_to_prefer_unknown_code(monkeypatch):
     hidden = make_slice("sm_86", code("hidden"), flags=OBFUSCATED)
     held = [make_slice("sm_80", code("old")), hidden, make_slice("sm_89", code("new"))]
     wheel = make_wheel("dist", {"demo/a.so": make_library([make_fatbin(held)])})

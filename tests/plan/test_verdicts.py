@@ -1,4 +1,4 @@
-"""What is said of a GPU has to hold: its kernels, its driver, and code outside fatbins."""
+"""A GPU's status takes its kernels, its driver and the code outside fatbins into account."""
 
 import random
 from pathlib import Path
@@ -27,7 +27,7 @@ def test_a_move_to_code_that_lacks_kernels_is_a_loss(slim, target, gpu):
     assert "loses the kernels absent" in result.report.warnings[0]
 
 
-def test_a_move_that_keeps_every_kernel_is_none(slim):
+def test_a_move_that_keeps_every_kernel_is_no_loss(slim):
     result = slim(GUARDED, drop_arch="sm_86,sm_80")
     assert [result.gpu(gpu).after.status for gpu in ("8.0", "8.6")] == ["jit", "jit"]
 
@@ -131,7 +131,7 @@ def test_code_outside_fatbins_is_counted(kind):
     assert min(targets) in report.warnings[0]
 
 
-def test_verdicts_that_such_code_could_change_are_qualified(slim):
+def test_verdicts_that_code_outside_fatbins_could_change_are_qualified(slim):
     wheel = make_wheel(Path("dist"), {"a.so": UNMANAGED["cubin"][1]})
     served = wheelslim.check(wheel, require="B300", allow_partial=True)
     assert served.ok
@@ -168,7 +168,7 @@ def test_embedded_code_for_other_gpus_is_a_gap_unless_it_is_a_small_share(fatbin
     assert "sm_90a" in report.warnings[0]
 
 
-def test_check_misses_such_code_when_it_is_gone():
+def test_check_notices_when_code_outside_fatbins_is_gone():
     old = make_wheel(Path("old"), {"a.cubin": code_for("sm_90")})
     (finding,) = wheelslim.check(make_wheel(Path("new"), {}), against=old).findings
     assert (finding.check, "sm_90" in finding.message) == ("survival", True)

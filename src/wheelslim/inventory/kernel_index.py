@@ -17,7 +17,7 @@ from wheelslim.inventory.twin_index import TwinIndex
 
 
 class KernelSet(NamedTuple):
-    """The mangled names of the kernels in one or more slices, sorted by whether they do work."""
+    """The mangled names of the kernels in one or more slices, split into working ones and stubs."""
 
     names: frozenset[str] = frozenset()  # all of them
     working: frozenset[str] = frozenset()  # known to do work

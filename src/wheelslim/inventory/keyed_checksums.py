@@ -24,7 +24,10 @@ _WORD = re.compile(r"[\w.+-]+")
 
 
 def keyed_checksums(source: Source, libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield (library, configuration file) where the file seems to hold a keyed checksum of it."""
+    """Yield (library, file) for each configuration file that seems to hold a library's MAC.
+
+    A signature counts as a MAC here.
+    """
     paths = {name: PurePosixPath(name.lower()) for name in libraries}
     for member, file in source.files.items():
         if not _CONFIGURATION.search(member) or file.size > _LARGEST_CONFIGURATION:

@@ -1,4 +1,4 @@
-"""Build the libraries of a plan, and reuse the work when a later plan asks for the same."""
+"""Build the libraries of a plan, and cache the results for later plans."""
 
 from __future__ import annotations
 

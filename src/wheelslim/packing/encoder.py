@@ -146,7 +146,7 @@ class Encoder:
         return after < (1 - _SMALLEST_GAIN) * before
 
     def _run(self, wanted: Iterable[_Task]) -> None:
-        """Store a result for each task that has none yet. Of identical tasks, only one is run."""
+        """Run the tasks that have no stored result yet. Identical tasks are run only once."""
         tasks = [task for task in dict.fromkeys(wanted) if task not in self._results]
         keys = self._cache_keys(tasks)
         first_of_each = {keys.get(task, task): task for task in reversed(tasks)}

@@ -86,7 +86,7 @@ def _refuse_unmet_arch(plan: Plan) -> None:
 
 
 def _refuse_unmet_require(plan: Plan) -> None:
-    """Raise `RequirementError` if a GPU of --require cannot run the input, or could not after."""
+    """Raise `RequirementError` if a GPU of --require cannot run the input or the output."""
     required = plan.slimming.defaults.require
     _refuse_gpus_without_code(plan, [replace(spec, real=True) for spec in required])
     _refuse_gpus_that_fail_check(plan, [spec.gpu for spec in required if not spec.optional])
@@ -157,7 +157,7 @@ def _why_lost(plan: Plan, library: LibraryPlan, gpu: Gpu) -> str:
 
 
 def _describe_loss(plan: Plan, library: LibraryPlan, located: LocatedContainer, gpu: Gpu) -> str:
-    """Return a phrase that says what `gpu` loads from a container, and why what stays won't do."""
+    """Return a phrase that explains why `gpu` could no longer use one container."""
     coverage = plan.after.only(library.after)
     before = library.before.service(located, gpu) or NO_SERVICE
     after = library.after.service(located, gpu)

@@ -78,7 +78,7 @@ def _with_a_cubin_in_inert_fatbins(original: DeviceCode, code: DeviceCode) -> De
 
 
 def spare_twins(code: DeviceCode, options: LibraryOptions) -> frozenset[Slice]:
-    """Return the cubins that can be dropped because an identical one of their capability stays."""
+    """Return the cubins to drop, because an identical cubin of the same capability stays."""
     arch_lists_nvidia = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
     spare = set()
     for located, slices in code.kept.items():
