@@ -63,7 +63,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("gpu", "status", "libraries"), CASES.values(), ids=CASES)
-def test_the_rule(gpu, status, libraries):
+def test_missing_code_is_a_gap_or_a_specialty(gpu, status, libraries):
     assert verdict_on(wheel_of(**libraries), gpu).status == status
 
 
@@ -97,7 +97,7 @@ def test_a_verdict_does_not_depend_on_the_other_gpus_that_are_asked_about():
     assert together == verdict_on(wheel, "H100")
 
 
-def test_a_fatbin_that_is_not_understood_is_no_all_clear():
+def test_a_fatbin_that_is_not_understood_is_not_reported_as_working():
     unknown = bytearray(make_fatbin([make_slice("sm_90", bytes(64))]))
     unknown[16:18] = b"\x00\x40"  # a kind of slice that no toolkit writes
     library = make_library([fatbin_of("sm_90"), bytes(unknown)])

@@ -8,10 +8,10 @@ gap. docs/commands.md states the rule for users, and docs/design.md gives the re
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from wheelslim.coverage.device_code import Level
-from wheelslim.coverage.weights import CodeGroup
+from wheelslim.coverage.weights import CodeGroup, total_code_size
 from wheelslim.gpus.table import NVIDIA
 from wheelslim.gpus.targets import INTEGRATED, Gpu, Target
 
@@ -43,10 +43,6 @@ def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
     return found.union(_small_extras(rest, gpu, served))
 
 
-def _size(groups: Iterable[CodeGroup]) -> int:
-    return sum(group.size for group in groups)
-
-
 def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
     """Return whether `gpu` runs too little of a package for its missing code to be excused.
 
@@ -68,7 +64,7 @@ def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[C
     best = max(sorted(size_by_gpu), key=lambda runner: size_by_gpu[runner])
     has_own_code = any(best not in group.runners for group in served)
     least_share = _MIN_SHARE if has_own_code else _MIN_SHARE_WITHOUT_OWN_CODE
-    return _size(served) < least_share * size_by_gpu[best]
+    return total_code_size(served) < least_share * size_by_gpu[best]
 
 
 def _is_for_particular_gpus(group: CodeGroup) -> bool:
@@ -93,8 +89,8 @@ def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[
     if not any(other.runners & group.runners for other in same_library):
         return False
     for runner in group.runners:
-        only_theirs = _size(other for other in lacked if runner in other.runners)
-        only_ours = _size(other for other in served if runner not in other.runners)
+        only_theirs = total_code_size(other for other in lacked if runner in other.runners)
+        only_ours = total_code_size(other for other in served if runner not in other.runners)
         if only_ours < _MIN_REPLACEMENT * only_theirs:
             return False
     return True
@@ -114,8 +110,8 @@ def _small_extras(
         is_for_newer_gpus = all(target.number > gpu.number for target in group.targets)
         if is_for_newer_gpus or group.causes[gpu] == "traps":
             extras[group.library].append(group)
-    particular_size = _size(group for group in served if _is_for_particular_gpus(group))
+    particular_size = total_code_size(group for group in served if _is_for_particular_gpus(group))
     for library, groups in extras.items():
-        served_size = _size(group for group in served if group.library is library)
-        if _size(groups) <= max(_MAX_EXTRAS * served_size, particular_size):
+        served_size = total_code_size(group for group in served if group.library is library)
+        if total_code_size(groups) <= max(_MAX_EXTRAS * served_size, particular_size):
             yield from groups
