@@ -11,6 +11,7 @@ from support.wheels import fixture, make_wheel
 
 import wheelslim
 from wheelslim.cli import main
+from wheelslim.commands.caching import open_cache
 from wheelslim.formats import codecs
 from wheelslim.formats.cuda import fatbin, recode
 from wheelslim.packages.wheel import deflater
@@ -87,7 +88,8 @@ def test_equal_slices_are_encoded_once_in_a_command(work):
 def test_equal_device_code_is_deflated_once_at_any_offset(monkeypatch, work):
     monkeypatch.setattr(deflater, "CHUNK_SIZE", 2**14)
     shared = fatbin.MAGIC + random.Random(0).randbytes(10 * 2**14 - len(fatbin.MAGIC))
-    with open_workspace(Invocation(), cache_dir=Path("cache")) as workspace:
+    invocation = Invocation()
+    with open_workspace(invocation, open_cache(invocation, Path("cache"))) as workspace:
         for before in (b"one build", b"another one's host code"):
             content = Content.of(Span.of_bytes(before + shared))
             stream = Deflater().deflate([content], 7, workspace)[content]
@@ -128,12 +130,13 @@ def test_verification_catches_a_forged_entry(wheel, monkeypatch):
 
 
 def test_another_version_of_an_encoder_takes_no_entry(monkeypatch):
-    with cache.trimmed_afterwards(Path("cache")) as store:
-        store.put(b"key", [b"value"])
-        assert store.get(b"key", Scratch(Path())).read() == b"value"
+    def opened():
+        return open_cache(Invocation(), Path("cache"))
+
+    opened().put(b"key", [b"value"])
+    assert opened().get(b"key", Scratch(Path())).read() == b"value"
     monkeypatch.setattr(zstandard, "ZSTD_VERSION", (9, 9, 9))
-    with cache.trimmed_afterwards(Path("cache")) as store:
-        assert store.get(b"key", Scratch(Path())) is None
+    assert opened().get(b"key", Scratch(Path())) is None
 
 
 def test_it_is_trimmed_once_for_all_inputs(monkeypatch):
@@ -157,7 +160,7 @@ def test_it_stays_within_its_limit_and_deletes_only_its_own(wheel, monkeypatch):
 
 def test_runs_share_a_folder_that_is_deleted_under_them():
     def run(number):
-        with cache.trimmed_afterwards(Path("cache")) as store:
+        with cache.trimmed_afterwards(Path("cache"), b"salt") as store:
             found = set()
             for _ in range(100):
                 store.put(b"key", [b"value" * 1000])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from wheelslim.commands.caching import open_cache
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
 from wheelslim.errors import concerning
@@ -28,7 +29,10 @@ from wheelslim.verify.verifier import RepairVerifier
 
 def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
     """Slim the wheel, library or folder at `path`, verify the result, write it, and report."""
-    with concerning(path), open_workspace(invocation, options.cache_dir) as workspace:
+    with (
+        concerning(path),
+        open_workspace(invocation, open_cache(invocation, options.cache_dir)) as workspace,
+    ):
         options = replace(options, slimming=options.slimming.with_native_gpus())
         destination = open_for_repair(path, options, workspace)
         job = _Repair(destination, options, workspace.workers)

@@ -1,7 +1,8 @@
 """A folder that keeps the results of slow compression between runs.
 
-Each entry is one file of plain bytes, which is named by its key, is put in place whole and starts
-with a checksum. So runs share the folder without locks, and any of it may be deleted at any time.
+Each entry is one file that is named after its key and starts with a checksum. It is written under a
+temporary name and then renamed. So runs can share the folder without locks, and any entry may be
+deleted at any time.
 """
 
 from __future__ import annotations
@@ -20,33 +21,36 @@ from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import CHUNK, Piece, Span, joined, stream, total_size, write_file
 
 SIZE_LIMIT = 2 * 2**30
-_BLOCK = 4096  # what even the smallest file takes on a disk
+_DISK_BLOCK = 4096  # even the smallest file takes this much disk space
 _CHECKSUM_SIZE = blake3.digest_size
-_PACKAGE = Path(__file__).parents[1]
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(?:\.[0-9a-f]{32})?")
 
 
 class Cache(NamedTuple):
-    """Bytes by key. Whatever goes wrong with an entry, it is a miss."""
+    """A store of bytes by key. A damaged or unreadable entry counts as missing."""
 
     folder: Path
-    salt: bytes  # a digest of wheelslim's code and of its encoders' versions
+    salt: bytes  # mixed into every key, so that entries stored under another salt are not found
 
     def get(self, key: bytes, scratch: Scratch) -> Span | None:
-        """A copy of the entry, which no other run can change."""
+        """Return the entry for `key`, or None if it is missing or damaged.
+
+        The entry is copied to the scratch folder first, so that no other run can change it.
+        """
         path = self._path(key)
         try:
             entry = Span.of_file(path)
-            stated, body = entry.read(0, _CHECKSUM_SIZE), entry.part(_CHECKSUM_SIZE)
+            stored_checksum = entry.read(0, _CHECKSUM_SIZE)
+            body = entry.part(_CHECKSUM_SIZE)
             copy = scratch.write(body.chunks()) if len(body) > CHUNK else scratch.spool(body.read())
         except (OSError, MalformedError):
             return None
         with suppress(OSError):
-            os.utime(path)
-        return copy if _checksum(path, [copy]) == stated else None
+            os.utime(path)  # `_trim` deletes the least recently used entries first
+        return copy if _checksum(path, [copy]) == stored_checksum else None
 
     def put(self, key: bytes, pieces: Sequence[Piece]) -> None:
-        """Keep these bytes, if the folder takes them."""
+        """Store `pieces` under `key`. Nothing is stored if they are too large or the write fails."""
         if total_size(pieces) > SIZE_LIMIT // 2:
             return
         path = self._path(key)
@@ -63,51 +67,33 @@ class Cache(NamedTuple):
 
 
 @contextmanager
-def trimmed_afterwards(cache_dir: Path) -> Iterator[Cache]:
-    """The cache under --cache-dir. It is brought within its limit afterwards."""
+def trimmed_afterwards(cache_dir: Path, salt: bytes) -> Iterator[Cache]:
+    """Open the cache in `cache_dir`, and shrink it to `SIZE_LIMIT` when the block ends."""
     folder = cache_dir / "wheelslim"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise MachineError(f"--cache-dir {cache_dir} cannot be used: {error.strerror}") from error
-    yield Cache(folder, _code_digest())
+    yield Cache(folder, salt)
     with suppress(OSError):
         _trim(folder)
 
 
 def _trim(folder: Path) -> None:
-    """Delete the entries that were used longest ago, until the rest are within the limit."""
-    found, total = {}, 0
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if _ENTRY_NAME.fullmatch(entry.name):
-                with suppress(OSError):
-                    found[entry.name] = entry.stat()
-    for name in sorted(found, key=lambda name: -found[name].st_mtime_ns):
-        total += max(found[name].st_size, _BLOCK)
+    """Delete the least recently used entries, until the rest fit in `SIZE_LIMIT`."""
+    stats = {}
+    for path in folder.iterdir():
+        if _ENTRY_NAME.fullmatch(path.name):
+            with suppress(OSError):
+                stats[path] = path.stat()
+    total = 0
+    for path in sorted(stats, key=lambda path: -stats[path].st_mtime_ns):
+        total += max(stats[path].st_size, _DISK_BLOCK)
         if total > SIZE_LIMIT:
             with suppress(OSError):
-                (folder / name).unlink()
+                path.unlink()
 
 
 def _checksum(path: Path, pieces: Sequence[Piece]) -> bytes:
-    """Hash an entry together with its file name, so that it is of no use under another key."""
+    """Hash an entry together with its file name, so that a renamed entry fails its checksum."""
     return joined([path.name.encode(), *pieces]).fingerprint()
-
-
-def _code_digest() -> bytes:
-    """Return a digest that changes with any code that could decide an entry's bytes."""
-    # These are slow to import, and only a run with a cache needs their versions.
-    from importlib.metadata import version
-
-    import zstandard
-    from zlib_ng import zlib_ng
-
-    from wheelslim.support import lz4_block
-
-    encoders = ("deflate", lz4_block.BINDING, "zlib-ng", "zstandard")
-    native = (zstandard.ZSTD_VERSION, zlib_ng.ZLIBNG_RUNTIME_VERSION)
-    digest = blake3(repr((native, *map(version, encoders))).encode())
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,28 +16,34 @@ from wheelslim.support.workers import TICK, Pool, Progress, Workers
 
 @dataclass(frozen=True)
 class Invocation:
-    """What the inputs of one command line share. Close it after the last."""
+    """The state that all inputs of one command share. Close it after the last input."""
 
     pool: Pool = field(default_factory=Pool)
     progress: Progress | None = None
     inputs: Sequence[Path] = ()
-    # Whether anyone sees what each step saved and an output's digest, which take time to work out.
+    # Whether the report will show the savings of each step and the outputs' digests. They are slow
+    # to compute, so they are skipped otherwise.
     shows_details: bool = True
-    # Where inputs overlap, this is set once the earlier ones are reported.
+    # If several inputs run at once, this event is set when all earlier inputs have been reported.
     turn: threading.Event | None = None
-    # By an old file's inode and state: what replaced it. Its other hard links follow.
+    # The new file for each replaced file, by the old file's inode and status. Other hard links to
+    # the old file are then linked to the same new file.
     replaced: dict[tuple[int, ...], Path] = field(default_factory=dict)
     _caches: dict[Path, Cache] = field(default_factory=dict)
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
-    def cache(self, folder: Path) -> Cache:
-        """The cache in a folder. It is trimmed once, however many inputs use it."""
+    def cache(self, folder: Path, salt: Callable[[], bytes]) -> Cache:
+        """Return the cache in `folder`, which is opened on first use and trimmed by `close`.
+
+        `salt` is called once. It must return a digest of everything that decides an entry's bytes
+        besides its key, such as the versions of the encoders.
+        """
         if folder not in self._caches:
-            self._caches[folder] = self._cleanup.enter_context(trimmed_afterwards(folder))
+            self._caches[folder] = self._cleanup.enter_context(trimmed_afterwards(folder, salt()))
         return self._caches[folder]
 
     def wait_for_turn(self) -> None:
-        """Wait until the earlier inputs are reported, since the run may end at one of them."""
+        """Wait until all earlier inputs have been reported, since one of them may stop the run."""
         while self.turn and not self.turn.wait(TICK):
             if self.pool.is_closed:
                 raise MachineError("the run was stopped")
@@ -61,15 +67,14 @@ class Workspace:
 
     @contextmanager
     def with_new_scratch(self) -> Iterator[Workspace]:
-        """The same workspace, with a scratch folder that lasts only for the block."""
+        """Yield a copy of this workspace with a new scratch folder, removed after the block."""
         with open_scratch() as scratch:
             yield replace(self, scratch=scratch)
 
 
 @contextmanager
-def open_workspace(invocation: Invocation, cache_dir: Path | None = None) -> Iterator[Workspace]:
-    """A workspace that is cleared afterwards, whatever happens."""
+def open_workspace(invocation: Invocation, cache: Cache | None = None) -> Iterator[Workspace]:
+    """Yield a new workspace. Its open inputs, scratch folder and locks end with the block."""
     workers = Workers(invocation.pool, invocation.progress)
-    cache = invocation.cache(cache_dir) if cache_dir else None
     with ExitStack() as locks, open_scratch() as scratch, ExitStack() as open_inputs:
         yield Workspace(invocation, workers, scratch, cache, open_inputs, locks)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from wheelslim.commands.caching import open_cache
 from wheelslim.commands.split.addons import AddonsSplit
 from wheelslim.commands.split.release_checks import SDIST_ENDING
 from wheelslim.commands.split.whole_wheels import WholeWheelSplit
@@ -24,7 +25,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
     wheels = _wheels_among(given, options)
     with (
         concerning(wheels[0].parent if wheels[1:] else wheels[0]),
-        open_workspace(invocation, options.cache_dir) as workspace,
+        open_workspace(invocation, open_cache(invocation, options.cache_dir)) as workspace,
     ):
         slimming, groups = options.slimming.with_native_gpus(), options.split.with_native_gpus()
         options, sources = replace(options, slimming=slimming, split=groups), []
