@@ -36,6 +36,10 @@ def _with_more_spare(start, spare, *rest):
     return table.ContainerRow(start, spare + 2**20, *rest)
 
 
+def _with_negative_weight(**fields):
+    return table.RunRow(**fields)._replace(weight=-1)
+
+
 def imported(host, installation):
     new = read_image(Span.of_file(installation.root / HOST))
     return _imported_containers(read_image(host.data), new, HOST, installation.installed())
@@ -84,6 +88,7 @@ def test_a_change_to_the_joiner(hosts, tmp_path, name, section, offset, message)
         ((table, "group_of", lambda place: "unused"), "wrong name, GPU group or hash"),
         ((table, "PACK_FOLDER", "pack"), "folders"),
         ((arrangement, "ContainerRow", _with_more_spare), "overlap or are out of order"),
+        ((arrangement, "RunRow", _with_negative_weight), "number in its table is out of range"),
         ((writer, "_TABLE_GAP", 0x20000), "its table where its code looks for it"),
         ((pack, "WRITABLE", 7), "executable memory"),
     ],

@@ -109,6 +109,8 @@ def read_joiner(path: str, installed: Mapping[str, Span]) -> Joined:
         return _Reader(path, installed).read()
     except MalformedError as error:
         raise joiner_error(path, f"cannot be read: {error}") from error
+    except OverflowError as error:
+        raise joiner_error(path, "cannot be read: a number in its table is out of range") from error
     except LookupError as error:
         problem = "cannot be read: a section, relocation or table entry that it needs is missing"
         raise joiner_error(path, problem) from error
