@@ -1,4 +1,8 @@
-"""What the writer hands to the verifier, and what the verifier hands on to be published."""
+"""The data that passes from the writer to the verifier, and from the verifier to publishing.
+
+An output is first staged, which means written under a temporary name. It is published, which means
+renamed to its real name, only after it has been verified.
+"""
 
 from __future__ import annotations
 
@@ -18,76 +22,86 @@ GpuList = tuple[ArchSpec, ...]
 
 
 class FileKind(Enum):
-    """What a file that is to be published is. Each kind has its own proof."""
+    """The kind of an output file, which decides how the verifier checks it."""
 
     WHEEL = auto()
-    DEVICE_WHEEL = auto()
-    VARIANT_INDEX = auto()
-    LIBRARY = auto()
-    RECORD = auto()  # of installed files: RECORD, or conda's list
-    DEBUG_FILE = auto()
-    REMOVAL = auto()
+    DEVICE_WHEEL = auto()  # an add-on wheel
+    VARIANT_INDEX = auto()  # the JSON file that lists the wheels of --naming variant
+    LIBRARY = auto()  # a library outside a wheel
+    RECORD = auto()  # an installed package's RECORD, or its file in conda-meta
+    DEBUG_FILE = auto()  # a file in --debug-dir
+    REMOVAL = auto()  # an installed file that is to be deleted
 
 
 class StagedFile(NamedTuple):
-    """A file as it would be published."""
+    """An output file that still has a temporary name, or a file that is to be deleted."""
 
-    path: Path
+    path: Path  # where the file will be published
     kind: FileKind
-    temporary: Path | None  # where it lies now; None if the file at `path` is to be removed
-    links: tuple[Path, ...] = ()  # further names that it is to get
+    temporary: Path | None  # where the file is now, or None if `path` is to be deleted
+    links: tuple[Path, ...] = ()  # more paths that are to become hard links to the file
 
     @property
     def data(self) -> Span:
-        """Its content."""
+        """The content of the temporary file."""
         assert self.temporary
         return Span.of_file(self.temporary)
 
 
 class Input(NamedTuple):
-    """What an output was made from."""
+    """The wheel, folder or library that an output was made from."""
 
-    path: Path  # as the user named it
-    location: Path  # the wheel, or the folder that the members' names start from
+    path: Path  # as the user gave it
+    location: Path  # the wheel itself, or the folder that the member names are relative to
     members: Collection[str]
-    wheel: Span | None  # held open, since another run may replace it
-    # Libraries that lie unpacked already. Each is held against the zip's CRC before it is used.
+    # The wheel's bytes, or None for a folder or library. The file is held open, because another
+    # run may replace it.
+    wheel: Span | None
+    # Libraries that are already unpacked. The verifier checks each against the CRC in the zip.
     unpacked: Mapping[str, Span]
 
 
 class Submission(NamedTuple):
-    """The files of one output, handed in for verification."""
+    """The staged files of one output, with their input, as the writer gives them to the verifier."""
 
     input: Input
     files: Sequence[StagedFile]
-    # Libraries to prove and count even if they did not change. Those that did are proved anyway.
+    # Libraries to verify and count even if they are unchanged. Changed ones are always verified.
     examined: frozenset[str] = frozenset()
-    # The GPUs that a whole wheel of a split is for. The verifier checks that none is left out.
+    # The GPUs that the output is for, if it is one complete wheel of a split.
     group: GpuList | None = None
-    # A wheel's edited libraries as they lay before they were zipped. The verifier proves these
-    # while it reads the zip back, which has to hold the same bytes.
+    # A wheel's edited libraries before they were zipped. The verifier checks these while it reads
+    # the zip back, and also checks that the zip holds the same bytes.
     edited: Mapping[str, Span] = MappingProxyType({})
 
     def of_kind(self, kind: FileKind) -> list[StagedFile]:
-        """Return the files of one kind."""
+        """Return the staged files of one kind."""
         return [file for file in self.files if file.kind is kind]
 
 
 class Verified(NamedTuple):
-    """Files that may be published, and what was proved of each submission."""
+    """Staged files that passed verification, and so may be published."""
 
     files: Sequence[StagedFile]
-    proofs: Sequence[Verification]
-    # The inode that each path is to have after --in-place. Other outputs are not locked, and
-    # another run may replace them at once, so they need only exist.
+    proofs: Sequence[Verification]  # the counts of what was checked, one for each submission
+    # The inode that each installed file must have after --in-place. Other outputs are not locked,
+    # so another run may replace them at once, and they only have to exist.
     installed: Mapping[Path, os.stat_result]
 
     def check_published(self) -> None:
-        """Raise `VerificationError` unless each path now exists, or is gone, as it was staged."""
+        """After publishing, check that each verified file is in place and each deletion is done."""
         for file in self.files:
             for path in (file.path, *file.links):
-                is_right = os.path.lexists(path) == bool(file.temporary)
-                if is_right and path in self.installed:
-                    is_right = os.path.samestat(path.lstat(), self.installed[path])
-                if not is_right:
-                    raise VerificationError(f"verification failed: {path} is not what was verified")
+                if not self._is_published(file, path):
+                    raise VerificationError(
+                        f"verification failed: after the output was moved into place, {path} "
+                        "is not what was verified"
+                    )
+
+    def _is_published(self, file: StagedFile, path: Path) -> bool:
+        should_exist = file.temporary is not None
+        if os.path.lexists(path) != should_exist:
+            return False
+        if path in self.installed:
+            return os.path.samestat(path.lstat(), self.installed[path])
+        return True

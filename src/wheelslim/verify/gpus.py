@@ -1,12 +1,13 @@
-"""Which slice each GPU loads.
+"""The verifier's own rule for which slice of a fatbin or HIP bundle each GPU loads.
 
-The facts are the planner's too, but it has a rule of its own. This second statement is deliberate.
+The planner has the same rule in `gpus/selection.py`. It is written twice on purpose, so that a
+mistake in one is caught by the other. Only the table of GPUs is shared.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -22,44 +23,58 @@ from wheelslim.gpus.table import (
 )
 from wheelslim.verify.request import Architecture
 
+_BLACKWELL = 100
 _JETSONS = {number for number, chip in CAPABILITIES.items() if chip.is_integrated}
-_NO_PRODUCT = {number for number, chip in CAPABILITIES.items() if not chip.names}
-# GPUs not made yet: a last minor of each major that may still grow, and the next major.
+_WITHOUT_PRODUCT = {number for number, chip in CAPABILITIES.items() if not chip.names}
+# Future GPUs are represented by the next major version, and by x.9 for each that may still grow.
 _NEXT_MAJOR = max(CAPABILITIES) // 10 + 1
-_LATER_MINORS = {10 * major + 9 for major in range(OLDEST_GROWING_MAJOR, _NEXT_MAJOR)}
-_GENERIC_MEMBERS = {name: tuple(int(p[3:], 16) for p in GENERIC[name]) for name in GENERIC}
+_FUTURE_MINORS = {10 * major + 9 for major in range(OLDEST_GROWING_MAJOR, _NEXT_MAJOR)}
 _AMD_MODES = ("sramecc", "xnack")
 _AMD_TARGET = re.compile(r"(?:gfx([0-9a-f]{3,4})|(gfx[\d-]+-generic))((?::[A-Za-z]+[+-])*)")
 
 
+def _amd_numbers(processors: Iterable[str]) -> tuple[int, ...]:
+    return tuple(int(name.removeprefix("gfx"), 16) for name in processors)
+
+
+_GENERIC_MEMBERS = {name: _amd_numbers(GENERIC[name]) for name in GENERIC}
+
+
 class Target(NamedTuple):
-    """What a slice was compiled for."""
+    """The architecture that a slice was compiled for, such as sm_90a, compute_80 or gfx942."""
 
     vendor: str
-    number: int
-    ptx: bool = False  # it is compiled at load time, so Tile IR and SPIR-V count too
+    number: int  # 90 for sm_90, 0x942 for gfx942
+    ptx: bool = False  # the code is compiled at load time: PTX, Tile IR or SPIR-V
     suffix: str = ""  # "a" or "f", or the name of a generic AMD target or of SPIR-V
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()  # AMD modes that the code needs, such as "xnack-"
 
     def __str__(self) -> str:
         if self.vendor == AMD:
             return ":".join([self.suffix or f"gfx{self.number:x}", *sorted(self.features)])
-        return ("compute_" if self.ptx else "sm_") + f"{self.number}{self.suffix}"
+        prefix = "compute" if self.ptx else "sm"
+        return f"{prefix}_{self.number}{self.suffix}"
 
 
 class Gpu(NamedTuple):
-    """One GPU, with nothing about it left open."""
+    """One GPU model, with every setting fixed that affects which code it loads."""
 
     vendor: str
     number: int
-    features: frozenset[str] = frozenset()
-    # Whether Jetsons share cubins with the rest of their major is unknown, so both are tried.
+    features: frozenset[str] = frozenset()  # the AMD modes that it runs in, such as "xnack-"
+    # It is unknown whether Jetsons and other GPUs of one major version run each other's cubins. So
+    # each NVIDIA GPU is checked twice, once with each assumption.
     jetsons_share: bool = False
 
     @property
-    def is_conjectured(self) -> bool:
-        """Whether no such GPU is sold. Its slices stay, but --drop-arch may take them unasked."""
-        return self.vendor == NVIDIA and self.number in _LATER_MINORS | _NO_PRODUCT
+    def is_hypothetical(self) -> bool:
+        """True if no such GPU is sold, so --drop-arch may lose it without --allow-gpu-loss."""
+        return self.vendor == NVIDIA and self.number in _FUTURE_MINORS | _WITHOUT_PRODUCT
+
+    @property
+    def is_known_product(self) -> bool:
+        """True for an AMD GPU, and for an NVIDIA GPU that is in the table of GPUs and is sold."""
+        return self.vendor == AMD or (self.number in CAPABILITIES and not self.is_hypothetical)
 
     def __str__(self) -> str:
         if self.vendor == AMD:
@@ -69,12 +84,12 @@ class Gpu(NamedTuple):
         return f"{name} ({self.number / 10:.1f})"
 
 
-# The targets of a container's slices, with None for each that is not to be considered.
+# The targets that a fatbin offers to a GPU, one for each slice. None marks a slice to ignore.
 Offer = tuple[Target | None, ...]
 
 
 def amd_target(target_id: str) -> Target | None:
-    """Read an id such as gfx90a:xnack-. None if it is not understood."""
+    """Parse an AMD target id such as gfx90a:xnack-. Return None if it is not recognized."""
     if target_id == SPIRV:
         return Target(AMD, 0, ptx=True, suffix=SPIRV)
     match = _AMD_TARGET.fullmatch(target_id)
@@ -85,61 +100,79 @@ def amd_target(target_id: str) -> Target | None:
     if digits:
         return Target(AMD, int(digits, 16), features=features)
     members = _GENERIC_MEMBERS.get(generic)
-    return Target(AMD, members[0], False, generic, features) if members else None
+    return Target(AMD, members[0], suffix=generic, features=features) if members else None
 
 
-def names(architecture: Architecture, target: Target) -> bool:
-    """Whether an item of a list of targets to drop means this target."""
-    any_suffix = not architecture.exact and not architecture.suffix
+def any_matches(drop_arch: Iterable[Architecture], target: Target) -> bool:
+    """Return whether any item of --drop-arch matches `target`."""
+    return any(_matches(item, target) for item in drop_arch)
+
+
+def _matches(item: Architecture, target: Target) -> bool:
+    accepts_any_suffix = not item.exact and not item.suffix
+    accepts_kind = item.ptx if target.ptx else item.real
     return (
-        (architecture.vendor, architecture.number) == (target.vendor, target.number)
-        and (architecture.ptx if target.ptx else architecture.real)
-        and (any_suffix or architecture.suffix == target.suffix)
-        and target.features.issuperset(architecture.features)
+        (item.vendor, item.number) == (target.vendor, target.number)
+        and accepts_kind
+        and (accepts_any_suffix or item.suffix == target.suffix)
+        and target.features.issuperset(item.features)
     )
 
 
 def gpus_meant_by(architecture: Architecture) -> Iterator[Gpu]:
-    """The GPU that an item names, or with a family or generic target, each of its members."""
+    """Yield the GPUs that an item of --arch names. A family such as 10.0f names all its members."""
     first = architecture.number
     numbers: Collection[int] = [first]
     if architecture.vendor == AMD:
         numbers = _GENERIC_MEMBERS.get(architecture.suffix, numbers)
     elif architecture.suffix == "f":
-        numbers = sorted({first, *CAPABILITIES.keys() & range(first, first // 10 * 10 + 10)})
+        later = [n for n in CAPABILITIES if n > first and n // 10 == first // 10]
+        numbers = [first, *sorted(later)]
     for number in numbers:
         yield from variants_of(architecture.vendor, number, architecture.features)
 
 
 def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> list[Gpu]:
-    """A GPU in each mode that `features` leaves open, or under each reading of Jetsons."""
+    """Return one `Gpu` for each configuration in which a GPU model has to be checked.
+
+    For AMD, those are all combinations of the xnack and sramecc modes that `features` does not fix.
+    For NVIDIA, they are both values of `Gpu.jetsons_share`.
+    """
     if vendor == NVIDIA:
         return [Gpu(NVIDIA, number, jetsons_share=share) for share in (False, True)]
-    settled = {feature[:-1] for feature in features}
-    modes = [(f"{mode}+", f"{mode}-") for mode in _AMD_MODES if mode not in settled]
-    return [Gpu(AMD, number, frozenset({*features, *chosen})) for chosen in product(*modes)]
+    fixed = _mode_names(features)
+    choices = [(f"{mode}+", f"{mode}-") for mode in _AMD_MODES if mode not in fixed]
+    return [Gpu(AMD, number, frozenset({*features, *chosen})) for chosen in product(*choices)]
 
 
-def all_gpus(vendor: str, targets: Collection[Target], arm_host: bool) -> list[Gpu]:
-    """Every GPU of a vendor that could be asked to run a library with these targets."""
+def all_gpus(vendor: str, targets: Collection[Target], is_arm: bool) -> list[Gpu]:
+    """Return every GPU of a vendor, present or future, to check for a library with these targets.
+
+    Jetsons are included only if `is_arm` says that the library is built for Arm.
+    """
     targets = [target for target in targets if target.vendor == vendor]
     if vendor == AMD:
         numbers = {number for target in targets for number in _processors(target)}
     else:
-        numbers = CAPABILITIES.keys() - (_NO_PRODUCT if arm_host else _JETSONS)
+        numbers = CAPABILITIES.keys() - (_WITHOUT_PRODUCT if is_arm else _JETSONS)
         majors = {number // 10 for number in numbers}
-        numbers |= {10 * _NEXT_MAJOR, *(later for later in _LATER_MINORS if later // 10 in majors)}
-        numbers |= {target.number for target in targets} & _NO_PRODUCT
+        numbers |= {future for future in _FUTURE_MINORS if future // 10 in majors}
+        numbers.add(10 * _NEXT_MAJOR)
+        numbers |= {target.number for target in targets} & _WITHOUT_PRODUCT
     return [gpu for number in sorted(numbers) for gpu in variants_of(vendor, number)]
 
 
 @lru_cache(maxsize=2**16)
 def picks(offer: Offer, gpu: Gpu) -> frozenset[int]:
-    """The positions in `offer` of what `gpu` loads. Several where their order is not known."""
-    runs, prefer = (_runs_on_amd, _amd_best) if gpu.vendor == AMD else (_runs_on_nvidia, _cuda_best)
-    fitting = {target for target in offer if target and target.vendor == gpu.vendor}
-    fitting = {target for target in fitting if runs(target, gpu)}
-    best = prefer(fitting, gpu) if fitting else set()
+    """Return the position in `offer` of the slice that `gpu` loads, or nothing if none runs on it.
+
+    Return several positions if it is unknown which of those slices the driver prefers.
+    """
+    targets = {target for target in offer if target and target.vendor == gpu.vendor}
+    if gpu.vendor == AMD:
+        best = _best_for_amd({target for target in targets if _runs_on_amd(target, gpu)}, gpu)
+    else:
+        best = _best_for_nvidia({target for target in targets if _runs_on_nvidia(target, gpu)}, gpu)
     return frozenset(position for position, target in enumerate(offer) if target in best)
 
 
@@ -150,38 +183,54 @@ def _runs_on_nvidia(target: Target, gpu: Gpu) -> bool:
         return False
     if target.ptx and not target.suffix:
         return True
-    involves_jetson = not _JETSONS.isdisjoint((target.number, gpu.number))
-    return target.number // 10 == gpu.number // 10 and (gpu.jetsons_share or not involves_jetson)
+    involves_jetson = target.number in _JETSONS or gpu.number in _JETSONS
+    if involves_jetson and not gpu.jetsons_share:
+        return False
+    return target.number // 10 == gpu.number // 10
 
 
-def _cuda_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
-    """Any cubin before any PTX, then the newest. Before Blackwell, `a` is known to come first."""
-    pool = {target for target in fitting if not target.ptx} or fitting
-    newest = max(target.number for target in pool)
-    pool = {target for target in pool if target.number == newest}
-    return {target for target in pool if target.suffix == "a" and gpu.number < 100} or pool
+def _best_for_nvidia(runnable: set[Target], gpu: Gpu) -> set[Target]:
+    """Return the targets that the driver prefers: cubins over PTX, and then the newest."""
+    if not runnable:
+        return set()
+    cubins = {target for target in runnable if not target.ptx}
+    candidates = cubins or runnable
+    newest = max(target.number for target in candidates)
+    candidates = {target for target in candidates if target.number == newest}
+    # Only before Blackwell is the driver known to prefer sm_90a to sm_90.
+    specific = {target for target in candidates if target.suffix == "a"}
+    if specific and gpu.number < _BLACKWELL:
+        return specific
+    return candidates
 
 
 def _processors(target: Target) -> tuple[int, ...]:
-    """The AMD processors that are known to run a target."""
+    """Return the numbers of the AMD processors that are known to run code for `target`."""
     if target.ptx:
-        return tuple(int(name.removeprefix("gfx"), 16) for name in PROCESSORS)
+        return _amd_numbers(PROCESSORS)
     return _GENERIC_MEMBERS.get(target.suffix, (target.number,))
+
+
+def _mode_names(features: Iterable[str]) -> set[str]:
+    """Return AMD features without their signs, so that "xnack-" becomes "xnack"."""
+    return {feature[:-1] for feature in features}
 
 
 def _runs_on_amd(target: Target, gpu: Gpu) -> bool:
     if target.ptx:
         return True
-    differing = {feature[:-1] for feature in target.features - gpu.features}
-    settled = {feature[:-1] for feature in gpu.features}
-    return gpu.number in _processors(target) and not differing & settled
+    conflicting_modes = _mode_names(target.features - gpu.features) & _mode_names(gpu.features)
+    return gpu.number in _processors(target) and not conflicting_modes
 
 
-def _amd_best(fitting: set[Target], gpu: Gpu) -> set[Target]:
-    """The processor's own code comes first, and any machine code before SPIR-V, if sure to fit."""
-    machine_code = {target for target in fitting if not target.ptx}
+def _best_for_amd(runnable: set[Target], gpu: Gpu) -> set[Target]:
+    """Return the targets that the runtime prefers: the GPU's own code, then generic, then SPIR-V.
+
+    Code that needs a mode which the GPU may lack does not rule out the later choices.
+    """
+    machine_code = {target for target in runnable if not target.ptx}
     specific = {target for target in machine_code if not target.suffix}
-    for pool in (specific, machine_code):
-        if any(target.features <= gpu.features for target in pool):
-            return pool
-    return fitting
+    for candidates in (specific, machine_code):
+        if any(target.features <= gpu.features for target in candidates):
+            return candidates
+    return runnable

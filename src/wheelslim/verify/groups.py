@@ -1,99 +1,151 @@
-"""Prove that the groups of a split into whole wheels leave out no GPU that the input serves."""
+"""Check that a split into complete wheels leaves no supported GPU without a wheel.
+
+Each wheel of such a split is for a group of GPUs, and is named by the group's label, such as sm90.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from wheelslim.errors import VerificationError
 from wheelslim.gpus.archlist import ArchSpec
-from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
+from wheelslim.gpus.table import AMD, NVIDIA
 from wheelslim.options.model import SlimmingOptions
 from wheelslim.submission import GpuList
 from wheelslim.verify import gpus
-from wheelslim.verify.gpus import Gpu
+from wheelslim.verify.gpus import Gpu, Target
+from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.library import Layout
 from wheelslim.verify.request import Architecture, architectures
-from wheelslim.verify.same.content import definitions
+from wheelslim.verify.same.definitions import definitions
 
-_DEFAULT_LABEL = re.compile(r"sm(\d+)|gfx([0-9a-f]{3,4})")
+_DEFAULT_LABEL = re.compile(r"sm(?P<nvidia>\d+)|gfx(?P<amd>[0-9a-f]{3,4})")
 
 
 def gpu_of_label(label: str) -> Architecture | None:
-    """The GPU that a name such as sm90 or gfx942 stands for."""
-    if not (match := _DEFAULT_LABEL.fullmatch(label)):
+    """Return the GPU that a label such as sm90 or gfx942 names, or None for any other label."""
+    match = _DEFAULT_LABEL.fullmatch(label)
+    if not match:
         return None
-    return Architecture(NVIDIA, int(match[1])) if match[1] else Architecture(AMD, int(match[2], 16))
+    if match["nvidia"]:
+        return Architecture(NVIDIA, int(match["nvidia"]))
+    return Architecture(AMD, int(match["amd"], 16))
 
 
-class Served:
-    """Which GPUs the libraries of one input serve, of those that the options keep."""
+class SupportedGpus:
+    """The GPUs that an input wheel has kernels for, after --arch and --drop-arch are applied."""
 
     def __init__(self, layouts: Mapping[str, Layout], slimming: SlimmingOptions) -> None:
-        self._layouts, self._slimming = layouts, slimming
+        self._layouts = layouts
+        self._slimming = slimming
 
-    def gpus(self, vendor: str) -> Iterator[Gpu]:
-        """The GPUs that are sold, and that could be asked to run these libraries."""
-        layouts = self._layouts.values()
-        slices = (s for layout in layouts for site in layout.sites for s in site.container.slices)
-        targets = {slice_.target for slice_ in slices if slice_.target}
-        for gpu in gpus.all_gpus(vendor, targets, any(layout.is_arm for layout in layouts)):
-            if vendor == AMD or (gpu.number in CAPABILITIES and not gpu.is_conjectured):
+    def candidates(self, vendor: str) -> Iterator[Gpu]:
+        """Yield each GPU of a vendor that is sold and that the input might support."""
+        targets: set[Target] = set()
+        for layout in self._layouts.values():
+            for site in layout.sites:
+                targets.update(slice_.target for slice_ in site.container.slices if slice_.target)
+        is_arm = any(layout.is_arm for layout in self._layouts.values())
+        for gpu in gpus.all_gpus(vendor, targets, is_arm):
+            if gpu.is_known_product:
                 yield gpu
 
     def includes(self, gpu: Gpu) -> bool:
-        """Whether it may load a kernel. A Jetson counts by the cautious reading."""
-        for name, layout in () if gpu.jetsons_share else self._layouts.items():
-            options = self._slimming.for_member(name)
-            listed = [spec for spec in options.arch if spec.gpu.vendor == gpu.vendor]
-            if listed and not _holds([spec for spec in listed if spec.real], gpu):
-                continue
-            dropped = architectures(options.drop_arch)
-            for site in (site for site in layout.sites if site.role != "object"):
-                slices = site.container.slices
-                offer = tuple(
-                    s.target
-                    if s.target and s.understood and not _names(dropped, s.target)
-                    else None
-                    for s in slices
-                )
-                loaded = (definitions(slices[n]).kernels for n in gpus.picks(offer, gpu))
-                if any(kernels is None or kernels for kernels in loaded):
-                    return True
-        return False
+        """Return whether `gpu` may load a kernel from any library of the input."""
+        # Count only what is certain, so assume that Jetsons share no cubins with other GPUs.
+        if gpu.jetsons_share:
+            return False
+        return any(self._library_supports(name, gpu) for name in self._layouts)
+
+    def _library_supports(self, name: str, gpu: Gpu) -> bool:
+        options = self._slimming.for_member(name)
+        arch = [spec for spec in options.arch if spec.gpu.vendor == gpu.vendor]
+        if arch and not _contains([spec for spec in arch if spec.real], gpu):
+            return False
+        drop_arch = architectures(options.drop_arch)
+        return any(
+            site.role != "object" and _may_have_kernel(site.container, gpu, drop_arch)
+            for site in self._layouts[name].sites
+        )
 
 
-def _names(items: Iterable[Architecture], target: gpus.Target) -> bool:
-    return any(gpus.names(item, target) for item in items)
+def _may_have_kernel(container: Container, gpu: Gpu, drop_arch: Sequence[Architecture]) -> bool:
+    """Return whether the slice that `gpu` loads has a kernel, or has kernels that cannot be read."""
+    offer = tuple(_usable_target(slice_, drop_arch) for slice_ in container.slices)
+    for position in gpus.picks(offer, gpu):
+        kernels = definitions(container.slices[position]).kernels
+        if kernels is None or kernels:
+            return True
+    return False
 
 
-def _holds(group: Sequence[ArchSpec], gpu: Gpu) -> bool:
+def _usable_target(slice_: Slice, drop_arch: Sequence[Architecture]) -> Target | None:
+    """Return a slice's target, or None if the slice is not understood or --drop-arch matches it."""
+    if not slice_.target or not slice_.understood or gpus.any_matches(drop_arch, slice_.target):
+        return None
+    return slice_.target
+
+
+def _contains(group: Sequence[ArchSpec], gpu: Gpu) -> bool:
     return any(gpu in gpus.gpus_meant_by(item) for item in architectures(group))
 
 
 def check_groups(
-    groups: Mapping[str, GpuList], asked: Mapping[str, GpuList], arch: GpuList, served: Served
+    groups: Mapping[str, GpuList],
+    requested: Mapping[str, GpuList],
+    arch: GpuList,
+    supported: SupportedGpus,
 ) -> None:
-    """Raise unless the groups, by label, are those of --variant, or else leave no GPU out."""
-    if asked:
-        if groups.keys() != asked.keys():
-            raise VerificationError(f"its groups are not {', '.join(asked)}")
-        for label, group in groups.items():
-            for vendor in {spec.gpu.vendor for spec in asked[label]}:
-                for gpu in served.gpus(vendor):
-                    is_lacking = _holds(asked[label], gpu) and not _holds(group, gpu)
-                    if is_lacking and served.includes(gpu):
-                        raise VerificationError(f"the group {label} lacks {gpu}")
-        return
-    named = {label: gpu_of_label(label) for label in groups}
-    for label, item in named.items():
+    """Check that the wheels of a split cover the GPUs that they should.
+
+    `groups` gives the GPUs of each wheel, by label. They must match `requested`, the groups from
+    --variant. Without --variant, they must cover every supported GPU that --arch keeps.
+    """
+    if requested:
+        _check_requested_groups(groups, requested, supported)
+    else:
+        _check_default_groups(groups, arch, supported)
+
+
+def _check_requested_groups(
+    groups: Mapping[str, GpuList], requested: Mapping[str, GpuList], supported: SupportedGpus
+) -> None:
+    """Check that each --variant has a wheel, which covers all the supported GPUs in its list."""
+    if groups.keys() != requested.keys():
+        raise VerificationError(
+            f"the split should give one wheel for each --variant ({', '.join(requested)}), "
+            f"but it gave wheels for: {', '.join(groups)}"
+        )
+    for label, group in groups.items():
+        vendors = {spec.gpu.vendor for spec in requested[label]}
+        candidates = [gpu for vendor in vendors for gpu in supported.candidates(vendor)]
+        for gpu in candidates:
+            is_left_out = _contains(requested[label], gpu) and not _contains(group, gpu)
+            if is_left_out and supported.includes(gpu):
+                raise VerificationError(
+                    f"the wheel for --variant {label} should support {gpu}, but leaves it out"
+                )
+
+
+def _check_default_groups(
+    groups: Mapping[str, GpuList], arch: GpuList, supported: SupportedGpus
+) -> None:
+    """Check that each supported GPU is in the group named after it, or else in any group."""
+    named_gpus = {}
+    for label in groups:
+        item = gpu_of_label(label)
         if not item:
-            raise VerificationError(f"nobody asked for the group {label}")
-    for vendor in {item.vendor for item in named.values() if item}:
+            raise VerificationError(
+                f"a wheel has the label {label}, which names neither a GPU nor a --variant"
+            )
+        named_gpus[label] = (item.vendor, item.number)
+    for vendor in {vendor for vendor, _ in named_gpus.values()}:
         wanted = [spec for spec in arch if spec.gpu.vendor == vendor]
-        for gpu in served.gpus(vendor):
-            namesakes = [x for x, item in named.items() if item and item[:2] == gpu[:2]]
-            is_grouped = any(_holds(groups[label], gpu) for label in namesakes or groups)
-            if not is_grouped and (not wanted or _holds(wanted, gpu)) and served.includes(gpu):
-                place = f"not in the group {namesakes[0]}" if namesakes else "in no group"
-                raise VerificationError(f"{gpu} runs the input, but is {place}")
+        for gpu in supported.candidates(vendor):
+            own_labels = [label for label in groups if named_gpus[label] == (vendor, gpu.number)]
+            is_covered = any(_contains(groups[label], gpu) for label in own_labels or groups)
+            is_wanted = not wanted or _contains(wanted, gpu)
+            if is_wanted and not is_covered and supported.includes(gpu):
+                wheel = f"the {own_labels[0]} wheel" if own_labels else "every wheel of the split"
+                raise VerificationError(f"the input supports {gpu}, but {wheel} leaves it out")

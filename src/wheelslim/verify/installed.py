@@ -1,4 +1,4 @@
-"""Prove new installed files against the old ones, which are still in their places."""
+"""Check the edited files of a folder or of a single library against the originals on disk."""
 
 from __future__ import annotations
 
@@ -23,99 +23,104 @@ from wheelslim.verify.same.removals import check_removal
 
 
 class InstalledVerifier:
-    """Verifies the units of one folder or library, in turn."""
+    """Verifies the edited files of one folder or library. A folder comes in several submissions."""
 
     def __init__(self, source: Input, options: Options) -> None:
-        self._source, self._root, self._slimming = source, source.location, options.slimming
+        self._source = source
+        self._root = source.location
+        self._slimming = options.slimming
         self._is_dry_run = options.output.dry_run
-        is_edited = options.output.in_place and not self._is_dry_run
-        self._records = Records(source) if is_edited else None
-        self._vouchers = ChecksumFiles(self._sizes, lambda name: self._read(name).read())
+        self._replaces_files = options.output.in_place and not self._is_dry_run
+        self._records = Records(source) if self._replaces_files else None
+        self._checksum_files = ChecksumFiles(self._sizes, lambda name: self._read(name).read())
 
     def verify(
         self, submission: Submission, workers: Workers
     ) -> tuple[Verification, list[Stripped]]:
-        """Raise `VerificationError` unless each file is one that the options allow."""
-        new = {
+        """Verify a submission. Return the counts of what was checked, and the stripped libraries."""
+        staged = {
             name: file
             for file in submission.of_kind(FileKind.LIBRARY)
-            for name in self._names(file)
+            for name in self._original_names(file)
         }
-        olds = {name: self._read(name) for name in sorted({*new, *submission.examined})}
-        files = list({*olds.values(), *(file.data for file in new.values())})
-        fingerprints = _hashed(Span.fingerprint, files, workers)
+        originals = {name: self._read(name) for name in sorted({*staged, *submission.examined})}
+        files = list({*originals.values(), *(file.data for file in staged.values())})
+        fingerprints = _hash_files(Span.fingerprint, files, workers)
+        # Equal copies of a library are verified only once.
         edits: dict[tuple[bytes, bytes, LibraryRequest], LibraryEdit] = {}
-        edited: dict[str, Span] = {}
-        for name, old in olds.items():
+        changed: dict[str, Span] = {}
+        for name, old in originals.items():
             request = library_request(self._slimming, name)
-            after = new[name].data if name in new else old
-            if fingerprints[after] != fingerprints[old]:
-                edited[name] = old
-            if name in edited or name in submission.examined:
-                key = fingerprints[old], fingerprints[after], request
-                edits[key] = LibraryEdit(name, old, after, request)
+            new = staged[name].data if name in staged else old
+            if fingerprints[new] != fingerprints[old]:
+                changed[name] = old
+            if name in changed or name in submission.examined:
+                key = (fingerprints[old], fingerprints[new], request)
+                edits[key] = LibraryEdit(name, old, new, request)
         libraries = LibraryVerifier(workers)
         _, proofs = workers.together(
-            lambda: self._check_surroundings(submission, new, edited, workers),
+            lambda: self._check_files(submission, staged, changed, workers),
             lambda: libraries.verify(list(edits.values())),
         )
-        proof = Verification(0, len(edited), *LibraryProof.total(proofs), unjudged=())
+        proof = Verification(0, len(changed), *LibraryProof.total(proofs), unjudged=())
         return proof, list(libraries.stripped.values())
 
-    def _check_surroundings(
+    def _check_files(
         self,
         submission: Submission,
-        new: Mapping[str, StagedFile],
-        edited: Mapping[str, Span],
+        staged: Mapping[str, StagedFile],
+        changed: Mapping[str, Span],
         workers: Workers,
     ) -> None:
-        """Check all but the libraries' contents: checksums, removals, attributes and records.
+        """Check the checksum files, the removals, the file attributes and the RECORD files.
 
-        `edited` holds the old bytes of the libraries that change.
+        `changed` holds the original bytes of each library that was edited.
         """
-        bound = {
+        protected = {
             name: old
-            for name, old in edited.items()
+            for name, old in changed.items()
             if not self._slimming.for_member(name).ignore_checksums
         }
-        self._vouchers.check(bound, workers)
+        self._checksum_files.check(protected, workers)
         for file in submission.of_kind(FileKind.REMOVAL):
             self._check_removal(file.path.relative_to(self._root).as_posix())
         if not self._is_dry_run:
-            for name, file in new.items():
-                _check_attributes(self._root / name, file, is_in_place=bool(self._records))
+            for name, file in staged.items():
+                _check_attributes(self._root / name, file, is_in_place=self._replaces_files)
             for file in submission.of_kind(FileKind.RECORD):
                 _check_attributes(file.path, file, is_in_place=True)
         if self._records:
             libraries = [file.data for file in submission.of_kind(FileKind.LIBRARY)]
-            self._records.check(submission.files, _hashed(Span.digest, libraries, workers))
+            self._records.check(submission.files, _hash_files(Span.digest, libraries, workers))
 
     def _sizes(self) -> dict[str, int]:
-        """Of the members that are plain files."""
-        found = {}
+        """Return the size of each member that is a regular file."""
+        sizes = {}
         for name in self._source.members:
             with suppress(FileNotFoundError):
-                if stat.S_ISREG((status := (self._root / name).lstat()).st_mode):
-                    found[name] = status.st_size
-        return found
+                status = (self._root / name).lstat()
+                if stat.S_ISREG(status.st_mode):
+                    sizes[name] = status.st_size
+        return sizes
 
-    def _names(self, file: StagedFile) -> list[str]:
-        """The members that a library replaces, or the one that it is a copy of."""
+    def _original_names(self, file: StagedFile) -> list[str]:
+        """Return the names of the input members that a staged library was made from."""
         if len(self._source.members) == 1:
-            return list(self._source.members)
+            return list(self._source.members)  # the output may be a copy in another folder
         return [path.relative_to(self._root).as_posix() for path in (file.path, *file.links)]
 
     def _read(self, name: str) -> Span:
         return Span.of_file(self._root / name)
 
     def _check_removal(self, name: str) -> None:
-        if self._slimming.excludes(name) or not self._slimming.removes(name):
-            with in_member(name):
-                request = library_request(self._slimming, name)
-                check_removal(self._read(name).read(), request)
+        """Check that a file to be deleted matches --remove, or is only for GPUs that are dropped."""
+        if self._slimming.removes(name) and not self._slimming.excludes(name):
+            return
+        with in_member(name):
+            check_removal(self._read(name).read(), library_request(self._slimming, name))
 
 
-def _hashed(
+def _hash_files(
     hash_: Callable[[Span], bytes], files: Sequence[Span], workers: Workers
 ) -> dict[Span, bytes]:
     found = workers.map(STAGE, hash_, files, lambda file: len(file) // 1024, picklable=True)
@@ -123,24 +128,33 @@ def _hashed(
 
 
 def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:
-    """A copy keeps the mode. A replacement keeps everything, and is given only the old names."""
+    """Check that a new file has the old file's mode, and gets only the old file's hard links.
+
+    A file that replaces the old one in place must also keep its owner, time and xattrs.
+    """
     assert new.temporary
-    before, after = _attributes(old), _attributes(new.temporary)
-    for name in before if is_in_place else ["mode"]:
+    before = _attributes(old)
+    after = _attributes(new.temporary)
+    checked = list(before) if is_in_place else ["mode"]
+    for name in checked:
         if before[name] != after[name]:
-            raise VerificationError(f"its {name} changed", member=str(new.path))
-    if not all(map(old.samefile, new.links)):
-        raise VerificationError("it would be linked to another file", member=str(new.path))
+            raise VerificationError(f"the file's {name} changed", member=str(new.path))
+    for link in new.links:
+        if not old.samefile(link):
+            message = f"this file would be hard-linked to {link}, which is a different file now"
+            raise VerificationError(message, member=str(new.path))
 
 
 def _attributes(path: Path) -> dict[str, object]:
-    status, extended = path.stat(), {}
+    """Return a file's mode, owner, time and xattrs, each under its name in error messages."""
+    status = path.stat()
+    extended = {}
     if sys.platform == "linux":
-        with suppress(OSError):  # not every file system has them
+        with suppress(OSError):  # not every file system has extended attributes
             extended = {name: os.getxattr(path, name) for name in os.listxattr(path)}
     return {
         "mode": stat.S_IMODE(status.st_mode),
         "owner": (status.st_uid, status.st_gid),
-        "time": status.st_mtime_ns,
-        "ACL or attributes": extended,
+        "modification time": status.st_mtime_ns,
+        "ACL or extended attributes": extended,
     }

@@ -1,4 +1,4 @@
-"""What the user's options allow to happen to one library, in the verifier's terms."""
+"""What the user's options allow to change in one library, as the verifier reads those options."""
 
 from __future__ import annotations
 
@@ -13,62 +13,64 @@ from wheelslim.support.spans import Span
 
 
 class Architecture(NamedTuple):
-    """One item of a list such as --arch: a GPU to keep, or targets to drop."""
+    """One item of --arch or --require, which names a GPU, or of --drop-arch, which names code."""
 
     vendor: str  # "nvidia" or "amd"
-    number: int  # 86 for capability 8.6, 0x90a for gfx90a
-    features: tuple[str, ...] = ()  # AMD modes such as "xnack-"; one not given may be either
-    real: bool = True  # it stands for the GPU, or for machine code
-    ptx: bool = False  # it stands for PTX
+    number: int  # 86 for compute capability 8.6, 0x90a for gfx90a
+    features: tuple[str, ...] = ()  # AMD modes such as "xnack-"; an unlisted mode may be on or off
+    real: bool = True  # the item means the GPU itself, or in --drop-arch its machine code
+    ptx: bool = False  # the item means PTX, as in 8.0+PTX or compute_80
     suffix: str = ""  # "a" or "f", or the name of a generic AMD target
-    exact: bool = False  # as a target to drop, 90 does not also name 90a
+    exact: bool = False  # in --drop-arch, sm_90 is exact, whereas 90 also matches sm_90a
 
 
 @dataclass(frozen=True)
 class LibraryRequest:
-    """What may happen to one library."""
+    """The options that apply to one library. Most fields hold the flag of the same name."""
 
     strip: Literal["none", "debug", "all"] = "debug"
-    arch: tuple[Architecture, ...] = ()  # a vendor named here loses its other GPUs
-    require: tuple[Architecture, ...] = ()  # these have to keep running, whatever else is said
+    arch: tuple[Architecture, ...] = ()  # of a vendor named here, only these GPUs are kept
+    require: tuple[Architecture, ...] = ()  # these GPUs must keep working, despite other options
     drop_arch: tuple[Architecture, ...] = ()
     allow_gpu_loss: bool = False
     keep_unreachable: bool = False
     min_driver: tuple[int, ...] = ()
-    is_subset: bool = False  # only the GPUs of `arch` count, whichever their vendor
-    excluded: bool = False  # it must stay byte for byte
+    is_subset: bool = False  # only the GPUs in `arch` are kept, even if it omits a whole vendor
+    excluded: bool = False  # --exclude matches the library, so no byte of it may change
     remove_signature: bool = False
 
 
 @dataclass(frozen=True)
 class LibraryEdit:
-    """A library before and after. Both spans are whole files, as `Span.of_file` gives them."""
+    """A library before and after its edit, with the options that apply to it."""
 
     name: str
-    old: Span
+    old: Span  # a whole file on disk, from `Span.of_file`; so is `new`
     new: Span
     request: LibraryRequest
-    platform: str = "any"  # a wheel's platform tag, for a fatbin file, which has no machine
-    # Containers that left the file, by their offset in `old`: the bytes that each now starts.
-    # Whoever names one answers for the pointer that leads there.
-    elsewhere: Mapping[int, Span] = field(default_factory=dict)
-    device_library: str | None = None  # the soname through which its wrappers reach those
-    device_folders: tuple[str, ...] = ()  # where it may look for that, from its own folder
+    platform: str = "any"  # the wheel's platform tag, used for a .fatbin file, which names no CPU
+    # The fatbins that moved to add-ons, by their offset in `old`. Each value starts with the fatbin
+    # that the library now gets at load time. The caller has checked the pointers that lead there.
+    detached: Mapping[int, Span] = field(default_factory=dict)
+    joiner: str | None = None  # the soname of the library that loads those fatbins
+    joiner_folders: tuple[str, ...] = ()  # where the joiner may be, relative to $ORIGIN
 
 
 def library_request(
     slimming: SlimmingOptions, member: str, group: GpuList | None = None
 ) -> LibraryRequest:
-    """What the options say about one member. In a split, its group replaces --arch."""
+    """Return the options that apply to one member of a wheel or folder.
+
+    For a wheel of a split, `group` lists its GPUs, and replaces --arch for their vendor.
+    """
     options = slimming.for_member(member)
-    arch, require = options.arch, options.require
+    arch = options.arch
+    require = options.require
     if group is not None:
         vendors = {spec.gpu.vendor for spec in group}
-        arch = (*group, *(s for s in slimming.defaults.arch if s.gpu.vendor not in vendors))
-        named = {gpu for spec in group for gpu in (spec.gpu, *spec.gpus)}
-        require = tuple(
-            s for s in require if s.gpu in named or (group and s.gpu.vendor not in vendors)
-        )
+        other_vendors = [spec for spec in slimming.defaults.arch if spec.gpu.vendor not in vendors]
+        arch = (*group, *other_vendors)
+        require = _required_of_group(require, group)
     return LibraryRequest(
         strip=options.strip,
         arch=architectures(arch),
@@ -82,6 +84,15 @@ def library_request(
     )
 
 
+def _required_of_group(require: GpuList, group: GpuList) -> GpuList:
+    """Return the items of --require that are in `group`, or are of a vendor that it lacks."""
+    if not group:
+        return ()
+    vendors = {spec.gpu.vendor for spec in group}
+    gpus = {gpu for spec in group for gpu in (spec.gpu, *spec.gpus)}
+    return tuple(spec for spec in require if spec.gpu in gpus or spec.gpu.vendor not in vendors)
+
+
 def architectures(specs: Iterable[ArchSpec]) -> tuple[Architecture, ...]:
-    """A list as the user gave it, in the verifier's terms."""
+    """Convert the items of a list such as --arch to the verifier's own type."""
     return tuple(Architecture(*s.gpu, s.real, s.virtual, s.suffix, s.exact) for s in specs)

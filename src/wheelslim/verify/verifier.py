@@ -1,15 +1,18 @@
-"""Pass or fail all the files of one unit. Nothing is published that has not come through here.
+"""The verifier's entry points. Every file is checked here before it is published.
 
-There is a verifier for each job: a repair, a release with add-ons, and a split into whole wheels.
+There is one verifier for each kind of job: a repair, a split into host wheels and add-ons, and a
+split into one complete wheel for each group of GPUs.
 """
 
 from __future__ import annotations
 
 import csv
+import os
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple, cast
 
 from zlib_ng import zlib_ng
@@ -29,93 +32,110 @@ from wheelslim.verify.same.naming import label_of
 from wheelslim.verify.same.variants import check_index
 from wheelslim.verify.wheels import WheelVerifier
 
-_INFLATE_ERROR = cast(type[Exception], zlib_ng.error)  # its stubs take it for an instance
-_ZIP_FAULTS = (zipfile.BadZipFile, NotImplementedError, EOFError, _INFLATE_ERROR)
-_READ_FAULTS = (*_ZIP_FAULTS, csv.Error, ValueError, MalformedError)
+_INFLATE_ERROR = cast(type[Exception], zlib_ng.error)  # its type stubs declare it as an instance
+_ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, EOFError, _INFLATE_ERROR)
+_READ_ERRORS = (*_ZIP_ERRORS, csv.Error, ValueError, MalformedError)
 
 
-class _Proved(NamedTuple):
-    proofs: Sequence[Verification]  # one for each submission
+class _Result(NamedTuple):
+    """The result of verifying some submissions successfully."""
+
+    proofs: Sequence[Verification]  # the counts of what was checked, one for each submission
     stripped: Sequence[Stripped]  # the libraries that need a file in --debug-dir
 
 
 class Verifier(ABC):
-    """Checks outputs against their inputs and the user's options."""
+    """Base class of the verifiers, which check outputs against their inputs and the options."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
 
     def verify(self, submissions: Sequence[Submission], workspace: Workspace) -> Verified:
-        """Raise `VerificationError` unless every file is one that the options allow."""
+        """Check all the files that are to be published together, and return them as verified.
+
+        Raise `VerificationError` if any file differs from its input in a way that the options do
+        not allow.
+        """
         files = list(dict.fromkeys(file for submission in submissions for file in submission.files))
         output = self._options.output
-        with _failing_clearly():
+        with _reporting_failure():
             for submission in submissions:
                 with in_wheel(submission.input.path):
                     self._check_input_survives(submission)
-            proofs, stripped = self._prove(submissions, workspace)
+            proofs, stripped = self._check_outputs(submissions, workspace)
             if output.debug_dir and not output.dry_run:
                 debug_files = [file for file in files if file.kind is FileKind.DEBUG_FILE]
                 check_debug_files(output.debug_dir, stripped, debug_files)
-        installed = {
-            path: file.temporary.stat()
-            for file in files
-            if file.kind in (FileKind.LIBRARY, FileKind.RECORD)
-            if file.temporary and output.in_place
-            for path in (file.path, *file.links)
-        }
+        installed = _stat_replacements(files) if output.in_place else {}
         return Verified(files, proofs, installed)
 
     @abstractmethod
-    def _prove(self, submissions: Sequence[Submission], workspace: Workspace) -> _Proved:
-        """Prove every file but the debug files. Refuse a kind that this job does not write."""
+    def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
+        """Check every file except the debug files. Refuse a kind that this job does not write."""
 
     def _check_input_survives(self, submission: Submission) -> None:
-        """Only --in-place may replace or remove a file. The only wheel it removes is the input."""
-        output, given = self._options.output, submission.input.path
+        """Check that publishing deletes no file and keeps the input, unless --in-place was given.
+
+        Even with --in-place, the only wheel that may be deleted is the input.
+        """
+        output = self._options.output
+        input_path = submission.input.path
         for file in submission.files:
             is_removal = not file.temporary
-            if is_removal and file.kind is FileKind.WHEEL and file.path != given:
-                raise VerificationError(f"{file.path} would be removed")
-            is_harmed = is_removal or (file.path.exists() and file.path.samefile(given))
-            if is_harmed and not (output.in_place or output.dry_run):
-                raise VerificationError(f"{file.path} would be removed or overwritten")
+            if is_removal and file.kind is FileKind.WHEEL and file.path != input_path:
+                raise VerificationError(f"{file.path} would be removed, but it is not the input")
+            is_destructive = is_removal or (file.path.exists() and file.path.samefile(input_path))
+            if is_destructive and not (output.in_place or output.dry_run):
+                raise VerificationError(
+                    f"{file.path} would be removed or overwritten, but --in-place was not given"
+                )
 
 
 class RepairVerifier(Verifier):
-    """Verifies a repaired wheel, or the units of a folder or library in turn."""
+    """Verifies the output of `repair`: one wheel, or the edited files of a folder or library."""
 
+    # A folder is verified in several calls, which share this verifier.
     _installed: InstalledVerifier | None = None
 
-    def _prove(self, submissions: Sequence[Submission], workspace: Workspace) -> _Proved:
+    def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
         (submission,) = submissions
+        if submission.input.wheel is None:
+            return self._check_installed_files(submission, workspace)
+        return self._check_wheel(submission, workspace)
+
+    def _check_installed_files(self, submission: Submission, workspace: Workspace) -> _Result:
+        _check_kinds([submission], FileKind.LIBRARY, FileKind.RECORD, FileKind.REMOVAL)
+        if self._installed is None:
+            self._installed = InstalledVerifier(submission.input, self._options)
+        proof, stripped = self._installed.verify(submission, workspace.workers)
+        return _Result([proof], stripped)
+
+    def _check_wheel(self, submission: Submission, workspace: Workspace) -> _Result:
+        _check_kinds([submission], FileKind.WHEEL)
         source = submission.input
-        if source.wheel is None:
-            _check_kinds(submissions, FileKind.LIBRARY, FileKind.RECORD, FileKind.REMOVAL)
-            self._installed = self._installed or InstalledVerifier(source, self._options)
-            proof, stripped = self._installed.verify(submission, workspace.workers)
-            return _Proved([proof], stripped)
-        _check_kinds(submissions, FileKind.WHEEL)
         verifier = WheelVerifier(source, self._options, workspace)
         with _opened_wheel(submission) as (file, data):
-            # In place, a symbolic link keeps its name, and its target is replaced.
-            is_target = source.path.is_symlink() and file.path == source.path.resolve()
-            name = source.path.name if is_target else file.path.name
+            name = file.path.name
+            # If the input is a symbolic link, --in-place replaces its target and keeps its name.
+            if source.path.is_symlink() and file.path == source.path.resolve():
+                name = source.path.name
             _check_name_and_size(name, data, submission, self._options)
-            return _Proved([verifier.verify(name, data, submission)], verifier.stripped)
+            proof = verifier.verify(name, data, submission)
+        return _Result([proof], verifier.stripped)
 
 
 class ReleaseVerifier(Verifier):
-    """Verifies the host wheels of a release, each with the add-ons that installers give it."""
+    """Verifies a split into add-ons: each host wheel, with the add-ons that pip would install."""
 
-    def _prove(self, submissions: Sequence[Submission], workspace: Workspace) -> _Proved:
+    def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
         _check_kinds(submissions, FileKind.WHEEL, FileKind.DEVICE_WHEEL)
         index = AddonIndex(submissions, self._options, workspace)
         proofs = []
         stripped: list[Stripped] = []
         for submission in submissions:
             if not submission.of_kind(FileKind.WHEEL):
-                proofs.append(Verification(0, 0, 0, 0, 0, ()))  # an add-on is proved with its hosts
+                # An add-on's code is checked and counted with the host wheels that load it.
+                proofs.append(Verification(0, 0, 0, 0, 0, ()))
                 continue
             options = self._options.for_wheel(submission.input.path)
             with _opened_wheel(submission) as (file, data):
@@ -124,73 +144,91 @@ class ReleaseVerifier(Verifier):
                 proofs.append(verifier.verify_host(file.path.name, data, submission, index))
                 stripped += verifier.stripped
         index.check_all_code_is_installed()
-        return _Proved(proofs, stripped)
+        return _Result(proofs, stripped)
 
 
 class WholeWheelsVerifier(Verifier):
-    """Verifies the wheels that one wheel is split into, one for each group of GPUs."""
+    """Verifies a split of one wheel into a complete wheel for each group of GPUs."""
 
-    def _prove(self, submissions: Sequence[Submission], workspace: Workspace) -> _Proved:
-        split, slimming, source = self._options.split, self._options.slimming, submissions[0].input
-        if split.naming == "variant":
+    def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
+        naming = self._options.split.naming
+        if naming == "variant":
             _check_kinds(submissions, FileKind.WHEEL, FileKind.VARIANT_INDEX)
         else:
             _check_kinds(submissions, FileKind.WHEEL)
+        source = submissions[0].input
         verifier = WheelVerifier(source, self._options, workspace)
-        asked = dict(split.variants)
+        requested = dict(self._options.split.variants)
         groups: dict[str, GpuList] = {}
         proofs = []
         for submission in submissions:
             with _opened_wheel(submission) as (file, data):
-                name, group = file.path.name, None
-                # The fallback of --naming variant has no label and no limit: it serves every GPU.
-                if label := label_of(
-                    source.location.name, verifier.project, name, split.naming, asked
-                ):
+                name = file.path.name
+                label = label_of(source.location.name, verifier.project, name, naming, requested)
+                # The fallback wheel of --naming variant has no label, no group and no size limit.
+                group = None
+                if label:
                     _check_size(data, self._options)
-                    group = groups[label] = _group(label, asked.get(label), submission.group or ())
+                    group = _expected_group(label, requested.get(label), submission.group or ())
+                    groups[label] = group
                 proofs.append(verifier.verify(name, data, submission, group))
-        check_groups(groups, asked, slimming.defaults.arch, verifier.served())
-        if split.naming == "variant":
-            indexes = [f for each in submissions for f in each.of_kind(FileKind.VARIANT_INDEX)]
-            check_index(indexes, [f for each in submissions for f in each.of_kind(FileKind.WHEEL)])
-        return _Proved(proofs, verifier.stripped)
+        arch = self._options.slimming.defaults.arch
+        check_groups(groups, requested, arch, verifier.supported_gpus())
+        if naming == "variant":
+            indexes = _files_of_kind(submissions, FileKind.VARIANT_INDEX)
+            check_index(indexes, _files_of_kind(submissions, FileKind.WHEEL))
+        return _Result(proofs, verifier.stripped)
 
 
-def _group(label: str, asked: GpuList | None, submitted: GpuList) -> GpuList:
-    """The GPUs of a label: those of its --variant, or without one, those that the writer chose."""
+def _expected_group(label: str, requested: GpuList | None, submitted: GpuList) -> GpuList:
+    """Return the GPUs that a split wheel must support: its --variant list, or the writer's list."""
     group = submitted
-    if asked:
-        # Of the GPUs that "all" stands for, those that the wheel does not serve may be missing.
+    if requested:
+        # "all" also covers GPUs that the input has no code for, which the writer may leave out.
         present = {spec.gpu for spec in submitted}
-        group = tuple(spec for spec in asked if spec.gpu in present or not spec.optional)
+        group = tuple(spec for spec in requested if spec.gpu in present or not spec.optional)
     if not group:
-        raise VerificationError(f"the group {label} is for no GPU")
+        raise VerificationError(f"the wheel labelled {label} would support no GPU")
     return group
 
 
-def _check_kinds(submissions: Sequence[Submission], *proved: FileKind) -> None:
-    """Refuse a kind of file that no proof would look at."""
+def _files_of_kind(submissions: Sequence[Submission], kind: FileKind) -> list[StagedFile]:
+    return [file for submission in submissions for file in submission.of_kind(kind)]
+
+
+def _stat_replacements(files: Sequence[StagedFile]) -> dict[Path, os.stat_result]:
+    """Return the `stat` of each staged library and RECORD, under every path that it will get."""
+    found = {}
+    for file in files:
+        if file.temporary and file.kind in (FileKind.LIBRARY, FileKind.RECORD):
+            found |= dict.fromkeys((file.path, *file.links), file.temporary.stat())
+    return found
+
+
+def _check_kinds(submissions: Sequence[Submission], *expected: FileKind) -> None:
+    """Raise if a file is neither of an expected kind nor a debug file, and so would go unchecked."""
     for submission in submissions:
         for file in submission.files:
-            if file.kind not in (*proved, FileKind.DEBUG_FILE):
-                raise VerificationError(f"nothing proves {file.path}")
+            if file.kind not in (*expected, FileKind.DEBUG_FILE):
+                raise VerificationError(f"{file.path} is not a kind of file that this command writes")
 
 
 def _check_name_and_size(name: str, data: Span, submission: Submission, options: Options) -> None:
-    if name != submission.input.location.name:
-        raise VerificationError(f"{name} is not the name that it had")
+    """Check that an output wheel has its input's file name, and meets --max-size."""
+    expected = submission.input.location.name
+    if name != expected:
+        raise VerificationError(f"the output's file name is {name}, but should be {expected}")
     _check_size(data, options)
 
 
 def _check_size(wheel: Span, options: Options) -> None:
     if options.slimming.max_size and len(wheel) > options.slimming.max_size:
-        raise VerificationError("it is over the size limit")
+        raise VerificationError("the output wheel is over the size limit")
 
 
 @contextmanager
 def _opened_wheel(submission: Submission) -> Iterator[tuple[StagedFile, Span]]:
-    """Open the one wheel that a submission writes. Errors inside name its input."""
+    """Open a submission's output wheel. Errors raised inside the block name the input wheel."""
     (file,) = (file for file in submission.of_kind(FileKind.WHEEL) if file.temporary)
     assert file.temporary
     with in_wheel(submission.input.path), file.temporary.open("rb") as opened:
@@ -198,14 +236,17 @@ def _opened_wheel(submission: Submission) -> Iterator[tuple[StagedFile, Span]]:
 
 
 @contextmanager
-def _failing_clearly() -> Iterator[None]:
-    """Say that verification failed, also when the output cannot even be read."""
+def _reporting_failure() -> Iterator[None]:
+    """Start each `VerificationError` with "verification failed", and treat read errors as such."""
     try:
         try:
             yield
-        except _READ_FAULTS as error:
-            raise VerificationError(f"it does not read back: {error}") from error
+        except _READ_ERRORS as error:
+            raise VerificationError(f"the output cannot be read back: {error}") from error
     except VerificationError as error:
         error.message = f"verification failed: {error.message}"
-        error.hint = "It was not published. --exclude leaves a member as it is."
+        error.hint = (
+            "This output was not written. If the error names a member of the wheel, "
+            "pass that member to --exclude to leave it unchanged."
+        )
         raise

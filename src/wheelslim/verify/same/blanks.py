@@ -1,6 +1,8 @@
-"""Put back the pages of zeros that an edit left for the loader to supply.
+"""Put back the zero pages that an edit left out of a library's file.
 
-The other proofs then compare the original with the library as it lies in memory.
+The writer can leave a "blank", a run of zero pages, out of the file by splitting its segment in
+two. The loader then fills the gap with zeros. With the blanks put back, the other checks can
+compare the input with the output as it lies in memory.
 """
 
 from __future__ import annotations
@@ -16,96 +18,145 @@ from wheelslim.support.spans import Span
 from wheelslim.verify.read.dynamic import Tag
 from wheelslim.verify.read.image import Image, Mapping, SectionView
 
-_READ_ONLY, _MOST_MAPPINGS = 0x4, 1024
+_READ_ONLY = 0x4
+_MAX_MAPPINGS = 1024
+_GLIBC = b"libc.so.6\0"
 
 
 class _Blank(NamedTuple):
+    """A run of zero pages that is in memory but not in the file."""
+
     address: int
-    offset: int  # in the edited file, where the next piece starts
+    offset: int  # where the zeros belong in the edited file
     size: int
 
 
-class _Refilled:
-    """A file with zeros inserted."""
+class _RefilledFile:
+    """A view of an edited file with its omitted zero pages inserted again."""
 
     def __init__(self, data: Span, blanks: Sequence[_Blank]) -> None:
         self._offsets = [blank.offset for blank in blanks]
-        self._added = [0, *accumulate(blank.size for blank in blanks)]
+        self._inserted = [0, *accumulate(blank.size for blank in blanks)]
         parts: list[Span] = []
-        bounds = pairwise([0, *self._offsets, len(data)])
-        for (start, end), size in zip(bounds, [*(b.size for b in blanks), 0], strict=True):
-            parts += [data.part(start, end - start), Span.of_zeros(size)]
-        self.whole = Span.of_parts(parts)
+        start = 0
+        for blank in blanks:
+            parts.append(data.part(start, blank.offset - start))
+            parts.append(Span.of_zeros(blank.size))
+            start = blank.offset
+        parts.append(data.part(start, len(data) - start))
+        self.data = Span.of_parts(parts)
 
-    def place(self, offset: int) -> int:
-        """Where an offset of the edited file lies once the zeros are back."""
-        return offset + self._added[bisect_right(self._offsets, offset)]
+    def offset_of(self, offset: int) -> int:
+        """Convert an offset in the edited file to the offset of the same byte in this view."""
+        return offset + self._inserted[bisect_right(self._offsets, offset)]
+
+    def extend(self, section: SectionView, size: int) -> SectionView:
+        """Return a section of the edited file as it lies in this view, with `size` bytes."""
+        return section._replace(data=self.data.part(self.offset_of(section.data.offset), size))
 
 
 def refill(old: Image, new: Image) -> Image:
-    """`new` with its segments and sections whole, where `old` had them whole."""
-    blanks = list(_find_blanks(old, new)) if new.is_linked and new.dynamic else []
+    """Return `new` with the zero pages that the edit left out of the file put back.
+
+    The segments and sections that were split around those pages are joined again. Raise
+    `VerificationError` if the loader might not fill the pages with zeros.
+    """
+    if not new.is_linked or not new.dynamic:
+        return new
+    blanks = list(_find_blanks(old, new))
     if not blanks:
         return new
+    _check_loader_fills_blanks(new)
+    file = _RefilledFile(new.data, blanks)
+    mappings = _join_mappings(new, blanks, file)
+    sections = _join_sections(new, blanks, file)
+    host_sections = {
+        index: sections[id(section)]
+        for index, section in new.host_sections.items()
+        if id(section) in sections
+    }
+    headers = []
+    for start, end in new.headers:
+        offset = file.offset_of(start)
+        headers.append((offset, offset + end - start))
+    return replace(
+        new,
+        data=file.data,
+        mappings=mappings,
+        sections=list(sections.values()),
+        host_sections=host_sections,
+        headers=headers,
+    )
+
+
+def _find_blanks(old: Image, new: Image) -> Iterator[_Blank]:
+    """Yield each zero-filled gap between two segments of `new` where `old` had file content."""
+    page = 4096 if new.machine == "x86-64" else 65536
+    for head, tail in pairwise(new.mappings):
+        start = head.address + head.file_size
+        size = head.memory_size - head.file_size
+        if size <= 0 or start + size != tail.address or not len(old.bytes_from(start)):
+            continue
+        is_adjacent = head.offset + head.file_size == tail.offset
+        is_read_only = head.flags == tail.flags == _READ_ONLY
+        is_aligned = tail.alignment >= page and start % page == 0 and size % page == 0
+        if not (is_adjacent and is_read_only and is_aligned):
+            raise VerificationError(
+                f"a segment was split at {start:#x} to leave zeros out of the file, "
+                "but its two parts are not adjacent, read-only and page-aligned"
+            )
+        yield _Blank(start, tail.offset, size)
+
+
+def _check_loader_fills_blanks(new: Image) -> None:
+    """Raise unless the file is a glibc shared library that has at most 1024 segments."""
     strings = new.bytes_from(dict(new.dynamic).get(Tag.STRTAB, 0))
-    needed = {strings.peek(value, 10) for tag, value in new.dynamic if tag == Tag.NEEDED}
+    needed = {strings.peek(value, len(_GLIBC)) for tag, value in new.dynamic if tag == Tag.NEEDED}
     is_program = new.has_plain_addresses or any(s.name == ".interp" for s in new.sections)
-    if b"libc.so.6\0" not in needed or is_program or len(new.mappings) > _MOST_MAPPINGS:
-        raise VerificationError("pages were left out that its loader may not fill with zeros")
-    file, ends = _Refilled(new.data, blanks), {blank.address + blank.size for blank in blanks}
+    if _GLIBC not in needed or is_program or len(new.mappings) > _MAX_MAPPINGS:
+        raise VerificationError(
+            "zero pages were left out of the file, but its loader may not fill them back in"
+        )
+
+
+def _join_mappings(new: Image, blanks: Sequence[_Blank], file: _RefilledFile) -> list[Mapping]:
+    """Return the segments of the refilled file, with the two around each blank joined into one."""
+    blank_ends = {blank.address + blank.size for blank in blanks}
     mappings: list[Mapping] = []
     for mapping in new.mappings:
-        if mapping.address in ends:
+        if mapping.address in blank_ends:
             head = mappings.pop()
             file_size = head.memory_size + mapping.file_size
             memory_size = head.memory_size + mapping.memory_size
             mappings.append(head._replace(file_size=file_size, memory_size=memory_size))
         else:
-            mappings.append(mapping._replace(offset=file.place(mapping.offset)))
-    sections = _join_sections(new, blanks, file)
-    return replace(
-        new,
-        data=file.whole,
-        mappings=mappings,
-        sections=list(sections.values()),
-        host_sections={
-            n: sections[id(s)] for n, s in new.host_sections.items() if id(s) in sections
-        },
-        headers=[
-            (file.place(start), file.place(start) + end - start) for start, end in new.headers
-        ],
-    )
+            mappings.append(mapping._replace(offset=file.offset_of(mapping.offset)))
+    return mappings
 
 
-def _find_blanks(old: Image, new: Image) -> Iterator[_Blank]:
-    page = 4096 if new.machine == "x86-64" else 65536
-    for head, tail in pairwise(new.mappings):
-        start, size = head.address + head.file_size, head.memory_size - head.file_size
-        if size > 0 and start + size == tail.address and len(old.bytes_from(start)):
-            adjoins = head.offset + head.file_size == tail.offset
-            alike = head.flags == tail.flags == _READ_ONLY and tail.alignment >= page
-            if not (adjoins and alike) or start % page or size % page:
-                raise VerificationError(f"the segment at {start:#x} is not split at whole pages")
-            yield _Blank(start, tail.offset, size)
+def _join_sections(
+    new: Image, blanks: Sequence[_Blank], file: _RefilledFile
+) -> dict[int, SectionView]:
+    """Return the sections of the refilled file, each keyed by the `id` of its section in `new`.
 
-
-def _join_sections(new: Image, blanks: Sequence[_Blank], file: _Refilled) -> dict[int, SectionView]:
-    """The sections in the refilled file, by the identity of their views in `new`."""
-    joined = {
-        id(s): s._replace(data=file.whole.part(file.place(s.data.offset), len(s.data)))
-        if len(s.data)
-        else s
-        for s in new.sections
-    }
+    Each run of omitted zeros has a NOBITS section, which is joined with its two neighbours.
+    """
+    joined = {id(s): file.extend(s, len(s.data)) if len(s.data) else s for s in new.sections}
     loaded = [section for section in new.sections if section.loaded]
-    empty = {s.address: s for s in loaded if s.kind == "SHT_NOBITS"}
+    nobits = {s.address: s for s in loaded if s.kind == "SHT_NOBITS"}
     by_start = {s.address: s for s in loaded if len(s.data)}
     by_end = {s.end: s for s in loaded if len(s.data)}
-    for address, _, size in reversed(blanks):
-        head, blank, tail = by_end.get(address), empty.get(address), by_start.get(address + size)
-        if not (head and blank and tail) or head.traits[:2] != tail.traits[:2]:
-            raise VerificationError(f"its sections do not show the pages left out at {address:#x}")
-        del joined[id(blank)]
-        length = len(head.data) + size + len(joined.pop(id(tail)).data)
-        joined[id(head)] = head._replace(data=file.whole.part(file.place(head.data.offset), length))
+    for blank in reversed(blanks):
+        head = by_end.get(blank.address)
+        middle = nobits.get(blank.address)
+        tail = by_start.get(blank.address + blank.size)
+        # The first two traits are the section's type and flags.
+        if not (head and middle and tail) or head.traits[:2] != tail.traits[:2]:
+            raise VerificationError(
+                "the section headers do not describe the zero pages "
+                f"that were left out of the file at {blank.address:#x}"
+            )
+        del joined[id(middle)]
+        tail_size = len(joined.pop(id(tail)).data)
+        joined[id(head)] = file.extend(head, len(head.data) + blank.size + tail_size)
     return joined

@@ -1,4 +1,4 @@
-"""Re-read a finished wheel's members, against its RECORD and against the input's."""
+"""Check an output wheel's zip structure, its list of members and its RECORD."""
 
 from __future__ import annotations
 
@@ -20,159 +20,192 @@ from wheelslim.support.zip_records import UTF8_FLAG
 from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same.naming import OutputNames
 
-SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # which sign the old RECORD, and so may go
-_STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"} | {
-    f"sha3_{bits}" for bits in (256, 384, 512)
-}
+# These files sign the input's RECORD, so the output may drop them.
+SIGNATURES = ("RECORD.jws", "RECORD.p7s")
+_STRONG_HASHES = {"sha256", "sha384", "sha512", "blake2b", "blake2s"}
+_STRONG_HASHES |= {"sha3_256", "sha3_384", "sha3_512"}
 _BATCH_BYTES = 4 * 2**20
-_UNIX = 3  # the system whose modes installers apply
+_UNIX = 3  # installers apply a member's mode only if the zip says that it was made on Unix
 _NEW_MODES = (stat.S_IFREG | 0o644, stat.S_IFREG | 0o755)
-_ENCRYPTED_OR_PATCHED = 0x61
+_ENCRYPTED_OR_PATCHED = 0x61  # bits of a zip entry's flags
 
 
-class Listed(NamedTuple):
-    """The hash that RECORD gives for a member."""
+class RecordHash(NamedTuple):
+    """The hash that RECORD lists for a member."""
 
     algorithm: str
     value: str
 
 
 def check_zip(wheel: Zip, original: Zip | None = None) -> None:
-    """Raise unless PyPI would take this zip. It may be a zip bomb only if its original was."""
+    """Check that PyPI and installers would accept the zip structure of `wheel`.
+
+    PyPI's limit on the compression ratio is waived if `original` already exceeded it.
+    """
     for member, rule in pypi_zip.zip_violations(wheel.data):
-        raise VerificationError(f"PyPI would refuse it: {rule}", member=member)
+        raise VerificationError(f"PyPI would refuse the output wheel: {rule}", member=member)
     for name, row in wheel.members.items():
-        if row.flag_bits & _ENCRYPTED_OR_PATCHED or not (
-            name.isascii() or row.flag_bits & UTF8_FLAG
-        ):
-            raise VerificationError("installers would misread it by its zip flags", member=name)
+        lacks_utf8_flag = not name.isascii() and not row.flag_bits & UTF8_FLAG
+        if row.flag_bits & _ENCRYPTED_OR_PATCHED or lacks_utf8_flag:
+            message = "this member has wrong zip flags, so installers would misread it"
+            raise VerificationError(message, member=name)
     if _is_bomb(wheel) and not (original and _is_bomb(original)):
-        raise VerificationError("PyPI would take it for a zip bomb")
+        raise VerificationError(
+            "the output wheel is so highly compressed that PyPI would refuse it as a zip bomb"
+        )
 
 
 def _is_bomb(wheel: Zip) -> bool:
-    return bool(pypi_zip.bomb_shortfall(len(wheel.data), sum(row.file_size for row in wheel.rows)))
+    unpacked_size = sum(row.file_size for row in wheel.rows)
+    return bool(pypi_zip.bomb_shortfall(len(wheel.data), unpacked_size))
 
 
 def check_listing(
     old: Zip, new: Zip, naming: OutputNames, added: Collection[str]
 ) -> dict[str, str]:
-    """Raise if a member is new or has another mode. Returns those that stay, old name to new."""
-    wanted = dict.fromkeys([*old.members, *added, f"{naming.old_dist_info}/RECORD"])
+    """Check the output's member names and modes, and return each new name by its old name.
+
+    The output may gain only RECORD and the members in `added`. A file of the input that is absent
+    is left out of the result, and the caller must check that its removal was allowed.
+    """
+    expected = dict.fromkeys([*old.members, *added, f"{naming.old_dist_info}/RECORD"])
     names = {}
-    for name in wanted:
+    for name in expected:
         path = naming.path(name)
-        if path not in new.members and name in old.members and not name.endswith("/"):
-            continue
         if path not in new.members:
-            raise VerificationError("it is missing", member=path)
-        if name in old.members and _mode(old.members[name]) != _mode(new.members[path]):
-            raise VerificationError("its mode changed", member=path)
+            if name in old.members and not name.endswith("/"):
+                continue
+            raise VerificationError("this member is missing from the output", member=path)
         if name not in old.members:
             check_new_member(new, path)
+        elif _mode(old.members[name]) != _mode(new.members[path]):
+            raise VerificationError("this member's file mode changed", member=path)
         names[name] = path
-    for path in sorted(new.members.keys() - names.values()):
-        raise VerificationError("it was not in the input", member=path)
+    if unexpected := new.members.keys() - names.values():
+        message = "this member is in the output, but was not in the input"
+        raise VerificationError(message, member=min(unexpected))
     return names
 
 
 def check_new_member(wheel: Zip, name: str) -> None:
-    """Raise unless it is installed inside its folder, as a plain file that anyone may read."""
+    """Check that an added member is a regular file with mode 644 or 755 and a safe path."""
     system, attributes = _mode(wheel.members[name])
     if system != _UNIX or attributes >> 16 not in _NEW_MODES:
-        raise VerificationError("its mode is neither 644 nor 755", member=name)
-    if "\\" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
-        raise VerificationError("its name is no plain path", member=name)
+        message = "this new member is not a regular file with mode 644 or 755"
+        raise VerificationError(message, member=name)
+    if "\\" in name or any(part in ("", ".", "..") for part in name.split("/")):
+        message = "this new member's path has a backslash, or an empty, '.' or '..' component"
+        raise VerificationError(message, member=name)
 
 
-def check_streams(wheel: Zip, excused: Collection[str] = ()) -> None:
-    """Raise unless each deflate stream that was read ends with its member, as uv demands."""
-    for name in sorted(wheel.unended.difference(excused)):
-        raise VerificationError("its deflate stream does not end where it does", member=name)
+def check_streams(wheel: Zip, exempt: Collection[str] = ()) -> None:
+    """Check that each member's deflate stream ends exactly where its compressed data ends.
+
+    uv refuses a wheel otherwise. This covers only the members that have already been read.
+    """
+    if broken := wheel.unended.difference(exempt):
+        message = "this member's deflate stream does not end where its compressed data ends"
+        raise VerificationError(message, member=min(broken))
 
 
 def _mode(row: zipfile.ZipInfo) -> tuple[int, int]:
     return row.create_system, row.external_attr
 
 
-def read_record(wheel: Zip, dist_info: str) -> dict[str, Listed]:
-    """Raise unless RECORD lists each file once, with its size. Returns the hashes to check."""
+def read_record(wheel: Zip, dist_info: str) -> dict[str, RecordHash]:
+    """Return the hashes in RECORD, after checking that it lists each file once, with its size."""
     record = f"{dist_info}/RECORD"
     unlisted = {name for name in wheel.members if not name.endswith("/")}
     unlisted -= {f"{dist_info}/{name}" for name in SIGNATURES}
     hashes = {}
-    for spelt, hash_, size in csv.reader(io.StringIO(wheel.read(record).decode(), newline="")):
-        name = spelt if spelt in wheel.members else spelt.replace("\\", "/")  # as PyPI reads it
+    for name, hash_, size in csv.reader(io.StringIO(wheel.read(record).decode(), newline="")):
+        if name not in wheel.members:
+            name = name.replace("\\", "/")  # as PyPI reads it
         if name not in unlisted:
-            raise VerificationError("RECORD lists it twice, or it is no file", member=name)
+            message = "RECORD lists this path twice, or the wheel has no file with this path"
+            raise VerificationError(message, member=name)
         unlisted.remove(name)
-        if size != ("" if name == record else str(wheel.members[name].file_size)):
-            raise VerificationError("RECORD gives a wrong size for it", member=name)
+        expected_size = "" if name == record else str(wheel.members[name].file_size)
+        if size != expected_size:
+            raise VerificationError("RECORD lists the wrong size for this member", member=name)
+        if name == record:
+            continue
         algorithm, _, value = hash_.partition("=")
-        if name != record:
-            if algorithm not in _STRONG_HASHES:
-                raise VerificationError("RECORD gives no strong hash for it", member=name)
-            hashes[name] = Listed(algorithm, value)
+        if algorithm not in _STRONG_HASHES:
+            message = "RECORD lists no SHA-256 or stronger hash for this member"
+            raise VerificationError(message, member=name)
+        hashes[name] = RecordHash(algorithm, value)
     if unlisted:
-        raise VerificationError("RECORD does not list it", member=min(unlisted))
+        raise VerificationError("RECORD does not list this member", member=min(unlisted))
     return hashes
 
 
 def read_member(
     wheel: Zip,
     name: str,
-    listed: Listed | None,
+    record_hash: RecordHash | None,
     copy_to: Path | None = None,
     expected: Span | None = None,
 ) -> bytes:
-    """Inflate a member, check it against its hash in RECORD, and return its SHA-256.
+    """Decompress a member, check it against its hash in RECORD, and return its SHA-256 digest.
 
-    With `expected`, it also has to hold exactly those bytes.
+    With `copy_to`, also write the content to that file. With `expected`, also check that the
+    content is exactly those bytes.
     """
     chunks = wheel.chunks(name)
     if expected is not None:
         chunks = _compared(chunks, expected)
-    algorithms = {"sha256", listed.algorithm if listed else "sha256"}
-    digests = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
+    digests = {"sha256": hashlib.sha256()}
+    if record_hash:
+        digests[record_hash.algorithm] = hashlib.new(record_hash.algorithm)
     with copy_to.open("wb") if copy_to else nullcontext() as copy:
         for chunk in chunks:
             for digest in digests.values():
                 digest.update(chunk)
             if copy:
                 copy.write(chunk)
-    if listed:
-        actual = base64.urlsafe_b64encode(digests[listed.algorithm].digest()).rstrip(b"=")
-        if actual.decode() != listed.value:
-            raise VerificationError("RECORD gives a wrong hash for it", member=name)
+    if record_hash:
+        actual = base64.urlsafe_b64encode(digests[record_hash.algorithm].digest()).rstrip(b"=")
+        if actual.decode() != record_hash.value:
+            raise VerificationError("RECORD lists the wrong hash for this member", member=name)
     return digests["sha256"].digest()
 
 
 def _compared(chunks: Iterable[bytes], expected: Span) -> Iterator[bytes]:
-    """Yield the chunks, and raise after the last unless they add up to `expected`."""
-    position, is_equal = 0, True
+    """Yield each chunk, and raise at the end if the chunks together differ from `expected`."""
+    position = 0
+    is_equal = True
     for chunk in chunks:
-        is_equal = is_equal and chunk == expected.peek(position, len(chunk))
+        if is_equal and chunk != expected.peek(position, len(chunk)):
+            is_equal = False
         position += len(chunk)
         yield chunk
     if not is_equal or position != len(expected):
-        raise VerificationError("the zip holds other bytes than the library that was written")
+        raise VerificationError("the library in the zip differs from the one that wheelslim wrote")
 
 
-def is_zipped_alike(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
-    """Whether a member's compressed bytes were copied, so that the input need not be inflated."""
-    before, after = old.members[old_name], new.members[new_name]
-    traits = [(row.compress_type, row.compress_size, row.file_size) for row in (before, after)]
-    return traits[0] == traits[1] and old.zipped(before).equals(new.zipped(after))
+def has_same_compressed_bytes(old: Zip, old_name: str, new: Zip, new_name: str) -> bool:
+    """Return whether a member's compressed bytes were copied unchanged from `old` to `new`."""
+    before = old.members[old_name]
+    after = new.members[new_name]
+    return (
+        before.compress_type == after.compress_type
+        and before.compress_size == after.compress_size
+        and before.file_size == after.file_size
+        and old.zipped(before).equals(new.zipped(after))
+    )
 
 
 def in_batches(names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    """Group small members, since each task has a cost of its own."""
-    batch, total = [], 0
-    for name in sorted(names, key=sizes.__getitem__):
+    """Yield the names in batches of 4 MiB or more, so that small members share a worker task."""
+    batch = []
+    total = 0
+    for name in sorted(names, key=lambda name: sizes[name]):
         batch.append(name)
         total += sizes[name]
         if total >= _BATCH_BYTES:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch

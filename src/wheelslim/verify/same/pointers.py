@@ -1,4 +1,8 @@
-"""Prove that nothing has moved which something besides a wrapper points at."""
+"""Check that an edit moved nothing that the library's code, relocations or symbols point at.
+
+A library normally reaches a fatbin through a wrapper, a small record whose pointer the writer
+updates. No other pointer is updated, so whatever it points at must keep its address.
+"""
 
 from __future__ import annotations
 
@@ -10,80 +14,125 @@ from wheelslim.errors import VerificationError
 from wheelslim.support.spans import Span
 from wheelslim.verify.read.dynamic import DynamicTables
 from wheelslim.verify.read.image import Image
-from wheelslim.verify.same.tables import Table
+from wheelslim.verify.same.tables import ChangedTable
 
-_FATBIN, _BUNDLES = b"\x50\xed\x55\xba", (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")
-_HEADER_SIZE, _BUNDLE_ALIGNMENT = 16, 4096
-_STT_TLS, _FIRST_RESERVED_SECTION = 6, 0xFF00
+_FATBIN_MAGIC = b"\x50\xed\x55\xba"
+_BUNDLE_MAGICS = (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")
+_LONGEST_MAGIC = 24
+_HEADER_SIZE = 16
+_BUNDLE_ALIGNMENT = 4096
+_STT_TLS = 6
+_FIRST_RESERVED_SECTION = 0xFF00
+_POINTER_SIZE = 8
+_READ_SIZE = 2**16
 
 
-class _Extent(NamedTuple):
+class _StaleRange(NamedTuple):
+    """An address range of the input whose content is no longer loaded there in the output."""
+
     start: int
     end: int
-    problem: str  # what has happened to it, if anything has
+    problem: str  # what happened to the content, as a clause for the error message
 
 
-def verify_pointers(old: Image, new: Image, tables: Sequence[Table]) -> None:
-    """`tables` are the loader's tables that have moved or changed."""
-    moved = {target for slot, target in old.pointers.items() if new.pointers.get(slot) != target}
-    containers = [
-        _Extent(start, end, _fate(old, new, start, end, start in moved))
-        for low, high in (old.device_ranges if old.machine else ())
-        for start, end in _containers(old.bytes_from(low).part(0, high - low), low)
-    ]
-    vacated = [
-        _Extent(t.address, t.end if t.kind == "SHT_NOTE" else t.address + 1, f"{t.name} moved")
-        for t, after in tables
-        if t.address != after.address and t.kind in ("SHT_NOTE", "SHT_DYNAMIC")
-    ]
-    extents = sorted(extent for extent in containers + vacated if extent.problem)
-    if not extents:
+def check_pointers(old: Image, new: Image, tables: Sequence[ChangedTable]) -> None:
+    """Check that no relocation, symbol or instruction points at a fatbin or table that moved."""
+    stale = sorted([*_stale_containers(old, new), *_stale_tables(tables)])
+    if not stale:
         return
     if old.machine == "other":
-        raise VerificationError(f"{extents[0].problem}, though its code cannot be searched")
+        raise VerificationError(
+            f"at address {stale[0].start:#x}, {stale[0].problem}, "
+            "but wheelslim cannot search this CPU architecture's code for pointers to it"
+        )
     from wheelslim.verify.read.code_references import addresses_in_code
 
-    headers = {a for start, end, _ in extents for a in range(start, min(end, start + _HEADER_SIZE))}
-    relocated = list(_relocated(old))
-    # A pointer just past a container may be meant for that container.
-    ends = [p - 1 for low, high in old.device_ranges for p in relocated if low < p < high]
+    starts = [each.start for each in stale]
+    headers: set[int] = set()
+    for start, end, _ in stale:
+        headers.update(range(start, min(end, start + _HEADER_SIZE)))
     sources = {
-        "a relocation": relocated + ends,
-        "a dynamic symbol": _exported(old),
-        "its code": addresses_in_code(old, headers, {extent.start for extent in extents}),
+        "a relocation": _addresses_meant_by_relocations(old),
+        "a dynamic symbol": _exported_addresses(old),
+        "the library's code": addresses_in_code(old, headers, set(starts)),
     }
-    starts = [extent.start for extent in extents]
     for source, addresses in sources.items():
         for address in addresses:
-            extent = extents[bisect_right(starts, address) - 1]
-            if extent.start <= address < extent.end:
-                raise VerificationError(f"{source} points at {address:#x}, but {extent.problem}")
+            start, end, problem = stale[bisect_right(starts, address) - 1]
+            if start <= address < end:
+                raise VerificationError(f"{source} points at {address:#x}, but {problem}")
 
 
-def _containers(section: Span, address: int) -> Iterator[tuple[int, int]]:
-    """Where each container starts and ends. A HIP bundle is taken to reach up to the next."""
+def _stale_containers(old: Image, new: Image) -> Iterator[_StaleRange]:
+    """Yield the old range of each fatbin or HIP bundle that moved, or whose end is now unmapped."""
+    if not old.machine:
+        return
+    moved = {target for slot, target in old.pointers.items() if new.pointers.get(slot) != target}
+    for low, high in old.device_ranges:
+        section = old.bytes_from(low).part(0, high - low)
+        for start, end in _container_ranges(section, low):
+            if start in moved or _magic_at(old, start) != _magic_at(new, start):
+                yield _StaleRange(start, end, "the fatbin there moved")
+            elif old.machine != "other" and not _is_mapped(new, start, end):
+                yield _StaleRange(start, end, "the end of the fatbin there is no longer loaded")
+
+
+def _magic_at(image: Image, address: int) -> bytes:
+    return image.bytes_from(address).peek(0, len(_FATBIN_MAGIC))
+
+
+def _is_mapped(image: Image, start: int, end: int) -> bool:
+    mapping = image.mapping_at(start)
+    return mapping is not None and end <= mapping.address + mapping.memory_size
+
+
+def _stale_tables(tables: Sequence[ChangedTable]) -> Iterator[_StaleRange]:
+    """Yield the old range of each moved note, and the first byte of a moved dynamic section."""
+    for before, after in tables:
+        if before.address == after.address:
+            continue
+        problem = f"the section {before.name} moved"
+        if before.kind == "SHT_NOTE":
+            yield _StaleRange(before.address, before.end, problem)
+        elif before.kind == "SHT_DYNAMIC":
+            yield _StaleRange(before.address, before.address + 1, problem)
+
+
+def _container_ranges(section: Span, address: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end address of each fatbin or HIP bundle in the section at `address`."""
     start = section.skip_zeros()
     while start < len(section):
         header = section.peek(start, _HEADER_SIZE)
-        if header.startswith(_FATBIN):
+        if header.startswith(_FATBIN_MAGIC):
             end = start + _HEADER_SIZE + int.from_bytes(header[8:], "little")
         else:
-            places = range(start + _BUNDLE_ALIGNMENT, len(section), _BUNDLE_ALIGNMENT)
-            found = (place for place in places if section.peek(place, 24).startswith(_BUNDLES))
-            end = next(found, len(section))
+            end = _next_bundle(section, start)
         yield address + start, address + min(end, len(section))
         start = section.skip_zeros(end)
 
 
-def _fate(old: Image, new: Image, start: int, end: int, has_moved: bool) -> str:
-    if has_moved or old.bytes_from(start).peek(0, 4) != new.bytes_from(start).peek(0, 4):
-        return "the fatbin there moved"
-    mapping = new.mapping_at(start)
-    is_whole = mapping and end <= mapping.address + mapping.memory_size
-    return "" if is_whole or old.machine == "other" else "the end of the fatbin there is not loaded"
+def _next_bundle(section: Span, start: int) -> int:
+    """Return the offset of the next HIP bundle after `start`, or the section's size if none."""
+    for offset in range(start + _BUNDLE_ALIGNMENT, len(section), _BUNDLE_ALIGNMENT):
+        if section.peek(offset, _LONGEST_MAGIC).startswith(_BUNDLE_MAGICS):
+            return offset
+    return len(section)
 
 
-def _relocated(image: Image) -> Iterator[int]:
+def _addresses_meant_by_relocations(image: Image) -> list[int]:
+    """Return each relocation's target and, inside a section of GPU code, the byte before it.
+
+    A pointer just past a fatbin may be meant as the end of that fatbin.
+    """
+    targets = list(_relocation_targets(image))
+    last_bytes = []
+    for low, high in image.device_ranges:
+        last_bytes += [target - 1 for target in targets if low < target < high]
+    return targets + last_bytes
+
+
+def _relocation_targets(image: Image) -> Iterator[int]:
+    """Yield the address that each relocation points at, except for those in fatbin wrappers."""
     yield from image.other_pointers
     tables = DynamicTables(image)
     symbols = list(tables.all_symbols())
@@ -94,16 +143,22 @@ def _relocated(image: Image) -> Iterator[int]:
             yield row.addend
         elif row.addend and 0 < row.symbol < len(symbols) and symbols[row.symbol].section:
             yield symbols[row.symbol].value + row.addend
-    page, content = -1, b""
+    # REL and RELR keep the target in the slot itself. Slots lie close together, so read blocks.
+    block_start = -1
+    block = b""
     for slot in tables.slots_without_addends():
-        if not page <= slot <= page + len(content) - 8:
-            page, content = slot, image.bytes_from(slot).peek(0, 2**16)
+        if not block_start <= slot <= block_start + len(block) - _POINTER_SIZE:
+            block_start = slot
+            block = image.bytes_from(slot).peek(0, _READ_SIZE)
         if slot not in image.pointers:
-            yield int.from_bytes(content[slot - page : slot - page + 8], "little")
+            offset = slot - block_start
+            yield int.from_bytes(block[offset : offset + _POINTER_SIZE], "little")
 
 
-def _exported(image: Image) -> Iterator[int]:
+def _exported_addresses(image: Image) -> Iterator[int]:
+    """Yield the address of each dynamic symbol that lies in a section of GPU code."""
     for symbol in DynamicTables(image).all_symbols():
-        is_address = 0 < symbol.section < _FIRST_RESERVED_SECTION and symbol.info % 16 != _STT_TLS
+        symbol_type = symbol.info & 0xF
+        is_address = 0 < symbol.section < _FIRST_RESERVED_SECTION and symbol_type != _STT_TLS
         if is_address and any(low <= symbol.value < high for low, high in image.device_ranges):
             yield symbol.value

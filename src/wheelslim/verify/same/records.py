@@ -1,4 +1,7 @@
-"""Prove that each RECORD, and each of conda's lists, will be true of the files that change."""
+"""Check that the lists of installed files stay correct when libraries are edited in place.
+
+A "record" is such a list: a package's .dist-info/RECORD, or its JSON file in conda-meta.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import csv
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,85 +22,135 @@ from wheelslim.support.spans import Span
 
 _PATTERNS = ("*.dist-info/RECORD", "conda-meta/*.json")
 _UNREADABLE = (OSError, ValueError, csv.Error, AttributeError, KeyError, TypeError)
-# By the path as it is spelt, what a record says of a file. The key "" holds all else that it says.
-Entries = dict[str, Any]
+_OTHER_FIELDS = ""  # the key in `_Entries` for all that a record holds besides its list of files
+
+# A record's entry for each file, by the file's path as the record writes it.
+_Entries = dict[str, Any]
+# The content that each staged path will have, or None if the file will be removed.
+_Staged = Mapping[Path, Span | None]
 
 
 class Records:
-    """The records in a folder and above it, by the files that they list."""
+    """The RECORD and conda-meta files that may list the files of an input folder."""
 
     def __init__(self, source: Input) -> None:
-        root = source.location
-        inside = (root / name for name in source.members if name.endswith(("RECORD", ".json")))
-        above = (
-            path for folder in (root, *root.parents) for p in _PATTERNS for path in folder.glob(p)
-        )
         self._real_folder = cache(os.path.realpath)
-        self._listing = defaultdict[Path, set[Path]](set)
-        for record in {*inside, *above}:
-            if any(map(record.match, _PATTERNS)) and record.resolve() == record:
+        self._records_of_file = defaultdict[Path, set[Path]](set)
+        for record in set(_candidates(source)):
+            is_record = any(record.match(pattern) for pattern in _PATTERNS)
+            if is_record and record.resolve() == record:
                 with suppress(*_UNREADABLE):
-                    for spelt in filter(None, _read(record, record.read_bytes())):
-                        self._listing[self._place(record, spelt)].add(record)
+                    self._index(record)
+
+    def _index(self, record: Path) -> None:
+        """Remember which files a record lists."""
+        for listed in _parse(record, record.read_bytes()):
+            if listed:
+                self._records_of_file[self._absolute(record, listed)].add(record)
 
     def check(self, files: Sequence[StagedFile], digests: Mapping[Span, bytes]) -> None:
-        """Raise unless the records, as they will be, are true of these files and lose nothing.
+        """Check that the records will have the right hashes and sizes once `files` are published.
 
-        `digests` are those that the verifier has taken already.
+        `digests` holds the SHA-256 digests that are already known, to save computing them again.
         """
-        coming = {
-            path: file.data if file.temporary else None
-            for file in files
-            if file.kind is not FileKind.DEBUG_FILE
-            for path in (file.path, *file.links)
-        }
-        rewritten = {file.path for file in files if file.kind is FileKind.RECORD}
-        for record in sorted(rewritten.union(*(self._listing[path] for path in coming))):
-            old = _read(record, record.read_bytes())
-            new = _read(record, data.read()) if (data := coming.get(record)) is not None else old
-            if old.get("") != new.get("") or not new.keys() <= old.keys():
-                raise VerificationError("more than its entries changed", member=str(record))
-            for spelt, entry in old.items():
-                path = self._place(record, spelt)
-                matters = spelt and path != record and (path in coming or new.get(spelt) != entry)
-                content = self._content(path, coming) if matters else None
-                if matters and not _is_true(new.get(spelt), entry, content, digests):
-                    raise VerificationError(f"it is wrong about {spelt}", member=str(record))
+        staged: dict[Path, Span | None] = {}
+        for file in files:
+            if file.kind is not FileKind.DEBUG_FILE:
+                for path in (file.path, *file.links):
+                    staged[path] = file.data if file.temporary else None
+        records = {file.path for file in files if file.kind is FileKind.RECORD}
+        for path in staged:
+            records |= self._records_of_file[path]
+        for record in sorted(records):
+            self._check_record(record, staged, digests)
 
-    def _place(self, record: Path, spelt: str) -> Path:
-        folder, _, name = spelt.replace("\\", "/").rpartition("/")
+    def _check_record(self, record: Path, staged: _Staged, digests: Mapping[Span, bytes]) -> None:
+        """Check a record's entries for the staged files, and any other entry that changed."""
+        old = _parse(record, record.read_bytes())
+        new_content = staged.get(record)
+        new = old if new_content is None else _parse(record, new_content.read())
+        if old.get(_OTHER_FIELDS) != new.get(_OTHER_FIELDS) or not new.keys() <= old.keys():
+            message = "this list of installed files gained an entry, or an unrelated field changed"
+            raise VerificationError(message, member=str(record))
+        for listed, old_entry in old.items():
+            path = self._absolute(record, listed)
+            if not listed or path == record:
+                continue
+            new_entry = new.get(listed)
+            if path not in staged and new_entry == old_entry:
+                continue
+            if not _is_correct(new_entry, old_entry, _future_content(path, staged), digests):
+                message = f"this list of installed files is wrong about {listed}"
+                raise VerificationError(message, member=str(record))
+
+    def _absolute(self, record: Path, listed: str) -> Path:
+        """Return the absolute path of a file that a record lists, with its folder resolved."""
+        folder, _, name = listed.replace("\\", "/").rpartition("/")
         return Path(self._real_folder(record.parents[1] / folder), name)
 
-    def _content(self, path: Path, coming: Mapping[Path, Span | None]) -> Span | None:
-        for place in (path, path.resolve()):
-            if place in coming:
-                return coming[place]
-        return Span.of_file(path) if path.exists() else None
+
+def _candidates(source: Input) -> Iterator[Path]:
+    """Yield the files that may be records, inside the input folder and in the folders above it."""
+    root = source.location
+    for name in source.members:
+        if name.endswith(("RECORD", ".json")):
+            yield root / name
+    for folder in (root, *root.parents):
+        for pattern in _PATTERNS:
+            yield from folder.glob(pattern)
 
 
-def _read(record: Path, content: bytes) -> Entries:
+def _future_content(path: Path, staged: _Staged) -> Span | None:
+    """Return the content that `path` will have after publishing, or None if it will not exist."""
+    for candidate in (path, path.resolve()):
+        if candidate in staged:
+            return staged[candidate]
+    return Span.of_file(path) if path.exists() else None
+
+
+def _parse(record: Path, content: bytes) -> _Entries:
+    """Return the entries of a RECORD file or of a conda-meta file."""
+    entries: _Entries = {}
     if record.name == "RECORD":
-        lines = (
-            line.decode(errors="surrogateescape").lstrip("\ufeff") for line in content.splitlines()
-        )
-        return {row[0]: row[1:] for line in lines for row in csv.reader([line]) if row and row[0]}
+        for line in content.splitlines():
+            text = line.decode(errors="surrogateescape").lstrip("\ufeff")
+            entries |= {row[0]: row[1:] for row in csv.reader([text]) if row and row[0]}
+        return entries
     package = json.loads(content)
-    entries: Entries = {path: {} for path in package.pop("files", [])}
-    entries |= {entry["_path"]: entry for entry in package.get("paths_data", {}).pop("paths", [])}
-    return {**entries, "": package}
+    for path in package.pop("files", []):
+        entries[path] = {}
+    for entry in package.get("paths_data", {}).pop("paths", []):
+        entries[entry["_path"]] = entry
+    entries[_OTHER_FIELDS] = package
+    return entries
 
 
-def _is_true(entry: Any, was: Any, content: Span | None, digests: Mapping[Span, bytes]) -> bool:
-    """An entry may leave out the hash or the size only if it did before."""
+def _is_correct(
+    entry: Any, old_entry: Any, content: Span | None, digests: Mapping[Span, bytes]
+) -> bool:
+    """Return whether a record's entry matches its file. A file that is gone must have no entry."""
     if entry is None or content is None:
         return entry is None and content is None
-    digest, size = digests.get(content) or content.digest(), len(content)
+    digest = digests.get(content) or content.digest()
     if isinstance(entry, dict):
-        right = {"sha256_in_prefix": digest.hex(), "size_in_bytes": size}
-        listed = was.get("sha256_in_prefix") or was.get("sha256")
-        return bool(entry == (was if listed in (None, "", digest.hex()) else was | right))
-    row = [f"sha256={base64.urlsafe_b64encode(digest).decode().rstrip('=')}", str(size)]
-    stated = [field.strip().rstrip("=") for field in entry]
-    return stated == row or (
-        entry == was and all(s in ("", r) for s, r in zip(stated, row, strict=False))
-    )
+        return bool(entry == _expected_conda_entry(old_entry, digest, len(content)))
+    return _is_correct_row(entry, old_entry, digest, len(content))
+
+
+def _expected_conda_entry(old_entry: Any, digest: bytes, size: int) -> Any:
+    """Return a conda-meta entry with its hash and size updated, if it had an outdated hash."""
+    old_hash = old_entry.get("sha256_in_prefix") or old_entry.get("sha256")
+    if old_hash in (None, "", digest.hex()):
+        return old_entry
+    return old_entry | {"sha256_in_prefix": digest.hex(), "size_in_bytes": size}
+
+
+def _is_correct_row(row: list[str], old_row: list[str], digest: bytes, size: int) -> bool:
+    """Return whether a RECORD row has this hash and size. An unchanged row may omit either."""
+    encoded = base64.urlsafe_b64encode(digest).decode().rstrip("=")
+    expected = [f"sha256={encoded}", str(size)]
+    fields = [field.strip().rstrip("=") for field in row]
+    if fields == expected:
+        return True
+    pairs = zip(fields, expected, strict=False)
+    return row == old_row and all(field in ("", right) for field, right in pairs)

@@ -1,4 +1,4 @@
-"""Prove that auditwheel's SBOM follows a wheel's new name, and says nothing else that is new."""
+"""Check auditwheel's software bill of materials (SBOM) in a wheel that was renamed."""
 
 from __future__ import annotations
 
@@ -12,33 +12,38 @@ from wheelslim.errors import VerificationError
 from wheelslim.verify.same.naming import FileName
 
 SBOM_FILE = "sboms/auditwheel.cdx.json"
-_SCHEME = "pkg:pypi/"
+_PURL_PREFIX = "pkg:pypi/"
 
 
 def check_renamed_sbom(old: bytes, new: bytes, old_project: str, file_name: str) -> None:
-    """Raise unless only the wheel's component and the references to it changed, and rightly."""
+    """Check that the SBOM now gives the wheel's new name and version, and is otherwise the same."""
     name = FileName.parse(file_name)
+    new_purl = f"{_PURL_PREFIX}{name.project}@{name.version}?file_name={file_name}"
 
-    def is_wheel(node: Any) -> bool:
-        if not isinstance(node, str) or not node.startswith(_SCHEME) or "@" not in node:
-            return False
-        project = unquote(node.removeprefix(_SCHEME).partition("@")[0])
-        return canonicalize_name(project) == canonicalize_name(old_project)
-
-    def follows(before: Any, after: Any) -> bool:
+    def is_renamed_copy(before: Any, after: Any) -> bool:
         if type(before) is not type(after):
             return False
         if isinstance(before, list):
-            return len(before) == len(after) and all(map(follows, before, after))
+            return len(before) == len(after) and all(map(is_renamed_copy, before, after))
         if isinstance(before, dict):
-            if is_wheel(before.get("purl")):
+            if _is_purl_of(before.get("purl"), old_project):
                 before = before | {"name": name.project, "version": name.version}
-            return before.keys() == after.keys() and all(
-                follows(before[k], after[k]) for k in after
-            )
-        if is_wheel(before):
-            return unquote(after) == f"{_SCHEME}{name.project}@{name.version}?file_name={file_name}"
+            if before.keys() != after.keys():
+                return False
+            return all(is_renamed_copy(before[key], after[key]) for key in after)
+        if _is_purl_of(before, old_project):
+            return unquote(after) == new_purl
         return bool(before == after)
 
-    if not follows(json.loads(old), json.loads(new)):
-        raise VerificationError("it does not follow the wheel's new name, or more changed")
+    if not is_renamed_copy(json.loads(old), json.loads(new)):
+        raise VerificationError(
+            "the SBOM does not give the wheel's new name, or something else in it changed"
+        )
+
+
+def _is_purl_of(value: Any, project: str) -> bool:
+    """Return whether a JSON value is a package URL of `project`, such as pkg:pypi/demo@1.0."""
+    if not isinstance(value, str) or not value.startswith(_PURL_PREFIX) or "@" not in value:
+        return False
+    name = unquote(value.removeprefix(_PURL_PREFIX).partition("@")[0])
+    return canonicalize_name(name) == canonicalize_name(project)

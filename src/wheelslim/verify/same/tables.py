@@ -1,4 +1,7 @@
-"""Prove that the loader's tables say what they said, wherever they lie."""
+"""Check the ELF tables that an edit may move: dynamic symbols, relocations, notes and the like.
+
+A moved table must keep its content, lie in free space, and still be found through .dynamic.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,10 @@ from wheelslim.errors import VerificationError
 from wheelslim.support.spans import gaps
 from wheelslim.verify.read.dynamic import Tag
 from wheelslim.verify.read.image import WRITABLE, Image, SectionView
-from wheelslim.verify.same.imports import REWRITTEN_TAGS, verify_imports
+from wheelslim.verify.same.imports import REWRITTEN_TAGS, TableBytes, check_imports
 
-# The tag of each table's address, and that of its size if it has one.
-_TABLES = {
+# The dynamic tag of each table's address, and the tag of its size if it has one.
+_SIZE_TAGS = {
     Tag.HASH: None,
     Tag.GNU_HASH: None,
     Tag.SYMTAB: None,
@@ -29,104 +32,148 @@ _CHANGED_BY_IMPORTS = (Tag.HASH, Tag.SYMTAB, Tag.VERSYM, Tag.STRTAB, Tag.RELA, T
 _READABLE = 0x4
 
 
-class Table(NamedTuple):
-    """One of the loader's tables that has moved or changed."""
+class ChangedTable(NamedTuple):
+    """A section for the dynamic loader that an edit moved or rewrote, before and after the edit."""
 
     before: SectionView
     after: SectionView
 
 
-def verify_tables(
-    old: Image, new: Image, device_library: str | None, device_folders: Collection[str]
-) -> list[Table]:
-    """Returns the tables that it has judged. Any other has to be the same, at the same address."""
-    values = dict(old.dynamic)
-    addresses = {values[tag] for tag in _TABLES if tag in values}
-    rewritten = _rewritten(old) if device_library else set()
-    addresses |= rewritten
-    pairs = [
-        Table(before, after)
-        for before, after in zip(
-            old.host_sections.values(), new.host_sections.values(), strict=False
-        )
-        if before.name == after.name and len(before.data)
-        if before.address in addresses
-        or before.kind in ("SHT_NOTE", "SHT_DYNAMIC")
-        or before.name == ".interp"
-    ]
-    tables = [
-        t for t in pairs if t.before.address != t.after.address or t.before.address in rewritten
-    ]
-    tables += [t for t in pairs if t.before.kind == "SHT_DYNAMIC" and tables and t not in tables]
+def check_tables(
+    old: Image, new: Image, joiner: str | None, joiner_folders: Collection[str]
+) -> list[ChangedTable]:
+    """Check the dynamic loader's tables that moved or were rewritten, and return those tables.
+
+    The caller must check that all other tables are unchanged. Tables may be rewritten only to
+    import fatbins from `joiner`, the library that loads the add-ons.
+    """
+    rewritten = _rewritten_addresses(old) if joiner else set()
+    tables = _changed_tables(old, new, rewritten)
     for table in tables:
-        _check_place(old, new, table)
+        _check_location(old, new, table)
         if table.before.kind != "SHT_DYNAMIC" and table.before.address not in rewritten:
             _compare_content(old, table)
-    skipped = REWRITTEN_TAGS if device_library else ()
-    expected = [entry for entry in _following(old, tables) if entry[0] not in skipped]
-    if expected != [(tag, value) for tag, value in new.dynamic if tag not in skipped]:
-        raise VerificationError("its dynamic section does not follow its tables")
-    if device_library:
-        by_tag = {tag: t for t in tables for tag in _TABLES if values.get(tag) == t.before.address}
-        contents = {tag: (t.before.data.read(), t.after.data.read()) for tag, t in by_tag.items()}
-        verify_imports(old, new, device_library, device_folders, contents)
+    skipped = REWRITTEN_TAGS if joiner else ()
+    expected = [(tag, value) for tag, value in _expected_dynamic(old, tables) if tag not in skipped]
+    actual = [(tag, value) for tag, value in new.dynamic if tag not in skipped]
+    if actual != expected:
+        raise VerificationError(
+            "the dynamic section has a wrong table address or size, or another entry in it changed"
+        )
+    if joiner:
+        check_imports(old, new, joiner, joiner_folders, _contents_by_tag(old, tables))
     return tables
 
 
-def _rewritten(old: Image) -> set[int]:
-    """The addresses of the sections that importing changes. DT_RELA may span several."""
+def _rewritten_addresses(old: Image) -> set[int]:
+    """Return the addresses of the sections that change when a library imports its fatbins."""
     values = dict(old.dynamic)
+    # The range of DT_RELA may span several sections.
     start = values.get(Tag.RELA, 0)
     end = start + values.get(Tag.RELASZ, 0)
     found = {s.address for s in old.host_sections.values() if start <= s.address < s.end <= end}
     return found | {values[tag] for tag in _CHANGED_BY_IMPORTS if tag in values}
 
 
-def _check_place(old: Image, new: Image, table: Table) -> None:
-    before, after = table
-    mapping = new.mapping_at(after.address)
-    needs = _READABLE
-    if before.kind == "SHT_DYNAMIC" and (was := old.mapping_at(before.address)):
-        needs |= was.flags & WRITABLE
-        top = max(m.address + m.memory_size for m in old.mappings)
-        free = [(before.address, before.end), (top, after.end)]
-    else:
-        free = [(before.address, before.end), *old.device_ranges]
-    loaded = new.bytes_from(after.address)
-    if not mapping or needs & ~mapping.flags or len(loaded) < len(after.data):
-        raise VerificationError(f"its table {after.name} is not loaded as it has to be")
-    alignment = after.traits[2]
-    assert isinstance(alignment, int)
-    misaligned = (after.address - before.address) % max(alignment, 1)
-    if misaligned or any(gaps(free, after.address, after.end)):
-        raise VerificationError(f"its table {after.name} moved to a place that was not free")
+def _changed_tables(old: Image, new: Image, rewritten: set[int]) -> list[ChangedTable]:
+    """Return the tables that moved or were rewritten, plus .dynamic if there are any."""
+    changed = []
+    unmoved_dynamic = []
+    for table in _movable_tables(old, new, rewritten):
+        if table.before.address != table.after.address or table.before.address in rewritten:
+            changed.append(table)
+        elif table.before.kind == "SHT_DYNAMIC":
+            unmoved_dynamic.append(table)
+    return changed + unmoved_dynamic if changed else []
 
 
-def _compare_content(old: Image, table: Table) -> None:
-    """The pointers to containers are left out, since containers may move."""
-    before, after = table
-    same = len(before.data) == len(after.data) and all(
-        before.data.part(start - before.address, end - start).equals(
-            after.data.part(start - before.address, end - start)
-        )
-        for start, end in gaps(old.pointer_places, before.address, before.end)
-    )
-    if not same:
-        raise VerificationError(f"loaded bytes changed in {before.name}, which moved")
-
-
-def _following(old: Image, tables: Sequence[Table]) -> Iterator[tuple[int, int]]:
-    """The old dynamic entries, with the new addresses and sizes of their tables."""
+def _movable_tables(old: Image, new: Image, rewritten: set[int]) -> Iterator[ChangedTable]:
+    """Yield each section that an edit is allowed to move, paired with its counterpart in `new`."""
     values = dict(old.dynamic)
-    replaced: dict[int | None, int] = {}
-    changed = [
-        t for t in tables if (t.before.address, t.before.end) != (t.after.address, t.after.end)
+    addresses = rewritten | {values[tag] for tag in _SIZE_TAGS if tag in values}
+    for before, after in zip(old.host_sections.values(), new.host_sections.values(), strict=False):
+        is_movable = (
+            before.address in addresses
+            or before.kind in ("SHT_NOTE", "SHT_DYNAMIC")
+            or before.name == ".interp"
+        )
+        if is_movable and before.name == after.name and len(before.data):
+            yield ChangedTable(before, after)
+
+
+def _contents_by_tag(old: Image, tables: Sequence[ChangedTable]) -> dict[Tag, TableBytes]:
+    """Return the old and new bytes of each table, by the dynamic tag that holds its address."""
+    values = dict(old.dynamic)
+    contents = {}
+    for before, after in tables:
+        for tag in _SIZE_TAGS:
+            if values.get(tag) == before.address:
+                contents[tag] = TableBytes(before.data.read(), after.data.read())
+    return contents
+
+
+def _check_location(old: Image, new: Image, table: ChangedTable) -> None:
+    """Check that a table is loaded whole, with the permissions it needs, in aligned free space."""
+    before, after = table
+    permissions = _READABLE
+    free = [(before.address, before.end)]
+    old_mapping = old.mapping_at(before.address)
+    if before.kind == "SHT_DYNAMIC" and old_mapping:
+        permissions |= old_mapping.flags & WRITABLE
+        end_of_image = max(m.address + m.memory_size for m in old.mappings)
+        free.append((end_of_image, after.end))
+    else:
+        free += old.device_ranges
+    mapping = new.mapping_at(after.address)
+    is_whole = len(new.bytes_from(after.address)) >= len(after.data)
+    if not mapping or permissions & ~mapping.flags or not is_whole:
+        raise VerificationError(
+            f"the section {after.name} is not fully loaded, or lacks the permissions that it needs"
+        )
+    _, _, alignment, *_ = after.traits
+    assert isinstance(alignment, int)
+    is_misaligned = (after.address - before.address) % max(alignment, 1) != 0
+    if is_misaligned or any(gaps(free, after.address, after.end)):
+        raise VerificationError(
+            f"the section {after.name} moved to an address that is misaligned or already in use"
+        )
+
+
+def _compare_content(old: Image, table: ChangedTable) -> None:
+    """Check that a moved table kept its bytes, except for pointers to fatbins, which may move."""
+    before, after = table
+    ranges = gaps(old.pointer_places, before.address, before.end)
+    parts = ((start - before.address, end - start) for start, end in ranges)
+    is_same = len(before.data) == len(after.data) and all(
+        before.data.part(offset, size).equals(after.data.part(offset, size))
+        for offset, size in parts
+    )
+    if not is_same:
+        raise VerificationError(f"loaded bytes changed in the moved section {before.name}")
+
+
+def _expected_dynamic(old: Image, tables: Sequence[ChangedTable]) -> list[tuple[int, int]]:
+    """Return the input's dynamic entries, updated with the new addresses and sizes of `tables`."""
+    values = dict(old.dynamic)
+    relocated = [
+        (before, after)
+        for before, after in tables
+        if before.address != after.address or before.end != after.end
     ]
-    for tag, size_tag in _TABLES.items():
-        for before, after in changed if tag in values else ():
-            start, size = values[tag], values.get(size_tag) if size_tag else None
+    updated: dict[int, int] = {}
+    for tag, size_tag in _SIZE_TAGS.items():
+        if tag not in values:
+            continue
+        start = values[tag]
+        size = values.get(size_tag) if size_tag else None
+        end = start + (1 if size is None else size)
+        for before, after in relocated:
             if start == before.address and size in (None, len(before.data)):
-                replaced |= {tag: after.address, size_tag: len(after.data)}
-            elif start < before.end and before.address < start + (1 if size is None else size):
-                raise VerificationError(f"{before.name} moved out of the range of DT_{tag.name}")
-    return ((tag, replaced.get(tag, value)) for tag, value in old.dynamic)
+                updated[tag] = after.address
+                if size_tag:
+                    updated[size_tag] = len(after.data)
+            elif start < before.end and before.address < end:
+                raise VerificationError(
+                    f"the section {before.name} moved out of the range that DT_{tag.name} describes"
+                )
+    return [(tag, updated.get(tag, value)) for tag, value in old.dynamic]

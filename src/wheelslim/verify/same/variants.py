@@ -1,9 +1,12 @@
-"""Prove that variant.json and the index lead an installer to the wheel that serves its GPU."""
+"""Check the files of --naming variant that lead an installer to the right wheel for its GPU.
+
+Each variant wheel has a variant.json, and an index file beside the wheels lists all the variants.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from wheelslim.errors import VerificationError, in_member
@@ -14,63 +17,94 @@ from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same.naming import FileName
 
 VARIANT_FILE = "variant.json"
-# uv takes the fallback, and says nothing, unless the provider is spelt so.
+# Unless the provider is written exactly like this, uv silently installs the fallback wheel.
 _PROVIDER = {
     "requires": ["nvidia-variant-provider"],
     "plugin-api": "nvidia_variant_provider.plugin:NvidiaVariantPlugin",
 }
 
 
-def check_variant(content: bytes, label: str, group: Sequence[ArchSpec], may_lose: bool) -> None:
-    """Raise unless it names the GPUs of its group. `may_lose` says that some may be given up."""
+def check_variant(
+    content: bytes, label: str, group: Sequence[ArchSpec], allow_gpu_loss: bool
+) -> None:
+    """Check that a variant.json describes the variant `label`, and lists the GPUs of `group`.
+
+    With `allow_gpu_loss`, the file may leave out some of those GPUs.
+    """
     document = json.loads(content)
     _check_provider(document)
     listed = _look_up(document, "variants", label, "nvidia", "sm_arch")
     if not listed or document["variants"] != {label: {"nvidia": {"sm_arch": listed}}}:
-        raise VerificationError(f"it does not describe the variant {label}")
-    allowed = {f"{gpu.number}_real" for spec in group for gpu in spec.gpus}
-    chips = {spec.gpu.number: CAPABILITIES.get(spec.gpu.number) for spec in group if spec.real}
-    # A label means the same on every platform, so it need not name a Jetson.
-    needed = {f"{n}_real" for n, chip in chips.items() if chip and not chip.is_integrated}
-    if not allowed.issuperset(listed) or not (may_lose or needed.issubset(listed)):
-        raise VerificationError(f"it names {', '.join(map(str, listed))}, and not its own GPUs")
+        raise VerificationError(f"{VARIANT_FILE} should describe the variant {label} and no other")
+    allowed = set()
+    needed = set()
+    for spec in group:
+        allowed |= {f"{gpu.number}_real" for gpu in spec.gpus}
+        chip = CAPABILITIES.get(spec.gpu.number)
+        # A label means the same on every platform, so it need not list a Jetson.
+        if spec.real and chip and not chip.is_integrated and not allow_gpu_loss:
+            needed.add(f"{spec.gpu.number}_real")
+    if not allowed.issuperset(listed) or not needed.issubset(listed):
+        names = ", ".join(str(name) for name in listed)
+        raise VerificationError(
+            f"{VARIANT_FILE} names {names}, which differs from the GPUs of the variant {label}"
+        )
 
 
 def check_index(indexes: Sequence[StagedFile], wheels: Sequence[StagedFile]) -> None:
-    """Variants need one index beside them. It lists them, and the variants that it did."""
+    """Check that the variant wheels come with one fallback wheel and one index that lists them.
+
+    If the output folder already has an index, the new index must keep its entries.
+    """
     variants = [file for file in wheels if FileName.parse(file.path.name).label]
     if not variants:
-        raise VerificationError("it holds no variant")
-    project, version, *_ = FileName.parse(variants[0].path.name)
-    path = variants[0].path.with_name(f"{project}-{version}-variants.json")
+        raise VerificationError("--naming variant was given, but no wheel has a variant label")
+    name = FileName.parse(variants[0].path.name)
+    path = variants[0].path.with_name(f"{name.project}-{name.version}-variants.json")
     if [index.path for index in indexes] != [path] or len(wheels) != len(variants) + 1:
-        raise VerificationError(f"the variants need {path.name} and one fallback beside them")
+        raise VerificationError(
+            f"the variant wheels should come with the index {path.name} and one fallback wheel"
+        )
     earlier = json.loads(path.read_bytes()) if path.exists() else {}
     expected = earlier.get("variants", {})
-    for wheel in map(Zip, (file.data for file in variants)):
-        for name in wheel.members:
-            if name.endswith(f".dist-info/{VARIANT_FILE}") and name.count("/") == 1:
-                for label, properties in json.loads(wheel.read(name))["variants"].items():
-                    if expected.setdefault(label, properties) != properties:
-                        raise VerificationError(f"{label} means other GPUs", member=path.name)
+    for file in variants:
+        for label, properties in _variants_in(Zip(file.data)):
+            if expected.setdefault(label, properties) != properties:
+                message = f"the variant label {label} is already used for different GPUs"
+                raise VerificationError(message, member=path.name)
     with in_member(path.name):
         document = json.loads(indexes[0].data.read())
         _check_provider(document, _look_up(earlier, "providers", "nvidia"))
-        is_whole = earlier.get("providers", {}).keys() <= document["providers"].keys()
-        if document.get("variants") != expected or not is_whole:
-            raise VerificationError("it disagrees with the wheels, or with what it said before")
+        keeps_providers = earlier.get("providers", {}).keys() <= document["providers"].keys()
+        if document.get("variants") != expected or not keeps_providers:
+            raise VerificationError(
+                "the index of variants disagrees with the wheels, or lost an entry that it had"
+            )
 
 
-def _check_provider(document: Any, earlier: Any = None) -> None:
+def _variants_in(wheel: Zip) -> Iterator[tuple[str, Any]]:
+    """Yield the label and the properties of each variant in a wheel's variant.json."""
+    for name in wheel.members:
+        if name.endswith(f".dist-info/{VARIANT_FILE}") and name.count("/") == 1:
+            yield from json.loads(wheel.read(name))["variants"].items()
+
+
+def _check_provider(document: Any, earlier_provider: Any = None) -> None:
+    """Check that a variants document tells installers to ask NVIDIA's plugin about the GPU."""
+    namespaces = _look_up(document, "default-priorities", "namespace") or ()
     if (
         not _look_up(document, "$schema")
-        or "nvidia" not in (_look_up(document, "default-priorities", "namespace") or ())
-        or _look_up(document, "providers", "nvidia") != (earlier or _PROVIDER)
+        or "nvidia" not in namespaces
+        or _look_up(document, "providers", "nvidia") != (earlier_provider or _PROVIDER)
     ):
-        raise VerificationError("an installer would not ask NVIDIA's provider about it")
+        raise VerificationError(
+            "this file does not declare NVIDIA's variant provider correctly, "
+            "so installers would ignore the variants"
+        )
 
 
 def _look_up(node: Any, *keys: str) -> Any:
+    """Return the value under these nested keys of a JSON document, or None if there is none."""
     for key in keys:
         node = node.get(key) if isinstance(node, dict) else None
     return node
