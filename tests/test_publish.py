@@ -33,7 +33,9 @@ def test_a_report_is_written_through_a_link():
 def test_a_kind_of_file_that_nothing_proves_is_refused(monkeypatch):
     real = destination.NewFile
     monkeypatch.setattr(destination, "NewFile", lambda path, _, x: real(path, FileKind.LIBRARY, x))
-    with pytest.raises(wheelslim.VerificationError, match="nothing proves"):
+    with pytest.raises(
+        wheelslim.VerificationError, match="not a kind of file that this command writes"
+    ):
         wheelslim.repair(make_wheel("dist", FILES))
 
 

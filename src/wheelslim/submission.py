@@ -62,7 +62,7 @@ class Input(NamedTuple):
 
 
 class Submission(NamedTuple):
-    """The staged files of one output, with their input, as the writer gives them to the verifier."""
+    """The staged files of one output, and their input, which the writer gives to the verifier."""
 
     input: Input
     files: Sequence[StagedFile]

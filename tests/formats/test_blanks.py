@@ -103,7 +103,7 @@ def only_heads(rows, blanks):
 
 BUGS = {
     "loaded bytes changed": (elf, "find_blanks", longer),
-    "sections do not show": (elf_writer, "split_sections", only_heads),
+    "section headers do not describe": (elf_writer, "split_sections", only_heads),
 }
 
 

@@ -177,5 +177,5 @@ def test_the_verifier_misses_relocatable_code_that_no_gpu_would_load():
         return make_object([fatbin_of(*names)], section="__nv_relfatbin")
 
     before = unit("sm_80", "compute_80", "compute_90")
-    with refused("compute_80 slice is gone"):
+    with refused("compute_80 code was removed"):
         verify(before, slim_file("a.o", before, drop_arch="compute_80")[0])

@@ -84,7 +84,7 @@ def test_in_doubt_a_bundle_stays_whatever_the_writer_reads(slim, monkeypatch, ki
     assert slim(files, arch="MI300X").report.removed == ("old.co",)
     misread = CodeObject(AMD, Target(AMD, 0x906), 1)
     monkeypatch.setattr(unmanaged, "_bundle_entries", lambda file: [misread])
-    with pytest.raises(wheelslim.VerificationError, match="its target is unknown"):
+    with pytest.raises(wheelslim.VerificationError, match="not GPU code for a known architecture"):
         slim(files, arch="MI300X")
 
 

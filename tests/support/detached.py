@@ -10,7 +10,7 @@ from wheelslim.formats.binary import Detach, Edit
 from wheelslim.support.spans import Span, stream, write_file
 from wheelslim.verify.judges.linker import link
 from wheelslim.verify.read.library import read_image
-from wheelslim.verify.same.host_code import verify_host
+from wheelslim.verify.same.host_code import check_host_code
 
 SONAME = "libdevice.so"
 
@@ -54,7 +54,7 @@ class Detached:
     def verify(self) -> None:
         """Check the host, and that each detached wrapper leads to the bytes that it led to."""
         old, new = read_image(self.original), read_image(Span.of_file(self.path))
-        verify_host(old, new, [], "debug", SONAME, self.folders)
+        check_host_code(old, new, [], "debug", SONAME, self.folders)
         root = self.path.parent.parent
         joined = link(new, self.path.relative_to(root).as_posix(), installed_in(root))
         assert joined.keys() == old.pointers.keys() - new.pointers.keys() != set()

@@ -50,16 +50,19 @@ def dll_with_lea():
 
 
 POINTED_AT = {
-    **{name: (using(form), "its code") for name, form in instructions.X86.items()},
-    **{n: (using(form, AARCH64), "its code") for n, form in instructions.AARCH64_PLAIN.items()},
+    **{name: (using(form), "the library's code") for name, form in instructions.X86.items()},
+    **{
+        n: (using(form, AARCH64), "the library's code")
+        for n, form in instructions.AARCH64_PLAIN.items()
+    },
     "immediate": (
         patched(using(lambda at, to: b"\xb8" + struct.pack("<I", to)), 16, b"\2"),
-        "its code",
+        "the library's code",
     ),
     "rela": (make_library(FATBINS, pointers=lambda s: [s[1] + 3000]), "a relocation"),
     "relr": (with_packed_pointer(), "a relocation"),
     "export": (with_export(), "a dynamic symbol"),
-    "dll": (dll_with_lea(), "its code"),
+    "dll": (dll_with_lea(), "the library's code"),
 }
 
 
@@ -99,17 +102,17 @@ BUGS = {
     "a note is given up": (
         LIBRARY,
         changing_segments(lambda s: None if s.type == 4 else s),
-        "its notes changed",
+        "library's notes changed",
     ),
     "a note's header stays behind": (
         LIBRARY,
         replacing(elf_layout.Planner, "_follow_sections", lambda self, segment, *rest: segment),
-        "its notes changed",
+        "library's notes changed",
     ),
     "dynamic tags stay behind": (
         LIBRARY,
         replacing(Dynamic, "pack", pack_without_following),
-        "does not follow its tables",
+        "dynamic section has a wrong table address",
     ),
     "the headers grow over a table": (
         LIBRARY,
@@ -129,12 +132,12 @@ BUGS = {
     "the end of a pinned fatbin is cut": (
         using(instructions.X86["lea"], index=2),
         replacing(pins, "addressed_size", lambda *given: 0),
-        "its code points at .* is not loaded",
+        "code points at .* is no longer loaded",
     ),
     "a payload is not seen": (
         patched(LIBRARY, LIBRARY.index(b"after the fatbins") + 100, b"found by its file offset"),
         replacing(elf, "unowned_ranges", lambda tables: []),
-        "which nothing owns",
+        "outside every section, moved",
     ),
     "too much counts as debug info": (
         fixture("debug.so"),
@@ -144,7 +147,7 @@ BUGS = {
     "a dll's overlay is not seen": (
         fixture("windows.dll") + b"found by its file offset",
         replacing(pe.Pe, "_why_not_editable", lambda self: ""),
-        "which nothing owns",
+        "outside every section, moved",
     ),
 }
 

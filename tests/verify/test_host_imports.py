@@ -18,7 +18,7 @@ from wheelslim.formats.references import pins
 from wheelslim.support.spans import Span
 from wheelslim.verify.read.dynamic import DynamicTables
 from wheelslim.verify.read.library import read_image
-from wheelslim.verify.same.host_code import verify_host
+from wheelslim.verify.same.host_code import check_host_code
 
 FATBINS = [fatbin_of("sm_80", "sm_90", seed=n, size=9000) for n in range(3)]
 LIBRARIES = {name: fixture(name) for name in ("plain.so", "patched.so", "relr.so", "lld.so")}
@@ -55,7 +55,7 @@ BUGS = {
     "a new DT_RUNPATH": ("plain.so", retagged(DT_RPATH, DT_RUNPATH), "search path"),
     "the kind of path changes": ("patched.so", retagged(DT_RUNPATH, DT_RPATH), "search path"),
     "no $ORIGIN": ("patched.so", (elf_detach, "ORIGIN", b"."), "search path"),
-    "nothing is needed": ("lld.so", without(DT_NEEDED), "should need"),
+    "nothing is needed": ("lld.so", without(DT_NEEDED), "DT_NEEDED should list"),
     "DT_INIT is lost": ("lld.so", without(12), "dynamic section"),
     "a version": ("plain.so", (elf_detach, "_ANY_VERSION", b"\2\0"), "symbol versions"),
     "weak symbols": ("plain.so", (elf_detach, "GLOBAL_OBJECT", 0x21), "undefined object"),
@@ -101,7 +101,7 @@ def test_a_new_dynamic_section_has_to_be_writable(host_of, tmp_path):
     kinds = [segment["p_type"] for segment in read_elf(data).iter_segments()]
     last = 64 + 56 * max(n for n, kind in enumerate(kinds) if kind == "PT_LOAD")
     result.path.write_bytes(patched(data, last + 4, struct.pack("<I", 4)))
-    with pytest.raises(VerificationError, match="not loaded as it has to be"):
+    with pytest.raises(VerificationError, match="lacks the permissions that it needs"):
         result.verify()
 
 
@@ -112,12 +112,14 @@ def test_a_pinned_fatbin_that_leaves(host_of, monkeypatch, tmp_path):
         detach(host, tmp_path / "out").verify()
 
 
-@pytest.mark.parametrize(("soname", "message"), [(None, "wrappers changed"), ("b.so", "b.so")])
+@pytest.mark.parametrize(
+    ("soname", "message"), [(None, "fatbin wrappers changed"), ("b.so", "b.so")]
+)
 def test_only_the_named_device_library_is_accepted(host_of, tmp_path, soname, message):
     result = detach(host_of(fixture("plain.so")), tmp_path / "out")
     old, new = read_image(result.original), read_image(Span.of_file(result.path))
     with pytest.raises(VerificationError, match=message):
-        verify_host(old, new, [], "debug", soname)
+        check_host_code(old, new, [], "debug", soname)
 
 
 @pytest.mark.parametrize("allowed", [(), ("../other",), ("../device",)])

@@ -69,7 +69,7 @@ BUGS = {
     "signature": (
         OBJECT + b"signature",
         (ElfObject, "_is_understood", lambda unit: True),
-        "no plain object",
+        "format is not supported",
     ),
     "gnu index": (archived("gnu"), NO_INDEX, "its index"),
     "wide index": (archived("gnu64"), NO_INDEX, "its index"),

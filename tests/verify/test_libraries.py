@@ -22,7 +22,12 @@ TEXT = code("text", 300) * 20
     ("held", "gone", "asked", "message"),
     [
         ("sm_75 compute_75 compute_80", "compute_75", {}, ""),
-        ("sm_75 compute_75 compute_80", "compute_75", {"keep_unreachable": True}, "none was to go"),
+        (
+            "sm_75 compute_75 compute_80",
+            "compute_75",
+            {"keep_unreachable": True},
+            "no option allows",
+        ),
         ("sm_75 compute_75 compute_90", "compute_75", {}, "A100"),
         ("sm_90 sm_90a", "sm_90", {}, "future GPU"),
         ("sm_90 sm_90a", "sm_90", {"arch": sm(90)}, ""),
@@ -200,9 +205,9 @@ def test_stray_fatbins_only_lose_slices_and_only_on_request(host):
     old = host(make_fatbin(held))
     new = without(old, "compute_100")
     assert verify(old, new, arch=sm(100)).slices == 2
-    with refused("none was to go"):
+    with refused("no option allows"):
         verify(old, new)
-    with refused("encoded anew"):
+    with refused("re-encoded"):
         verify(old, as_zstd(old, "sm_100"), arch=sm(100))
     with refused("leftover bytes"):
         verify(old, flipped(new, len(new) - 9), arch=sm(100))
@@ -277,7 +282,7 @@ def test_a_container_may_lie_in_another_file():
 def test_an_excluded_library_stays():
     library = make_library([fatbin_of("sm_75", "sm_80")])
     assert verify(library, library, excluded=True).fatbins == 0
-    with refused("was to stay"):
+    with refused("matches --exclude"):
         verify(library, without(library, "sm_75"), excluded=True, arch=sm(80))
 
 

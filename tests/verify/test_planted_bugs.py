@@ -148,7 +148,7 @@ def test_nothing_refuses_the_loss_of_a_gpu(slim, monkeypatch, given, message):
 
 def test_exclude_is_ignored(slim, monkeypatch):
     monkeypatch.setattr("wheelslim.plan.planner.why_left_alone", lambda *_: None)
-    with pytest.raises(VerificationError, match=r"a\.so: .*was to stay"):
+    with pytest.raises(VerificationError, match=r"a\.so: .*matches --exclude"):
         slim({"a.so": fixture("debug.so")}, exclude="*.so")
 
 

@@ -66,7 +66,7 @@ def test_the_fallback_needs_no_newer_driver():
 
 def test_a_stray_fatbin_keeps_its_twins():
     fatbin = twins("90", "90a")
-    with refused("none was to go"):
+    with refused("no option allows"):
         verify(fatbin, without(fatbin, "sm_90a"))
 
 

@@ -67,7 +67,7 @@ def test_a_member_loses_the_options_in_its_header(fails):
         return real(original[:64].ljust(len(original), b"\0"), *given)
 
     bug = (fatbin, "_header", header)
-    fails(fixture("concat.so"), bug, "sm_100 slice has a header that none", arch="B200")
+    fails(fixture("concat.so"), bug, "sm_100 slice has a header that matches no", arch="B200")
 
 
 def test_a_member_is_left_out(fails):
@@ -83,19 +83,19 @@ def test_the_kept_members_are_concatenated_anew(fails):
         return Encoded((concatenated(*(member.label for member in members)),), "concat")
 
     bug = (fatbin, "_taken_apart", taken_apart)
-    fails(THREE_MEMBERS, bug, "concatenated slice was written anew", arch="A100,H100")
+    fails(THREE_MEMBERS, bug, "concatenated slice was rewritten", arch="A100,H100")
 
 
 def test_members_are_taken_apart_unasked(fails):
     library = make_library([make_fatbin([concatenated("sm_80", "sm_90", "sm_90a")])])
     bug = (LibraryPlan, "takes_apart", lambda plan, located: True)
-    fails(library, bug, "taken apart, though nobody asked")
+    fails(library, bug, "taken apart without --arch")
 
 
 def test_ptx_goes_by_default_since_a_member_hides_it(fails):
     held = [make_slice("compute_90a", code("ptx", 9000)), concatenated("sm_80", "sm_90")]
     bug = (planner, "with_untouched_fatbins_whole", lambda plan: plan)
-    fails(make_library([make_fatbin(held)]), bug, "taken apart, though nobody asked")
+    fails(make_library([make_fatbin(held)]), bug, "taken apart without --arch")
 
 
 @pytest.mark.parametrize("unwrapped", [[], [1]])

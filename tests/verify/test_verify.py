@@ -106,7 +106,7 @@ LIBRARY_DAMAGE = {
     "swapped wrappers": (swap_wrappers, "content of a .* slice changed"),
     "fatbin magic": (in_section(".nv_fatbin"), "no well-formed fatbin"),
     "missing slice": (lose_slice, "A100 .* would not load the PTX"),
-    "slice architecture": (in_slice(0, 28), "a header that none in the input had"),
+    "slice architecture": (in_slice(0, 28), "a header that matches no slice of the input"),
     "raw slice": (in_slice(0, 100), "content of a sm_80 slice changed"),
     "literal in a compressed slice": (in_slice(1, 100), "content of a compute_80 slice changed"),
     "corrupt compressed slice": (break_compressed_slice, "does not decompress"),
@@ -237,7 +237,7 @@ ZIP_DAMAGE = {
     "mode": (with_script(attributes=0o100755 << 16), "mode changed"),
     "method": (with_script(method=12), "PyPI would refuse"),
     "crc": (with_script(crc=1), "CRC"),
-    "deflate stream": (with_script(data=Span.of_bytes(b"\xff" * 9)), "does not read back"),
+    "deflate stream": (with_script(data=Span.of_bytes(b"\xff" * 9)), "output cannot be read back"),
 }
 
 

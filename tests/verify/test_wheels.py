@@ -35,7 +35,7 @@ def test_members_come_and_go_only_as_they_may():
     ):
         with pytest.raises(VerificationError, match=message):
             verify(files | added, **options)
-    with pytest.raises(VerificationError, match="was to be removed"):
+    with pytest.raises(VerificationError, match="matches --remove, but is still"):
         verify(FILES, remove="a.py")
 
 
@@ -45,7 +45,7 @@ def test_only_libraries_change_and_only_as_the_options_say():
     assert (proof.libraries, proof.fatbins, proof.slices) == (1, 1, 1)
     with pytest.raises(VerificationError, match=r"7\.5"):
         verify(files)
-    with pytest.raises(VerificationError, match="was to stay"):
+    with pytest.raises(VerificationError, match="matches --exclude"):
         verify(files, arch="8.0", exclude="a.fatbin")
     with pytest.raises(VerificationError, match="content changed"):
         verify(FILES | {"demo/a.py": b""})
@@ -54,14 +54,14 @@ def test_only_libraries_change_and_only_as_the_options_say():
 def test_an_unpacked_original_is_held_against_the_input():
     other = flipped(FATBIN, len(FATBIN) - 1)
     unpacked = {"demo/a.fatbin": write_file(Path("unpacked"), [other])}
-    with pytest.raises(VerificationError, match="not what the input holds"):
+    with pytest.raises(VerificationError, match="not what the input wheel holds"):
         verify(FILES | {"demo/a.fatbin": other}, None, unpacked)
 
 
 @pytest.mark.parametrize("name", ["demo-1.0-py3-none-any.whl", "demo-1.0.whl"])
 def test_the_file_name_keeps_its_tags(name):
     wheel = make_wheel("in", FILES)
-    with pytest.raises(VerificationError, match=r"tags|not the name"):
+    with pytest.raises(VerificationError, match=r"file name is .*, but should be"):
         verify_wheel(wheel, wheel, name=name)
 
 

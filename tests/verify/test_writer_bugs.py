@@ -133,13 +133,15 @@ FINISH = "formats.elf.builder:LibraryBuilder.finish"
 PACK = "packages.wheel.destination:WheelDestination.pack"
 BUGS = {
     "the zip holds a changed library": Bug(
-        repair(), PACK, zipping(lambda data: patched(data, 9, b"\1")), "holds other bytes"
+        repair(), PACK, zipping(lambda data: patched(data, 9, b"\1")), "in the zip differs"
     ),
     "the zip holds a library that is cut short": Bug(
-        repair(), PACK, zipping(lambda data: data[:-1]), "holds other bytes"
+        repair(), PACK, zipping(lambda data: data[:-1]), "in the zip differs"
     ),
     # The verifier was told the writer's conclusions.
-    "--exclude is ignored in a folder": Bug(repair_folder(exclude="a.so"), *ALONE, "was to stay"),
+    "--exclude is ignored in a folder": Bug(
+        repair_folder(exclude="a.so"), *ALONE, "matches --exclude"
+    ),
     "a group keeps its first GPU": Bug(
         split(variants={"dc": "8.0,9.0"}),
         "plan.groups:without_unserved",
@@ -150,7 +152,9 @@ BUGS = {
         repair(HOST | {"demo/a.so.sha256": b"0"}), *ALONE, "sha256 holds its checksum"
     ),
     "a signature is ignored": Bug(
-        repair({"a.dll": signed(fixture("windows.dll"))}, arch="H100"), *ALONE, "it was signed"
+        repair({"a.dll": signed(fixture("windows.dll"))}, arch="H100"),
+        *ALONE,
+        "signed DLL was edited",
     ),
     "variant.json names the wrong GPU": Bug(
         split(naming="variant"),
@@ -220,7 +224,7 @@ BUGS = {
         release(),
         "packages.wheel.release_metadata:_is_inherited",
         lambda real: lambda key, value: key != "Classifier" and real(key, value),
-        "not as private",
+        "'Private ::' classifiers differ",
     ),
     "a cp311 host is paired with abi3 add-ons": Bug(
         release_with_abi3,
@@ -271,13 +275,13 @@ BUGS = {
         split(),
         "plan.groups:default_lists",
         result(lambda lists: dict([*lists.items()][1:])),
-        "in no group",
+        "every wheel of the split leaves it out",
     ),
     "default labels are swapped": Bug(
         split(),
         "plan.groups:default_lists",
         result(lambda lists: dict(zip(lists, reversed(lists.values()), strict=True))),
-        "not in the group",
+        r"the sm\d+ wheel leaves it out",
     ),
     "a target is dropped unasked": Bug(
         lambda: wheelslim.repair(sample_wheel()),
@@ -298,7 +302,7 @@ BUGS = {
         ),
         "packages.wheel.identity:_SbomRename.apply",
         instead(lambda _, node: node),
-        "does not follow",
+        "SBOM does not give the wheel's new name",
     ),
     "a digest is ignored in a folder": Bug(
         repair_folder(HOST | {"demo/pins.txt": joined(HOST.values()).digest().hex().encode()}),
@@ -315,7 +319,7 @@ BUGS = {
         release(),
         "packages.wheel.device_wheel:_LIBRARY_MODE",
         instead(0o100700 << 16),
-        "neither 644 nor 755",
+        "not a regular file with mode 644 or 755",
     ),
     # What happens after one run's files were verified.
     "a hard link is renamed to the wrong name": Bug(
@@ -336,7 +340,7 @@ BUGS = {
         split(naming="variant"),
         "packages.wheel.archive:Archive.new_member",
         result(lambda member: replace(member, attributes=0o120777 << 16)),
-        "neither 644 nor 755",
+        "not a regular file with mode 644 or 755",
     ),
 }
 

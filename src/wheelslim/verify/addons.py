@@ -1,10 +1,17 @@
-"""Prove each way to install a host with some of its add-ons, against the install with all."""
+"""Check each way to install a host wheel: with all of its add-ons, with some, and with none.
+
+With only some add-ons, each of their GPUs must load the same code as with all of them.
+
+A pack is a file in an add-on that holds GPU code. A joiner is a small library in the host wheel,
+which assembles a library's fatbins from the installed packs when it is loaded. A stand-in is a file
+in the host wheel that the dynamic linker finds in place of a pack that is not installed.
+"""
 
 from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,154 +24,231 @@ from wheelslim.gpus.table import AMD, CAPABILITIES, NVIDIA
 from wheelslim.options.model import SplitOptions
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
+from wheelslim.support.workers import Workers
 from wheelslim.support.workspace import Workspace
 from wheelslim.verify import gpus
 from wheelslim.verify.device_wheels import AddonIndex
 from wheelslim.verify.groups import gpu_of_label
-from wheelslim.verify.host_wheels import Additions, Host
+from wheelslim.verify.host_wheels import Additions, HostLibrary
 from wheelslim.verify.judges.joiner import run_joiner
 from wheelslim.verify.libraries import STAGE
 from wheelslim.verify.read.containers import Container, Slice
 from wheelslim.verify.read.joiner import check_mark, read_joiner
 from wheelslim.verify.read.library import Layout, Site, follow
 from wheelslim.verify.request import Architecture, LibraryRequest, architectures
-from wheelslim.verify.same.content import definitions
-from wheelslim.verify.same.service import Service, not_loaded
+from wheelslim.verify.same.definitions import definitions
+from wheelslim.verify.same.gpu_coverage import GpuCoverage, missing_code_error
 
-Installed = Mapping[str, Span]
+_Files = Mapping[str, Span]  # the content of installed files, by path
 _DRIVER_NODES = {"/dev/nvidiactl", "/dev/dxg", "/dev/kfd"}  # NVIDIA's, WSL's and AMD's
 
 
+class _PartialInstall(NamedTuple):
+    """The files of an install that lacks some add-ons, and the GPUs that it has to support."""
+
+    files: _Files
+    arch: Sequence[Architecture]
+
+
+class _JoinerRun(NamedTuple):
+    """The path of a joiner, which loads add-ons, and the installed files to try it with."""
+
+    joiner: str
+    files: _Files
+
+    def memory(self) -> int:
+        return len(self.files[self.joiner])
+
+
 class AddonInstalls:
-    """The ways to install one host wheel. `members` are its joiners and stand-ins, by path."""
+    """The files that each extra of a host wheel installs, and the checks of those installs.
+
+    `host_files` are the files in the host wheel that load the add-ons, by installed path.
+    """
 
     def __init__(
         self,
         file_name: str,
         added: Additions,
-        members: Installed,
+        host_files: _Files,
         index: AddonIndex,
         split: SplitOptions,
     ) -> None:
-        self._members, self._split, self._extras = members, split, added.extras
-        self._requirements = list(map(Requirement, added.requirements))
+        self._host_files = host_files
+        self._split = split
+        self._extras = added.extras
+        self._requirements = [Requirement(line) for line in added.requirements]
         self._prefix = f"{canonicalize_name(split.extra_prefix)}-" if split.extra_prefix else ""
-        every = f"{self._prefix}all-gpus"
-        if every not in added.extras:
-            raise VerificationError(f"it lacks the extra {every}")
-        brought = index.installs(file_name, added, needs_code=bool(members))
-        if members.keys() & brought[every].keys():
-            raise VerificationError("a host and an add-on would install the same file")
-        self._installs = {extra: {**members, **files} for extra, files in brought.items()}
-        self.whole = self._installs.pop(every)
-        for label, _ in split.variants:
-            if self._prefix + canonicalize_name(label) not in added.extras:
-                raise VerificationError(f"it lacks an extra for the variant {label}")
-        if split.default_gpus is None and self._installs[None] != self.whole:
-            raise VerificationError("a plain install does not bring every add-on")
-        if split.default_gpus == () and self._installs[None] != members:
-            raise VerificationError("a plain install brings add-ons")
+        all_gpus = f"{self._prefix}all-gpus"
+        if all_gpus not in added.extras:
+            raise VerificationError(f"the host wheel lacks the extra {all_gpus}")
+        addon_files = index.installs(file_name, added, needs_code=bool(host_files))
+        if clash := host_files.keys() & addon_files[all_gpus].keys():
+            raise VerificationError(f"the host wheel and an add-on would both install {min(clash)}")
+        # The installed files for each extra. The key None is an install without any extra.
+        self._installs = {extra: {**host_files, **files} for extra, files in addon_files.items()}
+        self.all_files = self._installs.pop(all_gpus)
+        self._check_options()
 
-    def check(self, hosts: Sequence[tuple[Host, Layout]], workspace: Workspace) -> set[str]:
-        """Raise unless each install serves its GPUs as `whole` does.
+    def _check_options(self) -> None:
+        """Check that the extras follow --variant, and the default install --default-gpus."""
+        for label, _ in self._split.variants:
+            if self._prefix + canonicalize_name(label) not in self._extras:
+                raise VerificationError(f"the host wheel lacks an extra for --variant {label}")
+        default_gpus = self._split.default_gpus
+        if default_gpus is None and self._installs[None] != self.all_files:
+            raise VerificationError(
+                "a plain install, without extras, should include every add-on, but does not"
+            )
+        if default_gpus == () and self._installs[None] != self._host_files:
+            raise VerificationError(
+                "a plain install, without extras, includes add-ons, but --default-gpus names none"
+            )
 
-        Returns the reasons for which joiners could not be run here.
+    def check(self, hosts: Sequence[tuple[HostLibrary, Layout]], workspace: Workspace) -> set[str]:
+        """Check that each extra gives its GPUs the same code as installing every add-on does.
+
+        Also run the joiners, which load the add-ons. Return the reasons, if any, why a joiner
+        could not be run on this machine.
         """
-        promised: dict[frozenset[str], list[Architecture]] = {frozenset(self._members): []}
-        for extra, files in self._installs.items():
-            promised.setdefault(frozenset(files), []).extend(self._gpus_of(extra))
-        promised.pop(frozenset(self.whole), None)
-        subsets = [
-            ({path: self.whole[path] for path in paths}, arch) for paths, arch in promised.items()
-        ]
-        check, workers = partial(self._check_host, subsets=subsets), workspace.workers
-        workers.map(STAGE, check, hosts, lambda pair: len(pair[1].sites), picklable=True)
-        sonames = {host.device_library for host, _ in hosts}
-        every = [
-            _Run(path, files)
-            for path in self._members
-            if path.rpartition("/")[2] in sonames
-            for files in (self.whole, *(files for files, _ in subsets))
-        ]
-        loaded = workers.map(STAGE, _with_loaded_files, every, _Run.memory, picklable=True)
-        runs = list({frozenset(run.files): run for run in loaded}.values())
-        for path in sorted(self.whole.keys() - {path for run in runs for path in run.files}):
-            raise VerificationError("no library would load it", member=path)
+        workers = workspace.workers
+        installs = self._partial_installs()
+        check_library = partial(self._check_library, installs=installs)
+        workers.map(STAGE, check_library, hosts, _fatbin_count, picklable=True)
+        runs = self._distinct_runs(hosts, installs, workers)
+        loaded = {path for run in runs for path in run.files}
+        if unused := self.all_files.keys() - loaded:
+            message = "this file would be installed, but no library would load it"
+            raise VerificationError(message, member=min(unused))
         joiners = sorted({run.joiner for run in runs})
-        workers.map(STAGE, self._check_knowledge, joiners, lambda path: 0, picklable=True)
-        packs = [(path, self.whole[path]) for path in self.whole.keys() - self._members.keys()]
-        workers.map(STAGE, check_mark, sorted(packs), lambda pack: len(pack[1]) // 1024)
-        judge = partial(_run, scratch=workspace.scratch)
-        return set(workers.map(STAGE, judge, runs, _Run.memory, picklable=True)) - {""}
+        workers.map(STAGE, self._check_joiner_settings, joiners, lambda path: 0, picklable=True)
+        pack_paths = sorted(self.all_files.keys() - self._host_files.keys())
+        packs = [(path, self.all_files[path]) for path in pack_paths]
+        workers.map(STAGE, check_mark, packs, _pack_weight)
+        try_joiner = partial(_try_joiner, scratch=workspace.scratch)
+        reasons = workers.map(STAGE, try_joiner, runs, _JoinerRun.memory, picklable=True)
+        return {reason for reason in reasons if reason}
 
-    def _check_knowledge(self, joiner: str) -> None:
-        """Raise unless what a joiner believes of the add-ons is what the host's METADATA says."""
-        joined = read_joiner(joiner, self.whole)
+    def _partial_installs(self) -> list[_PartialInstall]:
+        """Return each distinct install that lacks some add-ons, including the one with none."""
+        arch_by_paths: dict[frozenset[str], list[Architecture]] = {frozenset(self._host_files): []}
+        for extra, files in self._installs.items():
+            arch_by_paths.setdefault(frozenset(files), []).extend(self._gpus_of(extra))
+        arch_by_paths.pop(frozenset(self.all_files), None)
+        return [
+            _PartialInstall({path: self.all_files[path] for path in paths}, arch)
+            for paths, arch in arch_by_paths.items()
+        ]
+
+    def _gpus_of(self, extra: str | None) -> list[Architecture]:
+        """Return the GPUs that an install with this extra, or with none, has to support.
+
+        Those are --default-gpus, plus the GPU that the extra is named after or its --variant list.
+        """
+        found = list(architectures(self._split.default_gpus or ()))
+        if extra is None:
+            return found
+        name = extra.removeprefix(self._prefix)
+        variants = [
+            arch for label, arch in self._split.variants if canonicalize_name(label) == name
+        ]
+        for arch in variants:
+            found += architectures(arch)
+        if item := gpu_of_label(name):
+            found.append(item)
+        elif not variants:
+            raise VerificationError(f"the added extra {extra} names neither a GPU nor a --variant")
+        return found
+
+    def _distinct_runs(
+        self,
+        hosts: Sequence[tuple[HostLibrary, Layout]],
+        installs: Sequence[_PartialInstall],
+        workers: Workers,
+    ) -> list[_JoinerRun]:
+        """Return one run of each joiner for each distinct set of files that it would load."""
+        sonames = {host.joiner for host, _ in hosts}
+        joiners = [path for path in self._host_files if posixpath.basename(path) in sonames]
+        file_sets = [self.all_files, *(install.files for install in installs)]
+        runs = [_JoinerRun(joiner, files) for joiner in joiners for files in file_sets]
+        runs = workers.map(STAGE, _with_loaded_files, runs, _JoinerRun.memory, picklable=True)
+        return list({frozenset(run.files): run for run in runs}.values())
+
+    def _check_joiner_settings(self, joiner: str) -> None:
+        """Check that the add-on names and advice built into a joiner match the host's METADATA."""
+
+        def error(problem: str) -> VerificationError:
+            return VerificationError(f"the library that loads the add-ons {problem}", member=joiner)
+
+        joined = read_joiner(joiner, self.all_files)
         known = joined.knowledge
         pins = {canonicalize_name(r.name): f"{r.name}{r.specifier}" for r in self._requirements}
         projects = {group: canonicalize_name(known.addon_prefix + group) for group in known.groups}
         is_escaped = re.fullmatch(r"[a-z0-9_]+", known.addon_prefix)
         if not is_escaped or set(projects.values()) != pins.keys():
-            raise VerificationError("it would seek add-ons by the wrong names", member=joiner)
-        for group, cure in known.cures.items():
-            if f'"{pins[projects[group]]}"' not in cure:
-                raise VerificationError(f"it gives the wrong command for {group}", member=joiner)
-        plain = {posixpath.basename(path) for path in joined.packs if path in self._installs[None]}
-        if known.default_packs != plain:
-            raise VerificationError("it is wrong about what a plain install brings", member=joiner)
+            raise error("would look for them under the wrong names")
+        for group, command in known.cures.items():
+            if f'"{pins[projects[group]]}"' not in command:
+                raise error(f"would print the wrong command to install the add-on for {group}")
+        default_install = self._installs[None]
+        default_packs = {posixpath.basename(p) for p in joined.packs if p in default_install}
+        if known.default_packs != default_packs:
+            raise error("expects the wrong add-ons in a plain install, without extras")
         if not _DRIVER_NODES.issubset(known.gpu_nodes):
-            raise VerificationError("it would not notice every GPU", member=joiner)
+            raise error("would not detect every GPU, because its list of /dev files is incomplete")
 
-    def _gpus_of(self, extra: str | None) -> Iterator[Architecture]:
-        """What an extra promises is told by its name, or by the --variant of that name."""
-        yield from architectures(self._split.default_gpus or ())
-        if extra is None:
-            return
-        name = extra.removeprefix(self._prefix)
-        labelled = [
-            arch for label, arch in self._split.variants if canonicalize_name(label) == name
-        ]
-        yield from (item for arch in labelled for item in architectures(arch))
-        if item := gpu_of_label(name):
-            yield item
-        elif not labelled:
-            raise VerificationError(f"nobody asked for the extra {extra}")
-
-    def _check_host(
-        self, pair: tuple[Host, Layout], subsets: Sequence[tuple[Installed, Sequence[Architecture]]]
+    def _check_library(
+        self, library: tuple[HostLibrary, Layout], installs: Sequence[_PartialInstall]
     ) -> None:
-        host, layout = pair
-        whole = follow(layout, host.new, host.containers(self.whole))
-        sites = {site: replace(site, container=container) for site, container in whole.items()}
+        """Check that each partial install gives its GPUs the same slices as the full install."""
+        host, layout = library
+        is_arm = bool(layout.is_arm)
+        full = follow(layout, host.new, host.containers(self.all_files))
+        full_sites = {site: replace(site, container=container) for site, container in full.items()}
         with in_member(host.member):
-            self._check_every_gpu_has_an_extra(list(sites.values()), bool(layout.is_arm))
-            for files, arch in subsets:
+            self._check_every_gpu_has_an_extra(list(full_sites.values()), is_arm)
+            for files, arch in installs:
                 present = follow(layout, host.new, host.containers(files))
-                kept = {sites[site]: _matched(whole[site], new) for site, new in present.items()}
-                # An extra may be for a Jetson, which only the release's Arm wheel has to serve.
-                possible = (item for item in arch if layout.is_arm or not _is_jetson(item))
-                items = tuple(item._replace(real=True, ptx=False) for item in possible)
-                request = LibraryRequest(arch=items, is_subset=True)
-                # With some add-ons, a GPU loads the very slice that it loads with all: no twin.
-                for fallback, gpu in (
-                    Service(layout, kept, request, bool(layout.is_arm)).check().items()
-                ):
-                    raise not_loaded(gpu, fallback.site, fallback.gone)
+                kept = {
+                    full_sites[site]: _matching_slices(full[site], container)
+                    for site, container in present.items()
+                }
+                coverage = GpuCoverage(layout, kept, _request_for(arch, is_arm), is_arm)
+                # Here a GPU must load the very same slice, so even an equivalent cubin is an error.
+                for substitution, gpu in coverage.check_removed_slices().items():
+                    raise missing_code_error(gpu, substitution.site, substitution.removed)
 
     def _check_every_gpu_has_an_extra(self, sites: Sequence[Site], is_arm: bool) -> None:
+        """Check that the host wheel has an extra, such as sm90, for each GPU that has code."""
         containers = [site.container for site in sites if site.role != "object"]
         targets = {s.target for container in containers for s in container.slices if s.target}
         for gpu in (*gpus.all_gpus(NVIDIA, targets, is_arm), *gpus.all_gpus(AMD, targets, is_arm)):
-            name = f"gfx{gpu.number:x}" if gpu.vendor == AMD else f"sm{gpu.number}"
-            is_made = gpu.vendor == AMD or (gpu.number in CAPABILITIES and not gpu.is_conjectured)
-            for container in (
-                containers if is_made and self._prefix + name not in self._extras else ()
-            ):
-                offer = tuple(s.target if s.understood else None for s in container.slices)
-                if not all(
-                    definitions(container.slices[n]).is_empty for n in gpus.picks(offer, gpu)
-                ):
-                    raise VerificationError(f"{gpu} runs it, but has no extra")
+            label = f"gfx{gpu.number:x}" if gpu.vendor == AMD else f"sm{gpu.number}"
+            extra = self._prefix + label
+            if not gpu.is_known_product or extra in self._extras:
+                continue
+            if any(_has_code_for(container, gpu) for container in containers):
+                raise VerificationError(
+                    f"{gpu} can run this library, but the host wheel has no extra {extra} for it"
+                )
+
+
+def _fatbin_count(library: tuple[HostLibrary, Layout]) -> int:
+    _, layout = library
+    return len(layout.sites)
+
+
+def _pack_weight(pack: tuple[str, Span]) -> int:
+    _, data = pack
+    return len(data) // 1024
+
+
+def _request_for(arch: Sequence[Architecture], is_arm: bool) -> LibraryRequest:
+    """Return a request to keep the code that the GPUs in `arch` load, and no other code."""
+    # An extra may be for a Jetson, which only the release's Arm wheel has to support.
+    possible = [item for item in arch if is_arm or not _is_jetson(item)]
+    items = tuple(item._replace(real=True, ptx=False) for item in possible)
+    return LibraryRequest(arch=items, is_subset=True)
 
 
 def _is_jetson(item: Architecture) -> bool:
@@ -172,42 +256,57 @@ def _is_jetson(item: Architecture) -> bool:
     return bool(chip and chip.is_integrated)
 
 
-class _Run(NamedTuple):
-    """A joiner, and the files that are installed with it."""
-
-    joiner: str
-    files: Installed
-
-    def memory(self) -> int:
-        return len(self.files[self.joiner])
+def _has_code_for(container: Container, gpu: gpus.Gpu) -> bool:
+    """Return whether `gpu` loads a slice of this fatbin that is not known to be empty."""
+    slices = container.slices
+    offer = tuple(slice_.target if slice_.understood else None for slice_ in slices)
+    return any(not definitions(slices[position]).is_empty for position in gpus.picks(offer, gpu))
 
 
-def _with_loaded_files(run: _Run) -> _Run:
-    """The same run with only the files that the joiner loads, so that equal runs show."""
-    joined = read_joiner(*run)
+def _with_loaded_files(run: _JoinerRun) -> _JoinerRun:
+    """Return `run` with only the files that its joiner loads, so that duplicates can be found."""
+    joined = read_joiner(run.joiner, run.files)
     paths = (run.joiner, *joined.packs, *joined.stand_ins)
-    return _Run(run.joiner, {path: run.files[path] for path in paths})
+    return _JoinerRun(run.joiner, {path: run.files[path] for path in paths})
 
 
-def _run(run: _Run, scratch: Scratch) -> str:
-    """Raise unless the joiner really lays out what its tables say. Says why if it cannot be run."""
-    ran = run_joiner(*run, scratch.folder)
-    for symbol, container in () if ran.why_not else read_joiner(*run).containers.items():
-        if ran.digests.get(symbol) != container.data.digest().hex():
-            raise VerificationError(f"it lays out other bytes for {symbol}", member=run.joiner)
-    return ran.why_not
+def _try_joiner(run: _JoinerRun, scratch: Scratch) -> str:
+    """Run a joiner, and check that it assembles the fatbins that its tables describe.
+
+    Return the reason if it cannot be run on this machine, and otherwise "".
+    """
+    result = run_joiner(run.joiner, run.files, scratch.folder)
+    if result.why_not:
+        return result.why_not
+    for symbol, container in read_joiner(run.joiner, run.files).containers.items():
+        if result.digests.get(symbol) != container.data.digest().hex():
+            raise VerificationError(
+                "in a test run, the library that loads the add-ons "
+                f"assembled the wrong bytes for the fatbin {symbol}",
+                member=run.joiner,
+            )
+    return ""
 
 
-def _matched(whole: Container, part: Container) -> set[Slice]:
-    """The slices of `whole` that `part` consists of, in order and byte for byte."""
-    found, remaining = set(), iter(whole.slices)
-    for slice_ in part.slices if part.form == whole.form else ():
-        alike = (
-            s for s in remaining if s.identity == slice_.identity and s.stored.equals(slice_.stored)
+def _matching_slices(full: Container, subset: Container) -> set[Slice]:
+    """Return the slices of the fatbin `full` that the fatbin `subset` also has.
+
+    Raise unless `subset` holds only slices of `full`, in order and byte for byte, and holds all
+    those that are not understood.
+    """
+    found = set()
+    remaining = iter(full.slices)
+    if subset.form == full.form:
+        for slice_ in subset.slices:
+            match = next((other for other in remaining if _is_identical(other, slice_)), None)
+            found.add(match or slice_)
+    lacks_unknown_slice = any(not s.understood and s not in found for s in full.slices)
+    if lacks_unknown_slice or not found <= set(full.slices):
+        raise VerificationError(
+            "with only some add-ons installed, a fatbin holds different code than with all of them"
         )
-        found.add(next(alike, slice_))
-    if not found <= set(whole.slices) or any(
-        not s.understood and s not in found for s in whole.slices
-    ):
-        raise VerificationError("with some add-ons, a fatbin is no part of what it is with all")
     return found
+
+
+def _is_identical(one: Slice, other: Slice) -> bool:
+    return one.identity == other.identity and one.stored.equals(other.stored)

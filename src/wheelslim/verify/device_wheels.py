@@ -1,4 +1,8 @@
-"""Prove the wheels of add-ons, and look up those that each host is installed with."""
+"""Check the add-on wheels of a split, and find those that pip would install with each host wheel.
+
+An add-on holds the GPU code for one group of GPUs, and the host wheel holds everything else. An
+add-on that is too large is cut into parts, which are separate projects that the first one requires.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from packaging.version import Version
 
 from wheelslim.errors import VerificationError, in_member
 from wheelslim.options.model import Options
-from wheelslim.submission import FileKind, StagedFile, Submission
+from wheelslim.submission import FileKind, Input, StagedFile, Submission
 from wheelslim.support.scratch import Scratch
 from wheelslim.support.spans import Span
 from wheelslim.support.wheel_tags import Machine, best_wheel, machines_taking
@@ -29,37 +33,39 @@ from wheelslim.verify.read.zips import Zip
 from wheelslim.verify.same import members
 from wheelslim.verify.same.naming import FileName, expected_naming
 
-_ANYWHERE = Tag("py3", "none", "any")
-_WRITTEN = {"METADATA", "WHEEL", "RECORD"}
-_LICENCE_NAMES = ("licenses/", "LICENSE", "LICENCE", "COPYING", "NOTICE")
+_ANY_MACHINE = Tag("py3", "none", "any")
+_REQUIRED_FILES = {"METADATA", "WHEEL", "RECORD"}
+_LICENCE_NAMES = ("LICENSE", "LICENCE", "COPYING", "NOTICE")
 _LICENCE_FIELDS = ("license", "license_expression", "license_files")
-_STATED_FIELDS = {"metadata_version", "name", "version", "summary", "requires_dist"}
-_STATED_FIELDS |= {"description", "description_content_type", "classifiers"}
+# The metadata fields in which an add-on may differ from its input wheel.
+_OWN_FIELDS = {"metadata_version", "name", "version", "summary", "requires_dist"}
+_OWN_FIELDS |= {"description", "description_content_type", "classifiers"}
+_PADDED_RELEASE_LENGTH = 5
 
 
-class _Host(NamedTuple):
-    """The input whose code an add-on holds."""
+class _InputWheel(NamedTuple):
+    """The input wheel whose GPU code an add-on holds."""
 
     name: FileName
     wheel: Zip
     dist_info: str
 
     @classmethod
-    def of(cls, file_name: str, wheel: Zip) -> _Host:
+    def of(cls, file_name: str, wheel: Zip) -> _InputWheel:
         dist_info = expected_naming(wheel, file_name, file_name).dist_info
         return cls(FileName.parse(file_name), wheel, dist_info)
 
 
 @dataclass(frozen=True, eq=False)
 class _Wheel:
-    """A host or an add-on, as an installer sees it."""
+    """A host wheel or an add-on, with the facts by which an installer chooses and installs it."""
 
     name: str
     project: str
     build: BuildTag
     tags: frozenset[Tag]
     requirements: Sequence[str] = ()
-    files: Mapping[str, Span] = field(default_factory=dict)  # unpacked, by where they are installed
+    files: Mapping[str, Span] = field(default_factory=dict)  # their content, by installed path
 
     @classmethod
     def named(cls, file_name: str) -> _Wheel:
@@ -67,184 +73,267 @@ class _Wheel:
         return cls(file_name, project, build, tags)
 
 
+class _Pin(NamedTuple):
+    """A requirement on exactly this release of an add-on."""
+
+    project: str
+    extra: str | None  # the extra that it belongs to, or None if it always applies
+
+
 def installed_path(member: str, wheel_file: bytes) -> str:
-    """Where an installer puts a member of the wheel with this WHEEL file, as in "platlib/a.so"."""
+    """Return where an installer puts a wheel's member, such as "platlib/a.so".
+
+    `wheel_file` is the content of that wheel's WHEEL file.
+    """
     top, _, rest = member.partition("/")
     if top.endswith(".data"):
         return rest
-    is_pure = str(BytesHeaderParser().parsebytes(wheel_file)["Root-Is-Purelib"]).strip().lower()
-    return f"{'purelib' if is_pure == 'true' else 'platlib'}/{member}"
+    root_is_purelib = str(BytesHeaderParser().parsebytes(wheel_file)["Root-Is-Purelib"])
+    scheme = "purelib" if root_is_purelib.strip().lower() == "true" else "platlib"
+    return f"{scheme}/{member}"
 
 
 class AddonIndex:
-    """The wheels of a release, as if they were on a package index."""
+    """A simulated package index with the wheels of a split. Creating it checks each add-on."""
 
     def __init__(
         self, submissions: Sequence[Submission], options: Options, workspace: Workspace
     ) -> None:
-        files = {f: s.input for s in submissions for f in s.of_kind(FileKind.DEVICE_WHEEL)}
-        inputs = {source.location: source.wheel for source in files.values()}
-        hosts = {path: _Host.of(path.name, Zip(data)) for path, data in inputs.items() if data}
-        self._addons = workspace.workers.map(
-            STAGE,
-            lambda f: _read_wheel(f, hosts[files[f].location], options, workspace.scratch),
-            list(files),
-            lambda f: len(f.data) // 1024,
-        )
+        self._addons = _read_addons(submissions, options, workspace)
         names = (file.path.name for each in submissions for file in each.of_kind(FileKind.WHEEL))
         self._hosts = {name: _Wheel.named(name) for name in names}
         self._version = _addon_version(FileName.parse(submissions[0].input.location.name))
-        self._added: Additions | None = None
+        self._first_additions: Additions | None = None
         self._installed: set[_Wheel] = set()
         self._projects: dict[str, list[_Wheel]] = defaultdict(list)
         for wheel in self._addons:
             self._projects[wheel.project].append(wheel)
-            if wheel.requirements != self._projects[wheel.project][0].requirements:
-                raise VerificationError(f"the wheels of {wheel.project} require different parts")
         for project, wheels in self._projects.items():
-            # Lock files require it on machines that build the sdist too.
-            if not any(_ANYWHERE in wheel.tags and not wheel.files for wheel in wheels):
-                raise VerificationError(f"{project} has no empty wheel for other machines")
+            _check_project(project, wheels)
 
     def installs(
         self, host: str, added: Additions, needs_code: bool
     ) -> dict[str | None, dict[str, Span]]:
-        """Return the files that come with a host wheel, by extra. None is the plain install.
+        """Return the add-on files that are installed with a host wheel, for each of its extras.
 
-        A host that needs no code only has to be installable. It gets no files here, since it
-        loads none of those that a machine may pick for it.
+        The key None stands for an install without extras. If the host has no GPU code to load,
+        `needs_code` is False: its requirements must still resolve, but no files are returned.
         """
-        self._added = self._added or added
-        if added != self._added:
+        if self._first_additions is None:
+            self._first_additions = added
+        if added != self._first_additions:
             # Lock files apply the requirements of any one wheel to the whole release.
-            raise VerificationError("the host wheels do not all gain the same requirements")
+            raise VerificationError(
+                "the host wheels of this release differ in their added extras or requirements"
+            )
         machines = machines_taking(self._hosts[host], self._hosts.values(), self._addons)
         pins = [self._read_pin(line) for line in added.requirements]
         found = {}
         for extra in (None, *added.extras):
-            projects = [project for project, only_with in pins if only_with in (None, extra)]
-            picks = {
-                frozenset(wheel for wheel in self._look_up(projects, machine) if wheel.files)
-                for machine in machines
-            }
-            if needs_code and len(picks) > 1:
-                raise VerificationError("which add-ons it gets depends on the user's machine")
-            wheels = picks.pop() if needs_code else frozenset()
+            projects = [pin.project for pin in pins if pin.extra in (None, extra)]
+            outcomes = {self._addons_with_code(projects, machine) for machine in machines}
+            if needs_code and len(outcomes) > 1:
+                raise VerificationError(
+                    "which add-ons get installed with this host wheel depends on the user's machine"
+                )
+            wheels = outcomes.pop() if needs_code else frozenset()
             self._installed |= wheels
             found[extra] = _files_of(wheels)
         return found
 
     def check_all_code_is_installed(self) -> None:
-        """Raise if an add-on holds files that were not proved with any host."""
+        """Raise if an add-on with GPU code is installed with no host wheel, and so is unchecked."""
         for wheel in self._addons:
             if wheel.files and wheel not in self._installed:
-                raise VerificationError(f"no host wheel would be installed with {wheel.name}")
+                raise VerificationError(
+                    f"the add-on {wheel.name} would never be installed with any host wheel"
+                )
 
-    def _read_pin(self, line: str) -> tuple[str, str | None]:
-        """Return the project that a requirement pins, and the extra that it belongs to, if any."""
+    def _read_pin(self, line: str) -> _Pin:
+        """Parse a requirement on an add-on. Raise unless it pins exactly this release."""
         wanted = Requirement(line)
         extra = re.fullmatch(r'extra == "([\w-]+)"', str(wanted.marker))
-        is_plain = not (wanted.url or wanted.extras) and (extra or not wanted.marker)
-        if not is_plain or [*wanted.specifier] != [f"=={self._version}"]:
-            raise VerificationError(f"{wanted} is no plain pin of this release")
-        return canonicalize_name(wanted.name), extra[1] if extra else None
+        has_other_marker = wanted.marker and not extra
+        is_exact = list(wanted.specifier) == [f"=={self._version}"]
+        if wanted.url or wanted.extras or has_other_marker or not is_exact:
+            raise VerificationError(
+                f"the requirement '{wanted}' should be a plain pin to version {self._version}"
+            )
+        return _Pin(canonicalize_name(wanted.name), extra[1] if extra else None)
 
-    def _look_up(self, projects: Iterable[str], machine: Machine) -> Iterator[_Wheel]:
-        """Yield the wheel that the machine takes of each project, and of the parts it requires."""
+    def _addons_with_code(self, projects: Iterable[str], machine: Machine) -> frozenset[_Wheel]:
+        """Return the non-empty add-ons that a machine gets when it installs these projects."""
+        return frozenset(wheel for wheel in self._resolve(projects, machine) if wheel.files)
+
+    def _resolve(self, projects: Iterable[str], machine: Machine) -> Iterator[_Wheel]:
+        """Yield the wheel that a machine would install for each project and each dependency."""
         for project in projects:
-            if not (wheel := best_wheel(machine, self._projects[project])):
-                raise VerificationError(f"some machine that takes it has no wheel of {project}")
+            wheel = best_wheel(machine, self._projects[project])
+            if not wheel:
+                raise VerificationError(
+                    f"some machines can install this host wheel, but no wheel of {project}"
+                )
             yield wheel
-            yield from self._look_up((self._read_pin(r)[0] for r in wheel.requirements), machine)
+            dependencies = (self._read_pin(line).project for line in wheel.requirements)
+            yield from self._resolve(dependencies, machine)
+
+
+def _check_project(project: str, wheels: Sequence[_Wheel]) -> None:
+    """Check that an add-on's wheels have equal requirements, and include an empty fallback."""
+    if any(wheel.requirements != wheels[0].requirements for wheel in wheels):
+        raise VerificationError(f"the wheels of the add-on {project} have different requirements")
+    # Lock files require the add-on even on machines that build the project from its sdist.
+    if not any(_ANY_MACHINE in wheel.tags and not wheel.files for wheel in wheels):
+        raise VerificationError(
+            f"the add-on {project} has no empty wheel (py3-none-any) for other platforms to install"
+        )
 
 
 def _addon_version(host: FileName) -> Version:
-    """The version that a host's add-ons must have, so that no other build's pin admits them."""
+    """Return the version that the add-ons of a host wheel must have.
+
+    That is the host's version, unless it has a local label. A pin on 1.0 also accepts 1.0+cu12, so
+    the add-ons of 1.0+cu12 get the version 1.0.0.0.0.1+cu12, which that pin does not accept.
+    """
     version = Version(host.version)
     if not version.local:
         return version
-    padded = version.release + (0,) * (5 - len(version.release))
-    return version.__replace__(release=(*padded, 1))
+    padding = (0,) * (_PADDED_RELEASE_LENGTH - len(version.release))
+    return version.__replace__(release=(*version.release, *padding, 1))
 
 
 def _files_of(wheels: Iterable[_Wheel]) -> dict[str, Span]:
+    """Return the files that these add-ons install together. Raise if two install the same path."""
     files: dict[str, Span] = {}
     for wheel in sorted(wheels, key=lambda wheel: wheel.name):
         if clash := files.keys() & wheel.files.keys():
-            raise VerificationError("two add-ons would install it", member=min(clash))
+            raise VerificationError("two add-ons would both install this file", member=min(clash))
         files |= wheel.files
     return files
 
 
-def _read_wheel(file: StagedFile, host: _Host, options: Options, scratch: Scratch) -> _Wheel:
-    name, wheel = FileName.parse(file.path.name), Zip(file.data)
-    with in_member(file.path.name):
-        members.check_zip(wheel)
-        limit = options.split.device_max_size or options.slimming.max_size
-        if limit and len(wheel.data) > limit:
-            raise VerificationError("it is over the size limit")
-        dist_info = f"{name.project}-{name.version}.dist-info"
-        if not files_in(wheel, dist_info) >= _WRITTEN:
-            raise VerificationError(f"its {dist_info} is incomplete")
-        hashes = members.read_record(wheel, dist_info)
-        wheel_file = wheel.read(f"{dist_info}/WHEEL")
-        metadata = parse_email(wheel.read(f"{dist_info}/METADATA"))[0]
-        _check_name(name, metadata, wheel_file)
-        if Version(name.version) != _addon_version(host.name):
-            raise VerificationError("its version does not follow from its host's")
-        check_metadata(host.wheel, host.dist_info, wheel, dist_info)
-        _check_inheritance(wheel, dist_info, metadata, host)
-        files, folder = {}, device_folder(host.name)
-        for member in wheel.members:
-            members.check_new_member(wheel, member)
-            copy = None if member.startswith(f"{dist_info}/") else scratch.new_path()
-            members.read_member(wheel, member, hashes.get(member), copy)
-            if copy:
-                path = installed_path(member, wheel_file)
-                tops = (folder, f"{name.project}-{name.version}.data")
-                if path.split("/")[1:2] != [folder] or member.partition("/")[0] not in tops:
-                    raise VerificationError(f"{member} would be installed outside {folder}")
-                files[path] = Span.of_file(copy)
-        members.check_streams(wheel)
+def _read_addons(
+    submissions: Sequence[Submission], options: Options, workspace: Workspace
+) -> list[_Wheel]:
+    """Check and unpack all the add-on wheels in parallel."""
+    sources: dict[StagedFile, Input] = {}
+    for submission in submissions:
+        for file in submission.of_kind(FileKind.DEVICE_WHEEL):
+            sources[file] = submission.input
+    contents = {source.location: source.wheel for source in sources.values()}
+    inputs = {path: _InputWheel.of(path.name, Zip(data)) for path, data in contents.items() if data}
+
+    def read(file: StagedFile) -> _Wheel:
+        with in_member(file.path.name):
+            return _read_addon(file, inputs[sources[file].location], options, workspace.scratch)
+
+    return workspace.workers.map(STAGE, read, list(sources), lambda file: len(file.data) // 1024)
+
+
+def _read_addon(
+    file: StagedFile, source: _InputWheel, options: Options, scratch: Scratch
+) -> _Wheel:
+    """Check an add-on wheel's zip, size and metadata, and return it with its files unpacked."""
+    name = FileName.parse(file.path.name)
+    wheel = Zip(file.data)
+    members.check_zip(wheel)
+    limit = options.split.device_max_size or options.slimming.max_size
+    if limit and len(wheel.data) > limit:
+        raise VerificationError("this add-on is over the size limit")
+    dist_info = f"{name.project}-{name.version}.dist-info"
+    if missing := _REQUIRED_FILES - files_in(wheel, dist_info):
+        raise VerificationError(f"this add-on lacks {dist_info}/{min(missing)}")
+    hashes = members.read_record(wheel, dist_info)
+    wheel_file = wheel.read(f"{dist_info}/WHEEL")
+    metadata, _ = parse_email(wheel.read(f"{dist_info}/METADATA"))
+    _check_name(name, metadata, wheel_file)
+    version = _addon_version(source.name)
+    if Version(name.version) != version:
+        raise VerificationError(
+            f"this add-on's version does not follow from its host wheel's, and should be {version}"
+        )
+    check_metadata(source.wheel, source.dist_info, wheel, dist_info)
+    _check_inherited_metadata(metadata, source)
+    _check_inherited_files(wheel, dist_info, source)
+    files = {}
+    for member in wheel.members:
+        members.check_new_member(wheel, member)
+        copy = None if member.startswith(f"{dist_info}/") else scratch.new_path()
+        members.read_member(wheel, member, hashes.get(member), copy)
+        if copy:
+            path = installed_path(member, wheel_file)
+            _check_destination(member, path, name, device_folder(source.name))
+            files[path] = Span.of_file(copy)
+    members.check_streams(wheel)
     requirements = metadata.get("requires_dist", [])
     return replace(_Wheel.named(file.path.name), requirements=requirements, files=files)
 
 
+def _check_destination(member: str, path: str, addon: FileName, folder: str) -> None:
+    """Check that an add-on's member, which is installed at `path`, ends up inside `folder`."""
+    _, _, path_in_scheme = path.partition("/")
+    installed_top, _, _ = path_in_scheme.partition("/")
+    member_top, _, _ = member.partition("/")
+    data_folder = f"{addon.project}-{addon.version}.data"
+    if installed_top != folder or member_top not in (folder, data_folder):
+        raise VerificationError(f"this add-on would install {member} outside the folder {folder}")
+
+
 def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> None:
+    """Check that an add-on's METADATA and WHEEL files are valid and agree with its file name."""
     stated = name._replace(project=metadata.get("name", ""), version=metadata.get("version", ""))
     fields = BytesHeaderParser().parsebytes(wheel_file)
+    *build_tag, python, abi, platform = name.tags
+    tags = {str(tag) for tag in parse_tag(f"{python}-{abi}-{platform}")}
     if (
         stated.release != name.release
-        or name.project != name.release[0].replace("-", "_")
-        or set(fields.get_all("Tag", ())) != set(map(str, parse_tag("-".join(name.tags[-3:]))))
-        or fields.get_all("Build", []) != list(name.tags[:-3])
+        or name.project != canonicalize_name(name.project).replace("-", "_")
+        or set(fields.get_all("Tag", ())) != tags
+        or fields.get_all("Build", []) != build_tag
     ):
-        raise VerificationError("its metadata does not agree with its file name")
+        raise VerificationError("this add-on's METADATA or WHEEL file does not match its file name")
     if fields["Wheel-Version"] != "1.0" or fields["Root-Is-Purelib"] not in ("true", "false"):
-        raise VerificationError("installers would refuse its WHEEL file")
+        raise VerificationError(
+            "this add-on's WHEEL file has an invalid Wheel-Version or Root-Is-Purelib field"
+        )
 
 
-def _check_inheritance(wheel: Zip, dist_info: str, metadata: RawMetadata, host: _Host) -> None:
-    """It holds its host's code under its host's licence, and demands nothing of its own."""
-    inherited = parse_email(host.wheel.read(f"{host.dist_info}/METADATA"))[0]
-    for key in sorted({*metadata, *_LICENCE_FIELDS} - _STATED_FIELDS):
+def _check_inherited_metadata(metadata: RawMetadata, source: _InputWheel) -> None:
+    """Check that an add-on has its input's licence and privacy, and no conditional requirement."""
+    inherited, _ = parse_email(source.wheel.read(f"{source.dist_info}/METADATA"))
+    for key in sorted({*metadata, *_LICENCE_FIELDS} - _OWN_FIELDS):
         if metadata.get(key) != inherited.get(key):
-            raise VerificationError(f"its field {key} is not its host's")
+            raise VerificationError(f"this add-on's metadata field {key} differs from the input's")
     if _private_classifiers(metadata) != _private_classifiers(inherited):
-        raise VerificationError("it is not as private as its host")
-    if any(r.marker or r.url for r in map(Requirement, metadata.get("requires_dist", ()))):
-        raise VerificationError("it requires another part only in some places")
-    theirs, ours = files_in(host.wheel, host.dist_info), files_in(wheel, dist_info)
-    licences = {name for name in theirs if name.startswith(_LICENCE_NAMES)}
-    licences = {name for name in licences if "/" not in name or name.startswith("licenses/")}
-    for name in sorted((ours | licences) - _WRITTEN):
-        is_in_both = name in ours and name in theirs
-        if not is_in_both or wheel.read(f"{dist_info}/{name}") != host.wheel.read(
-            f"{host.dist_info}/{name}"
+        raise VerificationError("this add-on's 'Private ::' classifiers differ from the input's")
+    for line in metadata.get("requires_dist", ()):
+        requirement = Requirement(line)
+        if requirement.marker or requirement.url:
+            raise VerificationError(f"this add-on's requirement '{line}' has a marker or a URL")
+
+
+def _check_inherited_files(wheel: Zip, dist_info: str, source: _InputWheel) -> None:
+    """Check that an add-on has its input's licence files, and no .dist-info file of its own."""
+    input_files = files_in(source.wheel, source.dist_info)
+    addon_files = files_in(wheel, dist_info)
+    licences = {name for name in input_files if _is_licence(name)}
+    for name in sorted((addon_files | licences) - _REQUIRED_FILES):
+        if (
+            name not in addon_files
+            or name not in input_files
+            or wheel.read(f"{dist_info}/{name}") != source.wheel.read(f"{source.dist_info}/{name}")
         ):
-            raise VerificationError(f"its {name} is not its host's")
+            raise VerificationError(
+                f"{name} in .dist-info should be the same in this add-on and in the input, "
+                "but it differs or is missing from one of them"
+            )
+
+
+def _is_licence(name: str) -> bool:
+    """Return whether a path inside .dist-info is that of a licence file."""
+    return name.startswith("licenses/") or ("/" not in name and name.startswith(_LICENCE_NAMES))
 
 
 def _private_classifiers(metadata: RawMetadata) -> list[str]:
-    """The classifiers for which PyPI refuses a wheel that is not meant to be public."""
+    """Return the classifiers such as "Private :: Do Not Upload", which make PyPI refuse a wheel."""
     return [text for text in metadata.get("classifiers", []) if text.lower().startswith("private")]

@@ -71,7 +71,7 @@ class SupportedGpus:
 
 
 def _may_have_kernel(container: Container, gpu: Gpu, drop_arch: Sequence[Architecture]) -> bool:
-    """Return whether the slice that `gpu` loads has a kernel, or has kernels that cannot be read."""
+    """Return whether the slice that `gpu` loads has a kernel, or cannot be searched for one."""
     offer = tuple(_usable_target(slice_, drop_arch) for slice_ in container.slices)
     for position in gpus.picks(offer, gpu):
         kernels = definitions(container.slices[position]).kernels

@@ -1,9 +1,14 @@
-"""Prove a host wheel's metadata, and link its libraries to what is installed with it."""
+"""Check a host wheel's METADATA, and find the fatbins that its libraries get from add-ons.
+
+A host wheel is what remains of a wheel after `split` has moved its GPU code to add-on wheels. Its
+libraries import their fatbins from a joiner, a small library that loads the add-ons.
+"""
 
 from __future__ import annotations
 
 import posixpath
 from collections.abc import Mapping
+from email.message import Message
 from email.parser import HeaderParser
 from typing import NamedTuple
 
@@ -18,69 +23,95 @@ from wheelslim.verify.read.dynamic import DynamicTables, Tag
 from wheelslim.verify.read.image import Image
 from wheelslim.verify.same.naming import FileName
 
-_FATBIN_ALIGNMENT, _BUNDLE_ALIGNMENT = 8, 4096
+_FATBIN_MAGIC = b"\x50\xed\x55\xba"
+_FATBIN_ALIGNMENT = 8
+_BUNDLE_ALIGNMENT = 4096
 
 
 class Additions(NamedTuple):
-    """What a host wheel's METADATA gained."""
+    """The Requires-Dist and Provides-Extra values that `split` added to a host wheel's METADATA."""
 
     requirements: list[str]
     extras: list[str]
 
 
 def device_folder(wheel: FileName) -> str:
-    """The one top-level folder in which a host may look for its device code."""
+    """Return the name of the top-level folder, PROJECT.device, into which add-ons are installed."""
     project = canonicalize_name(wheel.project).replace("-", "_")
     return f"{project}.device"
 
 
 def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOptions) -> Additions:
-    """Raise unless METADATA gained only extras, requirements on add-ons, and text."""
-    before, after = (HeaderParser().parsestr(data.decode("latin-1")) for data in (old, new))
-    kept, fields = (
-        [(key, value) for key, value in message.items() if key.lower() != "metadata-version"]
-        for message in (before, after)
-    )
+    """Return the extras and the requirements on add-ons that a host wheel's METADATA gained.
+
+    Raise if anything else changed, apart from Metadata-Version and text after the description.
+    """
+    before = HeaderParser().parsestr(old.decode("latin-1"))
+    after = HeaderParser().parsestr(new.decode("latin-1"))
+    old_fields = _comparable_fields(before)
+    new_fields = _comparable_fields(after)
+    if new_fields[: len(old_fields)] != old_fields or not _keeps_description(before, after):
+        raise VerificationError("METADATA lost or changed a field or text that the input had")
+    added = new_fields[len(old_fields) :]
+    requirements = [value for key, value in added if key == "Requires-Dist"]
+    extras = [value for key, value in added if key == "Provides-Extra"]
+    if len(requirements) + len(extras) < len(added):
+        raise VerificationError(
+            "METADATA gained a field other than Requires-Dist or Provides-Extra"
+        )
+    all_extras = [str(canonicalize_name(extra)) for extra in after.get_all("Provides-Extra", [])]
+    for extra in extras:
+        if all_extras.count(extra) != 1:
+            raise VerificationError(f"the added extra {extra} is a duplicate, or is not normalized")
+    prefix = canonicalize_name(split.device_name or f"{wheel.project}-device")
+    projects = [canonicalize_name(Requirement(line).name) for line in requirements]
+    if not projects or not all(project.startswith(f"{prefix}-") for project in projects):
+        raise VerificationError(
+            f"METADATA should gain requirements on the add-ons ({prefix}-*), and on nothing else"
+        )
+    return Additions(requirements, extras)
+
+
+def _comparable_fields(metadata: Message) -> list[tuple[str, str]]:
+    """Return the fields of METADATA without Metadata-Version, and with Description emptied."""
+    return [
+        (key, "" if key.lower() == "description" else value)
+        for key, value in metadata.items()
+        if key.lower() != "metadata-version"
+    ]
+
+
+def _keeps_description(before: Message, after: Message) -> bool:
+    """Return whether the new description starts with the old one, in the body and as a field."""
     texts = [(str(before.get_payload()), str(after.get_payload()))]
     texts += zip(before.get_all("Description", []), after.get_all("Description", []), strict=False)
-    same = [(k, "" if k.lower() == "description" else v) for k, v in (*kept, *fields[: len(kept)])]
-    if same[: len(kept)] != same[len(kept) :] or not all(b.startswith(a) for a, b in texts):
-        raise VerificationError("it lost or changed something that the input had")
-    added = fields[len(kept) :]
-    found = Additions(
-        *([v for k, v in added if k == key] for key in ("Requires-Dist", "Provides-Extra"))
-    )
-    extras = [str(canonicalize_name(extra)) for extra in after.get_all("Provides-Extra", [])]
-    if sum(map(len, found)) < len(added) or any(extras.count(x) != 1 for x in found.extras):
-        raise VerificationError("it gains more than new extras and their requirements")
-    stem = canonicalize_name(split.device_name or f"{wheel.project}-device")
-    projects = [canonicalize_name(Requirement(line).name) for line in found.requirements]
-    if not projects or not all(project.startswith(f"{stem}-") for project in projects):
-        raise VerificationError(f"its new requirements are not those on {stem}")
-    return found
+    return all(new.startswith(old) for old, new in texts)
 
 
-class Host(NamedTuple):
-    """A library whose wrappers have come to be filled by symbols."""
+class HostLibrary(NamedTuple):
+    """A library of a host wheel, whose fatbins have moved to add-ons."""
 
     member: str
-    path: str  # where it is installed
+    path: str  # where it is installed, such as "platlib/demo/a.so"
     old: Image
     new: Image
 
     @property
-    def device_library(self) -> str | None:
-        """The last of the libraries that it needs, which is to define those symbols."""
-        return next(reversed(DynamicTables(self.new).texts(Tag.NEEDED)), None)
+    def joiner(self) -> str | None:
+        """The soname of the library that supplies the fatbins: the last entry of DT_NEEDED."""
+        needed = DynamicTables(self.new).texts(Tag.NEEDED)
+        return needed[-1] if needed else None
 
-    def way_to(self, folder: str) -> str:
-        """The path from its own folder to a top-level one."""
-        return posixpath.relpath(
-            f"/{self.path.partition('/')[0]}/{folder}", posixpath.dirname(f"/{self.path}")
-        )
+    def relative_path(self, folder: str) -> str:
+        """Return the relative path from this library's folder to a top-level installed folder."""
+        scheme, _, _ = self.path.partition("/")
+        return posixpath.relpath(f"/{scheme}/{folder}", posixpath.dirname(f"/{self.path}"))
 
     def containers(self, installed: Mapping[str, Span]) -> dict[int, Span]:
-        """For each container that left it, by its old offset, where the loader finds it."""
+        """Return the fatbins that this library imports when these files are installed.
+
+        Each key is a fatbin's offset in the original library, and its value starts with the fatbin.
+        """
         with in_member(self.member):
             return _imported_containers(self.old, self.new, self.path, installed)
 
@@ -88,16 +119,24 @@ class Host(NamedTuple):
 def _imported_containers(
     old: Image, new: Image, path: str, installed: Mapping[str, Span]
 ) -> dict[int, Span]:
+    """Link `new` against the installed files, and return each imported fatbin by its old offset."""
     found: dict[int, Span] = {}
-    for slot, (after, address) in link(new, path, installed).items():
+    for slot, (imported, address) in link(new, path, installed).items():
         if slot not in old.pointers:
-            raise VerificationError("a wrapper that pointed at no fatbin changed")
-        before = old.bytes_from(old.pointers[slot])
-        is_fatbin = before.peek(0, 4) == b"\x50\xed\x55\xba"
-        aligned = not address % (_FATBIN_ALIGNMENT if is_fatbin else _BUNDLE_ALIGNMENT)
-        if found.setdefault(before.offset, after) != after or not aligned:
-            raise VerificationError("a wrapper points at the wrong place", offset=before.offset)
-    # A container may leave only if every wrapper follows it.
+            raise VerificationError(
+                "a wrapper imports a fatbin from the add-ons, but pointed at no fatbin in the input"
+            )
+        original = old.bytes_from(old.pointers[slot])
+        is_fatbin = original.peek(0, len(_FATBIN_MAGIC)) == _FATBIN_MAGIC
+        alignment = _FATBIN_ALIGNMENT if is_fatbin else _BUNDLE_ALIGNMENT
+        if found.setdefault(original.offset, imported) != imported:
+            message = "two wrappers that shared a fatbin now point at different places"
+            raise VerificationError(message, offset=original.offset)
+        if address % alignment:
+            message = f"a fatbin that is loaded from the add-ons is not {alignment}-byte aligned"
+            raise VerificationError(message, offset=original.offset)
     if any(old.bytes_from(old.pointers[slot]).offset in found for slot in new.pointers):
-        raise VerificationError("a wrapper still points where a fatbin lay")
+        raise VerificationError(
+            "a fatbin moved to the add-ons, but a wrapper still points at its old address"
+        )
     return found

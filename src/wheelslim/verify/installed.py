@@ -37,7 +37,7 @@ class InstalledVerifier:
     def verify(
         self, submission: Submission, workers: Workers
     ) -> tuple[Verification, list[Stripped]]:
-        """Verify a submission. Return the counts of what was checked, and the stripped libraries."""
+        """Verify a submission. Return counts of what was checked, and the stripped libraries."""
         staged = {
             name: file
             for file in submission.of_kind(FileKind.LIBRARY)
@@ -113,7 +113,7 @@ class InstalledVerifier:
         return Span.of_file(self._root / name)
 
     def _check_removal(self, name: str) -> None:
-        """Check that a file to be deleted matches --remove, or is only for GPUs that are dropped."""
+        """Check that a file to be deleted matches --remove, or is only for dropped GPUs."""
         if self._slimming.removes(name) and not self._slimming.excludes(name):
             return
         with in_member(name):

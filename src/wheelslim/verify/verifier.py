@@ -198,7 +198,7 @@ def _files_of_kind(submissions: Sequence[Submission], kind: FileKind) -> list[St
 
 def _stat_replacements(files: Sequence[StagedFile]) -> dict[Path, os.stat_result]:
     """Return the `stat` of each staged library and RECORD, under every path that it will get."""
-    found = {}
+    found: dict[Path, os.stat_result] = {}
     for file in files:
         if file.temporary and file.kind in (FileKind.LIBRARY, FileKind.RECORD):
             found |= dict.fromkeys((file.path, *file.links), file.temporary.stat())
@@ -206,11 +206,13 @@ def _stat_replacements(files: Sequence[StagedFile]) -> dict[Path, os.stat_result
 
 
 def _check_kinds(submissions: Sequence[Submission], *expected: FileKind) -> None:
-    """Raise if a file is neither of an expected kind nor a debug file, and so would go unchecked."""
+    """Check that every file is a debug file or of an expected kind, so none goes unchecked."""
     for submission in submissions:
         for file in submission.files:
             if file.kind not in (*expected, FileKind.DEBUG_FILE):
-                raise VerificationError(f"{file.path} is not a kind of file that this command writes")
+                raise VerificationError(
+                    f"{file.path} is not a kind of file that this command writes"
+                )
 
 
 def _check_name_and_size(name: str, data: Span, submission: Submission, options: Options) -> None:

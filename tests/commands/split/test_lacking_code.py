@@ -180,7 +180,7 @@ def test_a_host_whose_code_may_run_before_the_joiner_keeps_its_fatbins(kind, mon
     assert kept.member == "demo/early.so" and kind in kept.reason
 
     monkeypatch.setattr(detach, "_check_kind", lambda dynamic: None)
-    with pytest.raises(VerificationError, match="before its joiner"):
+    with pytest.raises(VerificationError, match="before its fatbins are loaded"):
         wheelslim.split(release_wheel(files), wheel_dir="unchecked")
 
 

@@ -155,7 +155,7 @@ def read_member(
     chunks = wheel.chunks(name)
     if expected is not None:
         chunks = _compared(chunks, expected)
-    digests = {"sha256": hashlib.sha256()}
+    digests = {"sha256": hashlib.new("sha256")}
     if record_hash:
         digests[record_hash.algorithm] = hashlib.new(record_hash.algorithm)
     with copy_to.open("wb") if copy_to else nullcontext() as copy:

@@ -118,14 +118,14 @@ class _MovedSection:
         self.is_in_place = len(old) == len(new) and self._before[1::2] == self._after[1::2]
 
     def is_same_position(self, old: int, new: int) -> bool:
-        """Return whether two offsets mark the start of the same fatbin, or lie in the same piece."""
+        """Return whether two offsets start the same fatbin, or lie in the same fatbin or gap."""
         piece = self._clamp(bisect_right(self._before, old) - 1)
         if piece % 2 == 1 and old == self._before[piece]:
             return new == self._after[piece]
         return old == new < 0 or self._lies_in(piece, new)
 
     def is_same_end(self, old: int, new: int) -> bool:
-        """Return whether two offsets mark the end of the same fatbin, or lie in the same piece.
+        """Return whether two offsets end the same fatbin, or lie in the same fatbin or gap.
 
         The new end of a fatbin may also lie in the padding that follows it.
         """

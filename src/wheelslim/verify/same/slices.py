@@ -78,10 +78,14 @@ def pair_slices(
         if not old:
             raise VerificationError("the order of a fatbin's slices changed", offset=offset)
         if slice_.member and not _is_same_concatenation(old, slice_):
-            message = "a concatenated slice was rewritten, and no driver is known to load the result"
+            message = (
+                "a concatenated slice was rewritten, and no driver is known to load the result"
+            )
             raise VerificationError(message, offset=offset)
         if site.stray and not old.member and not _is_stored_alike(old, slice_):
-            message = "a slice was re-encoded, which is not allowed outside the usual fatbin sections"
+            message = (
+                "a slice was re-encoded, which is not allowed outside the usual fatbin sections"
+            )
             raise VerificationError(message, offset=offset)
         pairs[old] = slice_
     if any(not old.understood and old not in pairs for old in site.container.slices):

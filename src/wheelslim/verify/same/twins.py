@@ -39,8 +39,8 @@ def _same_header(one: DeviceElf, other: DeviceElf) -> bool:
     suffix_flag = _SUFFIX_FLAGS.get(one.header.ident[_EI_ABIVERSION])
     if suffix_flag is None or (one.header.flags ^ other.header.flags) & ~suffix_flag:
         return False
-    ignored = {"flags": 0, "segments_at": 0, "sections_at": 0}
-    return one.header._replace(**ignored) == other.header._replace(**ignored)
+    header = one.header._replace(flags=0, segments_at=0, sections_at=0)
+    return header == other.header._replace(flags=0, segments_at=0, sections_at=0)
 
 
 def _is_informational(section: Section) -> bool:
