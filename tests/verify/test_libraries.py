@@ -1,4 +1,4 @@
-"""The library level, on edits that no writer made."""
+"""`LibraryVerifier` is given libraries that the tests edit by hand."""
 
 import hashlib
 import struct

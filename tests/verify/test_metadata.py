@@ -1,4 +1,4 @@
-"""Old versions of `packaging` know neither licence files nor the newer versions of METADATA."""
+"""The check of METADATA, which must also work with old versions of `packaging`."""
 
 import pytest
 

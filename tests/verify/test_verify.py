@@ -1,4 +1,4 @@
-"""Damage is planted as a bug in each stage would cause it, and the verifier has to catch it."""
+"""Each stage of the writer is made to damage its output, and the verifier has to catch it."""
 
 import re
 import struct

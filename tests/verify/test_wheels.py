@@ -1,4 +1,4 @@
-"""The wheel level, on outputs that no writer made."""
+"""`WheelVerifier` is given output wheels that the tests build by hand."""
 
 import struct
 import threading
@@ -51,7 +51,7 @@ def test_only_libraries_change_and_only_as_the_options_say():
         verify(FILES | {"demo/a.py": b""})
 
 
-def test_an_unpacked_original_is_held_against_the_input():
+def test_an_unpacked_original_is_checked_against_the_input():
     other = flipped(FATBIN, len(FATBIN) - 1)
     unpacked = {"demo/a.fatbin": write_file(Path("unpacked"), [other])}
     with pytest.raises(VerificationError, match="not what the input wheel holds"):

@@ -1,4 +1,4 @@
-"""A split is never short of code in silence: what a load says, and what `show` and `check` say."""
+"""Missing or damaged add-ons are always reported: at load time, and by `show` and `check`."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""The namings that give each group of GPUs a whole wheel."""
+"""The values of --naming that give each group of GPUs a complete wheel."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A split resolves wherever the whole wheel did, and its upload cannot strand the publisher."""
+"""A split installs wherever the unsplit wheel did, and its upload steps come in a safe order."""
 
 import shlex
 import shutil
