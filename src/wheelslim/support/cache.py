@@ -50,7 +50,7 @@ class Cache(NamedTuple):
         return copy if _checksum(path, [copy]) == stored_checksum else None
 
     def put(self, key: bytes, pieces: Sequence[Piece]) -> None:
-        """Store `pieces` under `key`. Nothing is stored if they are too large or the write fails."""
+        """Store `pieces` under `key`, unless they are too large or the write fails."""
         if total_size(pieces) > SIZE_LIMIT // 2:
             return
         path = self._path(key)

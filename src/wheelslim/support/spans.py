@@ -25,7 +25,8 @@ Reader = Callable[[], Iterator[bytes]]  # each call streams the same content aga
 class Readable(Protocol):
     """Anything that a `Span` can read bytes from."""
 
-    def read(self, offset: int, size: int) -> bytes: ...
+    def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes at `offset`, or fewer at the end of the data."""
 
 
 @dataclass(frozen=True)

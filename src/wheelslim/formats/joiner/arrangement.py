@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 
 
 class PackData:
-    """The data of one pack. Equal runs are stored once."""
+    """The data of one pack, collected run by run. Equal runs are stored only once."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []

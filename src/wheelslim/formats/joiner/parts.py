@@ -59,7 +59,10 @@ def why_inseparable(container: Container) -> str:
 
 
 def separate(symbol: str, pieces: Sequence[Piece]) -> Separated:
-    """Cut the container that `pieces` form into fragments, or into one if it is inseparable."""
+    """Cut a finished fatbin or bundle, given as `pieces`, into fragments.
+
+    A container that `why_inseparable` rejects becomes a single fragment.
+    """
     container = scan.parse(joined(pieces))
     if why_inseparable(container):
         return Separated(symbol, container, (_fragment(None, container.span),), 0)

@@ -122,7 +122,7 @@ class Slice:
 
     @property
     def label(self) -> str:
-        """The target's name, for messages."""
+        """The name of the slice's target for messages, such as "sm_90" or "unknown"."""
         return str(self.target or "unknown")
 
     @property
@@ -149,6 +149,7 @@ class Slice:
         return self._decoded(self.size)
 
     def _decoded(self, size: int) -> bytes:
+        """Decompress the stored bytes, which must give exactly `size` bytes."""
         stored = self.stored.read()
         if self.codec == "raw":
             return stored
@@ -408,6 +409,7 @@ class _Unpacking:
 
 
 def _read_plain_bundle(data: Span) -> Container:
+    """Read the uncompressed HIP bundle that `data` starts with."""
     if data.peek(0, len(_BUNDLE)) != _BUNDLE:
         raise MalformedError("the expected HIP bundle header is missing", offset=data.offset)
     (count,) = data.unpack(_COUNT)

@@ -59,7 +59,10 @@ class Section(NamedTuple):
 
     @property
     def is_debug(self) -> bool:
-        """Whether only a debugger reads the section. Not so .debug_frame: unwinding needs it."""
+        """Whether only a debugger reads the section.
+
+        This is False for .debug_frame, which is also needed to unwind the stack.
+        """
         if b"debug_" not in self.name:
             return False
         name = self.name.removeprefix(b".nv.merc").removeprefix(b".rela").removeprefix(b".rel")
@@ -137,6 +140,7 @@ def _is_64_bit(ident: bytes) -> bool:
 
 
 def _read(content: bytes) -> DeviceElf | None:
+    """Parse the ELF tables. Returns None if the file has no section table."""
     order = _byte_order(content)
     word = "Q" if _is_64_bit(content) else "I"
     view = memoryview(content)

@@ -37,7 +37,7 @@ class Mapping(NamedTuple):
 
 
 class SectionView(NamedTuple):
-    """A section with its bytes."""
+    """An ELF or PE section: its name, its address and a view of its bytes."""
 
     name: str
     address: int

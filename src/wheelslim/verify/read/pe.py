@@ -48,6 +48,7 @@ def read_pe(data: Span, path: Path) -> Image:
 
 
 def _read(data: Span, path: Path) -> Image:
+    """Do the work of `read_pe`, but let pefile's own exceptions through."""
     with pefile.PE(str(path), fast_load=True) as binary:
         binary.parse_data_directories([pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_DEBUG"]])
         optional = binary.OPTIONAL_HEADER
