@@ -192,13 +192,13 @@ def test_the_text_report(capsys):
 
 
 def changed_projects(**changes):
-    def projects(*given, real=addons.AddonsSplit._projects):
+    def projects(*given, real=addons.choose_projects):
         found = real(*given)
         return replace(
             found, **{key: change(getattr(found, key)) for key, change in changes.items()}
         )
 
-    return addons.AddonsSplit, "_projects", projects
+    return addons, "choose_projects", projects
 
 
 def stale_joiner(*given, real=packs.HostCode.write):

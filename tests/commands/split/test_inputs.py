@@ -181,7 +181,10 @@ def test_what_cannot_move_stays_for_all_gpus_with_its_size_and_reason():
     report = split(release_wheel(files), default_gpus="none")
     kept = {own.member: (own.installed, own.reason) for own in report.release.kept_in_host}
     assert kept.keys() == files.keys()
-    assert kept["demo/a.so"] == (len(held[0]), "something besides a wrapper may point at 1 fatbin")
+    assert kept["demo/a.so"] == (
+        len(held[0]),
+        "1 fatbin cannot move, since something besides a wrapper may point there",
+    )
     assert "under scripts" in kept["demo-1.0.data/scripts/tool"][1]
     package = unpack_install(report, "sm80") / "demo"
     assert targets((package / "a.so").read_bytes()) == [["sm_80", "sm_90"]]
@@ -199,7 +202,7 @@ def test_a_pack_lies_in_each_scheme_of_its_host():
 def test_a_host_searches_only_a_folder_that_holds_nothing_else():
     report = split(release_wheel({"demo/a.so": release_library(), "demo/libcuda.so.1": b"a stub"}))
     assert b"\0$ORIGIN/../demo.device\0" in members(report.variants[0].report.output)["demo/a.so"]
-    with pytest.raises(InputError, match=r"needs demo\.device for itself"):
+    with pytest.raises(InputError, match=r"called demo\.device, but a split needs that name"):
         split(
             release_wheel({"demo/a.so": release_library(), "demo.device/libcuda.so.1": b"a stub"})
         )

@@ -62,7 +62,7 @@ def _services(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
 
 def _best_first(coverage: Coverage, gpu: Gpu) -> list[Service]:
     """Return the services of the fatbins that may have code for `gpu`, the best first."""
-    services = [service for service in _services(coverage, gpu) if service.level]
+    services = [service for service in _services(coverage, gpu) if service.may_run]
     services.sort(key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True)
     return services
 

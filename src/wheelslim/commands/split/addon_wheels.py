@@ -1,15 +1,20 @@
-"""Pack the add-ons of a release into wheels, in as few parts as fit the size limit."""
+"""Zip the add-ons of a release into wheels, and cut each into as few parts as fit the size limit.
+
+Each add-on is known by its pack label, such as sm90. Beside its wheels with code, it has an empty
+wheel for any platform, so that the host's requirements can be met on every machine.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from wheelslim.commands.split.hosts import HostPlan
+from wheelslim.commands.split.model import AddonOutput, HostOutput
 from wheelslim.commands.split.packs import HostCode, Written
-from wheelslim.commands.split.release import AddonOutput, HostOutput
 from wheelslim.errors import SizeError
 from wheelslim.options.model import LEVELS, Options
 from wheelslim.packages.base import PackedFiles
@@ -20,44 +25,45 @@ from wheelslim.packages.wheel.names import Tags, device_tags, is_universal, univ
 from wheelslim.support.sizes import exact, human
 from wheelslim.support.workspace import Workspace
 
-_ESTIMATE_MARGIN = 1.02
+_ESTIMATE_MARGIN = 1.02  # an estimated zipped size may be too high by this factor
 
 
 class EncodedHost(NamedTuple):
-    """A host wheel whose slices are encoded."""
+    """A host wheel's plan, and the compressed GPU code that is to move to its add-ons."""
 
     planned: HostPlan
     code: HostCode
 
 
 class AddonWheels(NamedTuple):
-    """The add-ons of a release. Each has one wheel for each of its parts."""
+    """All the add-on wheels of a release. Each sequence has one wheel for each part."""
 
-    written: Mapping[Tags, Written]  # by host
-    wheels: Mapping[tuple[Tags, str], Sequence[PackedFiles]]  # by host and place
-    empty: Mapping[str, Sequence[PackedFiles]]  # by place, for the machines that need no code
+    written: Mapping[Tags, Written]  # the joiners and packs, by the tags of their host wheel
+    wheels: Mapping[tuple[Tags, str], Sequence[PackedFiles]]  # by the host's tags and the label
+    empty: Mapping[str, Sequence[PackedFiles]]  # the wheels without code, by label
 
     def outputs(self, hosts: Sequence[HostOutput], projects: AddonProjects) -> list[AddonOutput]:
-        """Return each wheel once, in the order of upload.
+        """Return an output for each distinct wheel, in the order of upload.
 
-        The empty wheels come last: installers take them while no wheel with code is there.
+        The empty wheels come last. If one went up first, installers would take it instead of the
+        wheel with code.
         """
         by_tags = {Tags.of(host.packed.path.name): host for host in hosts}
-        every = [(hosts[0], place, parts) for place, parts in self.empty.items()]
-        every += [(by_tags[tags], place, parts) for (tags, place), parts in self.wheels.items()]
+        addons = [(hosts[0], label, parts) for label, parts in self.empty.items()]
+        addons += [(by_tags[tags], label, parts) for (tags, label), parts in self.wheels.items()]
         outputs: dict[Path, AddonOutput] = {}
-        for host, place, parts in every:
-            extra = projects.first_extra(place)
+        for host, label, parts in addons:
+            extra = projects.first_extra(label)
             for number, wheel in enumerate(parts, 1):
                 if wheel.path not in outputs:
-                    project = projects.name(part_of(place, number))
+                    project = projects.name(part_of(label, number))
                     outputs[wheel.path] = AddonOutput.of(host, wheel, project, extra)
         return sorted(outputs.values(), key=lambda output: is_universal(output.packed.path))
 
 
 @dataclass(frozen=True)
 class AddonPacker:
-    """Packs the add-ons of these hosts."""
+    """Makes the add-on wheels for all the host wheels of a release."""
 
     hosts: Sequence[EncodedHost]
     projects: AddonProjects
@@ -66,81 +72,107 @@ class AddonPacker:
     workspace: Workspace
 
     def pack_to_fit(self) -> AddonWheels:
-        """Cut each add-on into as few parts as fit, and into as many on every platform."""
+        """Return the add-on wheels, with each add-on in as few parts as fit the size limit.
+
+        An add-on has the same number of parts on every platform.
+        """
         limit = self.options.split.device_max_size or self.options.slimming.max_size
         if not limit:
             return self._pack(dict.fromkeys(self.projects.places, 1))
-        counts = {
-            place: max(_least_parts(host.code, place, limit) for host in self.hosts)
-            for place in self.projects.places
+        part_counts = {
+            label: max(_least_parts(host.code, label, limit) for host in self.hosts)
+            for label in self.projects.places
         }
         while True:
-            addons = self._pack(counts)
-            over = {
-                place: wheel
-                for (_, place), parts in addons.wheels.items()
-                for wheel in parts
-                if wheel.size > limit
-            }
-            if not over:
+            addons = self._pack(part_counts)
+            too_large = _wheels_over(limit, addons)
+            if not too_large:
                 return addons
-            for place, wheel in over.items():
-                sizes = [host.code.zipped_sizes(place) for host in self.hosts]
-                _refuse_if_uncuttable(wheel, sizes, counts[place], limit)
-                counts[place] += 1
+            for label, wheel in too_large.items():
+                slice_sizes = [host.code.zipped_sizes(label) for host in self.hosts]
+                _refuse_if_uncuttable(wheel, slice_sizes, part_counts[label], limit)
+                part_counts[label] += 1
 
-    def _pack(self, counts: Mapping[str, int]) -> AddonWheels:
-        """Pack each place into so many parts. Hosts with equal code share their wheels."""
+    def _pack(self, part_counts: Mapping[str, int]) -> AddonWheels:
+        """Make each add-on in the given number of parts. Hosts with equal code share wheels."""
         hosts = {host.planned.tags: host for host in self.hosts}
-        written = {tags: host.code.write(self.projects, counts) for tags, host in hosts.items()}
+        written = {tags: hosts[tags].code.write(self.projects, part_counts) for tags in hosts}
         universal = universal_tags(hosts)
-        wheels, empty = {}, {}
-        for place, count in counts.items():
-            parts = [part_of(place, number) for number in range(1, count + 1)]
-            files = {host: [written[host].packs.get(part, {}) for part in parts] for host in hosts}
-            paths = {host: frozenset(p for part in files[host] for p in part) for host in hosts}
-            empty[place] = self._pack_parts(place, self.hosts[0], universal, [{}] * count)
-            packed = {universal: empty[place]}
-            for host, tags in device_tags(paths).items():
-                if tags not in packed:
-                    packed[tags] = self._pack_parts(place, hosts[host], tags, files[host])
-                wheels[host, place] = packed[tags]
+        wheels = {}
+        empty = {}
+        for label, count in part_counts.items():
+            files = {tags: _files_by_part(written[tags], label, count) for tags in hosts}
+            # A pack's path holds a hash of its code, so equal paths mean equal code.
+            paths = {tags: frozenset(chain.from_iterable(files[tags])) for tags in hosts}
+            empty[label] = self._pack_parts(label, self.hosts[0], universal, [{}] * count)
+            packed = {universal: empty[label]}
+            for host_tags, addon_tags in device_tags(paths).items():
+                if addon_tags not in packed:
+                    host, parts = hosts[host_tags], files[host_tags]
+                    packed[addon_tags] = self._pack_parts(label, host, addon_tags, parts)
+                wheels[host_tags, label] = packed[addon_tags]
         return AddonWheels(written, wheels, empty)
 
     def _pack_parts(
-        self, place: str, host: EncodedHost, tags: Tags, parts: Sequence[Files]
+        self, label: str, host: EncodedHost, tags: Tags, parts: Sequence[Files]
     ) -> list[PackedFiles]:
-        """Pack a wheel for each part of a place, under the licence of `host`."""
-        archive, projects = host.planned.source.archive, self.projects
-        folder, level = self.options.output.wheel_dir, LEVELS[self.options.slimming.effort].deflate
+        """Make one wheel for each part of an add-on. The licence is copied from `host`."""
+        projects = self.projects
+        archive = host.planned.source.archive
+        folder = self.options.output.wheel_dir
+        level = LEVELS[self.options.slimming.effort].deflate
         writer = DeviceWheelWriter(archive, tags, folder, level, self.deflater, self.workspace)
-        metadata = archive.read(archive.metadata_name)
+        host_metadata = archive.read(archive.metadata_name)
         return [
             writer.pack(
-                projects.name(part_of(place, number)),
+                projects.name(part_of(label, number)),
                 str(addon_version(projects.version)),
-                projects.addon_metadata(metadata, place, number, len(parts)),
+                projects.addon_metadata(host_metadata, label, number, len(parts)),
                 files,
             )
             for number, files in enumerate(parts, 1)
         ]
 
 
-def _least_parts(code: HostCode, place: str, limit: int | None) -> int:
-    """By an estimate, which spares deflating a large add-on just to learn that it is too large."""
-    if not limit or sum(map(len, code.slices_in(place).values())) <= limit:
+def _files_by_part(written: Written, label: str, count: int) -> list[Files]:
+    """Return one host's packs for each of the `count` parts of an add-on."""
+    return [written.packs.get(part_of(label, number), {}) for number in range(1, count + 1)]
+
+
+def _wheels_over(limit: int, addons: AddonWheels) -> dict[str, PackedFiles]:
+    """Map the label of each add-on that has a wheel over `limit` to one such wheel."""
+    found = {}
+    for (_, label), parts in addons.wheels.items():
+        for wheel in parts:
+            if wheel.size > limit:
+                found[label] = wheel
+    return found
+
+
+def _least_parts(code: HostCode, label: str, limit: int) -> int:
+    """Estimate the fewest parts in which an add-on could fit `limit`.
+
+    Starting from this number avoids zipping a large add-on only to learn that it is too large.
+    """
+    if sum(map(len, code.slices_in(label).values())) <= limit:
         return 1
-    sizes = code.zipped_sizes(place)
-    return min(len(sizes), 1 + int(sum(sizes.values()) / _ESTIMATE_MARGIN) // limit)
+    sizes = code.zipped_sizes(label)
+    least_total = int(sum(sizes.values()) / _ESTIMATE_MARGIN)
+    return min(len(sizes), 1 + least_total // limit)
 
 
 def _refuse_if_uncuttable(
-    wheel: PackedFiles, slices: Sequence[Mapping[bytes, int]], parts: int, limit: int
+    wheel: PackedFiles, slice_sizes: Sequence[Mapping[bytes, int]], parts: int, limit: int
 ) -> None:
-    largest = max(size for sizes in slices for size in (0, *sizes.values()))
-    if parts >= max(map(len, slices)) or largest > limit * _ESTIMATE_MARGIN:
+    """Raise `SizeError` if cutting an add-on into more parts cannot bring `wheel` under the limit.
+
+    `slice_sizes` gives, for each host, the zipped size of each slice in the add-on.
+    """
+    largest = max(max(sizes.values(), default=0) for sizes in slice_sizes)
+    has_a_part_for_each_slice = parts >= max(map(len, slice_sizes))
+    if has_a_part_for_each_slice or largest > limit * _ESTIMATE_MARGIN:
         raise SizeError(
             f"{wheel.path.name} takes {exact(wheel.size)}, over the limit of {exact(limit)}. "
             f"More parts would not help: its largest slice alone takes about {human(largest)}",
-            hint="Try --min-driver 550 or --effort max, or build it from smaller sources.",
+            hint="Try --min-driver 550 or --effort max, or divide the largest GPU source file.",
         )

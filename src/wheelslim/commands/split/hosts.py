@@ -1,4 +1,7 @@
-"""The wheels of a release as hosts: what can leave each of them, and what has to stay."""
+"""Plan and build the host wheels of a split, and explain which GPU code has to stay in them.
+
+To *detach* a library is to move its fatbins out to the add-ons, and make it load them from there.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from wheelslim.errors import InputError, Remedy, SizeError, in_wheel
 from wheelslim.formats.binary import Region
 from wheelslim.formats.joiner.parts import why_inseparable
 from wheelslim.inventory.inventory import Inventory
+from wheelslim.inventory.library import LocatedContainer
 from wheelslim.options.model import Options
 from wheelslim.packages.folder.records import is_metadata
 from wheelslim.packages.kinds import refuse_overwrite
@@ -25,7 +29,7 @@ from wheelslim.packing.growth import make_output
 from wheelslim.packing.model import BuildRequest, Output
 from wheelslim.packing.rewrite import assemble
 from wheelslim.plan.detaching import name_detachment, why_it_stays
-from wheelslim.plan.model import Plan
+from wheelslim.plan.model import LibraryPlan, Plan
 from wheelslim.plan.planner import plan_or_refuse
 from wheelslim.reports.split import KeptInHost
 from wheelslim.sizing.fit import RemedySearch, at_rising_effort
@@ -33,29 +37,30 @@ from wheelslim.support.sizes import MIB, as_option, exact, human
 from wheelslim.support.spans import total_size
 from wheelslim.support.wording import counted
 
+# A suggested limit leaves room for the new metadata, and for a larger wheel for another Python.
 _HEADROOM = 1.02
-_NAMED = 5  # members, in an error
+_MEMBERS_IN_AN_ERROR = 5
 
 
 class HostPlan(NamedTuple):
-    """One wheel of the release, and the plan by which its device code leaves it."""
+    """One wheel of the release, and the plan for moving its GPU code to add-ons."""
 
     source: WheelSource
     plan: Plan
-    reasons: Mapping[str, str]  # by library, why its code cannot leave
+    reasons: Mapping[str, str]  # for each library, why its code has to stay; "" if it can move
 
     @property
     def tags(self) -> Tags:
-        """Those of its file name."""
+        """The Python, ABI and platform tags in the wheel's file name."""
         return Tags.of(self.source.location.name)
 
 
 def plan_hosts(
     sources: Sequence[WheelSource], inventories: Sequence[Inventory], folder: str, options: Options
 ) -> list[HostPlan]:
-    """A plan for each wheel, whose libraries are to find their code in the top-level `folder`.
+    """Return a plan for each wheel. `folder` is the new top-level folder for joiners and packs.
 
-    Raises `InputError` unless some device code can leave one of them.
+    Raise `InputError` if none of the wheels has GPU code that can move to an add-on.
     """
     hosts = []
     for source, inventory in zip(sources, inventories, strict=True):
@@ -64,46 +69,61 @@ def plan_hosts(
             if not options.output.dry_run:
                 output = options.output.wheel_dir / source.location.name
                 refuse_overwrite(source.path, output, "Choose another -w folder.")
-            whole = plan_or_refuse(inventory, options.for_wheel(source.path).slimming)
-            hosts.append(_plan_host(source, whole, folder))
-    if not any(host.plan.detachments for host in hosts):
-        reasons = "".join(
-            f"\n  {name}: {why}" for name, why in [*hosts[0].reasons.items()][:_NAMED]
-        )
-        raise InputError(
-            f"none of the device code can move to an add-on:{reasons}"
-            if reasons
-            else "it holds no fatbins or HIP bundles to move to an add-on",
-            hint="wheelslim repair slims it, and --naming local gives each group a whole wheel.",
-        )
-    return hosts
+            unsplit = plan_or_refuse(inventory, options.for_wheel(source.path).slimming)
+            hosts.append(_plan_host(source, unsplit, folder))
+    if any(host.plan.detachments for host in hosts):
+        return hosts
+    message = "it holds no fatbins or HIP bundles to move to an add-on"
+    if hosts[0].reasons:
+        lines = [f"\n  {name}: {why}" for name, why in hosts[0].reasons.items()]
+        message = "none of the device code can move to an add-on:"
+        message += "".join(lines[:_MEMBERS_IN_AN_ERROR])
+    raise InputError(
+        message,
+        hint="Use wheelslim repair to slim it without a split, or --naming local to give each "
+        "group of GPUs a whole wheel.",
+    )
 
 
-def _plan_host(source: WheelSource, whole: Plan, folder: str) -> HostPlan:
+def _plan_host(source: WheelSource, unsplit: Plan, folder: str) -> HostPlan:
+    """Extend the plan of a repair, `unsplit`, by detaching every library that can be detached."""
     is_linux = bool(Tags.of(source.location.name).linux_machine)
-    detachments, reasons, removed = {}, {}, whole.removals.names
-    for library in whole.remaining.libraries:
-        host, containers = library.library.binary, library.library.containers
-        if not host or not containers:
+    detachments = {}
+    reasons = {}
+    for library in unsplit.remaining.libraries:
+        binary, containers = library.library.binary, library.library.containers
+        if not binary or not containers:
             continue
-        reason = why_it_stays(library, removed) if is_linux else "only Linux wheels have add-ons"
+        reason = _why_code_stays(library, unsplit) if is_linux else "only Linux wheels have add-ons"
         if not reason:
-            reasons_against = [why_inseparable(at.container) for at in containers if at.movable]
-            reason = reasons_against[0] if all(reasons_against) else ""
-        if not reason:
-            detach = name_detachment(library, whole.copies(library), folder)
-            # What stays cannot move, and so takes at most the room up to its old end.
-            used: dict[Region, int] = {
-                at.region: 0 for at in containers if at.region and at.movable
-            }
-            for at in containers:
-                if at.region in used and at.region and not at.movable:
-                    used[at.region] = at.offset + at.size - at.region.offset
-            if not (reason := host.why_not_detachable(detach, used)):
+            detach = name_detachment(library, unsplit.copies(library), folder)
+            reason = binary.why_not_detachable(detach, _room_still_used(containers))
+            if not reason:
                 detachments[library.name] = detach
         reasons[library.name] = reason
-    plan = plan_or_refuse(whole.inventory, whole.slimming, detachments=detachments)
+    plan = plan_or_refuse(unsplit.inventory, unsplit.slimming, detachments=detachments)
     return HostPlan(source, plan, reasons)
+
+
+def _why_code_stays(library: LibraryPlan, plan: Plan) -> str:
+    """Return why none of a library's fatbins can be divided among add-ons, or "" if some can."""
+    if reason := why_it_stays(library, plan.removals.names):
+        return reason
+    movable = (located for located in library.library.containers if located.movable)
+    reasons = [why_inseparable(located.container) for located in movable]
+    return reasons[0] if all(reasons) else ""
+
+
+def _room_still_used(containers: Sequence[LocatedContainer]) -> dict[Region, int]:
+    """Map each section that loses fatbins to how many bytes at its start remain in use.
+
+    A fatbin that cannot move keeps its address, so the section reaches to the last such fatbin.
+    """
+    used = {located.region: 0 for located in containers if located.region and located.movable}
+    for located in containers:
+        if located.region and located.region in used and not located.movable:
+            used[located.region] = located.offset + located.size - located.region.offset
+    return used
 
 
 def build_host(
@@ -113,37 +133,49 @@ def build_host(
     builder: Builder,
     deflater: Deflater,
 ) -> Output:
-    """The host wheel, with these members added or replaced."""
-    source, plan, name = host.source, host.plan, host.source.location.name
-    path, identity = options.output.wheel_dir / name, Identity(name, contents=dict(added))
+    """Build a host wheel in which the members of `added` are added or replaced.
+
+    Raise `SizeError`, with ways to make the wheel fit, if it is over --max-size.
+    """
+    source, plan = host.source, host.plan
+    name = source.location.name
+    identity = Identity(name, contents=dict(added))
+    path = options.output.wheel_dir / name
     destination = WheelDestination(source, path, plan.slimming, deflater, identity)
-    order, limit = BuildRequest.for_whole(plan, destination), plan.slimming.max_size
-    # Add-ons are shared among hosts, so a host that has some keeps the effort that was asked for.
+    request = BuildRequest.for_whole(plan, destination)
+    # Hosts share their add-ons, so one host may not raise the effort at which those are encoded.
     build = make_output if plan.detachments else at_rising_effort
-    output = build(order, builder)
+    output = build(request, builder)
+    limit = plan.slimming.max_size
     if limit and output.packed.size > limit:
-        error = SizeError(_why_too_large(host, output, limit))
-        remedies = RemedySearch(order, builder, limit).remedies(may_drop=False)
-        # The metadata is yet to grow, and a host for another Python may be a little larger.
-        needed = math.ceil(output.packed.size * _HEADROOM / MIB) * MIB
-        addon_limit = options.split.device_max_size or options.slimming.max_size or limit
-        flags = ("--max-size", as_option(needed), "--device-max-size", as_option(addon_limit))
-        cost = "the index has to raise the limit of this project, but not of the add-ons"
-        error.remedies = (Remedy(flags, output.packed.size, (cost,)), *remedies)
-        error.hint = (
-            "To raise the limit for this wheel alone, set max-size in pyproject.toml and not "
-            "on the command line, and add:\n"
-            "  [[tool.wheelslim.overrides]]\n"
-            f'  wheels = "*-{source.platform}.whl"\n'
-            f'  max-size = "{as_option(needed)}"'
-        )
+        error = _size_error(host, output, limit, options)
+        error.remedies += tuple(RemedySearch(request, builder, limit).remedies(may_drop=False))
         raise error
     return output
 
 
+def _size_error(host: HostPlan, output: Output, limit: int, options: Options) -> SizeError:
+    """Return the error for a host wheel that is over `limit`. It tells how to raise that limit."""
+    needed = as_option(math.ceil(output.packed.size * _HEADROOM / MIB) * MIB)
+    addon_limit = options.split.device_max_size or options.slimming.max_size or limit
+    flags = ("--max-size", needed, "--device-max-size", as_option(addon_limit))
+    cost = "the index has to raise the limit of this project, but not of the add-ons"
+    error = SizeError(_why_too_large(host, output, limit))
+    error.remedies = (Remedy(flags, output.packed.size, (cost,)),)
+    error.hint = (
+        "To raise the limit for this wheel alone, set max-size in pyproject.toml and not "
+        "on the command line, and add:\n"
+        "  [[tool.wheelslim.overrides]]\n"
+        f'  wheels = "*-{host.source.platform}.whl"\n'
+        f'  max-size = "{needed}"'
+    )
+    return error
+
+
 def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
-    """Say what keeps a wheel of the release over the limit."""
-    excess = f"{exact(output.packed.size)}, over the limit of {exact(limit)}"
+    """Return the message for a host wheel over the limit, which lists its largest members."""
+    size, stored = output.packed.size, output.packed.stored_sizes
+    excess = f"{exact(size)}, over the limit of {exact(limit)}"
     if not host.tags.linux_machine:
         return (
             f"it takes {excess}. It stays whole, since only wheels for Linux on x86-64 or aarch64 "
@@ -153,10 +185,9 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
         f"the host wheel takes {excess}. No split makes it smaller, since it has already given "
         "up all the GPU code that can move. Its largest members:"
     ]
-    size, stored = output.packed.size, output.packed.stored_sizes
     libraries = {name for library in output.plan.libraries for name in library.names}
     staying = {kept.member: kept for kept in kept_in_host(host, output)}
-    for name in sorted(stored, key=lambda name: -stored[name])[:_NAMED]:
+    for name in sorted(stored, key=lambda name: -stored[name])[:_MEMBERS_IN_AN_ERROR]:
         if is_metadata(name) or name not in output.source.files:
             continue
         line = f"  {human(stored[name]):>10}  {name}"
@@ -169,26 +200,45 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
 
 
 def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
-    """The device code that everybody downloads, by member, with its size and the reason."""
-    path = str(output.packed.path)
+    """Yield the GPU code that stays in the host wheel's own files, with its size and the reason."""
+    yield from _fatbins_kept(host, output)
+    yield from _other_code_kept(output)
+
+
+def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
+    """Yield a row for each library that keeps some or all of its fatbins."""
     for built in output.build.libraries:
         plan = built.plan
-        gone = plan.detach.symbols if plan.detach else {}
-        staying = [located for located in plan.library.containers if located.offset not in gone]
+        moved = plan.detach.symbols if plan.detach else {}
+        staying = [located for located in plan.library.containers if located.offset not in moved]
+        if not staying:
+            continue
         if plan.left_alone:
             size = sum(located.size for located in staying)
         else:
-            size = sum(total_size(assemble(plan, at, built.encoded).pieces) for at in staying)
-        if staying and plan.detach:
-            reason = f"something besides a wrapper may point at {counted(len(staying), 'fatbin')}"
-            yield KeptInHost(path, plan.name, size, reason)
-        elif staying:
-            yield KeptInHost(path, plan.name, size, str(plan.left_alone or host.reasons[plan.name]))
-    sizes: Counter[tuple[str, str]] = Counter()
+            size = sum(total_size(assemble(plan, each, built.encoded).pieces) for each in staying)
+        if plan.detach:
+            reason = (
+                f"{counted(len(staying), 'fatbin')} cannot move, since something besides a wrapper "
+                "may point there"
+            )
+        else:
+            reason = str(plan.left_alone or host.reasons[plan.name])
+        yield KeptInHost(str(output.packed.path), plan.name, size, reason)
+
+
+def _other_code_kept(output: Output) -> Iterator[KeptInHost]:
+    """Yield rows for the GPU code outside fatbins. All files of bare code share one row."""
+    path = str(output.packed.path)
+    in_own_files = 0
+    by_member = Counter[str]()
     for code in output.plan.remaining.inventory.unmanaged:
-        sizes[code.member, code.place] += code.size
-    if loose := sum(size for (_, place), size in sizes.items() if place == "file"):
-        yield KeptInHost(path, "(loose code files)", loose, "the package picks among them itself")
-    for (member, place), size in sizes.items():
-        if place != "file":
-            yield KeptInHost(path, member, size, "it is no fatbin that a wrapper points at")
+        if code.place == "file":
+            in_own_files += code.size
+        else:
+            by_member[code.member] += code.size
+    if in_own_files:
+        reason = "the package picks among them itself"
+        yield KeptInHost(path, "(loose code files)", in_own_files, reason)
+    for member, size in by_member.items():
+        yield KeptInHost(path, member, size, "it is not in a fatbin that the GPU runtime loads")

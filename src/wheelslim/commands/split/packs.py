@@ -1,10 +1,15 @@
-"""The joiners of one host wheel, and the packs that they read."""
+"""Take apart the fatbins that leave one host wheel, and write its joiners and packs.
+
+Each slice has a pack label such as sm90, which names its add-on. A pack is the file that holds one
+library's slices of one label. A joiner is the small library that puts the fatbins together again at
+load time. For each pack, the host wheel has an empty stand-in that is loaded if the pack is absent.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from wheelslim.coverage.coverage import Coverage
@@ -27,125 +32,166 @@ from wheelslim.reports.split import KeptInHost
 from wheelslim.support.spans import Piece, Span, joined
 from wheelslim.support.workers import Workers
 
+# For each label whose add-on is cut into parts: the number of each slice's part, by its digest.
+_PartNumbers = Mapping[str, Mapping[bytes, int]]
+
 
 class _Container(NamedTuple):
-    """A container as `repair` would write it."""
+    """A finished fatbin or HIP bundle, taken apart into its header and slices."""
 
     separated: Separated
-    places: list[str | None]  # of its slices
+    labels: list[str | None]  # one for each slice; None if the slice stays in the joiner
 
     def slices(self) -> Iterator[tuple[str | None, bytes, Span]]:
-        """Each slice's place, digest and bytes."""
-        code = {part.owner: part for part in self.separated.parts}  # a bundle's entry comes first
-        for number, place in enumerate(self.places):
+        """Yield each slice's label, digest and bytes."""
+        # A HIP slice has two fragments, its entry and then its code. The later one wins here.
+        code = {fragment.owner: fragment for fragment in self.separated.parts}
+        for number, label in enumerate(self.labels):
             if number in code:
-                yield place, code[number].digest, code[number].data
+                yield label, code[number].digest, code[number].data
+
+    def labels_with_parts(self, part_numbers: _PartNumbers) -> list[str | None]:
+        """Return the slices' labels, with a suffix such as -part2 where an add-on is cut up."""
+        if part_numbers.keys().isdisjoint(self.labels):
+            return self.labels
+        labels: list[str | None] = []
+        for label, digest, _ in self.slices():
+            if label and label in part_numbers:
+                labels.append(part_of(label, part_numbers[label][digest]))
+            else:
+                labels.append(label)
+        return labels
+
+
+class _Pack(NamedTuple):
+    """A pack, and where it goes."""
+
+    label: str
+    path: InstalledPath
+    data: Span
 
 
 class Written(NamedTuple):
-    """The files for one host wheel."""
+    """The new files that belong to one host wheel."""
 
-    members: dict[str, bytes]  # its joiners and their stand-ins
-    packs: Mapping[str, Files]  # by place, in which each part counts as a place
-    detachments: Mapping[str, Detach]  # by member, the final names of its joiner and symbols
+    members: dict[str, bytes]  # the joiners and stand-ins, which go into the host wheel itself
+    packs: Mapping[str, Files]  # by label; each later part has its own, such as sm90-part2
+    detachments: Mapping[str, Detach]  # for each library, the final names of its joiner and symbols
 
 
 class HostCode:
-    """The containers that leave one host wheel, taken apart."""
+    """The GPU code that leaves one host wheel, taken apart into slices."""
 
-    def __init__(self, build: Build, places: PackLabels, wheel: Archive, workers: Workers) -> None:
-        self._build, self._places, self._wheel, self._workers = build, places, wheel, workers
-        self._codes: list[DeviceCode] = []
+    def __init__(self, build: Build, labels: PackLabels, wheel: Archive, workers: Workers) -> None:
+        self._build = build
+        self._labels = labels
+        self._wheel = wheel
+        self._workers = workers
+        self._codes: list[DeviceCode] = []  # one for each library of the build
         self._containers: dict[BuiltLibrary, list[_Container]] = {}
-        self._zipped = cache(self._estimate)
+        self._zipped_sizes: dict[str, dict[bytes, int]] = {}
         for built in build.libraries:
-            plan = built.plan
-            kept = {} if plan.left_alone else plan.after.kept
-            assembled = {located: assemble(plan, located, built.encoded) for located in kept}
-            codecs = {s: codec for new in assembled.values() for s, codec in new.codecs.items()}
-            self._codes.append(plan.after.recoded(codecs))
-            if plan.detach:
-                symbols = plan.detach.symbols
-                leaving = [located for located in kept if located.offset in symbols]
-                pieces = [(symbols[at.offset], assembled[at].pieces) for at in leaving]
-                separated = workers.map("rewrite", _separate, pieces, lambda item: 0)
-                self._containers[built] = [
-                    _Container(new, [places.of_slice.get(slice_) for slice_ in kept[located]])
-                    for located, new in zip(leaving, separated, strict=True)
-                ]
+            self._add_library(built)
 
-    def slices_in(self, place: str) -> dict[bytes, Span]:
-        """The distinct slices of a place, by digest."""
-        containers = (c for containers in self._containers.values() for c in containers)
-        return {digest: data for c in containers for at, digest, data in c.slices() if at == place}
+    def _add_library(self, built: BuiltLibrary) -> None:
+        """Assemble a library's fatbins as `repair` would, and take apart those that will move."""
+        plan = built.plan
+        kept = {} if plan.left_alone else plan.after.kept
+        assembled = {located: assemble(plan, located, built.encoded) for located in kept}
+        codecs = {s: codec for new in assembled.values() for s, codec in new.codecs.items()}
+        self._codes.append(plan.after.recoded(codecs))
+        if not plan.detach:
+            return
+        symbols = plan.detach.symbols
+        leaving = [located for located in kept if located.offset in symbols]
+        jobs = [(symbols[located.offset], assembled[located].pieces) for located in leaving]
+        results = self._workers.map("rewrite", _separate, jobs, lambda job: 0)
+        self._containers[built] = []
+        for located, separated in zip(leaving, results, strict=True):
+            labels = [self._labels.of_slice.get(slice_) for slice_ in kept[located]]
+            self._containers[built].append(_Container(separated, labels))
 
-    def zipped_sizes(self, place: str) -> dict[bytes, int]:
-        """About what each slice of a place adds to a wheel, by digest, the largest first."""
-        return self._zipped(place)
+    def slices_in(self, label: str) -> dict[bytes, Span]:
+        """Return the distinct slices that have this label, by their digests."""
+        found = {}
+        for container in chain.from_iterable(self._containers.values()):
+            for its_label, digest, data in container.slices():
+                if its_label == label:
+                    found[digest] = data
+        return found
 
-    def _estimate(self, place: str) -> dict[bytes, int]:
-        slices = self.slices_in(place)
-        sizes = self._workers.map("measure", estimate_zipped, list(slices.values()), len)
-        return dict(sorted(zip(slices, sizes, strict=True), key=lambda item: -item[1]))
+    def zipped_sizes(self, label: str) -> dict[bytes, int]:
+        """Estimate the zipped size of each slice with this label, by digest, the largest first."""
+        if label not in self._zipped_sizes:
+            slices = self.slices_in(label)
+            sizes = self._workers.map("measure", estimate_zipped, list(slices.values()), len)
+            by_digest = zip(slices, sizes, strict=True)
+            self._zipped_sizes[label] = dict(sorted(by_digest, key=lambda item: -item[1]))
+        return self._zipped_sizes[label]
 
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
-        """The files, with each place cut into so many parts."""
-        parts = {
-            place: _spread(self.zipped_sizes(place), count)
-            for place, count in part_counts.items()
+        """Make the joiners, stand-ins and packs. `part_counts` counts each add-on's parts."""
+        part_numbers = {
+            label: _spread(self.zipped_sizes(label), count)
+            for label, count in part_counts.items()
             if count > 1
         }
-        members: dict[str, bytes] = {}
-        packs: list[tuple[str, InstalledPath, list[Piece]]] = []
-        detachments = {}
         release = _release_of(projects)
-        folder = release.folder
+        members: dict[str, bytes] = {}
+        packs: list[_Pack] = []
+        detachments = {}
         for built, containers in self._containers.items():
             plan = built.plan
             assert plan.detach and plan.library.binary
-            placed = [(c.separated, _in_parts(c, parts)) for c in containers]
-            library = ":".join([folder, *lasting_names(plan)])
-            joiner = Joiner(plan.library.binary, library, placed, release)
+            labelled = [(c.separated, c.labels_with_parts(part_numbers)) for c in containers]
+            library = ":".join([release.folder, *lasting_names(plan)])
+            joiner = Joiner(plan.library.binary, library, labelled, release)
             detach, data = _write_named(joiner, plan.detach)
             detachments[plan.name] = detach
             for root in dict.fromkeys(map(_scheme_root, self._build.plan.copies(plan))):
-                members[f"{root}{folder}/{detach.soname}"] = data
-                for place, pack in joiner.packs.items():
-                    members[f"{root}{folder}/{pack.stand_in_path}"] = joined(pack.stand_in).read()
-                    path = InstalledPath.of(f"{root}{folder}/{pack.path}", self._wheel)
-                    packs.append((place, path, pack.pieces))
-        spans = [joined(pieces) for _, _, pieces in packs]
-        contents = self._workers.map("rewrite", Content.of, spans, lambda span: len(span) // 1024)
-        by_place: dict[str, dict[InstalledPath, Content]] = defaultdict(dict)
-        for (place, path, _), content in zip(packs, contents, strict=True):
-            by_place[place][path] = content
-        return Written(members, dict(by_place), detachments)
+                folder = root + release.folder
+                members[f"{folder}/{detach.soname}"] = data
+                for label, pack in joiner.packs.items():
+                    members[f"{folder}/{pack.stand_in_path}"] = joined(pack.stand_in).read()
+                    path = InstalledPath.of(f"{folder}/{pack.path}", self._wheel)
+                    packs.append(_Pack(label, path, joined(pack.pieces)))
+        return Written(members, self._files_by_label(packs), detachments)
 
-    def coverage(self, places: Collection[str]) -> Coverage:
-        """How the host serves each GPU with the add-ons of these places."""
-        absent = {s for s, place in self._places.of_slice.items() if place not in places}
+    def _files_by_label(self, packs: Sequence[_Pack]) -> dict[str, Files]:
+        """Hash the packs, and group them into the files of each add-on wheel."""
+        spans = [pack.data for pack in packs]
+        contents = self._workers.map("rewrite", Content.of, spans, lambda span: len(span) // 1024)
+        by_label: dict[str, dict[InstalledPath, Content]] = defaultdict(dict)
+        for pack, content in zip(packs, contents, strict=True):
+            by_label[pack.label][pack.path] = content
+        return dict(by_label)
+
+    def coverage(self, installed: Collection[str]) -> Coverage:
+        """Return how each GPU is served if only the add-ons with these labels are installed."""
+        absent = {s for s, label in self._labels.of_slice.items() if label not in installed}
         codes = []
         for built, code in zip(self._build.libraries, self._codes, strict=True):
             codes.append(code.as_installed(absent) if built.plan.detach else code)
         return Coverage.of(self._build.plan.remaining.inventory, codes)
 
     def kept_in_joiners(self, host: str) -> Iterator[KeptInHost]:
-        """The code that left its library but not the host wheel."""
+        """Yield the code that goes to no add-on, and so stays in a joiner of the wheel `host`."""
         for built, containers in self._containers.items():
-            sizes: dict[str, int] = defaultdict(int)
-            for (_, container, _, _), places in containers:
-                whole = why_inseparable(container)
-                for slice_, place in zip(container.slices, places, strict=True):
-                    if not place and slice_.content_size:
-                        sizes[whole or _why_it_has_no_place(slice_)] += slice_.size
-            yield from (KeptInHost(host, built.plan.name, sizes[why], why) for why in sizes)
+            for reason, size in _unlabelled_sizes(containers).items():
+                yield KeptInHost(host, built.plan.name, size, reason)
+
+
+def _separate(job: tuple[str, Sequence[Piece]]) -> Separated:
+    symbol, pieces = job
+    return separate(symbol, pieces)
 
 
 def _release_of(projects: AddonProjects) -> ReleaseFacts:
+    """Return what each joiner has to know to find the add-ons, and to report missing ones."""
     return ReleaseFacts(
         folder=folder_of(projects.host_name),
         addon_prefix=f"{escaped(projects.stem)}_",
-        cures={place: projects.cure(place) for place in projects.places},
+        cures={label: projects.cure(label) for label in projects.places},
         default=projects.default,
         no_addon_advice=projects.no_addon_advice,
         no_sys_path_advice=projects.no_sys_path_advice,
@@ -153,42 +199,46 @@ def _release_of(projects: AddonProjects) -> ReleaseFacts:
 
 
 def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
-    """Return the names that a joiner takes from its own content, and its file with those names."""
+    """Return a joiner's final file name and symbols, and its bytes.
+
+    The final names hold a hash of the joiner as written with the `draft` names. So two joiners
+    that differ never share a name.
+    """
     detach = named_after(draft, joined(joiner.write(draft.soname)).digest())
     renamed = {draft.symbols[offset]: symbol for offset, symbol in detach.symbols.items()}
     return detach, joined(joiner.write(detach.soname, renamed)).read()
 
 
-def _why_it_has_no_place(slice_: Slice) -> str:
+def _unlabelled_sizes(containers: Sequence[_Container]) -> dict[str, int]:
+    """Return the total size of the slices that go to no add-on, by the reason for that."""
+    sizes: dict[str, int] = defaultdict(int)
+    for separated, labels in containers:
+        why_kept_whole = why_inseparable(separated.container)
+        for slice_, label in zip(separated.container.slices, labels, strict=True):
+            if not label and slice_.content_size:
+                sizes[why_kept_whole or _why_unlabelled(slice_)] += slice_.size
+    return sizes
+
+
+def _why_unlabelled(slice_: Slice) -> str:
+    """Return why a slice goes to no add-on, although its fatbin can be taken apart."""
     if slice_.opaque or not slice_.target:
         return f"it is not understood: {slice_.opaque}"
-    return "its group has under 1% of the device code, too little for a project of its own"
+    return "its group of GPUs has under 1% of the device code, too little for an add-on of its own"
 
 
 def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:
-    """Give each slice a part, counted from 1. The largest goes first, to the emptiest part."""
-    loads = dict.fromkeys(range(1, count + 1), 0)
+    """Divide slices among `count` parts of about equal size. Return each one's part, from 1 up."""
+    part_sizes = dict.fromkeys(range(1, count + 1), 0)
     parts = {}
-    for digest, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        parts[digest] = min(loads, key=loads.__getitem__)
-        loads[parts[digest]] += size
+    for digest in sorted(sizes, key=lambda digest: -sizes[digest]):
+        emptiest = min(part_sizes, key=lambda part: part_sizes[part])
+        parts[digest] = emptiest
+        part_sizes[emptiest] += sizes[digest]
     return parts
 
 
-def _separate(item: tuple[str, Sequence[Piece]]) -> Separated:
-    return separate(*item)
-
-
-def _in_parts(container: _Container, parts: Mapping[str, Mapping[bytes, int]]) -> list[str | None]:
-    if not any(place in parts for place in container.places):
-        return container.places
-    return [
-        part_of(place, parts[place][digest]) if place and place in parts else place
-        for place, digest, _ in container.slices()
-    ]
-
-
 def _scheme_root(member: str) -> str:
-    """The folder of the wheel whose files are installed beside this member's top-level one."""
+    """Return the prefix such as "demo-1.0.data/platlib/" of a member under .data, or "" if none."""
     top, *below = member.split("/")
-    return f"{top}/{below[0]}/" if top.endswith(".data") and below[1:] else ""
+    return f"{top}/{below[0]}/" if top.endswith(".data") and len(below) > 1 else ""

@@ -1,8 +1,11 @@
-"""Refuse wheels that are not one release, or whose metadata clashes with what is to be added."""
+"""The checks that stop a split into add-ons from writing a release that would not install rightly.
+
+They look at the given wheels, at the new names, and at what is already in the output folder.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from packaging.metadata import parse_email
@@ -15,7 +18,7 @@ from wheelslim.inventory.joining import AddonFiles
 from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import AddonProjects
 from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, read_metadata
-from wheelslim.packages.wheel.names import escaped, is_universal, without_variant_label
+from wheelslim.packages.wheel.names import is_universal, without_variant_label
 from wheelslim.packages.wheel.releases import (
     ListedWheel,
     device_wheels_in,
@@ -28,24 +31,17 @@ from wheelslim.support.spans import Span
 
 SDIST_ENDING = ".tar.gz"
 _ONE_COMMAND = "Split all the wheels of a release in one command, into an empty folder."
+_SPLIT_THE_ORIGINAL = "Split the wheel that it was made from."
 
 
 def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
-    """The project and version that all these wheels have."""
+    """Return the project and version of the wheels. Raise `InputError` unless they all agree."""
     releases = {}
     for source in sources:
-        archive, name = source.archive, source.location.name
         with in_wheel(source.path):
-            for fault in naming_faults(archive):
-                raise InputError(fault.message, member=fault.member)
-            if without_variant_label(name) != name:
-                raise InputError("it is a variant", hint="Split the wheel that it was made from.")
-            if sum(other.location.name == name for other in sources) > 1:
-                raise InputError("another input has the same file name")
-            project = metadata_field(archive, "Name")
-            stated, named = Version(metadata_field(archive, "Version")), Version(name.split("-")[1])
-            # Only the file name may have the local version, and installers choose by that.
-            version = stated if stated == named else named
+            _refuse_bad_file_name(source, sources)
+            project = metadata_field(source.archive, "Name")
+            version = _version_of(source)
             releases[canonicalize_name(project), version] = project, version
             if len(releases) > 1:
                 first, second = (f"{name} {number}" for name, number in releases.values())
@@ -57,110 +53,151 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
     return release
 
 
+def _refuse_bad_file_name(source: WheelSource, sources: Sequence[WheelSource]) -> None:
+    """Raise `InputError` if a wheel's name contradicts its metadata, is a variant's, or repeats."""
+    name = source.location.name
+    for fault in naming_faults(source.archive):
+        raise InputError(fault.message, member=fault.member)
+    if without_variant_label(name) != name:
+        raise InputError(
+            "it is a variant wheel (PEP 825), which cannot have add-ons", hint=_SPLIT_THE_ORIGINAL
+        )
+    if [other.location.name for other in sources].count(name) > 1:
+        raise InputError("another input has the same file name")
+
+
+def _version_of(source: WheelSource) -> Version:
+    """Return a wheel's version as installers see it, spelled as in its METADATA if that agrees."""
+    in_metadata = Version(metadata_field(source.archive, "Version"))
+    # Sometimes only the file name has the local part, such as +cu130. Installers go by the name.
+    in_file_name = Version(source.location.name.split("-")[1])
+    return in_metadata if in_metadata == in_file_name else in_file_name
+
+
 def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
-    """A host or device wheel cannot be split again, and the new `folder` has to be new."""
-    hint = "Split the wheel that it was made from."
+    """Raise `InputError` if a wheel comes from a split, or has a folder of the name `folder`."""
     if is_addon(inventory.source):
-        raise InputError("it was split already", hint=hint)
-    # A split library that auditwheel grafted from another project is no obstacle.
+        raise InputError("it was split already", hint=_SPLIT_THE_ORIGINAL)
+    # A split library that auditwheel copied in from another project is no obstacle.
     has_graft = AddonFiles(inventory.addon_files).has_grafted_joiner
     for library in inventory.libraries:
         if (library.is_detached and not has_graft) or library.is_device_library:
-            raise InputError("it was split already", member=library.name, hint=hint)
+            raise InputError("it was split already", member=library.name, hint=_SPLIT_THE_ORIGINAL)
     for name in inventory.source.files:
         if folder in name.split("/")[:-1]:
-            raise InputError(f"device code needs {folder} for itself", member=name)
+            raise InputError(
+                f"it lies in a folder called {folder}, but a split needs that name for itself",
+                member=name,
+                hint="Rename the folder.",
+            )
 
 
 def refuse_clashes(
     sources: Sequence[WheelSource], projects: Iterable[str], extras: Collection[str]
 ) -> None:
-    """Raise `InputError` if a new project or extra would have a name that is taken."""
-    new = set(map(canonicalize_name, projects))
+    """Raise `InputError` if a new project or extra has a name that the wheels already use."""
+    new_projects = set(map(canonicalize_name, projects))
     for source in sources:
         fields = read_metadata(source.archive)
-        if canonicalize_name(fields.get("name", "")) in new:
+        if canonicalize_name(fields.get("name", "")) in new_projects:
             raise InputError("--device-name must differ from the project's own name")
         for extra in map(canonicalize_name, fields.get("provides_extra", [])):
             if extra in extras:
                 raise InputError(
-                    f"it already has the extra {extra}",
+                    f"it already has the extra {extra}, which the split would add",
                     wheel=str(source.path),
                     member=source.archive.metadata_name,
-                    hint="Rename ours with --extra-prefix WORD: with gpu, sm90 becomes gpu-sm90.",
+                    hint="Rename the new extras with --extra-prefix WORD: "
+                    "with gpu, sm90 becomes gpu-sm90.",
                 )
 
 
 def refuse_mix_with_earlier_run(
     folder: Path, new: Sequence[PackedFiles], projects: AddonProjects
 ) -> None:
-    """Raise `InputError` unless the new wheels and those in the folder make one sound release.
+    """Raise `InputError` if the new wheels conflict with those of an earlier split in `folder`.
 
-    `new` ends with the hosts of this run.
+    Each host wheel, old or new, has to get the add-ons that were made for it. The last wheel in
+    `new` has to be a host wheel.
     """
-    written = {package.path.name: package for package in new}
+    written = {wheel.path.name: wheel for wheel in new}
     before = listed_wheels(folder.glob("*.whl"))
-    kept = [wheel for wheel in before if wheel.path.name not in written]
-    added = parse_email(projects.host_metadata(b"Metadata-Version: 2.1\n"))[0]
-    last = ListedWheel(new[-1].path, added)
-    ours = [ListedWheel(package.path, {}) for package in new]
-    after = [*kept, *ours]
-    for host in kept:
-        if (host.project, host.version) != (last.project, last.version):
+    staying = [wheel for wheel in before if wheel.path.name not in written]
+    # The new wheels are not on disk yet, so they are described by what the split adds to METADATA.
+    host_fields, _ = parse_email(projects.host_metadata(b"Metadata-Version: 2.1\n"))
+    new_host = ListedWheel(new[-1].path, host_fields)
+    new_wheels = [ListedWheel(wheel.path, {}) for wheel in new]
+    after = [*staying, *new_wheels]
+    for old in staying:
+        is_same_release = old.project == new_host.project and old.version == new_host.version
+        if not is_same_release or not old.device_requirements:
             continue
-        if not host.device_requirements:
-            continue
-        if set(host.device_requirements) != set(last.device_requirements):
-            message = f"{host.path} is from an earlier split, and requires other add-ons"
+        if set(old.device_requirements) != set(new_host.device_requirements):
+            message = f"{old.path} is from an earlier split, and requires other add-ons"
             raise InputError(message, hint=_ONE_COMMAND)
-        needed = {wheel.path.name: wheel for wheel in every_install(host, before).wheels}
-        if not needed:
-            continue
-        for wheel in every_install(host, after).wheels:
-            name = wheel.path.name
-            if name in written and not _can_stand_for(written[name], needed.get(name)):
-                raise InputError(
-                    f"{name} would take the place of an add-on that {host.path} needs, "
-                    "from an earlier split",
-                    hint=_ONE_COMMAND,
-                )
-    for host in (ListedWheel(w.path, added) for w in ours if w.project == last.project):
-        for wheel in every_install(host, after).wheels:
-            if wheel in kept and not is_universal(host.path):
-                raise InputError(
-                    f"installers would give {host.path.name} the add-on {wheel.path}, "
-                    "which an earlier split left there",
-                    hint=_ONE_COMMAND,
-                )
+        _refuse_displaced_addons(old, before, after, written)
+    for wheel in new_wheels:
+        if wheel.project == new_host.project and not is_universal(wheel.path):
+            _refuse_old_addons(ListedWheel(wheel.path, host_fields), after, staying)
 
 
-def _can_stand_for(new: PackedFiles, old: ListedWheel | None) -> bool:
-    """Whether a new wheel is the old one again. Empty wheels differ in nothing that matters."""
+def _refuse_displaced_addons(
+    old_host: ListedWheel,
+    before: Sequence[ListedWheel],
+    after: Sequence[ListedWheel],
+    written: Mapping[str, PackedFiles],
+) -> None:
+    """Raise `InputError` if an earlier host wheel would get a new add-on in place of its own.
+
+    `before` and `after` are the wheels in the output folder without and with the `written` ones.
+    """
+    its_addons = {wheel.path.name: wheel for wheel in every_install(old_host, before).wheels}
+    if not its_addons:
+        return
+    for wheel in every_install(old_host, after).wheels:
+        name = wheel.path.name
+        if name in written and not _is_equivalent(written[name], its_addons.get(name)):
+            raise InputError(
+                f"{name} would take the place of an add-on that {old_host.path} needs, "
+                "from an earlier split",
+                hint=_ONE_COMMAND,
+            )
+
+
+def _refuse_old_addons(
+    new_host: ListedWheel, available: Sequence[ListedWheel], old: Sequence[ListedWheel]
+) -> None:
+    """Raise `InputError` if an installer would pick any of the `old` wheels for a new host."""
+    for wheel in every_install(new_host, available).wheels:
+        if wheel in old:
+            raise InputError(
+                f"installers would give {new_host.path.name} the add-on {wheel.path}, "
+                "which an earlier split left there",
+                hint=_ONE_COMMAND,
+            )
+
+
+def _is_equivalent(new: PackedFiles, old: ListedWheel | None) -> bool:
+    """Return whether a new add-on wheel has the same bytes as the old, or the old has no code."""
     if not old:
         return False
     return is_universal(old.path) or new.sha256() == Span.of_file(old.path).digest().hex()
 
 
 def leftover_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
-    """Warn of add-ons of this version that lie in the folder, and that no host there requires."""
-    ours = {*map(Path, release.upload_order), *device_wheels_in(folder)}
+    """Yield a warning if `folder` has add-ons of this version that no host wheel there requires.
+
+    `stem` is how the names of the release's add-on projects start.
+    """
+    in_use = {*map(Path, release.upload_order), *device_wheels_in(folder)}
     version = Version(release.device_wheels[0].version)
-    leftovers = [
-        wheel.path.name
-        for wheel in listed_wheels(folder.glob("*.whl"))
-        if wheel.project.startswith(canonicalize_name(stem)) and wheel.version == version
-        if wheel.path not in ours
-    ]
+    leftovers = []
+    for wheel in listed_wheels(folder.glob("*.whl")):
+        is_of_project = wheel.project.startswith(canonicalize_name(stem))
+        if is_of_project and wheel.version == version and wheel.path not in in_use:
+            leftovers.append(wheel.path.name)
     if leftovers:
         yield (
             f"an earlier split left add-ons in {folder} that no wheel there requires, and the "
             f"upload commands leave them out: {', '.join(leftovers)}"
         )
-
-
-def sdists_of(given: Sequence[Path], name: str, version: Version) -> list[Path]:
-    """The release's source distributions that lie among or beside the inputs."""
-    stem = escaped(f"{name}-{version}")
-    folders = {path.parent for path in given}
-    beside = sorted(path for folder in folders for path in folder.glob(f"*{SDIST_ENDING}"))
-    return [path for path in beside if escaped(path.name.removesuffix(SDIST_ENDING)) == stem]
