@@ -90,7 +90,10 @@ class WheelVerifier:
         host = HostWheel(self._input, output, index, self._split, self._workspace)
         libraries = host.linked(self._libraries_in(output), self._libraries.layout_of)
         proofs = self._check_contents(output, libraries)
-        notes = [f"the joiners were read but not run: {why}" for why in host.check_installs()]
+        notes = [
+            f"the small libraries that load the add-ons were inspected, but not run: {reason}"
+            for reason in host.check_installs()
+        ]
         return _count(output, proofs, notes)
 
     def supported_gpus(self) -> SupportedGpus:

@@ -155,9 +155,10 @@ def read_member(
     chunks = wheel.chunks(name)
     if expected is not None:
         chunks = _compared(chunks, expected)
-    digests = {"sha256": hashlib.new("sha256")}
+    algorithms = {"sha256"}
     if record_hash:
-        digests[record_hash.algorithm] = hashlib.new(record_hash.algorithm)
+        algorithms.add(record_hash.algorithm)
+    digests = {algorithm: hashlib.new(algorithm) for algorithm in algorithms}
     with copy_to.open("wb") if copy_to else nullcontext() as copy:
         for chunk in chunks:
             for digest in digests.values():
