@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from wheelslim.errors import in_wheel
+from wheelslim.formats.joiner.table import group_of
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.joining import AddonFiles, exports_of, with_exports
 from wheelslim.inventory.library import Library, LocatedContainer
@@ -84,11 +85,14 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
 
 def pack_faults(library: Library) -> Iterator[str]:
     """Yield a message for each of a library's packs that its add-on lacks or holds damaged."""
-    for pack in library.packs.values():
+    for label, pack in library.packs.items():
+        remedy = f"reinstall the add-on for {group_of(label)}"
+        if pack.requirement:
+            remedy = f'run: pip install --force-reinstall "{pack.requirement}"'
         if pack.state == "unusable":
-            yield (f"{pack.name} is cut short, damaged or from another build; reinstall its add-on")
+            yield f"{pack.name} is cut short, damaged or from another build; {remedy}"
         elif pack.state == "lost":
             yield (
-                f"{pack.name} is missing, so its add-on is incomplete or from "
-                "another build; reinstall the add-on"
+                f"{pack.name} is missing, so its add-on is incomplete or from another build; "
+                f"{remedy}"
             )

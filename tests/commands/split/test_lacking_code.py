@@ -21,6 +21,7 @@ from wheelslim.formats.joiner import pack, reader
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
+REINSTALL = 'pip install --force-reinstall "demo-device-sm90==1.0"'
 SIZES = """
 import ctypes, os, sys
 for path in sys.argv[1:]:
@@ -65,6 +66,7 @@ def test_a_missing_part_fails_check_and_is_named_at_load(place):
     for given in (site, site / "demo/a.so"):
         (message,) = messages(given)
         assert message.startswith(f"{path.name} is missing")
+        assert message.endswith(REINSTALL)
     assert any(path.name in warning for warning in wheelslim.show(site).warnings)
     if sys.platform == "linux":
         (error,) = load(site / "demo/a.so")[1]
@@ -81,6 +83,16 @@ def test_a_stale_addon_fails_check_whatever_its_library_was_called():
     shutil.copy(stale, site / "demo.device/packs")
     (message,) = messages(site)
     assert "-sm90." in message and "another build" in message
+    assert message.endswith(REINSTALL)
+
+
+def test_check_repeats_no_command_from_a_joiner_unless_it_is_a_plain_pin():
+    site = installed()
+    (joiner,) = site.glob("demo.device/libdevice-*")
+    joiner.write_bytes(joiner.read_bytes().replace(b"demo-device-sm90==", b"$(o-device-sm9)0=="))
+    pack_of(site, "sm90").write_bytes(b"cut short")
+    (message,) = (message for message in messages(site) if "another build" in message)
+    assert message.endswith("reinstall the add-on for sm90")
 
 
 def test_check_finds_a_damaged_byte_in_a_packs_code():

@@ -32,6 +32,9 @@ _KINDS: dict[str, Kind] = {
     table.STAND_IN_SECTION: "stand-in",
 }
 _LABEL_IN_NAME = re.compile(r"libpack-[0-9a-f]{12}-([\w-]+)\.")
+# The advice comes from the input, so only a plain "name==version" is taken from it.
+_PIN_IN_CURE = re.compile(rb'[^"\0]*"([A-Za-z0-9][\w.-]*==[\w.!+]+)"')
+_LONGEST_CURE = 512
 _WORD = struct.Struct("<Q")
 
 
@@ -56,6 +59,7 @@ class PackStatus(NamedTuple):
     name: str  # the file name in the joiner's DT_NEEDED, which the pack and its stand-in share
     targets: tuple[str, ...]
     state: State
+    requirement: str | None  # of its add-on, as "demo-device-sm90==1.0"; None if unknown
 
 
 class Joined(NamedTuple):
@@ -119,7 +123,8 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
             state: State = "present"
             if data is None:
                 state = "unusable" if found or needed_name in packs.names else "absent"
-            statuses[label] = PackStatus(needed_name, tuple(targets), state)
+            requirement = _addon_requirement(rows, packs_at, number=len(sources))
+            statuses[label] = PackStatus(needed_name, tuple(targets), state, requirement)
             sources.append(data)
         for symbol, number in index["symbols"].items():
             row = ContainerRow(*rows.unpack(CONTAINER, containers_at + number * CONTAINER.size))
@@ -127,6 +132,20 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
     except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
         raise MalformedError("the library that loads the add-ons has damaged tables") from error
     return Joined(containers, _with_lost_packs(statuses, neighbours))
+
+
+def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
+    """Return the add-on that holds pack `number`, from the joiner's advice on how to reinstall it.
+
+    Return None if that advice is unreadable, or if the table is from wheelslim 0.1 and has none.
+    """
+    if rows.read(0, len(table.MAGIC)) != table.MAGIC:
+        return None
+    row = table.PackRow(*rows.unpack(table.PACK, packs_at + number * table.PACK.size))
+    if not 0 <= row.cure < len(rows):
+        return None
+    match = _PIN_IN_CURE.match(rows.peek(row.cure, _LONGEST_CURE))
+    return match[1].decode() if match else None
 
 
 def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow]:
