@@ -1,4 +1,4 @@
-"""`split`: share a wheel, or the wheels of a release, among several."""
+"""Open the wheels that `split` was given, and run the kind of split that --naming selects."""
 
 from __future__ import annotations
 
@@ -21,14 +21,21 @@ from wheelslim.verify.verifier import ReleaseVerifier, WholeWheelsVerifier
 
 
 def split(given: Sequence[Path], options: Options, invocation: Invocation) -> SplitReport:
-    """Split the wheels of a release, or with another naming one wheel. All appear, or none."""
+    """Split the given wheels, and return the report. Either all new wheels are written, or none.
+
+    --naming addons takes all the wheels of a release. The other namings take one wheel.
+    """
     wheels = _wheels_among(given, options)
     with (
-        concerning(wheels[0].parent if wheels[1:] else wheels[0]),
+        concerning(wheels[0].parent if len(wheels) > 1 else wheels[0]),
         open_workspace(invocation, open_cache(invocation, options.cache_dir)) as workspace,
     ):
-        slimming, groups = options.slimming.with_native_gpus(), options.split.with_native_gpus()
-        options, sources = replace(options, slimming=slimming, split=groups), []
+        options = replace(
+            options,
+            slimming=options.slimming.with_native_gpus(),
+            split=options.split.with_native_gpus(),
+        )
+        sources = []
         for wheel in wheels:
             with in_wheel(wheel):
                 sources.append(open_wheel(wheel, options, workspace))
@@ -44,6 +51,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
 
 
 def _option_warnings(options: Options) -> Iterator[str]:
+    """Yield a warning for each option that does not go with the chosen --naming."""
     split = options.split
     if split.naming in ("local", "variant") and is_for_pypi(options.slimming.max_size):
         yield f"PyPI takes no wheels of --naming {split.naming}; --naming addons is for PyPI"
@@ -52,11 +60,12 @@ def _option_warnings(options: Options) -> Iterator[str]:
 
 
 def _wheels_among(given: Sequence[Path], options: Options) -> Sequence[Path]:
+    """Return the wheels to split, sorted by name. Sdists are skipped, so that dist/* works."""
     if not options.split.takes_a_release:
         if len(given) != 1:
             raise InputError("give one wheel; only --naming addons takes a whole release")
         return given
-    wheels = sorted((p for p in given if not p.name.endswith(SDIST_ENDING)), key=lambda p: p.name)
+    wheels = [path for path in given if not path.name.endswith(SDIST_ENDING)]
     if not wheels:
         raise InputError("there is no wheel among the inputs")
-    return wheels
+    return sorted(wheels, key=lambda path: path.name)
