@@ -14,7 +14,7 @@ from pathlib import Path
 from measure import MIB, print_table
 
 from wheelslim.formats import scan
-from wheelslim.formats.detect import open_host
+from wheelslim.formats.detect import open_binary
 from wheelslim.formats.joiner.parts import separate
 from wheelslim.formats.joiner.writer import Joiner, ReleaseFacts
 from wheelslim.formats.lief_model import read_model
@@ -72,7 +72,7 @@ def measure(packs, folder: Path, beside: list[str], elsewhere: list[str]) -> lis
 
 
 def main(library: Path, folder: Path) -> None:
-    host = open_host(library, read_model)
+    host = open_binary(library, read_model)
     targets = sorted({wrapper.target for wrapper in host.wrappers} - {None})
     spans = [scan.parse(host.data.part(target)).span for target in targets]
     started = time.perf_counter()

@@ -93,7 +93,7 @@ def in_wheel(wheel: str | PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def concerning(wheel: str | PathLike[str]) -> Iterator[None]:
+def errors_about(wheel: str | PathLike[str]) -> Iterator[None]:
     """Name `wheel` in the block's errors, and turn OSError and MemoryError into MachineError."""
     try:
         with in_wheel(wheel):

@@ -1,4 +1,4 @@
-"""The five stages that `repair` and `split` run: read, plan, build, verify and publish."""
+"""The stages that `repair` and `split` run: read, survey, plan, build, verify and publish."""
 
 from __future__ import annotations
 

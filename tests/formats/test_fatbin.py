@@ -38,7 +38,9 @@ def rewritten(data, options=None):
         codec = options and allowed_codec(LocatedContainer(parsed), slice_, options)
         encoding = encoding_for(SlicePlan(Fate.KEPT, True, codec), "default")
         encoded.append(writer.encode([slice_], encoding))
-    return b"".join(stream(writer.assemble(writer.cheapest(parsed.slices, encoded))))
+    return b"".join(
+        stream(writer.assemble(writer.undo_unhelpful_compression(parsed.slices, encoded)))
+    )
 
 
 @seeded

@@ -53,10 +53,10 @@ def test_both_readers_give_what_repair_would_write(host_of, tmp_path, name, plac
     assert places != EVERY or expected == CONTAINERS
     joined = shown(installation)
     assert {symbol: data.read() for symbol, data in joined.containers.items()} == expected
-    assert {place: each.state for place, each in joined.places.items()} == {
+    assert {place: each.state for place, each in joined.packs.items()} == {
         place: "present" if place in places else "absent" for place in EVERY
     }
-    assert joined.places["sm_90"].targets == ("sm_90",)
+    assert joined.packs["sm_90"].targets == ("sm_90",)
     verified = verifier.read_joiner(JOINER, installation.installed()).containers
     assert {symbol: each.data.read() for symbol, each in verified.items()} == expected
 
@@ -97,7 +97,7 @@ def test_a_cut_damaged_or_foreign_pack_is_unusable(host, tmp_path):
     damaged = [flipped(whole, offset) for offset in (DATA_OFFSET, len(whole) // 2, len(whole) - 1)]
     for data in (b"", whole[:900], whole[:-1], *damaged, b"".join(stream(other.pieces))):
         installation.pack("sm_90").write_bytes(data)
-        assert shown(installation).places["sm_90"].state == "unusable"
+        assert shown(installation).packs["sm_90"].state == "unusable"
 
 
 def test_a_damaged_joiner_is_malformed(host):

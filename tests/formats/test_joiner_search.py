@@ -14,7 +14,7 @@ from support.joined import ADVICE, JOINER, NO_SYS_PATH, Installation, cure_for, 
 from support.synthetic import code, fatbin_of
 from support.wheels import FIXTURES
 
-from wheelslim.formats.detect import open_host
+from wheelslim.formats.detect import open_binary
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.spans import stream
 
@@ -48,7 +48,7 @@ JOINER = sys.argv[1]
 
 @pytest.fixture(scope="module")
 def host():
-    return open_host(FIXTURES / "plain.so", read_model)
+    return open_binary(FIXTURES / "plain.so", read_model)
 
 
 def install(host, containers=CONTAINERS, **options):

@@ -10,7 +10,7 @@ from support.images import read_elf, sections
 from support.synthetic import fatbin_of, patched
 from support.wheels import fixture
 
-from wheelslim.formats.detect import open_host
+from wheelslim.formats.detect import open_binary
 from wheelslim.formats.lief_model import read_model
 
 PAYLOAD = b"found by its offset in the file"
@@ -87,12 +87,12 @@ def test_a_kpack_library_is_sound_and_is_stripped(slim, kind):
         "malformed" in text or "byte for byte" in text for text in result.report.warnings
     )
     assert ".debug_info" not in sections(result.after["a.so"])
-    host = open_host(result.extract("a.so"), read_model)
+    host = open_binary(result.extract("a.so"), read_model)
     assert (host.external_code, list(host.wrappers)) == ("its AMD code is in .kpack files", [])
 
 
 @pytest.mark.parametrize("name", ["host.so", "host32.so", "windows_loader.exe"])
 def test_lief_is_not_asked_about_a_file_without_device_code(tmp_path, name):
     (tmp_path / name).write_bytes(fixture(name))
-    host = open_host(tmp_path / name, lambda *_: pytest.fail("LIEF was asked"))
+    host = open_binary(tmp_path / name, lambda *_: pytest.fail("LIEF was asked"))
     assert (host.why_left_alone, bool(host.strippable("debug"))) == ("", name.endswith(".so"))

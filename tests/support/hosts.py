@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from support.programs import tool
-from wheelslim.formats.detect import open_host
+from wheelslim.formats.detect import open_binary
 from wheelslim.formats.lief_model import read_model
 
 
@@ -14,7 +14,7 @@ def host_of(data):
     """The `Host` of a library's bytes. Its file goes in the current folder."""
     path = Path(tempfile.mkdtemp(dir=Path.cwd()), "library")
     path.write_bytes(data)
-    return open_host(path, read_model)
+    return open_binary(path, read_model)
 
 
 def pinned_wrappers(host) -> list[int]:

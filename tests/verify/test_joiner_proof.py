@@ -15,7 +15,7 @@ from support.synthetic import fatbin_of, flipped, patched
 from support.wheels import FIXTURES
 
 from wheelslim import VerificationError
-from wheelslim.formats.detect import open_host
+from wheelslim.formats.detect import open_binary
 from wheelslim.formats.joiner import arrangement, pack, table, writer
 from wheelslim.formats.lief_model import read_model
 from wheelslim.support.processes import Processes
@@ -29,7 +29,7 @@ from wheelslim.verify.read.library import read_image
 @pytest.fixture(scope="module")
 def hosts():
     names = ("plain", "aarch64", "musl", "hip")
-    return {name: open_host(FIXTURES / f"{name}.so", read_model) for name in names}
+    return {name: open_binary(FIXTURES / f"{name}.so", read_model) for name in names}
 
 
 def _with_more_spare(start, spare, *rest):

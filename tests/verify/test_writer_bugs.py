@@ -216,7 +216,7 @@ BUGS = {
     ),
     "a device wheel lacks a licence file": Bug(
         release(),
-        "packages.wheel.device_wheel:DeviceWheelWriter._licences",
+        "packages.wheel.device_wheel:AddonWriter._licences",
         instead(lambda _: {}),
         "licence file LICENSE",
     ),
@@ -228,7 +228,7 @@ BUGS = {
     ),
     "a cp311 host is paired with abi3 add-ons": Bug(
         release_with_abi3,
-        "commands.split.addon_wheels:device_tags",
+        "commands.split.addon_wheels:addon_tags",
         result(
             lambda tags: {
                 host: own._replace(python="py3", abi="none") if host.abi == "cp311" else own

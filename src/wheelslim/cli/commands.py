@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from wheelslim.cli.render.markdown import diff_markdown
 from wheelslim.cli.render.repair import repair_lines
-from wheelslim.errors import InputError, concerning
+from wheelslim.errors import InputError, errors_about
 from wheelslim.options.model import Options
 from wheelslim.reports.base import Report
 from wheelslim.support.workspace import Invocation
@@ -109,7 +109,7 @@ def _show(call: Call) -> Result:
             raise InputError(f"--html needs a file name, but {page} is a folder")
     report = show(call.path, call.options, call.invocation, for_page=bool(page))
     if page:
-        with concerning(page):
+        with errors_about(page):
             save_report(page, render_page(report).encode())
     if not call.options.kernels:
         report = replace(report, kernels=None)  # only the page needed them

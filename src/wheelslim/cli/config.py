@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from wheelslim.errors import InputError, concerning
+from wheelslim.errors import InputError, errors_about
 from wheelslim.options.model import Display, Options, matches
 from wheelslim.options.table import OPTION_KEYS, PATH_KEYS, RETIRED, parse_options
 from wheelslim.options.values import is_retired_naming
@@ -81,7 +81,7 @@ def load_config(given: str | None, uses_naming: bool = False) -> Config:
         if given is None:
             return Config()
         raise InputError("no such configuration file", wheel=given)
-    with concerning(path):
+    with errors_about(path):
         table = _read_options_table(path, is_required=bool(given))
         values = _normalised(table, path.parent)
         warnings = _remove_retired_keys(values)

@@ -108,9 +108,9 @@ def _unpaired_old_wheels(olds: Sequence[Path], news: Sequence[Path]) -> list[Pat
 
 def _without_addons(wheels: Sequence[Path]) -> list[Path]:
     """Return the wheels that are not add-ons. An add-on is compared as part of its host wheel."""
-    from wheelslim.packages.wheel.releases import device_wheels_in
+    from wheelslim.packages.wheel.releases import addons_in
 
     addons: set[Path] = set()
     for folder in {wheel.parent for wheel in wheels}:
-        addons.update(device_wheels_in(folder))
+        addons.update(addons_in(folder))
     return [wheel for wheel in wheels if wheel not in addons]

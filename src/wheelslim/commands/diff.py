@@ -12,7 +12,7 @@ from typing import NamedTuple
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.new_stubs import new_stubs
 from wheelslim.coverage.verdicts import Verdicts, judge
-from wheelslim.errors import concerning
+from wheelslim.errors import errors_about
 from wheelslim.gpus.targets import Target
 from wheelslim.inventory.device_wheels import inspect_input
 from wheelslim.inventory.inventory import Inventory
@@ -47,7 +47,7 @@ class _Side(NamedTuple):
 
 def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> DiffReport:
     """Report what grew or shrank from `old` to `new`, and which GPUs are served differently."""
-    with concerning(new), open_workspace(invocation) as workspace:
+    with errors_about(new), open_workspace(invocation) as workspace:
         before = _measure(old, workspace)
         after = _measure(new, workspace)
         gpus = tuple(_gpu_changes(before.inventory, after.inventory))

@@ -9,7 +9,7 @@ from pathlib import Path
 from wheelslim.commands.caching import open_cache
 from wheelslim.commands.outputs import finish
 from wheelslim.commands.repair_report import repair_report
-from wheelslim.errors import concerning
+from wheelslim.errors import errors_about
 from wheelslim.inventory.inventory import Inventory
 from wheelslim.inventory.library import Cause, LeftAlone, Library
 from wheelslim.options.model import Options
@@ -30,7 +30,7 @@ from wheelslim.verify.verifier import RepairVerifier
 def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport:
     """Slim the wheel, library or folder at `path`, verify the result, write it, and report."""
     with (
-        concerning(path),
+        errors_about(path),
         open_workspace(invocation, open_cache(invocation, options.cache_dir)) as workspace,
     ):
         options = replace(options, slimming=options.slimming.with_native_gpus())

@@ -187,7 +187,7 @@ def _library_notes(built: BuiltLibrary) -> Iterator[str]:
     if library.unmanaged:
         yield f"it also holds {describe(library.unmanaged)}, which stay as they are"
     strays = [located for located in library.containers if located.stray]
-    if strays and not built.plan.options.narrows:
+    if strays and not built.plan.options.drops_targets:
         yield (
             f"it has {counted(len(strays), 'fatbin')} among its host data, outside the usual "
             "sections; only --arch and --drop-arch edit those"

@@ -216,7 +216,7 @@ def moved_wrappers(
             yield wrapper, moves[wrapper.target] - wrapper.target
 
 
-class BareCode(Binary):
+class FatbinFile(Binary):
     """A file that holds only fatbins, such as the output of `nvcc --fatbin`."""
 
     def __init__(self, data: Span) -> None:

@@ -144,7 +144,9 @@ class ContainerWriter(ABC):
         Return None if `encode` would only copy the batch, which is not worth caching.
         """
 
-    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
+    def undo_unhelpful_compression(
+        self, kept: Sequence[Slice], encoded: Sequence[Encoded]
+    ) -> Sequence[Encoded]:
         """Return the batches to write, undoing compression that makes the zipped container larger.
 
         `encoded` has the result of `encode` for each batch of the `kept` slices.

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 
 from wheelslim.formats import ar
-from wheelslim.formats.binary import BareCode, Binary
+from wheelslim.formats.binary import Binary, FatbinFile
 from wheelslim.formats.elf import sections as elf_sections
 from wheelslim.formats.elf.library import Elf
 from wheelslim.formats.elf.tables import (
@@ -96,14 +96,14 @@ def why_left_alone(name: str, head: bytes) -> str:
     return ""
 
 
-def open_host(path: Path, lief: ModelReader) -> Binary | None:
+def open_binary(path: Path, lief: ModelReader) -> Binary | None:
     """Open a file as the right subclass of `Binary`. Return None if its format is unsupported."""
     data = Span.of_file(path)
     head = data.peek(0, _ELF_HEAD_SIZE)
     if why_left_alone("", head) in UNLINKED:
         return Unlinked(data)
     if head.startswith(_FATBIN_MAGIC):
-        return BareCode(data)
+        return FatbinFile(data)
     if head.startswith(ELF_MAGIC):
         return Elf(path, lief)
     if head.startswith(_PE_MAGIC) and is_pe64(data):

@@ -95,7 +95,7 @@ class AddonFiles:
         reason = LeftAlone(
             Cause.EXCLUDED, "its GPU code is in add-ons, so uninstall those that you do not need"
         )
-        return replace(with_exports(library, exports), packs=joined.places, left_alone=reason)
+        return replace(with_exports(library, exports), packs=joined.packs, left_alone=reason)
 
     def _own_pack_names(self, joiner_path: str) -> list[str]:
         """Return the file names of the packs that were installed for the joiner's own project.

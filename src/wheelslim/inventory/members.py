@@ -129,4 +129,4 @@ def _chooses_architectures(slimming: SlimmingOptions | None, name: str) -> bool:
     """Return whether --arch or --drop-arch applies to a member."""
     if slimming is None or slimming.excludes(name):
         return False
-    return slimming.for_member(name).narrows
+    return slimming.for_member(name).drops_targets

@@ -80,7 +80,7 @@ def _open(copies: Copies, platform: str | None, model: Model | None) -> Library 
 
     data = Span.of_file(copies.path)
     try:
-        binary = detect.open_host(copies.path, get_model)
+        binary = detect.open_binary(copies.path, get_model)
         if not binary:
             return None
         containers = locate_containers(binary)

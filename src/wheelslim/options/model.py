@@ -56,7 +56,7 @@ class LibraryOptions:
     ignore_checksums: bool = False
 
     @property
-    def narrows(self) -> bool:
+    def drops_targets(self) -> bool:
         """Whether --arch or --drop-arch is set, so that code which a GPU loads may be removed."""
         return bool(self.arch or self.drop_arch)
 

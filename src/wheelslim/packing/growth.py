@@ -46,7 +46,7 @@ def make_output(request: BuildRequest, builder: Builder) -> Output:
         hopeless = [
             library
             for library in grown
-            if library.name not in shrunk and not library.options.narrows
+            if library.name not in shrunk and not library.options.drops_targets
         ]
         output = attempt(_without_edits(retry.plan, hopeless, _LIBRARY_GROWS), fast_members)
     while output.packed.size > output.source.size and (culprits := _edits_to_undo(output)):

@@ -69,7 +69,7 @@ def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatch
     kept = plan.after.kept[located]
     writer = writer_for(located.container)
     batches = located.container.batches(kept)
-    chosen = writer.cheapest(kept, [encoded[batch] for batch in batches])
+    chosen = writer.undo_unhelpful_compression(kept, [encoded[batch] for batch in batches])
     pieces = writer.assemble(chosen)
     must_change = any(result.debug_removed for result in chosen) or plan.takes_apart(located)
     if total_size(pieces) >= located.size and not must_change:

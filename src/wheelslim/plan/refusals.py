@@ -50,7 +50,7 @@ def _refuse_malformed(plan: Plan) -> None:
     for library in plan.libraries:
         reason = library.left_alone
         is_malformed = reason and reason.cause is Cause.MALFORMED
-        if is_malformed and library.options.narrows and _may_hold_code(library):
+        if is_malformed and library.options.drops_targets and _may_hold_code(library):
             raise InputError(
                 f"its architectures cannot be chosen with --arch or --drop-arch, because {reason}",
                 member=library.name,

@@ -132,7 +132,7 @@ def _about_unmanaged_code(plan: Plan) -> Iterator[str]:
     decided = plan.removals.names.union(plan.inventory.code_files)
     unmanaged = [code for code in plan.inventory.unmanaged if code.member not in decided]
     options = [plan.slimming.defaults, *(library.options for library in plan.remaining.libraries)]
-    if unmanaged and any(each.narrows for each in options):
+    if unmanaged and any(each.drops_targets for each in options):
         yield f"architectures are not chosen among {describe(unmanaged)}; all of that code is kept"
 
 
@@ -183,7 +183,7 @@ def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
 
 def _gpus_with_other_capability(plan: Plan, library: LibraryPlan) -> list[Gpu]:
     """Return the GPUs that --arch or --drop-arch makes load code of another compute capability."""
-    if not library.options.narrows:
+    if not library.options.drops_targets:
         return []
     gpus = []
     for gpu in plan.before.listed_gpus():
@@ -222,7 +222,7 @@ def _is_left_unexpectedly(library: LibraryPlan) -> bool:
     """Return whether a library is left unedited although the user would expect it to change."""
     cause = library.left_alone.cause if library.left_alone else None
     if cause in (Cause.UNSUPPORTED, Cause.NO_GAIN):
-        return library.options.narrows and bool(library.library.containers)
+        return library.options.drops_targets and bool(library.library.containers)
     return cause in (Cause.MALFORMED, Cause.SIGNED, Cause.CHECKSUMMED)
 
 

@@ -30,7 +30,9 @@ class BuildChange:
     nvcc: str | None
 
     @classmethod
-    def in_vain(cls, topic: Topic, change: str, why: str, members: tuple[str, ...]) -> BuildChange:
+    def unhelpful(
+        cls, topic: Topic, change: str, why: str, members: tuple[str, ...]
+    ) -> BuildChange:
         """Return a change that would not help, and so has no saving and no instructions."""
         return cls(topic, change, False, why, 0, members, cmake=None, pytorch=None, nvcc=None)
 

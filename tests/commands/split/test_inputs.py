@@ -18,7 +18,7 @@ from support.wheels import FIXTURES, assert_record_valid, fixture, members
 import wheelslim
 from wheelslim import InputError, RequirementError, SizeError
 from wheelslim.cli import main
-from wheelslim.packages.wheel.names import Tags, device_tags
+from wheelslim.packages.wheel.names import Tags, addon_tags
 
 pytestmark = pytest.mark.usefixtures("shared_lief")
 
@@ -116,14 +116,14 @@ def test_python_versions_share_equal_device_code():
         ("cp31-cp31-A:x cp31-cp31-M:y cp31-cp31-R:z", "py3-none-A py3-none-M py3-none-R"),
     ],
 )
-def test_device_tags(given, expected):
+def test_addon_tags(given, expected):
     platforms = {"A": "manylinux_2_17_x86_64", "B": "manylinux_2_28_x86_64"}
     platforms |= {"M": "musllinux_1_2_x86_64", "R": "manylinux2014_aarch64"}
     given, expected = (
         text.translate(str.maketrans(platforms)).split() for text in (given, expected)
     )
     codes = {Tags.of(f"a-1-{word[:-2]}.whl"): word[-1] for word in given}
-    assert list(map(str, device_tags(codes).values())) == expected
+    assert list(map(str, addon_tags(codes).values())) == expected
 
 
 def requirements(wheel):

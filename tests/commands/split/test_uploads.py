@@ -112,7 +112,7 @@ def test_a_host_without_code_in_a_group_takes_the_empty_wheel_unless_another_wou
 
 BUGS = {
     "an older machine would take the empty wheel": (
-        "device_tags",
+        "addon_tags",
         lambda hosts: {tags: tags._replace(platform="manylinux_2_28_x86_64") for tags in hosts},
         "depends on the user's machine",
     ),

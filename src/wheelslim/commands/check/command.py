@@ -16,7 +16,7 @@ from wheelslim.commands.check.required import (
 )
 from wheelslim.commands.check.soundness import DecodedInput
 from wheelslim.coverage.verdicts import judge
-from wheelslim.errors import InputError, concerning, in_wheel
+from wheelslim.errors import InputError, errors_about, in_wheel
 from wheelslim.gpus.native import resolve_native_gpus
 from wheelslim.gpus.targets import Gpu
 from wheelslim.inventory.cautions import cautions
@@ -57,7 +57,7 @@ def check(
         raise InputError("--max-growth needs --baseline, the earlier build to compare with")
     original = _counterpart(path, wanted.against)
     earlier = _counterpart(path, wanted.baseline)
-    with concerning(path), open_workspace(invocation) as workspace:
+    with errors_about(path), open_workspace(invocation) as workspace:
         original = _if_comparable(path, original, workspace)
         earlier = _if_comparable(path, earlier, workspace)
         with_kernels = bool(wanted.require or original or earlier)

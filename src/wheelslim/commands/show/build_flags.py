@@ -80,7 +80,7 @@ def _dismissed_if_small(change: BuildChange, least: float) -> BuildChange:
     if not change.helps or change.saving > least:
         return change
     why = f"it would save only about {human(max(change.saving, 0))}"
-    return BuildChange.in_vain(change.topic, _flag_of(change), why, change.members)
+    return BuildChange.unhelpful(change.topic, _flag_of(change), why, change.members)
 
 
 def _flag_of(change: BuildChange) -> str:
@@ -99,7 +99,7 @@ def _host_debug_change(builds: Sequence[LibraryBuild], estimates: Estimates) -> 
         if size := estimates.hosts[build.library].zipped["host_debug"]:
             sizes.update(dict.fromkeys(build.names, size))
     if not sizes:
-        return BuildChange.in_vain("host_debug", "dropping -g", "there is no host debug info", ())
+        return BuildChange.unhelpful("host_debug", "dropping -g", "there is no host debug info", ())
     return BuildChange(
         topic="host_debug",
         change="drop -g",
@@ -134,7 +134,7 @@ def _device_debug_changes(
         yield _drop_debug_flag("-lineinfo", with_lineinfo, estimates, cost)
     if not with_g and not with_lineinfo:
         why = "the device code has no debug info"
-        yield BuildChange.in_vain("device_debug", "dropping -lineinfo or -G", why, ())
+        yield BuildChange.unhelpful("device_debug", "dropping -lineinfo or -G", why, ())
 
 
 def _drop_debug_flag(
@@ -220,7 +220,7 @@ def _compress_all_change(slices: Sequence[_CudaSlice], estimates: Estimates) -> 
         "this toolkit uses LZ4, which zips worse: the wheel would grow by about "
         f"{human(int(-saving))}, and only the installed files shrink"
     )
-    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(raw))
+    return BuildChange.unhelpful("compression", _COMPRESS_ALL, why, _members(raw))
 
 
 def _zipped_ratio_with_lz4(raw: Sequence[_CudaSlice]) -> float:
@@ -258,4 +258,4 @@ def _add_compression_flag(
 def _already_compressed(slices: Sequence[_CudaSlice]) -> BuildChange:
     """Return the entry which says that -compress-all would change nothing for these slices."""
     why = "every slice is compressed already"
-    return BuildChange.in_vain("compression", _COMPRESS_ALL, why, _members(slices))
+    return BuildChange.unhelpful("compression", _COMPRESS_ALL, why, _members(slices))

@@ -66,7 +66,7 @@ def target_changes(builds: Sequence[LibraryBuild], estimates: Estimates) -> list
             changes.append(_shorter_list(targets, libraries, estimates))
     if builds and not changes:
         why = "some GPU would be served worse without any one of them"
-        return [BuildChange.in_vain("targets", "a shorter list of targets", why, ())]
+        return [BuildChange.unhelpful("targets", "a shorter list of targets", why, ())]
     return changes
 
 

@@ -14,7 +14,7 @@ from wheelslim.commands.show.unreachable import explain_unreachable
 from wheelslim.coverage.coverage import Coverage
 from wheelslim.coverage.device_code import DeviceCode
 from wheelslim.coverage.verdicts import Verdicts, as_rows, judge
-from wheelslim.errors import concerning
+from wheelslim.errors import errors_about
 from wheelslim.formats.containers import LTO_IR
 from wheelslim.inventory.cautions import cautions, unread_parts
 from wheelslim.inventory.device_wheels import absent_device_code, inspect_input
@@ -49,7 +49,7 @@ def show(
     """
     wants_advice = for_page or not options.kernels
     wants_kernels = for_page or options.kernels
-    with concerning(path), open_workspace(invocation) as workspace:
+    with errors_about(path), open_workspace(invocation) as workspace:
         inventory = inspect_input(path, workspace, to_edit=wants_advice)
         gives_advice = wants_advice and _can_be_slimmed(inventory)
         slimming = SlimmingOptions() if gives_advice else None

@@ -20,8 +20,8 @@ from wheelslim.options.model import LEVELS, Options
 from wheelslim.packages.base import PackedFiles
 from wheelslim.packages.wheel.addons import AddonProjects, addon_version, part_of
 from wheelslim.packages.wheel.deflater import Deflater
-from wheelslim.packages.wheel.device_wheel import DeviceWheelWriter, Files
-from wheelslim.packages.wheel.names import Tags, device_tags, is_universal, universal_tags
+from wheelslim.packages.wheel.device_wheel import AddonWriter, Files
+from wheelslim.packages.wheel.names import Tags, addon_tags, is_universal, universal_tags
 from wheelslim.support.sizes import exact, human
 from wheelslim.support.workspace import Workspace
 
@@ -78,10 +78,10 @@ class AddonPacker:
         """
         limit = self.options.split.device_max_size or self.options.slimming.max_size
         if not limit:
-            return self._pack(dict.fromkeys(self.projects.places, 1))
+            return self._pack(dict.fromkeys(self.projects.labels, 1))
         part_counts = {
             label: max(_least_parts(host.code, label, limit) for host in self.hosts)
-            for label in self.projects.places
+            for label in self.projects.labels
         }
         while True:
             addons = self._pack(part_counts)
@@ -106,11 +106,11 @@ class AddonPacker:
             paths = {tags: frozenset(chain.from_iterable(files[tags])) for tags in hosts}
             empty[label] = self._pack_parts(label, self.hosts[0], universal, [{}] * count)
             packed = {universal: empty[label]}
-            for host_tags, addon_tags in device_tags(paths).items():
-                if addon_tags not in packed:
+            for host_tags, tags in addon_tags(paths).items():
+                if tags not in packed:
                     host, parts = hosts[host_tags], files[host_tags]
-                    packed[addon_tags] = self._pack_parts(label, host, addon_tags, parts)
-                wheels[host_tags, label] = packed[addon_tags]
+                    packed[tags] = self._pack_parts(label, host, tags, parts)
+                wheels[host_tags, label] = packed[tags]
         return AddonWheels(written, wheels, empty)
 
     def _pack_parts(
@@ -121,7 +121,7 @@ class AddonPacker:
         archive = host.planned.source.archive
         folder = self.options.output.wheel_dir
         level = LEVELS[self.options.slimming.effort].deflate
-        writer = DeviceWheelWriter(archive, tags, folder, level, self.deflater, self.workspace)
+        writer = AddonWriter(archive, tags, folder, level, self.deflater, self.workspace)
         host_metadata = archive.read(archive.metadata_name)
         return [
             writer.pack(

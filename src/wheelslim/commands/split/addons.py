@@ -91,7 +91,7 @@ class AddonsSplit:
             replan = partial(self._plan_release, hosts, moves_small_groups=True)
         hosts = list(map(_without_needless_joiners, hosts, labels))
         projects = choose_projects(self._name, self._version, hosts, labels, self._options.split)
-        refuse_clashes(self._sources, map(projects.name, projects.places), projects.extras)
+        refuse_clashes(self._sources, map(projects.name, projects.labels), projects.extras)
         return _ReleasePlan(projects, hosts, labels, replan)
 
     def build(
@@ -191,7 +191,7 @@ def _selections(
 ) -> Iterator[Selection]:
     """Yield the add-ons that come with a host wheel: first without extras, then with each extra."""
     for extra, added in [(None, ()), *projects.extras.items()]:
-        labels = [label for label in projects.places if label in added or label in projects.default]
+        labels = [label for label in projects.labels if label in added or label in projects.default]
         wheels = [wheel for label in labels for wheel in addons.wheels[host.planned.tags, label]]
         yield Selection(extra, wheels, host.code.coverage(labels))
 

@@ -10,7 +10,7 @@ from wheelslim.commands.caching import open_cache
 from wheelslim.commands.split.addons import AddonsSplit
 from wheelslim.commands.split.release_checks import SDIST_ENDING
 from wheelslim.commands.split.whole_wheels import WholeWheelSplit
-from wheelslim.errors import InputError, concerning, in_wheel
+from wheelslim.errors import InputError, errors_about, in_wheel
 from wheelslim.options.model import Options
 from wheelslim.packages.kinds import open_wheel
 from wheelslim.pipeline import run_pipeline
@@ -27,7 +27,7 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
     """
     wheels = _wheels_among(given, options)
     with (
-        concerning(wheels[0].parent if len(wheels) > 1 else wheels[0]),
+        errors_about(wheels[0].parent if len(wheels) > 1 else wheels[0]),
         open_workspace(invocation, open_cache(invocation, options.cache_dir)) as workspace,
     ):
         options = replace(

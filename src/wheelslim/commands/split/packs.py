@@ -191,7 +191,7 @@ def _release_of(projects: AddonProjects) -> ReleaseFacts:
     return ReleaseFacts(
         folder=folder_of(projects.host_name),
         addon_prefix=f"{escaped(projects.stem)}_",
-        cures={label: projects.cure(label) for label in projects.places},
+        cures={label: projects.reinstall_advice(label) for label in projects.labels},
         default=projects.default,
         no_addon_advice=projects.no_addon_advice,
         no_sys_path_advice=projects.no_sys_path_advice,

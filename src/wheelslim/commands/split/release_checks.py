@@ -21,7 +21,7 @@ from wheelslim.packages.wheel.metadata import metadata_field, naming_faults, rea
 from wheelslim.packages.wheel.names import is_universal, without_variant_label
 from wheelslim.packages.wheel.releases import (
     ListedWheel,
-    device_wheels_in,
+    addons_in,
     every_install,
     listed_wheels,
 )
@@ -189,7 +189,7 @@ def leftover_warnings(folder: Path, release: Release, stem: str) -> Iterator[str
 
     `stem` is how the names of the release's add-on projects start.
     """
-    in_use = {*map(Path, release.upload_order), *device_wheels_in(folder)}
+    in_use = {*map(Path, release.upload_order), *addons_in(folder)}
     version = Version(release.device_wheels[0].version)
     leftovers = []
     for wheel in listed_wheels(folder.glob("*.whl")):

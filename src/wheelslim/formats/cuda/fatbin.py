@@ -37,7 +37,7 @@ HEADER = struct.Struct("<8sQ")  # the magic and the total size of the slices
 _PTX_DEFINITION = re.compile(rb"\.(?:entry|func|global|const)\b")
 _INERT_PROBE_LIMIT = 16 * 2**10  # a larger slice is assumed to have kernels
 _TOOLKIT_PROBE_LIMIT = 32 * 2**20  # a larger cubin is not decoded just to find its toolkit
-_SMALL_FATBIN = 512 * 2**10  # up to this size, `cheapest` zips a fatbin to compare encodings
+_SMALL_FATBIN = 512 * 2**10  # up to this size, a whole fatbin is zipped to compare encodings
 _STRONGEST_ZSTD = 19
 
 
@@ -164,7 +164,9 @@ class FatbinWriter(ContainerWriter):
         slice_ = batch[0]
         return None if slice_.opaque else _stored_bytes(slice_)
 
-    def cheapest(self, kept: Sequence[Slice], encoded: Sequence[Encoded]) -> Sequence[Encoded]:
+    def undo_unhelpful_compression(
+        self, kept: Sequence[Slice], encoded: Sequence[Encoded]
+    ) -> Sequence[Encoded]:
         # Small raw slices deflate well against one another, which `encode` cannot see, since it
         # takes one slice at a time. So compare with a fatbin in which they stay raw.
         left_raw = []

@@ -66,7 +66,7 @@ class Joined(NamedTuple):
     """The containers that a joiner would assemble from the available packs."""
 
     containers: dict[str, Span]  # by symbol
-    places: dict[str, PackStatus]  # by pack label
+    packs: dict[str, PackStatus]  # by pack label
 
 
 class PackFiles:

@@ -229,7 +229,7 @@ class InPlaceDestination(Destination):
 
     def _would_be_removed(self, name: str) -> bool:
         """Return whether the options could delete a file, by --remove or by keeping fewer GPUs."""
-        if is_code_file_name(name) and self._slimming.for_member(name).narrows:
+        if is_code_file_name(name) and self._slimming.for_member(name).drops_targets:
             return True
         return self._slimming.removes(name)
 

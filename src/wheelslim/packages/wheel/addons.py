@@ -65,7 +65,7 @@ class AddonProjects:
     gpu_names: Mapping[str, str]  # for each extra, the names of the GPUs that it is for
 
     @property
-    def places(self) -> Sequence[str]:
+    def labels(self) -> Sequence[str]:
         """The labels of all the add-ons, such as sm80 and sm90."""
         return list(self.extras.values())[-1]
 
@@ -129,7 +129,7 @@ class AddonProjects:
             "silences this."
         )
 
-    def cure(self, label: str) -> str:
+    def reinstall_advice(self, label: str) -> str:
         """Return the sentence that tells a user how to replace a stale or damaged add-on."""
         return f'Run pip install --force-reinstall "{self._pin(label)}".'
 
@@ -139,7 +139,7 @@ class AddonProjects:
 
     def _description(self, is_markdown: bool) -> list[str]:
         """Return the lines about add-ons that are appended to the host's description."""
-        if self.default == self.places:
+        if self.default == self.labels:
             brings = "all of them"
         else:
             brings = ", ".join(self.default) or "none of them"
@@ -165,7 +165,7 @@ class AddonProjects:
 
     def _install_advice(self, quote: str) -> Iterator[str]:
         """Yield the lines that explain how to install add-ons. `quote` is the markup for code."""
-        native = [label for label in self.places if not label.startswith("ptx")] or self.places
+        native = [label for label in self.labels if not label.startswith("ptx")] or self.labels
         example = install_command(self.host_name, self.first_extra(native[-1]))
         yield f"For example: {quote}{example}{quote}."
         if self.default:

@@ -56,7 +56,7 @@ Files = Mapping[InstalledPath, Content]
 
 
 @dataclass(frozen=True)
-class DeviceWheelWriter:
+class AddonWriter:
     """A writer of add-on wheels, all of which get the same wheel tags."""
 
     host: Archive  # the wheel from which the licence files and the members' date are copied

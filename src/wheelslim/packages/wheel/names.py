@@ -103,7 +103,7 @@ def universal_tags(hosts: Iterable[Tags]) -> Tags:
     return Tags("", _any_python(hosts), "none", "any")
 
 
-def device_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
+def addon_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
     """Map the tags of each host wheel to the tags of the add-on wheel that goes with it.
 
     The values of `hosts` identify the code that the add-on holds for each host: equal values mean

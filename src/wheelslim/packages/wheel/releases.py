@@ -56,7 +56,7 @@ class ListedWheel:
         return self._metadata
 
     @cached_property
-    def places(self) -> set[str]:
+    def labels(self) -> set[str]:
         """The labels, such as sm90, of the add-ons from which this host wheel loads GPU code."""
         if not self._is_on_disk:
             return set()
@@ -198,7 +198,7 @@ def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) 
     release = (host.project, host.version)
     hosts = [wheel for wheel in index if (wheel.project, wheel.version) == release]
     machines = machines_taking(host, hosts, index)
-    return _merged([_install(requirements, host.places, machine, index) for machine in machines])
+    return _merged([_install(requirements, host.labels, machine, index) for machine in machines])
 
 
 def _install(
@@ -255,7 +255,7 @@ def _merged(installs: Sequence[Resolution]) -> Resolution:
     return Resolution(list(dict.fromkeys(wheels)), list(dict.fromkeys(missing)))
 
 
-def device_wheels_in(folder: Path) -> Iterator[Path]:
+def addons_in(folder: Path) -> Iterator[Path]:
     """Yield the wheels in a folder that are add-ons of a host wheel in the same folder."""
     index = listed_wheels(folder.glob("*.whl"))
     required = set()

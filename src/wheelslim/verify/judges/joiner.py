@@ -40,14 +40,14 @@ json.dump(digests, sys.stdout)
 """
 
 
-class Ran(NamedTuple):
+class JoinerRun(NamedTuple):
     """The result of running a joiner: hashes of what it assembled, or why it could not be run."""
 
     digests: dict[str, str]  # each container's SHA-256, by symbol
     why_not: str = ""  # empty if the joiner ran
 
 
-def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Ran:
+def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> JoinerRun:
     """Load the joiner at `path` with its packs in a child process, and hash what it assembles.
 
     The joiner is checked first, and its host library is not loaded. So the only code that runs is
@@ -56,19 +56,19 @@ def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Ran:
     joined = read_joiner(path, installed)
     if reason := _why_not_here(installed[path]):
         _log.debug("the joiner %s is not run: %s", path, reason)
-        return Ran({}, reason)
+        return JoinerRun({}, reason)
     sizes = {symbol: len(container.data) for symbol, container in joined.containers.items()}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for name in (path, *joined.packs, *joined.stand_ins):
             _install(installed[name], Path(folder, name))
         child = _run_child(folder, path, sizes)
     if child.returncode and any(sign in child.stderr for sign in _NOT_EXECUTABLE):
-        return Ran({}, f"libraries in {scratch} may not be run")
+        return JoinerRun({}, f"libraries in {scratch} may not be run")
     if child.returncode or "wheelslim:" in child.stderr:
         _, _, last_line = child.stderr.strip().rpartition("\n")
         cause = last_line or f"status {child.returncode}"
         raise joiner_error(path, f"fails when it is run: {cause}")
-    return Ran(json.loads(child.stdout))
+    return JoinerRun(json.loads(child.stdout))
 
 
 def _run_child(folder: str, path: str, sizes: dict[str, int]) -> subprocess.CompletedProcess[str]:

@@ -234,7 +234,7 @@ def _read_wrappers(image: Image) -> None:
     for section in image.sections:
         if section.loaded and section.kind == "SHT_RELA":
             addend_addresses += _relocate_wrappers(image, section)
-    image.pointer_places = [(at, at + 8) for at in (*image.pointers, *addend_addresses)]
+    image.pointer_ranges = [(at, at + 8) for at in (*image.pointers, *addend_addresses)]
 
 
 def _relocate_wrappers(image: Image, relocations: SectionView) -> list[int]:

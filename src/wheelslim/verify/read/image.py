@@ -69,7 +69,7 @@ class Image:
     # The address that each wrapper points at, by the wrapper's slot.
     pointers: dict[int, int] = field(default_factory=dict)
     # The address ranges that store those pointers: the slots, and their relocations' addends.
-    pointer_places: list[tuple[int, int]] = field(default_factory=list)
+    pointer_ranges: list[tuple[int, int]] = field(default_factory=list)
     # The address ranges of the device sections.
     device_ranges: list[tuple[int, int]] = field(default_factory=list)
     # The defects for which a loader might refuse the file, as messages.

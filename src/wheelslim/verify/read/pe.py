@@ -59,7 +59,7 @@ def _read(data: Span, path: Path) -> Image:
         symbols, strings = _symbol_tables(data, binary)
         unused = _read_sections(image, binary, strings, directories)
         _check_addresses(image, binary)
-        image.pointer_places = [(slot, slot + 8) for slot in image.pointers]
+        image.pointer_ranges = [(slot, slot + 8) for slot in image.pointers]
         _record_headers(image, binary, directories)
         comparable_symbols = _comparable_symbols(image, symbols, unused, len(binary.sections))
         image.facts["COFF symbols"] = comparable_symbols, strings

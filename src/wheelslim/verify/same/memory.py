@@ -47,7 +47,7 @@ def _skipped_addresses(
     old: Image, new: Image, strays: _Ranges, tables: Sequence[ChangedTable]
 ) -> list[tuple[int, int]]:
     """Return the address ranges whose bytes an edit may change."""
-    skipped = [*old.device_ranges, *old.pointer_places]
+    skipped = [*old.device_ranges, *old.pointer_ranges]
     skipped += [(table.before.address, table.before.end) for table in tables]
     skipped += _as_addresses(old, [*old.headers, *strays])
     skipped += _as_addresses(new, new.headers)

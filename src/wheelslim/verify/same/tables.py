@@ -142,7 +142,7 @@ def _check_location(old: Image, new: Image, table: ChangedTable) -> None:
 def _compare_content(old: Image, table: ChangedTable) -> None:
     """Check that a moved table kept its bytes, except for pointers to fatbins, which may move."""
     before, after = table
-    ranges = gaps(old.pointer_places, before.address, before.end)
+    ranges = gaps(old.pointer_ranges, before.address, before.end)
     parts = ((start - before.address, end - start) for start, end in ranges)
     is_same = len(before.data) == len(after.data) and all(
         before.data.part(offset, size).equals(after.data.part(offset, size))
