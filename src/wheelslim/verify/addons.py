@@ -91,7 +91,11 @@ class AddonInstalls:
         self._check_options()
 
     def _check_options(self) -> None:
-        """Check that the extras follow --variant, and the default install --default-gpus."""
+        """Check that the add-ons are offered as --variant and --default-gpus ask.
+
+        Each --variant needs an extra. An install without extras must get every add-on if
+        --default-gpus was not given, and no add-on if it is "none".
+        """
         for label, _ in self._split.variants:
             if self._prefix + canonicalize_name(label) not in self._extras:
                 raise VerificationError(f"the host wheel lacks an extra for --variant {label}")
@@ -166,7 +170,10 @@ class AddonInstalls:
         installs: Sequence[_PartialInstall],
         workers: Workers,
     ) -> list[_JoinerRun]:
-        """Return one run of each joiner for each distinct set of files that it would load."""
+        """Return the test runs to make of the joiners, the libraries that load the add-ons.
+
+        Installs in which a joiner would load the same files share one run.
+        """
         sonames = {host.joiner for host, _ in hosts}
         joiners = [path for path in self._host_files if posixpath.basename(path) in sonames]
         file_sets = [self.all_files, *(install.files for install in installs)]
@@ -175,7 +182,11 @@ class AddonInstalls:
         return list({frozenset(run.files): run for run in runs}.values())
 
     def _check_joiner_settings(self, joiner: str) -> None:
-        """Check that the add-on names and advice built into a joiner match the host's METADATA."""
+        """Check that `joiner`, a library that loads add-ons, agrees with the host's METADATA.
+
+        It must know the add-ons' names, their install commands, and which are installed by default.
+        It must also know the /dev files that show that a machine has a GPU.
+        """
 
         def error(problem: str) -> VerificationError:
             return VerificationError(f"the library that loads the add-ons {problem}", member=joiner)
@@ -264,14 +275,14 @@ def _has_code_for(container: Container, gpu: gpus.Gpu) -> bool:
 
 
 def _with_loaded_files(run: _JoinerRun) -> _JoinerRun:
-    """Return `run` with only the files that its joiner loads, so that duplicates can be found."""
+    """Return the test run without the files that it would not load, so equal runs can merge."""
     joined = read_joiner(run.joiner, run.files)
     paths = (run.joiner, *joined.packs, *joined.stand_ins)
     return _JoinerRun(run.joiner, {path: run.files[path] for path in paths})
 
 
 def _try_joiner(run: _JoinerRun, scratch: Scratch) -> str:
-    """Run a joiner, and check that it assembles the fatbins that its tables describe.
+    """Run a library that loads add-ons, and check that it builds the fatbins that it lists.
 
     Return the reason if it cannot be run on this machine, and otherwise "".
     """
@@ -291,8 +302,8 @@ def _try_joiner(run: _JoinerRun, scratch: Scratch) -> str:
 def _matching_slices(full: Container, subset: Container) -> set[Slice]:
     """Return the slices of the fatbin `full` that the fatbin `subset` also has.
 
-    Raise unless `subset` holds only slices of `full`, in order and byte for byte, and holds all
-    those that are not understood.
+    Raise unless `subset` holds only slices of `full`, in order and byte for byte. It must also hold
+    every slice of `full` whose format wheelslim does not understand.
     """
     found = set()
     remaining = iter(full.slices)

@@ -74,7 +74,7 @@ class _Wheel:
 
 
 class _Pin(NamedTuple):
-    """A requirement on exactly this release of an add-on."""
+    """A host wheel's requirement on an add-on, at exactly the version of this release."""
 
     project: str
     extra: str | None  # the extra that it belongs to, or None if it always applies
@@ -179,7 +179,10 @@ class AddonIndex:
 
 
 def _check_project(project: str, wheels: Sequence[_Wheel]) -> None:
-    """Check that an add-on's wheels have equal requirements, and include an empty fallback."""
+    """Check that an add-on's wheels all have the same requirements, and that one is empty.
+
+    The empty wheel is tagged py3-none-any, so that every other platform can install the add-on.
+    """
     if any(wheel.requirements != wheels[0].requirements for wheel in wheels):
         raise VerificationError(f"the wheels of the add-on {project} have different requirements")
     # Lock files require the add-on even on machines that build the project from its sdist.
@@ -299,7 +302,11 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> Non
 
 
 def _check_inherited_metadata(metadata: RawMetadata, source: _InputWheel) -> None:
-    """Check that an add-on has its input's licence and privacy, and no conditional requirement."""
+    """Check the METADATA fields that an add-on copies from the input, such as the licence.
+
+    Also check that it has the input's "Private ::" classifiers, which block an upload to PyPI, and
+    that none of its requirements has a marker or a URL.
+    """
     inherited, _ = parse_email(source.wheel.read(f"{source.dist_info}/METADATA"))
     for key in sorted({*metadata, *_LICENCE_FIELDS} - _OWN_FIELDS):
         if metadata.get(key) != inherited.get(key):
@@ -313,7 +320,11 @@ def _check_inherited_metadata(metadata: RawMetadata, source: _InputWheel) -> Non
 
 
 def _check_inherited_files(wheel: Zip, dist_info: str, source: _InputWheel) -> None:
-    """Check that an add-on has its input's licence files, and no .dist-info file of its own."""
+    """Check that an add-on has all the licence files of the input wheel.
+
+    Apart from METADATA, WHEEL and RECORD, each file in its .dist-info must be a copy of the
+    input's.
+    """
     input_files = files_in(source.wheel, source.dist_info)
     addon_files = files_in(wheel, dist_info)
     licences = {name for name in input_files if _is_licence(name)}

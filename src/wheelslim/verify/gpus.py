@@ -57,7 +57,7 @@ class Target(NamedTuple):
 
 
 class Gpu(NamedTuple):
-    """One GPU model, with every setting fixed that affects which code it loads."""
+    """A GPU model in one configuration, such as gfx90a with xnack on and sramecc off."""
 
     vendor: str
     number: int
@@ -68,7 +68,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_hypothetical(self) -> bool:
-        """True if no such GPU is sold, so --drop-arch may lose it without --allow-gpu-loss."""
+        """True if no such GPU is sold. --drop-arch needs no --allow-gpu-loss to drop its code."""
         return self.vendor == NVIDIA and self.number in _FUTURE_MINORS | _WITHOUT_PRODUCT
 
     @property
@@ -136,7 +136,8 @@ def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> lis
     """Return one `Gpu` for each configuration in which a GPU model has to be checked.
 
     For AMD, those are all combinations of the xnack and sramecc modes that `features` does not fix.
-    For NVIDIA, they are both values of `Gpu.jetsons_share`.
+    For NVIDIA there are two, as it is unknown whether Jetsons and other GPUs run each other's
+    cubins.
     """
     if vendor == NVIDIA:
         return [Gpu(NVIDIA, number, jetsons_share=share) for share in (False, True)]
@@ -166,7 +167,8 @@ def all_gpus(vendor: str, targets: Collection[Target], is_arm: bool) -> list[Gpu
 def picks(offer: Offer, gpu: Gpu) -> frozenset[int]:
     """Return the position in `offer` of the slice that `gpu` loads, or nothing if none runs on it.
 
-    Return several positions if it is unknown which of those slices the driver prefers.
+    `offer` lists the target of each slice in a fatbin. Return several positions if it is unknown
+    which of those slices the driver prefers.
     """
     targets = {target for target in offer if target and target.vendor == gpu.vendor}
     if gpu.vendor == AMD:
@@ -226,7 +228,8 @@ def _runs_on_amd(target: Target, gpu: Gpu) -> bool:
 def _best_for_amd(runnable: set[Target], gpu: Gpu) -> set[Target]:
     """Return the targets that the runtime prefers: the GPU's own code, then generic, then SPIR-V.
 
-    Code that needs a mode which the GPU may lack does not rule out the later choices.
+    If the preferred code needs a mode, such as xnack+, that `gpu` is not known to have, the next
+    choice is returned with it.
     """
     machine_code = {target for target in runnable if not target.ptx}
     specific = {target for target in machine_code if not target.suffix}

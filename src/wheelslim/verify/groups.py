@@ -131,7 +131,10 @@ def _check_requested_groups(
 def _check_default_groups(
     groups: Mapping[str, GpuList], arch: GpuList, supported: SupportedGpus
 ) -> None:
-    """Check that each supported GPU is in the group named after it, or else in any group."""
+    """Check that each GPU which the input supports and --arch keeps is covered by a wheel.
+
+    If a wheel is labelled with the GPU's name, such as sm90, that wheel must cover it.
+    """
     named_gpus = {}
     for label in groups:
         item = gpu_of_label(label)

@@ -110,7 +110,8 @@ class HostLibrary(NamedTuple):
     def containers(self, installed: Mapping[str, Span]) -> dict[int, Span]:
         """Return the fatbins that this library imports when these files are installed.
 
-        Each key is a fatbin's offset in the original library, and its value starts with the fatbin.
+        Each key is a fatbin's offset in the original library. Each value is a span of bytes that
+        starts with that fatbin, and may go on past its end.
         """
         with in_member(self.member):
             return _imported_containers(self.old, self.new, self.path, installed)

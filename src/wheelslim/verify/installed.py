@@ -23,7 +23,7 @@ from wheelslim.verify.same.removals import check_removal
 
 
 class InstalledVerifier:
-    """Verifies the edited files of one folder or library. A folder comes in several submissions."""
+    """Verifies the edited files of one folder or library, which may arrive in several batches."""
 
     def __init__(self, source: Input, options: Options) -> None:
         self._source = source
@@ -146,7 +146,7 @@ def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:
 
 
 def _attributes(path: Path) -> dict[str, object]:
-    """Return a file's mode, owner, time and xattrs, each under its name in error messages."""
+    """Return a file's mode, owner, time and xattrs, keyed by the words that errors use for them."""
     status = path.stat()
     extended = {}
     if sys.platform == "linux":

@@ -186,7 +186,7 @@ class LibraryVerifier:
             return _PendingLibrary(edit, original, containers, to_compare)
 
     def _checked_image(self, edit: LibraryEdit, layout: Layout) -> Image:
-        """Read the edited library and check its host code, unless that was done before."""
+        """Return the parsed edited library, after checking its host code. The result is cached."""
         settings = (edit.request.strip, edit.joiner, edit.joiner_folders)
         key = (edit.old, edit.new, settings)
         if key not in self._checked_images:

@@ -85,7 +85,11 @@ def library_request(
 
 
 def _required_of_group(require: GpuList, group: GpuList) -> GpuList:
-    """Return the items of --require that are in `group`, or are of a vendor that it lacks."""
+    """Return the items of --require that apply to the wheel for the GPUs in `group`.
+
+    Those are the GPUs in `group`, and the GPUs of any vendor that `group` does not mention. None
+    apply if `group` is empty.
+    """
     if not group:
         return ()
     vendors = {spec.gpu.vendor for spec in group}

@@ -71,7 +71,7 @@ class Verifier(ABC):
 
     @abstractmethod
     def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
-        """Check every file except the debug files. Refuse a kind that this job does not write."""
+        """Check every file except the debug files. Raise for a kind of file that is not expected."""
 
     def _check_input_survives(self, submission: Submission) -> None:
         """Check that publishing deletes no file and keeps the input, unless --in-place was given.
@@ -181,7 +181,10 @@ class WholeWheelsVerifier(Verifier):
 
 
 def _expected_group(label: str, requested: GpuList | None, submitted: GpuList) -> GpuList:
-    """Return the GPUs that a split wheel must support: its --variant list, or the writer's list."""
+    """Return the GPUs that the wheel `label` of a split must support. Raise if there are none.
+
+    Those are `requested`, its --variant list, or else `submitted`, the GPUs that the writer chose.
+    """
     group = submitted
     if requested:
         # "all" also covers GPUs that the input has no code for, which the writer may leave out.

@@ -140,7 +140,7 @@ class WheelVerifier:
         return (old.CRC, old.file_size) != (new.CRC, new.file_size)
 
     def _libraries_in(self, output: StagedWheel) -> list[Library]:
-        """Return the members to verify as libraries: the edited ones, and `output.examined`."""
+        """Return the edited members, plus the unchanged libraries that must be verified too."""
 
         def library(name: str) -> Library:
             new = output.edited.get(name)
@@ -294,7 +294,7 @@ class WheelVerifier:
 
 
 def _host_only_key(library: Library) -> object:
-    """Return what identifies the edit of a library without GPU code, in any wheel of a split."""
+    """Return a cache key, so that a library without GPU code is verified once for a whole split."""
     return library.old, library.record_hash, library.request.strip
 
 

@@ -1,7 +1,7 @@
 """Check that no file holds a checksum or signature of a library that was edited.
 
-The planner searches every byte of every member for such checksums. This second search covers only
-file names and small text files, so it finds nothing that the planner should not have found.
+Before it edits, the planner searches every byte of every member for such checksums. This second
+search reads only file names and small text files, so a find here means that the planner missed it.
 """
 
 from __future__ import annotations
@@ -70,10 +70,10 @@ class ChecksumFiles:
 
     @cached_property
     def _references(self) -> tuple[dict[str, str], dict[str, dict[bytes, str]]]:
-        """The files that hold checksums, indexed in two ways.
+        """Two lookup tables that give the name of the file which holds a checksum or signature.
 
-        The first index is by the name of the file that is checked. The second is by algorithm, and
-        then by the digest itself.
+        The first is keyed by the name of the file that the checksum is for. The second is keyed by
+        algorithm, and then by the digest itself.
         """
         by_name: dict[str, str] = {}
         by_digest: dict[str, dict[bytes, str]] = {}
@@ -97,7 +97,7 @@ class ChecksumFiles:
 
 
 def _hashing_weight(job: tuple[Span, str]) -> int:
-    """Return a small weight for `Workers.map`, which only makes large files start first."""
+    """Return the file's size in KiB, so that `Workers.map` hashes the largest files first."""
     data, _ = job
     return len(data) // 1024
 

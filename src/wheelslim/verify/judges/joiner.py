@@ -41,17 +41,17 @@ json.dump(digests, sys.stdout)
 
 
 class JoinerRun(NamedTuple):
-    """The result of running a joiner: hashes of what it assembled, or why it could not be run."""
+    """The hashes of the fatbins that a test run assembled from add-ons, or why it could not run."""
 
     digests: dict[str, str]  # each container's SHA-256, by symbol
     why_not: str = ""  # empty if the joiner ran
 
 
 def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> JoinerRun:
-    """Load the joiner at `path` with its packs in a child process, and hash what it assembles.
+    """Load the joiner at `path` in a child process, and hash the fatbins that it assembles.
 
-    The joiner is checked first, and its host library is not loaded. So the only code that runs is
-    the build that wheelslim ships.
+    A joiner is the library that assembles fatbins from the installed add-ons. It is checked first,
+    and the library that needs it is not loaded. So the only code that runs is wheelslim's own.
     """
     joined = read_joiner(path, installed)
     if reason := _why_not_here(installed[path]):
@@ -72,7 +72,7 @@ def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Joine
 
 
 def _run_child(folder: str, path: str, sizes: dict[str, int]) -> subprocess.CompletedProcess[str]:
-    """Run `_CHILD` on the joiner at `path` in `folder`, and log the child's start and end."""
+    """Run the script `_CHILD`, which loads the library `path` in `folder` and hashes its fatbins."""
     command = [sys.executable, "-I", "-S", "-c", _CHILD, str(Path(folder, path).absolute())]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
@@ -89,7 +89,7 @@ def _run_child(folder: str, path: str, sizes: dict[str, int]) -> subprocess.Comp
 
 
 def _why_not_here(joiner: Span) -> str:
-    """Return why this machine cannot run the joiner, or "" if it can."""
+    """Return why this machine cannot load the library `joiner`, or "" if it can."""
     image = read_image(joiner)
     is_64_bit_linux = platform.system() == "Linux" and sys.maxsize > 2**32
     if not is_64_bit_linux or _MACHINES.get(platform.machine()) != image.machine:

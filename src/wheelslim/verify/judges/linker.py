@@ -27,10 +27,11 @@ class _Needed(NamedTuple):
 
 
 def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exported]:
-    """Return the container that each of the host's imported wrappers would point at.
+    """Return the fatbins that the library `host` would import from the `installed` files.
 
-    The result is keyed by the address of the wrapper's pointer. `path` is where the host is
-    installed. The host may also need libraries that are not in `installed`, such as libc.
+    The result is keyed by the address of each pointer that the dynamic linker would fill in. `path`
+    is where `host` is installed. It may also need libraries that are not in `installed`, such as
+    libc.
     """
     if not host.imports:
         return {}

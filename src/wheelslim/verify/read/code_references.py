@@ -1,8 +1,7 @@
 """Find addresses that a library's own code or constants refer to without a relocation.
 
-A fatbin that is referred to in this way must not move. This search is the verifier's own. It
-reports only certain references, so that it never rejects an edit that the writer's broader search
-rightly allowed.
+A fatbin that is referred to in this way must not move. The writer has its own, broader search. This
+one reports a reference only when it is sure, so that it never rejects a correct edit.
 """
 
 from __future__ import annotations
@@ -94,7 +93,7 @@ def _x86(
 def _x86_suspects(
     chunk: bytes, address: int, wanted: NDArray[np.int64], has_plain_addresses: bool
 ) -> list[int]:
-    """Return the address of each 4 bytes that, read as an operand, would refer to `wanted`."""
+    """Return the addresses in `chunk` where 4 bytes, if they are an operand, point into `wanted`."""
     numbers = np.ndarray(len(chunk) + 1, "<i4", chunk + bytes(4), strides=1)  # one at every byte
     raw = np.frombuffer(chunk, np.uint8)
     # A ModRM byte of the form 00xxx101 is followed by a displacement from the instruction's end.
@@ -134,7 +133,10 @@ def _x86_got_offsets(
 
 
 def _aarch64(chunk: bytes, address: int, wanted: NDArray[np.int64]) -> Iterator[int]:
-    """Yield the address that each `adr` forms, and those formed by an `adrp` of a wanted page."""
+    """Yield the addresses that aarch64 code computes with `adr`, or with `adrp` and an offset.
+
+    An `adrp` counts only if the page that it selects holds one of `wanted`.
+    """
     code = np.frombuffer(chunk, "<u4", len(chunk) // 4).astype(np.int64)
     indices = np.flatnonzero(code >> 24 & 0x1F == 0x10)  # of each `adr` and `adrp`
     distances = (code[indices] >> 5 & 0x7FFFF) * 4 + (code[indices] >> 29 & 3)

@@ -88,7 +88,7 @@ class _SliceHeader(NamedTuple):
 
     @property
     def has_known_storage(self) -> bool:
-        """Whether the slice has only known flags, no key, and sizes that are multiples of 8."""
+        """Whether the slice has only known flags, is not obfuscated, and is padded to 8 bytes."""
         unknown_flags = self.flags & ~(_HARMLESS_BITS | _CODEC_BITS | _SUFFIX_BITS)
         if self.key or unknown_flags or self.header_size % 8 or self.padded_size % 8:
             return False
@@ -223,7 +223,7 @@ def _header_and_payload(data: Span) -> tuple[bytes, Span]:
 
 
 def _read_slice(header: bytes, payload: Span) -> Slice:
-    """Read an ordinary slice. It is "not understood" if its kind, GPU or a flag is unknown."""
+    """Read a single slice. Its `understood` is False if its kind, GPU or storage is unknown."""
     fields = _SliceHeader.parse(header)
     target = None
     if fields.kind in (_PTX, _CUBIN, _TILE_IR) and fields.capability > 0:
@@ -268,9 +268,9 @@ def _compat_copy(header: bytes) -> bytes:
 
 
 def _read_members(header: bytes, payload: Span, whole: Span) -> list[Slice]:
-    """Return the members of a concatenated slice.
+    """Return the slices inside a concatenated slice, which compresses several as one.
 
-    The list is empty for any other kind of slice, and if any member is not understood.
+    The list is empty for any other kind of slice, and if one inside has an unknown format.
     """
     fields = _SliceHeader.parse(header)
     codec_bits = fields.flags & _CODEC_BITS
@@ -295,9 +295,10 @@ def _read_members(header: bytes, payload: Span, whole: Span) -> list[Slice]:
 
 
 def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
-    """Return each member's offset in the decoded payload, and its header as an ordinary slice's.
+    """Return the offset and the header of each slice in a group that was compressed as one.
 
-    The list is empty unless the members exactly fill the `total` bytes of the decoded payload.
+    The offsets are in the decompressed data, and the headers are converted to the ordinary layout.
+    The list is empty unless the slices exactly fill the `total` bytes of that data.
     """
     found: list[tuple[int, bytes]] = []
     position = _FIRST_MEMBER
@@ -323,9 +324,9 @@ def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
 
 
 def _with_own_target(slice_: Slice) -> Slice:
-    """Return the slice, with the suffix `a` added to its target if its cubin is built for that.
+    """Return the slice, with its target corrected if the cubin is for an `a` target like sm_120a.
 
-    The slice header of a Tile cubin omits the suffix, which only the cubin's .nv.compat shows.
+    For a cubin from CUDA Tile, the slice header omits the `a`. Only its .nv.compat section has it.
     """
     target = slice_.target
     if not slice_.understood or not target or target.ptx or target.suffix == "a":

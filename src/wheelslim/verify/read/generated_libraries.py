@@ -29,14 +29,14 @@ _JOINER_TAGS = {Tag.RELA, Tag.RELASZ, Tag.RELAENT, Tag.INIT_ARRAY, Tag.INIT_ARRA
 
 
 def is_joiner(image: Image) -> bool:
-    """Return whether a library is a joiner, which is recognised by its table's section."""
+    """Return whether a library is a joiner, which loads add-ons. Only those have `TABLE_SECTION`."""
     return any(section.name == TABLE_SECTION for section in image.sections)
 
 
 def check_form(name: str, image: Image) -> None:
-    """Raise unless a generated library would load on any Linux system of its architecture.
+    """Raise unless a library that `split` generated would load on any Linux for its CPU.
 
-    Only a joiner may contain code, relocations or a constructor.
+    Only a joiner, the library that loads the add-ons, may have code, relocations or a constructor.
     """
     if image.machine not in LARGEST_PAGES:
         raise VerificationError(f"{name} would not load: it is not a library for x86-64 or aarch64")

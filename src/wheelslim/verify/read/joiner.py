@@ -59,7 +59,7 @@ class Exported(NamedTuple):
 
 
 class Knowledge(NamedTuple):
-    """The facts about its release that a joiner uses to find add-ons and to report missing ones."""
+    """What the library that loads the add-ons knows about them, such as their names and GPUs."""
 
     addon_prefix: str  # how the add-ons' names start, as in demo_device_
     groups: list[str]  # the GPU groups that have an add-on, such as sm90
@@ -69,7 +69,7 @@ class Knowledge(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """The containers that a joiner would assemble, and the files that it would load."""
+    """The fatbins or bundles that a joiner would assemble from add-ons, and the files it loads."""
 
     containers: dict[str, Exported]  # by symbol
     packs: list[str]  # the installed paths of the packs that it uses
@@ -85,10 +85,10 @@ class _Import(NamedTuple):
 
 
 def check_mark(pack: tuple[str, Span]) -> None:
-    """Raise unless the hash in a pack's file name matches the pack's data.
+    """Raise unless the hash in the name of a pack, an add-on's file of GPU code, fits its data.
 
-    `pack` is its path and its content. A joiner accepts any pack with the right hash in its name,
-    and `wheelslim check` uses that hash to detect damage.
+    `pack` is the file's path and content. At load time, any pack with the expected hash in its name
+    is accepted, and `wheelslim check` uses that hash to detect damage.
     """
     path, file = pack
     stem, mark, *_ = posixpath.basename(path).split(".")
@@ -101,9 +101,9 @@ def check_mark(pack: tuple[str, Span]) -> None:
 
 
 def read_joiner(path: str, installed: Mapping[str, Span]) -> Joined:
-    """Return what the joiner at `path` would assemble from the `installed` files.
+    """Return the fatbins that the joiner at `path` would assemble from the `installed` add-ons.
 
-    Raises VerificationError if the joiner is malformed, or would load a pack that it cannot use.
+    Raises VerificationError if the joiner is malformed, or would load a file that it cannot use.
     """
     try:
         return _Reader(path, installed).read()
@@ -179,7 +179,7 @@ class _Reader:
         return self._joined
 
     def _check_code(self) -> None:
-        """Check that the code is one stub per container, followed by the known joiner binary."""
+        """Check that the code is a short stub for each fatbin, followed by wheelslim's own build."""
         text = self._code
         machine = self._image.machine
         count = self._head.container_count
@@ -222,7 +222,7 @@ class _Reader:
             self._require(is_right, f"does not import {function.name} as its code expects")
 
     def _check_head(self) -> None:
-        """Check the table's header, and the folders in which the joiner looks for packs."""
+        """Check the table's header, and the folders that are searched for the add-ons' files."""
         head = self._head
         self._require(head.magic == table.MAGIC, "has the wrong magic number in its table")
         self._require(not any(head.state), "has run-time state that does not start as zeros")
@@ -235,7 +235,7 @@ class _Reader:
         self._text(head.no_sys_path_advice)
 
     def _read_knowledge(self) -> Knowledge:
-        """Return the facts in the table's header. `_check_pack_name` adds those about each pack."""
+        """Return what the table's header says about the add-ons. `_check_pack_name` adds the rest."""
         head = self._head
         return Knowledge(
             addon_prefix=self._text(head.addon_prefix),
@@ -280,7 +280,7 @@ class _Reader:
             offset += table.WORD.size
 
     def _pack_row(self, number: int) -> tuple[PackRow, int | _Import]:
-        """Return a pack's row, and what the dynamic linker writes to the row's `linked` field."""
+        """Return the table's row for a file of GPU code, and where the row's data pointer leads."""
         offset = self._head.packs + number * table.PACK.size
         row = PackRow(*self._table.unpack(table.PACK, offset))
         self._require(not any(row.state), "has run-time state that does not start as zeros")
@@ -293,7 +293,7 @@ class _Reader:
         return self._image.bytes_from(cast(int, target)).part(0, row.size)
 
     def _pack_data(self, number: int) -> Span | None:
-        """Return the data of a pack, or None if its stand-in is loaded."""
+        """Return the GPU code in add-on file `number`, or None if that file is not installed."""
         row, target = self._pack_row(number)
         name = self._dynamic.texts(Tag.NEEDED)[number - 1]
         self._check_pack_name(row, name)
@@ -314,9 +314,10 @@ class _Reader:
         return image.bytes_from(symbol.value).part(0, row.size)
 
     def _check_pack_name(self, row: PackRow, name: str) -> None:
-        """Check that a pack's row agrees with its file name, and add the row to the `Knowledge`.
+        """Check that an add-on file's row in the table agrees with its name, and record the row.
 
-        The joiner searches for packs by name, and tells from names which add-ons are installed.
+        The joiner searches for these files by name, and tells from names which add-ons are
+        installed.
         """
         group = self._text(row.group)
         parts = _PACK_NAME.fullmatch(name)
@@ -358,7 +359,7 @@ class _Reader:
         return found
 
     def _runs_of(self, row: ContainerRow) -> dict[int, RunRow]:
-        """Check and return the runs of a container, by their numbers."""
+        """Check and return a container's runs, the byte ranges that it is made of, by row number."""
         size = (row.end_run - row.first_run) * table.RUN.size
         rows = self._table.read(self._head.runs + row.first_run * table.RUN.size, size)
         runs = {
@@ -378,7 +379,10 @@ class _Reader:
         return runs
 
     def _check_run(self, run: RunRow, runs: Mapping[int, RunRow], may_shift: bool) -> None:
-        """Check one of a container's `runs`. `may_shift` says that the container's start varies."""
+        """Check `run`, one of the byte ranges that a fatbin or HIP bundle is assembled from.
+
+        `may_shift` says that the fatbin's address depends on which add-ons are installed.
+        """
         has_pack = 0 <= run.pack < self._head.pack_count
         self._require(has_pack, "takes a piece of a fatbin from a file that it does not list")
         self._require(not run.placed, "has run-time state that does not start as zeros")
@@ -395,10 +399,10 @@ class _Reader:
             self._require(is_writable, "could not fill in an entry of a HIP bundle")
 
     def _check_padding(self, runs: Mapping[int, RunRow], address: int) -> None:
-        """Check that each large run has the same page offset in its pack as in its container.
+        """Check that each large piece of a fatbin has the same page offset on disk as in memory.
 
-        Otherwise the run could not be mapped, and every process would hold a copy of it. Equal
-        runs are stored only once, so only the first of them is checked.
+        Otherwise the piece could not be mapped, and every process would hold a copy of it. Equal
+        pieces are stored only once, so only the first of them is checked.
         """
         head = self._head
         largest_page = LARGEST_PAGES[self._image.machine]
@@ -415,7 +419,7 @@ class _Reader:
             address += run.size
 
     def _load(self, name: str) -> tuple[str, Image]:
-        """Find and check the pack or stand-in that the dynamic linker would load for `name`."""
+        """Find and check the add-on file `name`, or the empty file that is loaded in its absence."""
         paths = (posixpath.join(folder, name) for folder in self._dynamic.folders(self._path))
         path = next((path for path in paths if path in self._installed), None)
         if path is None:
@@ -436,9 +440,10 @@ class _Reader:
 
 
 def _stub(machine: str, number: int, count: int) -> bytes:
-    """Return the expected code of stub `number`, out of `count` stubs.
+    """Return the expected machine code of the stub for fatbin `number`, out of `count`.
 
-    A stub passes its number to `start_of`, the function that directly follows the last stub.
+    A stub is a tiny function that returns its fatbin's address. It passes its number to `start_of`,
+    the function that directly follows the last stub.
     """
     ahead = (count - number) * _STUB_SIZE
     if machine == "x86-64":  # endbr64; mov $number, %edi; jmp; padding
@@ -451,7 +456,7 @@ def _stub(machine: str, number: int, count: int) -> bytes:
 
 
 def _whole_size(runs: Mapping[int, RunRow]) -> int:
-    """Return the size of a container if every pack is installed."""
+    """Return the size of a fatbin or HIP bundle if every add-on is installed."""
     size = 0
     for run in runs.values():
         size = align_up(size, run.alignment) + run.size
@@ -459,10 +464,11 @@ def _whole_size(runs: Mapping[int, RunRow]) -> int:
 
 
 def _lay_out(runs: Mapping[int, RunRow], counter: int, sources: list[Span | None]) -> Span:
-    """Assemble a container as the joiner would, leaving out the runs of absent packs.
+    """Assemble a fatbin or HIP bundle from `runs`, its byte ranges, as the joiner would.
 
-    `sources` has each pack's data, or None. `counter` is the offset of the size or count in the
-    container's header, to which each run that is present adds its weight.
+    `sources` has the data of each add-on file, or None if it is absent, and then its runs are left
+    out. `counter` is the offset of the header field that holds the total size or the number of
+    entries. Each run that is present adds its `weight` to that field.
     """
     parts: list[Span] = []
     starts: dict[int, int] = {}  # each run's offset in the container, by its number

@@ -68,7 +68,7 @@ class Head(NamedTuple):
 
 
 class PackRow(NamedTuple):
-    """The table's row for one pack. Row 0 is for the data inside the joiner itself."""
+    """The table's row for a pack, an add-on's file of GPU code. Row 0 is the joiner's own data."""
 
     linked: bytes  # the dynamic linker puts the address of the pack's data here
     size: int
@@ -81,7 +81,7 @@ class PackRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """A range of bytes that the joiner copies or maps from a pack into a container."""
+    """A range of bytes that is copied or mapped at load time to become part of a fatbin or bundle."""
 
     pack: int
     source: int
@@ -93,7 +93,7 @@ class RunRow(NamedTuple):
 
 
 class ContainerRow(NamedTuple):
-    """A fatbin or HIP bundle, which consists of the runs from `first_run` up to `end_run`."""
+    """A fatbin or HIP bundle, made of the byte ranges in the rows `first_run` up to `end_run`."""
 
     start: int
     spare: int

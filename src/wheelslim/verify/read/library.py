@@ -132,7 +132,7 @@ def _is_link_wrapper(image: Image, slot: int) -> bool:
 
 
 def _imports_a_link(image: Image) -> bool:
-    """Return whether the library expects another library to register its device-linked code."""
+    """Return whether the library's relocatable device code (-rdc) is linked in another library."""
     tables = {s.name: s.data.read() for s in image.sections if s.name in (".dynsym", ".dynstr")}
     if _LINK_FUNCTION not in tables.get(".dynstr", b""):
         return False
@@ -233,9 +233,10 @@ def _new_address(site: Site, new: Image) -> int:
 
 
 def _stray_in_output(site: Site, old: Image, new: Image) -> Span | None:
-    """Return the bytes of `new` from where a fatbin outside the device sections must start.
+    """Return the bytes of `new`, starting where the fatbin `site` must now lie.
 
-    Returns None if the section that held the fatbin was stripped.
+    This is for a fatbin outside the usual sections for GPU code, such as one in .rodata. Returns
+    None if the section that held it was stripped.
     """
     if site.address is not None:
         return new.bytes_from(site.address)

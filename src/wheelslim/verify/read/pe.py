@@ -183,7 +183,10 @@ def _section_name(row: pefile.SectionStructure, strings: bytes) -> str:
 
 
 def _is_unused(row: pefile.SectionStructure, name: str, size: int, needed: set[int]) -> bool:
-    """Return whether a section is DWARF that nothing needs, or the empty .blank left for it."""
+    """Return whether a section is DWARF that nothing needs, or an empty placeholder for it.
+
+    Stripping leaves such a placeholder, named .blank, so that the addresses have no gap.
+    """
     is_only_discardable = row.Characteristics & (_DISCARDABLE | _EXECUTE | _WRITE) == _DISCARDABLE
     is_debug = name.startswith((".debug_", ".zdebug_")) or (name == ".blank" and not size)
     if not is_only_discardable or not is_debug:

@@ -87,7 +87,10 @@ class Zip:
             raise VerificationError(message, member=name)
 
     def _inflated(self, name: str) -> Iterator[bytes]:
-        """Yield a deflated member's content, and note in `unended` if its stream ends badly."""
+        """Yield a deflated member's content.
+
+        If the deflate stream does not end exactly where the data ends, add the name to `unended`.
+        """
         inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
         for pending in self.zipped(self.members[name]).chunks(_STEP):
             if inflater.eof:

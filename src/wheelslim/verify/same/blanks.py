@@ -109,7 +109,10 @@ def _find_blanks(old: Image, new: Image) -> Iterator[_Blank]:
 
 
 def _check_loader_fills_blanks(new: Image) -> None:
-    """Raise unless the file is a glibc shared library that has at most 1024 segments."""
+    """Raise unless the loader is known to fill in zero pages that were left out of the file.
+
+    That is known only for a shared library that uses glibc and has at most 1024 segments.
+    """
     strings = new.bytes_from(dict(new.dynamic).get(Tag.STRTAB, 0))
     needed = {strings.peek(value, len(_GLIBC)) for tag, value in new.dynamic if tag == Tag.NEEDED}
     is_program = new.has_plain_addresses or any(s.name == ".interp" for s in new.sections)
@@ -120,7 +123,7 @@ def _check_loader_fills_blanks(new: Image) -> None:
 
 
 def _join_mappings(new: Image, blanks: Sequence[_Blank], file: _RefilledFile) -> list[Mapping]:
-    """Return the segments of the refilled file, with the two around each blank joined into one."""
+    """Return the segments of `file`, rejoining those that were split to leave out zero pages."""
     blank_ends = {blank.address + blank.size for blank in blanks}
     mappings: list[Mapping] = []
     for mapping in new.mappings:

@@ -35,7 +35,10 @@ class DriverRule:
         self._built_by_cuda_13: dict[Container, bool] = {}
 
     def check(self, site: Site, old: Slice, new: Slice, min_driver: tuple[int, ...]) -> None:
-        """Raise if the compression of `new` needs a newer driver than `old` and --min-driver do."""
+        """Raise if `new` is compressed so that it needs a newer driver than `old` did.
+
+        If --min-driver is new enough for zstd, any slice may use zstd with a window of up to 8 MiB.
+        """
         if new.codec != "zstd":
             return
         problem = f"a {new.label} slice needs a newer driver than before"

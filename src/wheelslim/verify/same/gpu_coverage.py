@@ -116,7 +116,11 @@ class GpuCoverage:
         self._kept_gpus = self._list_kept_gpus(is_arm)
 
     def _list_kept_gpus(self, is_arm: bool) -> list[Gpu]:
-        """Return the GPUs in --arch, plus all GPUs of each vendor that --arch does not restrict."""
+        """Return the GPUs that must keep their code.
+
+        Those are the GPUs in --arch, plus all GPUs of each vendor that --arch does not mention. For
+        a request with `is_subset`, they are only the GPUs that it lists.
+        """
         kept_gpus: list[Gpu] = []
         for item in self._request.arch:
             if item.real:
@@ -129,9 +133,9 @@ class GpuCoverage:
         return kept_gpus
 
     def check_removed_slices(self) -> dict[Substitution, Gpu]:
-        """Check that each removed slice was named by --drop-arch, or is loaded by no kept GPU.
+        """Check that no GPU which must keep its code lost a slice, other than by --drop-arch.
 
-        A cubin may also be removed if its GPU then loads an equivalent cubin. Return each such
+        A cubin may still be removed if its GPU then loads an equivalent cubin. Return each such
         substitution with a GPU that it affects. The caller must compare the two cubins.
         """
         offers = self._offers(self._was_to_stay_available)
@@ -148,7 +152,7 @@ class GpuCoverage:
         return substitutions
 
     def _was_to_stay_available(self, state: _SliceState) -> bool:
-        """Return True for a slice that is understood, unless --drop-arch removed it."""
+        """Return whether GPUs may rely on a slice: its format is known, and --drop-arch left it."""
         # A slice that is not understood is never trusted to replace another.
         if not state.understood:
             return False
@@ -157,7 +161,10 @@ class GpuCoverage:
         return not gpus.any_matches(self._request.drop_arch, state.target)
 
     def _offers(self, include: Callable[[_SliceState], bool], only_kept: bool = False) -> _Offers:
-        """Return the targets of the slices in each group that `include` accepts."""
+        """Return, for each group of fatbins, the targets of the slices that `include` accepts.
+
+        With `only_kept`, the slices that the edit removed are left out too.
+        """
 
         def is_offered(state: _SliceState) -> bool:
             return include(state) and (state.kept or not only_kept)
@@ -165,7 +172,7 @@ class GpuCoverage:
         return {group: group.offer(is_offered) for group in self._groups}
 
     def _check_unused_slices(self, group: _Group, offer: Offer, substituted: set[Slice]) -> None:
-        """Raise if a slice that no kept GPU loads was removed although it had to stay."""
+        """Raise if a slice that no GPU needs was removed, but the options or its place forbid it."""
         slices = group.sites[0].container.slices
         for slice_, state, target in zip(slices, group.states, offer, strict=True):
             is_removed = not state.kept and slice_ not in substituted
@@ -175,7 +182,7 @@ class GpuCoverage:
                 )
 
     def _may_remove_unused(self, group: _Group, target: Target) -> bool:
-        """Return whether a slice for `target` may be removed, given that no kept GPU loads it."""
+        """Return whether a slice for `target` may be removed, given that no GPU needs it."""
         if target.vendor in self._restricted_vendors:
             return True
         if self._request.keep_unreachable or group.stray:
@@ -186,7 +193,7 @@ class GpuCoverage:
         return target.vendor == NVIDIA
 
     def _substitutions_for(self, gpu: Gpu, offers: _Offers) -> Iterator[Substitution]:
-        """Yield a substitution for each removed slice that `gpu` should load."""
+        """Yield each removed slice that `gpu` would have loaded, with the one it loads instead."""
         reads_objects = self._may_read_objects(gpu, offers)
         for group, offer in offers.items():
             if group.role == "object" and not reads_objects:
@@ -210,7 +217,7 @@ class GpuCoverage:
         return False
 
     def switches(self) -> list[Switch]:
-        """Return each change in the slices that are loaded by a GPU which must keep running."""
+        """Return the GPUs that must keep running and now load other slices, with those slices."""
         must_run = self._gpus_that_must_run()
         found: dict[tuple[tuple[Slice, ...], ...], Switch] = {}
         # Look both without and with the slices that are not understood. A GPU must neither come to
@@ -234,7 +241,7 @@ class GpuCoverage:
         return must_run
 
     def _switches_of(self, gpu: Gpu, before: _Offers, after: _Offers) -> Iterator[Switch]:
-        """Yield a switch for each fatbin from which `gpu` now loads different slices."""
+        """Yield the old and new slices of each fatbin from which `gpu` now loads different ones."""
         for group in self._groups:
             if group.role == "object" and self._links:
                 continue  # objects are checked as part of the linked fatbins
@@ -299,7 +306,10 @@ def _substitutes(gpu: Gpu, group: _Group, position: int) -> Iterator[Substitutio
 
 
 def _capability(state: _SliceState) -> tuple[int, bool] | None:
-    """Return a slice's compute capability and whether it is PTX. A program can query both."""
+    """Return a slice's compute capability and whether it is PTX.
+
+    A program can ask CUDA for both, so a slice that replaces another must match it in both.
+    """
     return (state.target.number, state.target.ptx) if state.target else None
 
 

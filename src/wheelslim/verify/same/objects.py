@@ -118,16 +118,21 @@ class _MovedSection:
         self.is_in_place = len(old) == len(new) and self._before[1::2] == self._after[1::2]
 
     def is_same_position(self, old: int, new: int) -> bool:
-        """Return whether two offsets start the same fatbin, or lie in the same fatbin or gap."""
+        """Return whether offset `old` in the input points at the same thing as `new` in the output.
+
+        If `old` is the start of a fatbin, `new` must be its start. Otherwise `new` may lie anywhere
+        in the same fatbin, or in the same gap between fatbins.
+        """
         piece = self._clamp(bisect_right(self._before, old) - 1)
         if piece % 2 == 1 and old == self._before[piece]:
             return new == self._after[piece]
         return old == new < 0 or self._lies_in(piece, new)
 
     def is_same_end(self, old: int, new: int) -> bool:
-        """Return whether two offsets end the same fatbin, or lie in the same fatbin or gap.
+        """Like `is_same_position`, but for offsets at which something ends.
 
-        The new end of a fatbin may also lie in the padding that follows it.
+        If `old` is the end of a fatbin, `new` must be its end, or lie in the padding that follows
+        it.
         """
         piece = self._clamp(bisect_left(self._before, old) - 1)
         if piece % 2 == 1 and old == self._before[piece + 1]:

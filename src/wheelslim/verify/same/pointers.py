@@ -87,7 +87,10 @@ def _is_mapped(image: Image, start: int, end: int) -> bool:
 
 
 def _stale_tables(tables: Sequence[ChangedTable]) -> Iterator[_StaleRange]:
-    """Yield the old range of each moved note, and the first byte of a moved dynamic section."""
+    """Yield the old address range of each ELF note or dynamic section that moved.
+
+    For a dynamic section, the range is only its first byte.
+    """
     for before, after in tables:
         if before.address == after.address:
             continue

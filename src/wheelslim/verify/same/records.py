@@ -43,7 +43,7 @@ class Records:
                     self._index(record)
 
     def _index(self, record: Path) -> None:
-        """Remember which files a record lists."""
+        """Remember which files are listed in `record`, a RECORD or conda-meta file."""
         for listed in _parse(record, record.read_bytes()):
             if listed:
                 self._records_of_file[self._absolute(record, listed)].add(record)
@@ -90,7 +90,7 @@ class Records:
 
 
 def _candidates(source: Input) -> Iterator[Path]:
-    """Yield the files that may be records, inside the input folder and in the folders above it."""
+    """Yield the possible RECORD and conda-meta files, in the input folder and in those above it."""
     root = source.location
     for name in source.members:
         if name.endswith(("RECORD", ".json")):
@@ -138,7 +138,11 @@ def _is_correct(
 
 
 def _expected_conda_entry(old_entry: Any, digest: bytes, size: int) -> Any:
-    """Return a conda-meta entry with its hash and size updated, if it had an outdated hash."""
+    """Return the conda-meta entry that a file with this SHA-256 `digest` and `size` should have.
+
+    That is `old_entry` itself if it lists no hash or already lists `digest`. Otherwise it is
+    `old_entry` with the new hash and size.
+    """
     old_hash = old_entry.get("sha256_in_prefix") or old_entry.get("sha256")
     if old_hash in (None, "", digest.hex()):
         return old_entry

@@ -94,9 +94,9 @@ def pair_slices(
 
 
 def check_concatenations_stay(site: Site, pairs: Mapping[Slice, Slice]) -> None:
-    """Check that a fatbin with a concatenated slice lost no slice, and was not taken apart.
+    """Check that a fatbin in which several slices are compressed as one was not taken apart.
 
-    `pairs` is the result of `pair_slices` for that fatbin.
+    Such a fatbin must also keep every slice. `pairs` is the result of `pair_slices` for it.
     """
     slices = site.container.slices
     if not any(old.member for old in slices):
@@ -110,7 +110,7 @@ def check_concatenations_stay(site: Site, pairs: Mapping[Slice, Slice]) -> None:
 
 
 def _is_same_concatenation(old: Slice, new: Slice) -> bool:
-    """Return whether both slices lie in concatenated slices, and those have the same bytes."""
+    """Return whether both slices were compressed together with others, into the same bytes."""
     if not old.member or not new.member:
         return False
     before = old.member.whole

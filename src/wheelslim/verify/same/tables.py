@@ -76,7 +76,7 @@ def _rewritten_addresses(old: Image) -> set[int]:
 
 
 def _changed_tables(old: Image, new: Image, rewritten: set[int]) -> list[ChangedTable]:
-    """Return the tables that moved or were rewritten, plus .dynamic if there are any."""
+    """Return the tables that moved or were rewritten. If any did, .dynamic is included too."""
     changed = []
     unmoved_dynamic = []
     for table in _movable_tables(old, new, rewritten):
