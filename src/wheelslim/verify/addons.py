@@ -197,7 +197,7 @@ class AddonInstalls:
         projects = {group: canonicalize_name(known.addon_prefix + group) for group in known.groups}
         is_escaped = re.fullmatch(r"[a-z0-9_]+", known.addon_prefix)
         if not is_escaped or set(projects.values()) != pins.keys():
-            raise error("would look for them under the wrong names")
+            raise error("would look for the add-ons under the wrong names")
         for group, command in known.cures.items():
             if f'"{pins[projects[group]]}"' not in command:
                 raise error(f"would print the wrong command to install the add-on for {group}")

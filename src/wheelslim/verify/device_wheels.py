@@ -171,7 +171,7 @@ class AddonIndex:
             wheel = best_wheel(machine, self._projects[project])
             if not wheel:
                 raise VerificationError(
-                    f"some machines can install this host wheel, but no wheel of {project}"
+                    f"some machines can install this host wheel, but not its add-on {project}"
                 )
             yield wheel
             dependencies = (self._read_pin(line).project for line in wheel.requirements)
@@ -253,7 +253,7 @@ def _read_addon(
     version = _addon_version(source.name)
     if Version(name.version) != version:
         raise VerificationError(
-            f"this add-on's version does not follow from its host wheel's, and should be {version}"
+            f"this add-on has version {name.version}, but its host wheel needs {version}"
         )
     check_metadata(source.wheel, source.dist_info, wheel, dist_info)
     _check_inherited_metadata(metadata, source)

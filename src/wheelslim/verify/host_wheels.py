@@ -125,19 +125,19 @@ def _imported_containers(
     for slot, (imported, address) in link(new, path, installed).items():
         if slot not in old.pointers:
             raise VerificationError(
-                "a wrapper imports a fatbin from the add-ons, but pointed at no fatbin in the input"
+                "the library imports a fatbin from the add-ons where the input pointed at none"
             )
         original = old.bytes_from(old.pointers[slot])
         is_fatbin = original.peek(0, len(_FATBIN_MAGIC)) == _FATBIN_MAGIC
         alignment = _FATBIN_ALIGNMENT if is_fatbin else _BUNDLE_ALIGNMENT
         if found.setdefault(original.offset, imported) != imported:
-            message = "two wrappers that shared a fatbin now point at different places"
+            message = "two pointers to the same fatbin now point at different places"
             raise VerificationError(message, offset=original.offset)
         if address % alignment:
             message = f"a fatbin that is loaded from the add-ons is not {alignment}-byte aligned"
             raise VerificationError(message, offset=original.offset)
     if any(old.bytes_from(old.pointers[slot]).offset in found for slot in new.pointers):
         raise VerificationError(
-            "a fatbin moved to the add-ons, but a wrapper still points at its old address"
+            "a fatbin moved to the add-ons, but the library still points at its old address"
         )
     return found

@@ -141,7 +141,7 @@ def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:
             raise VerificationError(f"the file's {name} changed", member=str(new.path))
     for link in new.links:
         if not old.samefile(link):
-            message = f"this file would be hard-linked to {link}, which is a different file now"
+            message = f"this file would replace {link}, which is not a hard link to the original"
             raise VerificationError(message, member=str(new.path))
 
 

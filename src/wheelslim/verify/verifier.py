@@ -71,7 +71,7 @@ class Verifier(ABC):
 
     @abstractmethod
     def _check_outputs(self, submissions: Sequence[Submission], workspace: Workspace) -> _Result:
-        """Check every file except the debug files. Raise for a kind of file that is not expected."""
+        """Check every file except the debug files. Raise for an unexpected kind of file."""
 
     def _check_input_survives(self, submission: Submission) -> None:
         """Check that publishing deletes no file and keeps the input, unless --in-place was given.

@@ -64,7 +64,7 @@ class ChecksumFiles:
             holders.append((name, by_digest[algorithm].get(digest)))
         for name, holder in holders:
             if holder:
-                message = f"it changed, although {holder} holds its checksum or signature"
+                message = f"this file changed, although {holder} holds its checksum or signature"
                 raise VerificationError(message, member=name)
         self._cleared.update(names)
 

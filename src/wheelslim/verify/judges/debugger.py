@@ -41,7 +41,9 @@ def _check_debug_file(path: Path, staged: StagedFile | None, libraries: list[Str
     must_be_written = not path.exists() or any(library.lost_debug_info for library in libraries)
     if staged is None:
         if must_be_written:
-            message = f"it was stripped, but a debugger would not find its debug file {path}"
+            message = (
+                f"this library was stripped, but a debugger would not find its debug file {path}"
+            )
             raise VerificationError(message, member=libraries[0].name)
         return
     saved = read_image(staged.data)

@@ -63,7 +63,7 @@ def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Joine
             _install(installed[name], Path(folder, name))
         child = _run_child(folder, path, sizes)
     if child.returncode and any(sign in child.stderr for sign in _NOT_EXECUTABLE):
-        return JoinerRun({}, f"libraries in {scratch} may not be run")
+        return JoinerRun({}, f"this machine does not allow running code from {scratch}")
     if child.returncode or "wheelslim:" in child.stderr:
         _, _, last_line = child.stderr.strip().rpartition("\n")
         cause = last_line or f"status {child.returncode}"
@@ -72,7 +72,7 @@ def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> Joine
 
 
 def _run_child(folder: str, path: str, sizes: dict[str, int]) -> subprocess.CompletedProcess[str]:
-    """Run the script `_CHILD`, which loads the library `path` in `folder` and hashes its fatbins."""
+    """Run `_CHILD`, which loads the library `path` in `folder` and hashes its fatbins."""
     command = [sys.executable, "-I", "-S", "-c", _CHILD, str(Path(folder, path).absolute())]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
@@ -93,14 +93,14 @@ def _why_not_here(joiner: Span) -> str:
     image = read_image(joiner)
     is_64_bit_linux = platform.system() == "Linux" and sys.maxsize > 2**32
     if not is_64_bit_linux or _MACHINES.get(platform.machine()) != image.machine:
-        return f"it is for Linux on {image.machine}"
+        return f"they need Linux on {image.machine}, which this machine is not"
     libc = [name for name in DynamicTables(image).texts(Tag.NEEDED) if name.startswith("libc.")]
     if not libc:
         return ""
     needs_glibc = "libc.so.6" in libc
     own_libc, _ = platform.libc_ver()
     if needs_glibc != (own_libc == "glibc"):
-        return f"it is for {'glibc' if needs_glibc else 'musl'}"
+        return f"they need {'glibc' if needs_glibc else 'musl'}, which this Python does not use"
     return ""
 
 

@@ -35,7 +35,7 @@ def files_in(wheel: Zip, folder: str) -> set[str]:
 
 
 def complaints(metadata: bytes, files: Collection[str]) -> dict[str, str]:
-    """Return a message for each invalid field and each missing licence file, keyed by its name.
+    """Return a message for each invalid field and missing licence file, keyed by field or file.
 
     `files` are the paths of the files in the wheel's .dist-info folder.
     """

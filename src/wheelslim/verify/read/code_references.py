@@ -93,7 +93,7 @@ def _x86(
 def _x86_suspects(
     chunk: bytes, address: int, wanted: NDArray[np.int64], has_plain_addresses: bool
 ) -> list[int]:
-    """Return the addresses in `chunk` where 4 bytes, if they are an operand, point into `wanted`."""
+    """Return the addresses in `chunk` where 4 bytes, read as an operand, point into `wanted`."""
     numbers = np.ndarray(len(chunk) + 1, "<i4", chunk + bytes(4), strides=1)  # one at every byte
     raw = np.frombuffer(chunk, np.uint8)
     # A ModRM byte of the form 00xxx101 is followed by a displacement from the instruction's end.

@@ -94,7 +94,7 @@ def _section_names(data: Span, rows: Sequence[Any], names_index: int) -> list[st
 
 
 def _read_sections(image: Image, names: Sequence[str], rows: Sequence[Any]) -> None:
-    """Add each section to `image`, and note which hold GPU code, and which other ones are loaded."""
+    """Add each section to `image`, and note which hold GPU code, and which others are loaded."""
     for index, (name, row) in enumerate(zip(names, rows, strict=True)):
         kind = str(row["sh_type"])
         flags = row["sh_flags"]

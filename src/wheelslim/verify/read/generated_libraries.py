@@ -29,7 +29,7 @@ _JOINER_TAGS = {Tag.RELA, Tag.RELASZ, Tag.RELAENT, Tag.INIT_ARRAY, Tag.INIT_ARRA
 
 
 def is_joiner(image: Image) -> bool:
-    """Return whether a library is a joiner, which loads add-ons. Only those have `TABLE_SECTION`."""
+    """Return whether a library is a joiner, which loads add-ons, going by its section names."""
     return any(section.name == TABLE_SECTION for section in image.sections)
 
 

@@ -179,7 +179,7 @@ class _Reader:
         return self._joined
 
     def _check_code(self) -> None:
-        """Check that the code is a short stub for each fatbin, followed by wheelslim's own build."""
+        """Check that the code is a tiny function per fatbin, then the build wheelslim ships."""
         text = self._code
         machine = self._image.machine
         count = self._head.container_count
@@ -229,13 +229,14 @@ class _Reader:
         folder = posixpath.basename(posixpath.dirname(self._path))
         knows_folder = self._text(head.top_folder) == folder
         searches_packs = self._dynamic.search_path() == _SEARCH_PATH
-        self._require(knows_folder and searches_packs, "would search the wrong folders for them")
+        problem = "would search the wrong folders for the add-ons"
+        self._require(knows_folder and searches_packs, problem)
         # Reading the two messages checks that they are there.
         self._text(head.no_addon_advice)
         self._text(head.no_sys_path_advice)
 
     def _read_knowledge(self) -> Knowledge:
-        """Return what the table's header says about the add-ons. `_check_pack_name` adds the rest."""
+        """Return what the table's header says about add-ons. `_check_pack_name` adds the rest."""
         head = self._head
         return Knowledge(
             addon_prefix=self._text(head.addon_prefix),
@@ -359,7 +360,7 @@ class _Reader:
         return found
 
     def _runs_of(self, row: ContainerRow) -> dict[int, RunRow]:
-        """Check and return a container's runs, the byte ranges that it is made of, by row number."""
+        """Check and return a container's runs, the byte ranges that it is made of, by number."""
         size = (row.end_run - row.first_run) * table.RUN.size
         rows = self._table.read(self._head.runs + row.first_run * table.RUN.size, size)
         runs = {
@@ -370,7 +371,7 @@ class _Reader:
         has_header = header.pack == 0 and 0 <= row.counter <= header.size - table.WORD.size
         self._require(has_header, "does not hold the header of one of its fatbins")
         spares_pages = row.spare >= 0 and row.spare % _SMALLEST_PAGE == 0
-        self._require(spares_pages, "leaves spare room for a fatbin that is not whole pages")
+        self._require(spares_pages, "pads a fatbin by a size that is not whole memory pages")
         if row.spare:
             has_glibc = "libc.so.6" in self._dynamic.texts(Tag.NEEDED)
             self._require(has_glibc, "uses indirect functions, but is not linked to glibc")
@@ -419,7 +420,7 @@ class _Reader:
             address += run.size
 
     def _load(self, name: str) -> tuple[str, Image]:
-        """Find and check the add-on file `name`, or the empty file that is loaded in its absence."""
+        """Find and check the add-on file `name`, or the empty file loaded in its absence."""
         paths = (posixpath.join(folder, name) for folder in self._dynamic.folders(self._path))
         path = next((path for path in paths if path in self._installed), None)
         if path is None:

@@ -81,7 +81,7 @@ class PackRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """A range of bytes that is copied or mapped at load time to become part of a fatbin or bundle."""
+    """A range of bytes that is copied or mapped at load time into a fatbin or bundle."""
 
     pack: int
     source: int

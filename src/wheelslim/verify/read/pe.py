@@ -205,7 +205,7 @@ def _check_addresses(image: Image, binary: pefile.PE) -> None:
     if ends[:-1] != [row.VirtualAddress for row in rows[1:]]:
         image.faults.append("there are gaps between its sections' addresses")
     if ends and align_up(binary.OPTIONAL_HEADER.SizeOfImage, alignment) != ends[-1]:
-        image.faults.append("the image, by its SizeOfImage, does not end with its last section")
+        image.faults.append("SizeOfImage is wrong: the DLL does not end with its last section")
 
 
 def _comparable_symbols(image: Image, table: bytes, unused: set[int], section_count: int) -> bytes:

@@ -83,7 +83,7 @@ class Zip:
                 break
             yield chunk
         if (size, crc) != (row.file_size, row.CRC):
-            message = "it does not read back from the zip: its size or CRC is wrong"
+            message = "this member is damaged in the zip: its size or CRC is wrong"
             raise VerificationError(message, member=name)
 
     def _inflated(self, name: str) -> Iterator[bytes]:

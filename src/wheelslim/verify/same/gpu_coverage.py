@@ -172,7 +172,7 @@ class GpuCoverage:
         return {group: group.offer(is_offered) for group in self._groups}
 
     def _check_unused_slices(self, group: _Group, offer: Offer, substituted: set[Slice]) -> None:
-        """Raise if a slice that no GPU needs was removed, but the options or its place forbid it."""
+        """Raise if a slice that no GPU needs was removed, and `_may_remove_unused` forbids it."""
         slices = group.sites[0].container.slices
         for slice_, state, target in zip(slices, group.states, offer, strict=True):
             is_removed = not state.kept and slice_ not in substituted
@@ -324,7 +324,7 @@ def _check_requested_ptx(architecture: Architecture, offers: _Offers) -> None:
         for gpu in gpus.variants_of(architecture.vendor, architecture.number):
             if not all(group.states[position].kept for position in gpus.picks(ptx, gpu)):
                 raise VerificationError(
-                    f"{gpu} would not load the PTX that was asked for, because it was removed"
+                    f"{gpu} would not load the PTX that --arch asks for, because it was removed"
                 )
 
 

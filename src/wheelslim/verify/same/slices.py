@@ -79,7 +79,8 @@ def pair_slices(
             raise VerificationError("the order of a fatbin's slices changed", offset=offset)
         if slice_.member and not _is_same_concatenation(old, slice_):
             message = (
-                "a concatenated slice was rewritten, and no driver is known to load the result"
+                "a concatenated slice was rewritten (it holds several slices compressed as one), "
+                "and no driver is known to load the result"
             )
             raise VerificationError(message, offset=offset)
         if site.stray and not old.member and not _is_stored_alike(old, slice_):

@@ -47,7 +47,7 @@ def check_variant(
     if not allowed.issuperset(listed) or not needed.issubset(listed):
         names = ", ".join(str(name) for name in listed)
         raise VerificationError(
-            f"{VARIANT_FILE} names {names}, which differs from the GPUs of the variant {label}"
+            f"{VARIANT_FILE} lists the wrong GPUs for the variant {label}: {names}"
         )
 
 
