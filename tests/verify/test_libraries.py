@@ -40,7 +40,7 @@ TEXT = code("text", 300) * 20
         ("sm_80 sm_110", "sm_110", {}, ""),
         ("sm_86 compute_80", "compute_80", {"arch": sm(87)}, "Orin"),
         ("sm_86 compute_80", "sm_86", {"arch": sm(87)}, "Orin"),
-        ("sm_80 compute_80", "compute_80", {"arch": sm(80, ptx=True)}, "PTX that was asked"),
+        ("sm_80 compute_80", "compute_80", {"arch": sm(80, ptx=True)}, "PTX that --arch asks"),
         ("sm_80 sm_86", "sm_86", {"drop_arch": sm(86)}, ""),
         ("sm_80 sm_86", "sm_86", {"drop_arch": sm(86), "require": sm(89)}, ""),
         ("sm_80 sm_90", "sm_90", {"arch": sm(80), "require": sm(90)}, "H100 .* any code"),

@@ -160,7 +160,7 @@ BUGS = {
         split(naming="variant"),
         "packages.wheel.variants:_properties",
         lambda real: lambda numbers: real([number // 10 for number in numbers]),
-        "names 7_real",
+        r"lists the wrong GPUs for the variant \w+: 7_real",
     ),
     # It never saw the file.
     "a folder's RECORD keeps the old hash": Bug(
@@ -334,7 +334,7 @@ BUGS = {
         lambda: wheelslim.split([release_wheel(version="1.0.post1")]),
         "commands.split.addons:release_of",
         result(lambda release: (release[0], Version("1.0"))),
-        "version does not follow",
+        "but its host wheel needs",
     ),
     "an added member is a link": Bug(
         split(naming="variant"),

@@ -156,7 +156,7 @@ def test_the_verifier_refuses_addons_at_their_hosts_local_version(monkeypatch):
     assert wheelslim.check("wheelhouse", against=wheel, require="H100").findings == ()
     for module in (addons, addon_wheels):
         monkeypatch.setattr(module, "addon_version", lambda version: version)
-    with pytest.raises(VerificationError, match="version does not follow"):
+    with pytest.raises(VerificationError, match="but its host wheel needs"):
         split(wheel, wheel_dir="again")
 
 
