@@ -1,4 +1,8 @@
-"""The stages that `repair` and `split` run: read, survey, plan, build, verify and publish."""
+"""The stages that `repair` and `split` run, from reading an input to publishing its output.
+
+In order: read the files, survey their GPU code, plan the edits, build, verify and publish. To
+publish is to give the verified files their final names on disk. Nothing is uploaded.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ Unit = TypeVar("Unit")
 
 
 class Published(NamedTuple):
-    """An output that was published, with the verifier's summary of what it checked."""
+    """An output that has its final name on disk, with a summary of what the verifier checked."""
 
     output: Output
     proof: Verification
@@ -41,7 +45,10 @@ class Job(Protocol[Unit]):
         """Plan the edits without writing anything, and return the units to build, in order."""
 
     def build(self, unit: Unit, builder: Builder, earlier: Sequence[Published]) -> Sequence[Output]:
-        """Build one unit's outputs in scratch files. `earlier` has those of the previous units."""
+        """Build the outputs of `unit`, a set of files to publish together, in scratch files.
+
+        `earlier` lists the outputs that were published for the previous units.
+        """
 
 
 def run_pipeline(
@@ -51,7 +58,10 @@ def run_pipeline(
     options: Options,
     workspace: Workspace,
 ) -> list[Published]:
-    """Read and plan all the sources, and then build, verify and publish one unit at a time."""
+    """Read and plan all the sources, and then build, verify and publish their outputs.
+
+    `job` divides the files into sets. Each set is published before the next one is built.
+    """
     inventories = []
     for source in sources:
         logger.debug("reading %s", source.path)

@@ -47,7 +47,7 @@ class Staging:
         self._temporaries: list[Path] = []
 
     def write(self, file: NewFile) -> StagedFile:
-        """Write a file under a temporary name. If its path is already staged, return that file."""
+        """Write `file` under a temporary name, or return the copy already written for its path."""
         if file.path in self._by_path:
             return self._by_path[file.path]
         temporary = None
@@ -120,9 +120,10 @@ class Staging:
                     folder.rmdir()
 
     def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[_Move]:
-        """Yield the renames that publish a file, making a temporary name for each hard link.
+        """Yield the renames that put `file` at its path, and at each of its hard-linked paths.
 
-        Raise `MachineError` if the file that it replaces has changed since it was read.
+        This creates a temporary hard link for each of those other paths. Raise `MachineError` if
+        the old file has changed since it was read.
         """
         for path in (file.path, *file.links):
             if file.replaces and _identity(path.lstat()) != _identity(file.replaces):
@@ -138,9 +139,9 @@ class Staging:
             yield _Move(link, path, under_lock=True)
 
     def _back_up(self, path: Path, under_lock: bool, keep: bool) -> Path | None:
-        """Save the file at `path` under a temporary name, and return that, or None if it is absent.
+        """Save the file at `path` under a temporary name, and return that name.
 
-        With `keep`, the file also stays at `path`. Without, it is moved away.
+        Return None if there is no such file. With `keep`, the file also stays at `path`.
         """
         if not (path.is_file() or path.is_symlink()):
             return None
@@ -172,7 +173,10 @@ class Staging:
                     backup = backup.rename(backup.with_suffix(".old"))
                 stranded.append(f"the old {path} is now {backup}")
         if stranded:
-            raise MachineError(f"publishing failed, and could not be undone: {listed(stranded)}")
+            raise MachineError(
+                "moving the new files into place failed, and could not be undone, "
+                f"so move the old files back by hand: {listed(stranded)}"
+            )
 
     def discard(self) -> None:
         """Delete the files that still have temporary names."""

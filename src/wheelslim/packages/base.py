@@ -89,9 +89,9 @@ class Source(ABC):
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
         """Return the files near this input that hold the GPU code which `split` moved out of it.
 
-        For a wheel these are its add-ons, and `extra` limits them to the ones which that extra
-        installs. For installed files they are the libraries named in `sonames`, and the files of
-        GPU code that those libraries load.
+        For a wheel these are its add-ons, or only those that the extra `extra` installs, if it is
+        given. For installed files they are the libraries that load the moved code, whose names are
+        `sonames`, and the files of GPU code that those libraries load.
         """
 
     @cached_property
@@ -171,9 +171,10 @@ class PackedFiles(NamedTuple):
     warnings: tuple[str, ...] = ()
 
     def sha256(self) -> str | None:
-        """Return the SHA-256 of the file to be written at `path`, or None if there is none.
+        """Return the SHA-256 of the output wheel or library, as a hex string.
 
-        No file is written there for a folder, or for an installed library that does not change.
+        Return None if no file is to be written at `self.path`, as when the output is a folder, or
+        an installed library that does not change.
         """
         for file in self.files:
             if file.path == self.path and file.content:

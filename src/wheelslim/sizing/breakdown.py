@@ -144,7 +144,7 @@ def _library_parts(
 
 
 def _slices_of_all_copies(inventory: Inventory) -> list[Slice]:
-    """Return every slice of the input, repeated for each identical copy of its library."""
+    """Return every slice. If the input has several copies of a library, its slices repeat."""
     return [slice_ for library, _, slice_ in inventory.slices() for _ in library.names]
 
 

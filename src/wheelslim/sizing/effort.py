@@ -38,7 +38,7 @@ class _Trial(NamedTuple):
 def least_at_max_effort(output: Output, workers: Workers) -> int:
     """Estimate a lower bound for the size that `output` would have with --effort max.
 
-    Return 0 for a small input, so that the caller simply tries that effort.
+    Return 0 for a small input, where building with --effort max is quick enough to just try.
     """
     source = output.plan.inventory.source
     if source.installed_size < _SMALL_INPUT:
@@ -89,9 +89,10 @@ def _kept_batches(built: BuiltLibrary) -> Iterator[tuple[Container, tuple[Slice,
 def _slice_gain(
     container: Container, slice_: Slice, codec: Codec, levels: Levels, encoded_bytes: int
 ) -> float:
-    """Estimate what the codec's strongest level saves on `encoded_bytes` of slices like this one.
+    """Estimate the bytes that the strongest level of `codec` would save on a group of slices.
 
-    `levels` are the compression levels that the output was built with.
+    `slice_` is a sample of the group. The group takes `encoded_bytes` in the output, which was
+    compressed at `levels`.
     """
     (content,) = container.contents([slice_])
     one_in = max(1, len(content) // _SAMPLE)

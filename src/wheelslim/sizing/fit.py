@@ -190,7 +190,10 @@ class RemedySearch:
         return (*harmless, *sorted(harmful, key=lambda remedy: harmful[remedy]))
 
     def _choices(self, slimming: SlimmingOptions) -> list[_Choice]:
-        """Return every combination of the trade-offs that save something, starting with none."""
+        """Return every combination of the flags in `TRADEOFFS`, starting with the empty one.
+
+        A flag is left out if, by itself, it saves too little (see `_WORTHWHILE_RATIO`).
+        """
         choices = [_Choice((), (), slimming)]
         size = self._build(slimming).packed.size
         for flags, cost, key, value in TRADEOFFS:
@@ -215,9 +218,10 @@ class RemedySearch:
             yield output
 
     def _least_harmful(self, slimming: SlimmingOptions, favoured: Collection[Gpu]) -> Output | None:
-        """Return the output that fits by dropping the least harmful targets, or None if none fits.
+        """Return an output that fits by dropping GPU targets, or None if none is found.
 
-        Harm to a `favoured` GPU counts for more than harm to others.
+        The targets are chosen so that the fewest GPUs are lost, have to JIT-compile, or load older
+        code. Harm to a `favoured` GPU counts for more than harm to others.
         """
         baseline = self._build(slimming)
         estimates = self._measured(baseline.plan)

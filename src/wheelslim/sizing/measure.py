@@ -113,9 +113,10 @@ class Estimates:
         return cost.with_zstd if options.allows_zstd else cost.repaired
 
     def _cost_of_taking_apart(self, plan: LibraryPlan) -> int:
-        """Return the bytes that a library gains when its concatenated slices are taken apart.
+        """Return how many bytes a library grows when slices compressed together are separated.
 
-        The members of such a slice were compressed together, and take more room one by one.
+        nvcc can compress several slices as one stream. Compressed one by one, they are often
+        larger.
         """
         counted = standalone = whole = 0
         for located, kept in plan.after.kept.items():
@@ -281,7 +282,7 @@ def _measure(
 
 
 def _standalone_size(member: Slice, content: bytes, slimming: SlimmingOptions) -> int:
-    """Estimate the size of one member of a concatenated slice if it were compressed by itself."""
+    """Estimate the size of a slice that nvcc compressed with others, if compressed by itself."""
     plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", "zstd")
     encoding = encoding_for(plan, slimming.effort)
     assert encoding
@@ -296,7 +297,7 @@ def _after_repair(
     slimming: SlimmingOptions,
     on_disk: bool,
 ) -> tuple[int, int] | None:
-    """Estimate a slice's size after a repair: by default, and if zstd is allowed everywhere.
+    """Estimate two sizes for a repaired slice: with the default codec, and with zstd allowed.
 
     Return None if a repair would not re-encode the slice.
     """
@@ -365,9 +366,10 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
 
 
 def _predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
-    """Map each slice that need not be re-encoded on trial to the samples that predict its size.
+    """Map each slice whose size after repair is extrapolated to the sample slices used for that.
 
-    Where a library has many small slices of one target and codec, only some of them are tried.
+    Re-encoding every slice to measure it is slow. So where a library has many small slices of one
+    target and codec, only a sample is re-encoded. Slices that are not keys are measured directly.
     """
     similar = defaultdict(list)
     for library, located, slice_ in inventory.slices():

@@ -58,7 +58,7 @@ def library_savings(output: Output, workers: Workers) -> dict[str, int]:
 
 
 def _estimate(built: BuiltLibrary, source: Source) -> dict[str, int]:
-    """Estimate the bytes that each step saved in one library, except for re-encoding."""
+    """Estimate the bytes that each step other than re-encoding saved in one library."""
     library = built.plan.library
     debug_regions = set(library.strippable("debug"))
     stripped: dict[str, list[Span]] = {"host_debug": [], "symbols": []}

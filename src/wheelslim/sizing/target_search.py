@@ -71,7 +71,7 @@ def drop_flags(plan: Plan) -> tuple[str, ...]:
 def harms_required(harmed: Collection[Gpu], required: Collection[Gpu]) -> bool:
     """Return whether any of the `required` GPUs is among the `harmed` ones.
 
-    An AMD GPU counts if it is harmed in any of its modes, such as xnack+ or xnack-.
+    An AMD GPU counts if any of its modes, such as xnack+ or xnack-, is among `harmed`.
     """
     return any(one.includes(other) or other.includes(one) for one in required for other in harmed)
 
@@ -103,7 +103,10 @@ def candidates(
     existing_harm = regressions(baseline, Intent.GIVEN_UP)
 
     def evaluate(targets: frozenset[Target]) -> Candidate | None:
-        """Predict the effect of dropping `targets`. Return None if the result is unacceptable."""
+        """Predict the size and the harm to GPUs that dropping `targets` would give.
+
+        Return None if no target would remain, or if a GPU that --require names would be harmed.
+        """
         plan = make_plan(inventory, dropping(baseline.slimming, targets), malformed)
         worse = regressions(plan, Intent.GIVEN_UP)
         worse = {gpu: harm for gpu, harm in worse.items() if harm != existing_harm.get(gpu)}
@@ -120,8 +123,8 @@ def _search(
 ) -> list[Candidate]:
     """Return the best sets of `targets` to drop, without evaluating every combination.
 
-    Every family of GPUs can fall back on PTX. Once it is settled which PTX is dropped, the families
-    no longer affect one another, so they are searched one at a time.
+    PTX serves many GPU families, but native code serves only one, such as sm_80 to sm_89. So for
+    each choice of PTX to drop, the families are independent, and are searched one at a time.
     """
     ptx = [target for target in targets if target.virtual]
     native = [target for target in targets if not target.virtual]
@@ -177,8 +180,9 @@ def _undominated(found: list[Candidate]) -> list[Candidate]:
 def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, Estimates]:
     """Return a smaller inventory that is quick to plan, and the estimates that go with it.
 
-    A library may have thousands of fatbins, built in only a few ways. One representative is kept
-    for each way, and each of its slices carries the summed cost of the slices that it represents.
+    A library may have thousands of fatbins, most of which the planner treats alike (see
+    `_kind_of`). One fatbin is kept for each such group. Each of its slices gets the summed size of
+    the corresponding slices in the group.
     """
     costs: dict[Slice, SliceCost] = {}
     hosts = {}
@@ -202,9 +206,9 @@ def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, E
 def _representatives(
     library: Library,
 ) -> tuple[tuple[LocatedContainer, ...], dict[Slice, list[Slice]]]:
-    """Pick one fatbin or bundle to represent each group in a library that is built alike.
+    """Group a library's fatbins and bundles by `_kind_of`, and pick one from each group.
 
-    Return the picks, and for each of their slices, the corresponding slices of the whole group.
+    Return the picks, and a map from each of their slices to the corresponding slices of the group.
     """
     by_kind: dict[object, LocatedContainer] = {}
     represented = defaultdict(list)

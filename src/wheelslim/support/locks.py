@@ -36,7 +36,7 @@ def locked(folder: Path, progress: Progress) -> Iterator[None]:
             while not _succeeds(acquire):
                 if time.monotonic() > deadline:
                     hint = "Try again when the other run has finished."
-                    raise MachineError(f"another run is changing {folder}", hint=hint)
+                    raise MachineError(f"another run of wheelslim is changing {folder}", hint=hint)
                 progress("wait", 0, 1)
                 time.sleep(_RETRY_PAUSE)
         yield

@@ -111,7 +111,7 @@ def _check_members(
             yield Violation(name, "its name occurs twice")
         sizes = _widened(tail[header.name_size :], header.size, header.zipped_size)
         if sizes is None:
-            yield Violation(name, "its extra fields are malformed or repeated")
+            yield Violation(name, "the extra fields in its zip header are malformed or repeated")
             return None
         size, zipped_size = sizes
         entries[raw_name] = _Entry(header.method, header.crc, size, zipped_size, position)
@@ -154,7 +154,7 @@ def _check_end(data: Span, directory: _Directory) -> Iterator[Violation]:
         claimed = tuple(fields[-3:])
         position += END64.size + END64_LOCATOR.size
     if data.peek(position, 4) != b"PK\5\6":
-        yield Violation(None, "bytes lie before or between its zip records")
+        yield Violation(None, "it has extra bytes before or between its zip records")
         return
     *_, on_this_disk, count, size, offset, comment_size = data.unpack(END, position)
     if (claimed or (count, size, offset)) != directory or on_this_disk != count:

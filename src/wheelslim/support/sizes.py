@@ -11,7 +11,7 @@ from wheelslim.errors import InputError
 
 
 class _PypiLimit(int):
-    """The size limit written as `pypi`: 100 MiB, and a sign that the wheels are meant for PyPI."""
+    """The 100 MiB that `pypi` means as a size. Its own type records that PyPI's rules apply."""
 
 
 MIB = 2**20

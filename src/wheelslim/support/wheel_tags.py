@@ -49,11 +49,11 @@ def best_wheel(machine: Machine, wheels: Iterable[Wheel]) -> Wheel | None:
 def machines_taking(
     host: Wheel, hosts: Collection[Wheel], others: Iterable[Wheel]
 ) -> list[Machine]:
-    """Return each kind of machine on which an installer would choose `host` among `hosts`.
+    """Return each kind of machine on which an installer would choose the wheel `host` from `hosts`.
 
-    Machines are of one kind if they rank the tags of `hosts` and `others` alike. If no machine
-    would choose `host`, the result is every machine that it fits, since a user can still install it
-    from its file.
+    A machine is one Python on one platform. Machines count as one kind if they rank the tags of
+    `hosts` and `others` alike. If no machine would choose `host`, return every machine that it is
+    compatible with, since a user can still install it from its file.
     """
     tags = frozenset(tag for wheel in (host, *hosts, *others) for tag in wheel.tags)
     fitting = [machine for machine in _machines(tags) if best_wheel(machine, [host])]
@@ -63,7 +63,10 @@ def machines_taking(
 
 @lru_cache(maxsize=16)
 def _machines(tags: frozenset[Tag]) -> list[Machine]:
-    """Return the distinct machines made from the Pythons and platforms that `tags` suggest."""
+    """Return each distinct order in which an installer might rank `tags`.
+
+    This tries every platform in `tags` with every Python that `_pythons_near` gives for them.
+    """
     platforms = sorted({tag.platform for tag in tags})
     pythons = sorted({python for tag in tags for python in _pythons_near(tag)})
     machines: dict[tuple[Tag, ...], None] = {}

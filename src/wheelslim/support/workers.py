@@ -55,11 +55,11 @@ class Pool:
 
     @cached_property
     def budget(self) -> int:
-        """The most memory that running tasks may use together. A heavier task runs alone."""
+        """The most memory that running tasks may use together. A task over this runs alone."""
         return min(available_memory() // 2, self.jobs * MEMORY_PER_JOB)
 
     def start_processes(self, modules: Sequence[str] = ()) -> None:
-        """Start a process for each job, with fewer jobs if memory is short.
+        """Start one process for each parallel job (-j), after lowering `jobs` if memory is short.
 
         The processes import `modules` while they wait for their first task.
         """
@@ -123,8 +123,9 @@ class Pool:
     def _has_room(self, batch: _Batch, call: _MapCall[Any, Any]) -> bool:
         """Return whether there is enough memory to start `batch` beside the running batches.
 
-        Within the budget, every job has room for a typical task of the call. The few tasks that
-        are far heavier take turns, since running them all at once would raise the peak memory.
+        The limit is enough for `jobs` typical tasks of `call`, within fixed minimums and `budget`.
+        The few tasks that need far more thus take turns, which keeps the peak memory low. If
+        nothing is running, any batch may start.
         """
         total = self._memory + batch.memory
         if not self._memory or total <= _ALWAYS_AVAILABLE:
@@ -150,7 +151,10 @@ class Workers:
         self.uses_processes = False
 
     def expect(self, size: int) -> bool:
-        """Add a library's size to the input's total, and return whether to use processes now."""
+        """Add a library's size to the input's total, and return whether tasks now run in processes.
+
+        They do once the total reaches `SMALLEST_FOR_PROCESSES`. Until then, they run on threads.
+        """
         if not self.uses_processes:
             self._library_sizes.append(size)
             if sum(self._library_sizes) >= SMALLEST_FOR_PROCESSES:
@@ -276,7 +280,7 @@ def _batches(weights: Sequence[int], jobs: int) -> Iterator[_Batch]:
 
 
 def _typical_memory(batches: Sequence[_Batch]) -> int:
-    """Return the memory need of the task that runs when half of the work is done.
+    """Return the median memory need of the tasks, with each task weighted by its running time.
 
     A task's running time is assumed to be proportional to its memory need.
     """

@@ -43,7 +43,10 @@ class Invocation:
         return self._caches[folder]
 
     def wait_for_turn(self) -> None:
-        """Wait until all earlier inputs have been reported, since one of them may stop the run."""
+        """Wait until the results of all earlier inputs on the command line have been reported.
+
+        One of those inputs may stop the run, and the current input must then not be published.
+        """
         while self.turn and not self.turn.wait(TICK):
             if self.pool.is_closed:
                 raise MachineError("the run was stopped")

@@ -111,9 +111,9 @@ class InPlaceDestination(Destination):
     def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
         """Divide the libraries into batches, so that little disk space is needed at any time.
 
-        A batch is limited to `jobs` times the largest library, and by the free space. One last
-        batch holds all other members. It carries out removals, and corrects the RECORD rows that a
-        killed run left out of date.
+        The total size of a batch is limited to `jobs` times the size of the largest group in
+        `libraries`, and by the free disk space. One last batch holds all other members. Publishing
+        it deletes the files to remove, and corrects RECORD rows that a killed run left out of date.
         """
         self._last_unit = frozenset(self.source.files).difference(*libraries)
         sizes = {names: sum(self.source.files[name].size for name in names) for names in libraries}
@@ -193,7 +193,7 @@ class InPlaceDestination(Destination):
             )
 
     def _removals(self, names: Iterable[str]) -> Iterator[NewFile]:
-        """Yield an order to delete each of these members, and any folders that this empties."""
+        """Yield a `NewFile` for each member that deletes it, and the folders that become empty."""
         for name in sorted(names):
             status = self.source.listing.files[name]
             *parents, _root_itself = Path(name).parents
@@ -211,10 +211,11 @@ class InPlaceDestination(Destination):
         return states
 
     def _untouched_states(self, edits: Edits) -> Iterator[tuple[Path, FileState]]:
-        """Yield the path and state of each file that a killed run may have left wrong in RECORD.
+        """Yield the path and true state of each file whose RECORD row may be out of date.
 
-        These are the libraries that this run did not replace, and the listed files that this run
-        would remove if they were not gone already.
+        A killed run may have changed a file without updating RECORD. So this yields the digest and
+        size of each library that this run did not replace. It also yields `GONE` for each listed
+        file that is missing and that the options could have deleted.
         """
         for name in sorted(edits.libraries - edits.removed):
             status = self.source.listing.files[name]
@@ -228,7 +229,10 @@ class InPlaceDestination(Destination):
                 yield path, GONE
 
     def _would_be_removed(self, name: str) -> bool:
-        """Return whether the options could delete a file, by --remove or by keeping fewer GPUs."""
+        """Return whether the options could delete the file `name`.
+
+        They could if --remove matches it, or if it is a file of GPU code and they drop targets.
+        """
         if is_code_file_name(name) and self._slimming.for_member(name).drops_targets:
             return True
         return self._slimming.removes(name)
@@ -252,7 +256,10 @@ class InPlaceDestination(Destination):
     def _look_up(
         self, states: Mapping[Path, FileState], record: Path, path: str
     ) -> FileState | None:
-        """Return the state of the file that `record` lists as `path`, or None to keep its entry."""
+        """Return the digest and size in `states` for the file that `record` lists as `path`.
+
+        Return None, which keeps the entry, if `states` lacks that file or it is `record` itself.
+        """
         file = self._listed_file(record, path)
         return None if file == record else states.get(file)
 

@@ -24,9 +24,9 @@ class OutwardLinks(NamedTuple):
     broken: list[str]  # links that are named like libraries or GPU code, and cannot be followed
 
     def warnings(self, were_followed: bool) -> Iterator[str]:
-        """Yield warnings about the code and the folders behind these links that were not read.
+        """Yield warnings about unread links: those to code files or folders, and broken ones.
 
-        `were_followed` says that the links to files were read, so they need no warning.
+        `were_followed` says that the links to files were read, so those need no warning.
         """
         code_files = [name for name in self.files if _NAME_OF_CODE.search(name)]
         if code_files and not were_followed:

@@ -28,7 +28,8 @@ _CHOSEN_FLAGS = 0xCF  # the other flags that a person sets with chattr, such as 
 def temporary_name(path: Path, under_lock: bool) -> Path:
     """Return a random, hidden name for a temporary file in the folder of `path`.
 
-    Pass `under_lock` if the folder is locked. A later run then deletes the file if it is left over.
+    Pass `under_lock=True` if this run has locked the folder. The name then has a form that tells a
+    later run that it may delete the file.
     """
     token = os.urandom(8 if under_lock else 12).hex()
     return path.with_name(f".wheelslim-{token}.partial")
@@ -48,10 +49,10 @@ def successor_name(path: Path, status: os.stat_result) -> Path:
 def finish_killed_run(
     root: Path, files: Mapping[str, os.stat_result], leftovers: Mapping[str, os.stat_result]
 ) -> None:
-    """Delete the temporary files that a killed run left in the folder `root`.
+    """Clean up `leftovers`, the temporary files that a killed run left in the folder `root`.
 
-    The run may have replaced only some names of a hard-linked library. So a leftover that is a hard
-    link to one of `files` is not deleted, but renamed over the file that it was meant to replace.
+    Most are deleted. But the run may have replaced only some names of a hard-linked library. So a
+    leftover that is a hard link to one of `files` is renamed over the file that it was to replace.
     """
     inodes = {status.st_ino for status in files.values()}
     hard_links = {root / name for name, status in leftovers.items() if status.st_ino in inodes}
@@ -112,7 +113,10 @@ def why_irreplaceable(path: Path, mounted: set[Path]) -> str:
     if _flags(path) & _FROZEN:
         return "it is immutable or append-only (see lsattr)"
     if "security.ima" in _extended_attributes(path):
-        return "Linux checks its content against the checksum in its security.ima attribute"
+        return (
+            "Linux checks its content against the checksum in its security.ima attribute, "
+            "so an edited file might not load"
+        )
     return _why_attributes_cannot_be_copied(path)
 
 

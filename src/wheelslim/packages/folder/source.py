@@ -47,7 +47,7 @@ class InstalledSource(Source):
     def __init__(self, path: Path, location: Path, listing: Listing, peers: Sequence[Path]) -> None:
         """Take the members from `listing`.
 
-        `peers` are all the inputs on the command line, among which a member may have hard links.
+        `peers` are all the inputs on the command line. `hard_links` searches them too.
         """
         self.path = path
         self.location = location
@@ -87,9 +87,11 @@ class InstalledSource(Source):
         return found
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Find the libraries named `sonames` that the input lacks, and the GPU code they load.
+        """Return the files outside the input from which it loads the GPU code that `split` moved.
 
-        `split` installs these beside the input, or in a NAME.device folder in or above it.
+        These are the loader libraries named in `sonames`, unless the input has them itself, and the
+        files of GPU code that they load. The search covers the input's folder, and each NAME.device
+        folder in it or in a folder above it.
         """
         own_names = {name.rpartition("/")[2] for name in self.files}
         wanted = sorted(set(sonames) - own_names)

@@ -27,17 +27,20 @@ ADDONS_NOTICE = "The GPU code lies in add-ons."
 
 
 def part_of(label: str, part: int) -> str:
-    """Return the label of one part of an add-on that was cut to fit: sm90, sm90-part2 and so on."""
+    """Return the label of one part of an add-on that is too large for a single wheel.
+
+    For the label sm90, part 1 is sm90 and part 2 is sm90-part2.
+    """
     return label if part == 1 else f"{label}-part{part}"
 
 
 def addon_version(host: Version) -> Version:
     """Return the version of the add-ons for a host wheel of version `host`.
 
-    The two are equal unless the host has a local version. The requirement ==1.0 also matches
-    1.0+cu130, which is a different build, so the add-ons of 1.0+cu130 get the version
-    1.0.0.0.0.1+cu130. Requiring ===1.0 instead would not help, because Poetry skips such
-    requirements.
+    That is `host` itself, unless it has a local part: 1.0+cu130 gives 1.0.0.0.0.1+cu130. Otherwise
+    a plain 1.0 host, which requires its add-ons as ==1.0, could get those of the 1.0+cu130 build,
+    because ==1.0 ignores local parts. Requiring ===1.0 instead would not help, because Poetry skips
+    such requirements.
     """
     if not host.local:
         return host
@@ -120,7 +123,8 @@ class AddonProjects:
     def no_sys_path_advice(self) -> str:
         """The message that the host prints at load time if it cannot find a default add-on.
 
-        It applies when native code loaded the library, so that sys.path could not be searched.
+        The host uses this message when native code loaded its library, because it then cannot
+        search sys.path for add-ons.
         """
         return (
             f"{self.host_name}: some GPU code was not found. Its library was loaded by native "

@@ -64,7 +64,7 @@ class Member:
 
 
 class Archive:
-    """An open wheel file. Creating one raises `InputError` if the zip is malformed or no wheel."""
+    """An open wheel. Opening raises `InputError` if the file is malformed or is not a wheel."""
 
     def __init__(self, path: Path, file: OpenFile, size: int) -> None:
         self.path = path
@@ -90,7 +90,10 @@ class Archive:
                 _check_metadata_size(self.members[name])
 
     def _read_directory(self, file: OpenFile) -> list[zipfile.ZipInfo]:
-        """Return the entries of the zip's central directory, if they are within the limits."""
+        """Return the entries of the zip's central directory.
+
+        Raise `InputError` if the zip is unreadable, has too many members or unpacks to too much.
+        """
         _check_claimed_count(self.data)
         try:
             self._zip = zipfile.ZipFile(file.file)
@@ -115,13 +118,16 @@ class Archive:
         self._rows[name] = row
 
     def _member(self, name: str, row: zipfile.ZipInfo) -> Member:
-        """Check the local header of an entry of the central directory, and return the member."""
+        """Return the member for `row` of the central directory, after checking its local header."""
         if row.flag_bits & _ENCRYPTED_FLAG:
             raise InputError("the member is encrypted")
         signature, *_, name_size, extra_size = self.data.unpack(LOCAL, row.header_offset)
         start = row.header_offset + LOCAL.size
         if signature != b"PK\3\4" or self.data.read(start, name_size) != _raw_name(row):
-            raise InputError("the member's local header in the zip is corrupt or has another name")
+            raise InputError(
+                "the member's local header in the zip is corrupt, or names a different file than "
+                "the zip directory does"
+            )
         data = self.data.part(start + name_size + extra_size, row.compress_size)
         return Member(
             name,

@@ -67,8 +67,9 @@ class Deflater:
 def in_chunks(content: Span, level: int) -> list[Chunk]:
     """Cut a large member into chunks of `CHUNK_SIZE`. A small member stays a single chunk.
 
-    One cut falls on the member's first fatbin. Builds for different Pythons hold the same device
-    code at different offsets, so this gives them mostly equal chunks, which are deflated only once.
+    One cut is made where the member's first fatbin starts. Wheels for different Pythons hold the
+    same GPU code at different offsets. With this cut, most of their chunks are equal, and so are
+    deflated only once.
     """
     if len(content) <= 2 * CHUNK_SIZE:
         return [Chunk(content, is_last=True, level=level)]

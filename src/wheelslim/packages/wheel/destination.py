@@ -204,7 +204,7 @@ class WheelDestination(Destination):
         return with_content(self._entry(record_name), content, stream)
 
     def _warnings(self, packed: PackedFiles, audit: record.Audit) -> Iterator[str]:
-        """Yield a warning for each fault that packing corrected, and each that PyPI will refuse."""
+        """Yield warnings about RECORD, dropped signatures, PyPI's rules and a wheel that grew."""
         if audit.problems:
             problems = [f"{name} {problem}" for name, problem in audit.problems.items()]
             shown = listed(problems, _MOST_PROBLEMS_SHOWN, "; ")
@@ -215,7 +215,10 @@ class WheelDestination(Destination):
         yield from self._pypi_warnings(packed)
         growth = packed.size - self.source.size
         if growth > 0 and not self._identity.contents:
-            yield f"correcting faults in the wheel's packaging made it {growth:,} bytes larger"
+            yield (
+                f"correcting faults in the wheel's packaging made the output {growth:,} bytes "
+                "larger than the input"
+            )
 
     def _pypi_warnings(self, packed: PackedFiles) -> Iterator[str]:
         # Renaming a wheel rewrites its name and version everywhere, which corrects these faults.
@@ -229,6 +232,6 @@ class WheelDestination(Destination):
                 yield f"PyPI will refuse this wheel: {reason}"
         if pypi_zip.bomb_shortfall(packed.size, packed.installed_size):
             yield (
-                "this wheel compresses so well that PyPI will take it for a zip bomb; "
-                "the input has the same problem"
+                "this wheel compresses so well that PyPI will take it for a zip bomb "
+                "and refuse it, as it would the input"
             )

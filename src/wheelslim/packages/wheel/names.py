@@ -106,13 +106,13 @@ def universal_tags(hosts: Iterable[Tags]) -> Tags:
 def addon_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
     """Map the tags of each host wheel to the tags of the add-on wheel that goes with it.
 
-    The values of `hosts` identify the code that the add-on holds for each host: equal values mean
-    equal code, and an empty value means none.
+    A host wheel is what `split` leaves of a wheel. The values of `hosts` identify the GPU code that
+    the add-on holds for each host: equal values mean equal code, and an empty value means none.
 
     An installer picks the host and the add-on independently, each by its tags. Giving the add-on
     its host's tags always pairs them correctly, so that is the default. Hosts with equal code share
-    one py3-none wheel where no installer could then pick the wrong one. The empty wheel is used
-    only on a kind of machine for which no host has code.
+    one py3-none add-on wheel, if no installer could then pick the wrong code. If no host for some
+    kind of machine has code, those hosts get the add-on's empty wheel, which is for any platform.
     """
     result = {tags: tags for tags in hosts}
     for family in _by_kind_of_machine(hosts):
@@ -140,9 +140,10 @@ def _by_kind_of_machine(hosts: Collection[Tags]) -> list[list[Tags]]:
 
 
 def _can_share_a_wheel(sharing: Collection[Tags], family: Collection[Tags]) -> bool:
-    """Return whether the hosts in `sharing` can safely use one py3-none add-on wheel.
+    """Return whether the host wheels in `sharing` can all use one py3-none add-on wheel.
 
-    `family` is all the hosts for the same kind of machine. The others among them need other code.
+    `family` is all the host wheels for the same kind of machine. Those that are not in `sharing`
+    need different GPU code, so sharing is safe only if no installer would give them that wheel.
     """
     if len(sharing) == len(family):
         return True

@@ -61,7 +61,7 @@ def _name_refusals(file_name: str) -> Iterator[str]:
 def _classifier_refusals(metadata: Metadata) -> Iterator[str]:
     for classifier in metadata.classifiers or ():
         if classifier.startswith("Private ::"):
-            yield f"the classifier {classifier!r} marks the project as private"
+            yield f"the classifier {classifier!r} marks the project as private; remove it to upload"
         elif classifier in deprecated_classifiers:
             yield f"the classifier {classifier!r} is deprecated"
         elif classifier not in classifiers:

@@ -60,7 +60,10 @@ def write_record(record_name: str, files: Iterable[tuple[str, bytes, int]]) -> b
 
 
 class _UnreadableError(Exception):
-    """Raised when RECORD cannot be read at all. The message is a phrase that follows its name."""
+    """Raised when RECORD cannot be read at all.
+
+    The message continues a sentence that starts with the file's name, such as "RECORD has ...".
+    """
 
 
 def audit(archive: Archive, digests: Mapping[str, bytes]) -> Audit:

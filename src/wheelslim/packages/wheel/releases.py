@@ -98,15 +98,19 @@ class ListedWheel:
         return self.metadata.get("provides_extra", [])
 
     def _gpu_extras(self, every_gpu_extra: str) -> list[str]:
-        """Return the extras for single GPUs, such as sm90, with the prefix of `every_gpu_extra`."""
+        """Return the extras for single GPU architectures, such as sm90.
+
+        If `every_gpu_extra` has a prefix before "all-gpus", these extras must have that prefix too.
+        """
         prefix = every_gpu_extra.removesuffix(EVERY_GPU_EXTRA)
         pattern = re.compile(rf"{re.escape(prefix)}(sm|gfx)\d\w*")
         return [extra for extra in self._extras if pattern.fullmatch(extra)]
 
     def _pinned_projects(self, extra: str) -> set[str]:
-        """Return the projects that an extra requires, if all are pinned as add-ons would be.
+        """Return the projects that `extra` requires, if they could be this release's add-ons.
 
-        Return an empty set if any is required at another version than this release's.
+        They could if all are required with == at the version that `split` gives to this release's
+        add-ons. Otherwise return an empty set.
         """
         required = [each for each in self.requirements if _is_for_extra(each, extra)]
         # The METADATA of an installed wheel may lack the local version that its pins have. So
@@ -120,7 +124,7 @@ class ListedWheel:
 
     @cached_property
     def device_requirements(self) -> list[Requirement]:
-        """The requirements on wheels with GPU code that `split` added. Only a host has any."""
+        """The requirements that `split` added for wheels with GPU code. Only a host has any."""
         projects = {
             each.name
             for each in self.requirements
@@ -147,7 +151,10 @@ def _is_for_extra(requirement: Requirement, extra: str | None) -> bool:
 
 
 def _is_from_naming_extras(requirement: Requirement) -> bool:
-    """Return whether a requirement has the upper bound that the former --naming extras wrote."""
+    """Return whether an earlier wheelslim wrote this requirement, with `split --naming extras`.
+
+    Such a requirement has an upper bound (<=) whose version matches `_EVERY_GPU_VERSION`.
+    """
     return any(
         bound.operator == "<=" and _EVERY_GPU_VERSION.search(bound.version)
         for bound in requirement.specifier
@@ -207,10 +214,10 @@ def _install(
     machine: Machine,
     index: Sequence[ListedWheel],
 ) -> Resolution:
-    """Return the wheels that one machine would install for these requirements, and for theirs.
+    """Return the wheels that `machine` would install for `requirements`, with dependencies.
 
-    The host loads code from the add-ons in `needed_labels`. If only the empty wheel of such an
-    add-on is found, the add-on counts as missing.
+    `needed_labels`, such as sm90, name the add-ons from which the host wheel loads GPU code. Such
+    an add-on counts as missing if the best match is its empty wheel for any platform.
     """
     found = Resolution([], [])
     queue = list(requirements)

@@ -72,9 +72,10 @@ class WheelSource(Source):
         return self._audit
 
     def faults(self, digests: Mapping[str, bytes]) -> Iterator[Finding]:
-        """Yield each fault in RECORD, the names or the zip for which a wheel would be refused.
+        """Yield each fault for which an installer or PyPI would refuse the wheel.
 
-        `digests` holds the SHA-256 digest of each member.
+        This covers RECORD, the project's name and version, and the zip's structure. `digests` holds
+        the SHA-256 digest of each member.
         """
         for name, problem in self.record_audit(digests).problems.items():
             yield Finding("record", name, f"RECORD is wrong: this file {problem}")
