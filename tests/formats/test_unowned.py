@@ -88,7 +88,11 @@ def test_a_kpack_library_is_sound_and_is_stripped(slim, kind):
     )
     assert ".debug_info" not in sections(result.after["a.so"])
     host = open_binary(result.extract("a.so"), read_model)
-    assert (host.external_code, list(host.wrappers)) == ("its AMD code is in .kpack files", [])
+    assert list(host.wrappers) == []
+    assert host.external_code == (
+        "its AMD code is in separate .kpack files, which wheelslim does not edit, so that "
+        "code keeps its size; this does not stop the library itself from being slimmed"
+    )
 
 
 @pytest.mark.parametrize("name", ["host.so", "host32.so", "windows_loader.exe"])

@@ -31,7 +31,7 @@ class Call(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """The first input, which is usually the only one."""
+        """The path of the first input. Most runs of a command have only one input."""
         return self.paths[0]
 
     @property

@@ -73,8 +73,8 @@ class Config:
 def load_config(given: str | None, uses_naming: bool = False) -> Config:
     """Load the file that --config names, or else ./pyproject.toml if it exists.
 
-    `naming = "extras"`, which only earlier releases supported, is an error if the command
-    `uses_naming` from the file. Otherwise it only causes a warning.
+    `naming = "extras"` is a value that only earlier releases supported. It is an error if
+    `uses_naming` is true, meaning that the command would act on it. Otherwise it causes a warning.
     """
     path = Path(given or "pyproject.toml")
     if not path.is_file():
@@ -92,9 +92,10 @@ def load_config(given: str | None, uses_naming: bool = False) -> Config:
 
 
 def _read_options_table(path: Path, is_required: bool) -> Any:
-    """Return the [tool.wheelslim] table of a file. A file only for wheelslim may omit that header.
+    """Return the [tool.wheelslim] table of a TOML file.
 
-    A project file without the table gives {}, or InputError if the table `is_required`.
+    Without that table, a project file such as pyproject.toml gives {}, or raises InputError if
+    `is_required`. Any other file is taken to hold only options, and is returned whole.
     """
     document = _read_toml(path)
     tool = document.get("tool")

@@ -34,7 +34,7 @@ def can_overlap(command: str, paths: Sequence[Path]) -> bool:
 def overlapped(
     works: Sequence[Work[Result]], invocation: Invocation
 ) -> Iterator[list[Work[Result]]]:
-    """Start all `works` on threads, and yield for each a function that waits for its result."""
+    """Start all `works` on threads, and yield a list of functions that each wait for one result."""
     executor = ThreadPoolExecutor(min(invocation.pool.jobs, _MOST_AT_ONCE))
     try:
         yield [_start(work, executor, invocation) for work in works]
@@ -46,7 +46,7 @@ def overlapped(
 def _start(work: Work[Result], executor: Executor, invocation: Invocation) -> Work[Result]:
     """Submit `work`, and return a function that shows its progress and returns its result.
 
-    The work cannot publish its output until that function is called.
+    The work may not move its output files into place until the returned function is called.
     """
     pending_updates: list[tuple[str, int, int]] = []
     turn = threading.Event()

@@ -106,7 +106,7 @@ def progress_for(name: str, enabled: bool, allow_bar: bool = True) -> Iterator[P
 
 
 class _ProgressLines:
-    """Prints a line when a stage first starts, and after each LONGEST_SILENCE without a line."""
+    """Prints a line when a stage starts, and whenever LONGEST_SILENCE passes with no output."""
 
     def __init__(self, name: str) -> None:
         self._name = name

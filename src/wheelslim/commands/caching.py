@@ -18,7 +18,7 @@ def open_cache(invocation: Invocation, cache_dir: Path | None) -> Cache | None:
 
 
 def _code_digest() -> bytes:
-    """Hash wheelslim's source and its encoders' versions, which decide what an entry holds."""
+    """Hash wheelslim's source and its compressors' versions, on which cached data depends."""
     # These are slow to import, and only a run with a cache needs their versions.
     from importlib.metadata import version
 

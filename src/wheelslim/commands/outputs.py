@@ -26,8 +26,8 @@ def finish(
 ) -> Output:
     """Return the output with the files for --debug-dir and the facts for its report added.
 
-    Those facts are which GPUs run it and, if the report shows details, its savings and SHA-256.
-    If the input is repaired in several units, `earlier` is the output of the previous unit.
+    Those facts are which GPUs run it and, if the report shows details, its savings and SHA-256. A
+    folder is repaired in batches of files, and `earlier` is then the previous batch's output.
     """
     packed = output.packed
     if options.output.debug_dir and not options.output.dry_run:
@@ -42,9 +42,10 @@ def finish(
 
 
 def _updated_verdicts(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
-    """Add this build's libraries to the verdicts so far. For the first unit, judge the input too.
+    """Return the record of which GPUs run the input and the output, with this build added.
 
-    This reads the input, so it has to happen before --in-place replaces the files.
+    `earlier` is that record for the previous batches of files, or None for the first batch. This
+    reads the input, so it has to happen before --in-place replaces the files.
     """
     plan = build.plan
     result = plan.inventory.without(plan.removals.names)

@@ -54,7 +54,10 @@ class _Repair:
     workers: Workers
 
     def plan(self, inventories: Sequence[Inventory]) -> list[BuildRequest]:
-        """Plan the repair, leave alone the files that cannot be replaced, and return the units."""
+        """Plan the repair, and return the batches of files to build one after another.
+
+        A file that cannot be replaced on disk is left as it is.
+        """
         plan = plan_or_refuse(inventories[0], self.options.slimming)
         touched = plan.removals.names.union(*_changing_libraries(plan))
         reasons = self.destination.irreplaceable(sorted(touched))
@@ -66,7 +69,7 @@ class _Repair:
     def build(
         self, unit: BuildRequest, builder: Builder, earlier: Sequence[Published]
     ) -> list[Output]:
-        """Build the output of one unit. `earlier` holds the units that are already written."""
+        """Build one batch of files, `unit`. `earlier` holds the batches already written."""
         previous = earlier[-1].output if earlier else None
         if previous:
             # That plan records every library that has failed so far, which the report needs.

@@ -23,7 +23,7 @@ _LEAST_ZEROED_TO_NOTE = MIB // 16
 
 
 def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
-    """Return the report on one input. A wheel is written as one unit, and a folder as several."""
+    """Return the report on one input, given its written batches of files. A wheel has one."""
     output = _merged([unit.output for unit in units])
     plan, build, packed, source = output.plan, output.build, output.packed, output.source
     limit = 0
@@ -62,7 +62,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
 
 
 def _merged(outputs: Sequence[Output]) -> Output:
-    """Combine the outputs of an input's units into one output for the whole input."""
+    """Combine the outputs for each batch of an input's files into one for the whole input."""
     last = outputs[-1]
     source = last.source
     units = [output.packed for output in outputs]
@@ -84,7 +84,7 @@ def _merged(outputs: Sequence[Output]) -> Output:
 
 
 def _total(proofs: Sequence[Verification]) -> Verification:
-    """Add up what the verifier checked in each unit."""
+    """Add up what the verifier checked in each batch of files."""
     return Verification(
         members=sum(proof.members for proof in proofs),
         libraries=sum(proof.libraries for proof in proofs),
@@ -135,8 +135,8 @@ def _warnings(output: Output) -> Iterator[str]:
     removed = [code for _, codes in sorted(plan.removals.code.items()) for code in codes]
     if removed:
         yield (
-            f"removed {describe(removed)}; no GPU that is kept could run them, "
-            "but the package may look for them by name"
+            f"removed {describe(removed)}; none of the GPUs that you keep could run them, "
+            "but test the package, since it may look for them by name"
         )
 
 
@@ -190,10 +190,13 @@ def _library_notes(built: BuiltLibrary) -> Iterator[str]:
     if strays and not built.plan.options.drops_targets:
         yield (
             f"it has {counted(len(strays), 'fatbin')} among its host data, outside the usual "
-            "sections; only --arch and --drop-arch edit those"
+            "sections; such fatbins stay as they are unless you give --arch or --drop-arch"
         )
     if debug := sum(encoded.debug_kept for encoded in built.encoded.values()):
-        yield f"{human(debug)} of device debug info stays: it is stripped only below sm_100"
+        yield (
+            f"{human(debug)} of device debug info stays, because wheelslim strips it only from "
+            "code for targets older than sm_100"
+        )
 
 
 def opaque_notes(library: Library) -> Iterator[str]:

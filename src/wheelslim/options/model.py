@@ -85,7 +85,7 @@ class SlimmingOptions:
     max_size: int | None = None
 
     def with_defaults(self, **values: Any) -> SlimmingOptions:
-        """Return a copy with these values in `defaults`. Overrides still take precedence."""
+        """Return a copy with these values for every library, except where an override sets them."""
         return replace(self, defaults=replace(self.defaults, **values))
 
     def with_flag(self, key: str, value: Any) -> SlimmingOptions:

@@ -135,7 +135,7 @@ SECTIONS = (
         Option("require", _GPUS, "fail unless these GPUs can run the input, natively or by JIT"),
         _ALLOW_PARTIAL,
         Option("against", Kind(values.path, "ORIGINAL"),
-               "compare with the wheel that was slimmed; "
+               "compare with the original, from before slimming; "
                "fail if a GPU lost code that it loaded there, or needs a newer driver"),
         Option("baseline", Kind(values.path, "PATH"),
                "compare with an earlier build; "

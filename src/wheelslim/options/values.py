@@ -49,7 +49,7 @@ def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
 
 
 def is_retired_naming(value: Any) -> bool:
-    """Return whether a value of --naming is `extras`, which only earlier releases wrote."""
+    """Return whether a value of --naming is `extras`, which only earlier releases accepted."""
     return str(value).lower() == "extras"
 
 

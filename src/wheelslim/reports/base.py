@@ -23,7 +23,7 @@ class Report:
 class Standing:
     """How well one GPU can run an input, and which code it loads.
 
-    The counts are of fatbins. All the objects of one device link count as one fatbin.
+    The counts are of fatbins. Relocatable (-rdc) objects that were linked together count as one.
     """
 
     status: Status  # the worst status that any package of the input has on this GPU
@@ -91,7 +91,7 @@ class MissingFatbin:
 
 @dataclass(frozen=True)
 class Gap:
-    """A group of fatbins with no code for certain GPUs, which can run other code of the input."""
+    """Fatbins that certain GPUs cannot run, although those GPUs run other code of the input."""
 
     targets: tuple[str, ...]  # the targets that these fatbins have code for
     runs_on: tuple[str, ...]  # the ids of the GPUs that can run these fatbins

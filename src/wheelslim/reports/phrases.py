@@ -35,7 +35,10 @@ def _built_for(labels: Sequence[str]) -> str:
 
 
 def _serves_later_generations(target: Target) -> bool:
-    """Return whether `target` is PTX with no a or f suffix, and a later generation exists."""
+    """Return whether newer GPU generations can run `target`: PTX with no a or f suffix.
+
+    The result is False if no later generation is known.
+    """
     first_of_newest_major = NEWEST // 10 * 10
     return target.virtual and not target.suffix and target.number < first_of_newest_major
 

@@ -14,7 +14,7 @@ from wheelslim.reports.repair import RepairReport
 
 @dataclass(frozen=True)
 class Variant:
-    """A host wheel, or with another naming, the complete wheel for one group of GPUs."""
+    """A host wheel or, unless --naming is addons, the complete wheel for one group of GPUs."""
 
     label: str | None  # None for the fallback of --naming variant, and for host wheels
     gpus: tuple[str, ...]  # the ids of the GPUs that the wheel is meant for

@@ -47,13 +47,13 @@ class Verdict:
 
     @property
     def runs(self) -> bool:
-        """Whether the GPU can run the package with no gap, natively or by JIT."""
+        """Whether the GPU can run all the code that it needs of the package, natively or by JIT."""
         return self.status in ("native", "jit")
 
 
 @dataclass(frozen=True)
 class PackageVerdicts:
-    """One package's verdict for each GPU. A single wheel or library has the name None."""
+    """Whether one package runs on each GPU. `name` is None for a single wheel or library."""
 
     name: str | None
     version: str | None

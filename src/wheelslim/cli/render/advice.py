@@ -47,7 +47,7 @@ def outcome_of(suggestion: Suggestion, report: ShowReport) -> str:
     """
     size = human(suggestion.size)
     if suggestion.harm == "split":
-        return f"one group of GPUs then needs at most {size}"
+        return f"the download for any one group of GPUs is then at most {size}"
     is_default_repair = suggestion.size + suggestion.saving == report.size and not suggestion.costs
     more = "" if is_default_repair else " more"
     return f"saves {human(suggestion.saving)}{more}, leaves {size}"
@@ -97,7 +97,9 @@ def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
 def _main_suggestions(report: ShowReport) -> list[Suggestion]:
     """Return the suggestions to print without -v.
 
-    These are the harmless ones, unless none of those brings the wheel under its limit.
+    For a wheel, these are the ones that cost nothing, and a split. If none of those fits the size
+    limit, the first few of any kind are returned instead. Dropping a target that largely repeats
+    older code is always included. Installed files get the ones that cost nothing or lose GPUs.
     """
     if report.on_disk:
         return [step for step in report.suggestions if step.harm in ("none", "gpu")]

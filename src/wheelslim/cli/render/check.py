@@ -73,7 +73,7 @@ def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
 
 
 def _package_lines(verdicts: dict[str, Verdict], verbose: bool) -> Iterator[str]:
-    """Yield the details for one GPU, given its verdict for each package name."""
+    """Yield the details for one GPU. `verdicts` says, by package name, how each runs on it."""
     indent = "    "
     running = [name for name, verdict in verdicts.items() if verdict.runs]
     if len(running) > 1:

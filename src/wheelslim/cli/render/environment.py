@@ -21,12 +21,12 @@ _COMMON_GPUS = frozenset(gpu.id for gpu in KNOWN_GPUS if gpu.chip.is_common)
 
 
 def is_environment(packages: Packages) -> bool:
-    """Return whether these are named packages, and not a single wheel or library."""
+    """Return whether the input is a folder of installed packages, not one wheel or library."""
     return any(package.name for package in packages)
 
 
 def verdicts_on(gpu: str, packages: Packages) -> dict[str, Verdict]:
-    """Return each package's verdict for one GPU, by the package's name.
+    """Return how each package runs on one GPU, by the package's name.
 
     If several packages have the same name, their keys include their versions.
     """
@@ -111,7 +111,7 @@ def environment_lines(
 
 
 def _is_judged(package: PackageVerdicts) -> bool:
-    """Return whether the package counts towards the status of any GPU."""
+    """Return whether the package helps to decide if some GPU can run the environment."""
     return any(verdict.decides for verdict in package.gpus)
 
 

@@ -27,7 +27,7 @@ _FATBINS_PER_GAP = 3
 def who_runs_heading(report: ShowReport) -> str:
     """Return the heading for the table of GPUs."""
     if any(library.alternatives for library in report.libraries):
-        return "Who can run it, with the best of its alternative libraries"
+        return "Who can run it, if each GPU gets the build of a library that suits it best"
     return "Who can run it"
 
 
@@ -47,7 +47,7 @@ def library_lines(report: ShowReport) -> Iterator[str]:
 
 
 def _gap_lines(gap: Gap, report: ShowReport) -> Iterator[str]:
-    """Yield a sentence on one gap, and then its first few fatbins with their kernels."""
+    """Yield a sentence on fatbins that some GPUs cannot run, then the first few, with kernels."""
     yield from wrapped(gap_text(gap, report))
     indent = "      "
     for fatbin in gap.fatbins[:_FATBINS_PER_GAP]:
@@ -84,7 +84,7 @@ def _support_summary(library: LibraryFacts) -> str:
 
 
 def gap_text(gap: Gap, report: ShowReport) -> str:
-    """Return a sentence that says which fatbins a gap consists of, and which GPUs lack them."""
+    """Return a sentence that describes the fatbins of `gap`, and the GPUs that cannot run them."""
     subject = _describe_fatbins(gap, report)
     is_single = len(gap.fatbins) == 1
     if not gap.runs_on:

@@ -51,7 +51,7 @@ def render_page(report: ShowReport) -> str:
 
 
 def _cell(value: object) -> str:
-    """Return a table cell. A size or a short command is marked, to keep it on one line."""
+    """Return an HTML table cell. A size or a short command is styled to stay on one line."""
     text = html_text(value)
     is_size_or_command = text.endswith((" B", "iB")) or text.startswith("wheelslim ")
     if is_size_or_command and len(text) <= _LONGEST_UNBROKEN_CELL:
@@ -143,7 +143,7 @@ def _advice_tables(report: ShowReport) -> Iterator[str]:
 
 
 def _size_tables(report: ShowReport) -> Iterator[str]:
-    """Yield the tables of sizes by kind of bytes, by member, by codec and by kernel template."""
+    """Yield the tables of sizes by kind of content, by file, by codec and by kernel template."""
     zipped = "on disk" if report.on_disk else "zipped"
     parts = [
         (part_label(part), estimate_mark(part) + human(part.zipped), human(part.installed))

@@ -86,7 +86,7 @@ def _install_lines(installs: Sequence[Install]) -> Iterator[str]:
 
 
 def _supported_gpus(install: Install) -> str:
-    """Return a phrase that names the GPUs which this install gives all the code that they had."""
+    """Return a phrase naming the GPUs that get all their original code from this install."""
     had_code = [change for change in install.gpus if change.before.targets]
     as_before = []
     by_jit = []

@@ -134,7 +134,7 @@ def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
 
 
 def _before_and_after(change: GpuChange) -> tuple[str, str]:
-    """Return a GPU's two table cells. The second names a target if the GPU now loads others."""
+    """Return a GPU's status before and after, plus its first target if its targets changed."""
     after = status(change.after, brief=True)
     if change.after.targets and change.after.targets != change.before.targets:
         after += f" ({change.after.targets[0]})"

@@ -25,7 +25,7 @@ _SUM_HEADINGS: dict[SumKind, str] = {
     "package": "By package",
     "folder": "Other files by folder",
     "extension": "Other files by extension",
-    "target": "Other files by the GPU in their names",
+    "target": "Other files, grouped by the GPU in their names",
 }
 _LARGEST = 3  # items that the brief report names in one line
 _NOTABLE_SHARE = 0.1  # the brief report mentions a group of files above this share of the input
@@ -43,12 +43,12 @@ def size_line(report: ShowReport) -> str:
 
 
 def largest_parts(report: ShowReport) -> list[Part]:
-    """Return the report's kinds of bytes, sorted by zipped size, largest first."""
+    """Return the kinds of content, such as debug info or sm_90 code, largest zipped size first."""
     return sorted(report.parts, key=lambda part: -part.zipped)
 
 
 def part_label(part: Part) -> str:
-    """Return the name for a kind of bytes, such as "sm_90" or "host debug info"."""
+    """Return the name for a kind of content, such as "sm_90" or "host debug info"."""
     return part.target or SIZE_LABELS[part.kind]
 
 
@@ -93,7 +93,7 @@ def _names_and_sizes(groups: Sequence[MemberSum]) -> list[str]:
 
 
 def size_tables(report: ShowReport) -> Iterator[str]:
-    """Yield the size tables of `show -v`: by kind of bytes, by group of files, and by file."""
+    """Yield the size tables of `show -v`: by kind of content, by group of files, and by file."""
     yield from _part_lines(report)
     yield from _sum_lines(report)
     yield from _member_lines(report)
@@ -109,7 +109,7 @@ def size_tables(report: ShowReport) -> Iterator[str]:
 
 
 def _part_lines(report: ShowReport) -> Iterator[str]:
-    """Yield the table of sizes by kind of bytes, in two halves side by side if they fit."""
+    """Yield the table of sizes by kind of content, in two halves side by side if they fit."""
     if report.size >= 4 * MIB:
         unit, scale = "MiB", MIB
     else:

@@ -46,7 +46,7 @@ def _label_of(variant: Variant) -> str:
 
 
 def _variant_lines(variant: Variant) -> Iterator[str]:
-    """Yield a variant's size and path, the GPUs that it is for, and other GPUs that can run it."""
+    """Yield one wheel's size and path, the GPUs that it is for, and other GPUs that can run it."""
     report = variant.report
     yield f"{_label_of(variant)}: {human(report.size_after)}  {report.output}"
     intended = [change for change in report.gpus if change.gpu in variant.gpus]

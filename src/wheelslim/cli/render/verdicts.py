@@ -51,7 +51,7 @@ def status_table(gpus: Sequence[GpuStanding], verbose: bool) -> list[str]:
 
 
 def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
-    """Yield the notes that explain one package's verdicts: missing code, stubs and drivers."""
+    """Yield notes on one package: code that GPUs lack, kernels that do nothing, and drivers."""
     yield from _gap_lines(verdicts, verbose)
     with_specialties = [verdict for verdict in verdicts if verdict.runs and verdict.specialties]
     if verbose:
@@ -69,7 +69,7 @@ def note_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
 
 
 def _gap_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
-    """Yield a note for each gap, with the GPUs that have it."""
+    """Yield a note on each gap (code that a GPU needs but lacks), naming the affected GPUs."""
     gpus_by_gap = defaultdict(list)
     for verdict in verdicts:
         for gap in verdict.gaps:
@@ -85,7 +85,7 @@ def _gap_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
 
 
 def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
-    """Yield a note for each specialty, with the GPUs that run the package without it."""
+    """Yield a note on each specialty (code for some GPUs only), naming GPUs that do without it."""
     gpus_by_specialty = defaultdict(list)
     for verdict in verdicts:
         for specialty in verdict.specialties:
@@ -98,7 +98,7 @@ def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
 
 
 def _specialty_summary(verdicts: Sequence[Verdict]) -> str:
-    """Return one sentence on all the specialties of these verdicts, and their share of the code."""
+    """Return one sentence on all the code that is meant only for other GPUs, with its share."""
     shares = [sum(each.share for each in verdict.specialties) for verdict in verdicts]
     share = share_of_code(max(shares))
     if share != share_of_code(min(shares)):
@@ -109,7 +109,10 @@ def _specialty_summary(verdicts: Sequence[Verdict]) -> str:
 
 
 def _merge_by_library(specialties: Iterable[Shortfall]) -> list[Shortfall]:
-    """Return one specialty for each library, with all its targets. Whole libraries come first."""
+    """Merge the entries on code that is meant only for other GPUs into one for each library.
+
+    A library that is entirely for other GPUs comes before one that is only partly so.
+    """
     merged: dict[str, Shortfall] = {}
     for specialty in sorted(specialties, key=lambda each: not each.is_whole_library):
         so_far = merged.get(specialty.member, specialty)
@@ -119,7 +122,7 @@ def _merge_by_library(specialties: Iterable[Shortfall]) -> list[Shortfall]:
 
 
 def _stub_lines(verdicts: Sequence[Verdict], verbose: bool) -> list[str]:
-    """Return a note on the stubs of the GPUs that can run at least part of the package."""
+    """Return a note on kernels that only trap or return, on GPUs that run some of the package."""
     affected = [verdict for verdict in verdicts if verdict.stubs and verdict.status != "cannot-run"]
     if not affected:
         return []

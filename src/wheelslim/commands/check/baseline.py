@@ -28,7 +28,7 @@ def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Findin
     growth = after - before
     if growth > allowed.size + allowed.share * before:
         share = growth / max(before, 1)
-        message = f"it grew by {exact(growth)}, or {share:.1%}; {allowed.text} is allowed"
+        message = f"it grew by {exact(growth)}, or {share:.1%}; --max-growth allows {allowed.text}"
         yield Finding("growth", None, message)
 
 
@@ -100,7 +100,7 @@ def _merged_findings(
 
 
 def _is_worse(was: Standing, now: Standing) -> bool:
-    """Return whether a GPU has a worse status, older cubins, less code or more JIT than before."""
+    """Return whether a GPU has a worse status, older cubins, less code or more JIT `now`."""
     if WORST_FIRST.index(now.status) < WORST_FIRST.index(was.status):
         return True
     if was.status == now.status == "native" and _newest_cubin(now) < _newest_cubin(was):

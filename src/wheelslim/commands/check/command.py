@@ -114,7 +114,11 @@ class _Checker:
         self._warnings += cautions(self._inventory)
 
     def check_release(self, in_release: bool) -> None:
-        """If the wheel was given with its release, test that it fits the wheels in its folder."""
+        """Test that a wheel of a split would install correctly with the others in its folder.
+
+        The test runs only if the user named that folder (`in_release`) or one of the wheel's
+        add-ons.
+        """
         if not self._wheel:
             return
         given = listed_wheels(self._workspace.invocation.inputs)
@@ -134,11 +138,14 @@ class _Checker:
         self._findings += release.extra_findings(before, after)
         for extra, gpus in before.items():
             if not gpus and extra not in after:
-                self._warnings.append(f"the extra {extra} is gone since the baseline")
+                self._warnings.append(
+                    f"the baseline had the extra {extra}, but this wheel does not, so users who "
+                    "ask for it get no add-on from it"
+                )
         if self._new_projects:
             self._warnings.append(
-                "these add-on projects are new in this release, so own them on the index before "
-                f"you upload the host wheel: {', '.join(self._new_projects)}"
+                "these add-on projects are new in this release, so upload them before the host "
+                f"wheel, to make sure that you own their names: {', '.join(self._new_projects)}"
             )
 
     def check_pypi_rules(self) -> None:
@@ -168,10 +175,10 @@ class _Checker:
                 self._warnings.append(doubt)
 
     def check_against(self, original: Path | None, has_other_inputs: bool) -> None:
-        """Test that the input has lost nothing of `original`, its counterpart under --against.
+        """Test that the input has lost nothing of `original`, which it was slimmed from.
 
-        An add-on is compared only through its host wheel. So it gets a warning, unless the command
-        has other inputs, one of which may be that host wheel.
+        If --against matched no original, that is a finding, except for an add-on, which is compared
+        through its host wheel. An add-on gets a warning instead, if it is the only input.
         """
         if original:
             before = _decode(original, self._workspace, with_fingerprints=True, with_kernels=True)

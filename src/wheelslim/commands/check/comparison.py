@@ -55,13 +55,13 @@ def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
 
 
 def _services(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
-    """Yield the service that each fatbin gives `gpu`."""
+    """Yield, for each fatbin, what `gpu` loads from it and which driver that needs."""
     for containers, service in coverage.services(gpu):
         yield from repeat(service, len(containers))
 
 
 def _best_first(coverage: Coverage, gpu: Gpu) -> list[Service]:
-    """Return the services of the fatbins that may have code for `gpu`, the best first."""
+    """Return what `gpu` loads from each fatbin that may have code for it, best code first."""
     services = [service for service in _services(coverage, gpu) if service.may_run]
     services.sort(key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True)
     return services
@@ -79,7 +79,7 @@ def _describe_loaded(tally: Tally) -> str:
 def _driver_findings(before: Coverage, after: Coverage, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Yield a finding for each library that needs a newer driver than before on any of `gpus`.
 
-    If no library of the same name explains a rise, the finding is about the whole input.
+    If no library that both inputs have needs a newer driver, a finding is about the whole input.
     """
     by_name = {name: code for code in after.codes for name in code.library.names}
     pairs: dict[str | None, tuple[Coverage, Coverage]] = {None: (before, after)}

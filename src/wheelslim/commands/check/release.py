@@ -98,7 +98,8 @@ def _stale_addon_findings(
             suspects = _holding_another_build(first, files, needed) or list(files)
             message = (
                 f"it needs the file {first}, which none of its add-ons has, "
-                f"so {listed(suspects)} is from another build"
+                f"so {listed(suspects)} is from another build; "
+                "use the host wheel and the add-ons of a single split"
             )
             yield Finding("release", None, message)
 
@@ -106,7 +107,10 @@ def _stale_addon_findings(
 def _holding_another_build(
     absent: str, files: Mapping[str, set[str]], needed: set[str]
 ) -> list[str]:
-    """Return the add-ons that have an unneeded file named like `absent`, but with another hash."""
+    """Return the add-ons that have another build's version of the missing file `absent`.
+
+    Such a file has the same name apart from its hash, and is not in `needed`.
+    """
     stem = _HASH_AND_SUFFIX.sub("", absent)
     return [addon for addon in files if any(f.startswith(stem) for f in files[addon] - needed)]
 
@@ -129,11 +133,13 @@ def missing_file_findings(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _unloadable_findings(library: Library, present: set[str]) -> Iterator[Finding]:
-    """Yield a finding for each file of a split that `library` links to and that is not present."""
+    """Yield a finding for each GPU code file that a split library needs but is not `present`."""
     needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
     for name in needed:
         if name not in present:
-            message = f"it cannot load, since {name} is not installed; install its package again"
+            message = (
+                f"it cannot load, since {name} is not installed; reinstall that file's package"
+            )
             yield Finding("release", library.name, message)
 
 
@@ -148,7 +154,7 @@ def new_projects(
 
 
 def gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
-    """Map each GPU extra of a host wheel to the GPUs that it serves as fully as all add-ons do.
+    """Map each GPU extra of a host wheel, such as sm90, to the GPUs that need no other extra.
 
     The result is empty if `path` is not a host wheel.
     """

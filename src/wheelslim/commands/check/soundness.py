@@ -67,7 +67,7 @@ def decode_all(
 def _decode(
     job: tuple[Container, Sequence[Slice]], with_fingerprints: bool, with_kernels: bool
 ) -> list[_DecodedSlice] | str:
-    """Decode some slices of a container. If any is malformed, return the error message instead."""
+    """Decode some slices of a fatbin or HIP bundle. If one is malformed, return the error text."""
     container, slices = job
     try:
         return [

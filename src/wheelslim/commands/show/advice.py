@@ -153,7 +153,7 @@ class _Advisor:
             cost = f"a host wheel of about {human(host)} plus add-ons, and no GPU is lost"
         elif host is None and largest <= limit:
             flags = ["--naming", "name"]
-            cost = "a project for each family of GPUs, which users choose"
+            cost = "each family of GPUs gets its own project, and users have to pick the right one"
         else:
             return
         saving = self._estimates.predict(self.default_plan) - largest
@@ -161,7 +161,7 @@ class _Advisor:
         yield Suggestion(command, saving, largest, (cost,), "split", identical_share=0.0)
 
     def _largest_group_size(self) -> int:
-        """Estimate the largest of the wheels for one GPU family each. 0 means there are none."""
+        """Estimate the largest wheel if each GPU family got its own, or 0 if there is no family."""
         plan = self.default_plan
         try:
             groups = default_lists(plan.after.targets(), plan.before.served_gpus(), ())
@@ -203,7 +203,8 @@ def _configured_gpus(configured: SlimmingOptions) -> Iterator[ArchSpec]:
 def _gpus_to_keep(report: ShowReport, configured: SlimmingOptions) -> str | None:
     """Return the value of --arch to suggest, or None if the input has code for no known GPU.
 
-    It names the configured GPUs. Without any, it is the newest common GPU of those served best.
+    The value lists the GPUs of the user's `require` and `arch` options. If those are unset, it is
+    one GPU that runs the input best. Among equals, common GPUs win, and then newer ones.
     """
     if specs := list(_configured_gpus(configured)):
         return ",".join(dict.fromkeys(spec.text for spec in specs))

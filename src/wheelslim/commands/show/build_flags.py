@@ -127,7 +127,10 @@ def _device_debug_changes(
         else:
             with_lineinfo.append(each)
     if with_g:
-        cost = "cuda-gdb loses variables and lines; optimised code saves more, and runs faster"
+        cost = (
+            "cuda-gdb loses variables and source lines; without -G, nvcc also optimises the "
+            "code, which saves more and runs faster"
+        )
         yield _drop_debug_flag("-G", with_g, estimates, cost)
     if with_lineinfo:
         cost = "profilers and compute-sanitizer lose source lines"
@@ -208,7 +211,7 @@ def _compress_mode_change(
 
 
 def _compress_all_change(slices: Sequence[_CudaSlice], estimates: Estimates) -> BuildChange:
-    """Return whether -compress-all would help, for slices from a toolkit that uses LZ4."""
+    """Return the advice to add -compress-all, or why it would not help, for an LZ4 toolkit."""
     raw = [each for each in slices if each.slice.codec == "raw" and each.slice.content_size]
     if not raw:
         return _already_compressed(slices)

@@ -65,7 +65,7 @@ def target_changes(builds: Sequence[LibraryBuild], estimates: Estimates) -> list
         if targets.unreachable or targets.repeated:
             changes.append(_shorter_list(targets, libraries, estimates))
     if builds and not changes:
-        why = "some GPU would be served worse without any one of them"
+        why = "every target is needed: dropping any would leave some GPU with worse code, or none"
         return [BuildChange.unhelpful("targets", "a shorter list of targets", why, ())]
     return changes
 

@@ -137,7 +137,7 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from cautions(inventory)
     if outside := inventory.unjudged:
         yield (
-            "only its fatbins tell for sure which GPUs can run it, "
+            "the list of GPUs that can run it may be wrong: only fatbins tell that for sure, "
             f"but it also holds {describe(outside)}"
         )
     # Someone who has only installed the packages cannot change how they were built.

@@ -1,7 +1,7 @@
 """List the fatbins that some GPUs cannot run, with the names of their kernels.
 
-This is the detail behind the verdicts, so it includes code that is meant only for other GPUs. A
-`CodeGroup` is a set of fatbins in one library that are built for the same targets.
+The list includes even code that is meant only for other GPUs, which does not count against a GPU's
+status. A `CodeGroup` is a set of fatbins in one library that are built for the same targets.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
 
 
 def _gaps_among(groups: Sequence[CodeGroup], gpus: Sequence[Gpu]) -> list[Gap]:
-    """Return one gap for each set of GPUs that lack the same fatbins, the largest set first.
+    """Group the fatbins by the set of GPUs that cannot run them, the largest set first.
 
     A GPU that runs none of `groups` is left out.
     """
@@ -70,7 +70,10 @@ def _missing_fatbins(groups: Sequence[CodeGroup]) -> tuple[MissingFatbin, ...]:
 
 
 def _missing_fatbin(library: Library, fatbin: LocatedContainer) -> MissingFatbin:
-    """Return one fatbin's row. An empty device link is given the kernel names of its objects."""
+    """Return the report's row for one fatbin, with the names of its kernels.
+
+    If nvcc -dlink made the fatbin and left it empty, the names come from the linked -rdc objects.
+    """
     objects = _linked_objects(library, fatbin)
     holders = [fatbin] if fatbin.container.slices else objects
     names: set[str] = set()
@@ -80,7 +83,7 @@ def _missing_fatbin(library: Library, fatbin: LocatedContainer) -> MissingFatbin
 
 
 def _linked_objects(library: Library, fatbin: LocatedContainer) -> list[LocatedContainer]:
-    """Return the library's relocatable (-rdc) fatbins if `fatbin` is a device link, or else []."""
+    """Return the library's relocatable (-rdc) fatbins if nvcc -dlink made `fatbin`, or else []."""
     if fatbin.role != "linked":
         return []
     return [other for other in library.containers if other.role == "object"]

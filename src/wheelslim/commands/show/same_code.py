@@ -20,7 +20,7 @@ class Repetition(NamedTuple):
 
 
 def repeated_cubins(code: DeviceCode, ignored: Collection[Slice] = ()) -> dict[Slice, Target]:
-    """Find the cubins without which a GPU would load the same code from an older cubin.
+    """Find the cubins that are needless because an older cubin gives their GPUs the same code.
 
     The result maps each such cubin to the older target. Slices in `ignored` count as absent.
     """

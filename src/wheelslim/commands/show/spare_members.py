@@ -87,7 +87,7 @@ def _debug_files_and_archives(inventory: Inventory) -> Iterator[SpareMembers]:
             members=debug_files,
             saving=_stored_size(inventory, debug_files),
             change=_removal_advice(debug_files, "debug file"),
-            cost="debuggers need the files from elsewhere",
+            cost="anyone who debugs the package has to get these files separately",
         )
     if archives := tuple(name for name in files if name.endswith(_ARCHIVE_SUFFIXES)):
         yield SpareMembers(
@@ -155,7 +155,7 @@ def _repeated_fatbins(inventory: Inventory, estimates: Estimates) -> Iterator[Sp
             members=names,
             saving=saving,
             change=f"{len(names):,} libraries repeat the same fatbins; one could hold them for all",
-            cost="their builder has to move those kernels into a shared library",
+            cost="you have to change the build, to move those kernels into a shared library",
         )
 
 

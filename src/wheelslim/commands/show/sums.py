@@ -34,7 +34,10 @@ def member_sums(inventory: Inventory, least: float) -> list[MemberSum]:
 
 
 def _grouped_members(inventory: Inventory) -> dict[tuple[SumKind, str], list[str]]:
-    """Map the kind and label of each group to its members. A library counts only by package."""
+    """Map each group, such as ("extension", "*.h"), to the names of its files.
+
+    Libraries, add-on files and metadata are grouped only by the package that owns them.
+    """
     libraries = {name for library in inventory.libraries for name in library.names}
     groups: dict[tuple[SumKind, str], list[str]] = defaultdict(list)
     for name in inventory.source.files:

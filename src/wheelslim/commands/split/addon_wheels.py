@@ -36,7 +36,10 @@ class EncodedHost(NamedTuple):
 
 
 class AddonWheels(NamedTuple):
-    """All the add-on wheels of a release. Each sequence has one wheel for each part."""
+    """All the add-on wheels of a release.
+
+    An add-on over the size limit is cut into parts, so each sequence has one wheel for each part.
+    """
 
     written: Mapping[Tags, Written]  # the joiners and packs, by the tags of their host wheel
     wheels: Mapping[tuple[Tags, str], Sequence[PackedFiles]]  # by the host's tags and the label
@@ -116,7 +119,7 @@ class AddonPacker:
     def _pack_parts(
         self, label: str, host: EncodedHost, tags: Tags, parts: Sequence[Files]
     ) -> list[PackedFiles]:
-        """Make one wheel for each part of an add-on. The licence is copied from `host`."""
+        """Make a wheel for each part that an add-on is cut into, with the licence of `host`."""
         projects = self.projects
         archive = host.planned.source.archive
         folder = self.options.output.wheel_dir
@@ -135,7 +138,7 @@ class AddonPacker:
 
 
 def _files_by_part(written: Written, label: str, count: int) -> list[Files]:
-    """Return one host's packs for each of the `count` parts of an add-on."""
+    """Return one host wheel's GPU code files for each of the `count` parts of an add-on."""
     return [written.packs.get(part_of(label, number), {}) for number in range(1, count + 1)]
 
 

@@ -1,6 +1,6 @@
 """Split a release into host wheels, and add-ons that can be installed in any combination.
 
-The package's docstring explains host wheels, add-ons, pack labels and joiners.
+`__init__.py` in this folder explains the terms host wheel, add-on, pack label and joiner.
 """
 
 from __future__ import annotations
@@ -72,13 +72,16 @@ class AddonsSplit:
         self._deflater = Deflater()
 
     def plan(self, inventories: Sequence[Inventory]) -> list[_ReleasePlan]:
-        """Plan the release as a single unit, so that either all its wheels are written or none."""
+        """Return one plan for the whole release, so that all its wheels are written or none."""
         hosts = plan_hosts(self._sources, inventories, folder_of(self._name), self._options)
         refuse_bad_labels(self._options.split)
         return [self._plan_release(hosts, moves_small_groups=False)]
 
     def _plan_release(self, hosts: Sequence[HostPlan], moves_small_groups: bool) -> _ReleasePlan:
-        """Decide which add-ons there are. A group that --variant names gets one however small."""
+        """Decide which groups of GPUs get an add-on.
+
+        A group with very little code gets none, unless --variant names it or `moves_small_groups`.
+        """
         variants = self._options.split.variants
         labels = [choose_pack_labels(host.plan, variants) for host in hosts]
         used = {label for of_host in labels for label in of_host.of_slice.values()}
@@ -134,9 +137,10 @@ class AddonsSplit:
             return EncodedHost(host, HostCode(build, labels, archive, builder.workspace.workers))
 
     def _left_encoded_by_repair(self, host: HostPlan, builder: Builder) -> set[str]:
-        """Return the libraries whose slices `repair` would not compress again.
+        """Return the libraries in which `repair` would keep the slices' present compression.
 
-        The split follows that choice, so that all add-ons together give the fatbins of a repair.
+        The split keeps it too, so that with all add-ons installed the fatbins equal those of a
+        repair.
         """
         source = host.source
         plan = plan_or_refuse(host.plan.inventory, replace(host.plan.slimming, max_size=None))
@@ -146,7 +150,10 @@ class AddonsSplit:
     def _build_host(
         self, host: EncodedHost, addons: AddonWheels, projects: AddonProjects, builder: Builder
     ) -> HostOutput:
-        """Build a host wheel with its joiners and the METADATA that requires the add-ons."""
+        """Build a host wheel, with METADATA that requires the add-ons.
+
+        It also gets joiners, the small libraries that put the add-ons' code together at load time.
+        """
         planned = host.planned
         archive = planned.source.archive
         metadata = projects.host_metadata(archive.read(archive.metadata_name))
@@ -180,7 +187,7 @@ def _without_needless_joiners(host: HostPlan, labels: PackLabels) -> HostPlan:
         slices = (slice_ for kept in library.after.kept.values() for slice_ in kept)
         if library.detach and labels.of_slice.keys().isdisjoint(slices):
             del detachments[library.name]
-            reasons[library.name] = "none of its code belongs to an add-on"
+            reasons[library.name] = "none of its GPU code is for a group that gets an add-on"
     if detachments != plan.detachments:
         plan = plan_or_refuse(plan.inventory, plan.slimming, detachments=detachments)
     return HostPlan(host.source, plan, reasons)

@@ -58,7 +58,7 @@ class HostPlan(NamedTuple):
 def plan_hosts(
     sources: Sequence[WheelSource], inventories: Sequence[Inventory], folder: str, options: Options
 ) -> list[HostPlan]:
-    """Return a plan for each wheel. `folder` is the new top-level folder for joiners and packs.
+    """Return a plan for each wheel. `folder` is the top-level folder for files the split adds.
 
     Raise `InputError` if none of the wheels has GPU code that can move to an add-on.
     """
@@ -86,7 +86,7 @@ def plan_hosts(
 
 
 def _plan_host(source: WheelSource, unsplit: Plan, folder: str) -> HostPlan:
-    """Extend the plan of a repair, `unsplit`, by detaching every library that can be detached."""
+    """Extend the plan of a repair, `unsplit`, to move out every fatbin that can go to add-ons."""
     is_linux = bool(Tags.of(source.location.name).linux_machine)
     detachments = {}
     reasons = {}
@@ -159,7 +159,7 @@ def _size_error(host: HostPlan, output: Output, limit: int, options: Options) ->
     needed = as_option(math.ceil(output.packed.size * _HEADROOM / MIB) * MIB)
     addon_limit = options.split.device_max_size or options.slimming.max_size or limit
     flags = ("--max-size", needed, "--device-max-size", as_option(addon_limit))
-    cost = "the index has to raise the limit of this project, but not of the add-ons"
+    cost = "you have to ask the index for a higher limit for this project, but not its add-ons"
     error = SizeError(_why_too_large(host, output, limit))
     error.remedies = (Remedy(flags, output.packed.size, (cost,)),)
     error.hint = (
@@ -219,8 +219,8 @@ def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
             size = sum(total_size(assemble(plan, each, built.encoded).pieces) for each in staying)
         if plan.detach:
             reason = (
-                f"{counted(len(staying), 'fatbin')} cannot move, since something besides a wrapper "
-                "may point there"
+                f"{counted(len(staying), 'fatbin')} cannot move, since the library's own code "
+                "or data may refer to that address"
             )
         else:
             reason = str(plan.left_alone or host.reasons[plan.name])
@@ -228,7 +228,7 @@ def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
 
 
 def _other_code_kept(output: Output) -> Iterator[KeptInHost]:
-    """Yield rows for the GPU code outside fatbins. All files of bare code share one row."""
+    """Yield rows for the GPU code outside fatbins. Files such as .cubin or .ptx share one row."""
     path = str(output.packed.path)
     in_own_files = 0
     by_member = Counter[str]()
@@ -238,7 +238,7 @@ def _other_code_kept(output: Output) -> Iterator[KeptInHost]:
         else:
             by_member[code.member] += code.size
     if in_own_files:
-        reason = "the package picks among them itself"
+        reason = "the package chooses and loads these files itself, so they cannot move"
         yield KeptInHost(path, "(loose code files)", in_own_files, reason)
     for member, size in by_member.items():
         yield KeptInHost(path, member, size, "it is not in a fatbin that the GPU runtime loads")

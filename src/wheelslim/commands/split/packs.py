@@ -43,7 +43,7 @@ class _Container(NamedTuple):
     labels: list[str | None]  # one for each slice; None if the slice stays in the joiner
 
     def slices(self) -> Iterator[tuple[str | None, bytes, Span]]:
-        """Yield each slice's label, digest and bytes."""
+        """Yield each slice's add-on label (such as sm90, or None for no add-on), hash and bytes."""
         # A HIP slice has two fragments, its entry and then its code. The later one wins here.
         code = {fragment.owner: fragment for fragment in self.separated.parts}
         for number, label in enumerate(self.labels):
@@ -51,7 +51,7 @@ class _Container(NamedTuple):
                 yield label, code[number].digest, code[number].data
 
     def labels_with_parts(self, part_numbers: _PartNumbers) -> list[str | None]:
-        """Return the slices' labels, with a suffix such as -part2 where an add-on is cut up."""
+        """Return each slice's add-on label, such as sm90, or sm90-part2 in an add-on cut up."""
         if part_numbers.keys().isdisjoint(self.labels):
             return self.labels
         labels: list[str | None] = []
@@ -64,7 +64,7 @@ class _Container(NamedTuple):
 
 
 class _Pack(NamedTuple):
-    """A pack, and where it goes."""
+    """A pack, the file with one library's slices for one add-on, and its installed path."""
 
     label: str
     path: InstalledPath
@@ -112,7 +112,7 @@ class HostCode:
             self._containers[built].append(_Container(separated, labels))
 
     def slices_in(self, label: str) -> dict[bytes, Span]:
-        """Return the distinct slices that have this label, by their digests."""
+        """Return the distinct slices that go to the add-on `label`, such as sm90, by hash."""
         found = {}
         for container in chain.from_iterable(self._containers.values()):
             for its_label, digest, data in container.slices():
@@ -121,7 +121,7 @@ class HostCode:
         return found
 
     def zipped_sizes(self, label: str) -> dict[bytes, int]:
-        """Estimate the zipped size of each slice with this label, by digest, the largest first."""
+        """Estimate the zipped size of each slice in the add-on `label`, by hash, largest first."""
         if label not in self._zipped_sizes:
             slices = self.slices_in(label)
             sizes = self._workers.map("measure", estimate_zipped, list(slices.values()), len)
@@ -130,7 +130,12 @@ class HostCode:
         return self._zipped_sizes[label]
 
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
-        """Make the joiners, stand-ins and packs. `part_counts` counts each add-on's parts."""
+        """Make the new files for the host wheel and for its add-ons.
+
+        The add-ons get packs, which hold the slices. The host gets an empty stand-in for each pack,
+        and joiners, the libraries that rebuild the fatbins at load time. `part_counts` says into
+        how many projects each add-on is cut.
+        """
         part_numbers = {
             label: _spread(self.zipped_sizes(label), count)
             for label, count in part_counts.items()
@@ -158,7 +163,7 @@ class HostCode:
         return Written(members, self._files_by_label(packs), detachments)
 
     def _files_by_label(self, packs: Sequence[_Pack]) -> dict[str, Files]:
-        """Hash the packs, and group them into the files of each add-on wheel."""
+        """Hash the files that hold the moved slices, and group them by add-on wheel."""
         spans = [pack.data for pack in packs]
         contents = self._workers.map("rewrite", Content.of, spans, lambda span: len(span) // 1024)
         by_label: dict[str, dict[InstalledPath, Content]] = defaultdict(dict)
@@ -175,7 +180,10 @@ class HostCode:
         return Coverage.of(self._build.plan.remaining.inventory, codes)
 
     def kept_in_joiners(self, host: str) -> Iterator[KeptInHost]:
-        """Yield the code that goes to no add-on, and so stays in a joiner of the wheel `host`."""
+        """Yield the slices that go to no add-on, from the fatbins that were taken apart.
+
+        They stay in the wheel `host`, in a joiner: the library that rebuilds fatbins at load time.
+        """
         for built, containers in self._containers.items():
             for reason, size in _unlabelled_sizes(containers).items():
                 yield KeptInHost(host, built.plan.name, size, reason)
@@ -187,7 +195,7 @@ def _separate(job: tuple[str, Sequence[Piece]]) -> Separated:
 
 
 def _release_of(projects: AddonProjects) -> ReleaseFacts:
-    """Return what each joiner has to know to find the add-ons, and to report missing ones."""
+    """Return what a host wheel needs at load time to find its add-ons, or name missing ones."""
     return ReleaseFacts(
         folder=folder_of(projects.host_name),
         addon_prefix=f"{escaped(projects.stem)}_",
@@ -199,10 +207,10 @@ def _release_of(projects: AddonProjects) -> ReleaseFacts:
 
 
 def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
-    """Return a joiner's final file name and symbols, and its bytes.
+    """Write a joiner, the library that rebuilds fatbins at load time, under its final names.
 
-    The final names hold a hash of the joiner as written with the `draft` names. So two joiners
-    that differ never share a name.
+    Return those names (of its file and symbols) and its bytes. The names hold a hash of the joiner
+    as written with the `draft` names, so two joiners that differ never share a name.
     """
     detach = named_after(draft, joined(joiner.write(draft.soname)).digest())
     renamed = {draft.symbols[offset]: symbol for offset, symbol in detach.symbols.items()}

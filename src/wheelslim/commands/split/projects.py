@@ -1,7 +1,7 @@
 """Decide the add-on projects of a release, and which extra of the host installs which of them.
 
-Each add-on is known by its pack label, such as sm90. Each GPU gets an extra, such as sm86, which
-installs every add-on that the GPU loads code from.
+Each add-on is known by a label, such as sm90. Each GPU gets an extra, such as sm86, which installs
+every add-on that the GPU loads code from.
 """
 
 from __future__ import annotations
@@ -50,7 +50,8 @@ def choose_projects(
 ) -> AddonProjects:
     """Return the add-ons and extras for a release. `labels` has one entry for each host wheel.
 
-    All its wheels get the same ones, because installers apply one wheel's requirements to all.
+    Every host wheel gets the same add-ons and extras, because an installer may read the
+    requirements of one wheel and apply them to the whole release.
     """
     used = {label for of_host in labels for label in of_host.of_slice.values()}
     if not used:

@@ -101,5 +101,6 @@ def _size_warnings(addons: Sequence[DeviceWheel]) -> Iterator[str]:
     if over := list(dict.fromkeys(wheel.project for wheel in addons if wheel.size > PYPI_LIMIT)):
         yield (
             f"wheels of {listed(over)} are over the {human(PYPI_LIMIT)} that PyPI gives a new "
-            "project, whatever the host's limit is; --device-max-size pypi cuts them into parts"
+            "project as its limit, even if your own project has a higher one; "
+            "--device-max-size pypi cuts those add-ons into parts that fit"
         )

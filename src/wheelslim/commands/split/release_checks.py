@@ -31,7 +31,7 @@ from wheelslim.support.spans import Span
 
 SDIST_ENDING = ".tar.gz"
 _ONE_COMMAND = "Split all the wheels of a release in one command, into an empty folder."
-_SPLIT_THE_ORIGINAL = "Split the wheel that it was made from."
+_SPLIT_THE_ORIGINAL = "Run split on the original wheel instead."
 
 
 def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
@@ -54,7 +54,10 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
 
 
 def _refuse_bad_file_name(source: WheelSource, sources: Sequence[WheelSource]) -> None:
-    """Raise `InputError` if a wheel's name contradicts its metadata, is a variant's, or repeats."""
+    """Raise `InputError` if a wheel's file name cannot be used in a split.
+
+    That is so if it contradicts the metadata, names a PEP 825 variant, or is another input's too.
+    """
     name = source.location.name
     for fault in naming_faults(source.archive):
         raise InputError(fault.message, member=fault.member)
@@ -178,7 +181,7 @@ def _refuse_old_addons(
 
 
 def _is_equivalent(new: PackedFiles, old: ListedWheel | None) -> bool:
-    """Return whether a new add-on wheel has the same bytes as the old, or the old has no code."""
+    """Return whether `new` may replace the add-on wheel `old`: it is identical, or `old` empty."""
     if not old:
         return False
     return is_universal(old.path) or new.sha256() == Span.of_file(old.path).digest().hex()

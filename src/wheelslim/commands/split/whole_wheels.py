@@ -62,7 +62,7 @@ class WholeWheelSplit:
         self._warnings = renaming_warnings(source.archive) if options.split.naming == "name" else []
 
     def plan(self, inventories: Sequence[Inventory]) -> list[Plans]:
-        """Plan all the wheels as a single unit, so that either all of them are written or none."""
+        """Return one plan for all the wheels, so that either all of them are written or none."""
         (inventory,) = inventories
         slimming = self._options.slimming
         # --max-size does not apply to the fallback, which has to serve every GPU.
@@ -81,7 +81,8 @@ class WholeWheelSplit:
         vendors = {spec.gpu.vendor for group in groups for spec in group.arch}
         if self._writes_variants and AMD in vendors:
             raise InputError(
-                "--naming variant cannot name AMD GPUs: uv is not known to select by them",
+                "--naming variant cannot name AMD GPUs, because uv is not known to choose a "
+                "variant by AMD GPU",
                 hint="Use --naming local or --naming name.",
             )
         names = [self._identity(group).file_name for group in groups]
@@ -95,7 +96,7 @@ class WholeWheelSplit:
             refuse_overwrite(self._source.path, self._folder / name, "Choose another -w folder.")
 
     def build(self, unit: Plans, builder: Builder, earlier: Sequence[Published]) -> list[Output]:
-        """Build each wheel. With --naming variant, the index is written along with the fallback."""
+        """Build each group's wheel. --naming variant adds a wheel for all GPUs and a JSON index."""
         wheels = [self._build_wheel(group, plan, builder) for group, plan in unit.items()]
         if self._writes_variants:
             *others, fallback = wheels
@@ -104,7 +105,7 @@ class WholeWheelSplit:
         return wheels
 
     def _build_wheel(self, group: GpuGroup | None, plan: Plan, builder: Builder) -> Output:
-        """Build the wheel for one group, or the fallback if `group` is None."""
+        """Build the wheel for one group of GPUs, or for all GPUs if `group` is None."""
         output = fit(self._request(group, plan), builder, is_variant=True)
         if group:
             # If the wheel has lost some of the group's GPUs, its metadata must not list them.
@@ -123,7 +124,7 @@ class WholeWheelSplit:
         return BuildRequest.for_whole(plan, destination)
 
     def _identity(self, group: GpuGroup | None) -> Identity:
-        """Return the file name and metadata of a group's wheel. The fallback keeps the input's."""
+        """Return the file name and metadata of a group's wheel, or the input's if it is None."""
         archive, split = self._source.archive, self._options.split
         if not group:
             return Identity(archive.path.name)
@@ -134,7 +135,7 @@ class WholeWheelSplit:
         return identity.with_name_suffix(archive, group.label)
 
     def _new_index(self, wheels: Sequence[Output], workspace: Workspace) -> NewFile:
-        """Return the index file, with these variants added to those that it already lists."""
+        """Return the JSON file that lists the variants for installers, with these wheels added."""
         if not self._options.output.dry_run:
             # Other runs add to the index too, so they have to wait until this one has written it.
             hold_folder(self._folder, workspace)

@@ -75,7 +75,10 @@ class Elf(Binary):
         self._dynamic = Dynamic(tables)
         self.needed = self._dynamic.needed()
         if self._uses_kpack_files():
-            self.external_code = "its AMD code is in .kpack files"
+            self.external_code = (
+                "its AMD code is in separate .kpack files, which wheelslim does not edit, so that "
+                "code keeps its size; this does not stop the library itself from being slimmed"
+            )
         if device := self._device_sections():
             self._follow_pointers(device, lief("elf", path))
             self.shares_ptx_version = names_ptx_version(self._dynamic.strings())
