@@ -127,7 +127,8 @@ class Binary(ABC):
     def why_not_detachable(self, detach: Detach, used: Mapping[Region, int]) -> str:
         """Return why the containers in `detach` cannot move to another library, or "" if they can.
 
-        `used` gives the size that each device section would have afterwards.
+        A container is a fatbin or HIP bundle. `used` gives the size that each section of device
+        code would have after the move.
         """
         return "it is not an ELF library"
 
@@ -155,7 +156,8 @@ def why_unowned(start: int, end: int, file_format: str) -> str:
 def find_wrappers(section: bytes) -> Iterator[tuple[int, int, int]]:
     """Yield (position of the pointer field, version, pointer) for each wrapper in a section.
 
-    Zero padding and the wrappers of .kpack files are skipped.
+    A wrapper is the record that points the GPU runtime at a fatbin or HIP bundle. Zero padding is
+    skipped, and so are ROCm's wrappers that name separate .kpack files instead of a bundle.
     """
     position = 0
     while position + _WRAPPER.size <= len(section):
@@ -210,7 +212,10 @@ class Patched:
 def moved_wrappers(
     wrappers: Sequence[Wrapper], moves: Mapping[int, int]
 ) -> Iterator[tuple[Wrapper, int]]:
-    """Yield each wrapper whose container moved, with the distance of that move in bytes."""
+    """Yield each wrapper whose fatbin or bundle moved, with the distance of that move in bytes.
+
+    A wrapper is the record that points the GPU runtime at that fatbin or bundle.
+    """
     for wrapper in wrappers:
         if wrapper.target is not None and wrapper.target in moves:
             yield wrapper, moves[wrapper.target] - wrapper.target

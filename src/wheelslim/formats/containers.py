@@ -26,7 +26,7 @@ LTO_IR = "LTO-IR"
 
 @dataclass(frozen=True, eq=False)
 class Concatenation:
-    """Several slices of a fatbin that nvcc --concat compressed as one. They are its members."""
+    """A group of a fatbin's slices, called members, that nvcc --concat compressed together."""
 
     stored: Span  # the header and the compressed payload
     codec: Codec
@@ -52,7 +52,7 @@ class Slice:
 
     @property
     def is_ptx(self) -> bool:
-        """Whether the slice is compiled at load time. This covers Tile IR and SPIR-V too."""
+        """Whether the slice is compiled at load time, as PTX, Tile IR and SPIR-V are."""
         return bool(self.target and self.target.virtual)
 
     @property
@@ -106,7 +106,7 @@ class Container(ABC):
 
 @dataclass(frozen=True)
 class Encoding:
-    """The settings for encoding a batch of slices: the codec to try, and compression levels."""
+    """The settings for encoding slices: the codec to try, and compression levels."""
 
     codec: Codec
     lz4_level: int

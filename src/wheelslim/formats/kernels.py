@@ -83,7 +83,10 @@ def kernels_in(slice_: Slice, content: bytes) -> dict[str, KernelCode]:
 
 
 def has_only_stubs(slice_: Slice, content: bytes) -> bool:
-    """Return whether a slice, given its decompressed `content`, has kernels and all are stubs."""
+    """Return whether a slice, given its decompressed `content`, has kernels and all are stubs.
+
+    A stub is a kernel that `#if __CUDA_ARCH__` has left with no body.
+    """
     are_stubs = (code.works is False for _, code in _kernels(slice_, content))
     try:
         first_is_stub = next(are_stubs, False)
@@ -226,7 +229,10 @@ def _has_trap(code: memoryview) -> bool:
 
 
 def _machine_code_works(target: Target, code: memoryview) -> bool | None:
-    """Return True if a kernel's machine code does work, False for a stub, and None if unsure."""
+    """Return whether a kernel's machine code does any work, or None if that is not certain.
+
+    False means a stub, a kernel that `#if __CUDA_ARCH__` has left with no body.
+    """
     if not has_known_opcodes(target):
         if len(code) <= _SURELY_STUB_UP_TO:
             return False

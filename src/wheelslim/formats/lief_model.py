@@ -41,7 +41,9 @@ def read_model(kind: Literal["elf", "pe"], path: Path) -> Model:
     try:
         import lief
     except ImportError as error:
-        raise MachineError(f"the Python package LIEF cannot be imported: {error}") from error
+        raise MachineError(
+            f"wheelslim needs the Python package LIEF, but cannot import it: {error}"
+        ) from error
     lief.logging.disable()
     parse = _parse_elf if kind == "elf" else _parse_pe
     with path.open("rb") as file:

@@ -42,9 +42,10 @@ def samples(data: Span, one_in: int, size: int = _SAMPLE_SIZE) -> list[bytes]:
 
 
 def extrapolate(rough_total: int, parts: Sequence[bytes], rough: _Measure, exact: _Measure) -> int:
-    """Estimate the `exact` measure of some data from `rough_total`, its `rough` measure.
+    """Estimate what the slow function `exact` would return for some data, from samples of it.
 
-    Both measures are taken of the sample `parts`, and their ratio scales `rough_total`.
+    `rough_total` is what the fast function `rough` returned for all the data. It is scaled by the
+    ratio of `exact` to `rough` on the samples `parts`.
     """
     exact_of_parts = sum(exact(part) for part in parts)
     rough_of_parts = sum(rough(part) for part in parts)

@@ -70,7 +70,10 @@ class ArchSpec:
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        """The GPUs that this item names: one, or several for an `f` or a generic AMD target."""
+        """The GPUs that this item names.
+
+        That is one GPU, except for a family target such as sm_100f, or a generic AMD target.
+        """
         vendor, number, features = self.gpu
         if vendor == AMD:
             processors = Target(AMD, number, self.virtual, self.suffix).processors
@@ -208,7 +211,11 @@ def _unknown_item_error(word: str) -> InputError:
 
 
 def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
-    """Return `specs` without each optional item whose GPU is not among the `served` GPUs."""
+    """Return `specs` without the optional items whose GPU is not in `served`.
+
+    `served` are the GPUs that the input has code for. An item is optional if, for example, it comes
+    from the word "all".
+    """
     return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
 
 

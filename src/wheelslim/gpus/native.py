@@ -40,7 +40,9 @@ def _native_specs() -> list[ArchSpec]:
     nvidia, failure = _nvidia_gpus()
     gpus = sorted({*nvidia, *_amd_gpus()})
     if not gpus:
-        raise InputError(f"native: no GPU was found on this machine ({failure})", hint=_HINT)
+        raise InputError(
+            f'"native" means the GPUs of this machine, but no GPU was found ({failure})', hint=_HINT
+        )
     # With two vendors, the AMD GPU may be just the CPU's built-in graphics. So the wheel is not
     # required to have code for each of the GPUs.
     is_mixed = len({gpu.vendor for gpu in gpus}) > 1

@@ -1,8 +1,9 @@
 """The rule for which slice of a fatbin or HIP bundle a GPU loads.
 
-A slice is the code for one target. The rule needs only the targets of the slices, in their order,
-which is called a `Shape`. Verdicts, the removal of unreachable slices, --arch and splitting all
-rest on this rule. docs/formats.md gives the evidence for it, under "What a GPU loads".
+A slice is the code for one target. The rule needs only the list of the slices' targets, which is
+called a `Shape`. This rule decides which GPUs are reported to run a wheel, which slices no GPU
+would load, what --arch keeps, and how a wheel is split. docs/formats.md gives the evidence for it,
+under "What a GPU loads".
 """
 
 from __future__ import annotations
@@ -34,10 +35,10 @@ def choose(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
 
 @lru_cache(maxsize=2**16)
 def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
-    """Return the positions of the slices that `gpu` may load, if Jetsons share no cubins.
+    """Return the positions of the slices that `gpu` may load, on the cautious rule for Jetsons.
 
-    It is not confirmed that a Jetson (8.7, say) runs the cubins of other GPUs of its major version
-    (sm_80), or they its cubins. `choose` allows for both cases. This function assumes the worse.
+    It is not confirmed that a Jetson (8.7, say) and the other GPUs of its major version (8.0) run
+    each other's cubins. This function assumes that they do not, while `choose` allows for both.
     """
     return tuple(_best_fits(shape, gpu, jetsons_share=False))
 
@@ -45,7 +46,8 @@ def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
 def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
     """Return the positions of the PTX slices that `gpu` may load, if all cubins are ignored.
 
-    Only PTX without a suffix, which runs on every newer GPU too, and PTX with `suffix` counts.
+    PTX for a plain target such as compute_90 always counts. PTX for a target such as compute_90a
+    counts only if that target's last letter is `suffix`.
     """
     allowed = ("", suffix)
     only_ptx = tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape)
@@ -55,7 +57,8 @@ def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
 def _best_fits(shape: Shape, gpu: Gpu, jetsons_share: bool) -> list[int]:
     """Return the positions of the slices that `gpu` can run and that rank highest.
 
-    `jetsons_share` assumes that Jetsons and other GPUs of one major run one another's cubins.
+    If `jetsons_share` is true, Jetsons and other GPUs of the same major version are assumed to run
+    one another's cubins.
     """
     if gpu.vendor == AMD:
         return sorted({position for mode in _modes(gpu) for position in _best_amd(shape, mode)})
@@ -96,10 +99,11 @@ def _modes(gpu: Gpu) -> list[Gpu]:
 
 
 def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
-    """Return the positions that an AMD GPU may load: its own code, else generic, else SPIR-V.
+    """Return the positions in `shape` of the slices that an AMD GPU may load.
 
-    A slice may need a feature whose setting on `gpu` is not known. Such a slice is returned
-    together with the slices that the GPU would fall back on.
+    The GPU prefers code for its own processor, then code for a generic target, and then SPIR-V. A
+    slice may need a feature, such as xnack, whose setting on `gpu` is not known. Such a slice is
+    returned together with the slices that the GPU would fall back on.
     """
     amd = {position: t for position, t in enumerate(shape) if t and t.vendor == AMD}
     ruled_out = {_opposite(feature) for feature in gpu.features}

@@ -59,8 +59,8 @@ class Gpu(NamedTuple):
     def is_listed(self) -> bool:
         """Whether reports may show this GPU.
 
-        They hide capabilities without a known product, and the placeholders for future minor
-        versions. The hidden GPUs still prevent the removal of slices that they would load.
+        Reports hide capabilities without a known product, and the placeholders for future minor
+        versions. A slice that only a hidden GPU would load still counts as needed.
         """
         return self.vendor == AMD or self.number not in (*_WITHOUT_PRODUCT, *_FUTURE_MINORS)
 
@@ -173,7 +173,7 @@ def gpus_for(
 
 
 def _nvidia_gpus_for(targets: Collection[Target], arm_host: bool) -> list[Gpu]:
-    """Return NVIDIA's GPUs for this kind of CPU, with the placeholders for future GPUs."""
+    """Return NVIDIA's GPUs, with placeholders for future ones. `arm_host` adds the Jetsons."""
     present = set(CAPABILITIES) - INTEGRATED
     if arm_host:
         present |= INTEGRATED - _WITHOUT_PRODUCT

@@ -94,7 +94,8 @@ def test_plain_bundles_are_taken_apart_and_compressed_ones_stay():
     files = {"demo/a.so": fixture("hip.so"), "demo/b.so": fixture("hip_compressed.so")}
     report = split(release_wheel(files), default_gpus="none")
     (kept,) = report.release.kept_in_host
-    assert (kept.member, kept.reason) == ("demo/b.so", "its bundles are compressed as a whole")
+    reason = "each HIP bundle is compressed as a whole, so it cannot be divided among add-ons"
+    assert (kept.member, kept.reason) == ("demo/b.so", reason)
     held = registered_targets(unpack_install(report, "gfx942") / "demo/a.so")
     assert {target for bundle in held for target in bundle if "gfx" in target} == {"gfx942"}
 

@@ -161,7 +161,11 @@ def _removable_ranges(tables: Tables, debug: dict[int, Section], size: int) -> l
 
 
 def _cut_out(content: bytes, holes: list[_Range], alignment: int) -> bytearray:
-    """Return `content` with each hole replaced by zeros, as many as its size modulo `alignment`."""
+    """Return `content` without the byte ranges `holes`.
+
+    Each range leaves as many zeros as its size modulo `alignment`, so that later bytes stay
+    aligned.
+    """
     result = bytearray()
     view = memoryview(content)
     position = 0

@@ -130,8 +130,8 @@ def is_plausible(fatbin: Fatbin) -> bool:
 class FatbinWriter(ContainerWriter):
     """A writer of a fatbin with only the kept slices, each of which is encoded separately.
 
-    A concatenated slice (nvcc --concat) is copied whole if `encode` is given no encoding. Otherwise
-    its kept members are written as ordinary slices.
+    If nvcc --concat compressed several slices together, `encode` writes the kept ones as ordinary
+    slices. When its `encoding` is None, it copies the whole group instead.
     """
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
@@ -186,9 +186,9 @@ class FatbinWriter(ContainerWriter):
 
 
 def _taken_apart(members: Sequence[Slice], encoding: Encoding, room: int) -> Encoded:
-    """Encode `members` of a concatenated slice as ordinary zstd slices.
+    """Encode slices that nvcc --concat compressed together as separate zstd slices.
 
-    `room` is the stored size of the concatenated slice. The result may be larger than that.
+    `room` is the number of bytes that their whole group took up. The result may be larger.
     """
     pieces: list[Piece] = []
     debug_removed = 0
@@ -237,7 +237,10 @@ def _zipped_size(encoded: Iterable[Encoded]) -> int:
 
 
 def _stored_bytes(slice_: Slice) -> Span:
-    """Return a slice's original header and payload, or those of its whole concatenation."""
+    """Return a slice's original header and payload.
+
+    If nvcc --concat compressed it together with other slices, return those of the whole group.
+    """
     if slice_.concatenation:
         return slice_.concatenation.stored
     payload = slice_.payload

@@ -77,7 +77,7 @@ def _fast_lz4_size(data: bytes) -> int:
 
 
 def _roughly_compressed(text: bytes) -> int:
-    """Estimate the size of `text` as fast LZ4, from about a quarter of it."""
+    """Estimate the size of `text` after fast LZ4 compression, by compressing about a quarter."""
     parts = samples(Span.of_bytes(text), one_in=4, size=_SMALLEST_SAMPLE)
     return extrapolate(len(text), parts, len, _fast_lz4_size)
 
@@ -85,6 +85,7 @@ def _roughly_compressed(text: bytes) -> int:
 def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
     """Compress a slice's content, and decide whether the result replaces the stored payload.
 
+    The result must be smaller than the stored payload, or the same size if debug info was stripped.
     A slice never grows, even if that would zip smaller: it has to fit in its old space, and the
     size of the installed file counts too.
     """
@@ -139,7 +140,8 @@ def estimate_lz4(content: bytes, encoding: Encoding) -> int:
 def estimate_zstd(content: bytes, encoding: Encoding, one_in: int) -> int:
     """Estimate the size of `content` once it is compressed with zstd at the encoding's level.
 
-    That level runs on about 1/`one_in` of the content, and a fast level runs on all of it.
+    To save time, only about 1/`one_in` of the content is compressed at that level. The result is
+    scaled up by comparing it with a fast level, which compresses all of the content.
     """
 
     def rough(data: bytes) -> int:

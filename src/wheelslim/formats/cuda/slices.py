@@ -197,9 +197,10 @@ def _why_unreadable(fields: SliceFields) -> str:
 
 
 def _members(whole: Slice, stored: Span) -> list[Slice]:
-    """Return the members of a concatenated slice, each with the header that it would have alone.
+    """Return the slices that nvcc --concat compressed together into `whole`.
 
-    The list is empty if `whole` is not a concatenated slice, or if any member is not understood.
+    Each gets the header that it would have alone. The list is empty if `whole` is an ordinary
+    slice, or if any slice in it is not understood.
     """
     fields = slice_fields(whole.header)
     if fields.kind != _CONCATENATED or whole.codec == "raw" or _why_unreadable(fields):
@@ -226,7 +227,7 @@ def _members(whole: Slice, stored: Span) -> list[Slice]:
 
 
 def _member_headers(header: bytes) -> list[bytes]:
-    """Return the headers of the members, which a concatenated slice lists in its own `header`.
+    """Return the slice headers that are listed inside the `header` of an nvcc --concat group.
 
     The list is empty if their number or total size differs from what `header` declares.
     """
@@ -249,7 +250,7 @@ def _member_headers(header: bytes) -> list[bytes]:
 
 
 def _member_header_size(data: memoryview) -> int:
-    """Return the size of the header that `data` starts with, for a concatenated slice's member.
+    """Return the size of the slice header at the start of `data`, in an nvcc --concat group.
 
     No field holds this size. The header ends with a NUL after its name or options, and padding.
     """
@@ -266,7 +267,7 @@ def _member_header_size(data: memoryview) -> int:
 
 
 def stored_together(slices: Iterable[Slice]) -> list[tuple[Slice, ...]]:
-    """Split `slices` into groups: one for each concatenation, and one for each other slice."""
+    """Group the slices that nvcc --concat compressed together. Any other slice stands alone."""
     groups = groupby(slices, key=lambda slice_: slice_.concatenation or slice_)
     return [tuple(group) for _, group in groups]
 
@@ -274,7 +275,7 @@ def stored_together(slices: Iterable[Slice]) -> list[tuple[Slice, ...]]:
 def decode_all(slices: Iterable[Slice]) -> Iterator[bytes]:
     """Yield the decompressed code of each slice.
 
-    A concatenation is decompressed only once for members that follow one another.
+    Adjacent slices that nvcc --concat compressed together are decompressed only once.
     """
     for group in stored_together(slices):
         if concatenation := group[0].concatenation:

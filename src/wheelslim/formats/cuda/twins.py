@@ -49,7 +49,7 @@ _FLAG_LAYOUTS = {
 
 
 def may_be_twins(size: int, other_size: int) -> bool:
-    """Return whether two cubins' decompressed sizes are close enough for them to be twins."""
+    """Return whether two cubins' decompressed sizes are so close that their code may be equal."""
     # Twins differ only in notes, padding, and four bytes for each kernel.
     tolerance = 2048 + min(size, other_size) // 128
     return abs(size - other_size) <= tolerance
@@ -58,7 +58,8 @@ def may_be_twins(size: int, other_size: int) -> bool:
 def names_ptx_version(dynamic_names: bytes) -> bool:
     """Return whether a library's dynamic symbol names include CUB's lookup of the PTX version.
 
-    Through such a symbol, two libraries can come to share one cached version.
+    CUB caches the PTX version of the loaded code. If two libraries have such a symbol, the dynamic
+    linker can make one of them use the version that the other has cached.
     """
     return bool(_PTX_VERSION_SYMBOL.search(dynamic_names))
 
@@ -96,7 +97,10 @@ def identify(content: bytes) -> CubinIdentity | None:
 
 
 def _compared_header(tables: Tables, layout: _FlagLayout) -> bytes:
-    """Return a cubin's ELF header without table offsets, and with only the major of its target."""
+    """Return the parts of a cubin's ELF header that two cubins must share to count as equal.
+
+    Table offsets are left out. Of the target, only the major version is kept: 12 for sm_120a.
+    """
     flags = tables.header.flags
     major = (flags >> layout.architecture_shift & 0xFF) // 10
     other_flags = flags & ~(layout.capability_bits | layout.suffix_bit)
@@ -105,7 +109,10 @@ def _compared_header(tables: Tables, layout: _FlagLayout) -> bytes:
 
 
 def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
-    """Return a section's bytes without those that differ between twins, or None if malformed."""
+    """Return the bytes of a section that two cubins must share to count as equal.
+
+    Bytes that depend only on the target are left out. Return None if the section is malformed.
+    """
     if name.startswith(_KERNEL_ATTRIBUTES):
         return _without_record(bytes(data), _ERRATUM_RECORD)
     if name == b".nv.compat":
@@ -140,7 +147,7 @@ def _compared_segments(tables: Tables, compared: list[Section]) -> bytes:
     """Return a description of a cubin's segments, as bytes to hash.
 
     A segment is described by the sections that it holds. Its offset and file size are left out,
-    since they depend on padding that differs between twins.
+    since they depend on padding, which can differ between cubins with the same code.
     """
     described = []
     for segment in tables.segments:

@@ -89,7 +89,7 @@ def _can_split(tables: Tables, start: int, end: int, page_size: int) -> bool:
 
 
 def in_read_only(segments: Sequence[Segment], blanks: Sequence[Blank]) -> list[Blank]:
-    """Return the blanks that lie in segments that are neither writable nor executable.
+    """Return the `blanks` (ranges of zero pages) in segments that are only readable.
 
     A security policy may forbid the loader to create executable pages of zeros.
     """
@@ -100,9 +100,10 @@ def in_read_only(segments: Sequence[Segment], blanks: Sequence[Blank]) -> list[B
 def split_segments(
     segments: Sequence[Segment], blanks: Sequence[Blank], page_size: int
 ) -> list[Segment]:
-    """Return `segments` split at each blank, so that the blank is in memory but not in the file.
+    """Return `segments` split so that the `blanks`, ranges of zero pages, are only in memory.
 
-    The first part of a segment keeps its alignment, and the later parts are aligned to a page.
+    The loader supplies those zeros, so the file need not hold them. The first part of a segment
+    keeps its alignment, and the later parts are aligned to a page.
     """
     result = []
     for segment in segments:
@@ -118,10 +119,11 @@ def split_segments(
 
 
 def split_sections(rows: Sequence[Section], blanks: Sequence[Blank]) -> list[Section]:
-    """Return the section headers `rows` split at each blank, which becomes a NOBITS section.
+    """Return the section headers `rows`, split so that each blank becomes a NOBITS section.
 
-    strip and objcopy rebuild a file from its sections, so these have to show the blanks too. The
-    new sections come last, so that no section index changes.
+    A blank is a range of zero pages that is left out of the file. strip and objcopy rebuild a file
+    from its sections, so the sections have to show the blanks too. The new sections come last, so
+    that no section index changes.
     """
     heads = []
     added = []

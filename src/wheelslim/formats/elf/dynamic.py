@@ -108,7 +108,7 @@ class Dynamic:
 
     @cached_property
     def sections(self) -> dict[int, int]:
-        """The section index of each dynamic table, by the tag of its address, such as DT_SYMTAB.
+        """A map from a tag such as DT_SYMTAB to the index of the section that holds that table.
 
         A table is left out unless it is exactly one section.
         """

@@ -85,7 +85,10 @@ class Planner:
         self._emptied = {hole.section for hole in self.holes if hole.is_emptied}
 
     def plan(self) -> Layout | None:
-        """Return the layout with the smallest file, or None if the grown tables do not fit."""
+        """Return the layout with the smallest file, or None if the grown tables do not fit.
+
+        A layout is ruled out if it moves a section that the file's own code or data may point at.
+        """
         layouts = sorted(self._candidates(), key=lambda layout: layout.uncut - layout.blanked)
         for layout in layouts:
             if not layout.moved or not self.is_addressed(layout.moved):
@@ -96,7 +99,7 @@ class Planner:
         """Yield every layout that is possible.
 
         They differ in whether zero pages are cut from host data, in how many program headers are
-        added, and in which hole receives the sections that have to move.
+        added, and in which device section's freed space receives the sections that have to move.
         """
         blank_choices = [(), self.blanks] if self.blanks else [()]
         row_counts = range(len(self.holes) + len(self._appended) + 1)
@@ -186,7 +189,8 @@ class Planner:
     def _has_bytes_of_its_own(self, segment: Segment, held: Sequence[int]) -> bool:
         """Return whether a segment holds data outside its sections, whose indices are `held`.
 
-        Filler does not count, since old versions of patchelf leave segments that hold only that.
+        Padding bytes (zero, X and Z) do not count as data, since old versions of patchelf leave
+        segments that hold nothing else.
         """
         rows = [self._tables.sections[index] for index in held]
         covered = [(row.offset, row.end) for row in rows]
@@ -223,10 +227,11 @@ class Planner:
         destination: Hole | None,
         blanks: Sequence[Blank],
     ) -> Layout | None:
-        """Return the layout in which the sections in `groups` move into the hole `destination`.
+        """Return the layout in which the sections in `groups` move into the space `destination`.
 
-        It may add `extra_rows` program headers, and one for each blank. Return None if the sections
-        or the program headers do not fit.
+        The layout may add `extra_rows` program headers, and one more for each of the `blanks`, the
+        ranges of zero pages to cut from host data. Return None if the sections or the program
+        headers do not fit.
         """
         tables = self._tables
         rows = [
@@ -275,9 +280,10 @@ class Planner:
         ]
 
     def _make_way(self, rows: list[Section], hole: Hole, extra_rows: int) -> Hole:
-        """Move an emptied device section's start, in `rows`, out of the program headers' way.
+        """Move the start of an emptied device section, so that the program headers can grow.
 
-        Return what is left of `hole`. The hole of any other section is returned unchanged.
+        `hole` is the section's freed space. This updates `rows`, and returns what is left of
+        `hole`. Nothing changes if the section still holds code, or is not in the way.
         """
         row = rows[hole.section]
         spare_end = self._spare_end(extra_rows)
@@ -290,9 +296,10 @@ class Planner:
         return hole._replace(start=hole.start + step)
 
     def _move_into(self, rows: list[Section], groups: Sequence[Sequence[int]], hole: Hole) -> Hole:
-        """Move the sections in `groups` to the start of `hole`, and return the rest of the hole.
+        """Move the sections in `groups` to the start of the freed space `hole`.
 
-        This updates `rows`. The rest has a negative size if the sections do not fit.
+        This updates `rows`, and returns the space that is left. Its size is negative if the
+        sections do not fit.
         """
         cursor = hole.start
         to_address = rows[hole.section].address - rows[hole.section].offset

@@ -162,7 +162,11 @@ class Elf(Binary):
         return indices
 
     def _follow_pointers(self, device: list[int], model: Model) -> None:
-        """Find the wrappers and pinned containers. `device` are the device sections' indices."""
+        """Find which fatbins and bundles can move, and the records that point the runtime at them.
+
+        This sets `wrappers` to those records, and `pinned` to the offsets of the code that cannot
+        move. `device` are the indices of the sections with device code.
+        """
         # LIEF's relocations can be trusted only if LIEF saw the same sections and segments.
         sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
         segments = [[row.address, row.offset, row.file_size] for row in self.tables.segments]
@@ -225,7 +229,7 @@ class Elf(Binary):
         return EditOutcome(tuple(self.strippable(edit.strip)), layout.uncut, blanked=layout.blanked)
 
     def _imports(self, detach: Detach) -> Imports:
-        """Return the changes that make the wrappers import their containers from another library.
+        """Return the changes that make this file import its device code from another library.
 
         Raise NotDetachableError if that is not possible.
         """
@@ -260,8 +264,8 @@ class Elf(Binary):
         layout = planner.plan()
         if not layout:
             raise NotDetachableError(
-                "its dynamic linking tables would have to grow, "
-                "and cannot move into the room that its device code frees"
+                "its dynamic linking tables would have to grow to load add-ons, "
+                "and cannot be moved into the space that its device code would free"
             )
         freed = sum(region.size - size for region, size in used.items())
         kept_loaded = freed - sum(hole.size for hole in holes)
@@ -294,9 +298,9 @@ class Elf(Binary):
         return self._pointers is not None and self._pointers.points_at_any(indices)
 
     def _update_wrappers(self, edit: Edit) -> tuple[list[tuple[int, Piece]], dict[int, int]]:
-        """Return the patches that point the wrappers at their moved containers.
+        """Return the patches that correct the pointers to the fatbins and bundles that moved.
 
-        Also return a mapping from each such container's old address to its new one.
+        Also return a mapping from the old address of each of them to its new one.
         """
         word = self.tables.word
         patches: list[tuple[int, Piece]] = []
@@ -313,7 +317,8 @@ class Elf(Binary):
     def _pointer_offsets(self, wrapper: Wrapper) -> list[int]:
         """Return the file offsets that may hold a wrapper's pointer. The first one always does.
 
-        Linkers store the pointer in its relocation's addend, in the wrapper itself, or in both.
+        A wrapper is the record that points the GPU runtime at a fatbin or bundle. Linkers store the
+        pointer in its relocation's addend, in the wrapper itself, or in both.
         """
         offsets = []
         if self._pointers and wrapper.slot in self._pointers.relocations:

@@ -195,7 +195,10 @@ class ElfObject:
         return found
 
     def _read_references(self) -> None:
-        """Record every symbol and relocation that refers to device code, and what they pin."""
+        """Record every symbol and relocation that refers to device code.
+
+        Also record the sections whose fatbins cannot move because of such a reference.
+        """
         symbols = self._read_symbols()
         for index, row in enumerate(self.tables.sections):
             if row.type == SHT_RELA:
@@ -236,7 +239,8 @@ class ElfObject:
     def _is_exported(self, section: _DeviceSection) -> bool:
         """Return whether a global symbol lets other objects depend on the section's layout.
 
-        A symbol at the start of a wrapped fatbin, or at the end of its section, is harmless.
+        If the section's fatbins are registered with the GPU runtime, a symbol at the start of a
+        registered fatbin, or at the end of the section, does not count.
         """
         harmless = {*section.wrapped, section.region.size} if section.wrapped else set()
         return any(

@@ -44,9 +44,11 @@ _ADDRESSABLE_TABLES = (SHT_NOTE, SHT_DYNAMIC)
 
 
 class Pointers:
-    """The wrappers of an ELF file, and its other references to device code and to movable tables.
+    """The references in an ELF file to its device code, and to tables that an edit may move.
 
-    `device` are the indices of the device sections, and `relative` comes from LIEF.
+    They include the wrappers, the records that point the GPU runtime at a fatbin or bundle.
+    `device` are the indices of the sections with device code, and `relative` are the file's
+    relative relocations, as LIEF read them.
     """
 
     def __init__(
@@ -95,9 +97,9 @@ class Pointers:
     def _read_wrappers(
         self, symbols: Sequence[Symbol], strings: bytes, pointers: dict[int, int]
     ) -> list[int]:
-        """Fill in `self.wrappers`, and return the addresses of the containers that they point at.
+        """Fill in `self.wrappers`, the records that point the GPU runtime at a fatbin or bundle.
 
-        The wrappers' own pointers are removed from `pointers`.
+        Return the addresses that they point at, and remove their entries from `pointers`.
         """
         tables = self._tables
         records = self._wrapper_records()
@@ -172,7 +174,10 @@ class Pointers:
         return pins.device_section(row.address, self._loaded(row).data, wrapped, shares_end)
 
     def _pin_symbol(self, symbol: Symbol, strings: bytes) -> None:
-        """Pin the containers that a dynamic symbol covers, and add the symbol to `exports`."""
+        """Record that the fatbins or bundles which a dynamic symbol covers must not move.
+
+        A named symbol inside a section of device code is also added to `exports`.
+        """
         for index, section in self._sections.items():
             is_inside = section.address <= symbol.value < section.end
             marks_end = symbol.section == index and symbol.value == section.end
@@ -222,7 +227,7 @@ class Pointers:
         )
 
     def pinned_containers(self) -> set[int | None]:
-        """Return the file offset at which each pinned container starts."""
+        """Return the file offset of each fatbin or bundle that cannot move."""
         offsets = set()
         for section in self._sections.values():
             for address in self._pinned:
@@ -232,7 +237,10 @@ class Pointers:
         return offsets
 
     def addressed_size(self, index: int) -> int:
-        """Return how many bytes of a device section must stay loaded for its pinned containers."""
+        """Return how many bytes at the start of the device section `index` must stay loaded.
+
+        They reach to the original end of the last fatbin or bundle that cannot move.
+        """
         return pins.addressed_size(self._sections[index], self._pinned)
 
     def points_at_any(self, indices: Collection[int]) -> bool:

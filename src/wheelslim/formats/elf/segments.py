@@ -55,10 +55,13 @@ def tail_of(segment: Segment, offset: int) -> Segment:
 def split_around(
     segments: Sequence[Segment], holes: Sequence[Hole], most_segments: int
 ) -> tuple[list[Segment], dict[int, int]]:
-    """Split segments so that they no longer cover the holes, starting with the largest hole.
+    """Split segments so that they no longer cover `holes`, the freed ends of device sections.
 
-    A hole is skipped if the split would give more than `most_segments`. Return the new segments,
-    and the number of bytes that can now be cut from each section, by its index.
+    The largest hole goes first. A hole is skipped if it is smaller than the segments' alignment, if
+    it does not lie in exactly one segment, or if the split would give more than `most_segments`.
+
+    Return the new segments, and the number of bytes that can now be cut from each section, by its
+    index.
     """
     result = list(segments)
     cuts = {}

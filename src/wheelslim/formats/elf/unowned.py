@@ -39,8 +39,9 @@ _SYSTEM_TYPES = range(0x60000000, 0x80000000)
 def unowned_ranges(tables: Tables) -> list[tuple[int, int]]:
     """Return the (start, end) file ranges that hold data but belong to no header or section.
 
-    Filler, the padding after code, and old header tables that patchelf left behind are not data.
-    No returned range crosses the start or end of a loaded segment.
+    These do not count as data: the bytes zero, X and Z with which tools fill unused space, the
+    padding after code, and old header tables that patchelf left behind. No returned range crosses
+    the start or end of a loaded segment.
     """
     code_ends = {row.end for row in tables.sections if has_bytes(row) and row.flags & SHF_EXECINSTR}
     edges = {load.offset for load in tables.loads} | {load.end for load in tables.loads}
@@ -108,7 +109,7 @@ def _is_code_padding(gap: Span) -> bool:
 
 
 def _holds_data(tables: Tables, start: int, end: int) -> bool:
-    """Return whether a file range holds anything besides filler and old header tables."""
+    """Return whether a file range holds anything besides `FILLERS` bytes and old header tables."""
     while (position := _skip_filler(tables.data, start, end)) < end:
         start = _skip_stale_table(tables, position - position % _TABLE_ALIGNMENT, end)
         if start <= position:
@@ -117,7 +118,7 @@ def _holds_data(tables: Tables, start: int, end: int) -> bool:
 
 
 def _skip_filler(data: Span, start: int, end: int) -> int:
-    """Return the offset of the first byte in a range that is not filler, or else `end`."""
+    """Return the offset of the first byte in a range that is not in `FILLERS`, or else `end`."""
     for chunk in data.part(start, end - start).chunks(2**16):
         if chunk.translate(None, FILLERS):
             return start + len(chunk) - len(chunk.lstrip(FILLERS))

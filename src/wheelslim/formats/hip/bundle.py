@@ -274,7 +274,8 @@ class BundleWriter(ContainerWriter):
             if keeps_all:
                 return unchanged
         raise MalformedError(
-            "a compressed HIP bundle would not get smaller without the dropped entries",
+            "after dropping GPU code from a compressed HIP bundle, wheelslim cannot compress "
+            "the rest to less than the original size, so it cannot rewrite the bundle",
             offset=bundle.span.offset,
         )
 

@@ -1,8 +1,9 @@
-"""Decide where each fragment of a container lies, both in its pack and in the joiner's memory.
+"""Decide where the pieces of each fatbin or HIP bundle lie, in add-on files and in memory.
 
-A "pack" is the file that holds one add-on's code for one library, and a label such as sm90 names
-it. A "run" is a series of fragments that are adjacent in both places. The "room" is the memory in
-which the joiner assembles the containers. The layout assumes that every pack is installed.
+The "joiner" is the library that puts those pieces, called fragments, back together at load time. It
+does so in a block of memory, the "room". A "pack" is the file that holds one add-on's code for one
+library, and a label such as sm90 names it. A "run" is a series of fragments that are adjacent both
+in their pack and in the room. The layout assumes that every pack is installed.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _PAGES_WORTH_PADDING = 2  # a run of fewer pages is copied, and so needs no padd
 
 
 class _Run(NamedTuple):
-    """Consecutive fragments of a container that go to the same pack."""
+    """Consecutive pieces of one fatbin or bundle that go to the same add-on file."""
 
     label: str | None  # None if they stay in the joiner
     fragments: tuple[Fragment, ...]
@@ -43,7 +44,7 @@ class _Run(NamedTuple):
 
 
 class PackData:
-    """The data of one pack, collected run by run. Equal runs are stored only once."""
+    """The GPU code for one add-on file, collected piece by piece. Equal pieces are stored once."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
@@ -51,10 +52,10 @@ class PackData:
         self._sources: dict[bytes, int] = {}
 
     def add(self, run: _Run, address: int, page: int) -> int:
-        """Store a run unless an equal one is already stored, and return its offset in the data.
+        """Store the bytes of `run`, unless equal ones are stored, and return their offset.
 
-        A new run is padded to the same offset within a `page` as `address` has, so it can be
-        mapped.
+        `address` is where they will lie in memory. New bytes are padded to the same offset within a
+        `page`, so that they can be mapped from the file instead of copied.
         """
         if run.digest not in self._sources:
             padding = (address - DATA_OFFSET - self.size) % page
@@ -65,10 +66,12 @@ class PackData:
 
 
 class Arrangement:
-    """The layout of one library's containers: the rows of the joiner's table, and the packs' data.
+    """The layout of one library's fatbins and bundles, both in add-on files and in memory.
 
-    Each container's `start` counts from the start of the room. `may_shift` says that the joiner
-    may move a fatbin's start at load time, to keep it mappable when some packs are absent.
+    It gives the data of those files, and the table for the joiner, the library that reassembles the
+    code at load time. Each `start` in `containers` counts from the start of the memory reserved for
+    that. `may_shift` lets the joiner move a fatbin's start, so that its slices can still be mapped
+    when some add-ons are absent.
     """
 
     def __init__(self, placed: Sequence[Placed], largest_page: int, may_shift: bool) -> None:
@@ -94,7 +97,7 @@ class Arrangement:
             self.symbols[separated.symbol] = indices[key]
 
     def _add(self, separated: Separated, runs: Sequence[_Run]) -> None:
-        """Lay out one container at the end of the room, and add its runs to their packs."""
+        """Place one fatbin or bundle after the others in memory, and store its pieces, `runs`."""
         container = separated.container
         first_run = len(self.runs)
         labels = list(self.pack_data)
@@ -121,14 +124,18 @@ class Arrangement:
         self.containers.append(ContainerRow(start, spare, separated.counter, first_run, end_run))
 
     def _page_for(self, run: _Run) -> int:
-        """Return the largest page size with which the run can be mapped, or 1 if it is copied."""
+        """Return the largest page size for mapping `run` into memory, or 1 if it is copied."""
         if run.label is None or run.size < self.smallest_mapped:
             return 1
         return max(page for page in self._pages if run.size >= _PAGES_WORTH_PADDING * page)
 
 
 def _runs_of(separated: Separated, labels: Sequence[str | None]) -> list[_Run]:
-    """Group a container's fragments into runs. `labels` has the pack label of each slice."""
+    """Group the consecutive pieces of a fatbin that go to the same add-on file.
+
+    `labels` names that file for each slice, such as "sm90", or has None if the slice stays in the
+    host wheel. The pieces of a HIP bundle are never grouped.
+    """
     separable = {fragment.owner for fragment in separated.parts}
     leaving = {number for number, label in enumerate(labels) if label is not None}
     if len(labels) != len(separated.container.slices) or not leaving <= separable:
@@ -145,7 +152,10 @@ def _runs_of(separated: Separated, labels: Sequence[str | None]) -> list[_Run]:
 
 
 def _smallest_mapped(runs: Iterable[_Run]) -> int:
-    """Return the size from which runs are mapped, such that at most `_MOST_MAPPED` are."""
+    """Return the smallest size at which a piece of code is mapped into memory instead of copied.
+
+    The size is chosen so that at most `_MOST_MAPPED` of `runs` are mapped.
+    """
     sizes = sorted((run.size for run in runs if run.label is not None), reverse=True)
     largest_copied = sizes[_MOST_MAPPED] if len(sizes) > _MOST_MAPPED else 0
     return max(largest_copied + 1, _PAGES_WORTH_PADDING * _PAGE_SIZES[0])

@@ -28,7 +28,11 @@ _SEGMENTS, _SEGMENT_ROOM = 6, 12
 
 
 class Pack(NamedTuple):
-    """The contents of a pack and of its stand-in, which have the same file name."""
+    """A pack, the file with one add-on's GPU code for one library, and its stand-in.
+
+    The stand-in is a library with the same name and no GPU code, which is loaded if the pack is
+    absent.
+    """
 
     name: str
     mark: str  # the hash in the name
@@ -37,19 +41,23 @@ class Pack(NamedTuple):
 
     @property
     def path(self) -> str:
-        """The pack's path, relative to the joiner's folder."""
+        """The path of the add-on's file, relative to the folder of the library that loads it."""
         return f"{table.PACK_FOLDER}/{self.name}"
 
     @property
     def stand_in_path(self) -> str:
-        """The stand-in's path, relative to the joiner's folder."""
+        """The path of the empty file that is loaded if the add-on is absent.
+
+        Like `path`, it is relative to the folder of the library that loads it.
+        """
         return f"{table.STAND_IN_FOLDER}/{self.name}"
 
 
 def write_pack(host: Elf, library: str, label: str, data: Sequence[Piece]) -> Pack:
-    """Return the pack with this `label` that holds `data`, together with its stand-in.
+    """Return the add-on file that holds `data`, and the empty file that replaces it if absent.
 
-    `library` identifies the host library, and must be the same in every release.
+    `label`, such as "sm90", goes into the file name. `library` identifies the host library, and
+    must be the same in every release.
     """
     stem = f"libpack-{hashlib.sha256(library.encode()).hexdigest()[:12]}-{label}"
     mark = mark_of(stem, data)
@@ -61,7 +69,10 @@ def write_pack(host: Elf, library: str, label: str, data: Sequence[Piece]) -> Pa
 
 
 def mark_of(stem: str, data: Sequence[Piece]) -> str:
-    """Return a pack's mark: a hash of its data and of `stem`, its file name up to the first dot."""
+    """Return the hash that identifies an add-on file, and is both in its name and at its end.
+
+    It covers the file's `data` and `stem`, the file name up to the first dot.
+    """
     digest = hashlib.sha256(stem.encode())
     for chunk in stream(data):
         digest.update(chunk)
@@ -69,12 +80,12 @@ def mark_of(stem: str, data: Sequence[Piece]) -> str:
 
 
 def symbol_of(mark: str) -> str:
-    """Return the name of the symbol through which a joiner finds a pack's data."""
+    """Return the name of the symbol for the GPU code in the add-on file whose hash is `mark`."""
     return f"__wheelslim_pack_{mark}"
 
 
 def data_address(host: Elf) -> int:
-    """Return the address of the data in a pack for the machine of `host`."""
+    """Return the address of the GPU code within an add-on file that is built for `host`."""
     return DATA_OFFSET + host.page_size
 
 

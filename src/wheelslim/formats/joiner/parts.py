@@ -1,4 +1,7 @@
-"""Cut a fatbin or HIP bundle into the fragments from which the joiner reassembles it."""
+"""Cut a fatbin or HIP bundle into pieces, so that its slices can go to different add-ons.
+
+The pieces are called fragments. The joiner, a small library, reassembles them at load time.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class Fragment(NamedTuple):
 
 
 class Separated(NamedTuple):
-    """A container cut into fragments, with the symbol through which its host library finds it."""
+    """A fatbin or bundle cut into pieces, with the symbol by which its host library finds it."""
 
     symbol: str
     container: Container
@@ -45,7 +48,7 @@ def why_inseparable(container: Container) -> str:
         is_aligned = not any(slice_.size % container.alignment for slice_ in container.slices)
         return "" if is_aligned else "a fatbin has a slice whose size is not a multiple of 8"
     if container.version:
-        return "its bundles are compressed as a whole"
+        return "each HIP bundle is compressed as a whole, so it cannot be divided among add-ons"
     span = container.span
     alignment = _code_alignment(container)
     end = bundle.HEADER.size + sum(bundle.ENTRY.size + len(s.header) for s in container.slices)
@@ -59,9 +62,9 @@ def why_inseparable(container: Container) -> str:
 
 
 def separate(symbol: str, pieces: Sequence[Piece]) -> Separated:
-    """Cut a finished fatbin or bundle, given as `pieces`, into fragments.
+    """Cut a finished fatbin or bundle into its header and the parts that belong to each slice.
 
-    A container that `why_inseparable` rejects becomes a single fragment.
+    `pieces` are its bytes. If `why_inseparable` gives a reason, it stays in one part.
     """
     container = scan.parse(joined(pieces))
     if why_inseparable(container):
@@ -94,7 +97,7 @@ def _bundle_fragments(container: Bundle) -> Iterator[Fragment]:
 
 
 def _entry_without_offset(slice_: Slice) -> bytes:
-    """Return a bundle's entry with an offset of 0, which the joiner fills in."""
+    """Return a bundle's entry with an offset of 0. The real offset is filled in at load time."""
     return bundle.ENTRY.pack(0, len(slice_.payload), len(slice_.header)) + slice_.header
 
 

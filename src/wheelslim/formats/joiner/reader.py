@@ -39,7 +39,10 @@ _WORD = struct.Struct("<Q")
 
 
 class _Format(NamedTuple):
-    """The layout of one version of the joiner's table, reduced to the fields that are read here."""
+    """One version of the table that says how to reassemble fatbins from add-ons.
+
+    It describes only the fields that this module reads.
+    """
 
     head: struct.Struct  # gives the packs' offset and count, and the runs' and containers' offsets
     pack: struct.Struct  # gives a pack's size and mark
@@ -54,7 +57,7 @@ _FORMATS = {
 
 
 class PackStatus(NamedTuple):
-    """Whether one of a joiner's packs is installed and usable, and which targets it holds."""
+    """Whether an add-on's file of GPU code is installed and usable, and which targets it holds."""
 
     name: str  # the file name in the joiner's DT_NEEDED, which the pack and its stand-in share
     targets: tuple[str, ...]
@@ -63,14 +66,17 @@ class PackStatus(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """The containers that a joiner would assemble from the available packs."""
+    """The fatbins and bundles that a split library would get from the available add-on files."""
 
     containers: dict[str, Span]  # by symbol
     packs: dict[str, PackStatus]  # by pack label
 
 
 class PackFiles:
-    """The available packs, indexed by mark, since tools such as auditwheel rename the files."""
+    """The available add-on files of GPU code, indexed by the hash that each file ends with.
+
+    Their names would not do as keys, since tools such as auditwheel rename the files.
+    """
 
     def __init__(self, files: Iterable[tuple[str, Span]]) -> None:
         """`files` are pairs of a file name and its content. Several may have the same name."""
@@ -84,12 +90,16 @@ class PackFiles:
                 self._data.setdefault(data.read(size), []).append(data.part(0, size))
 
     def with_mark(self, mark: bytes) -> list[Span]:
-        """Return the data of each pack that ends with this mark."""
+        """Return the GPU code of each add-on file that ends with the hash `mark`."""
         return self._data.get(mark, [])
 
 
 def kind_of(data: Span) -> Kind | None:
-    """Return "joiner", "pack" or "stand-in", or None for any other or unreadable file."""
+    """Return which of the files that `split` adds this is, or None if it is none or unreadable.
+
+    A "pack" holds an add-on's GPU code, a "stand-in" is the empty file that replaces an absent
+    pack, and a "joiner" is the library that reassembles the code at load time.
+    """
     with suppress(MalformedError):
         names = Tables(data).names
         return next((kind for name, kind in _KINDS.items() if name.encode() in names), None)
@@ -97,15 +107,17 @@ def kind_of(data: Span) -> Kind | None:
 
 
 def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) -> Joined:
-    """Return what a joiner would assemble from these packs. A damaged pack is left out.
+    """Return the fatbins and bundles that the library `joiner` would assemble at load time.
 
-    `neighbours` are the names of the files in the joiner's own folder of packs.
+    `packs` are the available add-on files of GPU code, of which a damaged one is left out.
+    `neighbours` are the file names in the folder where `joiner` looks for such files.
     """
     rows = _section(joiner, table.TABLE_SECTION)
     format_ = _FORMATS.get(rows.read(0, len(table.MAGIC)))
     if not format_:
         raise MalformedError(
-            "the library that loads the add-ons is damaged, or from a later wheelslim"
+            "the library that loads the add-ons is damaged, or a newer wheelslim wrote it; "
+            "reinstall the wheel, or upgrade wheelslim"
         )
     packs_at, pack_count, runs_at, containers_at = rows.unpack(format_.head)
     pack_rows = list(format_.pack.iter_unpack(rows.read(packs_at, pack_count * format_.pack.size)))
@@ -135,9 +147,10 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
 
 
 def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
-    """Return the add-on that holds pack `number`, from the joiner's advice on how to reinstall it.
+    """Return the requirement, such as "demo-device-sm90==1.0", that installs add-on file `number`.
 
-    Return None if that advice is unreadable, or if the table is from wheelslim 0.1 and has none.
+    It is taken from the advice on how to reinstall that file, in the table `rows`. Return None if
+    that advice is unreadable, or if the table is from wheelslim 0.1 and has none.
     """
     if rows.read(0, len(table.MAGIC)) != table.MAGIC:
         return None
@@ -149,7 +162,10 @@ def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
 
 
 def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow]:
-    """Return a container's runs. `runs_at` is the offset of the first run in the table `rows`."""
+    """Return the rows that say from which byte ranges a fatbin or bundle is assembled.
+
+    `runs_at` is the offset in the table `rows` at which all rows of this kind start.
+    """
     start = runs_at + container.first_run * RUN.size
     size = (container.end_run - container.first_run) * RUN.size
     return [RunRow(*fields) for fields in RUN.iter_unpack(rows.read(start, size))]
@@ -158,9 +174,10 @@ def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow
 def _with_lost_packs(
     statuses: dict[str, PackStatus], neighbours: Iterable[str]
 ) -> dict[str, PackStatus]:
-    """Mark an absent pack as lost if another pack of its GPU group is installed.
+    """Return `statuses`, with "lost" for each absent file whose add-on seems to be installed.
 
-    An add-on brings all the packs of its group, so that pack should be there too.
+    An add-on brings all the files of its GPU group, such as sm90. So if one file of a group is
+    installed, the others should be too.
     """
     installed = [match[1] for match in map(_LABEL_IN_NAME.match, neighbours) if match]
     installed += [label for label, pack in statuses.items() if pack.state != "absent"]
@@ -181,7 +198,10 @@ def _section(data: Span, name: str) -> Span:
 
 
 def _is_intact(data: Span, name: str, size: int, mark: bytes, format_: _Format) -> bool:
-    """Return whether a pack's data has the expected size and, if the format allows, hash."""
+    """Return whether an add-on file's GPU code has the expected `size` and the hash `mark`.
+
+    For files that wheelslim 0.1 wrote, only the size can be checked.
+    """
     if len(data) != size:
         return False
     if not format_.marks_hash_data:
@@ -190,7 +210,10 @@ def _is_intact(data: Span, name: str, size: int, mark: bytes, format_: _Format) 
 
 
 def _lay_out(row: ContainerRow, runs: Sequence[RunRow], sources: Sequence[Span | None]) -> Span:
-    """Assemble a container as the joiner would. `sources` has each pack's data, or None."""
+    """Assemble a fatbin or bundle from the byte ranges `runs`, as happens at load time.
+
+    `sources` has the GPU code of each file that the ranges come from, or None for a missing file.
+    """
     pieces: dict[int, Span] = {}  # by the number of the run
     paddings: dict[int, Span] = {}
     size = count = 0

@@ -1,6 +1,7 @@
-"""The records of the joiner's table, and the names of the joiner's sections and folders.
+"""The data layout and names of the joiner, the library that reassembles fatbins at load time.
 
-`joiner.h` declares the same records for the C code, and explains each field.
+The joiner has a table that says which bytes to take from which add-on file. `joiner.h` declares the
+same records for the C code, and explains each field.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ CONTAINER = struct.Struct("<5q")
 
 
 class Head(NamedTuple):
-    """The start of the joiner's table. Each location in it is an offset from the table's start."""
+    """The header of the table for reassembling fatbins. Its offsets count from its own start."""
 
     magic: bytes
     package: bytes
@@ -69,7 +70,10 @@ class Head(NamedTuple):
 
 
 class PackRow(NamedTuple):
-    """The table's row for one pack. Row 0 describes the data inside the joiner itself."""
+    """The table's row for one add-on file of GPU code.
+
+    Row 0 is different: it describes the data inside the library that holds the table.
+    """
 
     size: int
     name: int = 0
@@ -80,7 +84,7 @@ class PackRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """A range of bytes that the joiner copies or maps from a pack into a container."""
+    """A byte range that is copied or mapped from a file into a fatbin or bundle at load time."""
 
     pack: int
     source: int
@@ -91,7 +95,7 @@ class RunRow(NamedTuple):
 
 
 class ContainerRow(NamedTuple):
-    """A fatbin or HIP bundle, which consists of the runs from `first_run` up to `end_run`."""
+    """A fatbin or HIP bundle, made of the `RunRow` ranges from `first_run` up to `end_run`."""
 
     start: int
     spare: int  # 0, or a page size: the container may start up to so many bytes later
@@ -101,5 +105,5 @@ class ContainerRow(NamedTuple):
 
 
 def group_of(label: str) -> str:
-    """Return the GPU group of a pack label: sm90 for both "sm90" and "sm90-part2"."""
+    """Return the GPU group in an add-on file's label: sm90 for both "sm90" and "sm90-part2"."""
     return label.partition("-part")[0]

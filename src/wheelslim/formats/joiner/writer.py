@@ -1,7 +1,8 @@
 """Write a host library's joiner: the small library that assembles its fatbins at load time.
 
-The joiner takes the slices from "packs", the files that add-ons install. There is one pack for each
-label, such as sm90, and the host wheel has an empty "stand-in" for each.
+The joiner takes the slices from "packs", the files that add-ons install. Each pack has a label,
+such as sm90. The host wheel has an empty "stand-in" for each pack, which is loaded if that pack is
+absent.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ _DT_RELASZ, _DT_RELAENT, _DT_INIT_ARRAY, _DT_INIT_ARRAYSZ = 8, 9, 25, 27
 
 
 class ReleaseFacts(NamedTuple):
-    """The facts about a release's add-ons that are written into each of its joiners."""
+    """The facts about a release's add-ons that are written into each library that loads them."""
 
     folder: str  # the top-level folder of joiners and packs, such as demo.device
     addon_prefix: str  # how the add-ons' .dist-info folders start, such as demo_device_
@@ -57,10 +58,10 @@ class ReleaseFacts(NamedTuple):
 
 
 class Joiner:
-    """The joiner for one host library, with its packs by label.
+    """The small library that reassembles one host library's fatbins from add-ons at load time.
 
-    `library` identifies the host library. It must be the same in every release and for every Python
-    version.
+    `packs` has the add-on files that it reads, by a label such as sm90. `library` identifies the
+    host library, and must be the same in every release and for every Python version.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Joiner:
 
 
 def _targets_by_label(containers: Sequence[Placed]) -> dict[str | None, list[str]]:
-    """Return the names of the targets in each pack, such as sm_90 and sm_90a."""
+    """Return the targets in each add-on file, such as sm_90 and sm_90a, by that file's label."""
     targets: dict[str | None, set[str]] = {}
     for separated, labels in containers:
         for slice_, label in zip(separated.container.slices, labels, strict=True):
@@ -113,7 +114,7 @@ def _stub(machine: int, number: int, distance: int) -> bytes:
 
 
 class _Texts:
-    """The strings and lists at the end of the joiner's table, which start at offset `start`."""
+    """The strings and lists that end the table for reassembling fatbins, from offset `start` on."""
 
     def __init__(self, start: int) -> None:
         self.data = bytearray()
@@ -133,10 +134,10 @@ class _Texts:
 
 
 class _Library:
-    """Builds the joiner's shared library around the precompiled code.
+    """Builds the shared library that reassembles fatbins at load time, around precompiled code.
 
-    The library also holds the joiner's table, and the zero-filled "room" in which the containers
-    are assembled.
+    The library also holds the table that this code follows, and the "room": the zero-filled memory
+    in which the fatbins are assembled.
     """
 
     def __init__(self, joiner: Joiner, symbols: Mapping[str, int]) -> None:
@@ -219,7 +220,7 @@ class _Library:
     def _name_entries(self, soname: str) -> list[tuple[int, int]]:
         """Return the DT_NEEDED, DT_RUNPATH and DT_SONAME entries.
 
-        The joiner needs the same libc as its host, so that libc is initialised before the joiner.
+        This library lists the same libc as its host library, so that libc is initialised first.
         """
         needed = [pack.name for pack in self._packs.values()]
         needed += filter(_ANY_LIBC.fullmatch, self._host.needed)
@@ -236,7 +237,10 @@ class _Library:
         return b"".join(stubs), build.read_bytes()
 
     def _table(self, room: int) -> list[Piece]:
-        """Return the joiner's table. `room` is the offset of the room from the table's start."""
+        """Return the table that tells the precompiled code how to reassemble each fatbin.
+
+        `room` is the distance from the table's start to the memory in which they are assembled.
+        """
         arrangement = self._arrangement
         release = self._release
         runs = self._first_pack + PACK.size * len(arrangement.pack_data)
@@ -283,7 +287,10 @@ class _Library:
         )
 
     def _relocations(self, start: int, relative: Mapping[int, int]) -> list[Piece]:
-        """Return .rela.dyn: the `relative` pointers, and the imports of the table at `start`."""
+        """Return .rela.dyn, for the `relative` pointers and the imported symbols' addresses.
+
+        The loader writes those addresses into the library's table, which lies at `start`.
+        """
         rows = [(slot, _RELATIVE_RELOCATIONS[self._machine], to) for slot, to in relative.items()]
         for distance, name in self._imports.items():
             info = self._builder.symbol_numbers[name] << 32 | ABSOLUTE_RELOCATIONS[self._machine]

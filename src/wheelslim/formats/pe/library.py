@@ -114,7 +114,10 @@ class Pe(Binary):
         return Loaded(section.address, self.data.part(section.offset, size))
 
     def _follow_pointers(self, model: Model) -> None:
-        """Set `wrappers` and `pinned` by finding everything that points at the device code."""
+        """Find which fatbins and bundles can move, and the records that point the runtime at them.
+
+        This sets `wrappers` to those records, and `pinned` to offsets in the code that cannot move.
+        """
         tables = self.tables
         rows = [[row.address, row.memory_size, row.offset, row.size] for row in tables.sections]
         if rows != model["sections"]:
@@ -140,7 +143,10 @@ class Pe(Binary):
         self.pinned = frozenset(offset for offset in offsets if offset is not None)
 
     def _read_wrappers(self) -> list[int]:
-        """Set `wrappers`, and return the addresses of the containers that they point at."""
+        """Set `wrappers`, the records that point the GPU runtime at a fatbin or bundle.
+
+        Return the addresses that they point at.
+        """
         tables = self.tables
         wrappers = []
         addresses = []
@@ -158,7 +164,10 @@ class Pe(Binary):
         return addresses
 
     def _pointer_targets(self, slots: Iterable[int]) -> set[int]:
-        """Return the addresses that the pointers at `slots` hold, leaving out those of wrappers."""
+        """Return the addresses that the pointers at `slots` hold.
+
+        The pointers in `self.wrappers` are skipped, since an edit can update those.
+        """
         targets = set()
         for slot in set(slots) - {wrapper.slot for wrapper in self.wrappers}:
             offset = self.tables.offset_of(slot)

@@ -65,8 +65,8 @@ _BRANCH_ON_BIT = _Form(0x7E000000, 0x36000000)
 def search(program: Program, sought: Sought) -> Iterator[int]:
     """Yield the sought addresses that the program's instructions refer to.
 
-    An address may be a section anchor, from which code reaches the objects nearby. So an address
-    inside each of those objects is yielded too.
+    Compilers reach several nearby objects from one base address, called a section anchor. Any
+    address may be such an anchor, so an address inside each object near it is yielded too.
     """
     near = RangeSet(sought.near)
     within = RangeSet(sought.within)
@@ -87,7 +87,7 @@ def search(program: Program, sought: Sought) -> Iterator[int]:
 
 
 def _relevant_pages(sought: Sought) -> RangeSet:
-    """Return the pages that hold a sought address, or may hold an anchor for a sought object."""
+    """Return the pages that hold a sought address, or a base address for reaching one."""
     ranges = list(sought.near)
     for low, high in sought.within:
         for start in sought.starts:
@@ -97,7 +97,7 @@ def _relevant_pages(sought: Sought) -> RangeSet:
 
 
 def _reachable_from(target: int, starts: set[int], near: RangeSet) -> list[int]:
-    """Return `target`, and an address in each object that code could reach from it as an anchor.
+    """Return `target`, and an address in each object that code could reach by a small offset.
 
     Return nothing if `target` reaches no object and is not in `near`.
     """
@@ -200,9 +200,10 @@ class _Tracer:
             yield from self._possible_starts(origin, page)
 
     def _possible_starts(self, origin: int, page: int) -> Iterator[int]:
-        """Yield each object's start that an `add` after `origin` would give if it used `page`.
+        """Yield the sought objects' start addresses that a later `add` could build from `page`.
 
-        This is the fallback for an incomplete trace, after which any register may hold the page.
+        This is the fallback for when the register that was loaded at `origin` could not be followed
+        to the end. Any register may then hold the page.
         """
         if not any(page <= start < page + _PAGE for start in self._starts):
             return

@@ -38,7 +38,8 @@ def device_section(
 ) -> DeviceSection:
     """Find where the containers in a section start, and return the `DeviceSection`.
 
-    `wrapped` are the addresses that wrappers point at. Each one inside the section is a start.
+    A container is a fatbin or HIP bundle. `wrapped` are the addresses of those that the host code
+    registers with the GPU runtime. Each such address inside the section counts as a start.
     """
     starts = {start for start in wrapped if 0 <= start - address < len(data)}
     position = data.skip_zeros()
@@ -62,10 +63,11 @@ def fatbin_size(header: bytes) -> int:
 def pinned_addresses(
     program: Program, sections: Sequence[DeviceSection], pointers: Collection[int]
 ) -> set[int]:
-    """Return at least one address inside each container that must not move.
+    """Return at least one address inside each fatbin or HIP bundle that must not move.
 
-    `pointers` are the targets of all relocations except those of wrappers. If the program's machine
-    code cannot be searched, every container is pinned.
+    `pointers` are the targets of all relocations, except those in the records that register code
+    with the GPU runtime, which an edit can update. If the program's machine code cannot be
+    searched, nothing may move.
     """
     sections = [section for section in sections if section.starts]
     starts = sorted(start for section in sections for start in section.starts)
@@ -119,8 +121,9 @@ def _pinned_in(section: DeviceSection, used: set[int]) -> Iterator[int]:
 def addressed_size(section: DeviceSection, pinned: Collection[int]) -> int:
     """Return how many bytes at the start of a section must stay loaded.
 
-    That is everything up to the original end of the last pinned container, because code that has a
-    container's address may also have its size built in, and read that far.
+    That is everything up to the original end of the last fatbin or bundle that cannot move, which
+    `pinned` has an address in. Code that has a fatbin's address may also have its size built in,
+    and read that far.
     """
     inside = [address for address in pinned if section.address <= address < section.end]
     if not inside:
