@@ -133,7 +133,7 @@ def test_the_file_that_a_debug_link_names_stays(slim):
     linker = PLAIN_DLL.replace(b".debug_aranges\0", b".gnu_debuglink\0")
     linker = patched(linker, ROWS[FIRST_DWARF].PointerToRawData, b"a.debug\0")
     result = for_windows(slim, {"a.dll": linker, "a.debug": PLAIN_DLL})
-    assert "debug link of a.dll" in result.report.left_alone["a.debug"]
+    assert "separate debug file of a.dll" in result.report.left_alone["a.debug"]
     assert b"a.debug\0" in result.after["a.dll"] != linker
 
 

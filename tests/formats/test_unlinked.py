@@ -62,7 +62,7 @@ def test_an_archive_becomes_that_of_its_slimmed_members(form):
 
     after, report = slim_file("a.a", archive(lambda data: data), arch="H100")
     assert after == archive(for_hopper)
-    assert any("not chosen among 2 code objects" in text for text in report.warnings)
+    assert any("all of it is kept: 2 code objects" in text for text in report.warnings)
 
 
 def test_a_section_that_code_points_into_keeps_its_layout():

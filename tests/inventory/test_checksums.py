@@ -113,7 +113,7 @@ def test_the_target_of_a_debug_link(slim):
     linker = patched(linker, linker.index(b"\4\0\0\0\x14\0\0\0\3\0\0\0GNU"), link)
     result = slim({NAME: linker, "demo/.debug/libcore.so.debug": LIBRARY}, exclude="libcore.so")
     assert result.after["demo/.debug/libcore.so.debug"] == LIBRARY
-    assert f"the debug link of {NAME}" in result.report.warnings[0]
+    assert f"the separate debug file of {NAME}" in result.report.warnings[0]
 
 
 @pytest.mark.parametrize(

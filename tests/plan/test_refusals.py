@@ -53,7 +53,7 @@ def test_naming_a_gpu_that_is_not_served(slim, name, gpu):
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ({"arch": "8.0+PTX"}, "no PTX serves 8.0"),
+        ({"arch": "8.0+PTX"}, "no PTX that runs on 8.0"),
         ({"drop_arch": "70"}, "--drop-arch 70 matches nothing"),
         ({"exclude": "*.dll"}, "--exclude *.dll matches no member"),
     ],

@@ -62,7 +62,7 @@ def test_a_file_goes_only_if_no_kept_gpu_could_run_it(slim, options, staying):
     assert set(result.report.removed) == result.before.keys() - result.after.keys()
     warnings = " ".join(result.report.warnings)
     assert ("may look for them by name" in warnings) == bool(options)
-    assert "not chosen among" not in warnings
+    assert "all of it is kept" not in warnings
     record = install(Path("site"), FILES)
     wheelslim.repair("site", in_place=True, **options)
     assert stems(snapshot(Path("site"))) == set(staying.split())
@@ -89,7 +89,7 @@ def test_what_is_not_surely_a_file_of_code_stays(slim):
     wheel = make_wheel(Path(), {**odd, "k.fatbin": fatbin()}, modes={"link": stat.S_IFLNK | 0o777})
     result = slim(wheel, arch="A100")
     assert result.report.removed == ()
-    assert any("not chosen among 2 code objects" in text for text in result.report.warnings)
+    assert any("all of it is kept: 2 code objects" in text for text in result.report.warnings)
 
 
 def test_drop_arch_loses_no_gpu_unasked(slim):

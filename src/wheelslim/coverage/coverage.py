@@ -24,7 +24,7 @@ _KeptSlices = tuple[LocatedContainer, tuple[Slice, ...]]  # a container and the 
 
 
 class Tally(NamedTuple):
-    """How many containers one GPU runs natively, runs by JIT compilation, or cannot run."""
+    """How many fatbins or HIP bundles one GPU runs natively, runs by JIT, or cannot run."""
 
     native: int  # containers from which the GPU loads machine code
     jit: int  # containers whose code has to be compiled for the GPU at load time
@@ -34,7 +34,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, services: Iterable[tuple[Containers, Service]]) -> Tally:
-        """Count containers, given as groups that each come with how they serve the GPU."""
+        """Return the tally for pairs of a group of containers and what the GPU loads from them."""
         levels = Counter[Level]()
         targets: set[Target] = set()
         driver = 0
@@ -58,7 +58,7 @@ class Coverage:
 
     @classmethod
     def of(cls, inventory: Inventory, codes: Iterable[DeviceCode] | None = None) -> Coverage:
-        """Return the coverage of an input. `codes` replaces its libraries' original device code."""
+        """Return an input's coverage. Pass `codes` to use edited code in place of the original."""
         if codes is None:
             codes = [DeviceCode(library) for library in inventory.libraries]
         return cls(tuple(codes), inventory.gpus, inventory.unmanaged)
@@ -68,7 +68,7 @@ class Coverage:
         return replace(self, codes=(code,), unmanaged=code.library.unmanaged)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return each group of containers with kernels, paired with how it serves `gpu`."""
+        """Return each group of containers with kernels, paired with what `gpu` loads from it."""
         return [pair for code in self.codes for pair in code.services(gpu)]
 
     def tally(self, gpu: Gpu) -> Tally:
@@ -87,7 +87,7 @@ class Coverage:
         return any(container.vendor == gpu.vendor for container in containers)
 
     def may_serve(self, gpu: Gpu) -> bool:
-        """Return whether `gpu` may find code to run, either in a container or outside one."""
+        """Return whether `gpu` may find code to run, in a container or in loose cubins or PTX."""
         return self.serves(gpu) or any(code.may_run_on(gpu) for code in self.unmanaged)
 
     def is_unsure(self, gpu: Gpu) -> bool:
@@ -109,7 +109,11 @@ class Coverage:
         return any(code.target and code.may_run_on(gpu) for code in self.unmanaged)
 
     def listed_gpus(self) -> list[Gpu]:
-        """Return the GPUs that get a row in a report: all recent ones, and others with code."""
+        """Return the GPUs that get a row in a report.
+
+        These are the known GPU models of capability 6.0 or newer, and other GPUs that may find code
+        to run here.
+        """
         return [gpu for gpu in self.gpus if self._has_row(gpu)]
 
     def without_twins(self) -> Coverage:
@@ -164,7 +168,7 @@ class Coverage:
         return ", and ".join(phrases)
 
     def _representatives(self) -> list[_KeptSlices]:
-        """Return one container, with its kept slices, from each group that is built alike."""
+        """Return one container, with its kept slices, from each group with the same targets."""
         return [(alike[0], code.kept[alike[0]]) for code in self.codes for alike in code.groups]
 
 

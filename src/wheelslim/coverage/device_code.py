@@ -49,7 +49,7 @@ class Regression(IntEnum):
 
 
 class Doubt(IntEnum):
-    """How much a GPU depends on a slice that is not understood. A higher value is worse."""
+    """How much a GPU depends on a slice that wheelslim does not understand. Higher is worse."""
 
     NONE = 0
     PREFERS_OPAQUE = 1  # the GPU would pick such a slice, but an understood slice fits too
@@ -57,7 +57,7 @@ class Doubt(IntEnum):
 
 
 class Service(NamedTuple):
-    """How one container serves one GPU: which slice the GPU loads, and what driver that needs."""
+    """What one GPU loads from one fatbin or HIP bundle, and which driver that code needs."""
 
     level: Level
     targets: tuple[Target, ...] = ()  # of the loaded slice; for a relink, one for each object
@@ -72,7 +72,10 @@ class Service(NamedTuple):
 
     @property
     def may_run(self) -> bool:
-        """Whether the container has code that the GPU runs or, in the case of Jetsons, may run."""
+        """Whether any slice fits the GPU, counting cubins that a Jetson only may be able to use.
+
+        It is not confirmed that Jetsons and other GPUs can load one another's cubins.
+        """
         return self.level is not Level.MISSING
 
     @property
@@ -87,7 +90,7 @@ class Service(NamedTuple):
         return len(native) / max(len(self.targets), 1)
 
     def regression_from(self, before: Service) -> Regression:
-        """Return how much worse the GPU is served now than it was by the service `before`."""
+        """Return how much worse the code that the GPU loads now is than what it loaded `before`."""
         if self.level < min(before.level, Level.JIT):
             return Regression.LOST
         if before.may_run and self.doubt > before.doubt:
@@ -138,7 +141,7 @@ class DeviceCode:
 
     @cached_property
     def groups(self) -> list[Containers]:
-        """All the library's containers, in groups that are built alike."""
+        """All the library's containers, grouped so that a GPU treats those of a group alike."""
         found: dict[Hashable, list[LocatedContainer]] = defaultdict(list)
         if self.whole is self:
             for located in self.kept:
@@ -153,8 +156,9 @@ class DeviceCode:
     def judged(self) -> list[Containers]:
         """The groups of containers that decide whether a GPU runs the library.
 
-        In a library with a device link, the objects' fatbins are left out, because they are judged
-        as a part of the linked fatbin.
+        A library built with -rdc has a fatbin for each object file, and one that the device link
+        made from them. The objects' fatbins are then left out, because they are judged as a part of
+        the linked fatbin.
         """
         if not self._links:
             return self.groups
@@ -197,7 +201,7 @@ class DeviceCode:
         return DeviceCode(self.library, self.without(absent).kept, self.whole, self._codecs)
 
     def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
-        """Return every kept slice that at least one of `gpus` may load, leaving out opaque ones."""
+        """Return every kept slice that wheelslim understands and one of `gpus` may load."""
         gpus = list(gpus)
         relinking = [gpu for gpu in gpus if not self._links_are_final(gpu)]
         loaded: set[Slice] = set()
@@ -211,8 +215,8 @@ class DeviceCode:
     def unreachable(self, gpus: Iterable[Gpu]) -> dict[Slice, LocatedContainer]:
         """Return the slices that none of `gpus` would load, each mapped to its container.
 
-        Opaque slices are never included. Nor are AMD slices, since AMD's generic targets keep
-        gaining processors.
+        Slices that wheelslim does not understand are never included. Nor are AMD slices, since a
+        future AMD GPU may load a generic target that no GPU loads today.
         """
         loaded = self.loaded_by(gpus)
         return {
@@ -230,7 +234,7 @@ class DeviceCode:
         return found
 
     def wanted_by(self, specs: Iterable[ArchSpec]) -> set[Slice]:
-        """Return the slices to keep for the items of a list such as that of --arch."""
+        """Return the slices that a GPU list, such as the value of --arch, asks to keep."""
         wanted: set[Slice] = set()
         for spec in specs:
             if spec.real:
@@ -240,7 +244,7 @@ class DeviceCode:
         return wanted
 
     def parts_of(self, located: LocatedContainer) -> Containers:
-        """Return a container, followed by the objects' fatbins if it is a device link's fatbin."""
+        """Return a container and, if an -rdc device link made it, the object files' fatbins too."""
         return (located, *self._objects) if located.role == "linked" else (located,)
 
     def is_inert(self, located: LocatedContainer) -> bool:
@@ -253,9 +257,10 @@ class DeviceCode:
         return bool(slices) and all(slice_.opaque == LTO_IR for slice_ in slices)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return each group of containers with kernels, paired with how it serves `gpu`.
+        """Return each group of containers with kernels, paired with what `gpu` loads from it.
 
-        A group is left out if it is for another vendor, or if `service` cannot judge it.
+        A group is left out if it is for another vendor, or if wheelslim cannot tell what `gpu`
+        loads from it.
         """
         found = []
         for alike in self.judged:
@@ -268,10 +273,10 @@ class DeviceCode:
         return found
 
     def service(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Return how a container serves `gpu`.
+        """Return what `gpu` loads from a container, and which driver that code needs.
 
-        Return None if that is unknown: no slice is known to fit, and the container has a slice of
-        an unknown target, or only LTO-IR.
+        Return None if wheelslim cannot tell. That happens when no slice is known to fit, and the
+        container has a slice of an unknown target, or has only LTO-IR.
         """
         key = self._representatives[located], gpu
         if key not in self._services:
@@ -343,7 +348,7 @@ class DeviceCode:
         return container.vendor, container.inert, container.toolkit, located.role, slices
 
     def _way_edited(self, located: LocatedContainer) -> Hashable:
-        """Return a key of which original slices a container keeps, and of their new codecs."""
+        """Return a key that says which original slices a container keeps, and in which codecs."""
         slices = self.kept[located]
         positions = tuple(map(self.whole.kept[located].index, slices))
         codecs = tuple(map(self._codecs.get, slices))
@@ -354,9 +359,10 @@ class DeviceCode:
         return (self.kept[located][position] for located in alike for position in positions)
 
     def _trusted_shape(self, located: LocatedContainer) -> Shape:
-        """Return the targets of a container's kept slices, with None for each opaque slice.
+        """Return the target of each kept slice of a container, or None if it is not understood.
 
-        An opaque slice may serve a GPU, but must not make an understood slice look unneeded.
+        A slice that wheelslim does not understand may suit a GPU. But it must not make an
+        understood slice look unneeded.
         """
         return tuple(None if slice_.opaque else slice_.target for slice_ in self.kept[located])
 
@@ -378,7 +384,11 @@ class DeviceCode:
         return located.role == "linked" and bool(self._objects)
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Return the result of `service` without its cache, falling back on the -rdc objects."""
+        """Work out what `gpu` loads from a container, or None if that is unknown. This is uncached.
+
+        If a fatbin from an -rdc device link has no code that `gpu` surely runs, the object files'
+        fatbins are tried too.
+        """
         service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
             relinked = self._relinked(gpu)

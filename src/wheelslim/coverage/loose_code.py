@@ -1,7 +1,7 @@
-"""The gaps that a GPU has in the cubins and PTX which a package keeps outside its fatbins.
+"""Find the cubins and PTX outside a package's fatbins that were built only for other GPUs.
 
-The package picks from such code by itself. So a piece that fits a GPU proves nothing, but if no
-piece fits, the GPU cannot run that part of the package.
+The package, not the driver, picks from such code. So a piece that fits a GPU proves nothing, but if
+no piece fits, the GPU cannot run that part of the package.
 """
 
 from __future__ import annotations
@@ -22,9 +22,11 @@ _LEAST_EMBEDDED_SHARE = 0.1
 def loose_code_gaps(
     unmanaged: Sequence[UnmanagedCode], gpu: Gpu, fatbin_size: int
 ) -> Iterator[Shortfall]:
-    """Yield a gap if none of the code files fits `gpu`, and one if none of the embedded code does.
+    """Yield a report entry for each kind of code outside fatbins of which nothing fits `gpu`.
 
-    `fatbin_size` is the size of the package's code in fatbins, counting one slice of each.
+    One kind is files of their own, such as .cubin files. The other is code embedded in a library's
+    data, which counts only if it is at least a tenth of the package's GPU code. `fatbin_size` is
+    the size of the package's code in fatbins, counting one slice of each.
     """
     for location in ("file", "embedded"):
         found = [code for code in unmanaged if code.place == location and code.vendor == gpu.vendor]

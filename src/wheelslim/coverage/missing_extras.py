@@ -71,7 +71,8 @@ class SplitHost(NamedTuple):
     def _missing_addon_extra(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
         """Return the extra that installs the missing add-ons for `gpu`, or None if none is missing.
 
-        If no extra is named after the GPU, choose the smallest with the code that it would load.
+        If no extra is named after the GPU, choose the one with the fewest add-ons among the extras
+        that install all the GPU's code.
         """
         absent = {label for label, pack in self.packs if pack.state != "present"}
         labels_by_extra = {extra: self._labels_of(extra) for extra in extras}
@@ -84,7 +85,7 @@ class SplitHost(NamedTuple):
         return min(sufficient, key=lambda extra: len(labels_by_extra[extra]), default=None)
 
     def _labels_loaded_by(self, gpu: Gpu) -> set[str]:
-        """Return the labels of the packs that hold the targets which suit `gpu` best."""
+        """Return the labels, such as "sm90", of the add-ons whose code `gpu` would load."""
         labels = []
         targets = []
         for label, pack in self.packs:
@@ -94,7 +95,7 @@ class SplitHost(NamedTuple):
         return {labels[position] for position in choose(tuple(targets), gpu)}
 
     def _labels_of(self, extra: str) -> set[str]:
-        """Return the labels of the packs that `extra` installs."""
+        """Return the labels, such as "sm90", of the add-ons that `extra` installs."""
         addons = [requirement.name for requirement in self._requirements_of(extra)]
         labels = {label for label, _ in self.packs}
         return {label for label in labels if any(name.endswith(f"-{label}") for name in addons)}
@@ -104,10 +105,11 @@ class SplitHost(NamedTuple):
         return [each for each in self.wheel.device_requirements if marker in str(each.marker)]
 
     def _device_wheel_command(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
-        """Return the result of `command_for` for a release that was split with --naming extras.
+        """Return the pip command for the missing code of `gpu`, after a `--naming extras` split.
 
-        Such a release has a single project of device wheels. Each group of GPUs has a version of
-        that project, and the highest version serves every GPU.
+        Such a release keeps all its GPU code in a single extra project. Each group of GPUs has a
+        version of that project, and the highest version serves every GPU. Return None if there is
+        nothing more to install for `gpu`.
         """
         project = self.wheel.device_requirements[0].name
         installed = self._installed_versions(project)
@@ -128,7 +130,10 @@ class SplitHost(NamedTuple):
         return {each.version for each in self.installed if canonicalize_name(each.name) == name}
 
     def _every_gpu_version(self) -> str:
-        """Return the version of the device wheel for every GPU: the highest that is allowed."""
+        """Return the highest version of the GPU code wheel that the host allows, or "" if no limit.
+
+        After a `--naming extras` split, that version has the code for every GPU.
+        """
         for requirement in self.wheel.device_requirements:
             for bound in requirement.specifier:
                 if bound.operator == "<=":

@@ -72,7 +72,7 @@ def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) 
 
 
 def _groups_concerning(gpu: Gpu, codes: Sequence[WeighedCode]) -> list[CodeGroup]:
-    """Return the groups with kernels that `gpu` either runs or lacks."""
+    """Return the groups of fatbins that have kernels, and that can be judged for `gpu`."""
     groups = [group for weighed in codes for group in weighed.groups if not group.is_inert]
     return [group for group in groups if gpu in group.services or gpu in group.causes]
 
@@ -80,10 +80,11 @@ def _groups_concerning(gpu: Gpu, codes: Sequence[WeighedCode]) -> list[CodeGroup
 def _shortfalls(
     groups: Sequence[CodeGroup], gpu: Gpu, is_incomplete: bool
 ) -> tuple[tuple[Shortfall, ...], tuple[Shortfall, ...]]:
-    """Return the code that `gpu` lacks, as its gaps and its specialties.
+    """Return two lists of the code that `gpu` cannot run: its gaps, and its specialties.
 
-    Each has one entry for each library and cause. `is_incomplete` says that the package was split,
-    and that some of its code for `gpu` is not installed.
+    A specialty was meant only for other GPUs, and a gap is any other missing code. Each list has
+    one entry for each library and cause. `is_incomplete` says that the package was split, and that
+    some of its code for `gpu` is not installed.
     """
     running = {group.library for group in groups if group.runs_on(gpu)}
     excused = find_specialties(groups, gpu) if running else set()
@@ -149,7 +150,7 @@ def _without_code(
     if fitting := [code for code in package.unmanaged if code.may_run_on(gpu)]:
         if any(code.place == "device_wheel" for code in fitting):
             return "unknown", "its GPU code is in add-on wheels, which are not in the same folder"
-        return "unknown", f"no fatbin has code for this GPU, only {describe(fitting)}"
+        return "unknown", f"its only code for this GPU is outside fatbins: {describe(fitting)}"
     if any(gap.cause == "not_understood" for gap in gaps) or (not groups and coverage.serves(gpu)):
         return "unknown", "its device code is in a form that wheelslim does not understand"
     if install:

@@ -79,13 +79,13 @@ def _owners(inventory: Inventory) -> Mapping[str, InstalledPackage]:
 
 
 def _without_part_number(file_name: str) -> str:
-    """Return a device library's file name without the ".1" or ".2" that numbers its parts."""
+    """Return a file name such as "libdevice-foo.so.2" without its last dot and number."""
     stem, _, _ = file_name.rpartition(".")
     return stem
 
 
 def _owner_of(member: str, owners: Mapping[str, InstalledPackage]) -> InstalledPackage:
-    """Return a file's package. A file that no package lists gets one named after its folder."""
+    """Return a file's package. If no package lists the file, make one named after its folder."""
     if member in owners:
         return owners[member]
     folder, _, _ = member.rpartition("/")

@@ -28,8 +28,9 @@ _MIN_SHARE_WITHOUT_OWN_CODE = 1 / 3
 def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
     """Return the groups of a package's code that `gpu` cannot run, but is not meant to need.
 
-    These are code for particular GPUs, variants for which `gpu` has a replacement, small extras,
-    and code that works on no GPU at all.
+    There are four kinds: code that works on no GPU, code for particular GPUs (such as sm_90a), code
+    in place of which `gpu` has its own, and small amounts of optional code. If `gpu` runs very
+    little of the package, only the first kind is returned.
     """
     served = [group for group in package if group.runs_on(gpu)]
     lacked = [group for group in package if gpu in group.causes]
@@ -44,7 +45,7 @@ def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
 
 
 def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
-    """Return whether `gpu` runs too little of a package for its missing code to be excused.
+    """Return whether `gpu` runs so little of a package that its missing code is not optional.
 
     `gpu` is compared with the GPU that runs the most code. It needs a third as much, or a tenth if
     it has some code that the other GPU lacks. A GPU also runs too little if an earlier repair
@@ -81,9 +82,12 @@ def _is_particular(target: Target) -> bool:
 def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[CodeGroup]) -> bool:
     """Return whether the GPU being judged has code of its own in place of `group`, which it lacks.
 
-    `served` is the code that the GPU runs, and `lacked` is code that it cannot run. The GPU must
-    share some code of the same library with a GPU that runs `group`. Compared with each such GPU,
-    it must also have enough code that the other one lacks.
+    `served` is the code that this GPU runs, and `lacked` is code that it cannot run. Both of these
+    must hold:
+
+    - This GPU runs some code in the same library that a GPU which runs `group` also runs.
+    - For each GPU that runs `group`, compare the code that only one of the two GPUs runs. This
+      GPU's part is at least a tenth as large as the other GPU's part.
     """
     same_library = (other for other in served if other.library is group.library)
     if not any(other.runners & group.runners for other in same_library):
@@ -99,11 +103,13 @@ def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[
 def _small_extras(
     lacked: Sequence[CodeGroup], gpu: Gpu, served: Sequence[CodeGroup]
 ) -> Iterator[CodeGroup]:
-    """Yield the `lacked` groups that count as small extras, which `gpu` can do without.
+    """Yield the `lacked` groups that are small and optional, so that `gpu` can do without them.
 
-    An extra is built only for newer GPUs, or has only stubs for `gpu`. The extras of one library
-    are small if they total at most a quarter of what `gpu` runs in that library, or at most the
-    code for particular GPUs (such as sm_90a) that it runs in the whole package.
+    A group is optional if it is built only for newer GPUs, or if its kernels only trap or return on
+    `gpu`. The optional groups of one library are small if their total size is within either limit:
+
+    - a quarter of the code that `gpu` runs in that library;
+    - the size of the code for particular GPUs (such as sm_90a) that `gpu` runs in the package.
     """
     extras = defaultdict(list)
     for group in lacked:

@@ -44,7 +44,7 @@ class Verdicts:
     codes: tuple[WeighedCode, ...]  # the measured code from which the verdicts were made
 
     def changes_from(self, before: Verdicts) -> tuple[GpuChange, ...]:
-        """Return for each GPU its standing in the verdicts `before` and in these verdicts."""
+        """Return, for each GPU, how well it ran the input `before` and how well it runs it now."""
         return tuple(
             GpuChange(gpu.id, gpu.names, before.standings[gpu], standing, new_stubs=())
             for gpu, standing in self.standings.items()
@@ -65,7 +65,7 @@ class BeforeAndAfter:
 
 
 def as_rows(standings: Standings) -> tuple[GpuStanding, ...]:
-    """Convert a map of standings by GPU to the rows of a report."""
+    """Convert each GPU's status and fatbin counts to a row of a report."""
     return tuple(GpuStanding(gpu.id, gpu.names, each) for gpu, each in standings.items())
 
 
@@ -125,7 +125,7 @@ def judge_weighed(
 
 
 def _judge_alone(library: Library, codes: Sequence[WeighedCode], gpus: Sequence[Gpu]) -> Standings:
-    """Return each GPU's standing for one library, judged as if it were a whole package."""
+    """Return each GPU's status and fatbin counts for one library, as if it were a whole package."""
     package = GpuPackage(None, [[library]], library.unmanaged, None)
     return {gpu: _standing(codes, [judge_package(package, codes, gpu)], gpu) for gpu in gpus}
 
@@ -133,9 +133,10 @@ def _judge_alone(library: Library, codes: Sequence[WeighedCode], gpus: Sequence[
 def _chosen(
     package: GpuPackage, by_library: _ByLibrary, alone: Mapping[Library, Standings], gpu: Gpu
 ) -> list[WeighedCode]:
-    """Return the code of a package to judge `gpu` by: one library from each set of alternatives.
+    """Return the code of a package that counts for `gpu`.
 
-    The library with the best status wins, and then the one that needs the oldest driver.
+    Of several alternative builds of a library, a program loads only one. The build with the best
+    status on `gpu` counts, and in a tie the one that needs the oldest driver.
     """
 
     def merit(library: Library) -> tuple[int, int]:
@@ -148,7 +149,7 @@ def _chosen(
 
 
 def _codes_of(package: GpuPackage, by_library: _ByLibrary) -> list[WeighedCode]:
-    """Return the code of all of a package's libraries, including every alternative."""
+    """Return the code of all of a package's libraries, with every alternative build of each."""
     libraries = (library for family in package.families for library in family)
     return [weighed for library in libraries for weighed in by_library[library]]
 
@@ -203,7 +204,7 @@ def _not_judged(verdict: Verdict) -> Verdict:
 
 
 def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gpu) -> Standing:
-    """Return the standing of `gpu`: the worst of `verdicts`, with counts of fatbins in `codes`."""
+    """Sum up for `gpu`: the worst status in `verdicts`, and how it loads the fatbins of `codes`."""
     served = [group for weighed in codes for group in weighed.groups if gpu in group.services]
     with_kernels = [group for group in served if not group.is_inert]
     loaded = Tally.of((group.containers, group.services[gpu]) for group in with_kernels)
@@ -224,7 +225,10 @@ def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gp
 
 
 def _counts(groups: Sequence[CodeGroup], gpu: Gpu) -> Tally:
-    """Count how `gpu` loads the fatbins of `groups`. A fatbin with lost kernels is missing."""
+    """Count the fatbins of `groups` that `gpu` runs natively, by JIT, or not at all.
+
+    A fatbin in which an edit has cost `gpu` some kernels counts as not running.
+    """
     return Tally.of(
         (group.containers, NO_SERVICE if gpu in group.lost_kernels else group.services[gpu])
         for group in groups

@@ -102,10 +102,10 @@ class _Weigher:
     name_kernels: bool
 
     def groups(self) -> tuple[CodeGroup, ...]:
-        """Return the library's groups.
+        """Return the library's containers in groups that every GPU treats alike.
 
-        Containers with the same targets still fall into different groups if other slices of theirs
-        are stubs, or if other GPUs lose kernels in them.
+        Containers with the same targets are still kept apart if they differ in which slices have
+        only stubs (kernels that do no work), or in which GPUs have lost kernels.
         """
         losing_gpus = defaultdict(list)
         for gpu in self.gpus:
@@ -155,9 +155,10 @@ class _Weigher:
     def _working_service(
         self, located: LocatedContainer, gpu: Gpu
     ) -> tuple[Service | None, Cause | None]:
-        """Return how a container serves `gpu`, and the reason if the GPU cannot run it.
+        """Return what `gpu` loads from a container, and the reason if the GPU cannot run it.
 
-        The service is None if it is unknown. Code that loads but cannot work gives `NO_SERVICE`.
+        The first item is None if wheelslim cannot tell. It is `NO_SERVICE` if the code cannot work,
+        because it lacks its -rdc device link or its kernels only trap or return.
         """
         service = self.code.service(located, gpu)
         if service is None:
@@ -192,7 +193,7 @@ class _Weigher:
         return any(index.code_size(slice_) <= index.code_size(stub) for stub in stubs)
 
     def _working_targets(self, located: LocatedContainer) -> frozenset[Target]:
-        """Return the targets of a container's kept slices that have more than stubs."""
+        """Return the targets of a container's kept slices, except where no kernel does any work."""
         return frozenset(
             slice_.target
             for part in self.code.parts_of(located)
@@ -217,7 +218,10 @@ class _Weigher:
         return max((self.code.library.kernels.code_size(slice_) for slice_ in slices), default=0)
 
     def _stubs(self, containers: Containers, gpus: Iterable[Gpu]) -> dict[Gpu, frozenset[str]]:
-        """Return for each GPU the kernel templates that it loads as stubs from `containers`."""
+        """Return, for each GPU, the kernels in `containers` that the build disabled for it.
+
+        The names have no template arguments.
+        """
         code = self.code
         index = code.library.kernels
         found = {}
@@ -232,7 +236,7 @@ class _Weigher:
         return found
 
     def _examples(self, containers: Containers) -> frozenset[str]:
-        """Return the kernel templates in the first few of these containers."""
+        """Return kernel names, without template arguments, from the first few of `containers`."""
         templates: set[str] = set()
         for located in containers[:EXAMPLES]:
             names = self.code.library.kernels.names_in(self.code.kept[located])

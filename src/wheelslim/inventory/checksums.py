@@ -56,7 +56,10 @@ class ChecksumReferences(NamedTuple):
     lists: dict[str, set[bytes]]  # for each checksum list, its words, which include file names
 
     def lists_naming(self, removed: Collection[str]) -> dict[str, list[str]]:
-        """Map each checksum list that stays to the members of `removed` that it mentions."""
+        """Map each checksum list, such as SHA256SUMS, to the members of `removed` that it names.
+
+        A list is left out if it names none of them, or is itself removed.
+        """
         by_file_name = {PurePosixPath(name).name.encode(): name for name in sorted(removed)}
         mentions = {}
         for checksum_list, words in self.lists.items():
@@ -71,8 +74,8 @@ def find_checksum_references(
 ) -> ChecksumReferences:
     """Search the input for checksums and signatures of the libraries that could be edited.
 
-    `digests` gives each member's SHA-256. A library with several references gets the reason of the
-    first that is found.
+    `digests` gives each member's SHA-256. If a library has several checksums, only the first that
+    is found is reported.
     """
     lists = dict(_checksum_lists(source))
     editable = [library for library in libraries if library.is_editable]
@@ -91,16 +94,18 @@ def find_checksum_references(
         reasons.setdefault(name, reason)
     for name, holder in keyed_checksums(source, names):
         if not _SBOM.search(holder):
-            reasons.setdefault(name, f"{holder} seems to hold a keyed checksum of it")
+            reasons.setdefault(name, f"{holder} seems to hold its HMAC or signature")
     return ChecksumReferences(reasons, lists)
 
 
 def _named_by_checksum_files(
     names: Sequence[str], source: Source, lists: Mapping[str, set[bytes]]
 ) -> Iterator[tuple[str, str]]:
-    """Yield (member, reason) for each of `names` that has a sidecar file or is in a checksum list.
+    """Yield (member, reason) for each of `names` that a checksum or signature file is about.
 
-    This goes by file names, because a signature or a keyed hash cannot be recomputed.
+    That is a file named after the member, such as `libfoo.so.sig`, or a list such as `SHA256SUMS`
+    that names it. Only names are compared, because a signature or a keyed hash cannot be
+    recomputed.
     """
     sidecars: dict[str, str] = {}
     for member in (*source.files, *_neighbours(source)):
@@ -118,15 +123,15 @@ def _named_by_checksum_files(
 
 
 def _neighbours(source: Source) -> dict[str, Path]:
-    """Return the files in the same folder, by name, if the input is a single library."""
+    """Return the files beside the input, by name, if it is a single library, or else {}."""
     if not isinstance(source, FileSource):
         return {}
     return {path.name: path for path in sorted(source.location.glob("*")) if path.is_file()}
 
 
 def debug_link_reason(referrer: Library) -> str:
-    """Return the reason for leaving alone the file that the debug link of `referrer` names."""
-    return f"the debug link of {referrer.name} names it and holds its checksum"
+    """Return the message that says why the separate debug file of `referrer` must stay unedited."""
+    return f"it is the separate debug file of {referrer.name}, which holds its checksum"
 
 
 def _named_by_debug_links(

@@ -68,7 +68,7 @@ def with_device_code(
 
 
 def absent_device_code(inventory: Inventory) -> Iterator[str]:
-    """Yield a warning for each add-on or pack of a split input that is missing or damaged."""
+    """Yield a warning for each add-on, or file of one, that a split input lacks or has damaged."""
     for code in inventory.unmanaged:
         if code.place == "device_wheel":
             yield (
@@ -77,14 +77,20 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
             )
     if inventory.device_files and isinstance(inventory.source, WheelSource):
         for requirement in inventory.source.unmet_requirements():
-            yield f"the wheel may require {requirement}, which is not in the same folder"
+            yield (
+                f"on some installs the wheel requires {requirement}, which is not in the same "
+                "folder; put that add-on there, so that its GPU code is counted"
+            )
     for library in inventory.libraries:
         for fault in pack_faults(library):
             yield f"{library.name}: {fault}"
 
 
 def pack_faults(library: Library) -> Iterator[str]:
-    """Yield a message for each of a library's packs that its add-on lacks or holds damaged."""
+    """Yield a message for each add-on file with a library's GPU code that is missing or damaged.
+
+    An add-on that is not installed at all gets no message.
+    """
     for label, pack in library.packs.items():
         remedy = f"reinstall the add-on for {group_of(label)}"
         if pack.requirement:

@@ -1,8 +1,9 @@
 """Search a file for many digests at once, whether written raw, in hexadecimal or in base64.
 
-A *form* is one way to write a digest. A *word* is eight bytes, read as an integer. Wherever a form
-lies in a file, one of the words at its first eight offsets is aligned in that file. So one pass
-over the file's aligned words finds every form.
+A *form* is a digest written in one of those ways. A *word* is eight bytes, read as an integer. The
+search reads the file only as words that start at a multiple of eight. Wherever a form lies, one of
+those words starts within the form's first eight bytes. So each form is indexed by the eight words
+that start there, and one pass over the file finds every form.
 """
 
 from __future__ import annotations
@@ -99,7 +100,10 @@ class _Index(NamedTuple):
 
 @lru_cache(maxsize=2)
 def _index(digests: frozenset[bytes], with_numpy: bool) -> _Index:
-    """Index every form of each digest by the words at the form's first eight offsets."""
+    """Return a table for finding `digests`, whether written raw, in hexadecimal or in base64.
+
+    Each spelling has eight keys: the eight-byte pieces of it that start at offsets 0 to 7.
+    """
     forms = defaultdict(list)
     for digest in digests:
         for form in _forms(digest):
@@ -116,7 +120,10 @@ def _forms(digest: bytes) -> set[bytes]:
 
 
 def _sieve(wanted: Iterable[int]) -> Callable[[bytes], Iterable[int]]:
-    """Return a fast filter that finds the `wanted` words in a chunk, with a few false positives."""
+    """Return a fast filter that finds the `wanted` eight-byte integers in a chunk of a file.
+
+    The filter also lets a few other integers through.
+    """
     import numpy as np
 
     mixer = np.uint64(_MIXER)

@@ -59,7 +59,8 @@ class Inventory:
     def unjudged(self) -> list[UnmanagedCode]:
         """The GPU code outside fatbins and bundles that could change which GPUs run the input.
 
-        Static archives in an installed environment do not count, since nothing runs them.
+        Static archives in an installed environment do not count, since nothing runs them. Nor does
+        code in add-ons that were not found.
         """
         ignored = ("device_wheel", "archive") if self.owners else ("device_wheel",)
         return [code for code in self.unmanaged if code.place not in ignored]

@@ -33,10 +33,14 @@ _JOINER_PREFIX = "libdevice-"
 
 
 def is_addon_file(name: str, data: Span, is_library: bool) -> bool:
-    """Return whether a member is a file that a split wrote: a joiner, a pack or a stand-in.
+    """Return whether a member is one of the files that a split adds.
 
-    A library is recognised by its content. A pack is also recognised by its name, since it may be
-    cut short. A symbolic link counts only if it is named like a joiner or a pack.
+    These are packs, which hold the GPU code that was moved out; joiners, which put it back together
+    at load time; and stand-ins, the empty libraries that load in place of a pack that is not
+    installed.
+
+    All three are recognised by their content. A pack is also recognised by its name, since it may
+    be cut short. A symbolic link counts only if it is named like a joiner or a pack.
     """
     file_name = posixpath.basename(name)
     if file_name.startswith(_PACK_PREFIX) and file_name.endswith(".so.1"):
@@ -45,7 +49,10 @@ def is_addon_file(name: str, data: Span, is_library: bool) -> bool:
 
 
 class AddonFiles:
-    """The joiners and packs that were found, from which a split library's GPU code is rebuilt."""
+    """The files from which a split library's GPU code is rebuilt.
+
+    These are packs, which hold the code, and joiners, the libraries that assemble it at load time.
+    """
 
     def __init__(self, members: Mapping[str, Span]) -> None:
         self._members = members
@@ -64,14 +71,18 @@ class AddonFiles:
 
     @property
     def has_grafted_joiner(self) -> bool:
-        """Whether a tool such as auditwheel has copied a joiner out of its `*.device` folder."""
+        """Whether a library that loads add-ons lies outside its `*.device` folder.
+
+        That happens when a tool such as auditwheel copies the library.
+        """
         folders = (_folder_name(path) for path in self._joiner_paths.values())
         return any(not folder.endswith(".device") for folder in folders)
 
     def join(self, library: Library) -> Library:
-        """Return a split library with the containers that its joiner assembles from the packs.
+        """Return a split library with its fatbins and bundles put back together from the add-ons.
 
-        The library is returned unchanged if it was not split, or if its joiner was not found.
+        The library is returned unchanged if it was not split, or if its joiner (the library that
+        loads its add-ons) was not found.
         """
         if not library.binary or not library.is_detached or library.packs:
             return library
@@ -98,9 +109,10 @@ class AddonFiles:
         return replace(with_exports(library, exports), packs=joined.packs, left_alone=reason)
 
     def _own_pack_names(self, joiner_path: str) -> list[str]:
-        """Return the file names of the packs that were installed for the joiner's own project.
+        """Return the names of the GPU code files that one project's add-ons have installed.
 
-        A container image may hold several environments, so packs beside other joiners are skipped.
+        `joiner_path` is the project's library that loads those files. A container image may hold
+        several environments, so files that lie beside another such library are skipped.
         """
         other_folders = self._joiner_folders - {posixpath.dirname(joiner_path)}
         ending = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"

@@ -104,8 +104,9 @@ class KernelIndex:
     def disabled_in(self, slice_: Slice) -> frozenset[str]:
         """Return the kernels that the build disabled for this slice's target.
 
-        Those are the stubs that trap, and the stubs that do work in another slice of the
-        container. A kernel that just returns in every slice is taken to be empty on purpose.
+        Those are the kernels that only trap, and those that only return here but do work in another
+        slice of the container. A kernel that only returns in every slice is taken to be empty on
+        purpose.
         """
         kernels = self[slice_]
         disabled = kernels.traps
@@ -115,14 +116,14 @@ class KernelIndex:
         return disabled
 
     def is_idle(self, slice_: Slice) -> bool:
-        """Return whether a slice holds only stubs, and the build disabled at least one of them."""
+        """Return whether no kernel in a slice does work, and the build disabled at least one."""
         if slice_ not in self._idle:
             kernels = self[slice_]
             self._idle[slice_] = kernels.names == kernels.stubs and bool(self.disabled_in(slice_))
         return self._idle[slice_]
 
     def note_work(self, slice_: Slice) -> None:
-        """Remember that a slice holds more than stubs, so that `is_idle` need not decode it."""
+        """Remember that a slice has code that does work, so that `is_idle` need not decode it."""
         self._idle[slice_] = False
 
     def lost(self, before: tuple[Slice, ...], after: tuple[Slice, ...]) -> frozenset[str]:

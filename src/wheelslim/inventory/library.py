@@ -32,7 +32,7 @@ OBJECT_SUFFIX = "_rel"  # ends such a symbol if the fatbin has the role "object"
 
 
 class Cause(Enum):
-    """The kind of reason for leaving a member unedited. It decides whether to warn or refuse."""
+    """Why a member is left unedited. This decides whether the user gets a warning or an error."""
 
     EXCLUDED = auto()  # by --exclude, or because an installed library is better skipped
     MALFORMED = auto()
@@ -77,7 +77,7 @@ class LocatedContainer:
 
     @property
     def is_host_data(self) -> bool:
-        """Whether the container lies in ordinary data, from which the program loads it itself."""
+        """Whether the container lies in ordinary data, such as .rodata, for the program to load."""
         return self.region is None and not self.detached
 
 
@@ -109,7 +109,7 @@ class Library:
 
     @property
     def is_editable(self) -> bool:
-        """Whether the library may be edited, and has GPU code, debug info or symbols to remove."""
+        """Whether the library has GPU code, debug info or symbols, and nothing forbids an edit."""
         return not self.left_alone and bool(self.containers or self.strippable("all"))
 
     @property

@@ -18,15 +18,17 @@ LINKED_WRAPPER = 2  # the version field of a wrapper whose fatbin comes from a d
 
 
 def locate_containers(binary: Binary) -> tuple[LocatedContainer, ...]:
-    """Return every container in a file, in the order of their offsets.
+    """Return every fatbin and HIP bundle in a file, in the order of their offsets.
 
-    Raise `MalformedError` if a fatbin wrapper points at an offset where no container starts.
+    Raise `MalformedError` if a wrapper (the record that hands one to the GPU runtime) points at an
+    offset where none starts.
     """
     found = [*_in_device_sections(binary), *_in_host_data(binary)]
     targets = {wrapper.target for wrapper in binary.wrappers if wrapper.target is not None}
     if dangling := targets - {located.offset for located in found}:
         raise MalformedError(
-            "a fatbin wrapper points where no fatbin or bundle starts", offset=min(dangling)
+            "it registers GPU code at an offset where no fatbin or HIP bundle starts",
+            offset=min(dangling),
         )
     return tuple(sorted(_with_link_toolkits(found), key=lambda located: located.offset))
 
@@ -71,10 +73,10 @@ def _in_host_data(binary: Binary) -> Iterator[LocatedContainer]:
 
 
 def _with_link_toolkits(found: list[LocatedContainer]) -> Iterator[LocatedContainer]:
-    """Yield the containers, filling in the CUDA version of device-linked fatbins that lack one.
+    """Yield the containers, filling in the CUDA version of fatbins from an -rdc device link.
 
-    A linked cubin may be too large to probe for its version. The oldest version among the objects
-    is then a safe guess, since a linker is never older than its objects.
+    A linked cubin may be too large to read its version from. The oldest version among the object
+    files' fatbins is then a safe guess, since a linker is never older than its objects.
     """
     toolkits = (located.container.toolkit for located in found if located.role == "object")
     oldest = min(toolkits, default=0)

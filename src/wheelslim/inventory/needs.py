@@ -14,7 +14,10 @@ from wheelslim.inventory.library import Library
 
 
 def still_needed(inventory: Inventory, removed: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Yield (member, user) for each member of `removed` that a remaining library or link needs."""
+    """Yield a pair for each member of `removed` that is still needed: it, and what needs it.
+
+    What needs it is a library or a symbolic link that stays.
+    """
     source = inventory.source
     for link, target in source.link_targets.items():
         if target in removed and link not in removed:

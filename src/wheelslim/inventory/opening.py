@@ -38,9 +38,9 @@ class Copies(NamedTuple):
 
 
 def expect_library(size: int, workers: Workers) -> None:
-    """Count a library's size, and start the worker processes once the input proves to be large.
+    """Add a library's size to a running total, and start the workers once the total is large.
 
-    The processes then import their modules while the libraries are still being unzipped.
+    The worker processes then import their modules while the libraries are still being unzipped.
     """
     if workers.expect(size):
         workers.pool.isolated.start(1, [lief_model.__name__, "lief"])
@@ -71,7 +71,11 @@ def open_library(copies: Copies, platform: str | None, workers: Workers) -> Libr
 
 
 def _open(copies: Copies, platform: str | None, model: Model | None) -> Library | None:
-    """Parse a library. Raise `_ModelNeededError` if that takes LIEF's `model`, and it is None."""
+    """Parse a library, or return None if the file is not one.
+
+    `model` is what the parser LIEF read from the file. Raise `_ModelNeededError` if the library
+    needs that, and `model` is None.
+    """
 
     def get_model(kind: Literal["elf", "pe"], path: Path) -> Model:
         if model is None:
@@ -107,7 +111,7 @@ def _malformed(copies: Copies, fault: str) -> Library:
 
 
 def _why_foreign(binary: Binary, platform: str | None, has_device_code: bool) -> str:
-    """Return a reason to leave a file alone if it is for another platform than the wheel, or "".
+    """Return a reason not to edit a file that is not for the wheel's platform, or else "".
 
     Such a file is data, like firmware, and the program that reads it may need any of its bytes.
     """

@@ -134,7 +134,10 @@ def _digests(members: Mapping[str, Member], workers: Workers) -> dict[str, bytes
 
 
 def _code_without_host(addon_files: Mapping[str, Span]) -> Iterator[UnmanagedCode]:
-    """Yield an entry of unknown target for each file of an add-on that is read without its host."""
+    """Yield a record of GPU code, of unknown target, for each file of an add-on.
+
+    Without the host wheel, wheelslim cannot tell which targets those files hold.
+    """
     for name, data in addon_files.items():
         if kind_of(data) != "stand-in":
             yield UnmanagedCode(name, "pack", NVIDIA, target=None, count=1, size=len(data))

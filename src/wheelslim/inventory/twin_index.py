@@ -84,7 +84,7 @@ def possible_twins(groups: Iterable[Iterable[Slice]]) -> set[Slice]:
 
 
 def _may_have_same_code(one: Slice, other: Slice) -> bool:
-    """Return whether two slices are similarly sized cubins for two targets of one major."""
+    """Return whether two slices are similarly sized cubins for two targets of one major version."""
     if not (one.target and other.target) or one.opaque or other.opaque:
         return False
     return (

@@ -100,7 +100,10 @@ def _bundle_entries(file: Span) -> Iterator[CodeObject]:
 
 
 def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
-    """Yield the code objects in `data`: bare ones, and the slices of bundles and maybe fatbins."""
+    """Yield the GPU code in `data`: loose cubins, PTX and AMD objects, and slices of HIP bundles.
+
+    With `with_fatbins`, also yield the slices of fatbins.
+    """
     containers = list(scan.search(data)) if with_fatbins else []
     containers += scan.search_bundles(data)
     taken = []
@@ -131,12 +134,16 @@ def describe(found: Sequence[UnmanagedCode]) -> str:
 
 
 def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
-    """Return a warning that the result for `gpu` ignores `found`, or "" if that cannot matter."""
+    """Return a warning that the verdict on `gpu` ignores `found`, the GPU code outside fatbins.
+
+    Return "" if all of that code is for another vendor.
+    """
     relevant = [code for code in found if code.vendor == gpu.vendor]
     if not relevant:
         return ""
     how_many = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
     return (
-        f"the result for {gpu} does not take into account {describe(relevant)}; "
+        f"the result for {gpu} may be wrong, because wheelslim cannot tell when the package uses "
+        f"{describe(relevant)}; "
         f"{how_many} of them fit this GPU"
     )

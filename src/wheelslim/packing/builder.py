@@ -33,7 +33,7 @@ class Builder:
     def encode(
         self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
     ) -> Build:
-        """Compress the slices that the libraries among `members` keep, but write no library.
+        """Compress the slices that the plan keeps in the libraries `members`, but write no library.
 
         In the libraries of `fast_members`, a slice is recompressed only if it was stripped.
         """
@@ -108,7 +108,7 @@ def _without_malformed(plan: Plan, errors: Mapping[LibraryPlan, MalformedError])
 
 
 def _with_cramped_whole(plan: Plan, cramped: Mapping[LibraryPlan, set[Concatenation]]) -> Plan:
-    """Return a plan that keeps these slices of `nvcc --concat` whole, without separating them."""
+    """Return a plan that does not separate the `cramped` slices, which `nvcc --concat` merged."""
     libraries = tuple(
         keeping_whole(library, cramped[library]) if cramped.get(library) else library
         for library in plan.libraries

@@ -1,4 +1,4 @@
-"""Encode one batch of slices in a worker, or fetch the result from the cache on disk."""
+"""Strip and compress a few slices in a worker, or fetch the result from the cache on disk."""
 
 from __future__ import annotations
 

@@ -35,14 +35,17 @@ _SMALLEST_GAIN = 0.001
 
 
 class _ZstdKind(NamedTuple):
-    """The key that groups a library's zstd slices for sampling. Each group has its own sample."""
+    """A kind of zstd slice: PTX or not, and the settings that would recompress it.
+
+    A sample of each kind shows whether recompressing the others is worth the time.
+    """
 
     is_ptx: bool
     encoding: Encoding
 
 
 class _Task(NamedTuple):
-    """One batch of slices, and how to encode it."""
+    """Slices that are compressed together, and the settings for encoding them."""
 
     container: Container
     batch: tuple[Slice, ...]
@@ -60,7 +63,7 @@ class _Task(NamedTuple):
         return self._replace(encoding=replace(self.encoding, only_changed=True))
 
     def zstd_kind(self) -> _ZstdKind | None:
-        """Return the task's sampling group if it recompresses a zstd slice, or else None."""
+        """Return the kind of zstd slice that the task recompresses, or None for any other task."""
         if self.encoding and self.container.codec == "raw" and self.batch[0].codec == "zstd":
             return _ZstdKind(self.batch[0].is_ptx, self.encoding)
         return None
@@ -68,7 +71,7 @@ class _Task(NamedTuple):
     def identity(self) -> Span | None:
         """Return the settings and input bytes that determine the result, for use as a cache key.
 
-        Return None if the task only copies its batch, which is not worth caching.
+        Return None if the task leaves its slices as they are, which is not worth caching.
         """
         original = writer_for(self.container).origin(self.batch)
         if not (original and self.encoding):

@@ -83,7 +83,7 @@ def _may_grow(built: BuiltLibrary) -> bool:
 
 
 def _pack(request: BuildRequest, builder: Builder, fast_members: Collection[str]) -> Output:
-    """Build the libraries, and have the destination pack them with the other members."""
+    """Build the libraries, and combine them with the other members into a wheel or a file set."""
     build = builder.build(request.plan, request.members, fast_members)
     inventory = build.plan.inventory
     contents = {}
@@ -117,7 +117,11 @@ def _grown(output: Output) -> list[LibraryPlan]:
 
 
 def _edits_to_undo(output: Output) -> list[LibraryPlan]:
-    """Return the libraries to leave unedited, given that the output is larger than its input."""
+    """Return the libraries to leave unedited, given that the output is larger than its input.
+
+    If the edited libraries grew in total, return those that grew. Otherwise return all of them, or
+    none if the output may grow because of new metadata or a mended zip.
+    """
     # Even dropping code can do this: its zeros may push repeated data out of deflate's window.
     if sum(_growth(output).values()) > 0:
         return _grown(output)

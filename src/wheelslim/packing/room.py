@@ -18,7 +18,7 @@ from wheelslim.support.spans import total_size
 
 
 def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Concatenation]:
-    """Return the slices of `nvcc --concat` that must stay whole so that the fatbins fit."""
+    """Return the slices that `nvcc --concat` merged, and that would not fit if stored apart."""
     new_sizes: Counter[Concatenation] = Counter()
     for batch, result in encoded.items():
         if batch and batch[0].concatenation:
@@ -38,10 +38,11 @@ def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Co
 
 
 def _sharing_room(plan: LibraryPlan) -> Iterator[Sequence[LocatedContainer]]:
-    """Yield each group of containers that share their room: adjacent movable ones in a section.
+    """Yield each group of containers in which one may grow by as much as the others shrink.
 
-    A container that cannot move is a group by itself. Containers that go to add-ons are left out,
-    since their size has no limit there.
+    A group is adjacent containers of one section that can all move. A container that cannot move is
+    a group by itself. Containers that go to add-ons are left out, since their size has no limit
+    there.
     """
     binary = plan.library.binary
     if binary and not binary.is_linked:

@@ -16,10 +16,10 @@ from wheelslim.plan.removals import is_dropped_by_name
 
 
 def with_untouched_fatbins_whole(plan: LibraryPlan) -> LibraryPlan:
-    """Return the plan, changed to drop nothing from fatbins whose concatenated slices stay whole.
+    """Return the plan, changed to drop nothing from `nvcc --concat` fatbins that stay merged.
 
-    Even the ordinary slices of such a fatbin stay. A driver that is too old to read concatenated
-    slices might load them.
+    Even the ordinary slices of such a fatbin stay. A driver that is too old to read merged slices
+    might load the ordinary ones.
     """
     staying: set[Slice] = set()
     for located in plan.library.containers:
@@ -31,11 +31,12 @@ def with_untouched_fatbins_whole(plan: LibraryPlan) -> LibraryPlan:
 
 
 def keeping_whole(plan: LibraryPlan, cramped: Collection[Concatenation]) -> LibraryPlan:
-    """Return the plan, changed to keep these concatenated slices with all their members.
+    """Return the plan, changed to keep all the slices that `nvcc --concat` merged into `cramped`.
 
-    If a member is for a target that --drop-arch names, that target stays in the whole library. A
-    GPU must not load other code from only some fatbins: host code may ask which capability one
-    kernel was loaded for, and launch another kernel by the answer.
+    If --drop-arch names the target of one of those slices, that target stays in every fatbin of the
+    library. Otherwise a GPU would load different targets from different fatbins. That is unsafe:
+    host code may ask which capability one kernel was loaded for, and use the answer to launch
+    another.
     """
     staying = set()
     undroppable = set()

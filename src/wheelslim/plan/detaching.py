@@ -39,8 +39,8 @@ def why_it_stays(library: LibraryPlan, removed: Collection[str] = ()) -> str:
             )
     if not any(located.movable for located in library.library.containers):
         return (
-            "its GPU code cannot be moved, because it is not reached through the compiler's "
-            "fatbin wrappers alone"
+            "its GPU code cannot be moved, because the library does not load it only through the "
+            "compiler's usual registration code, which is all that a split can redirect"
         )
     return ""
 
@@ -54,11 +54,12 @@ def lasting_names(library: LibraryPlan) -> list[str]:
 
 
 def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) -> Detach:
-    """Return provisional names for a library's joiner and for each container that moves out.
+    """Return provisional names for the symbols of a library's moved-out fatbins, and its joiner.
 
-    The names contain a hash of the library's GPU code, which `named_after` later replaces. The
-    result also has the relative path from each of the library's `copies` to `folder`, the
-    top-level folder that will hold the joiner.
+    The joiner is the small library that defines those symbols, by loading the add-ons. The names
+    contain a hash of the library's GPU code, which `named_after` later replaces. The result also
+    has the relative path from each of the library's `copies` to `folder`, the top-level folder that
+    will hold the joiner.
     """
     movable = [located for located in library.library.containers if located.movable]
     names = lasting_names(library)
@@ -82,10 +83,11 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
 
 
 def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
-    """Return `detach` with the joiner's own hash in place of the provisional hash in its names.
+    """Return `detach` with `joiner_digest` in place of the provisional hash in its names.
 
-    A process loads only one library of each name, and may bind a symbol to any library that
-    defines it. So only identical joiners may share a name.
+    That digest is the hash of the joiner, the library that loads the add-ons. A process loads only
+    one library of each name, and may bind a symbol to any library that defines it. So only
+    identical joiners may share a name.
     """
     stem, _, ending = detach.soname.rpartition("-")
     old_hash = ending[:_HASH_DIGITS]
@@ -95,7 +97,7 @@ def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
 
 
 def with_detachments(plan: Plan, by_member: Mapping[str, Detach]) -> Plan:
-    """Return a copy of the plan in which these members use the given joiner and symbol names."""
+    """Return a copy of the plan in which these members import their GPU code by these names."""
     libraries = tuple(
         replace(library, detach=by_member.get(library.name, library.detach))
         for library in plan.libraries

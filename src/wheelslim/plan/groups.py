@@ -56,12 +56,18 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
     vendors = {gpu.vendor for gpu in grouped}
     for spec in without_unserved(options.require, served):
         if spec.gpu not in grouped and spec.gpu.vendor in vendors:
-            raise RequirementError(f"{spec.gpu} is required, but no variant lists it")
+            raise RequirementError(
+                f"{spec.gpu} is required, but no variant lists it; add it to a --variant list, "
+                "or to --arch if you pass no --variant"
+            )
     return groups
 
 
 def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> GpuGroup:
-    """Return the group of the GPUs that `arch` names, plus the `served` GPUs that they cover."""
+    """Return the group of the GPUs that `arch` names.
+
+    The group also gets their modes that are in `served`, such as gfx90a:xnack- for gfx90a.
+    """
     named = [gpu for spec in arch for gpu in spec.gpus]
     included = {gpu for gpu in served if any(listed.includes(gpu) for listed in named)}
     return GpuGroup(label, arch, tuple(sorted({spec.gpu for spec in arch} | included)))

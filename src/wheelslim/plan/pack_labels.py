@@ -1,4 +1,4 @@
-"""Assign each slice that a split moves out to exactly one add-on, named by a *pack label*.
+"""Assign each slice that a split moves out to exactly one add-on, which a short label names.
 
 A slice that only one group of GPUs loads gets that group's label, such as "sm80". A slice that
 several groups load gets a shared label, such as "ptx90". No slice is stored twice, so add-ons can
@@ -38,7 +38,7 @@ class PackLabels(NamedTuple):
     of_gpu: Mapping[Gpu, frozenset[str]]
 
     def for_gpus(self, gpus: Iterable[Gpu]) -> set[str]:
-        """Return the labels of the add-ons that these GPUs need, in any mode such as xnack."""
+        """Return the labels of the add-ons that these GPUs need, ignoring AMD's xnack mode."""
         chips = {_chip(gpu) for gpu in gpus}
         needed: set[str] = set()
         for gpu, labels in self.of_gpu.items():
@@ -125,9 +125,11 @@ def _major_label(chip: Gpu | Target) -> str:
 
 
 def _label_by_major(target: Target, loaders: Sequence[Gpu], native_majors: Collection[str]) -> str:
-    """Return a slice's default label: the major of the GPUs that load it, or else a shared label.
+    """Return the label of a slice's add-on when --variant is not given.
 
-    PTX gets a major's label only if that major also has machine code, and so has an add-on anyway.
+    If all the GPUs that load the slice have one major version, the label names it, as in "sm80".
+    For PTX, that version must also have machine code, and so an add-on anyway. Any other slice gets
+    a shared label, such as "ptx90".
     """
     gpus = [gpu for gpu in loaders if gpu.is_listed] or loaders
     majors = {_major_label(gpu) for gpu in gpus} or {_major_label(target)}
@@ -139,7 +141,10 @@ def _label_by_major(target: Target, loaders: Sequence[Gpu], native_majors: Colle
 
 
 def _label_by_variant(target: Target, loaders: Sequence[Gpu], variants: Variants) -> str:
-    """Return the label of the --variant whose GPUs load a slice, or a shared label for several."""
+    """Return the label of the --variant whose GPUs load a slice.
+
+    Return a shared label, such as "ptx90", if several variants load it, and "other" if none does.
+    """
     chips = {_chip(gpu) for gpu in loaders}
     labels = []
     for label, arch in variants:

@@ -100,12 +100,13 @@ def why_left_alone(
 def _why_skipped(library: Library, options: LibraryOptions) -> str:
     """Return why an installed library should be skipped, or "" if it should be edited.
 
-    It is skipped if it comes from a device wheel, or if --arch would drop all its GPU code.
+    It is skipped if it only supplies GPU code to a split package, or if --arch would drop all its
+    GPU code.
     """
     if library.is_device_library:  # its fatbins are exported and cannot move, so no disk is freed
         return (
-            "it is from a device wheel; to get less GPU code, install its package with an extra "
-            "such as [sm90]"
+            "it holds the GPU code of a split package; to get less GPU code, install that package "
+            "with an extra such as [sm90]"
         )
     vendors = {spec.gpu.vendor for spec in options.arch}
     containers = [
@@ -139,7 +140,7 @@ def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptio
 
 
 def _why_needed_as_pe_debug_file(inventory: Inventory, library: Library) -> str:
-    """Return a reason not to strip a PE file that another file's debug link names, or else ""."""
+    """Return a reason not to strip a PE file that is another file's debug file, or else ""."""
     if not isinstance(library.binary, Pe):
         return ""
     file_names = {PurePosixPath(name).name for name in library.names}

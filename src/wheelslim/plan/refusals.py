@@ -52,14 +52,17 @@ def _refuse_malformed(plan: Plan) -> None:
         is_malformed = reason and reason.cause is Cause.MALFORMED
         if is_malformed and library.options.drops_targets and _may_hold_code(library):
             raise InputError(
-                f"its architectures cannot be chosen with --arch or --drop-arch, because {reason}",
+                f"--arch and --drop-arch cannot edit this file, because {reason}",
                 member=library.name,
                 hint="Pass --exclude for this member to keep it as it is.",
             )
 
 
 def _may_hold_code(plan: LibraryPlan) -> bool:
-    """Return whether a malformed file may hold GPU code, unlike a broken ELF file in test data."""
+    """Return whether a malformed file may hold GPU code, going by its name and its bytes.
+
+    A broken ELF file in a package's test data usually does not.
+    """
     if _NAMED_LIKE_LIBRARY.search(plan.name) or plan.library.containers:
         return True
     return scan.has_traces(plan.library.data)
@@ -191,7 +194,10 @@ def _refuse_removing_needed_members(plan: Plan) -> None:
 
 
 def _refuse_removing_required_code(plan: Plan) -> None:
-    """Raise `RequirementError` if the plan removes a code file that a GPU of --require can run."""
+    """Raise `RequirementError` if the plan removes a file of code for a GPU of --require.
+
+    This is about files such as .cubin and .ptx files, which --arch and --drop-arch can remove.
+    """
     for spec in plan.slimming.defaults.require:
         for name, codes in plan.removals.code.items():
             if any(code.may_run_on(gpu) for code in codes for gpu in spec.gpus):
@@ -222,7 +228,7 @@ def _refuse_removing_last_code_file(plan: Plan) -> None:
     for (target, options), name in dropped.items():
         for gpu in kept_gpus_that_run(inventory, target, options):
             if not any(code.may_run_on(gpu) for code in staying.values()):
-                reasons[gpu] = f"it can run {name} ({target}), but none of the files that remain"
+                reasons[gpu] = f"it can run {name} ({target}), but no file that would remain"
     if reasons:
         raise _gpu_loss_error(reasons)
 

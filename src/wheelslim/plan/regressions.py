@@ -18,9 +18,10 @@ _PHRASES = {
 
 
 def regressions(plan: Plan, least: Intent = Intent.THROUGH_PTX) -> dict[Gpu, Regression]:
-    """Map each GPU that the plan makes worse off to its worst regression in any library.
+    """Map each GPU that the plan makes worse off to the worst effect on it in any library.
 
-    GPUs that --arch gives up on purpose are left out, unless `least` is `Intent.GIVEN_UP`.
+    By default, GPUs that --arch leaves out are not included. Pass `Intent.GIVEN_UP` as `least` to
+    include them.
     """
     changed = [library for library in plan.libraries if library.after is not library.before]
     worst = {}

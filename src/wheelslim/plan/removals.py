@@ -32,7 +32,11 @@ class Removals(NamedTuple):
 def find_removals(
     inventory: Inventory, slimming: SlimmingOptions, irreplaceable: Collection[str]
 ) -> Removals:
-    """Return the members that the options remove. Excluded and `irreplaceable` members stay."""
+    """Return the members that the options remove.
+
+    A member stays if --exclude matches it, or if it is in `irreplaceable`: the installed files that
+    cannot be changed, as in a read-only folder.
+    """
 
     def must_stay(name: str) -> bool:
         return name in irreplaceable or slimming.excludes(name)
@@ -68,9 +72,10 @@ def is_dropped_by_name(target: Target | None, options: LibraryOptions) -> bool:
 
 
 def _is_wanted(target: Target, options: LibraryOptions) -> bool:
-    """Return whether --arch keeps the code files for `target`.
+    """Return whether --arch keeps files of GPU code, such as .cubin files, for `target`.
 
-    It keeps every file that a listed GPU can run, since the package might pick any of them.
+    It keeps every file that a listed GPU can run, since the package might pick any of them. If it
+    lists no GPU of the target's vendor, it keeps them all.
     """
     specs = [spec for spec in options.arch if spec.gpu.vendor == target.vendor]
     return not specs or any(_asks_for(spec, target) for spec in specs)

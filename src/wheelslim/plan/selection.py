@@ -44,7 +44,10 @@ def _keeping_wanted(
 
 
 def _keeping_reachable(code: DeviceCode, gpus: Sequence[Gpu]) -> DeviceCode:
-    """Drop the slices of ordinary CUDA fatbins that none of `gpus` would load."""
+    """Drop the CUDA slices that none of `gpus` would load.
+
+    A fatbin keeps all its slices if it lies outside the usual sections, or is yet to be linked.
+    """
     loaded = code.loaded_by(gpus)
 
     def keep(located: LocatedContainer, slice_: Slice) -> bool:

@@ -48,7 +48,10 @@ def _about_unmatched_globs(plan: Plan) -> Iterator[str]:
 def _about_checksum_lists(plan: Plan) -> Iterator[str]:
     for checksum_list, names in plan.inventory.checksums.lists_naming(plan.removals.names).items():
         files = counted(len(names), "removed file")
-        yield f"the checksum list {checksum_list} still names {files}, such as {names[0]}"
+        yield (
+            f"the checksum list {checksum_list} still names {files}, such as {names[0]}, "
+            "so a check against that list may fail"
+        )
 
 
 def _scopes(
@@ -70,7 +73,10 @@ def _about_arch(plan: Plan) -> Iterator[str]:
     for spec, scope in _scopes(plan, lambda options: options.arch):
         gpu = spec.gpu
         if spec.virtual and not any(code.ptx_for(spec) for code in scope.before.codes):
-            yield f"{spec.text} asks for PTX, but no PTX serves {gpu.id} and newer GPUs"
+            yield (
+                f"{spec.text} asks for PTX, but there is no PTX that runs on {gpu.id} "
+                "and newer GPUs"
+            )
         elif not spec.real:
             if loss := _loss_without_cubins(scope, gpu):
                 yield f"{spec.text} keeps only PTX: {gpu} loses {loss}"
@@ -79,7 +85,7 @@ def _about_arch(plan: Plan) -> Iterator[str]:
 
 
 def _loss_without_cubins(plan: Plan, gpu: Gpu) -> str:
-    """Return the kernels or fatbins that `gpu` loses, such as "2 fatbins", or "" if none."""
+    """Return what `gpu` loses when it keeps only PTX, such as "2 fatbins", or "" if nothing."""
     if kernels := plan.after.lost_kernels(gpu):
         return f"the {spell_kernels(kernels)}"
     fatbins = plan.after.tally(gpu).missing - plan.before.tally(gpu).missing
@@ -121,7 +127,10 @@ def _named_by(spec: ArchSpec, targets: Iterable[Target]) -> list[Target]:
 
 
 def _about_require(plan: Plan) -> Iterator[str]:
-    """Yield a warning for each GPU of --require whose check ignores code outside fatbins."""
+    """Yield a warning for each GPU of --require whose vendor has code that cannot be judged.
+
+    That is code outside fatbins, such as .cubin files, from which the package picks by itself.
+    """
     for spec in plan.slimming.defaults.require:
         if not spec.optional and (doubt := doubt_about(plan.inventory.unjudged, spec.gpu)):
             yield doubt
@@ -133,7 +142,10 @@ def _about_unmanaged_code(plan: Plan) -> Iterator[str]:
     unmanaged = [code for code in plan.inventory.unmanaged if code.member not in decided]
     options = [plan.slimming.defaults, *(library.options for library in plan.remaining.libraries)]
     if unmanaged and any(each.drops_targets for each in options):
-        yield f"architectures are not chosen among {describe(unmanaged)}; all of that code is kept"
+        yield (
+            "--arch and --drop-arch cannot edit this code, so all of it is kept: "
+            f"{describe(unmanaged)}"
+        )
 
 
 def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
@@ -176,8 +188,9 @@ def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
         sharers = f"{listed(unchanged)} and {sharers}"
     yield (
         f"on {'; '.join(str(gpu) for gpu in sorted(gpus))}, CUB in {listed(changed)} now reports "
-        f"another PTX version, and shares it with {sharers}. If such a library still has the "
-        "dropped architectures, kernels may be launched with wrong shapes"
+        f"a different PTX version. CUB caches that version, and shares it with {sharers}. If such "
+        "a library still has the dropped architectures, kernels may be launched with wrong block "
+        "or grid sizes. Keep the same architectures in all these libraries"
     )
 
 
@@ -204,8 +217,9 @@ def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
         if targets := sorted({slice_.target for slice_ in library.held_back if slice_.target}):
             yield (
                 f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
-                "it together with code that you keep, and that code would not fit in the library "
-                "if compressed alone. Build without these targets, or split the wheel into add-ons"
+                "it together with code that you keep, and the code that you keep would not fit in "
+                "the library if compressed alone. Build without these targets, or split the wheel "
+                "into add-ons"
             )
 
 

@@ -155,6 +155,6 @@ def test_a_library_that_defeats_its_build_is_left_alone(monkeypatch):
     report = wheelslim.repair(SITE, in_place=True)
     assert report.left_alone == {"a.so": "it is malformed: planted"}
     assert [library.changed for library in report.libraries] == [False, True]
-    with pytest.raises(wheelslim.InputError, match="cannot be chosen"):
+    with pytest.raises(wheelslim.InputError, match="cannot edit this file"):
         slim()
     assert (SITE / "a.so").read_bytes() == fixture("debug.so")
