@@ -68,7 +68,7 @@ examples:
   wheelslim repair --in-place --arch H100 /opt/venv"""
 _EXIT_CODES = """\
 Exit status: 0 success; 1 a requirement or a check is not met; 2 bad usage or
-bad input; 3 failed verification, or a system error such as a full disk."""
+bad input; 3 failed verification, a system error such as a full disk, or a bug."""
 _LEAST_SIMILARITY = 0.75  # between an unknown flag and the one that is suggested for it
 
 

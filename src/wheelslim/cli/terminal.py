@@ -29,7 +29,7 @@ _STAGES = {
     "pack": "packing",
     "verify": "verifying",
     "report": "adding up savings",
-    "publish": "publishing",
+    "publish": "saving",
 }
 
 

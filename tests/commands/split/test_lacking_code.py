@@ -149,7 +149,7 @@ def test_two_copies_in_one_process_each_register_their_own_code(options):
 
 def test_the_verifier_refuses_a_mark_that_is_no_hash_of_the_pack(monkeypatch):
     monkeypatch.setattr(pack, "mark_of", lambda stem, data: reader.mark_of(stem, []))
-    with pytest.raises(VerificationError, match="mark"):
+    with pytest.raises(VerificationError, match="hash in its file name does not match"):
         wheelslim.split(release_wheel())
 
 
