@@ -134,7 +134,7 @@ def test_many_symbols_and_identical_fatbins(host_of, tmp_path):
         (fixture("windows.dll"), "not an ELF"),
         (fixture("program"), "not position-independent"),
         (make_library(FATBINS, machine=21), "neither x86-64 nor aarch64"),
-        (make_library([fatbin_of("sm_80", size=8)]), "cannot be moved into the space"),
+        (make_library([fatbin_of("sm_80", size=8)]), "cannot move those tables into the space"),
         (fixture("plain.so") + b"a payload", "appended"),
     ],
     ids=["dll", "fixed address", "machine", "no room", "left alone"],

@@ -58,9 +58,9 @@ class Wrapper(NamedTuple):
 
 
 class Detach(NamedTuple):
-    """A request to move containers out of a library, which then imports them as symbols.
+    """A request to move fatbins or bundles from a library into another, the "device library".
 
-    The library that defines those symbols is called the device library.
+    The device library defines a symbol for each of them, and the first library imports the symbols.
     """
 
     soname: str  # the device library's name
@@ -157,7 +157,7 @@ def find_wrappers(section: bytes) -> Iterator[tuple[int, int, int]]:
     """Yield (position of the pointer field, version, pointer) for each wrapper in a section.
 
     A wrapper is the record that points the GPU runtime at a fatbin or HIP bundle. Zero padding is
-    skipped, and so are ROCm's wrappers that name separate .kpack files instead of a bundle.
+    skipped. A ROCm wrapper is skipped too if it names a separate .kpack file instead of a bundle.
     """
     position = 0
     while position + _WRAPPER.size <= len(section):
@@ -212,9 +212,9 @@ class Patched:
 def moved_wrappers(
     wrappers: Sequence[Wrapper], moves: Mapping[int, int]
 ) -> Iterator[tuple[Wrapper, int]]:
-    """Yield each wrapper whose fatbin or bundle moved, with the distance of that move in bytes.
+    """Yield (wrapper, distance in bytes) for each fatbin or bundle that moved.
 
-    A wrapper is the record that points the GPU runtime at that fatbin or bundle.
+    A wrapper is the record that points the GPU runtime at a fatbin or bundle.
     """
     for wrapper in wrappers:
         if wrapper.target is not None and wrapper.target in moves:

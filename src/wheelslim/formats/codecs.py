@@ -53,7 +53,7 @@ def decode(codec: Codec, data: bytes, size: int) -> bytes:
         raise MalformedError(f"a slice's {codec} data does not decompress") from error
     if len(content) != size:
         raise MalformedError(
-            f"a slice's {codec} data does not decompress to the {size:,} bytes in its header"
+            f"a slice's {codec} data does not decompress to its declared size of {size:,} bytes"
         )
     return content
 

@@ -1,8 +1,8 @@
 """The classes that CUDA fatbins and HIP bundles share, for reading and for writing.
 
-A container is a fatbin or a bundle. It holds slices, each of which is the code for one target, and
-a GPU loads one of them. A batch is a group of slices that are encoded together: usually one slice
-of a fatbin, or all the entries of a bundle.
+A container is a fatbin or a bundle. It holds slices, and each slice is the code for one target. A
+GPU loads one slice of a container. A batch is a group of slices that are encoded together: usually
+one slice of a fatbin, or all the entries of a bundle.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ LTO_IR = "LTO-IR"
 
 @dataclass(frozen=True, eq=False)
 class Concatenation:
-    """A group of a fatbin's slices, called members, that nvcc --concat compressed together."""
+    """Several slices of a fatbin that nvcc --concat compressed together. Each is a "member"."""
 
     stored: Span  # the header and the compressed payload
     codec: Codec
@@ -139,17 +139,18 @@ class ContainerWriter(ABC):
 
     @abstractmethod
     def origin(self, batch: Sequence[Slice]) -> Span | None:
-        """Return the stored bytes that `encode` reads for a batch, for use in a cache key.
+        """Return a batch of slices as the input file stores it, for use in a cache key.
 
-        Return None if `encode` would only copy the batch, which is not worth caching.
+        Return None if `encode` would only copy the batch, since a copy is not worth caching.
         """
 
     def undo_unhelpful_compression(
         self, kept: Sequence[Slice], encoded: Sequence[Encoded]
     ) -> Sequence[Encoded]:
-        """Return the batches to write, undoing compression that makes the zipped container larger.
+        """Return the encoded slices to write, without compression that makes the wheel larger.
 
-        `encoded` has the result of `encode` for each batch of the `kept` slices.
+        Small slices can zip better if they are left uncompressed. `encoded` has the results of
+        calling `encode` on the `kept` slices.
         """
         return encoded
 

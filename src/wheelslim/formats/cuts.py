@@ -26,7 +26,7 @@ class Cuts:
     def moved(self, offset: int) -> int:
         """Return the new offset of the byte that was at `offset`.
 
-        An offset inside a removed range gives the offset at which that range was cut out.
+        If that byte was removed, return the new offset of the first byte after the removed range.
         """
         count = bisect_left(self.ranges, (offset,))
         if not count:

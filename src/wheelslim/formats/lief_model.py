@@ -1,7 +1,7 @@
 """Read a library's sections, segments and relocations with LIEF.
 
-The result is called the model, and holds only plain values. LIEF is slow to import, and is native
-code that a malformed file can crash, so `read_model` is only called in a separate process.
+The result is called the model, and holds only plain values. `read_model` is only called in a
+separate process, for two reasons: LIEF is slow to import, and a malformed file can crash it.
 """
 
 from __future__ import annotations

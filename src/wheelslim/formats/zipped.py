@@ -44,8 +44,9 @@ def samples(data: Span, one_in: int, size: int = _SAMPLE_SIZE) -> list[bytes]:
 def extrapolate(rough_total: int, parts: Sequence[bytes], rough: _Measure, exact: _Measure) -> int:
     """Estimate what the slow function `exact` would return for some data, from samples of it.
 
-    `rough_total` is what the fast function `rough` returned for all the data. It is scaled by the
-    ratio of `exact` to `rough` on the samples `parts`.
+    `rough` is a fast approximation of `exact`, and `rough_total` is its result for all the data.
+    Both functions run on the samples `parts`. The estimate is `rough_total` times the ratio of
+    `exact` to `rough` on those samples.
     """
     exact_of_parts = sum(exact(part) for part in parts)
     rough_of_parts = sum(rough(part) for part in parts)

@@ -68,7 +68,7 @@ def toolkit(tables: Tables) -> int:
 
 
 def marks_suffix_a(records: bytes) -> bool:
-    """Return whether the records of a .nv.compat section name a target such as sm_90a."""
+    """Return whether a .nv.compat section says that the target has the suffix `a` (sm_90a)."""
     position = 0
     while position + _RECORD.size <= len(records):
         form, attribute, value = _RECORD.unpack_from(records, position)
@@ -81,7 +81,7 @@ def marks_suffix_a(records: bytes) -> bool:
 
 
 def has_suffix_a(content: bytes) -> bool:
-    """Return whether a cubin's .nv.compat section names a target such as sm_90a.
+    """Return whether a cubin's .nv.compat section says that its target has the suffix `a`.
 
     Only cubins of CUDA 13 and later record the suffix there.
     """
@@ -131,9 +131,9 @@ def strip_debug(content: bytes, tables: Tables) -> bytes:
 
 
 def _removable_ranges(tables: Tables, debug: dict[int, Section], size: int) -> list[_Range]:
-    """Return the ranges of a cubin of `size` bytes that hold only `debug` sections and padding.
+    """Return the byte ranges of a cubin that hold only `debug` sections and padding.
 
-    The list is empty if the cubin cannot be stripped safely.
+    `size` is the length of the cubin. The list is empty if the cubin cannot be stripped safely.
     """
     kept = [
         (row.offset, row.end)
@@ -163,8 +163,8 @@ def _removable_ranges(tables: Tables, debug: dict[int, Section], size: int) -> l
 def _cut_out(content: bytes, holes: list[_Range], alignment: int) -> bytearray:
     """Return `content` without the byte ranges `holes`.
 
-    Each range leaves as many zeros as its size modulo `alignment`, so that later bytes stay
-    aligned.
+    Only a multiple of `alignment` is cut from each range, so that later bytes stay aligned. The
+    rest of the range becomes zeros.
     """
     result = bytearray()
     view = memoryview(content)
@@ -195,7 +195,10 @@ def _offset_mapper(holes: list[_Range], alignment: int) -> Callable[[int], int]:
 def _rewrite_tables(
     cubin: bytearray, tables: Tables, emptied: Container[int], new_offset: Callable[[int], int]
 ) -> None:
-    """Write the ELF headers into a cut `cubin`, with new offsets and the `emptied` sizes at 0."""
+    """Update the ELF headers of `cubin` after its debug sections have been cut out.
+
+    Each offset is mapped by `new_offset`. The sections with an index in `emptied` get the size 0.
+    """
     header = tables.header._replace(
         phoff=new_offset(tables.header.phoff), shoff=new_offset(tables.header.shoff)
     )

@@ -128,10 +128,10 @@ def is_plausible(fatbin: Fatbin) -> bool:
 
 
 class FatbinWriter(ContainerWriter):
-    """A writer of a fatbin with only the kept slices, each of which is encoded separately.
+    """Writes a fatbin that has only the kept slices, and encodes each slice separately.
 
-    If nvcc --concat compressed several slices together, `encode` writes the kept ones as ordinary
-    slices. When its `encoding` is None, it copies the whole group instead.
+    nvcc --concat compresses several slices as one group. `encode` writes the kept slices of such a
+    group as ordinary slices. If `encode` is given no `encoding`, it copies the whole group instead.
     """
 
     def encode(self, batch: Sequence[Slice], encoding: Encoding | None) -> Encoded:
@@ -186,9 +186,9 @@ class FatbinWriter(ContainerWriter):
 
 
 def _taken_apart(members: Sequence[Slice], encoding: Encoding, room: int) -> Encoded:
-    """Encode slices that nvcc --concat compressed together as separate zstd slices.
+    """Compress each of `members`, the slices of an nvcc --concat group, by itself with zstd.
 
-    `room` is the number of bytes that their whole group took up. The result may be larger.
+    `room` is the size of the original group in bytes. The result may be larger than `room`.
     """
     pieces: list[Piece] = []
     debug_removed = 0
@@ -239,7 +239,7 @@ def _zipped_size(encoded: Iterable[Encoded]) -> int:
 def _stored_bytes(slice_: Slice) -> Span:
     """Return a slice's original header and payload.
 
-    If nvcc --concat compressed it together with other slices, return those of the whole group.
+    If nvcc --concat compressed the slice with others, return the whole group's header and payload.
     """
     if slice_.concatenation:
         return slice_.concatenation.stored

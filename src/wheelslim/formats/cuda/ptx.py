@@ -25,10 +25,11 @@ _NAME_OF_STRING = re.compile(rb"info_string\d")
 
 
 def strip_line_info(content: bytes) -> bytes:
-    """Return PTX without its .loc and .file directives, and the function names that .loc uses.
+    """Return PTX without its line information.
 
-    These refer to one another, so either all are removed or none is. `content` is returned
-    unchanged if it was built with -G, or if anything that would stay could refer to them.
+    That means the .loc directives, the .file directives, and the function names that .loc uses.
+    These refer to one another, so either all are removed or none is. None is removed if the PTX was
+    built with -G, or if the rest of the PTX could refer to them.
 
     The options in the slice's header need no change, since ptxas accepts --generate-line-info for
     PTX without line information.
@@ -45,7 +46,10 @@ def strip_line_info(content: bytes) -> bytes:
 
 
 def _without_function_names(ptx: bytes) -> bytes:
-    """Remove the .debug_str section that names inlined functions, if it starts a line."""
+    """Return PTX without its .debug_str section, which holds the names of inlined functions.
+
+    The section is kept if other text comes before it on its first line.
+    """
     section = _FUNCTION_NAMES.search(ptx)
     if not section:
         return ptx

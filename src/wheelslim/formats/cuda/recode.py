@@ -85,9 +85,9 @@ def _roughly_compressed(text: bytes) -> int:
 def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
     """Compress a slice's content, and decide whether the result replaces the stored payload.
 
-    The result must be smaller than the stored payload, or the same size if debug info was stripped.
-    A slice never grows, even if that would zip smaller: it has to fit in its old space, and the
-    size of the installed file counts too.
+    The new payload replaces the stored one only if it is smaller. If debug info was stripped, the
+    same size is enough. A slice never grows, even if a larger payload would zip smaller. The slice
+    has to fit in its old space, and the size of the installed file matters too.
     """
     content = stripped.content
     if not content or (encoding.only_changed and not stripped.changed):
@@ -115,7 +115,7 @@ def choose(slice_: Slice, stripped: Stripped, encoding: Encoding) -> Choice:
 
 
 def _zips_smaller(new: bytes, old: bytes) -> bool:
-    """Return whether `new` is smaller than `old`, both as it is and once zipped."""
+    """Return whether `new` is smaller than `old` both before and after zipping."""
     if len(new) >= len(old):
         return False
     return estimate_zipped(Span.of_bytes(new)) < estimate_zipped(Span.of_bytes(old))
@@ -140,8 +140,9 @@ def estimate_lz4(content: bytes, encoding: Encoding) -> int:
 def estimate_zstd(content: bytes, encoding: Encoding, one_in: int) -> int:
     """Estimate the size of `content` once it is compressed with zstd at the encoding's level.
 
-    To save time, only about 1/`one_in` of the content is compressed at that level. The result is
-    scaled up by comparing it with a fast level, which compresses all of the content.
+    To save time, only samples of about 1/`one_in` of the content are compressed at that level. A
+    fast level compresses both the samples and the whole content. The ratio of the two fast results
+    scales the samples' size up to the whole.
     """
 
     def rough(data: bytes) -> int:

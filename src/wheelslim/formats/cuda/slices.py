@@ -1,8 +1,8 @@
 """Parse the headers of a fatbin's slices, and decompress the slices.
 
 A slice is a header, followed by a payload with the code for one target. nvcc --concat compresses
-several slices, called members, into one concatenated slice. A slice that is not understood is
-marked opaque, and is kept unchanged.
+several slices into one "concatenated" slice. The slices inside it are called members. If wheelslim
+does not understand a slice, it marks the slice as opaque and keeps it unchanged.
 """
 
 from __future__ import annotations
@@ -79,7 +79,8 @@ def slice_fields(header: bytes) -> SliceFields:
 def compat_records_in(header: bytes) -> bytes:
     """Return the copy of a cubin's .nv.compat section in its slice header, or b"" if none.
 
-    The copy is stored where a PTX slice has its compiler options, after one zero byte.
+    In a PTX slice, the same part of the header holds the compiler options. In a cubin slice, that
+    part holds one zero byte and then the copy.
     """
     descriptor = slice_fields(header).options_offset
     if not descriptor or descriptor + _OPTIONS.size > len(header):
@@ -91,7 +92,8 @@ def compat_records_in(header: bytes) -> bytes:
 def parse_slices(data: Span) -> list[Slice]:
     """Return the slices in `data`, which is a fatbin without its 16-byte header.
 
-    A concatenated slice is replaced by its members, if they are all understood.
+    Slices that nvcc --concat compressed together are listed one by one if all are understood.
+    Otherwise their group is listed as a single slice.
     """
     slices = []
     position = 0
@@ -133,7 +135,7 @@ def _compressed(fields: SliceFields, stored: Span) -> Span:
 
 
 def _described_by(fields: SliceFields, header: bytes, stored: Span) -> Slice:
-    """Return the slice that a header describes, with the `stored` bytes as its payload.
+    """Build a `Slice` from its parsed header, with the `stored` bytes as its payload.
 
     For a compressed slice, the caller still has to set `content_size`.
     """
@@ -199,8 +201,8 @@ def _why_unreadable(fields: SliceFields) -> str:
 def _members(whole: Slice, stored: Span) -> list[Slice]:
     """Return the slices that nvcc --concat compressed together into `whole`.
 
-    Each gets the header that it would have alone. The list is empty if `whole` is an ordinary
-    slice, or if any slice in it is not understood.
+    Each returned slice gets the header that it would have outside a group. The list is empty if
+    `whole` is an ordinary slice, or if any slice in `whole` is not understood.
     """
     fields = slice_fields(whole.header)
     if fields.kind != _CONCATENATED or whole.codec == "raw" or _why_unreadable(fields):
@@ -252,7 +254,8 @@ def _member_headers(header: bytes) -> list[bytes]:
 def _member_header_size(data: memoryview) -> int:
     """Return the size of the slice header at the start of `data`, in an nvcc --concat group.
 
-    No field holds this size. The header ends with a NUL after its name or options, and padding.
+    No field holds this size, so it is worked out. The header ends after the slice's name or
+    options, whichever comes last, plus a NUL and padding.
     """
     fields = SliceFields._make(SLICE.unpack_from(data))
     end = SLICE.size

@@ -1,8 +1,8 @@
 """Handle the fatbins in which nvcc --enable-tile puts Tile kernels.
 
-These fatbins differ from others in two ways. Their cubins from sm_90 up are built for an `a` target
-such as sm_90a, although the flags in the slice headers do not say so. And instead of PTX they hold
-Tile IR, which the driver compiles in the same way.
+These fatbins differ from others in two ways. First, their cubins from sm_90 up are built for an `a`
+target such as sm_90a, although the flags in the slice headers do not say so. Second, they hold Tile
+IR instead of PTX. The driver compiles Tile IR at load time, as it does PTX.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LARGEST_DECODED = 32 * 2**20
 
 
 def is_placeholder(content: bytes) -> bool:
-    """Return whether `content` is the dummy code that nvcc writes if a file has no Tile kernels."""
+    """Return whether `content` is nvcc's dummy code for a source file without Tile kernels."""
     return PLACEHOLDER_KERNEL in content
 
 
@@ -46,9 +46,9 @@ def mark_ir_beside_ptx_opaque(slices: Sequence[Slice]) -> list[Slice]:
 
 
 def with_own_targets(slices: Sequence[Slice]) -> list[Slice]:
-    """Return a fatbin's slices, adding the suffix `a` to a target where the cubin declares it.
+    """Return a fatbin's slices, with the suffix `a` added to targets whose header omits it.
 
-    For example, a slice whose header says sm_90 becomes sm_90a if its cubin was built for that.
+    For example, a slice whose header says sm_90 becomes sm_90a if the cubin inside says sm_90a.
     """
     suffixed = _cubins_with_hidden_suffix(slices)
     corrected = []
@@ -60,7 +60,7 @@ def with_own_targets(slices: Sequence[Slice]) -> list[Slice]:
 
 
 def _cubins_with_hidden_suffix(slices: Sequence[Slice]) -> set[Slice]:
-    """Return the cubins that are built for an `a` target although their flags do not say so."""
+    """Return the cubins that are built for a target like sm_90a, but whose flags omit the `a`."""
     found = set()
     undecided = []
     may_be_tile_fatbin = True
@@ -79,7 +79,7 @@ def _cubins_with_hidden_suffix(slices: Sequence[Slice]) -> set[Slice]:
 
 
 def _may_hide_suffix(slice_: Slice) -> bool:
-    """Return whether a slice is a cubin that is worth checking for an undeclared `a` suffix."""
+    """Return whether a slice is a cubin worth checking for an `a` suffix that its flags omit."""
     target = slice_.target
     if slice_.opaque or not target or target.virtual or target.suffix == "a":
         return False

@@ -1,7 +1,7 @@
 """Find twins: cubins for two targets that hold the same instructions and data.
 
-The cubins for sm_120 and sm_120a are often twins, for example. Every byte is compared, except debug
-info and the bytes that are known to name only the target or the tools.
+The cubins for sm_120 and sm_120a are often twins, for example. Every byte is compared, with two
+exceptions: debug info, and the bytes that only name the target or the build tools.
 """
 
 from __future__ import annotations
@@ -56,10 +56,10 @@ def may_be_twins(size: int, other_size: int) -> bool:
 
 
 def names_ptx_version(dynamic_names: bytes) -> bool:
-    """Return whether a library's dynamic symbol names include CUB's lookup of the PTX version.
+    """Return whether a library's dynamic symbols include CUB's lookup of the PTX version.
 
-    CUB caches the PTX version of the loaded code. If two libraries have such a symbol, the dynamic
-    linker can make one of them use the version that the other has cached.
+    CUB, NVIDIA's library of GPU algorithms, caches the PTX version of the loaded code. If two
+    libraries have this symbol, the dynamic linker can give one library the other's cached version.
     """
     return bool(_PTX_VERSION_SYMBOL.search(dynamic_names))
 
@@ -123,9 +123,10 @@ def _compared_bytes(name: bytes, data: memoryview) -> bytes | memoryview | None:
 
 
 def _without_record(records: bytes, unwanted: bytes) -> bytes | None:
-    """Return the attribute `records` of a cubin section without those that start with `unwanted`.
+    """Return `records` without each record that starts with the bytes `unwanted`.
 
-    Return None if the last record does not end exactly at the end of the section.
+    `records` is the content of one of a cubin's attribute sections. Return None if the last record
+    does not end exactly at the end of the section.
     """
     # A payload may contain the bytes of `unwanted`, so a plain search would not do.
     kept = []
@@ -144,10 +145,10 @@ def _without_record(records: bytes, unwanted: bytes) -> bytes | None:
 
 
 def _compared_segments(tables: Tables, compared: list[Section]) -> bytes:
-    """Return a description of a cubin's segments, as bytes to hash.
+    """Return bytes that summarise a cubin's segments, for its fingerprint.
 
-    A segment is described by the sections that it holds. Its offset and file size are left out,
-    since they depend on padding, which can differ between cubins with the same code.
+    The summary lists the sections in each segment. It omits each segment's offset and file size,
+    since padding can make those differ between cubins with the same code.
     """
     described = []
     for segment in tables.segments:

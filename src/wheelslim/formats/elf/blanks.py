@@ -1,10 +1,12 @@
 """Cut out the zeros that are left when a fatbin shrinks inside host data, such as `.rodata`.
 
-Such a fatbin cannot move, and host code may still read up to its old length, so the zeros have to
-stay in memory. A blank is a run of those zero pages that is left out of the file: the segment is
-split there, and its first part is longer in memory than in the file. glibc fills the difference
-with zeros. musl does so only for writable segments, and older kernels only for a program's last
-segment, so only glibc libraries get blanks.
+Such a fatbin cannot move, and host code may still read up to its old length. So the zeros have to
+stay in memory, but they need not stay in the file.
+
+A "blank" is a range of those zero pages that is left out of the file. The segment is split at the
+blank, and its first part is made longer in memory than in the file. glibc fills the difference with
+zeros. musl does so only for writable segments, and older kernels only for a program's last segment.
+So only libraries that use glibc get blanks.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ _KEPT_ZEROS = 256  # `scan.search` recognises a fatbin without slices by the zer
 
 
 class Blank(NamedTuple):
-    """A run of zero pages in a section that the loader can supply, as a range of file offsets."""
+    """A file range of zero pages that can be cut out, since the loader recreates the zeros."""
 
     start: int
     end: int
@@ -47,9 +49,10 @@ class Blank(NamedTuple):
 def find_blanks(
     tables: Tables, needed: Sequence[str], patches: Iterable[tuple[int, Piece]], page_size: int
 ) -> list[Blank]:
-    """Return, in file order, the runs of zeros in `patches` that are worth cutting from host data.
+    """Return the ranges of zero pages that are worth cutting from host data, in file order.
 
-    `needed` are the libraries in DT_NEEDED, which show whether the file uses glibc.
+    The zeros are looked for in `patches`, the new bytes that the edit writes. `needed` are the
+    libraries in DT_NEEDED. The list is empty unless the file is a library that uses glibc.
     """
     if "libc.so.6" not in needed or is_program(tables):
         return []
@@ -89,7 +92,7 @@ def _can_split(tables: Tables, start: int, end: int, page_size: int) -> bool:
 
 
 def in_read_only(segments: Sequence[Segment], blanks: Sequence[Blank]) -> list[Blank]:
-    """Return the `blanks` (ranges of zero pages) in segments that are only readable.
+    """Return the `blanks` (ranges of zero pages) in segments with no permission except read.
 
     A security policy may forbid the loader to create executable pages of zeros.
     """
@@ -102,8 +105,8 @@ def split_segments(
 ) -> list[Segment]:
     """Return `segments` split so that the `blanks`, ranges of zero pages, are only in memory.
 
-    The loader supplies those zeros, so the file need not hold them. The first part of a segment
-    keeps its alignment, and the later parts are aligned to a page.
+    The loader supplies those zeros, so the file need not hold them. The first part of a split
+    segment keeps the segment's alignment, and the later parts are aligned to a page.
     """
     result = []
     for segment in segments:

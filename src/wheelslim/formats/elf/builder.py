@@ -29,10 +29,10 @@ _STRINGS = 4
 
 
 class LibraryBuilder:
-    """Builds a shared library by appending sections, for the machine of the ELF file `tables`.
+    """Builds a shared library by appending sections, for the same processor as the file `tables`.
 
-    The file starts with room for `segment_count` program headers, and then a GNU property note.
-    Call `add_symbol_tables` before adding any other section, and call `finish` last.
+    The new library starts with space for `segment_count` program headers, and then a GNU property
+    note. Call `add_symbol_tables` before adding any other section, and call `finish` last.
     """
 
     symbols_index = _SYMBOLS
@@ -118,7 +118,7 @@ class LibraryBuilder:
         return self.add(".dynamic", elf.SHT_DYNAMIC, rows, link=_STRINGS, **fields)
 
     def move_note(self) -> None:
-        """Move the GNU property note from the start of the file to its current end."""
+        """Move the GNU property note from the start of the file to after the last section."""
         old = self._rows[_NOTE]
         offset = align_up(self.size, old.alignment)
         new = old._replace(offset=offset, address=offset + self.shift)
@@ -151,9 +151,9 @@ class LibraryBuilder:
     ) -> list[Piece]:
         """Return the bytes of the finished library.
 
-        `segment_table` and `section_table` are the file offsets of the program headers and the
-        section headers. By default, they follow the ELF header and the last section. `abi` is the
-        value of EI_OSABI.
+        `segment_table` is the file offset of the program headers, which by default follow the ELF
+        header. `section_table` is the file offset of the section headers, which by default follow
+        the last section. `abi` is the value of EI_OSABI.
         """
         tables = self._tables
         ident = elf.MAGIC + bytes([elf.ELFCLASS64, elf.ELFDATA2LSB, _EV_CURRENT, abi])
@@ -209,7 +209,7 @@ def segment_of(kind: int, flags: int, row: Section, alignment: int) -> Segment:
 def _gnu_hash(names: Sequence[str], first: int) -> tuple[list[str], bytes]:
     """Return `names` in the order that .dynsym must list them, and the content of .gnu.hash.
 
-    `first` is the symbol index that the first of them will have.
+    `first` is the symbol index that the first of the returned names will have.
     """
     codes = {name: _hash_code(name) for name in names}
     bucket_count = len(names) // 2 + 1

@@ -21,7 +21,7 @@ def debug_file_name(build_id: str) -> Path:
 def write_debug_file(elf: Elf, path: Path) -> None:
     """Write a library's debug file, as `objcopy --only-keep-debug` does.
 
-    The file has all headers, but the content only of notes and of sections that are not loaded.
+    The debug file has all the headers. It keeps the content only of notes and unloaded sections.
     """
     tables = elf.tables
     cursor = tables.header_row.size + len(tables.segments) * tables.segment_row.size

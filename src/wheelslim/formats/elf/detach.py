@@ -1,8 +1,9 @@
 """Make a library import its fatbins and bundles from another library, as undefined symbols.
 
-That other library is called the device library. Each container is registered through a wrapper,
-whose pointer has a relative relocation. This module replaces that relocation with one to a new
-symbol, and adds the device library to DT_NEEDED and its folder to the search path.
+That other library is called the device library. Host code reaches each fatbin or bundle through a
+record called a wrapper, whose pointer has a relative relocation. This module replaces that
+relocation with a relocation to a new symbol. It also adds the device library to DT_NEEDED, and the
+device library's folder to the search path.
 """
 
 from __future__ import annotations
@@ -64,11 +65,13 @@ def import_containers(
     names: Mapping[int, str],
     relocations: Mapping[int, Relocation],
 ) -> Imports:
-    """Return the changes that point each wrapper at a symbol of the device library.
+    """Return the changes that make a library import its fatbins or bundles as symbols.
 
-    `names` gives the symbol for each wrapper, and `relocations` its RELA relocation if it has one.
-    Both are keyed by the address of the wrapper's pointer. Raise NotDetachableError if the library
-    cannot be changed in this way.
+    A wrapper is the record that points the GPU runtime at a fatbin or bundle. `names` gives the
+    symbol that each wrapper is to point at. `relocations` gives each wrapper's RELA relocation, if
+    it has one. Both are keyed by the address of the wrapper's pointer.
+
+    Raise NotDetachableError if the library cannot be changed in this way.
     """
     _check_kind(dynamic)
     tables = dynamic.tables
@@ -97,7 +100,10 @@ def import_containers(
 
 
 def _check_kind(dynamic: Dynamic) -> None:
-    """Raise NotDetachableError if this kind of ELF file cannot import its device code."""
+    """Raise NotDetachableError if this kind of ELF file cannot import its device code.
+
+    For example, a statically linked program cannot import anything from another library.
+    """
     tables = dynamic.tables
     flags = dynamic.values.get(DT_FLAGS_1, 0)
     if tables.header.machine not in ABSOLUTE_RELOCATIONS or not tables.is_64_bit_little_endian:
@@ -119,7 +125,7 @@ def _check_kind(dynamic: Dynamic) -> None:
 
 
 def _table(dynamic: Dynamic, tag: int) -> bytes:
-    """Return the content of the dynamic table whose address `tag` gives, such as DT_SYMTAB."""
+    """Return the content of the table that a dynamic `tag`, such as DT_SYMTAB, points at."""
     if tag not in dynamic.sections:
         raise NotDetachableError(
             "one of its dynamic linking tables is missing, or is not exactly one section"
@@ -139,7 +145,8 @@ def _add_symbols(
 ) -> tuple[dict[str, int], dict[int, bytes]]:
     """Add an undefined dynamic symbol for each name, and append the names to `strings`.
 
-    Return each name's symbol index, and the new content of the changed tables by dynamic tag.
+    Return two mappings: from each name to its symbol index, and from the dynamic tag of each
+    changed table to that table's new content.
     """
     tables = dynamic.tables
     symbols = _table(dynamic, DT_SYMTAB)
@@ -189,9 +196,10 @@ def _move_from_relr(dynamic: Dynamic, rows: Mapping[int, bytes]) -> dict[int, by
 
 
 def _entries(dynamic: Dynamic, detach: Detach, strings: bytearray) -> list[Entry]:
-    """Return the entries of .dynamic with the device library and its folders added.
+    """Return the entries of .dynamic, changed to load the library that gets the device code.
 
-    Their names are appended to `strings`.
+    That library is added to DT_NEEDED, and its folders to the search path. The new text for both is
+    appended to `strings`.
     """
     # glibc treats the first DT_RELACOUNT relocations as relative without checking their type.
     entries = [entry for entry in dynamic.entries if entry.tag != DT_RELACOUNT]
@@ -213,7 +221,7 @@ def _entries(dynamic: Dynamic, detach: Detach, strings: bytearray) -> list[Entry
 
 
 def _missing_folders(dynamic: Dynamic, detach: Detach) -> list[bytes]:
-    """Return the folders to add to the search path, so that the device library is found."""
+    """Return the folders of `detach` that the library's search path does not list yet."""
     if any(_PATH_SYNTAX.search(folder) for folder in detach.folders):
         raise NotDetachableError(
             "its RPATH cannot name the add-ons' folder, "
@@ -261,9 +269,9 @@ def _pack_relr(slots: Iterable[int]) -> Iterator[int]:
 
 
 def _take_bitmap(waiting: list[int], base: int) -> int:
-    """Pop the addresses that a RELR bitmap at `base` can cover, and return that bitmap.
+    """Return one RELR bitmap, for the addresses in `waiting` that it can cover from `base` on.
 
-    `waiting` is in descending order.
+    Those addresses are removed from `waiting`, which must be in descending order.
     """
     bitmap = 0
     while waiting and waiting[-1] - base in range(0, _BITMAP_REACH, _WORD.size):

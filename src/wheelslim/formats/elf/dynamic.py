@@ -110,7 +110,7 @@ class Dynamic:
     def sections(self) -> dict[int, int]:
         """A map from a tag such as DT_SYMTAB to the index of the section that holds that table.
 
-        A table is left out unless it is exactly one section.
+        A tag is left out unless its table is exactly one section.
         """
         if self.index is None:
             return {}
@@ -183,7 +183,7 @@ class Dynamic:
     def pack(self, entries: Sequence[Entry], changed: Mapping[int, Section]) -> bytes:
         """Encode `entries` as a dynamic section, with the new addresses and sizes of tables.
 
-        `changed` has the new header of each section that moved or was resized, by its index.
+        `changed` maps the index of each moved or resized section to that section's new header.
         """
         new_values = {}
         for tag, index in self.sections.items():

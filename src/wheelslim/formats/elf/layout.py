@@ -1,9 +1,10 @@
 """Plan the new sections and segments of an ELF file whose device code has shrunk.
 
-A hole is the freed space at the end of a device section. Cutting it out splits a segment, which
-takes one more program header. The program header table grows where it lies, since GNU strip
-destroys a file whose table was moved. The notes and dynamic tables that are in its way move into a
-hole. All offsets here are those of the original file, and `writer.py` closes the gaps.
+A hole is the freed space at the end of a section of device code. Cutting a hole out splits a
+segment in two, which needs one more program header. The program header table must grow in place,
+since GNU strip destroys a file whose table was moved. So the notes and dynamic tables right after
+the program headers move into a hole. All offsets here are those of the original file, and
+`writer.py` closes the gaps.
 """
 
 from __future__ import annotations
@@ -85,9 +86,10 @@ class Planner:
         self._emptied = {hole.section for hole in self.holes if hole.is_emptied}
 
     def plan(self) -> Layout | None:
-        """Return the layout with the smallest file, or None if the grown tables do not fit.
+        """Return the layout that gives the smallest file.
 
         A layout is ruled out if it moves a section that the file's own code or data may point at.
+        Return None if no layout is left, as when enlarged dynamic tables fit nowhere.
         """
         layouts = sorted(self._candidates(), key=lambda layout: layout.uncut - layout.blanked)
         for layout in layouts:
@@ -96,10 +98,13 @@ class Planner:
         return None
 
     def _candidates(self) -> Iterator[Layout]:
-        """Yield every layout that is possible.
+        """Yield every possible layout of the file's sections and segments.
 
-        They differ in whether zero pages are cut from host data, in how many program headers are
-        added, and in which device section's freed space receives the sections that have to move.
+        The layouts differ in three choices:
+
+        - Whether zero pages are cut from host data.
+        - How many program headers are added.
+        - Where the displaced sections go. They can use the freed end of any device section.
         """
         blank_choices = [(), self.blanks] if self.blanks else [()]
         row_counts = range(len(self.holes) + len(self._appended) + 1)
@@ -145,8 +150,9 @@ class Planner:
         return [list(group) for group in sorted(distinct_groups)]
 
     def _sections_to_move(self, extra_rows: int, new_end: int) -> set[int]:
-        """Return the tables that grew, and the sections in the way of the longer header table.
+        """Return the indices of the sections that cannot stay where they are.
 
+        Those are the dynamic tables that grew, and the sections in the way of new program headers.
         `new_end` is where the program headers will end, once `extra_rows` are added.
         """
         end = self._tables.segment_table_end
@@ -172,9 +178,11 @@ class Planner:
     def _needs_spare_rows(self, extra_rows: int, moving: Collection[int]) -> bool:
         """Return whether free space must be left after the program headers, for patchelf to use.
 
-        patchelf adds program headers too, but moves sections out of the way only if they are listed
-        in file order. A program with fixed addresses gets no such space: patchelf sorts its
-        sections first, and would put .dynamic into that space although it is read-only.
+        patchelf adds program headers too. It moves sections out of their way only if the section
+        table lists the sections in file order.
+
+        The answer is always no for a program with fixed addresses. There, patchelf sorts the
+        sections first, and would put the writable .dynamic into the read-only free space.
         """
         tables = self._tables
         if not self.dynamic.entries or tables.header.type == ET_EXEC:
@@ -229,9 +237,9 @@ class Planner:
     ) -> Layout | None:
         """Return the layout in which the sections in `groups` move into the space `destination`.
 
-        The layout may add `extra_rows` program headers, and one more for each of the `blanks`, the
-        ranges of zero pages to cut from host data. Return None if the sections or the program
-        headers do not fit.
+        The layout may add `extra_rows` program headers. It may also add one for each of the
+        `blanks`, which are ranges of zero pages to cut from host data. Return None if the sections
+        or the program headers do not fit.
         """
         tables = self._tables
         rows = [
@@ -283,7 +291,7 @@ class Planner:
         """Move the start of an emptied device section, so that the program headers can grow.
 
         `hole` is the section's freed space. This updates `rows`, and returns what is left of
-        `hole`. Nothing changes if the section still holds code, or is not in the way.
+        `hole`. Nothing changes if the section still holds code, or is not in the headers' way.
         """
         row = rows[hole.section]
         spare_end = self._spare_end(extra_rows)
@@ -315,7 +323,10 @@ class Planner:
         return hole._replace(start=cursor)
 
     def _append(self, rows: list[Section], index: int) -> Segment:
-        """Move a section, in `rows`, to the file's end, and return a writable segment for it."""
+        """Move the section `index` to the end of the file, and return a writable segment for it.
+
+        The section's header is updated in `rows`.
+        """
         page = self.page_size
         memory_end = max(load.address + load.memory_size for load in self._tables.loads)
         offset = align_up(len(self._tables.data), page)
@@ -327,7 +338,11 @@ class Planner:
     def _follow_sections(
         self, segment: Segment, rows: Sequence[Section], moved: list[int]
     ) -> Segment:
-        """Return a segment such as PT_NOTE at the new position of its sections, if those moved."""
+        """Return `segment` moved to where its sections now lie.
+
+        This applies to segments such as PT_NOTE. A PT_LOAD is returned unchanged, and so is a
+        segment whose sections did not move.
+        """
         if segment.type not in _FOLLOWING_SEGMENTS:
             return segment
         held = self._sections_between(segment.offset, segment.end)

@@ -52,7 +52,10 @@ _LARGEST_BUILD_ID_NOTE = 128
 
 
 class Elf(Binary):
-    """A linked ELF file. `lief` is called to read its relocations only if it has device code."""
+    """A linked ELF library or program.
+
+    `lief` reads the file's relocations. It is called only if the file has device code.
+    """
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
@@ -162,10 +165,11 @@ class Elf(Binary):
         return indices
 
     def _follow_pointers(self, device: list[int], model: Model) -> None:
-        """Find which fatbins and bundles can move, and the records that point the runtime at them.
+        """Set `wrappers` and `pinned`, by finding what points at the file's fatbins and bundles.
 
-        This sets `wrappers` to those records, and `pinned` to the offsets of the code that cannot
-        move. `device` are the indices of the sections with device code.
+        `wrappers` are the records that point the GPU runtime at a fatbin or bundle. `pinned` are
+        offsets in the fatbins and bundles that cannot move. `device` are the indices of the
+        sections with device code.
         """
         # LIEF's relocations can be trusted only if LIEF saw the same sections and segments.
         sections = [[row.address, row.offset, row.size] for row in self.tables.sections]
@@ -181,13 +185,13 @@ class Elf(Binary):
         if not self.why_left_alone and (symbol := self._section_bound_symbol()):
             self.why_left_alone = (
                 f"its code reads the section {RELOCATABLE_SECTION} as a whole, through the symbol "
-                f"{symbol}, and would stop at any gap that an edit leaves"
+                f"{symbol}; an edit would leave gaps, and that code would stop at the first one"
             )
 
     def _section_bound_symbol(self) -> str:
         """Return the name of a `__start_` or `__stop_` symbol for __nv_relfatbin, or "" if none.
 
-        Linkers define those symbols only if code uses them, to walk through the whole section.
+        Linkers define those symbols only if code refers to them. Such code walks the whole section.
         """
         for index, row in enumerate(self.tables.sections):
             if row.type != SHT_STRTAB:
@@ -254,7 +258,7 @@ class Elf(Binary):
     ) -> Layout:
         """Plan the file's layout, given the new size of each device section in `used`.
 
-        Raise NotDetachableError if the tables that `imports` make longer do not fit.
+        Raise NotDetachableError if `imports` enlarge dynamic tables, and those tables fit nowhere.
         """
         holes = self._holes(used, is_detaching=imports is not None)
         sizes = self._new_table_sizes(imports) if imports else {}
@@ -264,8 +268,8 @@ class Elf(Binary):
         layout = planner.plan()
         if not layout:
             raise NotDetachableError(
-                "its dynamic linking tables would have to grow to load add-ons, "
-                "and cannot be moved into the space that its device code would free"
+                "loading add-ons needs larger dynamic linking tables, and wheelslim cannot move "
+                "those tables into the space that the device code would free"
             )
         freed = sum(region.size - size for region, size in used.items())
         kept_loaded = freed - sum(hole.size for hole in holes)
@@ -298,9 +302,9 @@ class Elf(Binary):
         return self._pointers is not None and self._pointers.points_at_any(indices)
 
     def _update_wrappers(self, edit: Edit) -> tuple[list[tuple[int, Piece]], dict[int, int]]:
-        """Return the patches that correct the pointers to the fatbins and bundles that moved.
+        """Return (patches, moves) for the fatbins and bundles that an edit has moved.
 
-        Also return a mapping from the old address of each of them to its new one.
+        The patches correct the pointers to them. `moves` maps each old address to the new address.
         """
         word = self.tables.word
         patches: list[tuple[int, Piece]] = []
@@ -315,10 +319,11 @@ class Elf(Binary):
         return patches, moves
 
     def _pointer_offsets(self, wrapper: Wrapper) -> list[int]:
-        """Return the file offsets that may hold a wrapper's pointer. The first one always does.
+        """Return the file offsets at which a wrapper's pointer may be stored.
 
         A wrapper is the record that points the GPU runtime at a fatbin or bundle. Linkers store the
-        pointer in its relocation's addend, in the wrapper itself, or in both.
+        pointer in a relocation's addend, in the wrapper itself, or in both. The first offset
+        returned always holds the pointer.
         """
         offsets = []
         if self._pointers and wrapper.slot in self._pointers.relocations:

@@ -113,7 +113,8 @@ class ElfObject:
     def has_code_in_lto_data(self) -> bool:
         """Whether the host compiler's LTO data (from -flto) holds device code.
 
-        In a fat LTO object that is a second copy of the code, and in a slim one the only copy.
+        With -ffat-lto-objects, the LTO data is a second copy of the code. Otherwise it is the only
+        one.
         """
         for name, row in zip(self.tables.names, self.tables.sections, strict=True):
             if not name.startswith(_LTO_SECTIONS):
@@ -239,8 +240,9 @@ class ElfObject:
     def _is_exported(self, section: _DeviceSection) -> bool:
         """Return whether a global symbol lets other objects depend on the section's layout.
 
-        If the section's fatbins are registered with the GPU runtime, a symbol at the start of a
-        registered fatbin, or at the end of the section, does not count.
+        One kind of section is judged less strictly: one whose fatbins are registered with the GPU
+        runtime. There, a symbol is ignored if it lies at the start of a registered fatbin, or at
+        the end of the section.
         """
         harmless = {*section.wrapped, section.region.size} if section.wrapped else set()
         return any(
@@ -262,7 +264,10 @@ class ElfObject:
         }
 
     def cuts(self, edit: Edit) -> Iterator[tuple[int, int]]:
-        """Yield the freed file ranges to cut out, rounded down to keep later sections aligned."""
+        """Yield the (start, end) file ranges that an edit frees, to be cut out.
+
+        The size of each range is rounded down, so that later sections stay aligned.
+        """
         rows = self.tables.sections
         for index, size in self._new_sizes(edit).items():
             region = self._device[index].region
@@ -330,19 +335,22 @@ class _NewPositions:
     def of(self, position: int) -> int:
         """Return where an old position in the section lies after the edit.
 
-        A position between two fatbins counts as the start of the second.
+        A position exactly between two fatbins moves with the start of the second fatbin.
         """
         return self._within(bisect_right(self._old_starts, position) - 1, position)
 
     def of_end(self, position: int) -> int:
         """Return where the end of an old range in the section lies after the edit.
 
-        A position between two fatbins counts as the end of the first.
+        A position exactly between two fatbins moves with the end of the first fatbin.
         """
         return self._within(bisect_left(self._old_starts, position) - 1, position)
 
     def _within(self, index: int, position: int) -> int:
-        """Return `position` moved with fatbin number `index`, and capped at its new end."""
+        """Return the new value of a `position` inside fatbin number `index`.
+
+        The position moves as far as the fatbin did, but never lies past the fatbin's new end.
+        """
         index = max(index, 0)
         moved = self._new_starts[index] + position - self._old_starts[index]
         return min(moved, self._new_ends[index])

@@ -1,7 +1,8 @@
 """Find everything in a linked ELF file that points at its device code.
 
-That means wrappers, relocations, dynamic symbols, and addresses in host code. A container (a fatbin
-or HIP bundle) that anything but a wrapper points at is pinned, and cannot move.
+That means relocations, dynamic symbols, addresses in host code, and wrappers. A wrapper is the
+record that points the GPU runtime at a fatbin or HIP bundle, and an edit can update it. If anything
+else points at a fatbin or bundle, that one is "pinned" and cannot move.
 """
 
 from __future__ import annotations
@@ -46,9 +47,9 @@ _ADDRESSABLE_TABLES = (SHT_NOTE, SHT_DYNAMIC)
 class Pointers:
     """The references in an ELF file to its device code, and to tables that an edit may move.
 
-    They include the wrappers, the records that point the GPU runtime at a fatbin or bundle.
-    `device` are the indices of the sections with device code, and `relative` are the file's
-    relative relocations, as LIEF read them.
+    The references include wrappers, the records that point the GPU runtime at a fatbin or bundle.
+    `device` are the indices of the sections with device code. `relative` are the file's relative
+    relocations, as LIEF read them.
     """
 
     def __init__(
@@ -99,7 +100,8 @@ class Pointers:
     ) -> list[int]:
         """Fill in `self.wrappers`, the records that point the GPU runtime at a fatbin or bundle.
 
-        Return the addresses that they point at, and remove their entries from `pointers`.
+        Return the addresses of those fatbins and bundles. `pointers` maps the address of each
+        relocated pointer to its target, and the wrappers' own pointers are removed from it.
         """
         tables = self._tables
         records = self._wrapper_records()
@@ -135,7 +137,7 @@ class Pointers:
     ) -> None:
         """Store the wrappers' RELA relocations in `self.relocations`.
 
-        Any other relocation to a defined symbol plus an offset is added to `pointers`.
+        Another relocation is added to `pointers` if it names a defined symbol and has an addend.
         """
         for relocation in self._dynamic.relocations():
             if relocation.symbol >= max(len(symbols), 1):
@@ -176,7 +178,7 @@ class Pointers:
     def _pin_symbol(self, symbol: Symbol, strings: bytes) -> None:
         """Record that the fatbins or bundles which a dynamic symbol covers must not move.
 
-        A named symbol inside a section of device code is also added to `exports`.
+        If the symbol has a name and lies inside a section of device code, also add it to `exports`.
         """
         for index, section in self._sections.items():
             is_inside = section.address <= symbol.value < section.end
@@ -239,7 +241,7 @@ class Pointers:
     def addressed_size(self, index: int) -> int:
         """Return how many bytes at the start of the device section `index` must stay loaded.
 
-        They reach to the original end of the last fatbin or bundle that cannot move.
+        The count runs up to the original end of the last fatbin or bundle that cannot move.
         """
         return pins.addressed_size(self._sections[index], self._pinned)
 
@@ -276,6 +278,9 @@ def _has_address(symbol: Symbol) -> bool:
 
 
 def _addressable_range(row: Section) -> Range:
-    """Return the addresses that code may use for a section: all of a note, or .dynamic's start."""
+    """Return the range of addresses by which code may refer to a section.
+
+    For a note, that is the whole section. For .dynamic, it is only the first byte.
+    """
     size = row.size if row.type == SHT_NOTE else 1
     return row.address, row.address + size

@@ -1,4 +1,4 @@
-"""Remove sections from an ELF file's section table, and correct what refers to the others."""
+"""Remove sections from an ELF file's section table, and renumber the sections that remain."""
 
 from __future__ import annotations
 
@@ -73,8 +73,8 @@ def _updated_symbols(
 ) -> tuple[bytes, int]:
     """Return the new content of a static symbol table, and the number of local symbols in it.
 
-    Symbols of removed sections are dropped. If relocations refer to this table, the symbols have to
-    keep their positions, so they become absolute symbols instead.
+    Symbols of removed sections are dropped, unless relocations refer to this table. In that case
+    every symbol has to keep its index, so those symbols are made absolute instead.
     """
     keeps_positions = any(rows[index].link == table_index for index in new_indices if index)
     device = device_sections(tables)

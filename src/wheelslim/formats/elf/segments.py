@@ -57,11 +57,11 @@ def split_around(
 ) -> tuple[list[Segment], dict[int, int]]:
     """Split segments so that they no longer cover `holes`, the freed ends of device sections.
 
-    The largest hole goes first. A hole is skipped if it is smaller than the segments' alignment, if
-    it does not lie in exactly one segment, or if the split would give more than `most_segments`.
+    Holes are tried from the largest to the smallest. A hole is skipped if it is smaller than the
+    segments' alignment, or does not lie in exactly one segment. It is also skipped if the split
+    would give more than `most_segments`.
 
-    Return the new segments, and the number of bytes that can now be cut from each section, by its
-    index.
+    Return the new segments, and a mapping from section index to the bytes that can now be cut.
     """
     result = list(segments)
     cuts = {}
@@ -89,7 +89,7 @@ def split_around(
 def with_loads_first(tables: Tables, segments: Sequence[Segment]) -> list[Segment]:
     """Reorder `segments` so that each new PT_LOAD precedes other segments with the same offset.
 
-    Of two such segments, llvm-strip keeps only the alignment of the one that is listed first.
+    If two segments start at one offset, llvm-strip keeps only the alignment of the first listed.
     """
     old_offsets = {segment.offset for segment in tables.loads}
     new_offsets = {segment.offset for segment in segments if segment.type == PT_LOAD} - old_offsets
@@ -109,7 +109,7 @@ def sections_in(segment: Segment, rows: Sequence[Section]) -> Iterator[Section]:
 
 
 def with_needed_permissions(tables: Tables, segment: Segment, rows: Sequence[Section]) -> Segment:
-    """Return `segment` without its execute or write permission if no section needs that any more.
+    """Return `segment` without any execute or write permission that its sections no longer need.
 
     `tables` describe the original file, and `rows` are the new sections.
     """

@@ -22,8 +22,8 @@ from wheelslim.support.spans import Span, stream, write_file
 THIN_ARCHIVE = "it is a thin static archive, which holds only the paths of its objects"
 _BITCODE_MAGIC = b"BC\xc0\xde"
 _IN_LTO_DATA = (
-    "it was compiled with -flto, so an LTO link takes its device code from LTO data that wheelslim "
-    "cannot edit; repair the linked library, or compile without -flto"
+    "it was compiled with -flto, which stores device code as LTO data, and wheelslim cannot edit "
+    "that data; repair the linked library, or compile without -flto"
 )
 
 

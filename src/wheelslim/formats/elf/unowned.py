@@ -1,6 +1,6 @@
 """Find the unowned bytes of an ELF file, which belong to no header and no section.
 
-They may be a payload that the program finds by its file offset, so they must not move.
+The program may read such bytes by their file offset, so they must not move.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ _SYSTEM_TYPES = range(0x60000000, 0x80000000)
 def unowned_ranges(tables: Tables) -> list[tuple[int, int]]:
     """Return the (start, end) file ranges that hold data but belong to no header or section.
 
-    These do not count as data: the bytes zero, X and Z with which tools fill unused space, the
-    padding after code, and old header tables that patchelf left behind. No returned range crosses
-    the start or end of a loaded segment.
+    Three things are not treated as data: filler bytes (zero, X and Z), the padding after code, and
+    old header tables that patchelf left behind. No returned range crosses the start or end of a
+    loaded segment.
     """
     code_ends = {row.end for row in tables.sections if has_bytes(row) and row.flags & SHF_EXECINSTR}
     edges = {load.offset for load in tables.loads} | {load.end for load in tables.loads}
@@ -72,7 +72,8 @@ def _owned_ranges(tables: Tables) -> Iterator[tuple[int, int]]:
 def _holds_copy_of_header(tables: Tables, row: Section) -> bool:
     """Return whether patchelf has filled a NOBITS section with a copy of the ELF header.
 
-    mold gives such a section the offset 0, and patchelf moves it along with the bytes found there.
+    The linker mold gives NOBITS sections the offset 0, where the ELF header lies. When patchelf
+    moves such a section, it copies the bytes at that offset.
     """
     return (
         row.type == SHT_NOBITS
@@ -84,7 +85,7 @@ def _holds_copy_of_header(tables: Tables, row: Section) -> bool:
 def is_amid_host_data(tables: Tables, start: int, end: int) -> bool:
     """Return whether a file range lies in a segment that the linker made, not one from patchelf.
 
-    The linker's segments are those that hold the ELF header, or ordinary code or data.
+    A segment is taken to be the linker's if it holds the ELF header, or ordinary code or data.
     """
     linker_offsets = [0]
     for row, name in zip(tables.sections, tables.names, strict=True):

@@ -1,7 +1,7 @@
 """Write an edited ELF file: compute every new offset first, and then copy the bytes.
 
-The file is treated as blocks of bytes that some header, section or segment still covers. The gaps
-between the blocks are closed, as far as their alignment allows.
+A block is a range of bytes that a header, section or segment still covers. The writer closes the
+gaps between the blocks, as far as each block's alignment allows.
 """
 
 from __future__ import annotations
@@ -156,10 +156,10 @@ def _new_offset(row: Section, segments: Sequence[Segment], compaction: _Compacti
 def _reuses_section_table(
     tables: Tables, compaction: _Compaction, section_table_size: int, segment_table_size: int
 ) -> bool:
-    """Return whether the section headers should overwrite the old ones instead of going last.
+    """Return whether to write the new section headers over the old ones, not at the file's end.
 
-    patchelf may leave the old ones inside a segment, where they cannot be cut out. Appending new
-    ones could then make the file grow.
+    patchelf may leave the old headers inside a segment, where they cannot be cut out. Appending the
+    new headers could then make the file grow.
     """
     header = tables.header
     size_if_appended = align_up(compaction.end, _TABLE_ALIGNMENT) + section_table_size
@@ -174,7 +174,8 @@ def _reuses_section_table(
 def _holds_program_headers(tables: Tables, block: _Block) -> bool:
     """Return whether the file is a program, and `block` holds its program headers.
 
-    That block must not move, because Linux before 5.18 derives their address from their offset.
+    That block must not move, because Linux before 5.18 computes the headers' address from their
+    file offset.
     """
     return is_program(tables) and block.start <= tables.header.phoff < block.end
 

@@ -296,7 +296,7 @@ class BundleWriter(ContainerWriter):
         return [*table, *body]
 
     def _entry_alignment(self) -> int:
-        """Return the alignment that all entries of the original bundle have, at most a page."""
+        """Return the largest power of two, up to a page, that divides every entry's offset."""
         alignment = Bundle.alignment
         for entry in self._bundle.slices:
             if offset := self._bundle.offset_of(entry):

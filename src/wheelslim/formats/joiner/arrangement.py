@@ -1,9 +1,12 @@
 """Decide where the pieces of each fatbin or HIP bundle lie, in add-on files and in memory.
 
-The "joiner" is the library that puts those pieces, called fragments, back together at load time. It
-does so in a block of memory, the "room". A "pack" is the file that holds one add-on's code for one
-library, and a label such as sm90 names it. A "run" is a series of fragments that are adjacent both
-in their pack and in the room. The layout assumes that every pack is installed.
+The layout assumes that every add-on is installed. This module uses these terms:
+
+- A fragment is one of those pieces.
+- The joiner is the library that puts the fragments back together at load time.
+- The room is the block of memory in which the joiner does that.
+- A pack is the file with one add-on's code for one library. A label such as sm90 names it.
+- A run is a series of fragments that are adjacent both in their pack and in the room.
 """
 
 from __future__ import annotations
@@ -52,10 +55,12 @@ class PackData:
         self._sources: dict[bytes, int] = {}
 
     def add(self, run: _Run, address: int, page: int) -> int:
-        """Store the bytes of `run`, unless equal ones are stored, and return their offset.
+        """Append the bytes of `run` to this add-on file's data, and return their offset.
 
-        `address` is where they will lie in memory. New bytes are padded to the same offset within a
-        `page`, so that they can be mapped from the file instead of copied.
+        If equal bytes were added before, return the offset of those instead.
+
+        `address` is where the bytes will lie in memory. Padding gives them the same position within
+        a `page` in the file as in memory. They can then be mapped instead of copied.
         """
         if run.digest not in self._sources:
             padding = (address - DATA_OFFSET - self.size) % page
@@ -68,9 +73,11 @@ class PackData:
 class Arrangement:
     """The layout of one library's fatbins and bundles, both in add-on files and in memory.
 
-    It gives the data of those files, and the table for the joiner, the library that reassembles the
-    code at load time. Each `start` in `containers` counts from the start of the memory reserved for
-    that. `may_shift` lets the joiner move a fatbin's start, so that its slices can still be mapped
+    The joiner is the library that reassembles the code at load time, in a reserved block of memory.
+    This class gives the data of the add-on files, and the rows of the joiner's table. Each `start`
+    in `containers` is an offset into the reserved block.
+
+    `may_shift` lets the joiner move a fatbin's start. The fatbin's slices can then still be mapped
     when some add-ons are absent.
     """
 
@@ -97,7 +104,10 @@ class Arrangement:
             self.symbols[separated.symbol] = indices[key]
 
     def _add(self, separated: Separated, runs: Sequence[_Run]) -> None:
-        """Place one fatbin or bundle after the others in memory, and store its pieces, `runs`."""
+        """Place one fatbin or bundle in memory, after those that are placed already.
+
+        `runs` are its pieces. Each is added to the data of the file that will hold it.
+        """
         container = separated.container
         first_run = len(self.runs)
         labels = list(self.pack_data)
@@ -124,7 +134,7 @@ class Arrangement:
         self.containers.append(ContainerRow(start, spare, separated.counter, first_run, end_run))
 
     def _page_for(self, run: _Run) -> int:
-        """Return the largest page size for mapping `run` into memory, or 1 if it is copied."""
+        """Return the page size to align `run` to for mapping, or 1 if `run` is to be copied."""
         if run.label is None or run.size < self.smallest_mapped:
             return 1
         return max(page for page in self._pages if run.size >= _PAGES_WORTH_PADDING * page)
@@ -133,8 +143,8 @@ class Arrangement:
 def _runs_of(separated: Separated, labels: Sequence[str | None]) -> list[_Run]:
     """Group the consecutive pieces of a fatbin that go to the same add-on file.
 
-    `labels` names that file for each slice, such as "sm90", or has None if the slice stays in the
-    host wheel. The pieces of a HIP bundle are never grouped.
+    `labels` has one item for each slice: the add-on file's label, such as "sm90", or None if the
+    slice stays in the host wheel. The pieces of a HIP bundle are never grouped.
     """
     separable = {fragment.owner for fragment in separated.parts}
     leaving = {number for number, label in enumerate(labels) if label is not None}

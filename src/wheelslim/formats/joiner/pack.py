@@ -1,10 +1,11 @@
 """Write a pack (an add-on's GPU code for one library), and the empty stand-in for that pack.
 
-Each is a shared library with one symbol, which points at the data at the end of the file. The data
-is followed by its "mark", a hash that is also in the file name.
+Both files are shared libraries with one symbol, which points at the data at the end of the file.
+The data is followed by its "mark", a hash that is also in the file name.
 
-The program headers come after everything else that the loader needs. So a truncated file is either
-refused by the loader, or loads without a crash and is then found to lack its mark.
+The program headers come after everything else that the loader needs. So a truncated file cannot
+crash the loader. Either the loader refuses the file, or the file loads and wheelslim's code then
+finds that the mark is missing.
 """
 
 from __future__ import annotations
@@ -28,9 +29,9 @@ _SEGMENTS, _SEGMENT_ROOM = 6, 12
 
 
 class Pack(NamedTuple):
-    """A pack, the file with one add-on's GPU code for one library, and its stand-in.
+    """Two files: a "pack", with one add-on's GPU code for one library, and its "stand-in".
 
-    The stand-in is a library with the same name and no GPU code, which is loaded if the pack is
+    The stand-in is a library with the same name and no GPU code. It is loaded if the pack is
     absent.
     """
 
@@ -54,10 +55,10 @@ class Pack(NamedTuple):
 
 
 def write_pack(host: Elf, library: str, label: str, data: Sequence[Piece]) -> Pack:
-    """Return the add-on file that holds `data`, and the empty file that replaces it if absent.
+    """Return an add-on file that holds `data`, together with an empty stand-in for that file.
 
-    `label`, such as "sm90", goes into the file name. `library` identifies the host library, and
-    must be the same in every release.
+    The stand-in is loaded if the add-on is absent. `label`, such as "sm90", goes into the file
+    name. `library` identifies the host library, and must be the same in every release.
     """
     stem = f"libpack-{hashlib.sha256(library.encode()).hexdigest()[:12]}-{label}"
     mark = mark_of(stem, data)
@@ -69,9 +70,10 @@ def write_pack(host: Elf, library: str, label: str, data: Sequence[Piece]) -> Pa
 
 
 def mark_of(stem: str, data: Sequence[Piece]) -> str:
-    """Return the hash that identifies an add-on file, and is both in its name and at its end.
+    """Return the hash that identifies an add-on file.
 
-    It covers the file's `data` and `stem`, the file name up to the first dot.
+    The hash is computed from the file's `data` and from `stem`, the file name up to the first dot.
+    It is stored both in the file's name and at the file's end.
     """
     digest = hashlib.sha256(stem.encode())
     for chunk in stream(data):

@@ -64,7 +64,8 @@ def why_inseparable(container: Container) -> str:
 def separate(symbol: str, pieces: Sequence[Piece]) -> Separated:
     """Cut a finished fatbin or bundle into its header and the parts that belong to each slice.
 
-    `pieces` are its bytes. If `why_inseparable` gives a reason, it stays in one part.
+    `pieces` are the bytes of the fatbin or bundle. If `why_inseparable` gives a reason not to cut
+    it, the result has a single part.
     """
     container = scan.parse(joined(pieces))
     if why_inseparable(container):
@@ -102,7 +103,7 @@ def _entry_without_offset(slice_: Slice) -> bytes:
 
 
 def _code_alignment(container: Bundle) -> int:
-    """Return the largest alignment that all of a bundle's code objects have."""
+    """Return the largest power of two, up to a page, that divides each code object's offset."""
     offsets = [slice_.payload.offset - container.span.offset for slice_ in container.slices]
     return min([container.alignment, *(offset & -offset for offset in offsets if offset)])
 

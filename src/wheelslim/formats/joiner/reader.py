@@ -39,9 +39,9 @@ _WORD = struct.Struct("<Q")
 
 
 class _Format(NamedTuple):
-    """One version of the table that says how to reassemble fatbins from add-ons.
+    """The layout of one version of the joiner's table, with only the fields that are read here.
 
-    It describes only the fields that this module reads.
+    The joiner is the library that reassembles fatbins from add-ons, as its table directs.
     """
 
     head: struct.Struct  # gives the packs' offset and count, and the runs' and containers' offsets
@@ -75,7 +75,7 @@ class Joined(NamedTuple):
 class PackFiles:
     """The available add-on files of GPU code, indexed by the hash that each file ends with.
 
-    Their names would not do as keys, since tools such as auditwheel rename the files.
+    File names cannot be the keys, since tools such as auditwheel rename the files.
     """
 
     def __init__(self, files: Iterable[tuple[str, Span]]) -> None:
@@ -95,10 +95,11 @@ class PackFiles:
 
 
 def kind_of(data: Span) -> Kind | None:
-    """Return which of the files that `split` adds this is, or None if it is none or unreadable.
+    """Return whether a file is a "pack", a "stand-in" or a "joiner", or None if it is none.
 
-    A "pack" holds an add-on's GPU code, a "stand-in" is the empty file that replaces an absent
-    pack, and a "joiner" is the library that reassembles the code at load time.
+    `split` adds these files. A pack holds an add-on's GPU code. A stand-in is the empty file that
+    replaces an absent pack. A joiner is the library that reassembles the code at load time. An
+    unreadable file gives None too.
     """
     with suppress(MalformedError):
         names = Tables(data).names
@@ -109,8 +110,8 @@ def kind_of(data: Span) -> Kind | None:
 def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) -> Joined:
     """Return the fatbins and bundles that the library `joiner` would assemble at load time.
 
-    `packs` are the available add-on files of GPU code, of which a damaged one is left out.
-    `neighbours` are the file names in the folder where `joiner` looks for such files.
+    `packs` are the available add-on files of GPU code. The code of a damaged file is left out.
+    `neighbours` are the file names in the folder where `joiner` looks for add-on files.
     """
     rows = _section(joiner, table.TABLE_SECTION)
     format_ = _FORMATS.get(rows.read(0, len(table.MAGIC)))
@@ -149,8 +150,9 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
 def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
     """Return the requirement, such as "demo-device-sm90==1.0", that installs add-on file `number`.
 
-    It is taken from the advice on how to reinstall that file, in the table `rows`. Return None if
-    that advice is unreadable, or if the table is from wheelslim 0.1 and has none.
+    The table `rows` holds advice on how to reinstall each file, and the requirement is parsed from
+    that advice. Return None if the advice is unreadable. A table from wheelslim 0.1 has no advice,
+    and gives None too.
     """
     if rows.read(0, len(table.MAGIC)) != table.MAGIC:
         return None
@@ -162,9 +164,9 @@ def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
 
 
 def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow]:
-    """Return the rows that say from which byte ranges a fatbin or bundle is assembled.
+    """Return a `RunRow` for each byte range that a fatbin or bundle is assembled from.
 
-    `runs_at` is the offset in the table `rows` at which all rows of this kind start.
+    `runs_at` is the offset of the first `RunRow` in the table `rows`.
     """
     start = runs_at + container.first_run * RUN.size
     size = (container.end_run - container.first_run) * RUN.size
@@ -174,9 +176,9 @@ def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow
 def _with_lost_packs(
     statuses: dict[str, PackStatus], neighbours: Iterable[str]
 ) -> dict[str, PackStatus]:
-    """Return `statuses`, with "lost" for each absent file whose add-on seems to be installed.
+    """Return `statuses`, with "absent" changed to "lost" if the file's add-on seems installed.
 
-    An add-on brings all the files of its GPU group, such as sm90. So if one file of a group is
+    An add-on installs all the files of its GPU group, such as sm90. So if one file of a group is
     installed, the others should be too.
     """
     installed = [match[1] for match in map(_LABEL_IN_NAME.match, neighbours) if match]

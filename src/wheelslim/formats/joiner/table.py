@@ -47,7 +47,7 @@ CONTAINER = struct.Struct("<5q")
 
 
 class Head(NamedTuple):
-    """The header of the table for reassembling fatbins. Its offsets count from its own start."""
+    """The header of the table for reassembling fatbins. Offsets count from the header's start."""
 
     magic: bytes
     package: bytes
@@ -72,7 +72,7 @@ class Head(NamedTuple):
 class PackRow(NamedTuple):
     """The table's row for one add-on file of GPU code.
 
-    Row 0 is different: it describes the data inside the library that holds the table.
+    Row 0 is not for an add-on. It is for the data in the joiner, the library that holds this table.
     """
 
     size: int

@@ -46,7 +46,10 @@ _DT_RELASZ, _DT_RELAENT, _DT_INIT_ARRAY, _DT_INIT_ARRAYSZ = 8, 9, 25, 27
 
 
 class ReleaseFacts(NamedTuple):
-    """The facts about a release's add-ons that are written into each library that loads them."""
+    """The facts about a release's add-ons that each joiner needs at load time.
+
+    A joiner is the small library that reassembles one host library's fatbins from the add-ons.
+    """
 
     folder: str  # the top-level folder of joiners and packs, such as demo.device
     addon_prefix: str  # how the add-ons' .dist-info folders start, such as demo_device_
@@ -114,7 +117,10 @@ def _stub(machine: int, number: int, distance: int) -> bytes:
 
 
 class _Texts:
-    """The strings and lists that end the table for reassembling fatbins, from offset `start` on."""
+    """The strings and lists at the end of the table for reassembling fatbins.
+
+    `start` is the offset in the table at which they begin.
+    """
 
     def __init__(self, start: int) -> None:
         self.data = bytearray()
@@ -134,10 +140,10 @@ class _Texts:
 
 
 class _Library:
-    """Builds the shared library that reassembles fatbins at load time, around precompiled code.
+    """Builds the joiner, the shared library that reassembles fatbins at load time.
 
-    The library also holds the table that this code follows, and the "room": the zero-filled memory
-    in which the fatbins are assembled.
+    The joiner has three parts: precompiled code, a table that tells the code what to assemble, and
+    the "room". The room is the zero-filled memory in which the fatbins are assembled.
     """
 
     def __init__(self, joiner: Joiner, symbols: Mapping[str, int]) -> None:
@@ -220,7 +226,8 @@ class _Library:
     def _name_entries(self, soname: str) -> list[tuple[int, int]]:
         """Return the DT_NEEDED, DT_RUNPATH and DT_SONAME entries.
 
-        This library lists the same libc as its host library, so that libc is initialised first.
+        DT_NEEDED names the same libc as the host library does. The loader then initialises libc
+        before this library.
         """
         needed = [pack.name for pack in self._packs.values()]
         needed += filter(_ANY_LIBC.fullmatch, self._host.needed)
@@ -239,7 +246,7 @@ class _Library:
     def _table(self, room: int) -> list[Piece]:
         """Return the table that tells the precompiled code how to reassemble each fatbin.
 
-        `room` is the distance from the table's start to the memory in which they are assembled.
+        `room` is the distance from the table's start to the memory that receives the fatbins.
         """
         arrangement = self._arrangement
         release = self._release
@@ -287,9 +294,10 @@ class _Library:
         )
 
     def _relocations(self, start: int, relative: Mapping[int, int]) -> list[Piece]:
-        """Return .rela.dyn, for the `relative` pointers and the imported symbols' addresses.
+        """Return the content of .rela.dyn.
 
-        The loader writes those addresses into the library's table, which lies at `start`.
+        It relocates each pointer in `relative`. It also makes the loader write the address of each
+        imported symbol into the table for reassembling fatbins, which lies at `start`.
         """
         rows = [(slot, _RELATIVE_RELOCATIONS[self._machine], to) for slot, to in relative.items()]
         for distance, name in self._imports.items():
@@ -298,7 +306,11 @@ class _Library:
         return [tags.RELA.pack(*row) for row in rows]
 
     def _define_containers(self, text: Section, bss: Section, room: int) -> None:
-        """Define each container's symbol, as a fixed address or as an indirect function."""
+        """Define the symbol by which the host library finds each fatbin or bundle.
+
+        The symbol is an indirect function (IFUNC) if the fatbin's start may shift at load time.
+        Otherwise it has a fixed address.
+        """
         for symbol, number in self._symbols.items():
             row = self._arrangement.containers[number]
             if row.spare:

@@ -47,7 +47,10 @@ _LONGEST_DEBUG_LINK = 4096
 
 
 class Pe(Binary):
-    """A 64-bit PE file. `lief` is called to read its relocations only if it has device code."""
+    """A 64-bit Windows library or program (a PE file).
+
+    `lief` reads the file's relocations. It is called only if the file has device code.
+    """
 
     def __init__(self, path: Path, lief: ModelReader) -> None:
         self.data = Span.of_file(path)
@@ -74,7 +77,7 @@ class Pe(Binary):
     def _why_not_editable(self) -> str:
         """Return why the file must be left alone, or "" if it may be edited.
 
-        Bytes outside every PE structure may be a payload that the program finds by its file offset.
+        One reason is bytes outside every PE structure, since the program may read them by offset.
         """
         for section in self.tables.sections:
             if section.name == ".text" and section.flags & EXECUTABLE and not section.size:
@@ -114,9 +117,10 @@ class Pe(Binary):
         return Loaded(section.address, self.data.part(section.offset, size))
 
     def _follow_pointers(self, model: Model) -> None:
-        """Find which fatbins and bundles can move, and the records that point the runtime at them.
+        """Set `wrappers` and `pinned`, by finding what points at the file's fatbins and bundles.
 
-        This sets `wrappers` to those records, and `pinned` to offsets in the code that cannot move.
+        `wrappers` are the records that point the GPU runtime at a fatbin or bundle. `pinned` are
+        offsets in the fatbins and bundles that cannot move.
         """
         tables = self.tables
         rows = [[row.address, row.memory_size, row.offset, row.size] for row in tables.sections]
@@ -145,7 +149,7 @@ class Pe(Binary):
     def _read_wrappers(self) -> list[int]:
         """Set `wrappers`, the records that point the GPU runtime at a fatbin or bundle.
 
-        Return the addresses that they point at.
+        Return the addresses of those fatbins and bundles.
         """
         tables = self.tables
         wrappers = []

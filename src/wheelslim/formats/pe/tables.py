@@ -162,7 +162,7 @@ class PeTables:
 def dwarf_sections(tables: PeTables) -> list[int]:
     """Return the indices of the DWARF sections, or an empty list if stripping them is unsafe.
 
-    It is unsafe if, for example, one of the file's own tables points into any of them.
+    Stripping is unsafe if, for example, one of the file's own tables points into a DWARF section.
     """
     found = {
         index: section

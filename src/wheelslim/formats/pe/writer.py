@@ -69,8 +69,8 @@ def _header_patches(
 ) -> Iterator[tuple[int, Piece]]:
     """Yield the patches that correct the section table and the headers' sizes and offsets.
 
-    Windows allows no gap between the sections' addresses. So a stripped section loses its row only
-    at the end of the table, and otherwise becomes a section without bytes, named `.blank`.
+    Windows allows no gap between the sections' addresses. So stripped sections lose their rows only
+    if they are last in the table. Any other stripped section stays, empty and renamed `.blank`.
     """
     new_count = max(index for index in range(len(tables.sections)) if index not in stripped) + 1
     freed = 0
@@ -111,7 +111,7 @@ def _header_patches(
 def _symbol_patches(tables: PeTables, stripped: Sequence[int]) -> Iterator[tuple[int, Piece]]:
     """Yield a patch that marks the COFF symbols of stripped sections as being in no section.
 
-    Their rows cannot be removed, because symbols refer to one another by position.
+    The symbols cannot be removed, because symbols refer to one another by position.
     """
     if not stripped or not tables.symbols_offset:
         return

@@ -1,7 +1,8 @@
 """Find the addresses that AArch64 machine code refers to.
 
-Most addresses take two instructions: `adrp` puts a 4 KiB page into a register, and a later `add`,
-load or store supplies the rest. So the register is followed until it is overwritten.
+Most addresses take two instructions. `adrp` puts the address of a 4 KiB page into a register, and a
+later `add`, load or store adds the offset within the page. So the search traces that register
+through the code until the register is overwritten.
 """
 
 from __future__ import annotations
@@ -66,7 +67,8 @@ def search(program: Program, sought: Sought) -> Iterator[int]:
     """Yield the sought addresses that the program's instructions refer to.
 
     Compilers reach several nearby objects from one base address, called a section anchor. Any
-    address may be such an anchor, so an address inside each object near it is yielded too.
+    address in the code may be such an anchor. So for each address found, this also yields an
+    address inside every nearby object.
     """
     near = RangeSet(sought.near)
     within = RangeSet(sought.within)
@@ -87,7 +89,10 @@ def search(program: Program, sought: Sought) -> Iterator[int]:
 
 
 def _relevant_pages(sought: Sought) -> RangeSet:
-    """Return the pages that hold a sought address, or a base address for reaching one."""
+    """Return the 4 KiB pages whose address code could load to reach a sought object.
+
+    Those are the pages at each object's start and end, and the pages a short offset from its start.
+    """
     ranges = list(sought.near)
     for low, high in sought.within:
         for start in sought.starts:
@@ -97,9 +102,10 @@ def _relevant_pages(sought: Sought) -> RangeSet:
 
 
 def _reachable_from(target: int, starts: set[int], near: RangeSet) -> list[int]:
-    """Return `target`, and an address in each object that code could reach by a small offset.
+    """Return `target`, plus one address inside each object that is a small offset from `target`.
 
-    Return nothing if `target` reaches no object and is not in `near`.
+    `starts` are the objects' addresses. The list is empty if no object is that close and `target`
+    is not in `near`.
     """
     # An object's second byte is used, because its first would also count as its neighbour's end.
     reached = [start + 1 for start in starts if -_ANCHOR_AFTER <= start - target < _ANCHOR_BEFORE]
@@ -202,8 +208,8 @@ class _Tracer:
     def _possible_starts(self, origin: int, page: int) -> Iterator[int]:
         """Yield the sought objects' start addresses that a later `add` could build from `page`.
 
-        This is the fallback for when the register that was loaded at `origin` could not be followed
-        to the end. Any register may then hold the page.
+        The instruction at `origin` put `page` into a register. This is the fallback if tracing that
+        register had to stop early, so it assumes that any register may hold `page`.
         """
         if not any(page <= start < page + _PAGE for start in self._starts):
             return

@@ -42,10 +42,11 @@ class Program(NamedTuple):
 
 
 class Sought(NamedTuple):
-    """The addresses of the objects, usually fatbins, whose references a search should find.
+    """The addresses of the objects, usually fatbins, that a search should find references to.
 
-    They are given at three levels of precision. A kind of match that often happens by chance has
-    to hit `starts` exactly, while a more reliable kind may fall anywhere in `near` or `within`.
+    The addresses are given at three levels of precision. A pattern that often matches by chance,
+    such as a plain 32-bit number, must equal one of `starts`. A more reliable pattern may point
+    anywhere into `near` or `within`.
     """
 
     starts: Sequence[int]  # the start of each object, in ascending order

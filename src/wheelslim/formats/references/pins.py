@@ -1,7 +1,8 @@
 """Decide which containers (fatbins and HIP bundles) must keep their addresses.
 
-wheelslim can update the pointer in a wrapper, the record that registers a container with the
-runtime. A container that anything else points at is pinned: it may shrink, but it cannot move.
+A wrapper is the record that registers a container with the GPU runtime, and wheelslim can update
+its pointer. If anything else points at a container, the container is "pinned": it may shrink, but
+it cannot move.
 """
 
 from __future__ import annotations
@@ -38,8 +39,8 @@ def device_section(
 ) -> DeviceSection:
     """Find where the containers in a section start, and return the `DeviceSection`.
 
-    A container is a fatbin or HIP bundle. `wrapped` are the addresses of those that the host code
-    registers with the GPU runtime. Each such address inside the section counts as a start.
+    A container is a fatbin or HIP bundle. `wrapped` are the addresses that the host code registers
+    with the GPU runtime. Each of those addresses inside the section is also taken as a start.
     """
     starts = {start for start in wrapped if 0 <= start - address < len(data)}
     position = data.skip_zeros()
@@ -65,9 +66,9 @@ def pinned_addresses(
 ) -> set[int]:
     """Return at least one address inside each fatbin or HIP bundle that must not move.
 
-    `pointers` are the targets of all relocations, except those in the records that register code
-    with the GPU runtime, which an edit can update. If the program's machine code cannot be
-    searched, nothing may move.
+    `pointers` are the addresses that relocations point at. They leave out the records that register
+    code with the GPU runtime, since an edit can update those. If the program's machine code cannot
+    be searched, no fatbin or bundle may move.
     """
     sections = [section for section in sections if section.starts]
     starts = sorted(start for section in sections for start in section.starts)
@@ -106,7 +107,7 @@ def _boundary_ranges(section: DeviceSection) -> Iterator[Range]:
 
 
 def _pinned_in(section: DeviceSection, used: set[int]) -> Iterator[int]:
-    """Yield an address inside each container of `section` that the `used` addresses refer to."""
+    """Yield an address inside each fatbin or bundle of `section` that `used` may refer to."""
     if section.end in used and section.address in used:
         yield from section.starts  # the program may walk through the whole section
     elif section.end in used and not section.shares_end:
@@ -121,9 +122,9 @@ def _pinned_in(section: DeviceSection, used: set[int]) -> Iterator[int]:
 def addressed_size(section: DeviceSection, pinned: Collection[int]) -> int:
     """Return how many bytes at the start of a section must stay loaded.
 
-    That is everything up to the original end of the last fatbin or bundle that cannot move, which
-    `pinned` has an address in. Code that has a fatbin's address may also have its size built in,
-    and read that far.
+    The count runs up to the original end of the last fatbin or bundle that cannot move. `pinned`
+    has an address inside each one that cannot move. Code that knows a fatbin's address may also
+    have the fatbin's old size built in, and read that far.
     """
     inside = [address for address in pinned if section.address <= address < section.end]
     if not inside:

@@ -72,11 +72,11 @@ def _looks_compressed(chunk: bytes, position: int) -> bool:
 
 
 def table_entries(section: Loaded, sought: Sought) -> Iterator[int]:
-    """Yield the sought objects' start addresses that a table of a switch statement refers to.
+    """Yield the start of each sought object that a switch statement's lookup table points at.
 
-    If a switch picks a pointer, Clang compiles it into a table of 32-bit distances from the table's
-    start. Two matches in a row count as such a table if they lead to different objects and imply
-    the same start for the table.
+    Clang compiles a switch that picks a pointer into a table of 32-bit distances from the table's
+    start. One entry could match by chance. So a table is recognised only if two successive matches
+    lead to different objects, and imply the same start for the table.
     """
     starts = np.array(sought.starts, np.int64)
     after_starts = RangeSet((start, start + _LONGEST_OFFSET_TABLE) for start in sought.starts)
