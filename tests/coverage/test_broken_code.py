@@ -101,7 +101,7 @@ def test_comparisons_notice_a_kernel_that_became_a_trap():
     new = wheel_of("new", compute_90={"gemm": TRAP, "copy": WORK})
     for option in ("against", "baseline"):
         findings = wheelslim.check(new, **{option: old}).findings
-        assert any("left of the kernel gemm" in finding.message for finding in findings)
+        assert any("the kernel gemm used to work" in finding.message for finding in findings)
     assert {change.new_stubs for change in wheelslim.diff(old, new).gpus} == {("gemm",)}
     assert wheelslim.check(old, baseline=new).ok
     assert wheelslim.check(new, baseline=new).ok

@@ -61,7 +61,7 @@ def test_a_file_goes_only_if_no_kept_gpu_could_run_it(slim, options, staying):
     assert stems(result.after) == set(staying.split())
     assert set(result.report.removed) == result.before.keys() - result.after.keys()
     warnings = " ".join(result.report.warnings)
-    assert ("may look for them by name" in warnings) == bool(options)
+    assert ("may look for the removed files by name" in warnings) == bool(options)
     assert "all of it is kept" not in warnings
     record = install(Path("site"), FILES)
     wheelslim.repair("site", in_place=True, **options)

@@ -18,7 +18,10 @@ def open_cache(invocation: Invocation, cache_dir: Path | None) -> Cache | None:
 
 
 def _code_digest() -> bytes:
-    """Hash wheelslim's source and its compressors' versions, on which cached data depends."""
+    """Hash wheelslim's source and its compressors' versions.
+
+    Cached data is valid only while this hash stays the same.
+    """
     # These are slow to import, and only a run with a cache needs their versions.
     from importlib.metadata import version
 

@@ -46,7 +46,7 @@ class _Side(NamedTuple):
 
 
 def diff(old: Path, new: Path, options: Options, invocation: Invocation) -> DiffReport:
-    """Report what grew or shrank from `old` to `new`, and which GPUs are served differently."""
+    """Report what grew or shrank from `old` to `new`, and which GPUs' support changed."""
     with errors_about(new), open_workspace(invocation) as workspace:
         before = _measure(old, workspace)
         after = _measure(new, workspace)
@@ -86,7 +86,7 @@ def _measure(path: Path, workspace: Workspace) -> _Side:
 
 
 def _gpu_changes(old: Inventory, new: Inventory) -> Iterator[GpuChange]:
-    """Yield a change for each GPU that the two inputs serve differently.
+    """Yield a change for each GPU whose support differs between the two inputs.
 
     Loading sm_120 instead of sm_120a is not a change if the two cubins have the same code.
     """
@@ -120,7 +120,7 @@ def _codecs(inventory: Inventory) -> dict[Target, tuple[str, ...]]:
 
 
 def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
-    """Return each change of codecs, with the targets that it applies to."""
+    """Return each change of codec, such as lz4 to zstd, with the targets that changed that way."""
     found = defaultdict(list)
     for target in sorted(before.codecs.keys() & after.codecs.keys()):
         old, new = before.codecs[target], after.codecs[target]
@@ -132,9 +132,10 @@ def _codec_changes(before: _Side, after: _Side) -> tuple[CodecChange, ...]:
 def _size_changes(
     before: Mapping[str, _Amount], after: Mapping[str, _Amount], zipped_is_exact: bool = False
 ) -> tuple[Change, ...]:
-    """Return a change for each name whose amount differs, the largest change first.
+    """Return a change for each name whose size or number of items differs, the largest first.
 
-    A difference in the zipped size alone counts only if that size is exact, and not an estimate.
+    A difference in the zipped size alone is ignored unless `zipped_is_exact`, because that size is
+    otherwise an estimate.
     """
     changes = []
     for name in sorted({*before, *after}):

@@ -24,10 +24,11 @@ from wheelslim.support.workspace import Workspace
 def finish(
     output: Output, options: Options, workspace: Workspace, earlier: Output | None = None
 ) -> Output:
-    """Return the output with the files for --debug-dir and the facts for its report added.
+    """Return `output`, completed with the files for --debug-dir and the data for its report.
 
-    Those facts are which GPUs run it and, if the report shows details, its savings and SHA-256. A
-    folder is repaired in batches of files, and `earlier` is then the previous batch's output.
+    The data always says which GPUs can run the output. For a detailed report, it also has the bytes
+    saved by each step, and the SHA-256. A folder is repaired in batches of files, and `earlier` is
+    then the previous batch's output.
     """
     packed = output.packed
     if options.output.debug_dir and not options.output.dry_run:
@@ -42,10 +43,10 @@ def finish(
 
 
 def _updated_verdicts(build: Build, earlier: BeforeAndAfter | None) -> BeforeAndAfter:
-    """Return the record of which GPUs run the input and the output, with this build added.
+    """Add the libraries of `build` to the record of which GPUs run the input and the output.
 
-    `earlier` is that record for the previous batches of files, or None for the first batch. This
-    reads the input, so it has to happen before --in-place replaces the files.
+    `earlier` is the record for the previous batches of files, or None for the first batch. This
+    function reads the input, so call it before --in-place replaces the files.
     """
     plan = build.plan
     result = plan.inventory.without(plan.removals.names)
@@ -83,7 +84,7 @@ def _with_debug_files(output: Output, folder: Path, scratch: Scratch) -> PackedF
 
 
 def _debug_file_of(binary: Binary, scratch: Scratch) -> Span:
-    """Return the content of the file from which a debugger can read what is stripped."""
+    """Return the content of a debug file, from which a debugger reads the stripped sections."""
     if not isinstance(binary, Elf):
         return binary.data  # for a PE file, debuggers take the whole unstripped file
     path = scratch.new_path()

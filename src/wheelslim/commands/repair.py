@@ -45,8 +45,9 @@ def repair(path: Path, options: Options, invocation: Invocation) -> RepairReport
 class _Repair:
     """The steps of the pipeline that plan and build the repair of one input.
 
-    The work is divided into units, each of which is built, verified and written before the next. A
-    wheel is one unit. A folder has several, so that it needs little scratch space.
+    The files are divided into batches, which the pipeline calls units. Each batch is built,
+    verified and written before the next. A wheel is one batch. A folder is several, to save scratch
+    space.
     """
 
     destination: Destination
@@ -79,7 +80,7 @@ class _Repair:
 
 
 def _changing_libraries(plan: Plan) -> list[frozenset[str]]:
-    """Return one set for each library that may change, with the names of its identical copies."""
+    """For each library that the plan may change, return the names of all its identical copies."""
     copies: dict[Library, frozenset[str]] = {}
     for planned in plan.libraries:
         if planned.may_change and (names := plan.copies(planned)):

@@ -23,7 +23,10 @@ _LEAST_ZEROED_TO_NOTE = MIB // 16
 
 
 def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
-    """Return the report on one input, given its written batches of files. A wheel has one."""
+    """Return the report on one input.
+
+    `units` has one entry for each batch of files that was written. A wheel is a single batch.
+    """
     output = _merged([unit.output for unit in units])
     plan, build, packed, source = output.plan, output.build, output.packed, output.source
     limit = 0
@@ -62,7 +65,7 @@ def repair_report(units: Sequence[Published], options: Options) -> RepairReport:
 
 
 def _merged(outputs: Sequence[Output]) -> Output:
-    """Combine the outputs for each batch of an input's files into one for the whole input."""
+    """Combine the outputs of all the batches of files into one output for the whole input."""
     last = outputs[-1]
     source = last.source
     units = [output.packed for output in outputs]
@@ -118,7 +121,7 @@ def _zstd_saving(build: Build) -> int:
 
 
 def _left_alone(plan: Plan) -> dict[str, str]:
-    """Map each library that was kept byte for byte, instead of being slimmed, to the reason."""
+    """Map the name of each library that was not slimmed to the reason why it was kept unchanged."""
     reasons = dict(plan.inventory.left_alone)
     for library in plan.libraries:
         if library.left_alone:
@@ -135,8 +138,8 @@ def _warnings(output: Output) -> Iterator[str]:
     removed = [code for _, codes in sorted(plan.removals.code.items()) for code in codes]
     if removed:
         yield (
-            f"removed {describe(removed)}; none of the GPUs that you keep could run them, "
-            "but test the package, since it may look for them by name"
+            f"removed {describe(removed)}; none of the GPUs that you keep could run that code. "
+            "Test the package, because it may look for the removed files by name"
         )
 
 
@@ -200,11 +203,11 @@ def _library_notes(built: BuiltLibrary) -> Iterator[str]:
 
 
 def opaque_notes(library: Library) -> Iterator[str]:
-    """Yield one note for each reason why slices of a library are kept without being decoded."""
+    """Yield notes on the library's slices that are kept without decoding, one for each reason."""
     counts = Counter(slice_.opaque for _, slice_ in library.slices())
     for reason, count in counts.items():
         slices = counted(count, "slice")
         if reason == LTO_IR:
-            yield f"{slices} of {LTO_IR} kept, since it may be linked at run time"
+            yield f"{slices} of {LTO_IR} kept, because the package may link such code at run time"
         elif reason and reason != HOST_ENTRY:
             yield f"{slices} not understood, and kept: {reason}"

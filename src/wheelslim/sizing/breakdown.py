@@ -39,7 +39,7 @@ _MOST_TILES = 40  # within one tile of the treemap; any more would be too small 
 
 
 class _Kind(NamedTuple):
-    """A kind of content, such as host_code, or cubin for one target."""
+    """A kind of content, such as host_code, or the cubins for sm_90."""
 
     name: str
     target: Target | None = None
@@ -283,7 +283,10 @@ def tiles_of(inventory: Inventory, estimates: Estimates, size: int) -> tuple[Til
 def _library_tiles(
     inventory: Inventory, library: Library, estimates: Estimates
 ) -> tuple[Tile, ...]:
-    """Return the treemap tiles within a library: its GPU targets, and its kinds of host bytes."""
+    """Return the treemap tiles within a library.
+
+    There is one for each GPU target, and one each for host code, host debug info and symbols.
+    """
     unreachable = DeviceCode(library).unreachable(inventory.gpus)
     groups = defaultdict(list)
     for _, slice_ in library.embedded_slices():
@@ -318,7 +321,7 @@ def _target_tile(name: str, kind: str, slices: Iterable[Slice], estimates: Estim
 
 
 def _largest_tiles(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
-    """Return the non-empty tiles, largest first, with all beyond `_MOST_TILES` merged into one."""
+    """Return the non-empty tiles, largest first. Those after the first `_MOST_TILES` are merged."""
     ranked = sorted((tile for tile in tiles if tile.zipped > 0), key=lambda tile: -tile.zipped)
     if rest := ranked[_MOST_TILES:]:
         more = Tile(f"{len(rest):,} more", "rest", sum(tile.zipped for tile in rest), ())

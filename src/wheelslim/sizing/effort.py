@@ -1,4 +1,4 @@
-"""Estimate from samples how much --effort max would save, because it is too slow to just try."""
+"""Estimate from samples how much --effort max would save, since a real build with it is slow."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _slice_trials(output: Output) -> Iterator[_Trial]:
 
 
 def _kept_batches(built: BuiltLibrary) -> Iterator[tuple[Container, tuple[Slice, ...]]]:
-    """Yield each group of kept slices that is encoded as one, with its fatbin or bundle."""
+    """Yield (fatbin or bundle, slices) for each batch of kept slices that are encoded together."""
     for located, kept in built.plan.after.kept.items():
         for batch in located.container.batches(kept):
             if batch:
@@ -89,10 +89,10 @@ def _kept_batches(built: BuiltLibrary) -> Iterator[tuple[Container, tuple[Slice,
 def _slice_gain(
     container: Container, slice_: Slice, codec: Codec, levels: Levels, encoded_bytes: int
 ) -> float:
-    """Estimate the bytes that the strongest level of `codec` would save on a group of slices.
+    """Estimate the bytes that the strongest level of `codec` would save on slices like `slice_`.
 
-    `slice_` is a sample of the group. The group takes `encoded_bytes` in the output, which was
-    compressed at `levels`.
+    Only `slice_` is compressed. The saving is scaled up to `encoded_bytes`, the size of all those
+    slices in the output. `levels` are the compression levels that the output was built with.
     """
     (content,) = container.contents([slice_])
     one_in = max(1, len(content) // _SAMPLE)

@@ -1,7 +1,7 @@
 """Meet --max-size by compressing harder, or else find the options that would make the wheel fit.
 
-Nothing is ever given up to meet the limit. Options that cost something, such as dropping a GPU, are
-only listed in the error, as *remedies*.
+No GPU, driver or symbol is given up to meet the limit. Options with such a drawback are only listed
+in the error, as *remedies*.
 """
 
 from __future__ import annotations
@@ -63,10 +63,10 @@ class _Choice(NamedTuple):
 
 
 def fit(order: BuildRequest, builder: Builder, is_variant: bool = False) -> Output:
-    """Build an output within --max-size, or raise a `SizeError` that lists options that would fit.
+    """Build an output within --max-size, or raise a `SizeError`.
 
-    `is_variant` says that the output is one of the wheels that `split` makes for each group of
-    GPUs.
+    The error lists the options that would make the output fit. `is_variant` is true if `split` is
+    making a whole wheel for each group of GPUs, and this output is one of those wheels.
     """
     output = at_rising_effort(order, builder)
     limit = order.plan.slimming.max_size
@@ -134,7 +134,8 @@ def _hint(slimming: SlimmingOptions, is_variant: bool, has_remedies: bool) -> st
 class RemedySearch:
     """A search for the flags that would bring an output under a size limit.
 
-    Each set of flags is really built before it is offered, so the reported sizes are exact.
+    An output is really built with each set of flags before the set is offered, so the reported
+    sizes are exact.
     """
 
     def __init__(self, order: BuildRequest, builder: Builder, limit: int) -> None:
@@ -147,7 +148,10 @@ class RemedySearch:
         return _rebuild(self._order, self._builder, slimming)
 
     def offer_to_split(self, output: Output) -> str:
-        """Return a line that advises `split`, or "" if a split would probably not fit either."""
+        """Return a line that advises `split`, or "" if its host wheel would probably not fit.
+
+        The result is also "" if no code could move to add-ons.
+        """
         estimates = self._measured(output.plan)
         host = predict_host(output.plan, estimates)
         if host is None or host > self._limit:
@@ -220,8 +224,8 @@ class RemedySearch:
     def _least_harmful(self, slimming: SlimmingOptions, favoured: Collection[Gpu]) -> Output | None:
         """Return an output that fits by dropping GPU targets, or None if none is found.
 
-        The targets are chosen so that the fewest GPUs are lost, have to JIT-compile, or load older
-        code. Harm to a `favoured` GPU counts for more than harm to others.
+        The targets are chosen to harm the fewest GPUs. A GPU is harmed if it loses its code, has to
+        JIT-compile, or loads older code. Harm to a `favoured` GPU weighs more than harm to others.
         """
         baseline = self._build(slimming)
         estimates = self._measured(baseline.plan)
@@ -239,7 +243,7 @@ class RemedySearch:
     def _build_dropping(self, slimming: SlimmingOptions) -> Output | None:
         """Build an output with these options, adding --allow-gpu-loss only if that is needed.
 
-        Return None if `repair` would refuse the options even then.
+        Return None if `repair` would refuse the options even with that flag.
         """
         for attempt in (slimming, slimming.with_defaults(allow_gpu_loss=True)):
             with suppress(RequirementError, InputError):

@@ -66,7 +66,7 @@ def _movable_containers(library: LibraryPlan) -> list[Sequence[Slice]]:
 
 
 def _loader_size(container_count: int, slices: Collection[Slice]) -> int:
-    """Estimate the bytes that a host wheel needs to load one library's `slices` from add-ons."""
+    """Estimate the bytes that a split adds to the host wheel to load one library's `slices`."""
     targets = {slice_.target for slice_ in slices}
     tables = _PER_CONTAINER * container_count + _PER_SLICE * len(slices)
     return _PER_LIBRARY + _PER_TARGET * len(targets) + tables

@@ -1,9 +1,9 @@
-"""Estimate how many bytes each part of an input takes, and predict the size that a plan gives.
+"""Estimate the size of each part of an input, and predict the size of a plan's output.
 
 A *slice* is the code for one GPU target within a fatbin or a HIP bundle. The *host* bytes of a
-library are all those outside its slices. A *concatenated* slice is one in which nvcc compressed
-several slices, its *members*, together. A *zipped* size is a size within a wheel. For a folder,
-where nothing is zipped, the same fields hold sizes on disk.
+library are all those outside its slices. nvcc can compress several slices together into one
+*concatenated* slice, and they are then its *members*. A *zipped* size is a size within a wheel.
+Nothing is zipped in a folder, so for a folder the `zipped` fields hold sizes on disk.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class SliceCost:
         return max(1.0, self.zipped * (1 - self.debug_share))
 
     def extrapolate_from(self, sampled: Sequence[SliceCost]) -> None:
-        """Set the sizes after repair, assuming that this slice shrinks as the `sampled` ones do."""
+        """Set this slice's sizes after repair, assuming it shrinks like the `sampled` slices."""
         repaired_ratio = fmean(cost.repaired / cost.stripped for cost in sampled)
         zstd_ratio = fmean(cost.with_zstd / cost.stripped for cost in sampled)
         self.repaired = int(self.stripped * repaired_ratio)
@@ -113,10 +113,10 @@ class Estimates:
         return cost.with_zstd if options.allows_zstd else cost.repaired
 
     def _cost_of_taking_apart(self, plan: LibraryPlan) -> int:
-        """Return how many bytes a library grows when slices compressed together are separated.
+        """Return how many bytes a library grows when its jointly compressed slices are separated.
 
-        nvcc can compress several slices as one stream. Compressed one by one, they are often
-        larger.
+        nvcc can compress several slices as one stream. Such slices are often larger when each is
+        compressed separately.
         """
         counted = standalone = whole = 0
         for located, kept in plan.after.kept.items():
@@ -187,8 +187,8 @@ def _measure_slices(
 ) -> tuple[dict[Slice, SliceCost], dict[Library, str]]:
     """Decode every slice. Return each slice's cost, and each library's first decoding error.
 
-    What decoding reveals about kernels is saved in `library.kernels`, so that the planner does not
-    have to decode the slices again.
+    Each slice's kernels are also recorded in `library.kernels`, so that the planner does not have
+    to decode the slices again.
     """
     batches = inventory.batches()
     predicted = _predictors(inventory) if slimming else {}
@@ -282,7 +282,7 @@ def _measure(
 
 
 def _standalone_size(member: Slice, content: bytes, slimming: SlimmingOptions) -> int:
-    """Estimate the size of a slice that nvcc compressed with others, if compressed by itself."""
+    """Estimate the size of `member` if compressed alone. nvcc compressed it with other slices."""
     plan = SlicePlan(Fate.KEPT, slimming.defaults.strip != "none", "zstd")
     encoding = encoding_for(plan, slimming.effort)
     assert encoding
@@ -366,10 +366,11 @@ def _scale(estimates: Estimates, library: Library, actual: int) -> None:
 
 
 def _predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
-    """Map each slice whose size after repair is extrapolated to the sample slices used for that.
+    """Choose the slices whose size after repair is extrapolated, and map each to its samples.
 
-    Re-encoding every slice to measure it is slow. So where a library has many small slices of one
-    target and codec, only a sample is re-encoded. Slices that are not keys are measured directly.
+    Re-encoding every slice to measure it is slow. So if a library has many small slices of one
+    target and codec, only a few samples are re-encoded. Any slice that is not a key of the result
+    is measured directly.
     """
     similar = defaultdict(list)
     for library, located, slice_ in inventory.slices():
@@ -393,7 +394,7 @@ def _predictors(inventory: Inventory) -> dict[Slice, Sequence[Slice]]:
 def sample_by_size(
     slices: Sequence[Slice], stride: int, size: Callable[[Slice], int]
 ) -> list[Slice]:
-    """Lay the slices end to end, and return the slice found at every `stride` bytes.
+    """Sample the slices by size: lay them end to end, and pick the slice at every `stride` bytes.
 
     Each pick thus represents `stride` bytes, and a large slice may be picked several times.
     """

@@ -1,4 +1,4 @@
-"""Search for the GPU targets to drop that save the most bytes while harming the fewest GPUs.
+"""Search for GPU targets to drop, so as to save the most bytes and harm the fewest GPUs.
 
 A *target* is an architecture that code is built for, such as sm_90 or compute_80. A GPU is *harmed*
 if it can no longer run the code, has to JIT-compile PTX, or has to load code for an older GPU.
@@ -71,7 +71,7 @@ def drop_flags(plan: Plan) -> tuple[str, ...]:
 def harms_required(harmed: Collection[Gpu], required: Collection[Gpu]) -> bool:
     """Return whether any of the `required` GPUs is among the `harmed` ones.
 
-    An AMD GPU counts if any of its modes, such as xnack+ or xnack-, is among `harmed`.
+    A required AMD GPU is harmed if any of its modes, such as xnack+ or xnack-, is among `harmed`.
     """
     return any(one.includes(other) or other.includes(one) for one in required for other in harmed)
 
@@ -80,7 +80,7 @@ def harm_of(worse: Mapping[Gpu, Regression], favoured: Collection[Gpu]) -> tuple
     """Return a sort key for the harm done to the GPUs in `worse`. A smaller key means less harm.
 
     The key counts the GPUs that are lost, then those that move to JIT, then those that load older
-    code. For each of the three, one `favoured` GPU outweighs any number of others.
+    code. Within each kind of harm, one `favoured` GPU outweighs any number of others.
     """
     counts = Counter((harm, gpu in favoured) for gpu, harm in worse.items())
     harms = (Regression.LOST, Regression.JIT, Regression.OLDER)
@@ -123,8 +123,9 @@ def _search(
 ) -> list[Candidate]:
     """Return the best sets of `targets` to drop, without evaluating every combination.
 
-    PTX serves many GPU families, but native code serves only one, such as sm_80 to sm_89. So for
-    each choice of PTX to drop, the families are independent, and are searched one at a time.
+    PTX runs on many GPU families, but native code runs on only one family, such as sm_80 to sm_89.
+    So once the PTX to drop is chosen, the families do not affect each other, and each is searched
+    in turn.
     """
     ptx = [target for target in targets if target.virtual]
     native = [target for target in targets if not target.virtual]
@@ -165,9 +166,9 @@ def _subsets(group: Sequence[Target]) -> Iterator[frozenset[Target]]:
 
 
 def _undominated(found: list[Candidate]) -> list[Candidate]:
-    """Sort candidates by harm, and keep those that give a smaller output than all before them.
+    """Sort candidates by harm, and keep each one only if it gives a smaller output than all before.
 
-    A long result is thinned out evenly, but always keeps the candidate with the smallest output.
+    If many remain, only every nth is returned, plus the candidate with the smallest output.
     """
     best: list[Candidate] = []
     for candidate in sorted(found, key=Candidate.sort_key):
@@ -178,11 +179,11 @@ def _undominated(found: list[Candidate]) -> list[Candidate]:
 
 
 def _condensed(inventory: Inventory, estimates: Estimates) -> tuple[Inventory, Estimates]:
-    """Return a smaller inventory that is quick to plan, and the estimates that go with it.
+    """Return a smaller inventory that is quick to plan, and size estimates for that inventory.
 
-    A library may have thousands of fatbins, most of which the planner treats alike (see
-    `_kind_of`). One fatbin is kept for each such group. Each of its slices gets the summed size of
-    the corresponding slices in the group.
+    A library may have thousands of fatbins, but the planner treats many of them alike (see
+    `_kind_of`). So one fatbin represents each group of alike fatbins. Its sm_90 slice, for example,
+    is given the total size of all the group's sm_90 slices.
     """
     costs: dict[Slice, SliceCost] = {}
     hosts = {}
@@ -208,7 +209,8 @@ def _representatives(
 ) -> tuple[tuple[LocatedContainer, ...], dict[Slice, list[Slice]]]:
     """Group a library's fatbins and bundles by `_kind_of`, and pick one from each group.
 
-    Return the picks, and a map from each of their slices to the corresponding slices of the group.
+    Return the picked fatbins, and a map from each picked slice to the slices that it represents.
+    Those are the slices at the same position in every fatbin of the group.
     """
     by_kind: dict[object, LocatedContainer] = {}
     represented = defaultdict(list)
@@ -224,8 +226,8 @@ def _representatives(
 def _kind_of(library: Library, located: LocatedContainer) -> object:
     """Return a key that is equal for two fatbins or bundles if the planner treats them alike.
 
-    They must have the same targets and the same duplicate cubins. They must also agree on whether a
-    GPU loses kernels by falling back from one slice to another.
+    Two fatbins are alike if they have the same targets and the same duplicate cubins. Also, if
+    falling back from one slice to another loses kernels in one fatbin, it must do so in the other.
     """
     slices = located.container.slices
     kernels = [library.kernels[slice_] for slice_ in slices]

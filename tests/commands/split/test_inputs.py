@@ -183,7 +183,8 @@ def test_what_cannot_move_stays_for_all_gpus_with_its_size_and_reason():
     assert kept.keys() == files.keys()
     assert kept["demo/a.so"] == (
         len(held[0]),
-        "1 fatbin cannot move, since the library's own code or data may refer to that address",
+        "1 fatbin cannot move, since the library's own code or data may refer to such a fatbin "
+        "by its address",
     )
     assert "under scripts" in kept["demo-1.0.data/scripts/tool"][1]
     package = unpack_install(report, "sm80") / "demo"

@@ -31,7 +31,7 @@ def failure(*wheels, **options):
 
 def test_a_large_host_names_its_members_and_the_data_that_could_go():
     message = failure(large_host()).message
-    assert "demo/table; --remove leaves" in message
+    assert "demo/table; --remove would cut the wheel to" in message
     assert message.endswith("demo/a.so")
 
 

@@ -50,7 +50,7 @@ def test_a_folder_fails_if_a_wheel_is_from_another_build():
 def test_a_folder_fails_if_its_wheels_disagree():
     split()
     release_wheel({"demo/a.py": b""}, platform="win_amd64", folder=FOLDER)
-    assert "Requires-Dist is not that of demo-1.0-py3-none-win_amd64.whl" in findings()
+    assert "Requires-Dist differs from that of demo-1.0-py3-none-win_amd64.whl" in findings()
 
 
 def test_a_pure_fallback_still_installs_and_check_knows_when_it_would_not():
@@ -133,7 +133,7 @@ def test_storage_and_digests_are_those_of_the_files():
 def test_a_second_run_never_breaks_the_first():
     split(release_wheel(python="cp311-cp311"))
     before = snapshot(FOLDER)
-    with pytest.raises(InputError, match=r"cp311.* needs, from an earlier split"):
+    with pytest.raises(InputError, match=r"from an earlier split, and .*cp311.* still needs"):
         split(release_wheel({"demo/a.so": release_library("other")}, "cp313-cp313"))
     assert snapshot(FOLDER) == before
     split(release_wheel(python="cp313-cp313"))

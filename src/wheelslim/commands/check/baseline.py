@@ -1,7 +1,8 @@
 """The tests of `check --baseline`, which compares an input with an earlier build of the project.
 
-Kernels and fatbins come and go between builds, so the code itself is not compared. What is compared
-is each GPU's `Standing`: its status, the driver that it needs, and counts of what it loads.
+Kernels and fatbins come and go between builds, so the code itself is not compared. The tests
+compare each GPU's `Standing` instead: its status (such as native or JIT), the driver that it needs,
+and how many fatbins it can load.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def growth_findings(before: int, after: int, allowed: Growth) -> Iterator[Findin
 
 
 def support_findings(earlier: Inventory, current: Inventory) -> Iterator[Finding]:
-    """Yield findings for the GPUs that are served worse than before, or need a newer driver.
+    """Yield findings for the GPUs that load worse code or need a newer driver than in `earlier`.
 
     A finding names the library at fault if that library has the same name in both builds.
     """
@@ -61,7 +62,7 @@ def support_findings(earlier: Inventory, current: Inventory) -> Iterator[Finding
 
 
 class _Comparison(NamedTuple):
-    """How one library, or the whole input, serves each GPU in the old build and in the new."""
+    """Each GPU's support in the old build and in the new, for one library or the whole input."""
 
     member: str | None  # the library's name, or None for the whole input
     before: Standings
@@ -69,7 +70,7 @@ class _Comparison(NamedTuple):
     revealed: Collection[int]  # drivers that are not counted as new; see `revealed_drivers`
 
     def finding_for(self, gpu: Gpu) -> Finding | None:
-        """Return a finding if `gpu` is served worse or needs a newer driver, and otherwise None."""
+        """Return a finding if `gpu` now loads worse code or needs a newer driver, or else None."""
         was, now = self.before[gpu], self.after[gpu]
         if _is_worse(was, now):
             message = f"it loaded {_describe_loaded(was)}, and now loads {_describe_loaded(now)}"
@@ -85,7 +86,8 @@ def _merged_findings(
 ) -> Iterator[Finding]:
     """Yield each distinct finding once, with the GPUs that it affects.
 
-    The whole input gets a finding for a GPU only if no single library does.
+    For each GPU, the `libraries` are compared first. The `whole` input is compared only if no
+    library has a finding for that GPU.
     """
     affected: dict[Finding, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
@@ -100,7 +102,10 @@ def _merged_findings(
 
 
 def _is_worse(was: Standing, now: Standing) -> bool:
-    """Return whether a GPU has a worse status, older cubins, less code or more JIT `now`."""
+    """Return whether a GPU's support `now` is worse than it `was`.
+
+    Worse means a lower status, older cubins, fewer fatbins with code, or JIT in place of cubins.
+    """
     if WORST_FIRST.index(now.status) < WORST_FIRST.index(was.status):
         return True
     if was.status == now.status == "native" and _newest_cubin(now) < _newest_cubin(was):

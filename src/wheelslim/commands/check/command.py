@@ -45,7 +45,7 @@ def check(
 ) -> CheckReport:
     """Test a wheel, a library, an environment or a folder of wheels, and return the report.
 
-    `peers` are the other inputs of the command, among which may be other wheels of the same split.
+    `peers` are the other inputs of the command, and may include other wheels of the same split.
     `in_release` means that the user named the wheel's folder, so every add-on should be there.
     """
     if wheels := wheels_in(path):
@@ -78,7 +78,7 @@ def check(
 
 
 class _Checker:
-    """The findings and warnings about one input. Each `check_` method adds those of one test."""
+    """Collects the findings and warnings about one input. Each `check_` method runs one test."""
 
     def __init__(
         self, path: Path, decoded: DecodedInput, options: CheckOptions, workspace: Workspace
@@ -114,10 +114,10 @@ class _Checker:
         self._warnings += cautions(self._inventory)
 
     def check_release(self, in_release: bool) -> None:
-        """Test that a wheel of a split would install correctly with the others in its folder.
+        """Test that a wheel of a split would install correctly with the other wheels in its folder.
 
-        The test runs only if the user named that folder (`in_release`) or one of the wheel's
-        add-ons.
+        The test runs only if the command line names that folder (`in_release`), or names one of the
+        wheel's add-ons too.
         """
         if not self._wheel:
             return
@@ -127,7 +127,7 @@ class _Checker:
             self._findings += release.release_findings(self._wheel, beside, self._inventory)
 
     def check_extras(self, earlier: Path) -> None:
-        """Compare a host wheel's GPU extras and add-on projects with those of the baseline."""
+        """Compare a host wheel's GPU extras and add-on projects with those of `earlier`."""
         if not self._wheel:
             return
         self._new_projects = release.new_projects(
@@ -139,8 +139,8 @@ class _Checker:
         for extra, gpus in before.items():
             if not gpus and extra not in after:
                 self._warnings.append(
-                    f"the baseline had the extra {extra}, but this wheel does not, so users who "
-                    "ask for it get no add-on from it"
+                    f"the baseline had the extra {extra}, but this wheel does not, so that extra "
+                    "no longer installs any add-on"
                 )
         if self._new_projects:
             self._warnings.append(
@@ -155,7 +155,10 @@ class _Checker:
                 self._findings.append(Finding("index", None, f"PyPI will refuse it: {reason}"))
 
     def check_required(self, peers: Sequence[Path]) -> None:
-        """Test that each GPU of --require runs this input, or another wheel of the same split."""
+        """Test that each GPU of --require can run this input.
+
+        A GPU also passes if it can run one of the `peers` that came from the same split.
+        """
         if not self._gpus:
             return
         verdicts = judge(self._inventory, self._decoded.coverage, self._gpus, name_kernels=True)
@@ -175,10 +178,11 @@ class _Checker:
                 self._warnings.append(doubt)
 
     def check_against(self, original: Path | None, has_other_inputs: bool) -> None:
-        """Test that the input has lost nothing of `original`, which it was slimmed from.
+        """Test that slimming `original` into this input lost no GPU, driver or needed code.
 
-        If --against matched no original, that is a finding, except for an add-on, which is compared
-        through its host wheel. An add-on gets a warning instead, if it is the only input.
+        `original` is None if --against was not given, or matched no file. A failure to match is a
+        finding, unless the input is an add-on, because add-ons are compared through their host
+        wheel. An add-on that is the command's only input gets a warning.
         """
         if original:
             before = _decode(original, self._workspace, with_fingerprints=True, with_kernels=True)
@@ -198,7 +202,10 @@ class _Checker:
             )
 
     def check_baseline(self, earlier: Path | None) -> None:
-        """Compare GPU support and size with `earlier`, the input's counterpart under --baseline."""
+        """Compare the input's GPU support and size with `earlier`, the build that --baseline gives.
+
+        If --baseline has no build to match this input, `earlier` is None, and a warning is added.
+        """
         given, max_growth = self._options.baseline, self._options.max_growth
         if earlier:
             before = inspect_input(earlier, self._workspace)
@@ -212,7 +219,7 @@ class _Checker:
             self._warnings.append(f"it was not compared: it is an add-on, and {given} is not")
 
     def report(self, original: Path | None, earlier: Path | None) -> CheckReport:
-        """Return the report. `original` and `earlier` are what the input was compared with."""
+        """Return the report. `original` came from --against, and `earlier` from --baseline."""
         source = self._source
         compressed = [s for s in self._decoded.fingerprints if s.codec != "raw" and not s.opaque]
         return CheckReport(
@@ -265,7 +272,8 @@ def _refuse_folder_without_wheels(inventory: Inventory) -> None:
 def _counterpart(path: Path, given: Path | None) -> Path | None:
     """Return what to compare `path` with, where `given` is the value of --against or --baseline.
 
-    If `given` is a folder of wheels, return its wheel of the same project and tags, or None.
+    That is `given` itself, unless it is a folder of wheels. From such a folder, return the wheel
+    with the same project and tags as `path`, or None if there is none.
     """
     wheels = wheels_in(given) if given else []
     return partner_of(path, wheels_in(path.parent), wheels) if wheels else given

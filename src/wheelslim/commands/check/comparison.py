@@ -1,6 +1,6 @@
-"""The tests of `check --against`: what a slimmed input has lost of the original it was made from.
+"""The tests of `check --against`, which find what an input lost when it was slimmed.
 
-A `Service` says what one GPU loads from one fatbin, and which driver that needs.
+A `Service` records what one GPU loads from one fatbin, and the driver needed to load it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _UNKNOWN_TOOLKIT = 0
 
 
 class _DriverRise(NamedTuple):
-    """The oldest driver that was enough before, and the one that is needed now."""
+    """The minimum driver version before slimming, and the higher minimum after it."""
 
     old: int  # 0 if it is unknown
     new: int
@@ -44,9 +44,10 @@ def served_worse(before: Coverage, after: Coverage) -> Iterator[Finding]:
 
 
 def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
-    """Return whether any fatbin serves `gpu` worse than before.
+    """Return whether `gpu` loads worse code than before from any fatbin.
 
-    A fatbin has no name to match it by, so both sides are sorted from best to worst and paired.
+    Fatbins have no names to match them by. So the old fatbins and the new ones are each sorted from
+    best code to worst, and the two lists are compared position by position.
     """
     old = _best_first(before, gpu)
     new = _best_first(after, gpu)
@@ -55,13 +56,16 @@ def _is_worse(before: Coverage, after: Coverage, gpu: Gpu) -> bool:
 
 
 def _services(coverage: Coverage, gpu: Gpu) -> Iterator[Service]:
-    """Yield, for each fatbin, what `gpu` loads from it and which driver that needs."""
+    """Yield, for each fatbin, what `gpu` loads from it and the driver needed to load that code."""
     for containers, service in coverage.services(gpu):
         yield from repeat(service, len(containers))
 
 
 def _best_first(coverage: Coverage, gpu: Gpu) -> list[Service]:
-    """Return what `gpu` loads from each fatbin that may have code for it, best code first."""
+    """Return what `gpu` loads from each fatbin, best code first.
+
+    A fatbin is left out if it certainly has no code for `gpu`.
+    """
     services = [service for service in _services(coverage, gpu) if service.may_run]
     services.sort(key=lambda s: (s.level, s.native_share, s.number, -s.doubt), reverse=True)
     return services
@@ -79,7 +83,8 @@ def _describe_loaded(tally: Tally) -> str:
 def _driver_findings(before: Coverage, after: Coverage, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Yield a finding for each library that needs a newer driver than before on any of `gpus`.
 
-    If no library that both inputs have needs a newer driver, a finding is about the whole input.
+    Libraries are matched by name. If the input needs a newer driver but no matched library does,
+    the finding is about the whole input.
     """
     by_name = {name: code for code in after.codes for name in code.library.names}
     pairs: dict[str | None, tuple[Coverage, Coverage]] = {None: (before, after)}
@@ -116,10 +121,11 @@ def _drivers(coverage: Coverage, gpu: Gpu) -> list[int]:
 
 
 def revealed_drivers(before: Coverage, after: Coverage) -> set[int]:
-    """Return the driver versions that only seem to be new requirements in `after`.
+    """Return the driver versions that should not be reported as new requirements of `after`.
 
-    If the CUDA toolkit of some fatbin in `before` is unknown, that fatbin may already have needed
-    the driver of any toolkit that `after` names.
+    These are the drivers for the CUDA toolkits of `after`, if some fatbin in `before` has an
+    unknown toolkit. That fatbin may have needed any of them already. If every toolkit in `before`
+    is known, the result is empty.
     """
     if _UNKNOWN_TOOLKIT not in _toolkits(before):
         return set()
@@ -137,7 +143,7 @@ def disabled_kernels(before: Coverage, after: Coverage) -> Iterator[Finding]:
         if names := new_stubs(before, after, gpu):
             gpus_by_kernels[names].append(str(gpu))
     for names, gpus in gpus_by_kernels.items():
-        message = f"only a trap or an empty body is left of the {spell_kernels(names)}"
+        message = f"the {spell_kernels(names)} used to work, but can now only trap or return"
         yield Finding("gpu", None, f"{message}, on {'; '.join(gpus)}")
 
 
@@ -160,8 +166,8 @@ def _lost_slices(
 ) -> set[Slice]:
     """Return the slices of one library that should have been kept, and are not `present`.
 
-    A slice should be kept if some GPU loads it, or if it is not understood. But a cubin may go if
-    another cubin of the same compute capability has the same code.
+    A slice should be kept if some GPU loads it, or if wheelslim does not understand it. But a cubin
+    may be dropped if another cubin of the same compute capability has the same code.
     """
     loaded = code.loaded_by(original.coverage.gpus)
     lost = set()

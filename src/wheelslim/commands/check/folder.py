@@ -1,4 +1,4 @@
-"""Merge the reports of `check` on the wheels of a folder into one report."""
+"""Merge the `check` reports for the wheels of a folder into one report."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def folder_report(
 def _passed_in_all(reports: Sequence[CheckReport]) -> tuple[str, ...]:
     """Return the required GPUs that pass for at least one wheel and fail for none.
 
-    A GPU does not fail for a wheel if another wheel of the same split runs on that GPU.
+    A GPU that cannot run one wheel has not failed if it can run another wheel of the same split.
     """
     failed = set[str]()
     for report in reports:

@@ -33,7 +33,7 @@ _HASH_AND_SUFFIX = re.compile(r"[0-9a-f]+\.so\.\d+$")
 
 
 def is_given_with_addons(host: ListedWheel, given: Sequence[ListedWheel]) -> bool:
-    """Return whether any of the `given` wheels is an add-on that `host` can require."""
+    """Return whether any of the `given` wheels is an add-on named in the requirements of `host`."""
     projects = {canonicalize_name(wanted.name) for wanted in host.device_requirements}
     return any(wheel.project in projects for wheel in given)
 
@@ -43,7 +43,8 @@ def release_findings(
 ) -> Iterator[Finding]:
     """Yield the reasons why a wheel of a split release would fail to install or to find its code.
 
-    `beside` holds all the wheels in its folder. A wheel that is not from a split has no findings.
+    `beside` lists all the wheels in the folder of `wheel`. A wheel that is not from a split has no
+    findings.
     """
     siblings = [w for w in beside if (w.project, w.version) == (wheel.project, wheel.version)]
     is_split = is_addon(inventory.source) or any(w.device_requirements for w in siblings)
@@ -54,7 +55,7 @@ def release_findings(
         if differing:
             header = field.replace("_", "-").title()
             message = (
-                f"its {header} is not that of {listed(differing, 2)}, "
+                f"its {header} differs from that of {listed(differing, 2)}, "
                 "but installers expect the same in every wheel of a release"
             )
             yield Finding("release", None, message)
@@ -67,7 +68,7 @@ def release_findings(
 
 
 def _field(wheel: ListedWheel, field: str) -> object:
-    """Return a METADATA field in a form that compares equal whatever the order of its lines."""
+    """Return the value of a METADATA field. A field with many lines is a set, to ignore order."""
     if field == "requires_dist":
         return set(wheel.requirements)
     value = wheel.metadata.get(field)
@@ -77,9 +78,10 @@ def _field(wheel: ListedWheel, field: str) -> object:
 def _stale_addon_findings(
     host: ListedWheel, beside: Sequence[ListedWheel], inventory: Inventory
 ) -> Iterator[Finding]:
-    """Yield a finding if the add-ons beside a host wheel lack a file that the host needs.
+    """Yield a finding if the add-ons in a host wheel's folder lack a GPU code file that it needs.
 
-    Such a file has a hash of its code in its name, so an add-on from another build lacks it.
+    Each such file has a hash of its code in its name. So an add-on from another build has files
+    with other names than the host wheel expects.
     """
     extras: list[str | None]
     if host.every_gpu_extra:
@@ -109,7 +111,8 @@ def _holding_another_build(
 ) -> list[str]:
     """Return the add-ons that have another build's version of the missing file `absent`.
 
-    Such a file has the same name apart from its hash, and is not in `needed`.
+    `files` maps each add-on to the names of its files. A file is from another build if its name
+    differs from `absent` only in the hash, and is not in `needed`.
     """
     stem = _HASH_AND_SUFFIX.sub("", absent)
     return [addon for addon in files if any(f.startswith(stem) for f in files[addon] - needed)]
@@ -133,12 +136,13 @@ def missing_file_findings(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _unloadable_findings(library: Library, present: set[str]) -> Iterator[Finding]:
-    """Yield a finding for each GPU code file that a split library needs but is not `present`."""
+    """Yield a finding for each of a split library's GPU code files that is not in `present`."""
     needed = [*library.device_libraries, *(pack.name for pack in library.packs.values())]
     for name in needed:
         if name not in present:
             message = (
-                f"it cannot load, since {name} is not installed; reinstall that file's package"
+                f"it cannot load, because the file {name} is missing; "
+                "reinstall the package that provides that file"
             )
             yield Finding("release", library.name, message)
 
@@ -154,9 +158,10 @@ def new_projects(
 
 
 def gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
-    """Map each GPU extra of a host wheel, such as sm90, to the GPUs that need no other extra.
+    """Map each GPU extra of a host wheel, such as sm90, to the GPUs for which it is enough.
 
-    The result is empty if `path` is not a host wheel.
+    An extra is enough for a GPU if installing all the add-ons would give that GPU code in no
+    further fatbin. The result is empty if `path` is not a host wheel.
     """
     host = next(iter(listed_wheels([path])), None)
     if not host or not host.device_extras:
@@ -176,7 +181,10 @@ def gpus_by_extra(path: Path, workspace: Workspace) -> dict[str, set[Gpu]]:
 
 
 def extra_findings(old: Mapping[str, set[Gpu]], new: Mapping[str, set[Gpu]]) -> Iterator[Finding]:
-    """Yield a finding for each extra that served a GPU in the old release and no longer does."""
+    """Yield a finding for each extra that used to install all of a GPU's code, and no longer does.
+
+    `old` and `new` are the results of `gpus_by_extra` for the two releases.
+    """
     for extra, gpus in old.items():
         lost = "; ".join(map(str, sorted(gpus - new.get(extra, set()))))
         if lost and extra in new:

@@ -18,7 +18,7 @@ from wheelslim.support.workspace import Workspace
 
 
 def required_gpus(coverage: Coverage, options: CheckOptions) -> list[Gpu]:
-    """Return the GPUs that --require names. `all` stands for those that the input has code for."""
+    """Return the GPUs that --require names. `all` means every GPU that the input has code for."""
     specs = without_unserved(options.require, coverage.served_gpus())
     return list(dict.fromkeys(spec.gpu for spec in specs))
 
@@ -32,7 +32,10 @@ def gpu_findings(verdicts: Verdicts, gpu: Gpu, options: CheckOptions) -> list[Fi
 def wheels_serving(
     gpus: Sequence[Gpu], wheels: Sequence[Path], options: CheckOptions, workspace: Workspace
 ) -> dict[Gpu, Path]:
-    """Map each GPU to the first of `wheels` for which it passes --require, if there is any."""
+    """Map each GPU to the first of `wheels` that passes the --require test for that GPU.
+
+    A GPU is left out if no wheel passes.
+    """
     found: dict[Gpu, Path] = {}
     for wheel in wheels:
         remaining = [gpu for gpu in gpus if gpu not in found]

@@ -30,7 +30,7 @@ class DecodedInput(NamedTuple):
 
 
 class _DecodedSlice(NamedTuple):
-    """What a worker reports of one slice. A field that was not asked for is empty."""
+    """The result of decoding one slice. A field is empty unless `decode_all` was asked for it."""
 
     fingerprint: bytes
     kernels: KernelSet | None
@@ -40,10 +40,10 @@ class _DecodedSlice(NamedTuple):
 def decode_all(
     inventory: Inventory, workers: Workers, with_fingerprints: bool, with_kernels: bool
 ) -> DecodedInput:
-    """Decode every slice of the input, and make a finding of each failure.
+    """Decode every slice of the input, and record a finding for each failure to decode.
 
-    `with_fingerprints` also hashes each slice's code. `with_kernels` also stores each slice's
-    kernels in its library, so that judging GPUs need not decode the slice again.
+    With `with_fingerprints`, also hash each slice's code. With `with_kernels`, also record each
+    slice's kernels in `library.kernels`, so that the tests of GPU support need not decode it again.
     """
     batches = inventory.batches()
     jobs = [(batch.located.container, batch.slices) for batch in batches]
@@ -83,7 +83,7 @@ def _decode(
 
 
 def layout_findings(inventory: Inventory) -> Iterator[Finding]:
-    """Yield a finding for each fault in the headers of a library, or of a file from a split."""
+    """Yield a finding for each fault in the headers of a library or of a file added by `split`."""
     for library in inventory.libraries:
         if library.binary and library.binary.loaded_span:
             for fault in _load_faults(library.data):

@@ -1,4 +1,4 @@
-"""The wheelslim commands that `show` suggests, each with the size that it would leave."""
+"""The wheelslim commands that `show` suggests, each with the estimated size of its result."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _HARMS: dict[Regression, Harm] = {
 def with_advice(
     report: ShowReport, inventory: Inventory, estimates: Estimates, configured: SlimmingOptions
 ) -> ShowReport:
-    """Return the report with suggested commands and changes to the build added.
+    """Return `report` with two kinds of advice added: wheelslim commands, and build changes.
 
     `configured` holds the user's own options, which give the size limit and the GPUs to keep.
     """
@@ -107,7 +107,10 @@ class _Advisor:
         return replace(suggestion, saving=self._size - suggestion.size)
 
     def tradeoffs(self) -> Iterator[Suggestion]:
-        """Yield a suggestion for each flag that costs a newer driver or some debug info."""
+        """Yield a suggestion for each flag that saves space and keeps every GPU.
+
+        Each has a drawback: it needs a newer driver, or it removes symbols.
+        """
         for tradeoff in TRADEOFFS:
             options = self._default_options.with_flag(tradeoff.key, tradeoff.value)
             plan = make_plan(self._inventory, options)
@@ -117,11 +120,11 @@ class _Advisor:
     def keeping_only(self, gpus: str) -> Suggestion:
         """Return the suggestion to run `repair --arch` with this list of GPUs."""
         options = self._default_options.with_defaults(arch=parse_list(gpus))
-        cost = "other GPUs stop running it; name those that you have"
+        cost = "other GPUs stop running it; give --arch all the GPUs that you use"
         return self._repair(["--arch", gpus], make_plan(self._inventory, options), [cost], "gpu")
 
     def target_drops(self, required: set[Gpu]) -> Iterator[_TargetDrop]:
-        """Yield, for each target of the input, what dropping it would save and cost."""
+        """Yield, for each target, the bytes saved and the GPUs harmed by dropping that target."""
         before = self.default_plan.before
         repetitions = repetitions_by_target(self.default_plan.after.codes)
         for target in before.targets():
@@ -140,9 +143,11 @@ class _Advisor:
             yield _TargetDrop(target, replace(suggestion, identical_share=share), is_acceptable)
 
     def split(self, limit: int) -> Iterator[Suggestion]:
-        """Yield the suggestion to run `split`, if the wheels that it writes would fit `limit`.
+        """Yield a suggestion to run `split`, unless that is unlikely to meet `limit`.
 
-        The suggestion's size is the largest download that any one group of GPUs would need.
+        A split into add-ons is suggested if the host wheel would fit. If no code can move to
+        add-ons, a wheel for each GPU family is suggested, provided that each would fit. The
+        suggestion's size is the largest download that any one family would need.
         """
         largest = self._largest_group_size()
         if not largest:
@@ -161,7 +166,10 @@ class _Advisor:
         yield Suggestion(command, saving, largest, (cost,), "split", identical_share=0.0)
 
     def _largest_group_size(self) -> int:
-        """Estimate the largest wheel if each GPU family got its own, or 0 if there is no family."""
+        """Estimate the size of the largest wheel, if each GPU family got a wheel of its own.
+
+        Return 0 if the code cannot be divided by family, as when it is all PTX.
+        """
         plan = self.default_plan
         try:
             groups = default_lists(plan.after.targets(), plan.before.served_gpus(), ())
@@ -176,7 +184,7 @@ class _Advisor:
     def _repair(
         self, flags: Sequence[str], plan: Plan, costs: Sequence[str], harm: Harm
     ) -> Suggestion:
-        """Return the suggestion to repair with `flags`, and what that saves beyond the default."""
+        """Return the suggestion to run `repair` with `flags`, and its saving over no flags."""
         size = self._estimates.predict(plan) - self._overestimate
         saving = self._repaired_size - size
         command = self._command("repair", *flags)
@@ -203,8 +211,8 @@ def _configured_gpus(configured: SlimmingOptions) -> Iterator[ArchSpec]:
 def _gpus_to_keep(report: ShowReport, configured: SlimmingOptions) -> str | None:
     """Return the value of --arch to suggest, or None if the input has code for no known GPU.
 
-    The value lists the GPUs of the user's `require` and `arch` options. If those are unset, it is
-    one GPU that runs the input best. Among equals, common GPUs win, and then newer ones.
+    If the user has set `require` or `arch`, the value lists those GPUs. Otherwise it names the one
+    GPU that the input supports best. In a tie, a common GPU is preferred, and then a newer one.
     """
     if specs := list(_configured_gpus(configured)):
         return ",".join(dict.fromkeys(spec.text for spec in specs))

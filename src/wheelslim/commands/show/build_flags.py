@@ -45,9 +45,10 @@ class _CudaSlice(NamedTuple):
 
 
 def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> list[BuildChange]:
-    """Return the changes that save more than `least` bytes, the largest saving first.
+    """Return the build changes that would save more than `least` bytes, the largest saving first.
 
-    After them come the usual changes that would not help this input, each with the reason.
+    The list ends with commonly advised changes that would not help this input, each with the
+    reason.
     """
     # NVIDIA's own libraries are left out, because the wheel's maintainer cannot rebuild them.
     codes = [code for code in coverage.codes if not nvidia_package_of(code.library.name)]
@@ -68,7 +69,7 @@ def build_changes(coverage: Coverage, estimates: Estimates, least: float) -> lis
 
 
 def _cuda_slices(builds: Sequence[LibraryBuild]) -> Iterator[_CudaSlice]:
-    """Yield each NVIDIA slice of these libraries that wheelslim understands."""
+    """Yield the NVIDIA slices of these libraries, except slices that are not understood."""
     for build in builds:
         for located, slice_ in build.library.slices():
             if located.container.vendor == NVIDIA and not slice_.opaque:
@@ -76,7 +77,7 @@ def _cuda_slices(builds: Sequence[LibraryBuild]) -> Iterator[_CudaSlice]:
 
 
 def _dismissed_if_small(change: BuildChange, least: float) -> BuildChange:
-    """Return the change, marked as not helping unless it saves more than `least` bytes."""
+    """Return `change` as it is, or mark it as unhelpful if it saves `least` bytes or fewer."""
     if not change.helps or change.saving > least:
         return change
     why = f"it would save only about {human(max(change.saving, 0))}"
@@ -93,7 +94,7 @@ def _members(slices: Sequence[_CudaSlice]) -> tuple[str, ...]:
 
 
 def _host_debug_change(builds: Sequence[LibraryBuild], estimates: Estimates) -> BuildChange:
-    """Return the advice to compile host code without -g, or say that it has no debug info."""
+    """Return the advice to compile host code without -g, or a note that it has no debug info."""
     sizes = {}
     for build in builds:
         if size := estimates.hosts[build.library].zipped["host_debug"]:
@@ -174,7 +175,7 @@ def _compression_changes(
     before_12_8 = [each for each in before_13 if version[each.build] < _PTX_OF_CUDA_12_8]
     driver = f"driver {ZSTD_DRIVER} or newer"
     for group, cost in (
-        (from_13, "the build takes longer; CUDA 13 needs no newer driver for it"),
+        (from_13, "the build takes longer; with CUDA 13, this flag needs no newer driver"),
         (from_12_8, f"needs {driver}"),
         (before_12_8, f"needs CUDA 12.8 or newer to build, and {driver} to run"),
     ):
@@ -211,7 +212,10 @@ def _compress_mode_change(
 
 
 def _compress_all_change(slices: Sequence[_CudaSlice], estimates: Estimates) -> BuildChange:
-    """Return the advice to add -compress-all, or why it would not help, for an LZ4 toolkit."""
+    """Return the advice to add -compress-all, or a note on why that would not help.
+
+    The slices must come from a toolkit older than CUDA 13, which compresses with LZ4.
+    """
     raw = [each for each in slices if each.slice.codec == "raw" and each.slice.content_size]
     if not raw:
         return _already_compressed(slices)
@@ -220,16 +224,16 @@ def _compress_all_change(slices: Sequence[_CudaSlice], estimates: Estimates) -> 
     if saving > 0:
         return _add_compression_flag(_COMPRESS_ALL, raw, saving, "loading takes a little longer")
     why = (
-        "this toolkit uses LZ4, which zips worse: the wheel would grow by about "
-        f"{human(int(-saving))}, and only the installed files shrink"
+        "this toolkit uses LZ4, whose output zips worse than uncompressed code: the wheel would "
+        f"grow by about {human(int(-saving))}, and only the installed files shrink"
     )
     return BuildChange.unhelpful("compression", _COMPRESS_ALL, why, _members(raw))
 
 
 def _zipped_ratio_with_lz4(raw: Sequence[_CudaSlice]) -> float:
-    """Estimate by what factor nvcc's fast LZ4 would change the zipped size of these raw slices.
+    """Estimate the zipped size of these raw slices after nvcc's LZ4, divided by that without it.
 
-    The factor is often above 1, because LZ4's output zips worse than a raw cubin does.
+    The ratio is often above 1, because LZ4's output zips worse than a raw cubin does.
     """
     by_size = sorted(raw, key=lambda each: each.slice.size, reverse=True)
     step = len(raw) // _SAMPLES + 1
@@ -259,6 +263,6 @@ def _add_compression_flag(
 
 
 def _already_compressed(slices: Sequence[_CudaSlice]) -> BuildChange:
-    """Return the entry which says that -compress-all would change nothing for these slices."""
+    """Return the note that -compress-all would not help, because these slices are compressed."""
     why = "every slice is compressed already"
     return BuildChange.unhelpful("compression", _COMPRESS_ALL, why, _members(slices))

@@ -30,7 +30,7 @@ class LibraryBuild(NamedTuple):
 
     @classmethod
     def of(cls, code: DeviceCode, coverage: Coverage) -> LibraryBuild:
-        """Find the needless slices of one library, which is a part of `coverage`."""
+        """Find the needless slices in one library's `code`. `coverage` is for the whole input."""
         unreachable = frozenset(code.unreachable(coverage.gpus))
         return cls(code.library, unreachable, frozenset(repeated_cubins(code, unreachable)))
 
@@ -40,7 +40,7 @@ class LibraryBuild(NamedTuple):
         return self.library.names
 
     def needs(self, slice_: Slice) -> bool:
-        """Return whether some GPU would be served worse without this slice."""
+        """Return whether some GPU would load worse code, or none, without this slice."""
         return slice_ not in self.unreachable and slice_ not in self.repeated
 
 
@@ -53,9 +53,10 @@ class _TargetList(NamedTuple):
 
 
 def target_changes(builds: Sequence[LibraryBuild], estimates: Estimates) -> list[BuildChange]:
-    """Return advice to stop building needless targets, once for all libraries that share a list.
+    """Return the advice to stop building targets that no GPU needs.
 
-    If every target is needed, return one entry which says that a shorter list would not help.
+    Libraries with the same needed and needless targets share one entry. If every target is needed,
+    return a single note that a shorter list would not help.
     """
     by_list = defaultdict(list)
     for build in builds:
@@ -71,7 +72,7 @@ def target_changes(builds: Sequence[LibraryBuild], estimates: Estimates) -> list
 
 
 def _target_list(build: LibraryBuild) -> _TargetList:
-    """Work out which NVIDIA targets a library was built for, and which of them it needs."""
+    """Divide the NVIDIA targets of a library into those that GPUs need and those that can go."""
     by_target = defaultdict(set)
     size_by_list = Counter[frozenset[Target]]()
     for located in build.library.containers:
@@ -147,7 +148,7 @@ def for_cmake(targets: Collection[Target]) -> str:
 def for_pytorch(targets: Collection[Target]) -> str | None:
     """Return the setting of TORCH_CUDA_ARCH_LIST that builds these targets.
 
-    Return None if they include PTX without its cubin, which that variable cannot express.
+    Return None if some architecture has PTX but no cubin, because that variable cannot express it.
     """
     items = []
     for arch, has_cubin, has_ptx in _by_architecture(targets):

@@ -43,9 +43,9 @@ _LINK_WARNING_SHARE = 0.75
 def show(
     path: Path, options: Options, invocation: Invocation, for_page: bool = False
 ) -> ShowReport:
-    """Return the report on one input. `for_page` adds all that the HTML page needs.
+    """Return the report on one input. With `for_page`, include the data for the HTML page too.
 
-    With --kernels the advice is left out, because it is slow, unless the report is for that page.
+    Working out the advice is slow, so --kernels leaves it out, unless `for_page` is true.
     """
     wants_advice = for_page or not options.kernels
     wants_kernels = for_page or options.kernels
@@ -93,7 +93,11 @@ def show(
 
 
 def _can_be_slimmed(inventory: Inventory) -> bool:
-    """Return False if the input comes from a split, or only links to GPU libraries elsewhere."""
+    """Return whether it makes sense to advise a repair of the input.
+
+    It does not if the input comes from a split. Nor does it for a folder in which any library with
+    GPU code is only a link to a file elsewhere.
+    """
     if inventory.is_split:
         return False
     source = inventory.source
@@ -137,8 +141,8 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
     yield from cautions(inventory)
     if outside := inventory.unjudged:
         yield (
-            "the list of GPUs that can run it may be wrong: only fatbins tell that for sure, "
-            f"but it also holds {describe(outside)}"
+            "the list of GPUs that can run it may be wrong, because wheelslim can be sure only "
+            f"about code in fatbins, and the input also holds {describe(outside)}"
         )
     # Someone who has only installed the packages cannot change how they were built.
     is_for_builder = not inventory.owners
@@ -153,12 +157,12 @@ def _warnings(inventory: Inventory, estimates: Estimates) -> Iterator[str]:
 
 
 def _link_limit_warning(library: Library) -> str:
-    """Return the warning for a library that will soon be too large to link."""
+    """Return the warning that a library is close to the 2 GiB at which linking fails."""
     span = _loaded_span(library)
     return (
-        f"{library.name} spans {human(span)}, {span / _LINK_LIMIT:.0%} of the 2 GiB at "
-        "which 32-bit relocations stop it from linking; "
-        f"{_fatbin_bytes(library) / span:.0%} of it is fatbin. "
+        f"{library.name} spans {human(span)}, {span / _LINK_LIMIT:.0%} of the 2 GiB that "
+        "32-bit relocations can reach. A library past that limit fails to link. "
+        f"Fatbins make up {_fatbin_bytes(library) / span:.0%} of this one. "
         "Run wheelslim repair on its object files before linking, or build with -Xfatbin "
         "-compress-all, --compress-mode=size, fewer -gencode targets, no -lineinfo, or "
         "-mcmodel=large."

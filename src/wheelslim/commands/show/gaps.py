@@ -1,7 +1,7 @@
 """List the fatbins that some GPUs cannot run, with the names of their kernels.
 
-The list includes even code that is meant only for other GPUs, which does not count against a GPU's
-status. A `CodeGroup` is a set of fatbins in one library that are built for the same targets.
+A fatbin is listed even if it is meant only for other GPUs, and so does not lower a GPU's status. A
+`CodeGroup` is a set of one library's fatbins that are all built for the same targets.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ from wheelslim.reports.base import Gap, MissingFatbin
 
 
 def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
-    """Yield the sets of fatbins that a GPU cannot run although it runs other code of the input.
+    """Yield each gap: a set of fatbins, with the GPUs that cannot run them.
 
-    If a package has several builds of one library and loads only one, each is examined alone.
+    A GPU that can run no fatbin at all is left out. A package may have several builds of one
+    library and load only one, so each such build is examined separately.
     """
     gpus = list(verdicts.standings)
     groups = [group for weighed in verdicts.codes for group in weighed.groups]
@@ -31,9 +32,10 @@ def find_gaps(verdicts: Verdicts) -> Iterator[Gap]:
 
 
 def _gaps_among(groups: Sequence[CodeGroup], gpus: Sequence[Gpu]) -> list[Gap]:
-    """Group the fatbins by the set of GPUs that cannot run them, the largest set first.
+    """Group together the fatbins that the same GPUs cannot run.
 
-    A GPU that runs none of `groups` is left out.
+    The group that affects the most GPUs comes first. A GPU that can run none of `groups` is left
+    out.
     """
     with_kernels = [group for group in groups if not group.is_inert]
     served = [gpu for gpu in gpus if any(group.runs_on(gpu) for group in with_kernels)]
@@ -72,7 +74,8 @@ def _missing_fatbins(groups: Sequence[CodeGroup]) -> tuple[MissingFatbin, ...]:
 def _missing_fatbin(library: Library, fatbin: LocatedContainer) -> MissingFatbin:
     """Return the report's row for one fatbin, with the names of its kernels.
 
-    If nvcc -dlink made the fatbin and left it empty, the names come from the linked -rdc objects.
+    A fatbin from a device link (nvcc -dlink) may be empty. The names then come from all of the
+    library's -rdc object fatbins.
     """
     objects = _linked_objects(library, fatbin)
     holders = [fatbin] if fatbin.container.slices else objects
@@ -83,7 +86,10 @@ def _missing_fatbin(library: Library, fatbin: LocatedContainer) -> MissingFatbin
 
 
 def _linked_objects(library: Library, fatbin: LocatedContainer) -> list[LocatedContainer]:
-    """Return the library's relocatable (-rdc) fatbins if nvcc -dlink made `fatbin`, or else []."""
+    """Return all of the library's -rdc object fatbins if a device link made `fatbin`, or else [].
+
+    The file does not say which of the objects were linked.
+    """
     if fatbin.role != "linked":
         return []
     return [other for other in library.containers if other.role == "object"]

@@ -1,4 +1,4 @@
-"""Find cubins that have the same code as an older target, as sm_89 often repeats sm_86."""
+"""Find cubins with the same code as a cubin for an older target. sm_89 often repeats sm_86."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ class Repetition(NamedTuple):
 
 
 def repeated_cubins(code: DeviceCode, ignored: Collection[Slice] = ()) -> dict[Slice, Target]:
-    """Find the cubins that are needless because an older cubin gives their GPUs the same code.
+    """Find the needless cubins: their GPUs could load an older cubin with the same code.
 
-    The result maps each such cubin to the older target. Slices in `ignored` count as absent.
+    The result maps each needless cubin to the older cubin's target. Slices in `ignored` are treated
+    as absent.
     """
     found = {}
     for slices in code.kept.values():
@@ -37,7 +38,11 @@ def repeated_cubins(code: DeviceCode, ignored: Collection[Slice] = ()) -> dict[S
 
 
 def repetitions_by_target(codes: Iterable[DeviceCode]) -> dict[Target, Repetition]:
-    """Map each target that repeats older code to the older target that it repeats most."""
+    """Map each target to the older target with which it shares the most identical code.
+
+    For example, sm_89 may map to sm_86, with a share of 0.9. A target that shares no code is left
+    out.
+    """
     total_sizes = Counter[Target | None]()
     repeated_sizes = Counter[tuple[Target, Target]]()
     for code in codes:

@@ -36,7 +36,10 @@ _NVIDIA_LIBRARY = re.compile(
 
 
 def nvidia_package_of(member: str) -> str | None:
-    """Return the NVIDIA package of a library, as "cublas" for libcublasLt.so.12, or else None."""
+    """Return the NVIDIA package that provides a library, or None if it is not known as NVIDIA's.
+
+    For example, libcublasLt.so.12 gives "cublas".
+    """
     match = _NVIDIA_LIBRARY.fullmatch(PurePosixPath(member).name.lower())
     return _PACKAGES[match["start"]] if match else None
 
@@ -74,7 +77,7 @@ def _identical_copies(inventory: Inventory) -> Iterator[SpareMembers]:
             members=tuple(names),
             saving=_stored_size(inventory, names[1:]),
             change=f"keep one of {len(names):,} identical copies",
-            cost="the other names stop working; for a library, keep the copy named as its SONAME",
+            cost="the removed paths stop working; for a library, keep the copy named by its SONAME",
         )
 
 
@@ -107,7 +110,7 @@ def _removal_advice(names: Sequence[str], noun: str) -> str:
 
 
 def _nvidia_libraries(inventory: Inventory) -> Iterator[SpareMembers]:
-    """Yield the NVIDIA libraries that a wheel bundles, by the package that it could depend on."""
+    """Yield the NVIDIA libraries in a wheel, grouped by the NVIDIA package that provides them."""
     source = inventory.source
     if isinstance(source, InstalledSource) or source.path.name.lower().startswith("nvidia_"):
         return
@@ -154,15 +157,15 @@ def _repeated_fatbins(inventory: Inventory, estimates: Estimates) -> Iterator[Sp
             kind="repeated_fatbins",
             members=names,
             saving=saving,
-            change=f"{len(names):,} libraries repeat the same fatbins; one could hold them for all",
+            change=f"{len(names):,} libraries repeat the same fatbins; keep those in one library",
             cost="you have to change the build, to move those kernels into a shared library",
         )
 
 
 def _fatbins_by_content(inventory: Inventory) -> Iterable[dict[Library, LocatedContainer]]:
-    """Group identical fatbins. Each group maps the libraries that have a copy to that copy.
+    """Group identical fatbins. Each group maps a library to its own copy of the fatbin.
 
-    To spare hashing, a fatbin is left out if no other library has one of the same size.
+    A fatbin is hashed only if another library has a fatbin of the same size. The rest are left out.
     """
     by_size: dict[int, list[tuple[Library, LocatedContainer]]] = defaultdict(list)
     for library in inventory.libraries:

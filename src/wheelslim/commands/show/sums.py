@@ -57,7 +57,11 @@ def _grouped_members(inventory: Inventory) -> dict[tuple[SumKind, str], list[str
 
 
 def _explained_by_subfolders(sizes: Mapping[str, int]) -> set[str]:
-    """Return the folders whose bytes lie nearly all in subfolders that are in `sizes` too."""
+    """Return the folders that need no row in the report, because their subfolders have rows.
+
+    `sizes` has the folders that are large enough to list. A folder is returned if its subfolders in
+    `sizes` hold nearly all of its bytes.
+    """
     in_subfolders: dict[str, int] = defaultdict(int)
     for folder, size in sizes.items():
         in_subfolders[f"{PurePosixPath(folder).parent}/"] += size

@@ -1,4 +1,4 @@
-"""Explain why no GPU would load some slices, which are then called unreachable."""
+"""Explain why some slices are unreachable, which means that no GPU would ever load them."""
 
 from __future__ import annotations
 

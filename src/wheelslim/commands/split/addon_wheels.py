@@ -1,7 +1,8 @@
-"""Zip the add-ons of a release into wheels, and cut each into as few parts as fit the size limit.
+"""Zip the add-ons of a release into wheels, cutting an add-on into parts if it is too large.
 
-Each add-on is known by its pack label, such as sm90. Beside its wheels with code, it has an empty
-wheel for any platform, so that the host's requirements can be met on every machine.
+Each add-on has a label, such as sm90. Besides its wheels with code, an add-on has an empty wheel
+that installs on any platform. So an installer can meet the host wheel's requirements on every
+machine.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ class EncodedHost(NamedTuple):
 class AddonWheels(NamedTuple):
     """All the add-on wheels of a release.
 
-    An add-on over the size limit is cut into parts, so each sequence has one wheel for each part.
+    An add-on over the size limit is cut into parts. So each value of `wheels` and `empty` is a
+    sequence, with one wheel for each part.
     """
 
     written: Mapping[Tags, Written]  # the joiners and packs, by the tags of their host wheel
@@ -48,8 +50,8 @@ class AddonWheels(NamedTuple):
     def outputs(self, hosts: Sequence[HostOutput], projects: AddonProjects) -> list[AddonOutput]:
         """Return an output for each distinct wheel, in the order of upload.
 
-        The empty wheels come last. If one went up first, installers would take it instead of the
-        wheel with code.
+        The empty wheels come last. If an empty wheel were uploaded first, installers would choose
+        it until the wheel with code arrived.
         """
         by_tags = {Tags.of(host.packed.path.name): host for host in hosts}
         addons = [(hosts[0], label, parts) for label, parts in self.empty.items()]
@@ -97,7 +99,10 @@ class AddonPacker:
                 part_counts[label] += 1
 
     def _pack(self, part_counts: Mapping[str, int]) -> AddonWheels:
-        """Make each add-on in the given number of parts. Hosts with equal code share wheels."""
+        """Make each add-on's wheels, in as many parts as `part_counts` gives for its label.
+
+        Host wheels with the same GPU code share their add-on wheels.
+        """
         hosts = {host.planned.tags: host for host in self.hosts}
         written = {tags: hosts[tags].code.write(self.projects, part_counts) for tags in hosts}
         universal = universal_tags(hosts)
@@ -119,7 +124,7 @@ class AddonPacker:
     def _pack_parts(
         self, label: str, host: EncodedHost, tags: Tags, parts: Sequence[Files]
     ) -> list[PackedFiles]:
-        """Make a wheel for each part that an add-on is cut into, with the licence of `host`."""
+        """Make one wheel for each part of the add-on `label`. Each gets the licence of `host`."""
         projects = self.projects
         archive = host.planned.source.archive
         folder = self.options.output.wheel_dir
@@ -138,12 +143,12 @@ class AddonPacker:
 
 
 def _files_by_part(written: Written, label: str, count: int) -> list[Files]:
-    """Return one host wheel's GPU code files for each of the `count` parts of an add-on."""
+    """Return the GPU code files of the add-on `label`, one group for each of its `count` parts."""
     return [written.packs.get(part_of(label, number), {}) for number in range(1, count + 1)]
 
 
 def _wheels_over(limit: int, addons: AddonWheels) -> dict[str, PackedFiles]:
-    """Map the label of each add-on that has a wheel over `limit` to one such wheel."""
+    """Find the add-ons that have a wheel over `limit`. Map each one's label to such a wheel."""
     found = {}
     for (_, label), parts in addons.wheels.items():
         for wheel in parts:
@@ -153,7 +158,7 @@ def _wheels_over(limit: int, addons: AddonWheels) -> dict[str, PackedFiles]:
 
 
 def _least_parts(code: HostCode, label: str, limit: int) -> int:
-    """Estimate the fewest parts in which an add-on could fit `limit`.
+    """Estimate how many parts the add-on `label` needs at least, for each to be within `limit`.
 
     Starting from this number avoids zipping a large add-on only to learn that it is too large.
     """

@@ -80,7 +80,8 @@ class AddonsSplit:
     def _plan_release(self, hosts: Sequence[HostPlan], moves_small_groups: bool) -> _ReleasePlan:
         """Decide which groups of GPUs get an add-on.
 
-        A group with very little code gets none, unless --variant names it or `moves_small_groups`.
+        A group with very little code gets no add-on, unless --variant names the group or
+        `moves_small_groups` is true.
         """
         variants = self._options.split.variants
         labels = [choose_pack_labels(host.plan, variants) for host in hosts]
@@ -137,10 +138,10 @@ class AddonsSplit:
             return EncodedHost(host, HostCode(build, labels, archive, builder.workspace.workers))
 
     def _left_encoded_by_repair(self, host: HostPlan, builder: Builder) -> set[str]:
-        """Return the libraries in which `repair` would keep the slices' present compression.
+        """Return the names of the libraries whose slices `repair` would not recompress.
 
-        The split keeps it too, so that with all add-ons installed the fatbins equal those of a
-        repair.
+        The split does not recompress them either. So with all add-ons installed, the fatbins are
+        the same as after a repair.
         """
         source = host.source
         plan = plan_or_refuse(host.plan.inventory, replace(host.plan.slimming, max_size=None))
@@ -152,7 +153,8 @@ class AddonsSplit:
     ) -> HostOutput:
         """Build a host wheel, with METADATA that requires the add-ons.
 
-        It also gets joiners, the small libraries that put the add-ons' code together at load time.
+        The wheel also gets joiners, the small libraries that rebuild the fatbins from the add-ons
+        at load time.
         """
         planned = host.planned
         archive = planned.source.archive
@@ -179,7 +181,10 @@ class AddonsSplit:
 
 
 def _without_needless_joiners(host: HostPlan, labels: PackLabels) -> HostPlan:
-    """Return the plan, changed so that a library with no code for any add-on keeps its fatbins."""
+    """Return the plan, changed so that a library stays whole if none of its slices would move.
+
+    Such a library then needs no joiner, the small library that rebuilds fatbins at load time.
+    """
     plan = host.plan
     reasons = dict(host.reasons)
     detachments = dict(plan.detachments)
@@ -187,7 +192,7 @@ def _without_needless_joiners(host: HostPlan, labels: PackLabels) -> HostPlan:
         slices = (slice_ for kept in library.after.kept.values() for slice_ in kept)
         if library.detach and labels.of_slice.keys().isdisjoint(slices):
             del detachments[library.name]
-            reasons[library.name] = "none of its GPU code is for a group that gets an add-on"
+            reasons[library.name] = "all its code is for GPUs that get no add-on"
     if detachments != plan.detachments:
         plan = plan_or_refuse(plan.inventory, plan.slimming, detachments=detachments)
     return HostPlan(host.source, plan, reasons)
@@ -196,7 +201,10 @@ def _without_needless_joiners(host: HostPlan, labels: PackLabels) -> HostPlan:
 def _selections(
     host: EncodedHost, addons: AddonWheels, projects: AddonProjects
 ) -> Iterator[Selection]:
-    """Yield the add-ons that come with a host wheel: first without extras, then with each extra."""
+    """Yield the add-on wheels that get installed with a host wheel, for each choice of extra.
+
+    The install without an extra comes first.
+    """
     for extra, added in [(None, ()), *projects.extras.items()]:
         labels = [label for label in projects.labels if label in added or label in projects.default]
         wheels = [wheel for label in labels for wheel in addons.wheels[host.planned.tags, label]]
@@ -207,5 +215,5 @@ def _why_pypi_refuses(original: Archive, metadata: bytes, host: PackedFiles) -> 
     """Return each reason why PyPI would refuse a host wheel that has this new METADATA."""
     reasons = list(pypi_refusals(original, host.path.name, metadata))
     if bomb_shortfall(host.size, host.installed_size):
-        reasons.append("it unpacks to over 64 MiB and 50 times its size, like a zip bomb")
+        reasons.append("it looks like a zip bomb: unpacked, it is over 64 MiB and 50 times larger")
     return reasons

@@ -23,7 +23,8 @@ from wheelslim.verify.verifier import ReleaseVerifier, WholeWheelsVerifier
 def split(given: Sequence[Path], options: Options, invocation: Invocation) -> SplitReport:
     """Split the given wheels, and return the report. Either all new wheels are written, or none.
 
-    --naming addons takes all the wheels of a release. The other namings take one wheel.
+    --naming addons accepts all the wheels of a release. The other values of --naming accept one
+    wheel.
     """
     wheels = _wheels_among(given, options)
     with (
@@ -51,12 +52,12 @@ def split(given: Sequence[Path], options: Options, invocation: Invocation) -> Sp
 
 
 def _option_warnings(options: Options) -> Iterator[str]:
-    """Yield a warning for each option that does not go with the chosen --naming."""
+    """Yield a warning for each option that the chosen --naming ignores or conflicts with."""
     split = options.split
     if split.naming in ("local", "variant") and is_for_pypi(options.slimming.max_size):
         yield f"PyPI takes no wheels of --naming {split.naming}; --naming addons is for PyPI"
     if split.naming != "addons" and (split.default_gpus is not None or split.extra_prefix):
-        yield "--default-gpus and --extra-prefix count only with --naming addons"
+        yield "--default-gpus and --extra-prefix have an effect only with --naming addons"
 
 
 def _wheels_among(given: Sequence[Path], options: Options) -> Sequence[Path]:

@@ -1,6 +1,7 @@
 """Plan and build the host wheels of a split, and explain which GPU code has to stay in them.
 
-To *detach* a library is to move its fatbins out to the add-ons, and make it load them from there.
+To *detach* a library is to move its fatbins into add-ons, and edit the library to load them from
+there.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ class HostPlan(NamedTuple):
 def plan_hosts(
     sources: Sequence[WheelSource], inventories: Sequence[Inventory], folder: str, options: Options
 ) -> list[HostPlan]:
-    """Return a plan for each wheel. `folder` is the top-level folder for files the split adds.
+    """Return a plan for each wheel. The files that the split adds go in the top-level `folder`.
 
     Raise `InputError` if none of the wheels has GPU code that can move to an add-on.
     """
@@ -106,7 +107,7 @@ def _plan_host(source: WheelSource, unsplit: Plan, folder: str) -> HostPlan:
 
 
 def _why_code_stays(library: LibraryPlan, plan: Plan) -> str:
-    """Return why none of a library's fatbins can be divided among add-ons, or "" if some can."""
+    """Return the reason why none of a library's fatbins can move to add-ons, or "" if some can."""
     if reason := why_it_stays(library, plan.removals.names):
         return reason
     movable = (located for located in library.library.containers if located.movable)
@@ -115,9 +116,10 @@ def _why_code_stays(library: LibraryPlan, plan: Plan) -> str:
 
 
 def _room_still_used(containers: Sequence[LocatedContainer]) -> dict[Region, int]:
-    """Map each section that loses fatbins to how many bytes at its start remain in use.
+    """Map each section that has movable fatbins to the size that it must keep once they are gone.
 
-    A fatbin that cannot move keeps its address, so the section reaches to the last such fatbin.
+    A fatbin that cannot move keeps its address. So the section must extend to the end of the last
+    immovable fatbin. Its size is 0 if every fatbin can move.
     """
     used = {located.region: 0 for located in containers if located.region and located.movable}
     for located in containers:
@@ -133,7 +135,7 @@ def build_host(
     builder: Builder,
     deflater: Deflater,
 ) -> Output:
-    """Build a host wheel in which the members of `added` are added or replaced.
+    """Build a host wheel. `added` maps the name of each new or replaced member to its content.
 
     Raise `SizeError`, with ways to make the wheel fit, if it is over --max-size.
     """
@@ -155,16 +157,16 @@ def build_host(
 
 
 def _size_error(host: HostPlan, output: Output, limit: int, options: Options) -> SizeError:
-    """Return the error for a host wheel that is over `limit`. It tells how to raise that limit."""
+    """Return the error for a host wheel that is over `limit`, with advice on raising the limit."""
     needed = as_option(math.ceil(output.packed.size * _HEADROOM / MIB) * MIB)
     addon_limit = options.split.device_max_size or options.slimming.max_size or limit
     flags = ("--max-size", needed, "--device-max-size", as_option(addon_limit))
-    cost = "you have to ask the index for a higher limit for this project, but not its add-ons"
+    cost = "you have to ask the index for a higher limit, but only for the host wheel's project"
     error = SizeError(_why_too_large(host, output, limit))
     error.remedies = (Remedy(flags, output.packed.size, (cost,)),)
     error.hint = (
-        "To raise the limit for this wheel alone, set max-size in pyproject.toml and not "
-        "on the command line, and add:\n"
+        "To raise the limit for this wheel alone, move --max-size from the command line to "
+        "pyproject.toml, as max-size. Then add this to that file:\n"
         "  [[tool.wheelslim.overrides]]\n"
         f'  wheels = "*-{host.source.platform}.whl"\n'
         f'  max-size = "{needed}"'
@@ -173,7 +175,7 @@ def _size_error(host: HostPlan, output: Output, limit: int, options: Options) ->
 
 
 def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
-    """Return the message for a host wheel over the limit, which lists its largest members."""
+    """Return the message that a host wheel is over `limit`. For Linux, list its largest members."""
     size, stored = output.packed.size, output.packed.stored_sizes
     excess = f"{exact(size)}, over the limit of {exact(limit)}"
     if not host.tags.linux_machine:
@@ -194,7 +196,7 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
         if kept := staying.get(name):
             line += f"; {human(kept.installed)} of GPU code stays in it: {kept.reason}"
         elif name not in libraries and size - stored[name] <= limit:
-            line += f"; --remove leaves {human(size - stored[name])}"
+            line += f"; --remove would cut the wheel to {human(size - stored[name])}"
         lines.append(line)
     return "\n".join(lines)
 
@@ -206,7 +208,7 @@ def kept_in_host(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
 
 
 def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
-    """Yield a row for each library that keeps some or all of its fatbins."""
+    """Yield a row of the report for each library that keeps some or all of its fatbins."""
     for built in output.build.libraries:
         plan = built.plan
         moved = plan.detach.symbols if plan.detach else {}
@@ -220,7 +222,7 @@ def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
         if plan.detach:
             reason = (
                 f"{counted(len(staying), 'fatbin')} cannot move, since the library's own code "
-                "or data may refer to that address"
+                "or data may refer to such a fatbin by its address"
             )
         else:
             reason = str(plan.left_alone or host.reasons[plan.name])
@@ -228,7 +230,11 @@ def _fatbins_kept(host: HostPlan, output: Output) -> Iterator[KeptInHost]:
 
 
 def _other_code_kept(output: Output) -> Iterator[KeptInHost]:
-    """Yield rows for the GPU code outside fatbins. Files such as .cubin or .ptx share one row."""
+    """Yield the report's rows for GPU code outside fatbins.
+
+    There is one row for each member that embeds such code, and one for all the separate files, such
+    as .cubin and .ptx files.
+    """
     path = str(output.packed.path)
     in_own_files = 0
     by_member = Counter[str]()

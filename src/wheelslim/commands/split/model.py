@@ -17,7 +17,7 @@ from wheelslim.reports.split import (
 
 
 class Selection(NamedTuple):
-    """The add-on wheels that one install command brings along with one host wheel."""
+    """The add-on wheels that get installed with one host wheel, for one extra or for none."""
 
     extra: str | None  # None for an install without extras
     wheels: Sequence[PackedFiles]
@@ -42,7 +42,10 @@ class AddonOutput(Output):
 
     @classmethod
     def of(cls, host: Output, wheel: PackedFiles, project: str, extra: str) -> AddonOutput:
-        """Return the output for an add-on wheel that `extra` installs, with code from `host`."""
+        """Return the output for an add-on `wheel`, which holds GPU code moved out of `host`.
+
+        `extra` is an extra of the host wheel that installs this add-on.
+        """
         row = DeviceWheel(
             output=str(wheel.path),
             project=project,

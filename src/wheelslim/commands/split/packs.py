@@ -1,8 +1,9 @@
 """Take apart the fatbins that leave one host wheel, and write its joiners and packs.
 
-Each slice has a pack label such as sm90, which names its add-on. A pack is the file that holds one
-library's slices of one label. A joiner is the small library that puts the fatbins together again at
-load time. For each pack, the host wheel has an empty stand-in that is loaded if the pack is absent.
+Each slice has a label such as sm90, which names its add-on. A pack is a file in an add-on that
+holds slices from one library. A joiner is a small library that puts the fatbins together again at
+load time. For each pack, the host wheel has an empty stand-in file, which is loaded if the pack is
+not installed.
 """
 
 from __future__ import annotations
@@ -43,7 +44,10 @@ class _Container(NamedTuple):
     labels: list[str | None]  # one for each slice; None if the slice stays in the joiner
 
     def slices(self) -> Iterator[tuple[str | None, bytes, Span]]:
-        """Yield each slice's add-on label (such as sm90, or None for no add-on), hash and bytes."""
+        """Yield (label, hash, bytes) for each slice.
+
+        The label names the slice's add-on, such as sm90. It is None if the slice goes to no add-on.
+        """
         # A HIP slice has two fragments, its entry and then its code. The later one wins here.
         code = {fragment.owner: fragment for fragment in self.separated.parts}
         for number, label in enumerate(self.labels):
@@ -51,7 +55,10 @@ class _Container(NamedTuple):
                 yield label, code[number].digest, code[number].data
 
     def labels_with_parts(self, part_numbers: _PartNumbers) -> list[str | None]:
-        """Return each slice's add-on label, such as sm90, or sm90-part2 in an add-on cut up."""
+        """Return the label of each slice's add-on, such as sm90.
+
+        If the add-on is cut into parts, the label names the slice's part, such as sm90-part2.
+        """
         if part_numbers.keys().isdisjoint(self.labels):
             return self.labels
         labels: list[str | None] = []
@@ -64,7 +71,7 @@ class _Container(NamedTuple):
 
 
 class _Pack(NamedTuple):
-    """A pack, the file with one library's slices for one add-on, and its installed path."""
+    """A file that holds one library's slices for one add-on, and the file's installed path."""
 
     label: str
     path: InstalledPath
@@ -72,7 +79,7 @@ class _Pack(NamedTuple):
 
 
 class Written(NamedTuple):
-    """The new files that belong to one host wheel."""
+    """The files that a split makes from one host wheel, both for that wheel and for add-ons."""
 
     members: dict[str, bytes]  # the joiners and stand-ins, which go into the host wheel itself
     packs: Mapping[str, Files]  # by label; each later part has its own, such as sm90-part2
@@ -112,7 +119,7 @@ class HostCode:
             self._containers[built].append(_Container(separated, labels))
 
     def slices_in(self, label: str) -> dict[bytes, Span]:
-        """Return the distinct slices that go to the add-on `label`, such as sm90, by hash."""
+        """Map the hash of each slice in the add-on `label`, such as sm90, to the slice's bytes."""
         found = {}
         for container in chain.from_iterable(self._containers.values()):
             for its_label, digest, data in container.slices():
@@ -121,7 +128,10 @@ class HostCode:
         return found
 
     def zipped_sizes(self, label: str) -> dict[bytes, int]:
-        """Estimate the zipped size of each slice in the add-on `label`, by hash, largest first."""
+        """Map the hash of each slice in the add-on `label` to its estimated zipped size.
+
+        The largest slice comes first.
+        """
         if label not in self._zipped_sizes:
             slices = self.slices_in(label)
             sizes = self._workers.map("measure", estimate_zipped, list(slices.values()), len)
@@ -132,9 +142,9 @@ class HostCode:
     def write(self, projects: AddonProjects, part_counts: Mapping[str, int]) -> Written:
         """Make the new files for the host wheel and for its add-ons.
 
-        The add-ons get packs, which hold the slices. The host gets an empty stand-in for each pack,
-        and joiners, the libraries that rebuild the fatbins at load time. `part_counts` says into
-        how many projects each add-on is cut.
+        The add-ons get packs, the files that hold the slices. The host gets joiners, the libraries
+        that rebuild the fatbins at load time. It also gets an empty stand-in for each pack, to load
+        if the pack is not installed. `part_counts` maps each add-on's label to its number of parts.
         """
         part_numbers = {
             label: _spread(self.zipped_sizes(label), count)
@@ -172,7 +182,7 @@ class HostCode:
         return dict(by_label)
 
     def coverage(self, installed: Collection[str]) -> Coverage:
-        """Return how each GPU is served if only the add-ons with these labels are installed."""
+        """Return what each GPU can load if only the add-ons with these labels are installed."""
         absent = {s for s, label in self._labels.of_slice.items() if label not in installed}
         codes = []
         for built, code in zip(self._build.libraries, self._codes, strict=True):
@@ -180,9 +190,10 @@ class HostCode:
         return Coverage.of(self._build.plan.remaining.inventory, codes)
 
     def kept_in_joiners(self, host: str) -> Iterator[KeptInHost]:
-        """Yield the slices that go to no add-on, from the fatbins that were taken apart.
+        """Yield the report's rows for slices that go to no add-on, although their fatbin moves.
 
-        They stay in the wheel `host`, in a joiner: the library that rebuilds fatbins at load time.
+        Such slices stay in the wheel `host`, inside a joiner: the library that rebuilds fatbins at
+        load time.
         """
         for built, containers in self._containers.items():
             for reason, size in _unlabelled_sizes(containers).items():
@@ -195,7 +206,7 @@ def _separate(job: tuple[str, Sequence[Piece]]) -> Separated:
 
 
 def _release_of(projects: AddonProjects) -> ReleaseFacts:
-    """Return what a host wheel needs at load time to find its add-ons, or name missing ones."""
+    """Return what a host wheel needs at load time to find its add-ons and report missing ones."""
     return ReleaseFacts(
         folder=folder_of(projects.host_name),
         addon_prefix=f"{escaped(projects.stem)}_",
@@ -207,10 +218,10 @@ def _release_of(projects: AddonProjects) -> ReleaseFacts:
 
 
 def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
-    """Write a joiner, the library that rebuilds fatbins at load time, under its final names.
+    """Write a joiner, the library that rebuilds fatbins at load time. Return its names and bytes.
 
-    Return those names (of its file and symbols) and its bytes. The names hold a hash of the joiner
-    as written with the `draft` names, so two joiners that differ never share a name.
+    The joiner is first written with the file and symbol names in `draft`. A hash of that version
+    goes into the final names, so two different joiners never share a name.
     """
     detach = named_after(draft, joined(joiner.write(draft.soname)).digest())
     renamed = {draft.symbols[offset]: symbol for offset, symbol in detach.symbols.items()}
@@ -218,7 +229,7 @@ def _write_named(joiner: Joiner, draft: Detach) -> tuple[Detach, bytes]:
 
 
 def _unlabelled_sizes(containers: Sequence[_Container]) -> dict[str, int]:
-    """Return the total size of the slices that go to no add-on, by the reason for that."""
+    """Map each reason why slices go to no add-on to the total size of those slices."""
     sizes: dict[str, int] = defaultdict(int)
     for separated, labels in containers:
         why_kept_whole = why_inseparable(separated.container)
@@ -236,7 +247,10 @@ def _why_unlabelled(slice_: Slice) -> str:
 
 
 def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:
-    """Divide slices among `count` parts of about equal size. Return each one's part, from 1 up."""
+    """Divide slices among `count` parts of about equal size.
+
+    `sizes` maps each slice's hash to its size. The result maps each hash to a part number, from 1.
+    """
     part_sizes = dict.fromkeys(range(1, count + 1), 0)
     parts = {}
     for digest in sorted(sizes, key=lambda digest: -sizes[digest]):
@@ -247,6 +261,6 @@ def _spread(sizes: Mapping[bytes, int], count: int) -> dict[bytes, int]:
 
 
 def _scheme_root(member: str) -> str:
-    """Return the prefix such as "demo-1.0.data/platlib/" of a member under .data, or "" if none."""
+    """Return a member's prefix such as "demo-1.0.data/platlib/", or "" if it is not under .data."""
     top, *below = member.split("/")
     return f"{top}/{below[0]}/" if top.endswith(".data") and len(below) > 1 else ""

@@ -1,7 +1,7 @@
-"""Decide the add-on projects of a release, and which extra of the host installs which of them.
+"""Decide which add-on projects a release has, and which add-ons each extra installs.
 
-Each add-on is known by a label, such as sm90. Each GPU gets an extra, such as sm86, which installs
-every add-on that the GPU loads code from.
+Each add-on has a label, such as sm90. The host wheel gets an extra for each GPU, such as sm86. That
+extra installs every add-on that the GPU loads code from.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def choose_projects(
     """
     used = {label for of_host in labels for label in of_host.of_slice.values()}
     if not used:
-        raise InputError("none of its slices is understood, so none can move to an add-on")
+        raise InputError("wheelslim understands none of its slices, so none can move to an add-on")
     every_label = sorted(used, key=lambda label: (len(label), label))
     coverages = [host.plan.remaining.after for host in hosts if host.plan.detachments]
     served = sorted({gpu for coverage in coverages for gpu in coverage.served_gpus()})
@@ -84,7 +84,10 @@ def choose_projects(
 
 
 def _named_gpus(specs: Sequence[ArchSpec], served: Sequence[Gpu], coverage: Coverage) -> list[Gpu]:
-    """Return the GPUs in a list that the user gave. Raise an error if a named GPU has no code."""
+    """Return the GPUs that `specs` name. Raise an error if the release has no code for one.
+
+    A spec that is marked optional raises no error.
+    """
     served_chips = {(gpu.vendor, gpu.number) for gpu in served}
     for spec in specs:
         is_served = any((gpu.vendor, gpu.number) in served_chips for gpu in spec.gpus)

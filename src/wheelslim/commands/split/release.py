@@ -32,9 +32,9 @@ from wheelslim.support.wording import listed
 def release_report(
     published: Sequence[Published], given: Sequence[Path], options: Options
 ) -> SplitReport:
-    """Report what was written, what each install command brings, and how to upload the release.
+    """Report the wheels written, what each install command downloads, and how to upload them all.
 
-    `given` are the files that the user named, beside which the sdist is looked for.
+    `given` are the files that the user named. Their folders are searched for the sdist.
     """
     hosts = [output for output, _ in published if isinstance(output, HostOutput)]
     addons = [output.row for output, _ in published if isinstance(output, AddonOutput)]
@@ -72,7 +72,7 @@ def release_report(
 
 
 def _storage(hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel]) -> list[Storage]:
-    """Return how much of each project's quota on PyPI the release uses, the host's first."""
+    """Return how much of each project's PyPI storage quota the release uses, host project first."""
     sizes = Counter({hosts[0].projects.host_name: sum(host.packed.size for host in hosts)})
     for wheel in sorted(addons, key=lambda wheel: (len(wheel.project), wheel.project)):
         sizes[wheel.project] += wheel.size
@@ -80,7 +80,7 @@ def _storage(hosts: Sequence[HostOutput], addons: Sequence[DeviceWheel]) -> list
 
 
 def _installs(host: HostOutput) -> Iterator[Install]:
-    """Yield, for each way to install a host wheel, its download size and the GPUs it serves."""
+    """Yield each install command for a host wheel, with its download size and its GPU support."""
     assert host.verdicts, "every output is finished before it is published"
     before = host.verdicts.before
     for extra, wheels, coverage in host.selections:
@@ -100,7 +100,7 @@ def _size_warnings(addons: Sequence[DeviceWheel]) -> Iterator[str]:
     """Yield a warning if any add-on wheel is over PyPI's default size limit."""
     if over := list(dict.fromkeys(wheel.project for wheel in addons if wheel.size > PYPI_LIMIT)):
         yield (
-            f"wheels of {listed(over)} are over the {human(PYPI_LIMIT)} that PyPI gives a new "
-            "project as its limit, even if your own project has a higher one; "
+            f"wheels of {listed(over)} are over the {human(PYPI_LIMIT)} limit for a new PyPI "
+            "project. Add-ons do not inherit a higher limit from your own project; "
             "--device-max-size pypi cuts those add-ons into parts that fit"
         )

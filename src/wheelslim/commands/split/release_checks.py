@@ -1,4 +1,4 @@
-"""The checks that stop a split into add-ons from writing a release that would not install rightly.
+"""The checks that stop `split` from writing host wheels and add-ons that would install wrongly.
 
 They look at the given wheels, at the new names, and at what is already in the output folder.
 """
@@ -56,7 +56,8 @@ def release_of(sources: Sequence[WheelSource]) -> tuple[str, Version]:
 def _refuse_bad_file_name(source: WheelSource, sources: Sequence[WheelSource]) -> None:
     """Raise `InputError` if a wheel's file name cannot be used in a split.
 
-    That is so if it contradicts the metadata, names a PEP 825 variant, or is another input's too.
+    The name must agree with the wheel's metadata, have no PEP 825 variant label, and differ from
+    the name of every other input.
     """
     name = source.location.name
     for fault in naming_faults(source.archive):
@@ -70,7 +71,10 @@ def _refuse_bad_file_name(source: WheelSource, sources: Sequence[WheelSource]) -
 
 
 def _version_of(source: WheelSource) -> Version:
-    """Return a wheel's version as installers see it, spelled as in its METADATA if that agrees."""
+    """Return the version in a wheel's file name, which is the one that installers use.
+
+    If METADATA has an equal version, return that spelling of it.
+    """
     in_metadata = Version(metadata_field(source.archive, "Version"))
     # Sometimes only the file name has the local part, such as +cu130. Installers go by the name.
     in_file_name = Version(source.location.name.split("-")[1])
@@ -78,7 +82,7 @@ def _version_of(source: WheelSource) -> Version:
 
 
 def refuse_split_wheel(inventory: Inventory, folder: str) -> None:
-    """Raise `InputError` if a wheel comes from a split, or has a folder of the name `folder`."""
+    """Raise `InputError` if a wheel comes from a split, or already has a folder named `folder`."""
     if is_addon(inventory.source):
         raise InputError("it was split already", hint=_SPLIT_THE_ORIGINAL)
     # A split library that auditwheel copied in from another project is no obstacle.
@@ -111,7 +115,7 @@ def refuse_clashes(
                     wheel=str(source.path),
                     member=source.archive.metadata_name,
                     hint="Rename the new extras with --extra-prefix WORD: "
-                    "with gpu, sm90 becomes gpu-sm90.",
+                    "for example, --extra-prefix gpu turns sm90 into gpu-sm90.",
                 )
 
 
@@ -120,8 +124,8 @@ def refuse_mix_with_earlier_run(
 ) -> None:
     """Raise `InputError` if the new wheels conflict with those of an earlier split in `folder`.
 
-    Each host wheel, old or new, has to get the add-ons that were made for it. The last wheel in
-    `new` has to be a host wheel.
+    They conflict if an installer would give any host wheel, old or new, add-ons from the other
+    split. The caller must put a host wheel last in `new`.
     """
     written = {wheel.path.name: wheel for wheel in new}
     before = listed_wheels(folder.glob("*.whl"))
@@ -150,9 +154,10 @@ def _refuse_displaced_addons(
     after: Sequence[ListedWheel],
     written: Mapping[str, PackedFiles],
 ) -> None:
-    """Raise `InputError` if an earlier host wheel would get a new add-on in place of its own.
+    """Raise `InputError` if installers would give `old_host` a new add-on in place of its own.
 
-    `before` and `after` are the wheels in the output folder without and with the `written` ones.
+    `before` lists the wheels that are in the output folder now. `after` lists them as they will be
+    once the new wheels, `written`, are there.
     """
     its_addons = {wheel.path.name: wheel for wheel in every_install(old_host, before).wheels}
     if not its_addons:
@@ -161,8 +166,8 @@ def _refuse_displaced_addons(
         name = wheel.path.name
         if name in written and not _is_equivalent(written[name], its_addons.get(name)):
             raise InputError(
-                f"{name} would take the place of an add-on that {old_host.path} needs, "
-                "from an earlier split",
+                f"{name} would take the place of an add-on from an earlier split, "
+                f"and {old_host.path} still needs that earlier add-on",
                 hint=_ONE_COMMAND,
             )
 
@@ -175,22 +180,26 @@ def _refuse_old_addons(
         if wheel in old:
             raise InputError(
                 f"installers would give {new_host.path.name} the add-on {wheel.path}, "
-                "which an earlier split left there",
+                "which an earlier split left in the output folder",
                 hint=_ONE_COMMAND,
             )
 
 
 def _is_equivalent(new: PackedFiles, old: ListedWheel | None) -> bool:
-    """Return whether `new` may replace the add-on wheel `old`: it is identical, or `old` empty."""
+    """Return whether `new` may replace the add-on wheel `old`.
+
+    It may if the two are identical, or if `old` is an empty add-on. It may not if `old` is None.
+    """
     if not old:
         return False
     return is_universal(old.path) or new.sha256() == Span.of_file(old.path).digest().hex()
 
 
 def leftover_warnings(folder: Path, release: Release, stem: str) -> Iterator[str]:
-    """Yield a warning if `folder` has add-ons of this version that no host wheel there requires.
+    """Yield a warning if `folder` has unused add-ons of this release's version.
 
-    `stem` is how the names of the release's add-on projects start.
+    An add-on is unused if no host wheel in `folder` requires it. `stem` is the common start of the
+    add-on projects' names, such as demo-device.
     """
     in_use = {*map(Path, release.upload_order), *addons_in(folder)}
     version = Version(release.device_wheels[0].version)
@@ -201,6 +210,6 @@ def leftover_warnings(folder: Path, release: Release, stem: str) -> Iterator[str
             leftovers.append(wheel.path.name)
     if leftovers:
         yield (
-            f"an earlier split left add-ons in {folder} that no wheel there requires, and the "
-            f"upload commands leave them out: {', '.join(leftovers)}"
+            f"an earlier split left add-ons in {folder} that no wheel there requires. The "
+            f"upload commands skip these add-ons: {', '.join(leftovers)}"
         )

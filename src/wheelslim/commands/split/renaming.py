@@ -31,7 +31,10 @@ def _lookups_by_name(archive: Archive, name: str) -> Iterator[str]:
         if member.name.endswith(".py") and member.size < _LARGEST_SOURCE:
             source = archive.read(member.name)
             if re.search(rb"importlib|pkg_resources", source) and lookup.search(source):
-                yield f"{member.name} looks up {name} by name, which fails once it is renamed"
+                yield (
+                    f"{member.name} looks up {name} by name, "
+                    "which fails once the project is renamed"
+                )
 
 
 def _requirements_on_itself(archive: Archive, name: str) -> Iterator[str]:
@@ -40,6 +43,6 @@ def _requirements_on_itself(archive: Archive, name: str) -> Iterator[str]:
         required = re.split(r"[^\w.-]", line.strip(), maxsplit=1)[0]
         if canonicalize_name(required) == canonicalize_name(name):
             yield (
-                f"Requires-Dist: {line} still names {name}, which would be installed beside the "
-                "renamed project, and owns the same files"
+                f"Requires-Dist: {line} still names {name}. Users would get both {name} and the "
+                "renamed project, and the two would overwrite each other's files"
             )

@@ -32,10 +32,10 @@ def upload_commands(
     given: Sequence[Path],
     options: Options,
 ) -> tuple[str, ...]:
-    """Return the upload commands: for add-ons with code, empty add-ons, hosts, and the sdist.
+    """Return the upload commands, in order: add-ons with code, empty add-ons, host wheels, sdist.
 
-    If the release is meant for PyPI and PyPI would refuse a host wheel, the first command is a
-    `wheelslim check` that fails, so that a script stops before it uploads anything.
+    If --max-size is pypi and PyPI would refuse a host wheel, a `wheelslim check` command comes
+    first. That command fails, so a script stops before it uploads anything.
     """
     projects = hosts[0].projects
     first_host = hosts[0].packed.path

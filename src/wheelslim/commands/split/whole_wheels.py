@@ -38,11 +38,13 @@ from wheelslim.submission import FileKind
 from wheelslim.support.workspace import Workspace
 
 _NOTES = {
-    "local": "PyPI refuses local versions; --naming addons is for PyPI. Installers take the "
-    "highest label, not the right one, so give each label its own index, or have users pin it.",
+    "local": "PyPI refuses local versions; --naming addons is for PyPI. Installers pick the "
+    "highest version, whatever the GPU. So put each wheel on its own index, or have users pin the "
+    "full version.",
     "name": "These projects own the same files, so only one of them can be installed at a time.",
     "variant": "Wheel variants (PEP 825) are still experimental. uv selects one with "
-    "--preview-features wheel-variants. pip takes the fallback wheel, and PyPI accepts only that. "
+    "--preview-features wheel-variants. pip installs the fallback wheel, which has the code for "
+    "every GPU. PyPI accepts only the fallback wheel. "
     "The metadata follows uv, which needs a providers table that PEP 825's schema 0.1.1 forbids.",
 }
 # The plan for each group's wheel. The key None stands for the fallback wheel.
@@ -124,7 +126,7 @@ class WholeWheelSplit:
         return BuildRequest.for_whole(plan, destination)
 
     def _identity(self, group: GpuGroup | None) -> Identity:
-        """Return the file name and metadata of a group's wheel, or the input's if it is None."""
+        """Return the file name and metadata for a group's wheel. For no group, keep the input's."""
         archive, split = self._source.archive, self._options.split
         if not group:
             return Identity(archive.path.name)
@@ -135,7 +137,7 @@ class WholeWheelSplit:
         return identity.with_name_suffix(archive, group.label)
 
     def _new_index(self, wheels: Sequence[Output], workspace: Workspace) -> NewFile:
-        """Return the JSON file that lists the variants for installers, with these wheels added."""
+        """Return the JSON index of variants: any earlier entries, plus these wheels."""
         if not self._options.output.dry_run:
             # Other runs add to the index too, so they have to wait until this one has written it.
             hold_folder(self._folder, workspace)
@@ -176,8 +178,9 @@ class WholeWheelSplit:
 def _capabilities(group: GpuGroup, split: SplitOptions) -> list[int]:
     """Return the compute capabilities that a group's variant declares, such as [80, 86, 89].
 
-    A default group leaves out Jetsons, unless it has nothing else. One index serves all platforms,
-    so a label has to mean the same on x86-64 and on Arm.
+    Unless --variant chose the groups, Jetsons are left out of a group that also has other GPUs.
+    This is because all platforms share one index, so a label must list the same GPUs on x86-64 and
+    on Arm.
     """
     numbers = [gpu.number for gpu in group.gpus if not gpu.is_future]
     if split.variants:
@@ -188,10 +191,10 @@ def _capabilities(group: GpuGroup, split: SplitOptions) -> list[int]:
 def _wrong_variant_warnings(
     capabilities: Mapping[str, Sequence[int]], wheels: Sequence[Output]
 ) -> Iterator[str]:
-    """Yield a warning for each GPU to which uv would give a variant that lacks some of its code.
+    """Yield a warning for each GPU whose variant, as uv chooses it, lacks some of the GPU's code.
 
-    If no variant lists a GPU, uv does not take the fallback. It takes the variant that lists the
-    nearest older capability of the same major version.
+    If no variant lists a GPU, uv does not install the fallback wheel, which has all the code. It
+    installs the variant for the nearest older capability of the same major version.
     """
     declared = {number for numbers in capabilities.values() for number in numbers}
     for (label, numbers), wheel in zip(capabilities.items(), wheels, strict=True):
