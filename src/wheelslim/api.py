@@ -1,7 +1,8 @@
 """The five public functions. They print nothing and read no configuration file.
 
 They log their decisions to the logger "wheelslim" at DEBUG level, and add no handler to it.
-Each imports its command when it is called, so `import wheelslim` loads no compression library.
+Each function imports the code of its command only when called, so that `import wheelslim` loads no
+compression library.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ def _run(command: Callable[..., Result], *inputs: object, options: Options) -> R
 
 
 def _slim_options(command: str, given: Mapping[str, Any]) -> Options:
-    """Parse keyword arguments, and raise InputError for any that `command` does not take."""
+    """Parse the `given` keyword arguments. Raise InputError unless `command` accepts them all."""
     for key in given:
         check_key(key, keywords_of(command), separator="_")
     return parse_options(given)
@@ -95,7 +96,7 @@ def repair(
         exclude: Globs of files to keep unchanged.
         remove: Globs of files to delete from the result.
         remove_signature: Edit signed Windows libraries too, which removes their signatures.
-        ignore_checksums: Edit a library even if another file holds its checksum.
+        ignore_checksums: Edit a library even if another file records the library's checksum.
         min_driver: The oldest NVIDIA driver to support. 550 or newer allows zstd compression.
         effort: How hard to compress: "fast", "default" or "max".
         cache_dir: A folder that keeps compressed data, to speed up later runs.
@@ -104,12 +105,14 @@ def repair(
         allow_partial: Accept a required GPU that can run only part of the input's GPU code.
         auditwheel: Run `auditwheel repair` on the wheel first.
         auditwheel_args: Further arguments for `auditwheel repair`.
-        overrides: Other options for some files, such as [{"members": "*.so", "strip": "none"}].
+        overrides: Options that apply only to the files that match a glob, such as
+            [{"members": "*.so", "strip": "none"}].
         jobs: The most workers to run at a time. The default is one for each core.
 
     Raises:
         InputError: An option or the input is invalid.
-        RequirementError: A GPU requirement cannot be met, or (as SizeError) the size limit.
+        RequirementError: A GPU requirement cannot be met. Its subclass SizeError means that the
+            result does not fit `max_size`.
         VerificationError: The result failed verification, and was discarded.
         MachineError: The disk, the memory or a worker process failed.
     """
@@ -224,9 +227,10 @@ def check(
         require: The GPUs that must be able to run the input, such as "A100,H100".
         allow_partial: Accept a required GPU that can run only part of the GPU code.
         against: The original from which the input was slimmed, or a folder of originals. The
-            check fails if a GPU lost code that it loaded there, or needs a newer driver.
-        baseline: An earlier build, or a folder of them. The check fails if a GPU is now served
-            worse, or needs a newer driver.
+            check fails if a GPU lost code that it loaded from the original, or needs a newer
+            driver.
+        baseline: An earlier build, or a folder of them. The check fails if a GPU now runs less of
+            the code, falls back to an older cubin or PTX, or needs a newer driver.
         max_growth: How much larger than `baseline` the input may be: a size, or text such as "5%".
         jobs: The most workers to run at a time. The default is one for each core.
 

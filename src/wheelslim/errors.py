@@ -59,7 +59,7 @@ class Remedy:
 
 
 class SizeError(RequirementError):
-    """A wheel stays over its size limit. `remedies` lists other options that would make it fit."""
+    """A wheel is too large even after slimming. `remedies` lists options that make it fit."""
 
     remedies: tuple[Remedy, ...] = ()
 
@@ -84,7 +84,7 @@ class MachineError(WheelslimError):
 
 @contextmanager
 def in_wheel(wheel: str | PathLike[str]) -> Iterator[None]:
-    """Set `wheel` on any WheelslimError that the block raises, unless it is already set."""
+    """Record `wheel` in any WheelslimError from the block, unless the error already names one."""
     try:
         yield
     except WheelslimError as error:
@@ -108,7 +108,7 @@ def errors_about(wheel: str | PathLike[str]) -> Iterator[None]:
 
 @contextmanager
 def in_member(member: str) -> Iterator[None]:
-    """Set `member` on any WheelslimError that the block raises, unless it is already set."""
+    """Record `member` in any WheelslimError from the block, unless the error already names one."""
     try:
         yield
     except WheelslimError as error:

@@ -82,7 +82,7 @@ def test_the_retired_naming_stops_only_a_split_that_would_use_it(cli, table):
     result = cli("split", wheel)
     assert result.status == 2
     assert "pyproject.toml" in result.err
-    assert "to get add-ons" in result.err
+    assert "split then writes add-ons" in result.err
 
 
 def test_a_retired_flag_or_keyword_says_what_changed(cli):
@@ -190,7 +190,7 @@ def test_files_as_people_save_them_read_the_same(encoding, newline):
         ('variants = { SM90 = "H100" }', "cannot be a label"),
         ("variants = { sm90 = [] }", "lists no GPU"),
         ('[tool.wheelslim.overrides]\nwheels = "*"', "[[tool.wheelslim.overrides]]"),
-        ('overrides = [{ arch = "T4" }]', "either wheels or members"),
+        ('overrides = [{ arch = "T4" }]', 'either wheels = "GLOB" or members = "GLOB"'),
         ('overrides = [{ wheels = "other-*", arhc = "T4" }]', "Did you mean arch?"),
         ('overrides = [{ members = "*", jobs = 1 }]', "unknown option 'jobs'"),
     ],

@@ -1,6 +1,7 @@
 """Parse the command line, with flags that are built from `options/table.py`.
 
-A flag that was not given is absent from the result, so that a configuration file can set it.
+The parsed result has only the flags that the user gave, so that a configuration file can set the
+others.
 """
 
 from __future__ import annotations
@@ -101,11 +102,14 @@ class _CommandParser(_Parser):
         return parsed, unknown
 
     def _hint_for(self, argument: str) -> str:
-        """Return advice on an argument that this command does not know."""
+        """Return the hint for the error about an unknown argument, such as "Did you mean ...?"."""
         see_help = f"See {self.prog} --help."
         flag = argument.partition("=")[0]
         if not flag.startswith("-"):
-            return f"Put no flag between the wheels, and join a LIST with commas. {see_help}"
+            return (
+                "Name all the wheels together, with no flag between them, "
+                f"and join a LIST with commas, as in A100,H100. {see_help}"
+            )
         key = flag.lstrip("-").replace("-", "_")
         if key in RETIRED:
             return RETIRED[key]

@@ -1,6 +1,7 @@
 """Run one command on one input, and render its report as lines of text.
 
-Each function imports its command when it is called, so that --help loads no compression library.
+Each function imports the code of its command only when called, so that --help loads no compression
+library.
 """
 
 from __future__ import annotations

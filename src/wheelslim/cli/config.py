@@ -1,7 +1,7 @@
 """Read the [tool.wheelslim] table of a configuration file, and merge it with the flags.
 
-An override is an entry of [[tool.wheelslim.overrides]]. It sets options for only the wheels, or
-only the members of a wheel, whose names match its glob.
+An override is an entry of [[tool.wheelslim.overrides]]. It has a glob, and sets options only for
+what the glob matches: either whole wheels, or files inside a wheel.
 """
 
 from __future__ import annotations
@@ -40,16 +40,16 @@ class Config:
     warnings: tuple[str, ...] = ()  # about settings of earlier releases, which are ignored
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the file's values with the flags on top. A flag also cancels its opposite.
+        """Merge the file's values with the flags. Where both set an option, the flag wins.
 
-        For example, -v cancels `quiet = true`.
+        A flag also cancels the opposite option in the file. For example, -v cancels `quiet = true`.
         """
         cancelled = {opposite for key, opposite in _OPPOSITES.items() if flags.get(key)}
         from_file = {key: value for key, value in self.values.items() if key not in cancelled}
         return {**from_file, **flags}
 
     def options(self, flags: Mapping[str, Any], wheel: Path | None = None) -> Options:
-        """Return the parsed options for `wheel`, or for the whole command if it is None.
+        """Return the parsed options for `wheel`, or for the whole command if `wheel` is None.
 
         Flags take precedence over overrides, and overrides over the rest of the file.
         """
@@ -73,8 +73,8 @@ class Config:
 def load_config(given: str | None, uses_naming: bool = False) -> Config:
     """Load the file that --config names, or else ./pyproject.toml if it exists.
 
-    `naming = "extras"` is a value that only earlier releases supported. It is an error if
-    `uses_naming` is true, meaning that the command would act on it. Otherwise it causes a warning.
+    `uses_naming` says that the command will act on the file's `naming` option. If so, the removed
+    setting `naming = "extras"` is an error. If not, that setting only causes a warning.
     """
     path = Path(given or "pyproject.toml")
     if not path.is_file():
@@ -94,8 +94,9 @@ def load_config(given: str | None, uses_naming: bool = False) -> Config:
 def _read_options_table(path: Path, is_required: bool) -> Any:
     """Return the [tool.wheelslim] table of a TOML file.
 
-    Without that table, a project file such as pyproject.toml gives {}, or raises InputError if
-    `is_required`. Any other file is taken to hold only options, and is returned whole.
+    If there is no such table, the result depends on the kind of file. For a project file such as
+    pyproject.toml, return {}, or raise InputError if `is_required`. For any other file, return the
+    whole document as the table of options.
     """
     document = _read_toml(path)
     tool = document.get("tool")
@@ -124,12 +125,18 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _normalised(table: Any, folder: Path) -> dict[str, Any]:
-    """Return `table` with underscores in its keys, and with `folder` before its relative paths."""
+    """Return a copy of `table` with each - in a key changed to _, and with its paths resolved.
+
+    A relative path is taken to be relative to `folder`.
+    """
     if not isinstance(table, dict):
         raise InputError(f"expected a table of options, not {table!r}")
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
-        raise InputError("an option is set twice: once spelt with -, and once with _")
+        raise InputError(
+            "an option is set twice, because - and _ mean the same in a key "
+            "(as in dry-run and dry_run); delete one of the two keys"
+        )
     for key in PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(folder / values[key])
@@ -167,8 +174,8 @@ def _remove_retired_naming(values: dict[str, Any]) -> tuple[str, ...]:
     if not outdated:
         return ()
     return (
-        'naming = "extras" is ignored, because split no longer writes such wheels. '
-        "Delete the line to get add-ons, which keep the extras such as demo[sm90].",
+        'naming = "extras" is ignored, because that value has been removed. Delete the line. '
+        "split then writes add-ons, and users can still install extras such as demo[sm90].",
     )
 
 
@@ -180,7 +187,9 @@ def _validated_config(values: dict[str, Any]) -> Config:
     by_member = []
     for override in values.pop("overrides", []):
         if ("wheels" in override) == ("members" in override):
-            raise InputError("each override needs exactly one glob, under either wheels or members")
+            raise InputError(
+                'each override needs either wheels = "GLOB" or members = "GLOB", but not both'
+            )
         if "members" in override:
             by_member.append(override)
         else:

@@ -18,7 +18,7 @@ from wheelslim.packages.wheel.pairing import partner_of, wheels_in
 
 @dataclass(frozen=True)
 class Inputs:
-    """The wheels, libraries or folders that a command runs on, and those it compares them with."""
+    """The wheels, libraries or folders that a command runs on, and what to compare each with."""
 
     paths: list[Path]
     partners: dict[Path, Path] = field(default_factory=dict)  # for `diff`: new path -> old path
@@ -53,7 +53,10 @@ def _expand(patterns: Sequence[str]) -> list[Path]:
 
 
 def _matches(pattern: str) -> list[Path]:
-    """Return the paths that match a glob, or else the pattern itself, to be reported as missing."""
+    """Return the paths that match a glob.
+
+    If none does, return the pattern itself as a path, so that it is later reported as missing.
+    """
     if Path(pattern).exists():
         return [Path(pattern)]
     names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
@@ -77,7 +80,7 @@ def _check_inputs(
 
 
 def _diff_inputs(old: str, new: str) -> Inputs:
-    """Pair each input that the argument `new` names with one that `old` names."""
+    """Return the inputs of `diff OLD NEW`, with each new build paired with an old build."""
     olds = _expand([old])
     news = _expand([new])
     has_folder_of_wheels = wheels_in(Path(old)) or wheels_in(Path(new))
@@ -101,7 +104,7 @@ def _diff_inputs(old: str, new: str) -> Inputs:
 
 
 def _unpaired_old_wheels(olds: Sequence[Path], news: Sequence[Path]) -> list[Path]:
-    """Return the old wheels, add-ons aside, that no new wheel is compared with."""
+    """Return the old wheels that are not paired with any new wheel. Add-ons are left out."""
     partners = {partner_of(wheel, news, olds) for wheel in news}
     return _without_addons([wheel for wheel in olds if wheel not in partners])
 

@@ -12,7 +12,10 @@ _SIZE_LIMIT = 2**20  # GitHub drops a step's whole summary if it is larger
 
 
 def add_to_job_summary(text: str) -> None:
-    """Append as much of this Markdown as fits to the file $GITHUB_STEP_SUMMARY, if that is set."""
+    """Append Markdown to the file that $GITHUB_STEP_SUMMARY names, if that variable is set.
+
+    The text is cut short if it would exceed the summary's size limit.
+    """
     path = os.environ.get("GITHUB_STEP_SUMMARY")
     if not path:
         return

@@ -71,7 +71,7 @@ def _execute(flags: Mapping[str, Any], output: _Output) -> None:
 
 
 class _Runner:
-    """Runs the command of one command line on each of its inputs."""
+    """Runs the chosen command, such as `repair`, on each input of the command line."""
 
     def __init__(
         self, flags: Mapping[str, Any], config: Config, options: Options, inputs: Inputs
@@ -148,7 +148,7 @@ class _Runner:
         return replace(options, cache_dir=options.cache_dir or self._temporary_cache)
 
     def _refuse_repeated_file_name(self, path: Path, options: Options) -> None:
-        """Raise InputError if the output for `path` would overwrite that of an earlier input."""
+        """Raise InputError if an earlier input has the same file name, and so the same output."""
         is_in_place = self._command == "repair" and options.output.in_place
         if self._writes and not is_in_place and self._first_path_by_name[path.name] != path:
             raise InputError(
@@ -205,7 +205,7 @@ class _Output:
         self.status = max(self.status, error.exit_code)
 
     def add_unpaired(self, wheel: Path) -> None:
-        """Print and record that the other folder has no wheel to compare `wheel` with."""
+        """Warn that `wheel` was not compared, since the other folder has no matching wheel."""
         self._unpaired.append(str(wheel))
         add_to_job_summary(markdown.unpaired(wheel) + "\n\n")
         if self._is_markdown:

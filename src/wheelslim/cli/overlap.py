@@ -1,4 +1,8 @@
-"""Process several wheels at the same time, while showing and publishing their results in order."""
+"""Process several wheels at the same time.
+
+Their reports are still printed, and their output files moved into place, in the order of the
+command line.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,8 @@ _MOST_AT_ONCE = 4  # each wheel in progress takes its unpacked size in the tempo
 def can_overlap(command: str, paths: Sequence[Path]) -> bool:
     """Return whether the inputs may be processed at the same time.
 
-    They must be two or more different wheels, and the command must not be `split`. Splits and
-    repairs of installed files take locks, so they would only wait for one another.
+    They must be two or more different wheels, and the command must not be `split`. A split takes a
+    lock, and so does a repair of installed files, so several of those would only wait in turn.
     """
     wheels = {os.path.realpath(path) for path in paths if path.suffix == ".whl"}
     return command != "split" and len(paths) > 1 and len(wheels) == len(paths)
@@ -34,7 +38,10 @@ def can_overlap(command: str, paths: Sequence[Path]) -> bool:
 def overlapped(
     works: Sequence[Work[Result]], invocation: Invocation
 ) -> Iterator[list[Work[Result]]]:
-    """Start all `works` on threads, and yield a list of functions that each wait for one result."""
+    """Start all `works` on threads, and yield a list with one function for each work.
+
+    Calling such a function waits for its work to finish, and returns the result.
+    """
     executor = ThreadPoolExecutor(min(invocation.pool.jobs, _MOST_AT_ONCE))
     try:
         yield [_start(work, executor, invocation) for work in works]
@@ -44,9 +51,10 @@ def overlapped(
 
 
 def _start(work: Work[Result], executor: Executor, invocation: Invocation) -> Work[Result]:
-    """Submit `work`, and return a function that shows its progress and returns its result.
+    """Start `work` on a thread, and return a function that waits for the work's result.
 
-    The work may not move its output files into place until the returned function is called.
+    That function shows the work's progress while it waits. Until it is called, the work may not
+    move its output files into place.
     """
     pending_updates: list[tuple[str, int, int]] = []
     turn = threading.Event()

@@ -22,7 +22,10 @@ _SIGPIPE = 13
 
 
 class _Stopped(BaseException):
-    """Raised when a signal asks the program to stop, so that temporary files are removed."""
+    """Raised when a signal asks the program to stop.
+
+    Unlike a plain exit on the signal, an exception lets the program remove its temporary files.
+    """
 
     def __init__(self, signal_number: int) -> None:
         super().__init__()
@@ -44,7 +47,10 @@ def _install_signal_handlers() -> None:
 
 
 def _open_closed_streams() -> None:
-    """Open the null device for each closed standard stream, so that no file gets its descriptor."""
+    """Open the null device in place of any standard stream that is closed.
+
+    Otherwise the next file to be opened would get that stream's file descriptor.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115

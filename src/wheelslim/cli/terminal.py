@@ -50,7 +50,10 @@ def emit(lines: Iterable[str], stream: TextIO | None = None) -> None:
 
 
 def _escape_ci_commands(line: str) -> str:
-    """Return `line` with a backslash in the markers of CI commands: a leading `::`, and `##[`."""
+    """Return `line` escaped so that a CI runner does not take any of it for a command.
+
+    A backslash is added to a leading `::`, and to each `##[`.
+    """
     if line.lstrip().startswith("::"):
         line = line.replace("::", "\\::", 1)
     return line.replace("##[", "#\\#[")
@@ -91,9 +94,10 @@ def showing_log() -> Iterator[None]:
 
 @contextmanager
 def progress_for(name: str, enabled: bool, allow_bar: bool = True) -> Iterator[Progress | None]:
-    """Yield a callback that shows the progress of the input `name`, or None unless `enabled`.
+    """Yield a callback that shows the progress of the input `name`. Yield None if not `enabled`.
 
-    A terminal gets a progress bar, if `allow_bar` is true. Otherwise plain lines are printed.
+    The callback draws a progress bar on a terminal, if `allow_bar` is true. Otherwise it prints
+    plain lines.
     """
     if not enabled:
         yield None
@@ -106,7 +110,7 @@ def progress_for(name: str, enabled: bool, allow_bar: bool = True) -> Iterator[P
 
 
 class _ProgressLines:
-    """Prints a line when a stage starts, and whenever LONGEST_SILENCE passes with no output."""
+    """Prints a line when a stage starts, and after LONGEST_SILENCE seconds without output."""
 
     def __init__(self, name: str) -> None:
         self._name = name

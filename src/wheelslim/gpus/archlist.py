@@ -56,8 +56,8 @@ _MARKETING_WORDS = re.compile(
 class ArchSpec:
     """One item of a list of architectures, such as "H100", "sm_90a" or "8.0+PTX".
 
-    --arch and --require read the item as GPUs that must work: see `gpus`. --drop-arch reads it as a
-    pattern of targets to remove: see `names`.
+    For --arch and --require, the item means GPUs that must work, which the property `gpus` lists.
+    For --drop-arch, it means targets to remove, which the method `names` matches.
     """
 
     text: str  # as the user wrote it
@@ -72,7 +72,8 @@ class ArchSpec:
     def gpus(self) -> tuple[Gpu, ...]:
         """The GPUs that this item names.
 
-        That is one GPU, except for a family target such as sm_100f, or a generic AMD target.
+        Most items name one GPU. A family target such as sm_100f, or a generic AMD target, names
+        several.
         """
         vendor, number, features = self.gpu
         if vendor == AMD:
@@ -211,10 +212,10 @@ def _unknown_item_error(word: str) -> InputError:
 
 
 def without_unserved(specs: Iterable[ArchSpec], served: Collection[Gpu]) -> tuple[ArchSpec, ...]:
-    """Return `specs` without the optional items whose GPU is not in `served`.
+    """Remove the optional items of `specs` whose GPU the input has no code for.
 
-    `served` are the GPUs that the input has code for. An item is optional if, for example, it comes
-    from the word "all".
+    An item is optional if it comes from a word such as "all", and so was not named by the user.
+    `served` lists the GPUs that the input has code for.
     """
     return tuple(spec for spec in specs if not spec.optional or spec.gpu in served)
 
@@ -228,9 +229,10 @@ class Intent(IntEnum):
 
 
 def intent_for(gpu: Gpu, arch: Sequence[ArchSpec]) -> Intent:
-    """Return whether the --arch list `arch` keeps `gpu`, covers it with PTX, or gives it up.
+    """Return whether --arch asks to keep `gpu`, to keep only PTX for it, or to give it up.
 
-    A list that names no GPU of a vendor keeps all the GPUs of that vendor.
+    `arch` is the value of --arch. If it names only NVIDIA GPUs, all AMD GPUs are kept, and the
+    reverse.
     """
     same_vendor = [spec for spec in arch if spec.gpu.vendor == gpu.vendor]
     if not same_vendor:

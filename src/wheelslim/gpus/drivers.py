@@ -31,7 +31,7 @@ def _required_driver(table: Mapping[_Version, int], version: _Version) -> int:
 def for_gpu(number: int) -> int:
     """Return the oldest driver that supports a compute capability, given as 86 for 8.6.
 
-    A capability that is not in the table gets the newest driver that any lower capability needs.
+    For an unknown capability, look at all the lower ones, and return the highest of their minimums.
     """
     if number in _DRIVER_BY_CAPABILITY:
         return _DRIVER_BY_CAPABILITY[number]
@@ -74,7 +74,7 @@ def for_function(symbol: str) -> int:
 
 
 def toolkit_of_ptx(version: tuple[int, int]) -> int:
-    """Return the major version of CUDA that writes this PTX version, or 0 if it is before 9."""
+    """Return the major version of CUDA that writes this PTX version, or 0 if before CUDA 9."""
     if version >= (7, 0):
         major, _ = version
         return major + 4  # CUDA 11 writes PTX 7.x, CUDA 12 writes 8.x, and so on

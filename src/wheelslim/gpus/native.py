@@ -50,7 +50,7 @@ def _native_specs() -> list[ArchSpec]:
 
 
 def _nvidia_gpus() -> tuple[list[Gpu], str]:
-    """Return the GPUs that nvidia-smi lists and "", or else no GPUs and the reason why."""
+    """Ask nvidia-smi for the GPUs. Return (GPUs, "") on success, or ([], reason) on failure."""
     program = shutil.which("nvidia-smi")
     if not program:
         return [], "nvidia-smi is not installed, and AMD's kernel driver lists no GPU"

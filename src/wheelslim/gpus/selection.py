@@ -35,10 +35,10 @@ def choose(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
 
 @lru_cache(maxsize=2**16)
 def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
-    """Return the positions of the slices that `gpu` may load, on the cautious rule for Jetsons.
+    """Like `choose`, but assume that Jetsons and other GPUs cannot run each other's cubins.
 
-    It is not confirmed that a Jetson (8.7, say) and the other GPUs of its major version (8.0) run
-    each other's cubins. This function assumes that they do not, while `choose` allows for both.
+    For example, it is not confirmed that a Jetson of capability 8.7 runs an sm_80 cubin. `choose`
+    includes that cubin as a possibility, and this function does not.
     """
     return tuple(_best_fits(shape, gpu, jetsons_share=False))
 
@@ -46,8 +46,8 @@ def surely_fits(shape: Shape, gpu: Gpu) -> tuple[int, ...]:
 def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
     """Return the positions of the PTX slices that `gpu` may load, if all cubins are ignored.
 
-    PTX for a plain target such as compute_90 always counts. PTX for a target such as compute_90a
-    counts only if that target's last letter is `suffix`.
+    PTX for a plain target such as compute_90 is always considered. PTX for compute_90a is
+    considered only if `suffix` is "a", and likewise for "f".
     """
     allowed = ("", suffix)
     only_ptx = tuple(t if t and t.virtual and t.suffix in allowed else None for t in shape)
@@ -55,7 +55,7 @@ def choose_ptx(shape: Shape, gpu: Gpu, suffix: str = "") -> tuple[int, ...]:
 
 
 def _best_fits(shape: Shape, gpu: Gpu, jetsons_share: bool) -> list[int]:
-    """Return the positions of the slices that `gpu` can run and that rank highest.
+    """Of the slices that `gpu` can run, return the positions of those that it prefers most.
 
     If `jetsons_share` is true, Jetsons and other GPUs of the same major version are assumed to run
     one another's cubins.
@@ -92,7 +92,10 @@ def _rank(target: Target, gpu: Gpu, jetsons_share: bool) -> Rank | None:
 
 
 def _modes(gpu: Gpu) -> list[Gpu]:
-    """Return a copy of an AMD GPU for each way to switch its unspecified features on or off."""
+    """Return a copy of an AMD GPU for each possible setting of its unspecified features.
+
+    For example, gfx90a:xnack- gives one copy with sramecc on, and one with sramecc off.
+    """
     given = {feature[:-1] for feature in gpu.features}
     choices = [(f"{name}+", f"{name}-") for name in _AMD_FEATURES if name not in given]
     return [gpu._replace(features=(*gpu.features, *chosen)) for chosen in product(*choices)]
@@ -101,9 +104,9 @@ def _modes(gpu: Gpu) -> list[Gpu]:
 def _best_amd(shape: Shape, gpu: Gpu) -> list[int]:
     """Return the positions in `shape` of the slices that an AMD GPU may load.
 
-    The GPU prefers code for its own processor, then code for a generic target, and then SPIR-V. A
-    slice may need a feature, such as xnack, whose setting on `gpu` is not known. Such a slice is
-    returned together with the slices that the GPU would fall back on.
+    The GPU prefers code for its own processor, then code for a generic target, and then SPIR-V.
+    Some slices need a feature, such as xnack, to be on or off. If `gpu` leaves that feature
+    unspecified, return both those slices and the ones that the GPU would load otherwise.
     """
     amd = {position: t for position, t in enumerate(shape) if t and t.vendor == AMD}
     ruled_out = {_opposite(feature) for feature in gpu.features}

@@ -52,7 +52,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_future(self) -> bool:
-        """Whether this is an NVIDIA capability that the table of GPUs does not have."""
+        """Whether this is an NVIDIA capability that is missing from `table.CAPABILITIES`."""
         return self.vendor == NVIDIA and self.number not in CAPABILITIES
 
     @property
@@ -60,7 +60,7 @@ class Gpu(NamedTuple):
         """Whether reports may show this GPU.
 
         Reports hide capabilities without a known product, and the placeholders for future minor
-        versions. A slice that only a hidden GPU would load still counts as needed.
+        versions. wheelslim still keeps the slices that a hidden GPU would load.
         """
         return self.vendor == AMD or self.number not in (*_WITHOUT_PRODUCT, *_FUTURE_MINORS)
 
@@ -73,7 +73,7 @@ class Gpu(NamedTuple):
 
     @property
     def names(self) -> str:
-        """The products that have this GPU, such as "A100, A30". Empty if none is known."""
+        """The names of the products with this chip, such as "A100, A30". Empty if unknown."""
         return self.chip.names
 
     @property
@@ -159,9 +159,10 @@ def generation_of(target: Target) -> str:
 def gpus_for(
     targets: Collection[Target], vendors: Iterable[str], arm_host: bool
 ) -> tuple[Gpu, ...]:
-    """Return the GPUs of `vendors`, present and future, to consider for code with these targets.
+    """Return the GPUs, present and future, on which to judge code built for `targets`.
 
-    `arm_host` says that the code may run beside an Arm CPU, which adds the Jetsons.
+    Only GPUs of `vendors` are returned. Jetsons are included if `arm_host` is true, which means
+    that the code may run on a machine with an Arm CPU.
     """
     gpus: list[Gpu] = []
     vendors = set(vendors)
@@ -185,7 +186,7 @@ def _nvidia_gpus_for(targets: Collection[Target], arm_host: bool) -> list[Gpu]:
 
 
 def _amd_gpus_for(targets: Collection[Target]) -> list[Gpu]:
-    """Return AMD's known GPUs, and each processor and feature setting that the targets name."""
+    """Return AMD's known GPUs, plus any GPU that `targets` name, such as gfx90a:xnack-."""
     gpus = {Gpu(AMD, processor_number(name)) for name in PROCESSORS}
     for target in targets:
         if target.vendor != AMD:

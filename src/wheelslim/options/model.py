@@ -42,7 +42,7 @@ LEVELS = {
 
 @dataclass(frozen=True)
 class LibraryOptions:
-    """The options that say what to remove from one library, and what it must keep."""
+    """The options that say what to remove from one library, and what to keep."""
 
     strip: Strip = "debug"
     arch: tuple[ArchSpec, ...] = ()
@@ -57,7 +57,7 @@ class LibraryOptions:
 
     @property
     def drops_targets(self) -> bool:
-        """Whether --arch or --drop-arch is set, so that code which a GPU loads may be removed."""
+        """Whether --arch or --drop-arch is set. Those may remove code that some GPU loads."""
         return bool(self.arch or self.drop_arch)
 
     @property
@@ -85,7 +85,7 @@ class SlimmingOptions:
     max_size: int | None = None
 
     def with_defaults(self, **values: Any) -> SlimmingOptions:
-        """Return a copy with these values for every library, except where an override sets them."""
+        """Return a copy with new defaults for all libraries. Overrides still win over them."""
         return replace(self, defaults=replace(self.defaults, **values))
 
     def with_flag(self, key: str, value: Any) -> SlimmingOptions:
@@ -173,7 +173,7 @@ class SplitOptions:
 
 
 class Growth(NamedTuple):
-    """The value of --max-growth: how much larger than an earlier build a wheel may be."""
+    """The value of --max-growth: by how much a wheel may exceed the size of an earlier build."""
 
     text: str  # the amount as messages show it
     size: int = 0  # in bytes; 0 if a percentage was given
@@ -220,7 +220,10 @@ class Options:
     slimming_by_wheel: Mapping[Path, SlimmingOptions] = field(default_factory=dict)
 
     def for_wheel(self, path: Path) -> Options:
-        """Return the options for one input, with its overrides applied and `native` resolved."""
+        """Return the options for one input, with the overrides for that input applied.
+
+        In the slimming options, this machine's GPUs replace the word `native`.
+        """
         slimming = self.slimming_by_wheel.get(path, self.slimming)
         return replace(self, slimming=slimming.with_native_gpus())
 

@@ -1,6 +1,7 @@
 """The table of all options. Flags, configuration keys and the API's keywords all come from it.
 
-`parse_options` stores an option's value in each field of `options.model` that has its name.
+`parse_options` copies each option's value into the dataclasses of `options.model`, wherever a field
+has the same name as the option.
 """
 
 from __future__ import annotations
@@ -67,9 +68,10 @@ SECTIONS = (
                "(default: one group for each major architecture)",
                flags=("--variant",)),
         Option("naming", Kind(values.naming, "{" + ",".join(get_args(Naming)) + "}"),
-               "addons (the default) writes add-ons for PyPI, which users install as demo[sm90]. "
-               "The others write a complete wheel for each group: local calls it 1.0+sm90, "
-               "name calls it demo-sm90, and variant follows PEP 825 (experimental)"),
+               "'addons' (the default) writes add-ons for PyPI, which users install as demo[sm90]. "
+               "The other values write a complete wheel for each group of GPUs: "
+               "'local' gives it a version like 1.0+sm90, 'name' a project name like demo-sm90, "
+               "and 'variant' follows PEP 825 (experimental)"),
         Option("default_gpus", Kind(values.default_gpus, "all|none|LIST", repeats=True),
                "the GPUs whose add-ons are installed when a user names no extra (default: all)"),
         Option("extra_prefix", Kind(values.name, "WORD"),
@@ -77,7 +79,7 @@ SECTIONS = (
         Option("device_name", Kind(values.name, "NAME"),
                "the prefix of the new projects' names (default: PROJECT-device)"),
         Option("device_max_size", _SIZE,
-               "the size limit for the new projects' wheels (default: that of --max-size)"),
+               "the size limit for the new projects' wheels (default: same as --max-size)"),
     )),
     Section("output", ("repair",), (
         Option("in_place", SWITCH, "overwrite each input; required for an environment"),
@@ -98,7 +100,7 @@ SECTIONS = (
         Option("keep_unreachable", SWITCH, "keep GPU code that no GPU would ever load",
                per_member=True),
         Option("strip", _choice(Strip),
-               "debug removes debug info (default); all also removes static symbols",
+               "'debug' (the default) removes debug info; 'all' also removes static symbols",
                per_member=True),
         Option("exclude", _GLOBS, "keep the matching files unchanged; repeatable"),
         Option("remove", _GLOBS, "delete the matching files from the result; repeatable"),
@@ -106,7 +108,8 @@ SECTIONS = (
                "edit signed Windows libraries too, which removes their signatures",
                per_member=True),
         Option("ignore_checksums", SWITCH,
-               "edit a library even if another file holds its checksum", per_member=True),
+               "edit a library even if another file records the library's checksum",
+               per_member=True),
     )),
     Section("size", WRITING_COMMANDS, (
         Option("min_driver", Kind(values.driver, "VERSION"),
@@ -136,10 +139,10 @@ SECTIONS = (
         _ALLOW_PARTIAL,
         Option("against", Kind(values.path, "ORIGINAL"),
                "compare with the original, from before slimming; "
-               "fail if a GPU lost code that it loaded there, or needs a newer driver"),
+               "fail if a GPU lost code that it used to load, or needs a newer driver"),
         Option("baseline", Kind(values.path, "PATH"),
-               "compare with an earlier build; "
-               "fail if a GPU is now served worse, or needs a newer driver"),
+               "compare with an earlier build; fail if a GPU now runs less of the code, "
+               "falls back to an older cubin or PTX, or needs a newer driver"),
         Option("max_growth", Kind(values.growth, "AMOUNT"),
                "fail if the input grew by more than this since --baseline, such as 5%% or 2MiB"),
     )),
@@ -156,7 +159,7 @@ SECTIONS = (
 # Options of earlier releases, with what changed. A configuration file that has one still loads.
 RETIRED = {
     "keep_twins": "The option is no longer needed: "
-    "wheelslim now always leaves a GPU with code of the same capability.",
+    "wheelslim now drops a duplicate cubin only if one of the same capability stays.",
     "cpu_extra": "The option belonged to --naming extras, which has been removed.",
 }
 _BY_KEY = {option.key: option for section in SECTIONS for option in section.options}
@@ -198,7 +201,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 
 
 def _parse(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Return the parsed value for each key, and skip those that are None, which means unset."""
+    """Return the parsed value of each option in `given`. Skip None values, which mean "unset"."""
     parsed = {}
     for key, value in given.items():
         check_key(key, known)
@@ -226,7 +229,7 @@ def _parse_overrides(value: Any) -> tuple[Override, ...]:
 def check_key(key: str, known: Collection[str], separator: str = "-") -> None:
     """Raise InputError, with a suggestion, unless `key` is one of the `known` options.
 
-    The message puts `separator` between the words of an option's name.
+    `separator` sets how the message spells an option: "-" gives drop-arch, and "_" gives drop_arch.
     """
     if key in known:
         return

@@ -20,7 +20,10 @@ from wheelslim.support.sizes import parse_size
 
 
 def expect(value: Any, kinds: type | tuple[type, ...], wanted: str) -> Any:
-    """Return `value` if it is an instance of `kinds`, or else raise "expected `wanted`"."""
+    """Return `value` if it is an instance of `kinds`, and otherwise raise InputError.
+
+    `wanted` describes a valid value for the error message, as in "a list of tables".
+    """
     is_unwanted_bool = isinstance(value, bool) and kinds is not bool  # Python counts it as an int
     if not isinstance(value, kinds) or is_unwanted_bool:
         raise InputError(f"expected {wanted}, not {value!r}")
@@ -54,11 +57,13 @@ def is_retired_naming(value: Any) -> bool:
 
 
 def naming(value: Any) -> str:
-    """Parse the value of --naming, and explain how to upgrade if it is the removed `extras`."""
+    """Parse the value of --naming. For the removed value `extras`, the error says what to do."""
     if is_retired_naming(value):
         raise InputError(
-            "extras is no longer supported, because lock files silently left out its GPU code",
-            hint="Remove the option to get add-ons, which keep the extras such as demo[sm90]. "
+            "extras is no longer supported, "
+            "because lock files silently left out the GPU code of wheels split that way",
+            hint="Remove the option. split then writes add-ons, "
+            "and users can still install extras such as demo[sm90]. "
             "Add-ons are new projects, so upload them before the host wheels.",
         )
     return one_of(get_args(Naming))(value)
@@ -140,7 +145,7 @@ def variants(value: Any) -> tuple[tuple[str, tuple[ArchSpec, ...]], ...]:
 
 
 def default_gpus(value: Any) -> tuple[ArchSpec, ...] | None:
-    """Parse the value of --default-gpus: "all" gives None, "none" gives (), or a list of GPUs."""
+    """Parse the value of --default-gpus. Return None for "all", () for "none", or else the GPUs."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [str(item).strip().lower() for item in items]
     if words == ["all"]:

@@ -23,7 +23,8 @@ class Report:
 class Standing:
     """How well one GPU can run an input, and which code it loads.
 
-    The counts are of fatbins. Relocatable (-rdc) objects that were linked together count as one.
+    `native`, `jit` and `missing` are numbers of fatbins. Relocatable (-rdc) objects that were
+    linked together count as one fatbin.
     """
 
     status: Status  # the worst status that any package of the input has on this GPU
@@ -51,7 +52,7 @@ class GpuChange:
     def changed(self) -> bool:
         """Whether the GPU's status, targets, driver or number of missing fatbins changed.
 
-        This is False if the GPU cannot run the input either before or after.
+        This is always False if the GPU's status is "cannot-run" both before and after.
         """
         before = self.before
         after = self.after
@@ -66,7 +67,7 @@ class GpuChange:
 
     @property
     def keeps_all_code(self) -> bool:
-        """Whether the GPU loads some code afterwards, and lacks no more fatbins than before."""
+        """Whether the GPU still loads some code, and no more fatbins are missing than before."""
         return bool(self.after.targets) and self.after.missing <= self.before.missing
 
 

@@ -22,7 +22,7 @@ class Change:
 
 @dataclass(frozen=True)
 class CodecChange:
-    """Targets whose GPU code is compressed with different codecs in the old and the new build."""
+    """A change of compression between two builds, such as LZ4 to zstd, and the targets affected."""
 
     before: tuple[str, ...]
     after: tuple[str, ...]

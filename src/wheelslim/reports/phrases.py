@@ -14,14 +14,14 @@ _TARGETS_NAMED = 4
 # Each follows the name of a library.
 _CAUSES = {
     "not_linked": "cannot load: its relocatable (-rdc) code never had a device link (nvcc -dlink)",
-    "not_installed": "has its code for this GPU in a package that is not installed",
+    "not_installed": "needs GPU code from another package, which is not installed",
     "not_understood": "has code that wheelslim does not understand, and no other code for this GPU",
     "removed": "loses its code for this GPU",
 }
 
 
 def _built_for(labels: Sequence[str]) -> str:
-    """Return the GPUs that these targets serve, such as "Blackwell only (sm_100a)"."""
+    """Return the GPUs that can run these targets, such as "Blackwell only (sm_100a)"."""
     parsed = [parse_target(label) for label in labels]
     targets = [target for target in parsed if target]
     if not targets:
@@ -35,9 +35,9 @@ def _built_for(labels: Sequence[str]) -> str:
 
 
 def _serves_later_generations(target: Target) -> bool:
-    """Return whether newer GPU generations can run `target`: PTX with no a or f suffix.
+    """Return whether a newer GPU generation is known that can run `target`.
 
-    The result is False if no later generation is known.
+    Only PTX can run on newer generations, and only if its target has no a or f suffix.
     """
     first_of_newest_major = NEWEST // 10 * 10
     return target.virtual and not target.suffix and target.number < first_of_newest_major
@@ -66,7 +66,7 @@ def describe_shortfall(shortfall: Shortfall) -> str:
         kernels += f", such as {kernel_examples(shortfall.kernels)},"
     if shortfall.cause == "traps":
         article = "the " if shortfall.is_whole_library else ""
-        return f"{article}{kernels} only trap or return, and work on {gpus}"
+        return f"{article}{kernels} only trap or return, although they work on {gpus}"
     if shortfall.is_whole_library:
         return f"{library} is for {gpus}"
     return f"{kernels} are for {gpus}"
@@ -106,7 +106,7 @@ def why_not_run(
 
 
 def _advice(package: PackageVerdicts, verdict: Verdict, gpu: Gpu) -> str:
-    """Return a sentence to append that says how to get code for `gpu`, or "" if there is none."""
+    """Return advice on how to get code for `gpu`, to append to a message, or else ""."""
     if verdict.install:
         return f". Run: {verdict.install}"
     if package.name:

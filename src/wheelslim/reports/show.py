@@ -39,7 +39,7 @@ class BuildChange:
 
 @dataclass(frozen=True)
 class UnreachableCode:
-    """The slices of one target in one library that no GPU would load."""
+    """Code that no GPU would load: the slices of one target in one library."""
 
     member: str
     target: str
@@ -51,7 +51,7 @@ class UnreachableCode:
 
 @dataclass(frozen=True)
 class SpareMembers:
-    """Files, or repeated fatbins within files, that the wheel may not need."""
+    """Content that the wheel may not need: whole files, or fatbins that are repeated in files."""
 
     kind: Literal[
         "copies", "debug_files", "static_archives", "nvidia_library", "driver", "repeated_fatbins"
@@ -126,7 +126,10 @@ class MemberSize:
 
 @dataclass(frozen=True)
 class MemberSum:
-    """The total size of the files that share a package, folder, extension or target name."""
+    """The total size of a group of files.
+
+    Files are grouped by package, by folder, by extension, or by the GPU target in their names.
+    """
 
     kind: SumKind
     name: str
@@ -158,7 +161,7 @@ class TargetCost:
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A command to run, what it would save, and what it would cost."""
+    """A command to run, how much space it would save, and its drawbacks."""
 
     command: str
     saving: int
@@ -195,7 +198,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class UnmanagedCount:
-    """The number and size of one file's GPU code objects for one target that are in no fatbin."""
+    """GPU code outside fatbins: the number and size of the objects for one target in one file."""
 
     member: str
     place: str  # where the code is, such as "embedded", "archive" or "file"

@@ -14,7 +14,11 @@ from wheelslim.reports.repair import RepairReport
 
 @dataclass(frozen=True)
 class Variant:
-    """A host wheel or, unless --naming is addons, the complete wheel for one group of GPUs."""
+    """A wheel that `split` made from an input, other than an add-on.
+
+    With --naming addons, it is a host wheel. Otherwise it is a complete wheel for one group of
+    GPUs.
+    """
 
     label: str | None  # None for the fallback of --naming variant, and for host wheels
     gpus: tuple[str, ...]  # the ids of the GPUs that the wheel is meant for
@@ -58,7 +62,7 @@ class KeptInHost:
 
 @dataclass(frozen=True)
 class Storage:
-    """How much of one project's storage quota on the index a release uses."""
+    """How much storage a release uses on the package index, for one of the release's projects."""
 
     project: str
     size: int

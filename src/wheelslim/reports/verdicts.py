@@ -47,7 +47,7 @@ class Verdict:
 
     @property
     def runs(self) -> bool:
-        """Whether the GPU can run all the code that it needs of the package, natively or by JIT."""
+        """Whether the package runs on the GPU, natively or by JIT, with no needed code missing."""
         return self.status in ("native", "jit")
 
 

@@ -44,7 +44,9 @@ def test_the_naming_extras_is_refused_with_the_upgrade_step(flags, capsys):
     if not flags:
         Path("pyproject.toml").write_text('[tool.wheelslim]\nnaming = "extras"')
     assert main(["split", str(release_wheel()), *flags]) == InputError.exit_code
-    assert "Remove the option to get add-ons" in " ".join(capsys.readouterr().err.split())
+    assert "Remove the option. split then writes add-ons" in " ".join(
+        capsys.readouterr().err.split()
+    )
     assert not Path("wheelhouse").exists()
 
 

@@ -97,9 +97,12 @@ def advice_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
 def _main_suggestions(report: ShowReport) -> list[Suggestion]:
     """Return the suggestions to print without -v.
 
-    For a wheel, these are the ones that cost nothing, and a split. If none of those fits the size
-    limit, the first few of any kind are returned instead. Dropping a target that largely repeats
-    older code is always included. Installed files get the ones that cost nothing or lose GPUs.
+    For a wheel, show the suggestions that have no drawback, and any suggestion to split. If the
+    wheel would still be too large after those, show the first few suggestions of any kind instead.
+    In both cases, also suggest dropping a target if much of its code is identical to an older
+    target's.
+
+    For installed files, show the suggestions that have no drawback, and those that give up GPUs.
     """
     if report.on_disk:
         return [step for step in report.suggestions if step.harm in ("none", "gpu")]
@@ -116,7 +119,7 @@ def _main_suggestions(report: ShowReport) -> list[Suggestion]:
 
 
 def _suggestion_lines(suggestion: Suggestion, report: ShowReport, verbose: bool) -> Iterator[str]:
-    """Yield one suggested command, followed by its saving and its costs."""
+    """Yield one suggested command, followed by its saving and its drawbacks."""
     command = command_of(suggestion, report)
     outcome = outcome_of(suggestion, report)
     details = " | ".join(suggestion.costs) or "keeps every GPU and driver"
@@ -169,7 +172,7 @@ def _build_lines(report: ShowReport) -> Iterator[str]:
 
 
 def _instruction_lines(change: BuildChange) -> Iterator[str]:
-    """Yield how to make a change with each build tool."""
+    """Yield the instructions for a change to the build: for CMake, for PyTorch and for nvcc."""
     by_tool = {"CMake": change.cmake, "PyTorch": change.pytorch, "nvcc": change.nvcc}
     for tool, instruction in by_tool.items():
         if instruction:

@@ -44,11 +44,11 @@ def check_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
         if other:
             yield from wrapped(f"compared with {other}")
     for gpu, wheel in report.served_elsewhere.items():
-        yield from wrapped(f"{gpu} is served by {Path(wheel).name}, from the same split")
+        yield from wrapped(f"{gpu} can use {Path(wheel).name}, another wheel of the same split")
 
 
 def _passed_gpu_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
-    """Yield a line for each GPU of --require that passed, and notes on any code that they lack."""
+    """Yield a line for each GPU that met --require, and notes on any code that those GPUs lack."""
     passed = []
     for package in report.packages:
         passed += [verdict for verdict in package.gpus if verdict.gpu in report.passed]
@@ -59,7 +59,7 @@ def _passed_gpu_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
 
 
 def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
-    """Yield, for each GPU of --require, which of the installed packages it can run."""
+    """Yield lines that say which installed packages each GPU of --require can run."""
     packages = report.packages
     for required in packages[0].gpus:  # every package is judged on the same GPUs
         verdicts = verdicts_on(required.gpu, packages)
@@ -73,14 +73,17 @@ def _environment_lines(report: CheckReport, verbose: bool) -> Iterator[str]:
 
 
 def _package_lines(verdicts: dict[str, Verdict], verbose: bool) -> Iterator[str]:
-    """Yield the details for one GPU. `verdicts` says, by package name, how each runs on it."""
+    """Yield the packages that one GPU runs, and notes on their kernels.
+
+    `verdicts` maps each package's name to how that package runs on the GPU.
+    """
     indent = "    "
     running = [name for name, verdict in verdicts.items() if verdict.runs]
     if len(running) > 1:
         yield from wrapped(f"runs: {', '.join(running)}", indent)
     with_stubs = ", ".join(name for name, verdict in verdicts.items() if verdict.stubs)
     if with_stubs:
-        text = f"some kernels only trap or return (-v names them) in: {with_stubs}"
+        text = f"in {with_stubs}, some kernels only trap or return (-v names those kernels)"
         yield from wrapped(text, indent)
     if not verbose:
         return

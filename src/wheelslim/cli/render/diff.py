@@ -21,7 +21,7 @@ from wheelslim.reports.diff import Change, DiffReport
 from wheelslim.support.wording import counted, spell_kernels
 
 NO_GPU_CHANGE = "GPU support did not change."
-NEW_STUBS = "New stubs, which worked before and now only trap or return"
+NEW_STUBS = "New stubs: kernels that worked before, and now only trap or return"
 _ROWS = 10  # in each table, without -v
 
 
@@ -59,7 +59,10 @@ def change_tables(report: DiffReport) -> Iterator[tuple[tuple[str, ...], Sequenc
 
 
 def change_cells(change: Change) -> tuple[str, ...]:
-    """Return the table row for a change: its name, the two size differences, and its count."""
+    """Return the table row for a file, target or kernel template that changed.
+
+    The cells are its name, the change in zipped size, the change in unzipped size, and its count.
+    """
     count = str(change.count_after)
     if change.count_before != change.count_after:
         count = f"{change.count_before} -> {change.count_after}"
@@ -81,7 +84,10 @@ def before_and_after(change: GpuChange) -> tuple[str, str]:
 
 
 def _status_with_differences(standing: Standing, other: Standing) -> str:
-    """Return a GPU's status in one build, plus whatever differs from the `other` build."""
+    """Return a GPU's status in one build, such as "native, sm_80, driver 550".
+
+    The target, the driver and "less code" appear only where they differ from the `other` build.
+    """
     text = status(standing, brief=True)
     if standing.missing > other.missing and text == status(other, brief=True):
         text += ", less code"

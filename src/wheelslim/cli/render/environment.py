@@ -26,7 +26,7 @@ def is_environment(packages: Packages) -> bool:
 
 
 def verdicts_on(gpu: str, packages: Packages) -> dict[str, Verdict]:
-    """Return how each package runs on one GPU, by the package's name.
+    """Map each package's name to how that package runs on one GPU.
 
     If several packages have the same name, their keys include their versions.
     """
@@ -43,9 +43,9 @@ def verdicts_on(gpu: str, packages: Packages) -> dict[str, Verdict]:
 
 
 def package_summary(gpu: str, packages: Packages, most: int) -> str:
-    """Return a phrase such as "cannot run faiss; runs the other 11; by JIT: torchao".
+    """Return which packages a GPU runs, as in "cannot run faiss; runs the other 11".
 
-    Each list in it names at most `most` packages.
+    Each list of packages in the phrase is cut off after `most` names.
     """
     verdicts = verdicts_on(gpu, packages)
     phrases = []
@@ -102,7 +102,7 @@ def environment_lines(
     others = [str(package.name) for package in packages if not _is_judged(package)]
     if others:
         yield from wrapped(
-            f"Not judged, since they have no kernels in fatbins: {listed(others, most)}"
+            f"Packages not judged, since they have no kernels in fatbins: {listed(others, most)}"
         )
     yield from install_lines(packages, verbose)
     yield from losses
@@ -111,12 +111,18 @@ def environment_lines(
 
 
 def _is_judged(package: PackageVerdicts) -> bool:
-    """Return whether the package helps to decide if some GPU can run the environment."""
+    """Return whether the package affects any GPU's overall status for the environment.
+
+    A package is ignored if it has no kernels in fatbins while other packages have some.
+    """
     return any(verdict.decides for verdict in package.gpus)
 
 
 def _brief_summary(gpu: str, packages: Packages, judged_count: int) -> str:
-    """Return a short `package_summary`. It names no package if the GPU cannot run most of them."""
+    """Return a short phrase on which packages a GPU can run.
+
+    If many packages fail on the GPU, the phrase names none, as in "cannot run most of them".
+    """
     verdicts = verdicts_on(gpu, packages).values()
     blocked = [verdict for verdict in verdicts if verdict.status == "cannot-run"]
     if len(blocked) <= max(_NAMES, len(packages) / 2):
@@ -147,7 +153,7 @@ def _package_note_lines(packages: Packages) -> Iterator[str]:
 
 
 def install_lines(packages: Packages, verbose: bool) -> Iterator[str]:
-    """Yield the commands that would install the missing GPU code of packages that were split."""
+    """Yield the commands that would install the missing add-ons of split packages."""
     gpus_by_command = defaultdict(list)
     for package in packages:
         for verdict in package.gpus:
@@ -158,7 +164,10 @@ def install_lines(packages: Packages, verbose: bool) -> Iterator[str]:
 
 
 def loss_lines(before: Packages, after: Packages) -> Iterator[str]:
-    """Yield lines that name the packages which a repair broke on some GPUs, or moved to JIT."""
+    """Yield lines on what a repair cost each GPU, such as "Lost on T4, A100: faiss".
+
+    The lines name the packages that lost code for a GPU, and those that now need JIT.
+    """
     if not after:
         return
     gpus_by_harm = defaultdict(list)
@@ -176,7 +185,10 @@ def loss_lines(before: Packages, after: Packages) -> Iterator[str]:
 def _packages_by_harm(
     before: Mapping[str, Verdict], after: Mapping[str, Verdict]
 ) -> dict[str, list[str]]:
-    """Return the names of the packages that one GPU "Lost", and those that it "Moved to JIT"."""
+    """Compare how one GPU runs each package before and after a repair.
+
+    Return two lists of package names, under the keys "Lost" and "Moved to JIT".
+    """
     lost = []
     moved_to_jit = []
     for name, old in before.items():

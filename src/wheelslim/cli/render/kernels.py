@@ -58,7 +58,10 @@ def kernel_lines(kernels: KernelTable, verbose: bool) -> Iterator[str]:
 
 
 def _duplicate_lines(duplicates: Sequence[Duplicate], verbose: bool) -> Iterator[str]:
-    """Yield the total size of the repeated kernels, and a table of the largest for each library."""
+    """Yield the total size of the extra copies of kernels, and tables of the largest ones.
+
+    Each library gets a table of its own.
+    """
     wasted = human(sum(duplicate.wasted for duplicate in duplicates))
     zipped = human(sum(duplicate.wasted_zipped for duplicate in duplicates))
     repeated = counted(len(duplicates), "kernel")
@@ -87,7 +90,8 @@ def _name_table(heading: Sequence[str], rows: Sequence[Sequence[str]], verbose: 
 def abbreviated(names: Sequence[str], width: int) -> list[str]:
     """Shorten C++ names to `width` characters, keeping the parts that tell them apart.
 
-    A name that is too long first loses its namespaces, and then what it shares with similar names.
+    First the namespaces are removed from a long name. If it is still too long, "..." replaces the
+    parts that it has in common with similar names.
     """
     names = [printable(name) for name in names]
     unqualified = {name: _QUALIFIER.sub("", name) for name in names}
@@ -106,7 +110,10 @@ def abbreviated(names: Sequence[str], width: int) -> list[str]:
 
 
 def _distinctive_parts(name: str, others: Sequence[str], width: int) -> str:
-    """Shorten `name` to its start, plus the word where it first differs from each of `others`."""
+    """Shorten `name` to `width` characters, so that it can still be told from the `others`.
+
+    Keep the start of `name`. For each other name, also keep the first word that differs.
+    """
     if len(name) <= width:
         return name
     differences = set()
@@ -124,7 +131,10 @@ def _distinctive_parts(name: str, others: Sequence[str], width: int) -> str:
 
 
 def _word_at(name: str, index: int) -> str:
-    """Return the word or symbol of `name` that holds `index`, cut to _CONTEXT on each side."""
+    """Return the word or symbol at position `index` of `name`.
+
+    Of a long word, return at most _CONTEXT characters on each side of that position.
+    """
     token = next(token for token in _TOKEN.finditer(name) if token.end() > index)
     start = max(token.start(), index - _CONTEXT)
     end = min(token.end(), index + _CONTEXT)

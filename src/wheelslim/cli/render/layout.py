@@ -105,7 +105,7 @@ def table(
 
 
 def gpu_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return the lines of a table whose rows have a GPU's id, its names, and two more cells."""
+    """Return a table whose rows have a GPU's id, its product names, and two more cells."""
 
     def drop_whole_names(names: str, width: int) -> str:
         return clipped(names.split(", "), ", ", width)
@@ -114,7 +114,10 @@ def gpu_table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def wrapped(text: str, indent: str = "  ", hanging: str = "  ") -> list[str]:
-    """Escape `text` and wrap it into lines. Later lines are indented by `hanging` as well."""
+    """Escape `text` and wrap it into lines.
+
+    The first line starts with `indent`, and later lines with `indent` plus `hanging`.
+    """
     return textwrap.wrap(
         printable(text),
         line_width(),
@@ -131,7 +134,7 @@ def row_limit(verbose: bool, usual: int) -> int:
 
 
 def more_rows(total: int, shown: int, verbose: bool, indent: str = "  ") -> list[str]:
-    """Return a line that counts the rows which were left out, or [] if all `total` were shown."""
+    """Return a line that says how many rows were left out, or [] if all `total` were shown."""
     if total <= shown:
         return []
     rest = indent + and_more(total - shown)
@@ -143,7 +146,7 @@ def more_rows(total: int, shown: int, verbose: bool, indent: str = "  ") -> list
 
 
 def file_names(members: Sequence[str], most: int = 2) -> str:
-    """Return a phrase such as "a.so, b.so and 3 more", with full paths if any names are equal."""
+    """Return a phrase such as "a.so, b.so and 3 more". Use paths if two files share a name."""
     paths = list(dict.fromkeys(members))
     names = [PurePosixPath(path).name for path in paths]
     if len(set(names)) < len(names):
@@ -189,7 +192,7 @@ def name_and_id(names: str, gpu: str) -> str:
 def gpu_rows(
     gpus: Sequence[Row], cells: Callable[[Row], tuple[str, ...]], merge: bool
 ) -> Iterator[tuple[str, ...]]:
-    """Yield a table row for each GPU: its id, its names, and what `cells` returns for it.
+    """Yield a table row for each GPU: its id, its product names, and then `cells(gpu)`.
 
     With `merge`, consecutive GPUs of one vendor share a row if their cells are equal.
     """

@@ -1,4 +1,7 @@
-"""The sections of `show -v` on which GPUs run each library, and which fatbins they cannot run."""
+"""Two sections of `show -v`: the GPUs that run each library, and the gaps in GPU support.
+
+A gap is a set of fatbins that have no code for certain GPUs.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +30,15 @@ _FATBINS_PER_GAP = 3
 def who_runs_heading(report: ShowReport) -> str:
     """Return the heading for the table of GPUs."""
     if any(library.alternatives for library in report.libraries):
-        return "Who can run it, if each GPU gets the build of a library that suits it best"
+        return "Who can run it, if the package loads each GPU's best build of a library"
     return "Who can run it"
 
 
 def library_lines(report: ShowReport) -> Iterator[str]:
-    """Yield which GPUs run each library, if they differ, and the fatbins that some GPUs lack."""
+    """Yield the GPUs that run each library, and then the fatbins with no code for some GPUs.
+
+    The first part is left out if all the libraries have the same GPU support.
+    """
     groups = list(libraries_by_support(report).items())
     if groups:
         yield "By library"
@@ -47,7 +53,10 @@ def library_lines(report: ShowReport) -> Iterator[str]:
 
 
 def _gap_lines(gap: Gap, report: ShowReport) -> Iterator[str]:
-    """Yield a sentence on fatbins that some GPUs cannot run, then the first few, with kernels."""
+    """Yield a sentence on a set of fatbins that some GPUs cannot run.
+
+    Then yield the location of the first few fatbins, and the names of their kernels.
+    """
     yield from wrapped(gap_text(gap, report))
     indent = "      "
     for fatbin in gap.fatbins[:_FATBINS_PER_GAP]:
@@ -59,7 +68,7 @@ def _gap_lines(gap: Gap, report: ShowReport) -> Iterator[str]:
 
 
 def libraries_by_support(report: ShowReport) -> dict[str, list[str]]:
-    """Group the libraries' paths by a summary of the GPUs that run them.
+    """Map each summary of GPU support, such as "native 7.0-9.0", to the paths of its libraries.
 
     Return {} if all libraries have the same summary.
     """
@@ -112,7 +121,10 @@ def _describe_fatbins(gap: Gap, report: ShowReport) -> str:
 
 
 def _only_architecture(gap: Gap) -> str | None:
-    """Return "8.x" or "gfx942" if the gap's fatbins run on exactly that architecture, else None."""
+    """Return the one major architecture that runs the fatbins of `gap`, as "8.x" or "gfx942".
+
+    Return None if several architectures run them, or if only some GPUs of that architecture do.
+    """
     running = {gpu.partition(".")[0] for gpu in gap.runs_on}
     lacking = {gpu.partition(".")[0] for gpu in gap.missing_on}
     if len(running) != 1 or running & lacking:

@@ -19,7 +19,10 @@ _CUT_NOTE = b"\nThe rest does not fit in the job summary.\n\n"
 
 
 def _fence(text: str, shortest: int) -> str:
-    """Return a run of at least `shortest` backticks that is longer than any run in `text`."""
+    """Return enough backticks to enclose `text` as code: more than it has in a row anywhere.
+
+    The result has at least `shortest` backticks.
+    """
     longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
     return "`" * max(shortest, longest_run + 1)
 
@@ -79,8 +82,8 @@ def summary(command: str, wheel: str, lines: Iterable[str]) -> str:
 def clipped(report: str, room: int) -> bytes:
     """Encode a Markdown report in at most `room` bytes of UTF-8.
 
-    A longer report is cut between two lines, its code block is closed, and a note says so.
-    If not even its start fits, return b"".
+    If the report is too long, cut it between two lines, close any open code block, and add a note
+    about the cut. Return b"" if there is no room even for the start of the report.
     """
     data = report.encode()
     if len(data) <= room:

@@ -89,7 +89,7 @@ def _overview(report: ShowReport) -> Iterator[str]:
 
 
 def _gpu_sections(report: ShowReport) -> Iterator[str]:
-    """Yield the table of GPUs, the fatbins that some GPUs lack, and the table by library."""
+    """Yield three sections: all GPUs, fatbins with no code for some GPUs, and GPUs by library."""
     rows = []
     for row in report.gpus:
         standing = row.standing

@@ -37,7 +37,7 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
     yield from _storage_lines(release)
     yield from wrapped(
         "Verified: with each extra, and with no extra, the installed wheels fit together. "
-        "The GPUs that each install is for load the same code as before.",
+        "In each install, the GPUs that it is meant for load the same code as before.",
         indent="",
     )
     yield from skipped_check_lines(
@@ -53,7 +53,7 @@ def release_lines(report: SplitReport, release: Release, verbose: bool) -> Itera
 def _host_lines(release: Release, hosts: Hosts, verbose: bool) -> Iterator[str]:
     """Yield each host wheel with its install commands.
 
-    Without -v, host wheels that use the same add-ons are printed as one.
+    Host wheels that use the same add-ons share one entry, unless `verbose` is true.
     """
     installs_by_host = defaultdict(list)
     for install in release.installs:
@@ -72,7 +72,10 @@ def _host_lines(release: Release, hosts: Hosts, verbose: bool) -> Iterator[str]:
 
 
 def _install_lines(installs: Sequence[Install]) -> Iterator[str]:
-    """Yield each install command with its download size and GPUs. Equal installs share a row."""
+    """Yield each install command with its download size and the GPUs that it supports.
+
+    Commands that install the same add-ons share a row.
+    """
     width = max(len(install.command) for install in installs)
     by_addons = defaultdict(list)
     for install in installs:
@@ -86,7 +89,7 @@ def _install_lines(installs: Sequence[Install]) -> Iterator[str]:
 
 
 def _supported_gpus(install: Install) -> str:
-    """Return a phrase naming the GPUs that get all their original code from this install."""
+    """Return a phrase naming the GPUs that run as much of this install as of the original."""
     had_code = [change for change in install.gpus if change.before.targets]
     as_before = []
     by_jit = []
@@ -139,7 +142,7 @@ def _wheel_lines(release: Release, hosts: Hosts, is_dry_run: bool) -> Iterator[s
 
 
 def _storage_lines(release: Release) -> Iterator[str]:
-    """Yield how much of each project's quota on the index this release takes."""
+    """Yield how much storage this release uses on the package index, for each project."""
     total = human(sum(project.size for project in release.storage))
     yield f"Storage: {total} for this release, and {human(release.unsplit_size)} before the split"
     rows = [

@@ -71,7 +71,7 @@ def _heading_lines(report: RepairReport) -> Iterator[str]:
 
 
 def _summary_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """Yield the labelled rows on size, room under the limit, removed files and driver."""
+    """Yield the rows on size, space left under the size limit, removed files and driver."""
     yield f"  size       {size_change(report.size_before, report.size_after)}"
     if report.limit:
         limit_name = "PyPI's limit" if report.limit == PYPI_LIMIT else "the limit"
@@ -119,7 +119,7 @@ def _savings_lines(report: RepairReport) -> Iterator[str]:
 
 
 def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """Yield the table of each GPU's status before and after, with notes on code that it lacks."""
+    """Yield the table of each GPU's status before and after, with notes on code that GPUs lack."""
     yield "GPUs"
     rows = gpu_rows(report.gpus, _before_and_after, merge=not verbose)
     yield from gpu_table([("", "", "before", "after"), *rows])
@@ -134,7 +134,10 @@ def _gpu_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
 
 
 def _before_and_after(change: GpuChange) -> tuple[str, str]:
-    """Return a GPU's status before and after, plus its first target if its targets changed."""
+    """Return two table cells: a GPU's status before the repair, and after it.
+
+    If the GPU now loads other targets, the second cell names one, as in "JIT (compute_80)".
+    """
     after = status(change.after, brief=True)
     if change.after.targets and change.after.targets != change.before.targets:
         after += f" ({change.after.targets[0]})"
@@ -142,7 +145,7 @@ def _before_and_after(change: GpuChange) -> tuple[str, str]:
 
 
 def _environment_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """Yield which installed packages each GPU can still run, and which ones it lost."""
+    """Yield which installed packages each GPU can still run, and which it no longer can."""
     losses = list(loss_lines(report.packages_before, report.packages))
     gpus = [GpuStanding(change.gpu, change.names, change.after) for change in report.gpus]
     running = [row for row in gpus if row.standing.status in ("native", "jit")]
@@ -189,7 +192,10 @@ def _notes(report: RepairReport, verbose: bool) -> Iterator[str]:
 
 
 def _left_alone_notes(report: RepairReport, verbose: bool) -> Iterator[str]:
-    """Yield why files were not edited: a note for each library, and one per reason for the rest."""
+    """Yield notes that say why files were not edited.
+
+    Each library gets a note of its own. Other files share a note if they have the same reason.
+    """
     libraries: set[str] = set()
     for library in report.libraries:
         libraries.update((library.member, *library.duplicates))

@@ -15,8 +15,8 @@ from wheelslim.cli.render.verdicts import note_lines, status_table
 from wheelslim.reports.show import ShowReport
 
 _DRIVER_SCOPE = (
-    "These driver versions cover the GPU code, a linked CUDA runtime, and imported driver "
-    "functions. Functions that are looked up at run time may need a newer driver."
+    "These driver versions are new enough for the GPU code, any linked CUDA runtime, and the "
+    "imported driver functions. Functions that are looked up at run time may need a newer driver."
 )
 
 
@@ -62,7 +62,7 @@ def _gpu_lines(report: ShowReport, verbose: bool) -> Iterator[str]:
     elif is_environment(report.packages):
         yield from environment_lines(report.gpus, report.packages, verbose)
         if any(row.standing.status in ("cannot-run", "partial") for row in report.gpus):
-            yield "  To see why a package blocks a GPU, run wheelslim check --require GPU."
+            yield "  To see why a GPU cannot run a package, use wheelslim check --require GPU."
     else:
         yield who_runs_heading(report)
         yield from status_table(report.gpus, verbose)

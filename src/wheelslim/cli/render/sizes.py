@@ -58,7 +58,10 @@ def estimate_mark(part: Part) -> str:
 
 
 def largest_lines(report: ShowReport) -> Iterator[str]:
-    """Yield the brief report's lines on the largest contents, and on large groups of files."""
+    """Yield the lines of `show` without -v that name the largest parts of the input.
+
+    They also name a folder or a type of file that makes up much of the input's size.
+    """
     packages = _sums_by(report, "package")
     if len(packages) > 1:
         largest = _names_and_sizes(packages)
@@ -109,7 +112,7 @@ def size_tables(report: ShowReport) -> Iterator[str]:
 
 
 def _part_lines(report: ShowReport) -> Iterator[str]:
-    """Yield the table of sizes by kind of content, in two halves side by side if they fit."""
+    """Yield the table of sizes by kind of content, in two columns if the terminal allows."""
     if report.size >= 4 * MIB:
         unit, scale = "MiB", MIB
     else:
@@ -129,7 +132,10 @@ def _part_lines(report: ShowReport) -> Iterator[str]:
 
 
 def _side_by_side(heading: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> list[str]:
-    """Return a table with its second half beside its first, or undivided if that is too wide."""
+    """Return a table cut into two halves that stand side by side.
+
+    If that would be too wide for the terminal, return the table in one piece.
+    """
     half = (len(rows) + 1) // 2
     blank_row = [""] * len(heading)
     pairs = zip_longest([heading, *rows[:half]], [heading, *rows[half:]], fillvalue=blank_row)
@@ -173,7 +179,7 @@ def _size_cells(row: MemberSize | MemberSum, report: ShowReport) -> list[str]:
 
 
 def _unmanaged_rows(report: ShowReport) -> Iterator[tuple[str, ...]]:
-    """Yield a table row for the GPU code outside fatbins, for each target and location."""
+    """Yield table rows on the GPU code outside fatbins, one for each target and kind of place."""
     groups = defaultdict(list)
     for code in report.unmanaged:
         if code.place in _LOCATIONS:

@@ -1,6 +1,7 @@
-"""The report of `split`, as text. `release.py` renders a split into add-ons.
+"""The report of `split`, as text.
 
-With any other naming, a split gives variants: complete wheels that each serve one group of GPUs.
+`release.py` renders the default kind of split, into add-ons. This module renders the other values
+of --naming. Those give variants: a complete wheel for each group of GPUs.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def _label_of(variant: Variant) -> str:
 
 
 def _variant_lines(variant: Variant) -> Iterator[str]:
-    """Yield one wheel's size and path, the GPUs that it is for, and other GPUs that can run it."""
+    """Yield one wheel's size and path, its intended GPUs, and any other GPUs that can run it."""
     report = variant.report
     yield f"{_label_of(variant)}: {human(report.size_after)}  {report.output}"
     intended = [change for change in report.gpus if change.gpu in variant.gpus]
@@ -72,9 +73,9 @@ def _verification_lines(report: SplitReport) -> Iterator[str]:
 
 
 def split_warnings(report: SplitReport) -> tuple[str, ...]:
-    """Return the warnings of a split, each starting with the name of the wheel that it is about.
+    """Return the warnings of a split, each with the name of its wheel in front.
 
-    A warning that holds for every wheel is given once, under the name of the input or the release.
+    If every wheel has the same warning, it is given once, under the name of the input or release.
     """
     input_name = Path(report.wheel).name
     if report.release and len(report.variants) > 1:

@@ -85,7 +85,10 @@ def _gap_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
 
 
 def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
-    """Yield a note on each specialty (code for some GPUs only), naming GPUs that do without it."""
+    """Yield a note on each piece of code that is meant only for certain GPUs.
+
+    The note names the other GPUs, which run the package without that code.
+    """
     gpus_by_specialty = defaultdict(list)
     for verdict in verdicts:
         for specialty in verdict.specialties:
@@ -98,7 +101,7 @@ def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
 
 
 def _specialty_summary(verdicts: Sequence[Verdict]) -> str:
-    """Return one sentence on all the code that is meant only for other GPUs, with its share."""
+    """Return one sentence on the code that only some GPUs use, and its share of all GPU code."""
     shares = [sum(each.share for each in verdict.specialties) for verdict in verdicts]
     share = share_of_code(max(shares))
     if share != share_of_code(min(shares)):
@@ -109,9 +112,9 @@ def _specialty_summary(verdicts: Sequence[Verdict]) -> str:
 
 
 def _merge_by_library(specialties: Iterable[Shortfall]) -> list[Shortfall]:
-    """Merge the entries on code that is meant only for other GPUs into one for each library.
+    """Merge `specialties` (code that only some GPUs use) into one entry for each library.
 
-    A library that is entirely for other GPUs comes before one that is only partly so.
+    Libraries that consist entirely of such code come first.
     """
     merged: dict[str, Shortfall] = {}
     for specialty in sorted(specialties, key=lambda each: not each.is_whole_library):
@@ -122,7 +125,10 @@ def _merge_by_library(specialties: Iterable[Shortfall]) -> list[Shortfall]:
 
 
 def _stub_lines(verdicts: Sequence[Verdict], verbose: bool) -> list[str]:
-    """Return a note on kernels that only trap or return, on GPUs that run some of the package."""
+    """Return a note on kernels that only trap or return, or [] if there are none.
+
+    The note leaves out the GPUs that cannot run the package at all.
+    """
     affected = [verdict for verdict in verdicts if verdict.stubs and verdict.status != "cannot-run"]
     if not affected:
         return []
