@@ -89,7 +89,7 @@ def test_only_glibc_is_trusted_to_fill_the_pages(slim, zeroed, eager, monkeypatc
     assert len(slim(files, arch="A100").after["a.so"]) == len(zeroed.after["a.so"])
     real = elf_blanks.find_blanks
     monkeypatch.setattr(elf, "find_blanks", lambda t, _, *rest: real(t, ["libc.so.6"], *rest))
-    with pytest.raises(VerificationError, match="may not fill"):
+    with pytest.raises(VerificationError, match="safe only in a shared library"):
         slim(files, arch="A100")
 
 

@@ -60,7 +60,12 @@ TEXT = code("text", 300) * 20
             {"drop_arch": sm(75), "allow_gpu_loss": True},
             "T4",
         ),
-        ("sm_80 sm_130", "sm_130", {"arch": sm(80)}, "not understood is gone"),
+        (
+            "sm_80 sm_130",
+            "sm_130",
+            {"arch": sm(80)},
+            "removed, although its format is not understood",
+        ),
     ],
 )
 def test_which_slices_may_go(held, gone, asked, message):

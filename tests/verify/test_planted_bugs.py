@@ -130,7 +130,7 @@ def test_a_slice_with_unknown_flags_is_taken_as_understood(fails):
     odd = make_slice("compute_90", code("odd"), flags=0x40000000)
     library = make_library([make_fatbin([make_slice("sm_80", code("plain")), odd])])
     bug = ("wheelslim.formats.cuda.slices._why_opaque", lambda fields: "")
-    fails(library, bug, "not understood is gone", arch="8.0")
+    fails(library, bug, "removed, although its format is not understood", arch="8.0")
 
 
 @pytest.mark.parametrize(

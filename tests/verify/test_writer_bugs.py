@@ -164,7 +164,10 @@ BUGS = {
     ),
     # It never saw the file.
     "a folder's RECORD keeps the old hash": Bug(
-        repair_folder(), "packages.folder.records:_row_agrees", instead(lambda *_: True), "is wrong"
+        repair_folder(),
+        "packages.folder.records:_row_agrees",
+        instead(lambda *_: True),
+        "not match the file",
     ),
     "a replaced file loses its mode": Bug(
         repair_folder(), "publish:copy_attributes", instead(lambda *_: None), "mode changed"

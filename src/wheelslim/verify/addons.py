@@ -1,6 +1,6 @@
 """Check each way to install a host wheel: with all of its add-ons, with some, and with none.
 
-With only some add-ons, each of their GPUs must load the same code as with all of them.
+A GPU must load the same code whether only its own add-ons are installed, or all of them.
 
 A pack is a file in an add-on that holds GPU code. A joiner is a small library in the host wheel,
 which assembles a library's fatbins from the installed packs when it is loaded. A stand-in is a file
@@ -44,14 +44,14 @@ _DRIVER_NODES = {"/dev/nvidiactl", "/dev/dxg", "/dev/kfd"}  # NVIDIA's, WSL's an
 
 
 class _PartialInstall(NamedTuple):
-    """The files of an install that lacks some add-ons, and the GPUs that it has to support."""
+    """An install that lacks some add-ons: its files, and the GPUs that it must still support."""
 
     files: _Files
     arch: Sequence[Architecture]
 
 
 class _JoinerRun(NamedTuple):
-    """The path of a joiner, which loads add-ons, and the installed files to try it with."""
+    """A joiner (the library that loads add-ons), and the installed files for one test run."""
 
     joiner: str
     files: _Files
@@ -61,9 +61,9 @@ class _JoinerRun(NamedTuple):
 
 
 class AddonInstalls:
-    """The files that each extra of a host wheel installs, and the checks of those installs.
+    """Lists and checks the files that get installed with each extra of a host wheel.
 
-    `host_files` are the files in the host wheel that load the add-ons, by installed path.
+    `host_files` are the host wheel's own files for loading add-ons, keyed by installed path.
     """
 
     def __init__(
@@ -91,10 +91,10 @@ class AddonInstalls:
         self._check_options()
 
     def _check_options(self) -> None:
-        """Check that the add-ons are offered as --variant and --default-gpus ask.
+        """Check that the host wheel's extras and requirements match --variant and --default-gpus.
 
-        Each --variant needs an extra. An install without extras must get every add-on if
-        --default-gpus was not given, and no add-on if it is "none".
+        Each --variant needs an extra. Without --default-gpus, a plain install must get every
+        add-on. With --default-gpus none, a plain install must get no add-on.
         """
         for label, _ in self._split.variants:
             if self._prefix + canonicalize_name(label) not in self._extras:
@@ -106,7 +106,8 @@ class AddonInstalls:
             )
         if default_gpus == () and self._installs[None] != self._host_files:
             raise VerificationError(
-                "a plain install, without extras, includes add-ons, but --default-gpus names none"
+                "with --default-gpus none, a plain install (without extras) "
+                "should include no add-on, but it includes some"
             )
 
     def check(self, hosts: Sequence[tuple[HostLibrary, Layout]], workspace: Workspace) -> set[str]:
@@ -145,9 +146,10 @@ class AddonInstalls:
         ]
 
     def _gpus_of(self, extra: str | None) -> list[Architecture]:
-        """Return the GPUs that an install with this extra, or with none, has to support.
+        """Return the GPUs that an install with this extra must support. None means no extra.
 
-        Those are --default-gpus, plus the GPU that the extra is named after or its --variant list.
+        Every install must support the GPUs in --default-gpus. An extra such as sm90 adds that GPU,
+        and the extra of a --variant adds the GPUs of that variant.
         """
         found = list(architectures(self._split.default_gpus or ()))
         if extra is None:
@@ -170,9 +172,9 @@ class AddonInstalls:
         installs: Sequence[_PartialInstall],
         workers: Workers,
     ) -> list[_JoinerRun]:
-        """Return the test runs to make of the joiners, the libraries that load the add-ons.
+        """Return the test runs needed for the joiners, the libraries that load the add-ons.
 
-        Installs in which a joiner would load the same files share one run.
+        If a joiner would load the same files in several installs, it is run only once for them.
         """
         sonames = {host.joiner for host, _ in hosts}
         joiners = [path for path in self._host_files if posixpath.basename(path) in sonames]
@@ -184,8 +186,8 @@ class AddonInstalls:
     def _check_joiner_settings(self, joiner: str) -> None:
         """Check that `joiner`, a library that loads add-ons, agrees with the host's METADATA.
 
-        It must know the add-ons' names, their install commands, and which are installed by default.
-        It must also know the /dev files that show that a machine has a GPU.
+        The joiner must have the right name and install command for each add-on, and must know which
+        add-ons a plain install gets. It must also list the /dev files of the GPU drivers.
         """
 
         def error(problem: str) -> VerificationError:
@@ -230,7 +232,7 @@ class AddonInstalls:
                     raise missing_code_error(gpu, substitution.site, substitution.removed)
 
     def _check_every_gpu_has_an_extra(self, sites: Sequence[Site], is_arm: bool) -> None:
-        """Check that the host wheel has an extra, such as sm90, for each GPU that has code."""
+        """Check that each GPU with code in these fatbins has an extra, such as sm90."""
         containers = [site.container for site in sites if site.role != "object"]
         targets = {s.target for container in containers for s in container.slices if s.target}
         for gpu in (*gpus.all_gpus(NVIDIA, targets, is_arm), *gpus.all_gpus(AMD, targets, is_arm)):
@@ -275,16 +277,16 @@ def _has_code_for(container: Container, gpu: gpus.Gpu) -> bool:
 
 
 def _with_loaded_files(run: _JoinerRun) -> _JoinerRun:
-    """Return the test run without the files that it would not load, so equal runs can merge."""
+    """Return `run` with only the files that its joiner loads, so that duplicate runs are equal."""
     joined = read_joiner(run.joiner, run.files)
     paths = (run.joiner, *joined.packs, *joined.stand_ins)
     return _JoinerRun(run.joiner, {path: run.files[path] for path in paths})
 
 
 def _try_joiner(run: _JoinerRun, scratch: Scratch) -> str:
-    """Run a library that loads add-ons, and check that it builds the fatbins that it lists.
+    """Run a joiner, the library that loads add-ons, and check the fatbins that it assembles.
 
-    Return the reason if it cannot be run on this machine, and otherwise "".
+    Return "" if the joiner ran, or else the reason why this machine cannot run it.
     """
     result = run_joiner(run.joiner, run.files, scratch.folder)
     if result.why_not:
@@ -302,8 +304,8 @@ def _try_joiner(run: _JoinerRun, scratch: Scratch) -> str:
 def _matching_slices(full: Container, subset: Container) -> set[Slice]:
     """Return the slices of the fatbin `full` that the fatbin `subset` also has.
 
-    Raise unless `subset` holds only slices of `full`, in order and byte for byte. It must also hold
-    every slice of `full` whose format wheelslim does not understand.
+    Raise unless `subset` holds only slices of `full`, in order and byte for byte. Also raise if
+    `subset` lacks a slice of `full` in a format that wheelslim does not understand.
     """
     found = set()
     remaining = iter(full.slices)

@@ -1,7 +1,7 @@
-"""Check the add-on wheels of a split, and find those that pip would install with each host wheel.
+"""Check the add-on wheels of a split, and find which ones pip would install with each host wheel.
 
 An add-on holds the GPU code for one group of GPUs, and the host wheel holds everything else. An
-add-on that is too large is cut into parts, which are separate projects that the first one requires.
+oversized add-on is cut into parts. Each part is a project, and the first part requires the others.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _PADDED_RELEASE_LENGTH = 5
 
 
 class _InputWheel(NamedTuple):
-    """The input wheel whose GPU code an add-on holds."""
+    """The input wheel that an add-on's GPU code came from."""
 
     name: FileName
     wheel: Zip
@@ -58,7 +58,7 @@ class _InputWheel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Wheel:
-    """A host wheel or an add-on, with the facts by which an installer chooses and installs it."""
+    """A host wheel or an add-on, with what an installer needs to choose it and install it."""
 
     name: str
     project: str
@@ -116,8 +116,9 @@ class AddonIndex:
     ) -> dict[str | None, dict[str, Span]]:
         """Return the add-on files that are installed with a host wheel, for each of its extras.
 
-        The key None stands for an install without extras. If the host has no GPU code to load,
-        `needs_code` is False: its requirements must still resolve, but no files are returned.
+        The key None stands for an install without extras. `needs_code` is False if the host has no
+        GPU code to load. Then the host's requirements must still resolve, but no files are
+        returned.
         """
         if self._first_additions is None:
             self._first_additions = added
@@ -134,7 +135,8 @@ class AddonIndex:
             outcomes = {self._addons_with_code(projects, machine) for machine in machines}
             if needs_code and len(outcomes) > 1:
                 raise VerificationError(
-                    "which add-ons get installed with this host wheel depends on the user's machine"
+                    "this host wheel should get the same add-ons everywhere, "
+                    "but the installer's choice depends on the user's machine"
                 )
             wheels = outcomes.pop() if needs_code else frozenset()
             self._installed |= wheels
@@ -142,7 +144,7 @@ class AddonIndex:
         return found
 
     def check_all_code_is_installed(self) -> None:
-        """Raise if an add-on with GPU code is installed with no host wheel, and so is unchecked."""
+        """Raise if no host wheel would install some add-on, whose GPU code would go unchecked."""
         for wheel in self._addons:
             if wheel.files and wheel not in self._installed:
                 raise VerificationError(
@@ -150,7 +152,10 @@ class AddonIndex:
                 )
 
     def _read_pin(self, line: str) -> _Pin:
-        """Parse a requirement on an add-on. Raise unless it pins exactly this release."""
+        """Parse a requirement on an add-on, such as 'demo-device-sm90==1.0; extra == "sm90"'.
+
+        Raise if it is not pinned to this release, or has a URL, extras or any other marker.
+        """
         wanted = Requirement(line)
         extra = re.fullmatch(r'extra == "([\w-]+)"', str(wanted.marker))
         has_other_marker = wanted.marker and not extra
@@ -166,7 +171,7 @@ class AddonIndex:
         return frozenset(wheel for wheel in self._resolve(projects, machine) if wheel.files)
 
     def _resolve(self, projects: Iterable[str], machine: Machine) -> Iterator[_Wheel]:
-        """Yield the wheel that a machine would install for each project and each dependency."""
+        """Yield the wheel that `machine` would install for each project and its dependencies."""
         for project in projects:
             wheel = best_wheel(machine, self._projects[project])
             if not wheel:
@@ -195,8 +200,9 @@ def _check_project(project: str, wheels: Sequence[_Wheel]) -> None:
 def _addon_version(host: FileName) -> Version:
     """Return the version that the add-ons of a host wheel must have.
 
-    That is the host's version, unless it has a local label. A pin on 1.0 also accepts 1.0+cu12, so
-    the add-ons of 1.0+cu12 get the version 1.0.0.0.0.1+cu12, which that pin does not accept.
+    A host with version 1.0 has add-ons with version 1.0. But a host with a local label, 1.0+cu12,
+    has add-ons with version 1.0.0.0.0.1+cu12. If they had 1.0+cu12, the plain host's requirement
+    "==1.0" would accept them too.
     """
     version = Version(host.version)
     if not version.local:
@@ -304,8 +310,8 @@ def _check_name(name: FileName, metadata: RawMetadata, wheel_file: bytes) -> Non
 def _check_inherited_metadata(metadata: RawMetadata, source: _InputWheel) -> None:
     """Check the METADATA fields that an add-on copies from the input, such as the licence.
 
-    Also check that it has the input's "Private ::" classifiers, which block an upload to PyPI, and
-    that none of its requirements has a marker or a URL.
+    The add-on must also have the input's "Private ::" classifiers, which block an upload to PyPI.
+    None of the add-on's requirements may have a marker or a URL.
     """
     inherited, _ = parse_email(source.wheel.read(f"{source.dist_info}/METADATA"))
     for key in sorted({*metadata, *_LICENCE_FIELDS} - _OWN_FIELDS):
@@ -322,8 +328,8 @@ def _check_inherited_metadata(metadata: RawMetadata, source: _InputWheel) -> Non
 def _check_inherited_files(wheel: Zip, dist_info: str, source: _InputWheel) -> None:
     """Check that an add-on has all the licence files of the input wheel.
 
-    Apart from METADATA, WHEEL and RECORD, each file in its .dist-info must be a copy of the
-    input's.
+    Each file in the add-on's .dist-info must equal the input's file of the same name. METADATA,
+    WHEEL and RECORD are exempt.
     """
     input_files = files_in(source.wheel, source.dist_info)
     addon_files = files_in(wheel, dist_info)

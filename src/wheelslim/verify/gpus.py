@@ -1,7 +1,7 @@
 """The verifier's own rule for which slice of a fatbin or HIP bundle each GPU loads.
 
-The planner has the same rule in `gpus/selection.py`. It is written twice on purpose, so that a
-mistake in one is caught by the other. Only the table of GPUs is shared.
+The planner has the same rule in `gpus/selection.py`. The rule is written twice on purpose, so that
+each copy catches a mistake in the other. Only the table of GPUs is shared.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_known_product(self) -> bool:
-        """True for an AMD GPU, and for an NVIDIA GPU that is in the table of GPUs and is sold."""
+        """True for any AMD GPU. An NVIDIA GPU must be in wheelslim's table of GPUs, and be sold."""
         return self.vendor == AMD or (self.number in CAPABILITIES and not self.is_hypothetical)
 
     def __str__(self) -> str:
@@ -133,11 +133,11 @@ def gpus_meant_by(architecture: Architecture) -> Iterator[Gpu]:
 
 
 def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> list[Gpu]:
-    """Return one `Gpu` for each configuration in which a GPU model has to be checked.
+    """Return one `Gpu` for each configuration of a GPU model that has to be checked.
 
-    For AMD, those are all combinations of the xnack and sramecc modes that `features` does not fix.
-    For NVIDIA there are two, as it is unknown whether Jetsons and other GPUs run each other's
-    cubins.
+    An AMD model gets each combination of xnack and sramecc on and off, except where `features` sets
+    a mode. An NVIDIA model gets two, because it is unknown whether Jetsons and other GPUs run each
+    other's cubins. One configuration assumes that they do, and one that they do not.
     """
     if vendor == NVIDIA:
         return [Gpu(NVIDIA, number, jetsons_share=share) for share in (False, True)]
@@ -147,9 +147,10 @@ def variants_of(vendor: str, number: int, features: Collection[str] = ()) -> lis
 
 
 def all_gpus(vendor: str, targets: Collection[Target], is_arm: bool) -> list[Gpu]:
-    """Return every GPU of a vendor, present or future, to check for a library with these targets.
+    """Return the GPUs of `vendor` that must be checked for a library with code for `targets`.
 
-    Jetsons are included only if `is_arm` says that the library is built for Arm.
+    For AMD, those are the GPUs that can run one of the targets. For NVIDIA, they are all known GPUs
+    and some future ones. Jetsons are included only if the library is built for Arm (`is_arm`).
     """
     targets = [target for target in targets if target.vendor == vendor]
     if vendor == AMD:
@@ -165,10 +166,10 @@ def all_gpus(vendor: str, targets: Collection[Target], is_arm: bool) -> list[Gpu
 
 @lru_cache(maxsize=2**16)
 def picks(offer: Offer, gpu: Gpu) -> frozenset[int]:
-    """Return the position in `offer` of the slice that `gpu` loads, or nothing if none runs on it.
+    """Return the positions in `offer` of the slices that `gpu` may load.
 
-    `offer` lists the target of each slice in a fatbin. Return several positions if it is unknown
-    which of those slices the driver prefers.
+    `offer` lists the target of each slice in a fatbin. The result usually has one position. It is
+    empty if no slice runs on the GPU, and has several if the driver's preference is unknown.
     """
     targets = {target for target in offer if target and target.vendor == gpu.vendor}
     if gpu.vendor == AMD:
@@ -228,8 +229,8 @@ def _runs_on_amd(target: Target, gpu: Gpu) -> bool:
 def _best_for_amd(runnable: set[Target], gpu: Gpu) -> set[Target]:
     """Return the targets that the runtime prefers: the GPU's own code, then generic, then SPIR-V.
 
-    If the preferred code needs a mode, such as xnack+, that `gpu` is not known to have, the next
-    choice is returned with it.
+    The preferred code may need a mode, such as xnack+. Unless `gpu` is known to be in that mode,
+    the result also includes the runtime's next choice.
     """
     machine_code = {target for target in runnable if not target.ptx}
     specific = {target for target in machine_code if not target.suffix}

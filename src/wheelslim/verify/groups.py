@@ -41,7 +41,7 @@ class SupportedGpus:
         self._slimming = slimming
 
     def candidates(self, vendor: str) -> Iterator[Gpu]:
-        """Yield each GPU of a vendor that is sold and that the input might support."""
+        """Yield the real GPUs of `vendor` that are worth testing with `includes`."""
         targets: set[Target] = set()
         for layout in self._layouts.values():
             for site in layout.sites:
@@ -71,7 +71,7 @@ class SupportedGpus:
 
 
 def _may_have_kernel(container: Container, gpu: Gpu, drop_arch: Sequence[Architecture]) -> bool:
-    """Return whether the slice that `gpu` loads has a kernel, or cannot be searched for one."""
+    """Return whether `gpu` loads a kernel from a fatbin, or a slice whose kernels are unknown."""
     offer = tuple(_usable_target(slice_, drop_arch) for slice_ in container.slices)
     for position in gpus.picks(offer, gpu):
         kernels = definitions(container.slices[position]).kernels
@@ -97,10 +97,11 @@ def check_groups(
     arch: GpuList,
     supported: SupportedGpus,
 ) -> None:
-    """Check that the wheels of a split cover the GPUs that they should.
+    """Check that each wheel of a split supports the GPUs that the user asked for.
 
-    `groups` gives the GPUs of each wheel, by label. They must match `requested`, the groups from
-    --variant. Without --variant, they must cover every supported GPU that --arch keeps.
+    `groups` gives the GPUs of each wheel by label, and `requested` gives those of each --variant.
+    Without --variant, the wheels together must cover every GPU that is in `supported` and is kept
+    by --arch.
     """
     if requested:
         _check_requested_groups(groups, requested, supported)
@@ -111,7 +112,7 @@ def check_groups(
 def _check_requested_groups(
     groups: Mapping[str, GpuList], requested: Mapping[str, GpuList], supported: SupportedGpus
 ) -> None:
-    """Check that each --variant has a wheel, which covers all the supported GPUs in its list."""
+    """Check that each --variant has a wheel for its GPUs, as far as the input supports them."""
     if groups.keys() != requested.keys():
         raise VerificationError(
             f"the split should give one wheel for each --variant ({', '.join(requested)}), "
@@ -131,9 +132,9 @@ def _check_requested_groups(
 def _check_default_groups(
     groups: Mapping[str, GpuList], arch: GpuList, supported: SupportedGpus
 ) -> None:
-    """Check that each GPU which the input supports and --arch keeps is covered by a wheel.
+    """Check that some wheel covers each GPU that the input supports, unless --arch omits it.
 
-    If a wheel is labelled with the GPU's name, such as sm90, that wheel must cover it.
+    If a wheel is labelled with the GPU's name, such as sm90, that wheel must cover the GPU.
     """
     named_gpus = {}
     for label in groups:

@@ -42,9 +42,10 @@ def device_folder(wheel: FileName) -> str:
 
 
 def metadata_additions(old: bytes, new: bytes, wheel: FileName, split: SplitOptions) -> Additions:
-    """Return the extras and the requirements on add-ons that a host wheel's METADATA gained.
+    """Return the extras and the add-on requirements that `split` added to a host's METADATA.
 
-    Raise if anything else changed, apart from Metadata-Version and text after the description.
+    `split` may also change Metadata-Version and append to the description. Raise for any other
+    change.
     """
     before = HeaderParser().parsestr(old.decode("latin-1"))
     after = HeaderParser().parsestr(new.decode("latin-1"))
@@ -120,12 +121,13 @@ class HostLibrary(NamedTuple):
 def _imported_containers(
     old: Image, new: Image, path: str, installed: Mapping[str, Span]
 ) -> dict[int, Span]:
-    """Link `new` against the installed files, and return each imported fatbin by its old offset."""
+    """Return the fatbins that `new` imports from the installed files, by their offsets in `old`."""
     found: dict[int, Span] = {}
     for slot, (imported, address) in link(new, path, installed).items():
         if slot not in old.pointers:
             raise VerificationError(
-                "the library imports a fatbin from the add-ons where the input pointed at none"
+                "a pointer now leads to a fatbin in the add-ons, "
+                "but in the input it was not the pointer of a fatbin wrapper"
             )
         original = old.bytes_from(old.pointers[slot])
         is_fatbin = original.peek(0, len(_FATBIN_MAGIC)) == _FATBIN_MAGIC

@@ -1,4 +1,4 @@
-"""Check the edited files of a folder or of a single library against the originals on disk."""
+"""Check edited files against the originals on disk, when the input is a folder or one library."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class InstalledVerifier:
         return Span.of_file(self._root / name)
 
     def _check_removal(self, name: str) -> None:
-        """Check that a file to be deleted matches --remove, or is only for dropped GPUs."""
+        """Check that a file to be deleted matches --remove, or holds only code for dropped GPUs."""
         if self._slimming.removes(name) and not self._slimming.excludes(name):
             return
         with in_member(name):
@@ -128,9 +128,10 @@ def _hash_files(
 
 
 def _check_attributes(old: Path, new: StagedFile, is_in_place: bool) -> None:
-    """Check that a new file has the old file's mode, and gets only the old file's hard links.
+    """Check that an edited file has the original's mode, and replaces no unrelated file.
 
-    A file that replaces the old one in place must also keep its owner, time and xattrs.
+    Each path in `new.links` must be a hard link to the original. With `is_in_place`, the edited
+    file must also keep the original's owner, time and xattrs.
     """
     assert new.temporary
     before = _attributes(old)

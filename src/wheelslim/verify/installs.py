@@ -17,9 +17,9 @@ from wheelslim.verify.staged_wheel import Library, StagedWheel
 
 
 class HostWheel:
-    """Checks the host wheel `output`, which was made from `old`, with the add-ons in `index`.
+    """Checks the host wheel `output` together with its add-ons from `index`.
 
-    Call `linked` first, and then `check_installs`.
+    `old` is the input wheel. Call `linked` first, and then `check_installs`.
     """
 
     def __init__(

@@ -83,7 +83,7 @@ class Stripped(NamedTuple):
 
 
 class _Original(NamedTuple):
-    """The verifier's reading of an input library, which all edits of that library share."""
+    """An input library as the verifier parsed it. Every edit of the library reuses this."""
 
     layout: Layout
     drivers: DriverRule
@@ -127,7 +127,7 @@ def _in_library(name: str) -> Iterator[None]:
 
 
 class LibraryVerifier:
-    """Verifies edited libraries. It caches results, so the files must not change while it lives."""
+    """Verifies edited libraries. Results are cached, so the files must not change between calls."""
 
     def __init__(self, workers: Workers) -> None:
         self.stripped: dict[Span, Stripped] = {}  # the stripped libraries so far, by their original
@@ -160,7 +160,10 @@ class LibraryVerifier:
         return self._originals[old]
 
     def _check_structure(self, edit: LibraryEdit) -> _PendingLibrary | None:
-        """Check a library's host code and fatbin headers. Return None if --exclude matches it."""
+        """Check a library's host code and fatbin headers, and return what is left to compare.
+
+        If --exclude matches the library, check only that it is unchanged, and return None.
+        """
         request = edit.request
         with _in_library(edit.name):
             is_changed = _is_changed(edit)
@@ -247,7 +250,7 @@ class LibraryVerifier:
         return LibraryProof(len(kept), len(slices), len(compressed))
 
     def _check_substitutions(self, substitutions: Mapping[Substitution, Gpu]) -> None:
-        """Check that each removed cubin has the same code as the cubin that its GPU now loads."""
+        """Check that each removed cubin has the same code as the cubin that replaces it."""
         pairs = list({(s.removed, s.substitute) for s in substitutions} - self._twins.keys())
         found = self._workers.map(
             STAGE, _are_twins, pairs, lambda pair: sum(s.memory for s in pair), picklable=True
@@ -270,7 +273,8 @@ class LibraryVerifier:
 def _check_concatenations(edit: LibraryEdit, kept: Mapping[Site, Mapping[Slice, Slice]]) -> None:
     """Check that slices which were compressed together are still together.
 
-    They may be taken apart only for --arch or --drop-arch, or when their fatbin moves to add-ons.
+    They may be taken apart if --arch or --drop-arch names an NVIDIA architecture, or if their
+    fatbin moves to add-ons.
     """
     if any(item.vendor == NVIDIA for item in (*edit.request.arch, *edit.request.drop_arch)):
         return
@@ -295,9 +299,10 @@ def _read_and_check(
 def _new_containers(
     layout: Layout, new: Image, detached: Mapping[int, Span]
 ) -> dict[int, Container]:
-    """Return the fatbins of an edited library, each by the index of its original in `layout.sites`.
+    """Return the fatbins and HIP bundles of an edited library, including those moved to add-ons.
 
-    A `Site` cannot be the key, because a worker process has only a copy of it.
+    Each key is the index of the original in `layout.sites`. The `Site` itself cannot be the key,
+    because this may run in a worker process, which has only copies of the sites.
     """
     found = follow(layout, new, detached)
     return {index: found[site] for index, site in enumerate(layout.sites) if site in found}

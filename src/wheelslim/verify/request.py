@@ -1,4 +1,4 @@
-"""What the user's options allow to change in one library, as the verifier reads those options."""
+"""The changes that the user's options allow in one library, in the verifier's own types."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from wheelslim.support.spans import Span
 
 
 class Architecture(NamedTuple):
-    """One item of --arch or --require, which names a GPU, or of --drop-arch, which names code."""
+    """One item of a list: a GPU in --arch or --require, or a kind of code in --drop-arch."""
 
     vendor: str  # "nvidia" or "amd"
     number: int  # 86 for compute capability 8.6, 0x90a for gfx90a
@@ -61,7 +61,8 @@ def library_request(
 ) -> LibraryRequest:
     """Return the options that apply to one member of a wheel or folder.
 
-    For a wheel of a split, `group` lists its GPUs, and replaces --arch for their vendor.
+    For a wheel of a split, `group` lists the wheel's GPUs. They replace the --arch items of the
+    same vendor.
     """
     options = slimming.for_member(member)
     arch = options.arch
@@ -85,10 +86,10 @@ def library_request(
 
 
 def _required_of_group(require: GpuList, group: GpuList) -> GpuList:
-    """Return the items of --require that apply to the wheel for the GPUs in `group`.
+    """Return the items of --require that apply to one wheel of a split, whose GPUs are `group`.
 
-    Those are the GPUs in `group`, and the GPUs of any vendor that `group` does not mention. None
-    apply if `group` is empty.
+    An item applies if its GPU is in `group`, or if `group` has no GPU of that vendor. No item
+    applies if `group` is empty.
     """
     if not group:
         return ()

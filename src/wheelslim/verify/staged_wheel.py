@@ -1,4 +1,4 @@
-"""An output wheel and its libraries, in the form in which the verifier's checks share them."""
+"""The types that the verifier's checks share: an output wheel, and a library in it."""
 
 from __future__ import annotations
 

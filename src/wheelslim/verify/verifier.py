@@ -74,9 +74,9 @@ class Verifier(ABC):
         """Check every file except the debug files. Raise for an unexpected kind of file."""
 
     def _check_input_survives(self, submission: Submission) -> None:
-        """Check that publishing deletes no file and keeps the input, unless --in-place was given.
+        """Check that publishing would delete no file and would not overwrite the input.
 
-        Even with --in-place, the only wheel that may be deleted is the input.
+        --in-place allows both. Even then, the only wheel that may be deleted is the input.
         """
         output = self._options.output
         input_path = submission.input.path
@@ -183,7 +183,8 @@ class WholeWheelsVerifier(Verifier):
 def _expected_group(label: str, requested: GpuList | None, submitted: GpuList) -> GpuList:
     """Return the GPUs that the wheel `label` of a split must support. Raise if there are none.
 
-    Those are `requested`, its --variant list, or else `submitted`, the GPUs that the writer chose.
+    If the wheel has a --variant, those are the GPUs in its list, `requested`. Otherwise they are
+    the GPUs that the writer chose, `submitted`.
     """
     group = submitted
     if requested:
@@ -200,7 +201,7 @@ def _files_of_kind(submissions: Sequence[Submission], kind: FileKind) -> list[St
 
 
 def _stat_replacements(files: Sequence[StagedFile]) -> dict[Path, os.stat_result]:
-    """Return the `stat` of each staged library and RECORD, under every path that it will get."""
+    """Return the `stat` of each staged library and RECORD, by its final path and its hard links."""
     found: dict[Path, os.stat_result] = {}
     for file in files:
         if file.temporary and file.kind in (FileKind.LIBRARY, FileKind.RECORD):
@@ -242,7 +243,10 @@ def _opened_wheel(submission: Submission) -> Iterator[tuple[StagedFile, Span]]:
 
 @contextmanager
 def _reporting_failure() -> Iterator[None]:
-    """Start each `VerificationError` with "verification failed", and treat read errors as such."""
+    """Prefix any `VerificationError` with "verification failed".
+
+    An error in reading the output becomes a `VerificationError` too.
+    """
     try:
         try:
             yield

@@ -85,7 +85,7 @@ class WheelVerifier:
     def verify_host(
         self, name: str, data: Span, submission: Submission, index: AddonIndex
     ) -> Verification:
-        """Verify a host wheel with its add-ons from `index`, for each extra and for no extra."""
+        """Verify a host wheel and its add-ons from `index`, with no extra and with each extra."""
         output = self._read_listing(name, Zip(data), submission, None, is_host=True)
         host = HostWheel(self._input, output, index, self._split, self._workspace)
         libraries = host.linked(self._libraries_in(output), self._libraries.layout_of)
@@ -97,7 +97,7 @@ class WheelVerifier:
         return _count(output, proofs, notes)
 
     def supported_gpus(self) -> SupportedGpus:
-        """Return the GPUs that the input has code for, in the libraries verified so far."""
+        """Return the GPUs that the input has code for, judging by the libraries verified so far."""
         names = sorted(self._examined)
         layouts = {name: self._libraries.layout_of(self._original(name)) for name in names}
         return SupportedGpus(layouts, self._slimming)
@@ -140,7 +140,7 @@ class WheelVerifier:
         return (old.CRC, old.file_size) != (new.CRC, new.file_size)
 
     def _libraries_in(self, output: StagedWheel) -> list[Library]:
-        """Return the edited members, plus the unchanged libraries that must be verified too."""
+        """Return the members to verify as libraries: those edited, and those in `examined`."""
 
         def library(name: str) -> Library:
             new = output.edited.get(name)
@@ -195,7 +195,7 @@ class WheelVerifier:
         return proofs
 
     def _check_members(self, output: StagedWheel) -> None:
-        """Check all members except the inside of libraries, which `_check_libraries` covers."""
+        """Check every member of the output. `_check_libraries` checks the code in libraries."""
         self._check_removals(output)
         self._read_members(output)
         self._check_streams(output)
@@ -210,9 +210,9 @@ class WheelVerifier:
             check_metadata(self._input, naming.old_dist_info, output.wheel, naming.dist_info)
 
     def _check_removals(self, output: StagedWheel) -> None:
-        """Check that the members named by --remove are gone, and that no other member is.
+        """Check that the members named by --remove are gone, and that all others are present.
 
-        A signature of RECORD may also go, and so may a file of code for GPUs that were given up.
+        Two more kinds may be gone: a signature of RECORD, and a file of code for dropped GPUs.
         """
         signatures = [f"{output.naming.old_dist_info}/{name}" for name in members.SIGNATURES]
         unexplained = []

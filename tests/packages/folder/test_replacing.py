@@ -175,9 +175,14 @@ def test_conda_learns_the_new_hash_of_record(record, conda_list, given):
 
 
 BUGS = {
-    "RECORD is not written": (destination, "listed_paths", lambda record: [], "wrong about"),
-    "wrong hash": (records, "hash_field", lambda digest: "sha256=x", "wrong about"),
-    "conda is not told": (records, "_update_conda_meta", lambda c, _: (c, []), "wrong about"),
+    "RECORD is not written": (destination, "listed_paths", lambda record: [], "not match the file"),
+    "wrong hash": (records, "hash_field", lambda digest: "sha256=x", "not match the file"),
+    "conda is not told": (
+        records,
+        "_update_conda_meta",
+        lambda c, _: (c, []),
+        "not match the file",
+    ),
     "the mode is lost": (publish, "copy_attributes", lambda old, new: None, "mode changed"),
 }
 

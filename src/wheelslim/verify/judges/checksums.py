@@ -1,7 +1,8 @@
 """Check that no file holds a checksum or signature of a library that was edited.
 
-Before it edits, the planner searches every byte of every member for such checksums. This second
-search reads only file names and small text files, so a find here means that the planner missed it.
+Before any edit, the planner searches every byte of every member for such checksums. The verifier
+searches only file names and small text files. Any checksum found here is one that the planner
+missed.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ _MODULE_MAC = re.compile(rb"(?m)^module-mac *= *(?:[0-9A-F]{2}:){15}")
 
 
 class ChecksumFiles:
-    """Finds the files of one input that hold checksums or signatures of its other files.
+    """Finds the checksums and signatures that an input holds of its own files.
 
     `sizes` returns the size of each of the input's files by name, and `read` returns a file's
     bytes.
@@ -50,7 +51,7 @@ class ChecksumFiles:
     def check(self, edited: Mapping[str, Span], workers: Workers) -> None:
         """Raise if any file holds the checksum of an edited member.
 
-        `edited` gives each such member's original bytes, by its name.
+        `edited` maps the name of each edited member to its original bytes.
         """
         names = [name for name in edited if name not in self._cleared]
         if not names:
@@ -70,10 +71,11 @@ class ChecksumFiles:
 
     @cached_property
     def _references(self) -> tuple[dict[str, str], dict[str, dict[bytes, str]]]:
-        """Two lookup tables that give the name of the file which holds a checksum or signature.
+        """Two tables for finding the checksum file or signature file of a library.
 
-        The first is keyed by the name of the file that the checksum is for. The second is keyed by
-        algorithm, and then by the digest itself.
+        The first maps a library's base name to such a file, as in {"a.so": "lib/a.so.sig"}. The
+        second maps an algorithm and a digest to the text file with that digest in it, as in
+        {"sha256": {digest: "hashes.txt"}}.
         """
         by_name: dict[str, str] = {}
         by_digest: dict[str, dict[bytes, str]] = {}

@@ -20,7 +20,10 @@ _NAME_DIGITS = 16  # without a build id, this many digits of a library's SHA-256
 def check_debug_files(
     folder: Path, libraries: Iterable[Stripped], files: Sequence[StagedFile]
 ) -> None:
-    """Raise unless `files` are exactly the debug files that `folder` needs for `libraries`."""
+    """Check that each stripped library will have its debug file in `folder`.
+
+    `files` are the debug files to be written. Each must belong to one of `libraries`.
+    """
     libraries_by_path = defaultdict(list)
     for library in libraries:
         libraries_by_path[folder / _debug_file_name(library.old)].append(library)
@@ -33,10 +36,10 @@ def check_debug_files(
 
 
 def _check_debug_file(path: Path, staged: StagedFile | None, libraries: list[Stripped]) -> None:
-    """Check the debug file at `path`, which `libraries` share. `staged` is its new content.
+    """Check the debug file at `path`, which `libraries` share.
 
-    If the libraries lost only symbols, a file that is already there must be kept, since it may
-    hold their full debug info.
+    `staged` is the file to be written there, if any. If the libraries lost only symbols, an
+    existing file must not be replaced, since it may hold their full debug info.
     """
     must_be_written = not path.exists() or any(library.lost_debug_info for library in libraries)
     if staged is None:
@@ -75,8 +78,8 @@ def _build_id(image: Image) -> bytes:
 def _describes(saved: Image, library: Image) -> bool:
     """Return whether `saved` is a complete debug file for the unstripped `library`.
 
-    An ELF debug file needs the library's header, build id, segments and sections. Any other debug
-    file must be a copy of the library.
+    If `saved` is ELF, its header, build id, segments and sections must match the library's. In any
+    other format, `saved` must be an exact copy of the library.
     """
     if saved.data.peek(0, 4) != b"\x7fELF":
         return saved.data.equals(library.data)

@@ -50,8 +50,8 @@ class JoinerRun(NamedTuple):
 def run_joiner(path: str, installed: Mapping[str, Span], scratch: Path) -> JoinerRun:
     """Load the joiner at `path` in a child process, and hash the fatbins that it assembles.
 
-    A joiner is the library that assembles fatbins from the installed add-ons. It is checked first,
-    and the library that needs it is not loaded. So the only code that runs is wheelslim's own.
+    A joiner is the library that assembles fatbins from the installed add-ons. Only wheelslim's own
+    code runs: the joiner's code is checked first, and the user's library is never loaded.
     """
     joined = read_joiner(path, installed)
     if reason := _why_not_here(installed[path]):
@@ -93,7 +93,7 @@ def _why_not_here(joiner: Span) -> str:
     image = read_image(joiner)
     is_64_bit_linux = platform.system() == "Linux" and sys.maxsize > 2**32
     if not is_64_bit_linux or _MACHINES.get(platform.machine()) != image.machine:
-        return f"they need Linux on {image.machine}, which this machine is not"
+        return f"they need Linux on {image.machine}, but this machine has another system or CPU"
     libc = [name for name in DynamicTables(image).texts(Tag.NEEDED) if name.startswith("libc.")]
     if not libc:
         return ""

@@ -20,7 +20,7 @@ from wheelslim.verify.read.library import read_image
 
 
 class _Needed(NamedTuple):
-    """A library in which the dynamic linker looks for the host's symbols."""
+    """A library that the dynamic linker searches for the symbols that a host library imports."""
 
     tables: DynamicTables
     joined: Mapping[str, Exported] | None  # if it is a joiner, its containers by symbol
@@ -29,9 +29,8 @@ class _Needed(NamedTuple):
 def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exported]:
     """Return the fatbins that the library `host` would import from the `installed` files.
 
-    The result is keyed by the address of each pointer that the dynamic linker would fill in. `path`
-    is where `host` is installed. It may also need libraries that are not in `installed`, such as
-    libc.
+    Each key is the address of a pointer to the fatbin, which the dynamic linker would fill in.
+    `path` is where `host` is installed. `installed` need not include system libraries such as libc.
     """
     if not host.imports:
         return {}
@@ -46,7 +45,7 @@ def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exp
                 addend = relocation.addend
                 found[relocation.slot] = Exported(data.part(addend), address + addend)
     except MalformedError as error:
-        raise VerificationError(f"its dynamic tables cannot be read: {error}") from error
+        raise VerificationError(f"a library's dynamic tables cannot be read: {error}") from error
     if found.keys() != host.imports:
         raise VerificationError(
             "the dynamic linker would not fill in the pointer of a fatbin wrapper"
@@ -57,7 +56,10 @@ def link(host: Image, path: str, installed: Mapping[str, Span]) -> dict[int, Exp
 def _load(
     host: DynamicTables, path: str, installed: Mapping[str, Span]
 ) -> tuple[list[_Needed], list[str]]:
-    """Return the host and its DT_NEEDED libraries in search order, and the names not found."""
+    """Return the libraries to search for symbols, and the DT_NEEDED names that were not found.
+
+    The search order is `host` itself, and then its DT_NEEDED libraries.
+    """
     scope = [_Needed(host, None)]
     absent = []
     for name in dict.fromkeys(host.texts(Tag.NEEDED)):

@@ -14,9 +14,9 @@ _FIRST_WITH_LICENCE_FOLDER = (2, 4)
 
 
 def check_metadata(old: Zip, old_dist_info: str, new: Zip, new_dist_info: str) -> None:
-    """Raise if the new wheel's METADATA has a fault that the old one's lacks.
+    """Raise if the new wheel's METADATA has a fault that the old wheel's did not have.
 
-    A lower Metadata-Version counts as such a fault.
+    Also raise if Metadata-Version was lowered.
     """
     before = old.read(f"{old_dist_info}/METADATA")
     after = new.read(f"{new_dist_info}/METADATA")

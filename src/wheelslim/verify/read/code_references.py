@@ -1,7 +1,7 @@
 """Find addresses that a library's own code or constants refer to without a relocation.
 
-A fatbin that is referred to in this way must not move. The writer has its own, broader search. This
-one reports a reference only when it is sure, so that it never rejects a correct edit.
+A fatbin at such an address must not move. The writer has its own, broader search. The verifier
+reports only the references that it is sure of, so that it never rejects a correct edit.
 """
 
 from __future__ import annotations
@@ -28,8 +28,9 @@ _NOP, _ADD, _LDR = 0xD503201F, 0x244, 0xE5  # aarch64: a whole instruction, and 
 def addresses_in_code(image: Image, headers: Set[int], starts: Set[int]) -> Iterator[int]:
     """Yield each address in `headers` that the library's code or constants refer to.
 
-    `starts` are the addresses of the objects of interest, such as fatbins. `headers` holds the
-    address of every byte in their headers. A constant counts only if it equals one of `starts`.
+    `starts` holds the first address of each object of interest, such as a fatbin. `headers` holds
+    the address of every byte in those objects' headers. An instruction may refer to any header
+    byte, but a constant is reported only if it equals one of `starts`.
     """
     wanted = np.array(sorted(headers), np.int64)
     got_addresses = [s.address for s in image.sections if s.name in (".got", ".got.plt")]
@@ -73,7 +74,10 @@ def _among(values: NDArray[Any], wanted: NDArray[np.int64]) -> NDArray[np.intp]:
 def _x86(
     image: Image, section: SectionView, chunk: bytes, address: int, wanted: NDArray[np.int64]
 ) -> Iterator[int]:
-    """Yield the addresses used by the x86 instructions that seem to refer to one of `wanted`."""
+    """Disassemble x86 code wherever its bytes look like a reference to an address in `wanted`.
+
+    Yield the addresses that those instructions really refer to.
+    """
     suspects = _x86_suspects(chunk, address, wanted, image.has_plain_addresses)
     if not suspects:
         return
@@ -93,7 +97,7 @@ def _x86(
 def _x86_suspects(
     chunk: bytes, address: int, wanted: NDArray[np.int64], has_plain_addresses: bool
 ) -> list[int]:
-    """Return the addresses in `chunk` where 4 bytes, read as an operand, point into `wanted`."""
+    """Return each address in `chunk` whose 4 bytes could be an operand that refers to `wanted`."""
     numbers = np.ndarray(len(chunk) + 1, "<i4", chunk + bytes(4), strides=1)  # one at every byte
     raw = np.frombuffer(chunk, np.uint8)
     # A ModRM byte of the form 00xxx101 is followed by a displacement from the instruction's end.
@@ -120,7 +124,10 @@ def _x86_operands(instruction: Any, has_plain_addresses: bool) -> Iterator[int]:
 def _x86_got_offsets(
     chunk: bytes, got_addresses: list[int], wanted: NDArray[np.int64]
 ) -> Iterator[int]:
-    """Yield each of `wanted` whose offset from the global offset table a `movabs` loads."""
+    """Yield the addresses in `wanted` that x86 code reaches from the global offset table (GOT).
+
+    Such code loads the distance between the GOT and the address with a `movabs` instruction.
+    """
     if not got_addresses:
         return
     raw = np.frombuffer(chunk, np.uint8)
@@ -135,7 +142,7 @@ def _x86_got_offsets(
 def _aarch64(chunk: bytes, address: int, wanted: NDArray[np.int64]) -> Iterator[int]:
     """Yield the addresses that aarch64 code computes with `adr`, or with `adrp` and an offset.
 
-    An `adrp` counts only if the page that it selects holds one of `wanted`.
+    An `adrp` is skipped unless its page contains an address in `wanted`.
     """
     code = np.frombuffer(chunk, "<u4", len(chunk) // 4).astype(np.int64)
     indices = np.flatnonzero(code >> 24 & 0x1F == 0x10)  # of each `adr` and `adrp`

@@ -270,7 +270,8 @@ def _compat_copy(header: bytes) -> bytes:
 def _read_members(header: bytes, payload: Span, whole: Span) -> list[Slice]:
     """Return the slices inside a concatenated slice, which compresses several as one.
 
-    The list is empty for any other kind of slice, and if one inside has an unknown format.
+    Return an empty list if this is not a concatenated slice, or if any slice inside it has an
+    unknown format.
     """
     fields = _SliceHeader.parse(header)
     codec_bits = fields.flags & _CODEC_BITS
@@ -324,9 +325,9 @@ def _member_headers(header: bytes, total: int) -> list[tuple[int, bytes]]:
 
 
 def _with_own_target(slice_: Slice) -> Slice:
-    """Return the slice, with its target corrected if the cubin is for an `a` target like sm_120a.
+    """Return the slice with its target corrected, if its header omits an `a` as in sm_120a.
 
-    For a cubin from CUDA Tile, the slice header omits the `a`. Only its .nv.compat section has it.
+    CUDA Tile writes such headers. The `a` is then recorded only in the cubin's .nv.compat section.
     """
     target = slice_.target
     if not slice_.understood or not target or target.ptx or target.suffix == "a":
@@ -347,7 +348,10 @@ def _with_own_target(slice_: Slice) -> Slice:
 
 
 def _compat_section(cubin: Slice) -> bytes:
-    """Return a cubin's .nv.compat section, or b"" if the cubin cannot be for an `a` target."""
+    """Return a cubin's .nv.compat section, which says whether its target is like sm_120a.
+
+    Return b"" if the cubin is unreadable, or if a quick search of its bytes rules out the `a`.
+    """
     try:
         content = cubin.content()
     except MalformedError:

@@ -69,7 +69,7 @@ class DynamicTables:
         self.relative_kind = _R_X86_64_RELATIVE if is_x86 else _R_AARCH64_RELATIVE
 
     def _table(self, address: Tag, size: Tag, row_size: int = 1) -> bytes:
-        """Read the whole rows of the table whose address and size these two tags give."""
+        """Read the table that the tags `address` and `size` locate, in whole rows only."""
         length = self.values.get(size, 0) // row_size * row_size
         return self.image.bytes_from(self.values.get(address, 0)).read(0, length)
 
@@ -112,7 +112,7 @@ class DynamicTables:
         return Symbol(*table.unpack(_SYMBOL, number * _SYMBOL.size))
 
     def all_symbols(self) -> Iterator[Symbol]:
-        """Yield every dynamic symbol. This needs the section headers, which give their number."""
+        """Yield every dynamic symbol. The number of symbols is taken from the section headers."""
         for section in self.image.sections:
             if section.kind == "SHT_DYNSYM":
                 table = section.data.read(0, len(section.data) // _SYMBOL.size * _SYMBOL.size)
@@ -126,7 +126,7 @@ class DynamicTables:
     def slots_without_addends(self) -> Iterator[int]:
         """Yield the address that each relative REL or RELR relocation patches.
 
-        These two forms keep the addend at that address, and not in the relocation.
+        REL and RELR store the addend at the patched address, and not in the relocation.
         """
         for slot, kind, _ in _REL.iter_unpack(self._table(Tag.REL, Tag.RELSZ, _REL.size)):
             if kind == self.relative_kind:
@@ -151,7 +151,7 @@ class DynamicTables:
         return None
 
     def _gnu_chain(self, name: bytes) -> Iterator[int]:
-        """Yield the index of each symbol that the DT_GNU_HASH table offers for `name`."""
+        """Yield the index of each symbol that DT_GNU_HASH lists as a candidate for `name`."""
         name_hash = _gnu_hash(name)
         table = self.image.bytes_from(self.values[Tag.GNU_HASH])
         buckets, first_symbol, bloom_words, bloom_shift = struct.unpack("<4I", table.read(0, 16))
@@ -174,7 +174,7 @@ class DynamicTables:
             number += 1
 
     def _system_v_chain(self, name: bytes) -> Iterator[int]:
-        """Yield the index of each symbol that the DT_HASH table offers for `name`."""
+        """Yield the index of each symbol that DT_HASH lists as a candidate for `name`."""
         if Tag.HASH not in self.values:
             return
         table = self.image.bytes_from(self.values[Tag.HASH])

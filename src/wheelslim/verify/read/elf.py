@@ -94,7 +94,7 @@ def _section_names(data: Span, rows: Sequence[Any], names_index: int) -> list[st
 
 
 def _read_sections(image: Image, names: Sequence[str], rows: Sequence[Any]) -> None:
-    """Add each section to `image`, and note which hold GPU code, and which others are loaded."""
+    """Add each section to `image`. Record the loaded ones as either GPU code or host content."""
     for index, (name, row) in enumerate(zip(names, rows, strict=True)):
         kind = str(row["sh_type"])
         flags = row["sh_flags"]
@@ -133,7 +133,7 @@ def _check_overlaps(image: Image) -> None:
 def _read_segments(
     image: Image, segments: Sequence[Any], table: tuple[int, int], dynamic_entry: struct.Struct
 ) -> None:
-    """Check the segments other than PT_LOAD, and record what no edit may change about them.
+    """Check the segments other than PT_LOAD, and record the properties that an edit must keep.
 
     `table` is the file range of the program headers.
     """
@@ -150,13 +150,13 @@ def _read_segments(
         if kind == "PT_GNU_STACK":
             image.has_executable_stack = bool(segment["p_flags"] & EXECUTABLE)
         elif kind == "PT_PHDR" and (offset, offset + size) != table:
-            image.faults.append("PT_PHDR does not describe the program headers")
+            image.faults.append("PT_PHDR has the wrong offset or size for the program headers")
         elif kind == "PT_DYNAMIC":
             rows = image.data.read(offset, size - size % dynamic_entry.size)
             image.dynamic = list(takewhile(any, dynamic_entry.iter_unpack(rows)))
             lacks_terminator = len(image.dynamic) == size // dynamic_entry.size
             if lacks_terminator or offset not in section_starts:
-                image.faults.append("PT_DYNAMIC does not describe a whole dynamic section")
+                image.faults.append("PT_DYNAMIC does not cover a whole dynamic section")
         is_movable = kind in _MOVABLE_SEGMENTS and offset in section_starts
         facts = _segment_facts(image, segment, is_movable, is_program)
         if kind == "PT_NOTE" or (kind == "PT_GNU_PROPERTY" and is_movable):
@@ -207,7 +207,7 @@ def _find_payloads(image: Image, segments: Sequence[Any], rows: Sequence[Any]) -
 
 
 def _check_mappings(image: Image) -> None:
-    """Record a fault for each PT_LOAD segment that the loader could not map as it is described."""
+    """Record a fault for each PT_LOAD segment that the loader could not map correctly."""
     for mapping in image.mappings:
         if (mapping.address - mapping.offset) % max(mapping.alignment, 1):
             image.faults.append("a segment's file offset and address disagree modulo its alignment")

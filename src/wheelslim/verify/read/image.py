@@ -128,7 +128,7 @@ def wrapper_slots(section: SectionView) -> Iterator[tuple[int, int]]:
 
 
 def payloads(data: Span, owned: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Yield the file ranges outside `owned` that hold real data, without the filler around it."""
+    """Yield the file ranges of any data outside the `owned` ranges, with its padding trimmed."""
     for start, end in gaps(owned, 0, len(data)):
         first = last = None
         for offset in range(start, end, CHUNK):

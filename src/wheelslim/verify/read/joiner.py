@@ -59,7 +59,7 @@ class Exported(NamedTuple):
 
 
 class Knowledge(NamedTuple):
-    """What the library that loads the add-ons knows about them, such as their names and GPUs."""
+    """What a joiner, the library that loads add-ons, records about them, such as their names."""
 
     addon_prefix: str  # how the add-ons' names start, as in demo_device_
     groups: list[str]  # the GPU groups that have an add-on, such as sm90
@@ -69,7 +69,7 @@ class Knowledge(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """The fatbins or bundles that a joiner would assemble from add-ons, and the files it loads."""
+    """The files that an add-on loader would open, and the fatbins that it would assemble."""
 
     containers: dict[str, Exported]  # by symbol
     packs: list[str]  # the installed paths of the packs that it uses
@@ -85,10 +85,11 @@ class _Import(NamedTuple):
 
 
 def check_mark(pack: tuple[str, Span]) -> None:
-    """Raise unless the hash in the name of a pack, an add-on's file of GPU code, fits its data.
+    """Check that the hash in a pack's file name is the hash of its data.
 
-    `pack` is the file's path and content. At load time, any pack with the expected hash in its name
-    is accepted, and `wheelslim check` uses that hash to detect damage.
+    A pack is an add-on's file of GPU code, and `pack` is its path and content. The hash must be
+    right, because packs are chosen by it at load time, and `wheelslim check` uses it to detect
+    damage.
     """
     path, file = pack
     stem, mark, *_ = posixpath.basename(path).split(".")
@@ -122,7 +123,10 @@ def joiner_error(path: str, problem: str) -> VerificationError:
 
 
 class _Reader:
-    """Reads a joiner's table as the joiner's C code does, and checks what that code assumes."""
+    """Reads the table of a joiner, the library that loads add-ons, as the joiner's C code does.
+
+    It also checks everything that the C code assumes about the table.
+    """
 
     def __init__(self, path: str, installed: Mapping[str, Span]) -> None:
         self._path = path
@@ -144,7 +148,10 @@ class _Reader:
             raise joiner_error(self._path, problem)
 
     def _read_pointers(self) -> dict[int, int | _Import]:
-        """Return what each relocation writes, by address: a local address, or an import."""
+        """Return the pointers that the relocations fill in, keyed by each pointer's own address.
+
+        Each value is the pointer's target: an address in this library, or an imported symbol.
+        """
         dynamic = self._dynamic
         pointers: dict[int, int | _Import] = {}
         for row in dynamic.relocations():
@@ -179,7 +186,11 @@ class _Reader:
         return self._joined
 
     def _check_code(self) -> None:
-        """Check that the code is a tiny function per fatbin, then the build wheelslim ships."""
+        """Check that the joiner holds only the expected machine code.
+
+        That is one tiny function for each fatbin, followed by the compiled C code that wheelslim
+        ships.
+        """
         text = self._code
         machine = self._image.machine
         count = self._head.container_count
@@ -225,7 +236,7 @@ class _Reader:
         """Check the table's header, and the folders that are searched for the add-ons' files."""
         head = self._head
         self._require(head.magic == table.MAGIC, "has the wrong magic number in its table")
-        self._require(not any(head.state), "has run-time state that does not start as zeros")
+        self._require(not any(head.state), "has nonzero run-time state in its table's header")
         folder = posixpath.basename(posixpath.dirname(self._path))
         knows_folder = self._text(head.top_folder) == folder
         searches_packs = self._dynamic.search_path() == _SEARCH_PATH
@@ -236,7 +247,10 @@ class _Reader:
         self._text(head.no_sys_path_advice)
 
     def _read_knowledge(self) -> Knowledge:
-        """Return what the table's header says about add-ons. `_check_pack_name` adds the rest."""
+        """Return the facts about add-ons that the table's header holds.
+
+        `_check_pack_name` later fills in `cures` and `default_packs`.
+        """
         head = self._head
         return Knowledge(
             addon_prefix=self._text(head.addon_prefix),
@@ -281,10 +295,10 @@ class _Reader:
             offset += table.WORD.size
 
     def _pack_row(self, number: int) -> tuple[PackRow, int | _Import]:
-        """Return the table's row for a file of GPU code, and where the row's data pointer leads."""
+        """Return the table's row for GPU code file `number`, and the target of its data pointer."""
         offset = self._head.packs + number * table.PACK.size
         row = PackRow(*self._table.unpack(table.PACK, offset))
-        self._require(not any(row.state), "has run-time state that does not start as zeros")
+        self._require(not any(row.state), "has nonzero run-time state for a file of GPU code")
         return row, self._pointers.pop(self._address + offset)
 
     def _own_data(self) -> Span:
@@ -315,9 +329,9 @@ class _Reader:
         return image.bytes_from(symbol.value).part(0, row.size)
 
     def _check_pack_name(self, row: PackRow, name: str) -> None:
-        """Check that an add-on file's row in the table agrees with its name, and record the row.
+        """Check that an add-on file's row in the table matches the file's name, and record the row.
 
-        The joiner searches for these files by name, and tells from names which add-ons are
+        The joiner relies on file names to find these files, and to tell which add-ons are
         installed.
         """
         group = self._text(row.group)
@@ -334,7 +348,10 @@ class _Reader:
             knowledge.default_packs.add(name)
 
     def _containers(self, sources: list[Span | None]) -> dict[tuple[int, int], Exported]:
-        """Assemble each container, keyed by the st_info and st_value that its symbols must have."""
+        """Assemble each fatbin or HIP bundle.
+
+        Each key is the (st_info, st_value) that a symbol must have to export that fatbin or bundle.
+        """
         head = self._head
         found = {}
         free_from = head.room
@@ -360,7 +377,7 @@ class _Reader:
         return found
 
     def _runs_of(self, row: ContainerRow) -> dict[int, RunRow]:
-        """Check and return a container's runs, the byte ranges that it is made of, by number."""
+        """Check the byte ranges ("runs") that make up a fatbin, and return them by row number."""
         size = (row.end_run - row.first_run) * table.RUN.size
         rows = self._table.read(self._head.runs + row.first_run * table.RUN.size, size)
         runs = {
@@ -386,7 +403,7 @@ class _Reader:
         """
         has_pack = 0 <= run.pack < self._head.pack_count
         self._require(has_pack, "takes a piece of a fatbin from a file that it does not list")
-        self._require(not run.placed, "has run-time state that does not start as zeros")
+        self._require(not run.placed, "has nonzero run-time state for a piece of a fatbin")
         is_power_of_two = run.alignment > 0 and run.alignment.bit_count() == 1
         self._require(is_power_of_two, "gives a piece of a fatbin an invalid alignment")
         if may_shift:  # the start shifts by the sizes of absent runs, and must stay aligned
@@ -402,8 +419,8 @@ class _Reader:
     def _check_padding(self, runs: Mapping[int, RunRow], address: int) -> None:
         """Check that each large piece of a fatbin has the same page offset on disk as in memory.
 
-        Otherwise the piece could not be mapped, and every process would hold a copy of it. Equal
-        pieces are stored only once, so only the first of them is checked.
+        Otherwise the piece could not be mapped, and every process would hold a copy of it. If
+        several fatbins share one stored piece, only its first use is checked.
         """
         head = self._head
         largest_page = LARGEST_PAGES[self._image.machine]
@@ -420,7 +437,7 @@ class _Reader:
             address += run.size
 
     def _load(self, name: str) -> tuple[str, Image]:
-        """Find and check the add-on file `name`, or the empty file loaded in its absence."""
+        """Find and check the add-on file `name`. If it is not installed, use its empty stand-in."""
         paths = (posixpath.join(folder, name) for folder in self._dynamic.folders(self._path))
         path = next((path for path in paths if path in self._installed), None)
         if path is None:
@@ -467,9 +484,9 @@ def _whole_size(runs: Mapping[int, RunRow]) -> int:
 def _lay_out(runs: Mapping[int, RunRow], counter: int, sources: list[Span | None]) -> Span:
     """Assemble a fatbin or HIP bundle from `runs`, its byte ranges, as the joiner would.
 
-    `sources` has the data of each add-on file, or None if it is absent, and then its runs are left
-    out. `counter` is the offset of the header field that holds the total size or the number of
-    entries. Each run that is present adds its `weight` to that field.
+    `sources` has the data of each add-on file, or None for a file that is not installed. Runs from
+    such a file are left out. `counter` is the offset of the header field for the total size or the
+    number of entries. Each included run adds its `weight` to that field.
     """
     parts: list[Span] = []
     starts: dict[int, int] = {}  # each run's offset in the container, by its number

@@ -67,7 +67,7 @@ class Site:
 
 @dataclass
 class Layout:
-    """The device code of an input library: each fatbin or bundle, and what could not be read."""
+    """The fatbins and HIP bundles of an input library, and any GPU code that could not be read."""
 
     image: Image
     sites: list[Site] = field(default_factory=list)
@@ -132,7 +132,7 @@ def _is_link_wrapper(image: Image, slot: int) -> bool:
 
 
 def _imports_a_link(image: Image) -> bool:
-    """Return whether the library's relocatable device code (-rdc) is linked in another library."""
+    """Return whether another library does the device link for this library's -rdc code."""
     tables = {s.name: s.data.read() for s in image.sections if s.name in (".dynsym", ".dynstr")}
     if _LINK_FUNCTION not in tables.get(".dynstr", b""):
         return False
@@ -141,7 +141,7 @@ def _imports_a_link(image: Image) -> bool:
 
 
 def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
-    """Return the input's file range of each fatbin outside the device sections that changed."""
+    """Return the input file range of each edited fatbin outside the usual sections of GPU code."""
     new = refill(layout.image, new)
     ranges = []
     for site in layout.sites:
@@ -155,11 +155,12 @@ def edited_strays(layout: Layout, new: Image) -> list[tuple[int, int]]:
 
 
 def follow(layout: Layout, new: Image, elsewhere: abc.Mapping[int, Span]) -> dict[Site, Container]:
-    """Return what each container of the input has become in the edited library `new`.
+    """Find each of the input's fatbins and HIP bundles again in the edited library `new`.
 
-    A container is read from where its wrappers now point, or from its old address if it has no
-    wrapper. `elsewhere` gives those that moved to other files, by their offsets in the input.
-    Raises VerificationError if one is misplaced, or if anything else in a device section changed.
+    A fatbin is read from where its wrappers now point, or from its old address if it has no
+    wrapper. `elsewhere` gives the fatbins that moved to other files, by their offsets in the input.
+    Raises VerificationError if a fatbin is misplaced, or if other bytes changed in a section of GPU
+    code.
     """
     new = refill(layout.image, new)
     device_ranges = sorted(new.device_ranges)
@@ -198,7 +199,7 @@ def _is_within(sorted_ranges: list[tuple[int, int]], start: int, end: int) -> bo
 
 
 def _read_shrunk_in_place(old: Container, data: Span) -> Container:
-    """Read the fatbin that `data` starts with. Zeros must fill the rest of `old`'s space."""
+    """Read the fatbin that `data` starts with. If it is smaller than `old`, zeros must pad it."""
     room = data.part(0, len(old.span))
     new = _read_again(old, room)
     if not room.part(len(new.span)).is_zero():
@@ -208,7 +209,7 @@ def _read_shrunk_in_place(old: Container, data: Span) -> Container:
 
 
 def _check_other_wrappers(layout: Layout, new: Image) -> None:
-    """Raise if a wrapper changed that did not point at one of the input's containers."""
+    """Check that each wrapper is unchanged if it pointed at no fatbin or bundle in the input."""
     followed = {slot for site in layout.sites for slot in site.slots}
     for slot, address in layout.image.pointers.items():
         if slot not in followed and new.pointers.get(slot) != address:
@@ -218,7 +219,7 @@ def _check_other_wrappers(layout: Layout, new: Image) -> None:
 
 
 def _new_address(site: Site, new: Image) -> int:
-    """Return a container's address in `new`. Its wrappers must agree on an aligned address."""
+    """Return a fatbin's address in `new`. Raise if its wrappers disagree, or it is misaligned."""
     addresses = {new.pointers.get(slot) for slot in site.slots} or {site.address}
     address = addresses.pop()
     offset = site.container.span.offset

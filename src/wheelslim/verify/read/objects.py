@@ -1,7 +1,8 @@
 """Read static archives and 64-bit little-endian ELF object files into an `Image`.
 
-These files are not linked, so their sections have no addresses. Each section gets a made-up address
-from its member's number and its own index, which is the same before and after an edit.
+These files are not linked, so their sections have no addresses. Each section gets a made-up
+address, computed from the archive member's number and the section's index. An edit changes neither
+number.
 """
 
 from __future__ import annotations
@@ -63,9 +64,9 @@ def read_archive(data: Span) -> list[ArchiveMember]:
 
 
 def _index(name: bytes, data: Span, numbers: dict[int, int]) -> tuple[object, ...] | None:
-    """Return a symbol index in a form that does not depend on where the members lie.
+    """Return an archive's symbol index, with member numbers in place of file offsets.
 
-    Returns None if the member of this name is not the symbol index.
+    Returns None if the archive member `name` is not the symbol index.
     """
     is_bsd = bool(_BSD_INDEX.fullmatch(name))
     if not is_bsd and name not in (b"/", b"/SYM64/"):
@@ -173,7 +174,7 @@ class ObjectFile:
         return self.data.part(row.offset, row.size) if row.file_size else Span.of_zeros(0)
 
     def _rows(self, kind: int, layout: struct.Struct) -> Iterator[tuple[int, ...]]:
-        """Yield the rows of all sections of type `kind`, each with its section's sh_info first."""
+        """Yield (the section's sh_info, *fields) for each row of each section of type `kind`."""
         for index, section in enumerate(self.sections):
             if section.type == kind:
                 if section.size % layout.size:

@@ -183,9 +183,10 @@ def _section_name(row: pefile.SectionStructure, strings: bytes) -> str:
 
 
 def _is_unused(row: pefile.SectionStructure, name: str, size: int, needed: set[int]) -> bool:
-    """Return whether a section is DWARF that nothing needs, or an empty placeholder for it.
+    """Return whether a section holds DWARF that the loader does not need, or is a placeholder.
 
-    Stripping leaves such a placeholder, named .blank, so that the addresses have no gap.
+    Stripping replaces DWARF with an empty placeholder, named .blank, so that the section addresses
+    have no gap.
     """
     is_only_discardable = row.Characteristics & (_DISCARDABLE | _EXECUTE | _WRITE) == _DISCARDABLE
     is_debug = name.startswith((".debug_", ".zdebug_")) or (name == ".blank" and not size)
@@ -257,8 +258,8 @@ def _pointers(image: Image, directories: list[tuple[int, int]], base: int) -> It
 def _pe_checksum(data: Span, checksum_offset: int) -> int:
     """Return the checksum that a PE file's header should hold.
 
-    This adds word by word, to stay independent of the writer's short cut. pefile's own function
-    would take minutes.
+    The writer uses a short cut, so this adds word by word to stay independent of it. pefile's own
+    checksum function would take minutes.
     """
     total = -sum(struct.unpack("<HH", data.read(checksum_offset, 4)))
     for chunk in data.chunks():

@@ -126,7 +126,7 @@ class Zip:
 
 
 def _name(row: zipfile.ZipInfo) -> str:
-    """Return a member's name as UTF-8 if it is valid UTF-8, since some tools omit that flag."""
+    """Return a member's name, decoded as UTF-8 if possible. Some tools omit the UTF-8 flag."""
     encoding = "utf-8" if row.flag_bits & UTF8_FLAG else "cp437"
     with suppress(UnicodeDecodeError):
         return row.orig_filename.encode(encoding).decode()

@@ -118,12 +118,13 @@ def _check_loader_fills_blanks(new: Image) -> None:
     is_program = new.has_plain_addresses or any(s.name == ".interp" for s in new.sections)
     if _GLIBC not in needed or is_program or len(new.mappings) > _MAX_MAPPINGS:
         raise VerificationError(
-            "zero pages were left out of the file, but its loader may not fill them back in"
+            "zero pages were left out of the file, which is safe only in a shared library "
+            "that uses glibc and has at most 1024 segments"
         )
 
 
 def _join_mappings(new: Image, blanks: Sequence[_Blank], file: _RefilledFile) -> list[Mapping]:
-    """Return the segments of `file`, rejoining those that were split to leave out zero pages."""
+    """Return the segments of `file`, with the two halves around each gap of zeros joined again."""
     blank_ends = {blank.address + blank.size for blank in blanks}
     mappings: list[Mapping] = []
     for mapping in new.mappings:

@@ -1,8 +1,8 @@
-"""Check that recompressing GPU code does not raise the driver version that it needs.
+"""Check that recompressed GPU code does not need a newer driver than before.
 
-The oldest driver that loads a slice of a fatbin depends on its GPU, toolkit, PTX version and codec.
-An edit can change only the codec, and zstd needs driver 550. So a slice may become zstd if it
-already needed that driver, or if --min-driver allows it.
+A slice's minimum driver depends on its GPU, toolkit, PTX version and codec. An edit can change only
+the codec, and zstd needs driver 550. So a slice may become zstd if it already needed that driver,
+or if --min-driver allows it.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class DriverRule:
         self._built_by_cuda_13: dict[Container, bool] = {}
 
     def check(self, site: Site, old: Slice, new: Slice, min_driver: tuple[int, ...]) -> None:
-        """Raise if `new` is compressed so that it needs a newer driver than `old` did.
+        """Raise if the compression of `new` needs a newer driver than `old` needed.
 
         If --min-driver is new enough for zstd, any slice may use zstd with a window of up to 8 MiB.
         """

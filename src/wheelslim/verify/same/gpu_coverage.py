@@ -1,10 +1,11 @@
-"""Check that every GPU still loads the same code from a library, unless the user gave it up.
+"""Check that every GPU still loads the same code from a library, unless the user dropped that GPU.
 
 A slice is the code for one target, such as sm_90, in a fatbin or HIP bundle. Two cubins are twins
 if they have the same compute capability and the same code, as sm_120 and sm_120a often do.
 
 With relocatable device code (-rdc), "object" fatbins hold the unlinked code, and a "link" fatbin
-holds the result of linking them. The driver links the objects again if that result does not fit.
+holds the result of linking them. If the link fatbin has no code for a GPU, the driver links the
+object fatbins again.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def check_switch(switch: Switch, defined: Mapping[Slice, Definitions]) -> None:
 
 
 class Substitution(NamedTuple):
-    """A removed cubin that a GPU used to load, and the cubin that the GPU loads in its place."""
+    """A removed cubin, paired with the cubin that a GPU now loads instead."""
 
     site: Site
     removed: Slice
@@ -118,8 +119,8 @@ class GpuCoverage:
     def _list_kept_gpus(self, is_arm: bool) -> list[Gpu]:
         """Return the GPUs that must keep their code.
 
-        Those are the GPUs in --arch, plus all GPUs of each vendor that --arch does not mention. For
-        a request with `is_subset`, they are only the GPUs that it lists.
+        Those are the GPUs in --arch. If --arch names no GPU of a vendor, all of that vendor's GPUs
+        are added, unless the request has `is_subset` set.
         """
         kept_gpus: list[Gpu] = []
         for item in self._request.arch:
@@ -133,10 +134,10 @@ class GpuCoverage:
         return kept_gpus
 
     def check_removed_slices(self) -> dict[Substitution, Gpu]:
-        """Check that no GPU which must keep its code lost a slice, other than by --drop-arch.
+        """Check that each kept GPU still has its slices, except those that --drop-arch removes.
 
-        A cubin may still be removed if its GPU then loads an equivalent cubin. Return each such
-        substitution with a GPU that it affects. The caller must compare the two cubins.
+        A cubin may also be removed if the GPU then loads an equivalent cubin. Return each such pair
+        of cubins, with one affected GPU. The caller must check that the two are equivalent.
         """
         offers = self._offers(self._was_to_stay_available)
         substitutions: dict[Substitution, Gpu] = {}
@@ -152,7 +153,10 @@ class GpuCoverage:
         return substitutions
 
     def _was_to_stay_available(self, state: _SliceState) -> bool:
-        """Return whether GPUs may rely on a slice: its format is known, and --drop-arch left it."""
+        """Return whether GPUs may rely on a slice.
+
+        They may not if its format is unknown, or if it was removed as --drop-arch asked.
+        """
         # A slice that is not understood is never trusted to replace another.
         if not state.understood:
             return False
@@ -172,7 +176,7 @@ class GpuCoverage:
         return {group: group.offer(is_offered) for group in self._groups}
 
     def _check_unused_slices(self, group: _Group, offer: Offer, substituted: set[Slice]) -> None:
-        """Raise if a slice that no GPU needs was removed, and `_may_remove_unused` forbids it."""
+        """Check that the options allow each removal of a slice that no kept GPU needs."""
         slices = group.sites[0].container.slices
         for slice_, state, target in zip(slices, group.states, offer, strict=True):
             is_removed = not state.kept and slice_ not in substituted
@@ -193,7 +197,7 @@ class GpuCoverage:
         return target.vendor == NVIDIA
 
     def _substitutions_for(self, gpu: Gpu, offers: _Offers) -> Iterator[Substitution]:
-        """Yield each removed slice that `gpu` would have loaded, with the one it loads instead."""
+        """Yield each removed slice that `gpu` used to load, paired with the slice it loads now."""
         reads_objects = self._may_read_objects(gpu, offers)
         for group, offer in offers.items():
             if group.role == "object" and not reads_objects:
@@ -203,10 +207,11 @@ class GpuCoverage:
                     yield from _substitutes(gpu, group, position)
 
     def _may_read_objects(self, gpu: Gpu, offers: _Offers) -> bool:
-        """Return whether the driver may read the library's unlinked -rdc code for this GPU.
+        """Return whether the driver may read the library's unlinked -rdc fatbins for this GPU.
 
-        It does so if a linked fatbin has no cubin for the GPU. Which objects belong to which linked
-        fatbin is unknown, so the answer holds for all of them.
+        The driver may if any linked fatbin has no cubin for the GPU, or if the link is not in this
+        library. One answer covers all unlinked fatbins, since the file does not say which of them
+        went into which link.
         """
         if self._is_linked_elsewhere or not self._links:
             return True
@@ -217,7 +222,10 @@ class GpuCoverage:
         return False
 
     def switches(self) -> list[Switch]:
-        """Return the GPUs that must keep running and now load other slices, with those slices."""
+        """Return each case in which a GPU loads different slices than before the edit.
+
+        Only the GPUs from `_gpus_that_must_run` are considered.
+        """
         must_run = self._gpus_that_must_run()
         found: dict[tuple[tuple[Slice, ...], ...], Switch] = {}
         # Look both without and with the slices that are not understood. A GPU must neither come to
@@ -231,7 +239,11 @@ class GpuCoverage:
         return list(found.values())
 
     def _gpus_that_must_run(self) -> list[Gpu]:
-        """Return the GPUs in --require, and those that --drop-arch must not leave without code."""
+        """Return the GPUs that must still be able to run the library.
+
+        Those are the GPUs in --require. With --drop-arch, they also include every real GPU that
+        --arch keeps, unless --allow-gpu-loss was given.
+        """
         request = self._request
         must_run = []
         for item in request.require:
@@ -241,7 +253,7 @@ class GpuCoverage:
         return must_run
 
     def _switches_of(self, gpu: Gpu, before: _Offers, after: _Offers) -> Iterator[Switch]:
-        """Yield the old and new slices of each fatbin from which `gpu` now loads different ones."""
+        """Yield the old and new slices for each fatbin where the edit changed what `gpu` loads."""
         for group in self._groups:
             if group.role == "object" and self._links:
                 continue  # objects are checked as part of the linked fatbins
@@ -254,8 +266,8 @@ class GpuCoverage:
     def _loaded(self, group: _Group, gpu: Gpu, offers: _Offers) -> _Loaded:
         """Return the positions of the slices that `gpu` loads for a fatbin in `group`.
 
-        If a linked -rdc fatbin has nothing for the GPU, the driver uses the unlinked objects,
-        provided that every one of them has code for the GPU.
+        If a linked -rdc fatbin has no code for the GPU, return the positions in all of the
+        library's unlinked -rdc fatbins instead. Return nothing if one of those lacks code too.
         """
         if picked := gpus.picks(offers[group], gpu):
             return {group: picked}
@@ -314,9 +326,9 @@ def _capability(state: _SliceState) -> tuple[int, bool] | None:
 
 
 def _check_requested_ptx(architecture: Architecture, offers: _Offers) -> None:
-    """Check that the PTX which an --arch item such as 8.0+PTX asks for was kept.
+    """Check that an --arch item such as 8.0+PTX still has its PTX.
 
-    That is the PTX which the item's GPU would compile if it had no cubin.
+    For 8.0+PTX, that is the PTX which an 8.0 GPU would compile if it had no cubin.
     """
     suffixes = ("", architecture.suffix)
     for group, offer in offers.items():

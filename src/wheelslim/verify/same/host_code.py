@@ -27,11 +27,11 @@ def check_host_code(
     joiner: str | None = None,
     joiner_folders: Collection[str] = (),
 ) -> None:
-    """Check that, apart from its GPU code, `new` differs from `old` only as an edit may change it.
+    """Check that `new` differs from `old` only in its GPU code and in other allowed ways.
 
     `strays` are the file ranges of edited fatbins outside the usual sections, and `strip` is the
     value of --strip. If fatbins moved to add-ons, `joiner` is the soname of the library that loads
-    them, and `joiner_folders` are the folders, relative to $ORIGIN, that the search path may gain.
+    them. The search path may then gain `joiner_folders`, which are relative to $ORIGIN.
     """
     if old.is_linked != new.is_linked:
         raise VerificationError("the file changed its type between linked library and object file")
@@ -71,7 +71,7 @@ def _compare_headers(old: Image, new: Image) -> None:
 
 
 def _compare_unowned_bytes(old: Image, new: Image, strays: Sequence[tuple[int, int]]) -> None:
-    """Check that data which no header describes is unchanged and at the same file offset."""
+    """Check that data outside all sections and headers kept its bytes and its file offset."""
     for low, high in old.unowned:
         for start, end in gaps(strays, low, high):
             before = old.data.part(start, end - start)

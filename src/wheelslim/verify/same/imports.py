@@ -1,8 +1,8 @@
 """Check the dynamic tables of a library whose fatbins were moved to add-ons.
 
 Such a library imports each fatbin as a symbol from its joiner, the small library that loads the
-add-ons. So it gains one DT_NEEDED entry, a longer search path, and a symbol and relocations for
-each fatbin. Nothing else in its tables may change.
+add-ons. So the edited library gains one DT_NEEDED entry, a longer search path, and a symbol and
+relocations for each fatbin. Nothing else in its tables may change.
 """
 
 from __future__ import annotations
@@ -67,7 +67,8 @@ def check_imports(
 def _compare_search_paths(before: DynamicTables, after: DynamicTables, allowed: set[str]) -> None:
     """Check that the library's search path only gained entries from `allowed`, at its end.
 
-    It must not switch between DT_RPATH and DT_RUNPATH, since only DT_RPATH is inherited.
+    The library must not switch between DT_RPATH and DT_RUNPATH, since its dependencies inherit only
+    DT_RPATH.
     """
     if Tag.RUNPATH in before.values:
         used, unused = Tag.RUNPATH, Tag.RPATH

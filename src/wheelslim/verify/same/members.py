@@ -63,10 +63,10 @@ def _is_bomb(wheel: Zip) -> bool:
 def check_listing(
     old: Zip, new: Zip, naming: OutputNames, added: Collection[str]
 ) -> dict[str, str]:
-    """Check the output's member names and modes, and return each new name by its old name.
+    """Check the output's member names and modes. Return a map from input name to output name.
 
-    The output may gain only RECORD and the members in `added`. A file of the input that is absent
-    is left out of the result, and the caller must check that its removal was allowed.
+    The output may gain only RECORD and the members in `added`. If the output lacks a file of the
+    input, that file is left out of the map. The caller must check that its removal was allowed.
     """
     expected = dict.fromkeys([*old.members, *added, f"{naming.old_dist_info}/RECORD"])
     names = {}
@@ -75,7 +75,8 @@ def check_listing(
         if path not in new.members:
             if name in old.members and not name.endswith("/"):
                 continue
-            raise VerificationError("this member is missing from the output", member=path)
+            message = "the output wheel should contain this file or folder, but does not"
+            raise VerificationError(message, member=path)
         if name not in old.members:
             check_new_member(new, path)
         elif _mode(old.members[name]) != _mode(new.members[path]):
@@ -101,7 +102,7 @@ def check_new_member(wheel: Zip, name: str) -> None:
 def check_streams(wheel: Zip, exempt: Collection[str] = ()) -> None:
     """Check that each member's deflate stream ends exactly where its compressed data ends.
 
-    uv refuses a wheel otherwise. This covers only the members that have already been read.
+    uv refuses a wheel otherwise. Only the members that were already read from `wheel` are checked.
     """
     if broken := wheel.unended.difference(exempt):
         message = "this member's deflate stream does not end where its compressed data ends"

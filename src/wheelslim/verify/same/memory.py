@@ -33,7 +33,7 @@ def compare_memory(old: Image, new: Image, strays: _Ranges, tables: Sequence[Cha
 
 
 def _check_new_segments(old: Image, new: Image, tables: Sequence[ChangedTable]) -> None:
-    """Check that each segment of `new` covers only addresses that `old` loaded, or moved tables."""
+    """Check that `new` loads nothing at new addresses, apart from the `tables` that moved."""
     allowed = [(mapping.address, _end(mapping)) for mapping in old.mappings]
     allowed += [(table.after.address, table.after.end) for table in tables]
     for mapping in new.mappings:
@@ -74,7 +74,7 @@ def _check_permissions(
 ) -> None:
     """Check that the segment at `address` kept its permissions and its alignment.
 
-    When a segment is split, a piece may lose a permission that only the other pieces need.
+    If the edit split a segment, a piece may lose a permission that none of its own sections needs.
     """
     changed = before.flags ^ after.flags
     for permission in (WRITABLE, EXECUTABLE):

@@ -120,8 +120,8 @@ class _MovedSection:
     def is_same_position(self, old: int, new: int) -> bool:
         """Return whether offset `old` in the input points at the same thing as `new` in the output.
 
-        If `old` is the start of a fatbin, `new` must be its start. Otherwise `new` may lie anywhere
-        in the same fatbin, or in the same gap between fatbins.
+        If `old` is the start of a fatbin, `new` must be the start of that fatbin. Otherwise `new`
+        may lie anywhere in the same fatbin, or in the same gap between fatbins.
         """
         piece = self._clamp(bisect_right(self._before, old) - 1)
         if piece % 2 == 1 and old == self._before[piece]:
@@ -129,10 +129,10 @@ class _MovedSection:
         return old == new < 0 or self._lies_in(piece, new)
 
     def is_same_end(self, old: int, new: int) -> bool:
-        """Like `is_same_position`, but for offsets at which something ends.
+        """Like `is_same_position`, but for end offsets, such as the end of a symbol.
 
-        If `old` is the end of a fatbin, `new` must be its end, or lie in the padding that follows
-        it.
+        If `old` is the end of a fatbin, `new` must be the end of that fatbin, or lie in the padding
+        after it.
         """
         piece = self._clamp(bisect_left(self._before, old) - 1)
         if piece % 2 == 1 and old == self._before[piece + 1]:
@@ -155,9 +155,10 @@ def _boundaries(section: Span) -> list[int]:
 
 
 def _moved_sections(old: ObjectFile, new: ObjectFile) -> dict[int, _MovedSection]:
-    """Return the edited sections of GPU code in which fatbins may move, by section index.
+    """Return the old and new fatbin positions in each edited section of GPU code, by its index.
 
-    Raise if fatbins moved in a section that the program refers to directly.
+    A section is left out if the program refers to it directly, without a wrapper. Raise if such a
+    section shrank or its fatbins moved.
     """
     moved = {}
     referenced = _directly_referenced_sections(old)
@@ -224,7 +225,7 @@ def _marks_same_data(before: ObjectSymbol, after: ObjectSymbol, section: _MovedS
 def _compare_relocations(
     old: ObjectFile, new: ObjectFile, moved: Mapping[int, _MovedSection]
 ) -> None:
-    """Check that each relocation is unchanged, or that its addend follows a fatbin that moved."""
+    """Check that each relocation is unchanged, or that its addend moved together with a fatbin."""
     for before, after in zip(old.relocations(), new.relocations(), strict=True):
         index = before.symbol
         points_at_moved = index < len(old.symbols) and old.symbols[index].section in moved

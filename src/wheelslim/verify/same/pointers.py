@@ -1,7 +1,7 @@
 """Check that an edit moved nothing that the library's code, relocations or symbols point at.
 
-A library normally reaches a fatbin through a wrapper, a small record whose pointer the writer
-updates. No other pointer is updated, so whatever it points at must keep its address.
+A library normally reaches a fatbin through a wrapper, a small record with a pointer. The writer
+updates only the pointers in wrappers. So the target of any other pointer must keep its address.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _READ_SIZE = 2**16
 
 
 class _StaleRange(NamedTuple):
-    """An address range of the input whose content is no longer loaded there in the output."""
+    """An address range that no longer holds in the output what it held in the input."""
 
     start: int
     end: int
@@ -123,9 +123,10 @@ def _next_bundle(section: Span, start: int) -> int:
 
 
 def _addresses_meant_by_relocations(image: Image) -> list[int]:
-    """Return each relocation's target and, inside a section of GPU code, the byte before it.
+    """Return the addresses that the relocations may be meant to refer to.
 
-    A pointer just past a fatbin may be meant as the end of that fatbin.
+    Those are the relocations' targets. For a target inside a section of GPU code, the byte before
+    it is added, because a pointer just past a fatbin may mark that fatbin's end.
     """
     targets = list(_relocation_targets(image))
     last_bytes = []

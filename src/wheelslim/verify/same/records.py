@@ -49,7 +49,7 @@ class Records:
                 self._records_of_file[self._absolute(record, listed)].add(record)
 
     def check(self, files: Sequence[StagedFile], digests: Mapping[Span, bytes]) -> None:
-        """Check that the records will have the right hashes and sizes once `files` are published.
+        """Check that RECORD and conda-meta files will be correct once `files` are published.
 
         `digests` holds the SHA-256 digests that are already known, to save computing them again.
         """
@@ -65,7 +65,10 @@ class Records:
             self._check_record(record, staged, digests)
 
     def _check_record(self, record: Path, staged: _Staged, digests: Mapping[Span, bytes]) -> None:
-        """Check a record's entries for the staged files, and any other entry that changed."""
+        """Check one RECORD or conda-meta file against the files that it lists.
+
+        An entry is checked only if its file is staged, or if the entry itself changed.
+        """
         old = _parse(record, record.read_bytes())
         new_content = staged.get(record)
         new = old if new_content is None else _parse(record, new_content.read())
@@ -80,7 +83,7 @@ class Records:
             if path not in staged and new_entry == old_entry:
                 continue
             if not _is_correct(new_entry, old_entry, _future_content(path, staged), digests):
-                message = f"this list of installed files is wrong about {listed}"
+                message = f"this list of installed files would not match the file {listed}"
                 raise VerificationError(message, member=str(record))
 
     def _absolute(self, record: Path, listed: str) -> Path:
@@ -90,7 +93,7 @@ class Records:
 
 
 def _candidates(source: Input) -> Iterator[Path]:
-    """Yield the possible RECORD and conda-meta files, in the input folder and in those above it."""
+    """Yield each possible RECORD or conda-meta file in the input folder and its parent folders."""
     root = source.location
     for name in source.members:
         if name.endswith(("RECORD", ".json")):
@@ -150,7 +153,10 @@ def _expected_conda_entry(old_entry: Any, digest: bytes, size: int) -> Any:
 
 
 def _is_correct_row(row: list[str], old_row: list[str], digest: bytes, size: int) -> bool:
-    """Return whether a RECORD row has this hash and size. An unchanged row may omit either."""
+    """Return whether a RECORD row has this hash and size.
+
+    A row that equals `old_row` may also leave the hash or the size blank.
+    """
     encoded = base64.urlsafe_b64encode(digest).decode().rstrip("=")
     expected = [f"sha256={encoded}", str(size)]
     fields = [field.strip().rstrip("=") for field in row]

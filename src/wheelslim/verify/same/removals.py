@@ -28,7 +28,7 @@ def check_removal(content: bytes, request: LibraryRequest) -> None:
     """Check that a removed file held only code for GPUs that the user gave up."""
     for target in _targets_of(content) or [None]:
         if reason := _why_needed(target, request):
-            raise VerificationError(f"this file is missing from the output, but {reason}")
+            raise VerificationError(f"this file is missing from the output, although {reason}")
 
 
 def _why_needed(target: Target | None, request: LibraryRequest) -> str:

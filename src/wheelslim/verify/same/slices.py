@@ -64,9 +64,10 @@ def _candidates(old: Container, new: Container, position: int) -> list[Slice]:
 def pair_slices(
     site: Site, new: Container, equal: Mapping[Slice, set[Slice]]
 ) -> dict[Slice, Slice]:
-    """Return the output slice for each input slice that a fatbin kept. Raise if one has no match.
+    """Return a map from each kept input slice of a fatbin to its output slice.
 
-    `equal` gives, for each output slice, the input slices that have the same content.
+    Raise if an output slice has no equal in the input, or is out of order. `equal` gives, for each
+    output slice, the input slices that have the same content.
     """
     offset = site.container.span.offset
     pairs = {}
@@ -90,14 +91,16 @@ def pair_slices(
             raise VerificationError(message, offset=offset)
         pairs[old] = slice_
     if any(not old.understood and old not in pairs for old in site.container.slices):
-        raise VerificationError("a slice whose format is not understood is gone", offset=offset)
+        message = "a slice was removed, although its format is not understood and a GPU may need it"
+        raise VerificationError(message, offset=offset)
     return pairs
 
 
 def check_concatenations_stay(site: Site, pairs: Mapping[Slice, Slice]) -> None:
-    """Check that a fatbin in which several slices are compressed as one was not taken apart.
+    """Check that slices which were compressed together in a fatbin are still together.
 
-    Such a fatbin must also keep every slice. `pairs` is the result of `pair_slices` for it.
+    A fatbin with such slices must also keep all of its other slices. `pairs` is the result of
+    `pair_slices` for the fatbin.
     """
     slices = site.container.slices
     if not any(old.member for old in slices):
@@ -111,7 +114,7 @@ def check_concatenations_stay(site: Site, pairs: Mapping[Slice, Slice]) -> None:
 
 
 def _is_same_concatenation(old: Slice, new: Slice) -> bool:
-    """Return whether both slices were compressed together with others, into the same bytes."""
+    """Return whether both slices lie in a jointly compressed group, with the same stored bytes."""
     if not old.member or not new.member:
         return False
     before = old.member.whole

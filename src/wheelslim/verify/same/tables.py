@@ -33,7 +33,7 @@ _READABLE = 0x4
 
 
 class ChangedTable(NamedTuple):
-    """A section for the dynamic loader that an edit moved or rewrote, before and after the edit."""
+    """A table for the dynamic loader, before and after an edit that moved or rewrote it."""
 
     before: SectionView
     after: SectionView
@@ -102,7 +102,7 @@ def _movable_tables(old: Image, new: Image, rewritten: set[int]) -> Iterator[Cha
 
 
 def _contents_by_tag(old: Image, tables: Sequence[ChangedTable]) -> dict[Tag, TableBytes]:
-    """Return the old and new bytes of each table, by the dynamic tag that holds its address."""
+    """Return the old and new bytes of each table, keyed by its dynamic tag, such as DT_SYMTAB."""
     values = dict(old.dynamic)
     contents = {}
     for before, after in tables:
@@ -113,7 +113,11 @@ def _contents_by_tag(old: Image, tables: Sequence[ChangedTable]) -> dict[Tag, Ta
 
 
 def _check_location(old: Image, new: Image, table: ChangedTable) -> None:
-    """Check that a table is loaded whole, with the permissions it needs, in aligned free space."""
+    """Check that a table is fully loaded with the permissions that it needs.
+
+    The table must also be aligned. Beyond its old addresses, it may use only the space of GPU code.
+    The dynamic section may instead use addresses past the end of the input's segments.
+    """
     before, after = table
     permissions = _READABLE
     free = [(before.address, before.end)]

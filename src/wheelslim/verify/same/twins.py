@@ -77,7 +77,10 @@ def _whole_content(elf: DeviceElf, section: Section) -> bytes | None:
 
 
 def _attributes(data: bytes) -> list[bytes] | None:
-    """Return the records of .nv.compat except the one for the `a` suffix, or None if malformed."""
+    """Return the records of .nv.compat, without the record for the `a` in sm_120a.
+
+    Return None if the section is malformed.
+    """
     records = []
     start = 0
     while len(data) - start >= _ATTRIBUTE.size:
@@ -92,7 +95,7 @@ def _attributes(data: bytes) -> list[bytes] | None:
 
 
 def _describe_segments(elf: DeviceElf) -> list[object]:
-    """Return each segment's properties and the sections in it, in a form free of file offsets."""
+    """Return each segment's properties and sections, without file offsets, for comparing."""
     starts = [row.offset for row in elf.sections if row.has_bytes and not _is_informational(row)]
     return [
         (

@@ -1,4 +1,4 @@
-"""Check the files of --naming variant that lead an installer to the right wheel for its GPU.
+"""Check the JSON files that --naming variant writes, which let an installer pick a wheel by GPU.
 
 Each variant wheel has a variant.json, and an index file beside the wheels lists all the variants.
 """
@@ -27,7 +27,7 @@ _PROVIDER = {
 def check_variant(
     content: bytes, label: str, group: Sequence[ArchSpec], allow_gpu_loss: bool
 ) -> None:
-    """Check that a variant.json describes the variant `label`, and lists the GPUs of `group`.
+    """Check that a variant.json declares only the variant `label`, with the GPUs of `group`.
 
     With `allow_gpu_loss`, the file may leave out some of those GPUs.
     """
@@ -52,9 +52,9 @@ def check_variant(
 
 
 def check_index(indexes: Sequence[StagedFile], wheels: Sequence[StagedFile]) -> None:
-    """Check that the variant wheels come with one fallback wheel and one index that lists them.
+    """Check that the variant wheels come with one fallback wheel and one index of variants.
 
-    If the output folder already has an index, the new index must keep its entries.
+    If the output folder already has an index, the new index must keep the old index's entries.
     """
     variants = [file for file in wheels if FileName.parse(file.path.name).label]
     if not variants:
