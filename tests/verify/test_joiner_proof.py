@@ -172,7 +172,7 @@ def test_the_child_that_runs_a_joiner_is_logged(hosts, tmp_path, caplog, in_work
 
 
 @needs_loader
-@pytest.mark.parametrize(("name", "reason"), [("aarch64", "on aarch64"), ("musl", "for musl")])
+@pytest.mark.parametrize(("name", "reason"), [("aarch64", "on aarch64"), ("musl", "need musl")])
 def test_a_joiner_for_another_system_is_not_run(hosts, tmp_path, name, reason):
     installation = Installation.of_host(hosts[name], tmp_path / "site")
     assert reason in run_joiner(JOINER, installation.installed(), tmp_path).why_not
