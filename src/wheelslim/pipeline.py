@@ -37,15 +37,16 @@ class Published(NamedTuple):
 class Job(Protocol[Unit]):
     """The plan and build stages of one command, which `run_pipeline` calls.
 
-    A job divides its work into *units*. A unit is a set of files that are published together or
-    not at all: a wheel, the wheels of a split, or some installed libraries with their RECORD files.
+    A job divides its work into *units*. A unit is a set of files that are published together or not
+    at all. It may be a wheel, the wheels of a split, or some installed libraries with their RECORD
+    files.
     """
 
     def plan(self, inventories: Sequence[Inventory]) -> Iterable[Unit]:
         """Plan the edits without writing anything, and return the units to build, in order."""
 
     def build(self, unit: Unit, builder: Builder, earlier: Sequence[Published]) -> Sequence[Output]:
-        """Build the outputs of `unit`, a set of files to publish together, in scratch files.
+        """Build the outputs of `unit` as scratch files. A unit is a set of files published as one.
 
         `earlier` lists the outputs that were published for the previous units.
         """
@@ -60,7 +61,7 @@ def run_pipeline(
 ) -> list[Published]:
     """Read and plan all the sources, and then build, verify and publish their outputs.
 
-    `job` divides the files into sets. Each set is published before the next one is built.
+    `job` divides the output files into sets. Each set is published before the next one is built.
     """
     inventories = []
     for source in sources:

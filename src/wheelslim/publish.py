@@ -1,7 +1,7 @@
 """The publish stage: give verified files their final names, either all of them or none.
 
-Each file is first *staged*: written under a temporary name beside its final path. The verifier
-reads the staged files, and only then are they renamed. An existing file is never edited in place.
+Each file is first *staged*: written under a temporary name beside its final path. A staged file is
+renamed only after the verifier has passed it. An existing file is never edited in place.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ class Staging:
         self._temporaries: list[Path] = []
 
     def write(self, file: NewFile) -> StagedFile:
-        """Write `file` under a temporary name, or return the copy already written for its path."""
+        """Write `file` under a temporary name, and return the staged file.
+
+        If a file is already staged for the same final path, return that one and write nothing.
+        """
         if file.path in self._by_path:
             return self._by_path[file.path]
         temporary = None
@@ -120,10 +123,10 @@ class Staging:
                     folder.rmdir()
 
     def _moves(self, staged: StagedFile, file: NewFile) -> Iterator[_Move]:
-        """Yield the renames that put `file` at its path, and at each of its hard-linked paths.
+        """Yield the renames that put `file` at its own path, and at each path in `file.links`.
 
-        This creates a temporary hard link for each of those other paths. Raise `MachineError` if
-        the old file has changed since it was read.
+        This creates a temporary hard link for each path in `file.links`. Raise `MachineError` if
+        the file to be replaced has changed since wheelslim read it.
         """
         for path in (file.path, *file.links):
             if file.replaces and _identity(path.lstat()) != _identity(file.replaces):
@@ -157,7 +160,8 @@ class Staging:
     def _restore(self, backups: Mapping[Path, Path | None]) -> None:
         """Undo a failed publish: move each backup back, and delete the files that were new.
 
-        If a backup cannot be moved back, keep it, and raise a `MachineError` that says where it is.
+        If a backup cannot be moved back, keep it, and raise a `MachineError` with the backup's
+        path.
         """
         stranded = []
         for path, backup in backups.items():
@@ -211,7 +215,7 @@ def save_report(path: Path, content: bytes) -> None:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """Return a key that a file's hard links share, and that changes if the file is modified."""
+    """Return a key for a file. Hard links have equal keys, and modifying the file changes it."""
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -229,7 +233,10 @@ def hold_folder(folder: Path, workspace: Workspace) -> None:
 
 
 def _set_permissions(file: NewFile, temporary: Path) -> None:
-    """Give `temporary` the mode that `file` asks for, or else the attributes of the old output."""
+    """Give `temporary` the mode `file.mode`.
+
+    If that is None and a file exists at `file.path`, copy the existing file's attributes instead.
+    """
     if file.mode is not None:
         temporary.chmod(file.mode)
     elif file.path.is_file():

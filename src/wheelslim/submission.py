@@ -62,7 +62,7 @@ class Input(NamedTuple):
 
 
 class Submission(NamedTuple):
-    """The staged files of one output, and their input, which the writer gives to the verifier."""
+    """What the writer gives to the verifier: one output's temporary files, and its input."""
 
     input: Input
     files: Sequence[StagedFile]

@@ -87,16 +87,16 @@ class Source(ABC):
 
     @abstractmethod
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Return the files near this input that hold the GPU code which `split` moved out of it.
+        """Find the GPU code that `split` moved out of this input, and return the files with it.
 
-        For a wheel these are its add-ons, or only those that the extra `extra` installs, if it is
-        given. For installed files they are the libraries that load the moved code, whose names are
-        `sonames`, and the files of GPU code that those libraries load.
+        For a wheel, return the add-ons in the wheel's folder. If `extra` is given, return only the
+        add-ons that this extra installs. For installed files, return the loader libraries named in
+        `sonames`, and the files of GPU code that they load.
         """
 
     @cached_property
     def link_targets(self) -> Mapping[str, str]:
-        """The member that each symbolic link points to, for the links that point to a member."""
+        """A map from each symbolic link to its target. Only targets that are members appear."""
         links = (name for name, file in self.files.items() if file.is_link)
         targets = {name: self._link_target(name) for name in links}
         return {name: target for name, target in targets.items() if target in self.files}
@@ -124,7 +124,7 @@ class Content:
 
     @classmethod
     def of(cls, data: Span | bytes) -> Content:
-        """Compute the digest and the CRC of `data`, and return them together with it."""
+        """Return a `Content` for `data`, computing its digest and CRC."""
         if isinstance(data, bytes):
             data = Span.of_bytes(data)
         digest = hashlib.sha256()
@@ -147,7 +147,7 @@ class Edits(NamedTuple):
 
 
 class NewFile(NamedTuple):
-    """A file to write when the output is published, or to delete if `content` is None."""
+    """One change on disk: a file to write, or a file to delete if `content` is None."""
 
     path: Path
     kind: FileKind
@@ -173,8 +173,8 @@ class PackedFiles(NamedTuple):
     def sha256(self) -> str | None:
         """Return the SHA-256 of the output wheel or library, as a hex string.
 
-        Return None if no file is to be written at `self.path`, as when the output is a folder, or
-        an installed library that does not change.
+        Return None if no file will be written at `self.path`. That happens when the output is a
+        folder, or when an installed library does not change.
         """
         for file in self.files:
             if file.path == self.path and file.content:
@@ -190,9 +190,8 @@ class Destination(ABC):
     def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
         """Divide the members into sets that are published one after another.
 
-        By default there is a single set. `libraries` lists the libraries that may change, in groups
-        that have to be published together. `jobs` is the number of libraries that can be processed
-        at once.
+        By default there is a single set. `libraries` lists groups of libraries that may change. A
+        group is never divided between sets. `jobs` is how many libraries can be processed at once.
         """
         return [frozenset(self.source.files)]
 

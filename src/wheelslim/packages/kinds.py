@@ -40,7 +40,10 @@ def open_wheel(path: Path, options: Options, workspace: Workspace) -> WheelSourc
 
 
 def open_for_repair(path: Path, options: Options, workspace: Workspace) -> Destination:
-    """Open an input of `repair`, and return its destination, whose `source` is the input."""
+    """Open an input of `repair`, and return the `Destination` for its output.
+
+    The opened input is available as the destination's `source`.
+    """
     output = options.output
     if _opens_as_wheel(path):
         return _wheel_destination(path, options, workspace)
@@ -105,10 +108,11 @@ def _opens_as_wheel(path: Path) -> bool:
 
 
 def _lock_and_clean_up(path: Path, workspace: Workspace) -> None:
-    """Lock `path` and the RECORD files above it against other runs of wheelslim.
+    """Lock `path`, and the RECORD files of its parent folders, against other runs of wheelslim.
 
-    Then delete the temporary files that a killed run left beside those RECORD files, or beside a
-    single library. Temporary files inside an input folder are left to `finish_killed_run`.
+    Then delete the temporary files that a killed run left beside those RECORD files. If `path` is a
+    single library, delete the temporary files beside it too. If `path` is a folder,
+    `finish_killed_run` cleans up inside it later.
     """
     folder = path if path.is_dir() else path.parent
     records = list(records_above(path))

@@ -1,8 +1,8 @@
 """A folder that keeps the results of slow compression between runs.
 
-Each entry is one file that is named after its key and starts with a checksum. It is written under a
-temporary name and then renamed. So runs can share the folder without locks, and any entry may be
-deleted at any time.
+Each entry is one file. The file is named after the entry's key, and its content starts with a
+checksum. It is written under a temporary name and then renamed. So runs can share the folder
+without locks, and any entry may be deleted at any time.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Cache(NamedTuple):
     def get(self, key: bytes, scratch: Scratch) -> Span | None:
         """Return the entry for `key`, or None if it is missing or damaged.
 
-        The entry is copied to the scratch folder first, so that no other run can change it.
+        The result is a copy in the scratch folder, so that no other run can change it.
         """
         path = self._path(key)
         try:

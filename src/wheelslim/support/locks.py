@@ -51,10 +51,11 @@ def _succeeds(acquire: Callable[[], object]) -> bool:
 
 
 def _locks(folder: Path, held: ExitStack) -> Iterator[Callable[[], object]]:
-    """Yield a function for each lock that is needed. It takes the lock, or raises at once.
+    """Yield one function for each lock needed. Calling it takes the lock, or raises if it is held.
 
-    `folder` is locked exclusively, and its parents are locked shared. The locks are on the
-    folders themselves, so they leave no file behind and end with the process.
+    `folder` gets an exclusive lock, and its parents get shared locks. The locks are on the folders
+    themselves, so they leave no file behind and end with the process. Windows is the exception:
+    there, all runs share one lock file.
     """
     if sys.platform == "win32":  # Windows cannot lock a folder, so all runs share one lock file
         lock = filelock.FileLock(Path(tempfile.gettempdir(), "wheelslim.lock"), timeout=0)

@@ -1,7 +1,7 @@
 """Compress and decompress raw LZ4 blocks, which have no frame and no size prefix.
 
-Python 3.11 and later use cramjam, which has wheels for more platforms. Python 3.10 uses the lz4
-package, because cramjam's releases for it lack LZ4-HC.
+Python 3.11 and later use cramjam, which has wheels for more platforms than the lz4 package. Python
+3.10 uses lz4, because cramjam's releases for Python 3.10 lack LZ4-HC.
 """
 
 from __future__ import annotations

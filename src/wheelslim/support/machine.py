@@ -43,7 +43,7 @@ def _limits(*file_names: str) -> Iterator[list[int]]:
 
 
 def _control_groups() -> Iterator[Path]:
-    """Yield the folder of each Linux cgroup that this process is in, and of their ancestors."""
+    """Yield the folder of each Linux cgroup that this process is in, and its parent folders."""
     if not OWN_GROUPS.exists():
         return
     for line in os.fsdecode(OWN_GROUPS.read_bytes()).splitlines():

@@ -1,8 +1,9 @@
-"""Call functions in worker processes, which avoids the GIL and contains crashes of native code.
+"""Call functions in worker processes, to avoid the GIL and to survive crashes in native code.
 
-The pools of `concurrent.futures` and loky do not fit. Their workers outlive a parent that is killed
-and print on its standard output, and one crash fails every task without saying which one caused it.
-The standard library's workers also run the caller's `__main__` again.
+The pools of `concurrent.futures` and loky are unsuitable. Their workers keep running if the parent
+is killed, and they print to the parent's standard output. One crash fails every task, and the pool
+does not say which task crashed. The standard library's workers also run the caller's `__main__`
+again.
 """
 
 from __future__ import annotations
@@ -128,10 +129,11 @@ def _end(processes: Sequence[_Process]) -> None:
 
 
 class _Process(subprocess.Popen[bytes]):
-    """One worker process. It exits when its task pipe closes, so it cannot outlive its parent.
+    """One worker process. It exits when its task pipe closes, as happens when the parent dies.
 
-    A busy worker finishes its task first. Tasks and answers have pipes of their own, since anything
-    may use the standard streams: a `.pth` hook, a preloaded library, or native code in a task.
+    A busy worker finishes its task before it exits. Tasks and answers travel through dedicated
+    pipes rather than stdin and stdout. A `.pth` hook, a preloaded library or a task's native code
+    might read or write those standard streams.
     """
 
     def __init__(self, modules: Sequence[str], purpose: str) -> None:
@@ -218,7 +220,7 @@ class _Process(subprocess.Popen[bytes]):
 
 
 def _import_path() -> list[str]:
-    """Return the `sys.path` with which a worker finds the same packages as this process."""
+    """Return a `sys.path` that lets a worker import the same packages as this process."""
     # An empty entry is the current folder, which may have changed since wheelslim was found.
     entries = [os.fspath(entry) for entry in sys.path if entry]
     home = str(Path(__file__).parents[2])

@@ -50,7 +50,7 @@ class _Entry(NamedTuple):
 
 
 class _Directory(NamedTuple):
-    """The extent of the central directory, in the order in which the end records state it."""
+    """The central directory's row count, size and offset, ordered as in a zip's end records."""
 
     row_count: int
     size: int
@@ -143,7 +143,11 @@ def _check_directory(
 
 
 def _check_end(data: Span, directory: _Directory) -> Iterator[Violation]:
-    """Check that the end records follow the central directory, describe it, and end the file."""
+    """Check the zip's end records.
+
+    They must come directly after the central directory, and state its row count, size and offset
+    correctly. No bytes may come after them.
+    """
     position = directory.offset + directory.size
     claimed = None
     if data.peek(position, 4) == b"PK\6\6":

@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
         return write_file(self.new_path(), chunks)
 
     def spool(self, data: bytes) -> Span:
-        """Append `data` to the calling thread's own scratch file, and return a view of it there.
+        """Append `data` to the calling thread's scratch file, and return a view of those bytes.
 
         This is cheaper than `write` for many small results, since they share one file.
         """
@@ -47,7 +47,7 @@ class Scratch(NamedTuple):
 def open_scratch() -> Iterator[Scratch]:
     """Create a scratch folder, and remove it when the block ends.
 
-    An OSError that means that the folder's disk is full is raised as a MachineError with a hint.
+    If the folder's disk fills up, the OSError is turned into a MachineError with a hint.
     """
     folder = Path(tempfile.mkdtemp(prefix="wheelslim-"))
     try:

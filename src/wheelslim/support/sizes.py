@@ -11,7 +11,10 @@ from wheelslim.errors import InputError
 
 
 class _PypiLimit(int):
-    """The 100 MiB that `pypi` means as a size. Its own type records that PyPI's rules apply."""
+    """The size limit `pypi`, which is 100 MiB.
+
+    It is a subclass of int so that `is_for_pypi` can tell it from a plain limit of 100 MiB.
+    """
 
 
 MIB = 2**20
@@ -23,7 +26,7 @@ Key = TypeVar("Key")
 
 
 def parse_size(size: str | int) -> int:
-    """Return the bytes in `320MiB`, `1.5 GiB`, `1024` or `pypi`. As on PyPI, MB means MiB."""
+    """Convert `320MiB`, `1.5 GiB`, `1024` or `pypi` to a byte count. As on PyPI, MB means MiB."""
     text = str(size).strip().lower()
     if text == "pypi":
         return PYPI_LIMIT

@@ -31,7 +31,7 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class NamedFile:
-    """A file that is opened anew for each read, so that thousands of them hold no descriptors."""
+    """A file that is opened anew for each read, so that it keeps no file descriptor open."""
 
     path: Path
 
@@ -49,7 +49,7 @@ class NamedFile:
 
 
 class OpenFile:
-    """An open file that threads share. Replacing the file on disk does not affect what it reads."""
+    """An open file that threads share. It still reads the old content if its path is replaced."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -187,7 +187,7 @@ class Span:
         return self.skip_zeros() == self.size
 
     def digest(self, algorithm: str = "sha256") -> bytes:
-        """Return the content's hash by a `hashlib` algorithm, for formats that prescribe one."""
+        """Return the content's hash by a `hashlib` algorithm, for formats that require one."""
         state = hashlib.new(algorithm, usedforsecurity=False)
         for chunk in self.chunks():
             state.update(chunk)

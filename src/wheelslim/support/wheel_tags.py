@@ -1,6 +1,7 @@
 """Work out which of a project's wheels an installer would choose, using `packaging.tags`.
 
-A "machine" here is one Python on one platform, described by how it ranks wheel tags.
+A "machine" here is one Python on one platform. It is represented by the wheel tags that it accepts,
+each with a rank.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ Wheel = TypeVar("Wheel", bound=Tagged)
 
 
 def best_wheel(machine: Machine, wheels: Iterable[Wheel]) -> Wheel | None:
-    """Return the wheel that an installer on `machine` would choose, or None if none fits.
+    """Return the wheel that an installer on `machine` would choose, or None if none is compatible.
 
     All `wheels` must be of one project and version.
     """
@@ -49,11 +50,11 @@ def best_wheel(machine: Machine, wheels: Iterable[Wheel]) -> Wheel | None:
 def machines_taking(
     host: Wheel, hosts: Collection[Wheel], others: Iterable[Wheel]
 ) -> list[Machine]:
-    """Return each kind of machine on which an installer would choose the wheel `host` from `hosts`.
+    """Return the machines whose installer would choose the wheel `host` from `hosts`.
 
-    A machine is one Python on one platform. Machines count as one kind if they rank the tags of
-    `hosts` and `others` alike. If no machine would choose `host`, return every machine that it is
-    compatible with, since a user can still install it from its file.
+    A machine is one Python on one platform. If several machines rank the tags of `hosts` and
+    `others` alike, only one of them is returned. If no machine would choose `host`, return every
+    machine that is compatible with `host`, since a user can still install that file directly.
     """
     tags = frozenset(tag for wheel in (host, *hosts, *others) for tag in wheel.tags)
     fitting = [machine for machine in _machines(tags) if best_wheel(machine, [host])]
@@ -79,9 +80,10 @@ def _machines(tags: frozenset[Tag]) -> list[Machine]:
 
 
 def _pythons_near(tag: Tag) -> list[tuple[str, str]]:
-    """Return the (interpreter, ABI) pairs worth trying for a tag.
+    """Return the (interpreter, ABI) pairs to try when looking for machines that accept `tag`.
 
-    These are the tag's own pair, and similar Pythons that accept only abi3 or pure-Python wheels.
+    The first is the tag's own pair. For a cp312 tag, the others are cp312, cp313 and pp312, each
+    with the ABI "none". Those stand for Pythons that accept only abi3 or pure-Python wheels.
     """
     major, minor = _version(tag.interpreter)
     same = f"{major}{minor}"
@@ -107,9 +109,10 @@ def _ranking(interpreter: str, abi: str, platforms: list[str]) -> list[Tag]:
 
 
 def _supported_platforms(platform: str, named: Iterable[str]) -> list[str]:
-    """Return the platform tags that the oldest system for `platform` accepts, the best first.
+    """Return the platform tags that a system accepts if it only just meets `platform`, best first.
 
-    Older manylinux and musllinux tags are included only if they are among `named`.
+    For example, manylinux_2_28 means a system with glibc 2.28. That system also accepts older
+    manylinux tags, but the result includes only those in `named`. The same goes for musllinux.
     """
     own = _linux(platform)
     if not own:

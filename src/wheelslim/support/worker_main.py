@@ -49,7 +49,7 @@ def serve(tasks_handle: int, answers_handle: int, modules: Sequence[str]) -> Non
 
 
 def _descriptor(handle: int) -> int:
-    """Return the file descriptor of an inherited pipe, which no later child will inherit."""
+    """Return the file descriptor of a pipe from the parent, and hide it from child processes."""
     if sys.platform == "win32":
         import msvcrt
 

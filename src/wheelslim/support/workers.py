@@ -55,11 +55,11 @@ class Pool:
 
     @cached_property
     def budget(self) -> int:
-        """The most memory that running tasks may use together. A task over this runs alone."""
+        """The most memory that running tasks may use together. A larger task runs alone."""
         return min(available_memory() // 2, self.jobs * MEMORY_PER_JOB)
 
     def start_processes(self, modules: Sequence[str] = ()) -> None:
-        """Start one process for each parallel job (-j), after lowering `jobs` if memory is short.
+        """Start `jobs` (-j) worker processes. If memory is short, lower `jobs` first.
 
         The processes import `modules` while they wait for their first task.
         """
@@ -99,7 +99,10 @@ class Pool:
                 self._changed.notify_all()
 
     def _take(self) -> tuple[_MapCall[Any, Any], _Batch] | None:
-        """Wait until a batch fits in memory, and take it. None means that this thread must end."""
+        """Wait until a batch fits in memory, then remove it from the queue and return it.
+
+        Return None if this thread should end: no batch is waiting, or there are too many threads.
+        """
         with self._changed:
             while self._threads <= self.jobs:
                 call = next((call for call in self._calls if call.waiting), None)
@@ -113,7 +116,10 @@ class Pool:
             return None
 
     def _pop_fitting_batch(self, call: _MapCall[Any, Any]) -> _Batch | None:
-        """Take the call's heaviest batch if it fits in memory, or else its lightest, or None."""
+        """Remove and return a waiting batch of `call` that fits in the free memory.
+
+        Only two are tried: first the largest, then the smallest. Return None if neither fits.
+        """
         if self._has_room(call.waiting[0], call):
             return call.waiting.popleft()
         if self._has_room(call.waiting[-1], call):
@@ -123,9 +129,10 @@ class Pool:
     def _has_room(self, batch: _Batch, call: _MapCall[Any, Any]) -> bool:
         """Return whether there is enough memory to start `batch` beside the running batches.
 
-        The limit is enough for `jobs` typical tasks of `call`, within fixed minimums and `budget`.
-        The few tasks that need far more thus take turns, which keeps the peak memory low. If
-        nothing is running, any batch may start.
+        A batch may always start if nothing is running, or if the total stays within
+        `_ALWAYS_AVAILABLE`. Otherwise the limit is the memory of `jobs` typical tasks of `call`,
+        raised to at least `_USUAL_ALLOWANCE` and then capped at `budget`. Unusually large tasks
+        thus take turns, which keeps the peak memory low.
         """
         total = self._memory + batch.memory
         if not self._memory or total <= _ALWAYS_AVAILABLE:
@@ -137,9 +144,9 @@ class Pool:
 class Workers:
     """Runs the tasks of one input on the shared `Pool`, and reports that input's progress.
 
-    A picklable task is a top-level function whose arguments and result can be pickled. It runs in a
-    process if the input has large libraries. Any other task runs on a thread, which suits those
-    that spend their time in codecs and hashes, since these release the GIL.
+    A picklable task is a top-level function whose arguments and result can be pickled. Such a task
+    runs in a process if the input has large libraries. Every other task runs on a thread. Threads
+    work well for compression and hashing, which release the GIL.
     """
 
     def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
@@ -153,7 +160,7 @@ class Workers:
     def expect(self, size: int) -> bool:
         """Add a library's size to the input's total, and return whether tasks now run in processes.
 
-        They do once the total reaches `SMALLEST_FOR_PROCESSES`. Until then, they run on threads.
+        Tasks run on threads until the total reaches `SMALLEST_FOR_PROCESSES`.
         """
         if not self.uses_processes:
             self._library_sizes.append(size)
@@ -189,10 +196,10 @@ class Workers:
     def together(
         self, first: Callable[[], Result], second: Callable[[], OtherResult]
     ) -> tuple[Result, OtherResult]:
-        """Run two steps that do not depend on each other, and return both results.
+        """Run two independent steps at the same time, and return both results.
 
-        Each may call `map`, so one fills the cores that the other leaves idle. Only the progress
-        of `second` is reported. If both fail, the error of `first` is raised.
+        Each step may call `map`, so one step can use the cores that the other leaves idle. Only the
+        progress of `second` is reported. If both fail, the error of `first` is raised.
         """
         outcome: Future[Result] = Future()
 
@@ -257,17 +264,17 @@ def _wait_for(thread: threading.Thread) -> None:
 
 
 class _Batch(NamedTuple):
-    """The items that one thread or process takes at a time, and works through in order."""
+    """A group of items that one thread or process handles in one go, in order."""
 
     indices: list[int]  # into the items of the `map` call
     memory: int  # what its heaviest item needs
 
 
 def _batches(weights: Sequence[int], jobs: int) -> Iterator[_Batch]:
-    """Group items into batches by their memory needs, and yield the heaviest batch first.
+    """Group items into batches by their memory needs, and yield the largest batch first.
 
-    A heavy item is a batch by itself. Light items are grouped, since handing each one to a worker
-    separately would cost more than running it.
+    An item that needs much memory is a batch by itself. Small items are grouped, since sending one
+    to a worker takes longer than processing it.
     """
     batch_weight = (sum(weights) + len(weights)) / (jobs * _BATCHES_PER_JOB)
     order = sorted(range(len(weights)), key=lambda index: -weights[index])

@@ -33,10 +33,10 @@ class Invocation:
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
     def cache(self, folder: Path, salt: Callable[[], bytes]) -> Cache:
-        """Return the cache in `folder`, which is opened on first use and trimmed by `close`.
+        """Return the cache in `folder`. The cache is opened on first use, and trimmed by `close`.
 
-        `salt` is called once. It must return a digest of everything that decides an entry's bytes
-        besides its key, such as the versions of the encoders.
+        `salt` is called once. It must return a digest of whatever affects the cached bytes but is
+        not in their keys, such as the versions of the encoders.
         """
         if folder not in self._caches:
             self._caches[folder] = self._cleanup.enter_context(trimmed_afterwards(folder, salt()))
@@ -45,7 +45,8 @@ class Invocation:
     def wait_for_turn(self) -> None:
         """Wait until the results of all earlier inputs on the command line have been reported.
 
-        One of those inputs may stop the run, and the current input must then not be published.
+        An earlier input may stop the run. In that case the current input's output must not be
+        published.
         """
         while self.turn and not self.turn.wait(TICK):
             if self.pool.is_closed:
@@ -77,7 +78,10 @@ class Workspace:
 
 @contextmanager
 def open_workspace(invocation: Invocation, cache: Cache | None = None) -> Iterator[Workspace]:
-    """Yield a new workspace. Its open inputs, scratch folder and locks end with the block."""
+    """Yield a new workspace.
+
+    When the block ends, close its inputs, delete its scratch folder and release its locks.
+    """
     workers = Workers(invocation.pool, invocation.progress)
     with ExitStack() as locks, open_scratch() as scratch, ExitStack() as open_inputs:
         yield Workspace(invocation, workers, scratch, cache, open_inputs, locks)

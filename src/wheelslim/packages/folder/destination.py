@@ -39,7 +39,7 @@ _FREE_SPACE_PER_BYTE = 8
 
 
 class _RecordUpdate(NamedTuple):
-    """A rewritten RECORD or conda-meta file, and the files whose entries in it changed."""
+    """A rewritten RECORD or conda-meta file, and the paths whose entries changed."""
 
     file: NewFile
     changed_paths: list[Path]
@@ -48,7 +48,7 @@ class _RecordUpdate(NamedTuple):
 def _packed_files(
     source: InstalledSource, path: Path, edits: Edits, files: Iterable[NewFile]
 ) -> PackedFiles:
-    """Return `files` as an output, with the sizes that the source will have after the edits."""
+    """Wrap `files` in a `PackedFiles`, with the sizes that `source` will have after `edits`."""
     sizes = {name: source.files[name].size for name in edits.members - edits.removed}
     sizes |= {name: len(content.data) for name, content in edits.contents.items()}
     saved = sum(source.files[name].size - sizes.get(name, 0) for name in edits.members)
@@ -96,7 +96,10 @@ class InPlaceDestination(Destination):
             self._read_records()
 
     def _read_records(self) -> None:
-        """Note which files are listed by each RECORD or conda-meta file in or above the source."""
+        """Read the RECORD and conda-meta files, and remember which installed files each one lists.
+
+        This reads those inside the input, and those in the input's parent folders.
+        """
         inside = [self._root / name for name in sorted(self.source.records)]
         for record in (*inside, *records_above(self.source.path.resolve())):
             try:
@@ -111,9 +114,11 @@ class InPlaceDestination(Destination):
     def units(self, libraries: Sequence[frozenset[str]], jobs: int) -> list[frozenset[str]]:
         """Divide the libraries into batches, so that little disk space is needed at any time.
 
-        The total size of a batch is limited to `jobs` times the size of the largest group in
-        `libraries`, and by the free disk space. One last batch holds all other members. Publishing
-        it deletes the files to remove, and corrects RECORD rows that a killed run left out of date.
+        Each group in `libraries` stays in one batch. A batch is at most `jobs` times as large as
+        the largest group, and is smaller if disk space is short.
+
+        One last batch holds all other members. Publishing that batch deletes the unwanted files. It
+        also corrects any RECORD rows that a killed run left out of date.
         """
         self._last_unit = frozenset(self.source.files).difference(*libraries)
         sizes = {names: sum(self.source.files[name].size for name in names) for names in libraries}
@@ -193,7 +198,7 @@ class InPlaceDestination(Destination):
             )
 
     def _removals(self, names: Iterable[str]) -> Iterator[NewFile]:
-        """Yield a `NewFile` for each member that deletes it, and the folders that become empty."""
+        """Yield a deletion for each member in `names`. Folders left empty are deleted too."""
         for name in sorted(names):
             status = self.source.listing.files[name]
             *parents, _root_itself = Path(name).parents
@@ -213,9 +218,9 @@ class InPlaceDestination(Destination):
     def _untouched_states(self, edits: Edits) -> Iterator[tuple[Path, FileState]]:
         """Yield the path and true state of each file whose RECORD row may be out of date.
 
-        A killed run may have changed a file without updating RECORD. So this yields the digest and
-        size of each library that this run did not replace. It also yields `GONE` for each listed
-        file that is missing and that the options could have deleted.
+        A killed run may have replaced or deleted a file without updating RECORD. So this yields the
+        digest and size of each library that the current run has not replaced. If RECORD lists a
+        missing file, this yields `GONE` for it, provided that the options could have deleted it.
         """
         for name in sorted(edits.libraries - edits.removed):
             status = self.source.listing.files[name]
@@ -231,7 +236,8 @@ class InPlaceDestination(Destination):
     def _would_be_removed(self, name: str) -> bool:
         """Return whether the options could delete the file `name`.
 
-        They could if --remove matches it, or if it is a file of GPU code and they drop targets.
+        --remove deletes any file that it matches. An option that drops GPU architectures, such as
+        --arch, can delete a standalone file of GPU code, such as a .cubin.
         """
         if is_code_file_name(name) and self._slimming.for_member(name).drops_targets:
             return True
@@ -256,9 +262,10 @@ class InPlaceDestination(Destination):
     def _look_up(
         self, states: Mapping[Path, FileState], record: Path, path: str
     ) -> FileState | None:
-        """Return the digest and size in `states` for the file that `record` lists as `path`.
+        """Return the digest and size that the entry `path` in the file `record` should have.
 
-        Return None, which keeps the entry, if `states` lacks that file or it is `record` itself.
+        The answer comes from `states`. Return None if the entry's file is not in `states`, or is
+        `record` itself. The entry is then left unchanged.
         """
         file = self._listed_file(record, path)
         return None if file == record else states.get(file)
@@ -275,7 +282,8 @@ class InPlaceDestination(Destination):
     def _find_listed_file(self, record: Path, path: str) -> Path:
         """Return the absolute path of the file that `record` lists as `path`.
 
-        `..` and symbolic links to folders, such as lib64, are resolved. A link to a file is not.
+        This resolves `..` and symbolic links to folders, such as lib64. If the file itself is a
+        symbolic link, that link is not followed.
         """
         folder, _, file = path.replace("\\", "/").rpartition("/")
         return Path(self._real_folder(record.parents[1] / folder), file)

@@ -1,4 +1,4 @@
-"""Find the symbolic links that point out of a folder, as those of uv's --link-mode symlink do."""
+"""Find the symbolic links that point out of a folder. uv's --link-mode symlink makes such links."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ class OutwardLinks(NamedTuple):
     broken: list[str]  # links that are named like libraries or GPU code, and cannot be followed
 
     def warnings(self, were_followed: bool) -> Iterator[str]:
-        """Yield warnings about unread links: those to code files or folders, and broken ones.
+        """Yield warnings about the links that wheelslim did not read.
 
-        `were_followed` says that the links to files were read, so those need no warning.
+        There is one warning each for links to libraries or GPU code, links to folders, and broken
+        links. Pass `were_followed=True` if links to files were read, which omits the first warning.
         """
         code_files = [name for name in self.files if _NAME_OF_CODE.search(name)]
         if code_files and not were_followed:
@@ -38,12 +39,12 @@ class OutwardLinks(NamedTuple):
         if self.folders:
             links = counted(len(self.folders), "symbolic link")
             yield (
-                f"did not follow {links} to a folder outside the input, so the files there were "
-                f"not read: {listed(self.folders, 2)}"
+                "wheelslim does not follow links to folders outside the input, so it did not read "
+                f"the files behind {links}: {listed(self.folders, 2)}"
             )
         if self.broken:
             yield (
-                "these files were not read, because their symbolic link is broken: "
+                "these files were not read, because they are broken symbolic links: "
                 f"{listed(self.broken, 2)}"
             )
 

@@ -13,10 +13,10 @@ from wheelslim.packages.folder.records import listed_paths, records_above
 
 
 def find_owners(root: Path, records: Iterable[str]) -> dict[str, InstalledPackage]:
-    """Return the package that installed each file in `root`, by the file's relative path.
+    """Map the relative path of each file in `root` to the package that installed the file.
 
-    `records` names the RECORD and conda-meta files inside `root`. Those in the folders above
-    `root` are read too. A file that none of them lists is left out.
+    `records` names the RECORD and conda-meta files inside `root`. This also reads such files in the
+    parent folders of `root`. A file is left out unless RECORD or conda-meta lists it.
     """
     real_folder = cache(os.path.realpath)
     root_prefix = f"{root.as_posix().rstrip('/')}/"
@@ -38,7 +38,7 @@ def find_owners(root: Path, records: Iterable[str]) -> dict[str, InstalledPackag
 
 
 def _package_of(record: Path) -> InstalledPackage:
-    """Return the package that a RECORD or conda-meta file belongs to, going by the file's path."""
+    """Return the package that a RECORD or conda-meta file belongs to. Only the path is examined."""
     if record.name == "RECORD":
         name, _, version = record.parent.stem.partition("-")
         return InstalledPackage(name.replace("_", "-"), version, record.with_name("METADATA"))

@@ -42,20 +42,21 @@ class Updated(NamedTuple):
 def is_record(name: str) -> bool:
     """Return whether the file `name` is a RECORD, or a package's JSON file in conda-meta.
 
-    The paths in such a file are relative to the folder that contains .dist-info or conda-meta.
+    Such a file lists paths relative to the parent folder of .dist-info or conda-meta.
     """
     return bool(_RECORD.search(name))
 
 
 def is_metadata(name: str) -> bool:
-    """Return whether a path is, or is inside, .dist-info, .egg-info, conda-meta or pyvenv.cfg."""
+    """Return whether any part of a path is *.dist-info, *.egg-info, conda-meta or pyvenv.cfg."""
     return bool(_METADATA.search(name))
 
 
 def records_above(path: Path) -> Iterator[Path]:
     """Yield the RECORD and conda-meta files of each folder above `path`, innermost folder first.
 
-    These lie outside `path`, but may list it or its files. Any behind a symbolic link is skipped.
+    They lie outside `path`, but may list `path` or files inside it. A RECORD or conda-meta file is
+    skipped if its own path contains a symbolic link.
     """
     for parent in path.parents:
         records = sorted(parent.glob("*.dist-info/RECORD")) + sorted(
@@ -67,9 +68,10 @@ def records_above(path: Path) -> Iterator[Path]:
 
 
 def update_record(record: Path, lookup: Lookup) -> Updated:
-    """Return the content of a RECORD or conda-meta file, updated to the states that `lookup` gives.
+    """Return new content for a RECORD or conda-meta file, without writing it.
 
-    Nothing is written. Raise `ValueError` if the file cannot be parsed.
+    `lookup` gives the digest and size that each listed path should have. Raise `ValueError` if
+    `record` cannot be parsed.
     """
     update = _update_rows if record.name == "RECORD" else _update_conda_meta
     try:

@@ -28,8 +28,8 @@ _CHOSEN_FLAGS = 0xCF  # the other flags that a person sets with chattr, such as 
 def temporary_name(path: Path, under_lock: bool) -> Path:
     """Return a random, hidden name for a temporary file in the folder of `path`.
 
-    Pass `under_lock=True` if this run has locked the folder. The name then has a form that tells a
-    later run that it may delete the file.
+    Pass `under_lock=True` if this run has locked the folder. The name is then shorter. A later run
+    deletes leftover files only if they have the shorter kind of name.
     """
     token = os.urandom(8 if under_lock else 12).hex()
     return path.with_name(f".wheelslim-{token}.partial")
@@ -38,8 +38,9 @@ def temporary_name(path: Path, under_lock: bool) -> Path:
 def successor_name(path: Path, status: os.stat_result) -> Path:
     """Return the temporary name for the file that is to replace `path`.
 
-    The name is a hash of the old file's name, inode, size and time. If this run is killed, the next
-    one can thus tell which file was to be replaced, and that the file has not changed since.
+    The temporary name is a hash of the old file's name, inode, size and modification time. If this
+    run is killed, the next run can use the hash to find the old file. The hash matches only if the
+    old file has not changed since.
     """
     state = path.name, status.st_ino, status.st_size, status.st_mtime_ns
     token = hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
@@ -51,8 +52,9 @@ def finish_killed_run(
 ) -> None:
     """Clean up `leftovers`, the temporary files that a killed run left in the folder `root`.
 
-    Most are deleted. But the run may have replaced only some names of a hard-linked library. So a
-    leftover that is a hard link to one of `files` is renamed over the file that it was to replace.
+    Most leftovers are deleted. The exception is a leftover that is a hard link to one of `files`.
+    It shows that the run had replaced only some paths of a hard-linked library. Such a leftover is
+    renamed to its intended path, which finishes the replacement.
     """
     inodes = {status.st_ino for status in files.values()}
     hard_links = {root / name for name, status in leftovers.items() if status.st_ino in inodes}
@@ -84,7 +86,7 @@ def copy_attributes(old: Path, new: Path) -> None:
 
 
 def mount_points() -> set[Path]:
-    """Return the mount points on Linux, including single files, as `docker -v` can mount.
+    """Return the mount points on Linux. Some may be single files, which `docker -v` can mount.
 
     On other systems the set is empty.
     """
@@ -121,7 +123,7 @@ def why_irreplaceable(path: Path, mounted: set[Path]) -> str:
 
 
 def _why_attributes_cannot_be_copied(path: Path) -> str:
-    """Try giving an empty file the attributes of `path`. Return why that fails, or "" if not."""
+    """Try copying the attributes of `path` to an empty file. Return why it fails, or else ""."""
     trial = temporary_name(path, under_lock=True)
     try:
         trial.touch(0o600)

@@ -45,9 +45,10 @@ class InstalledSource(Source):
     """An input whose members are ordinary files on disk, under the folder `location`."""
 
     def __init__(self, path: Path, location: Path, listing: Listing, peers: Sequence[Path]) -> None:
-        """Take the members from `listing`.
+        """Create a source whose members are the files in `listing`.
 
-        `peers` are all the inputs on the command line. `hard_links` searches them too.
+        `peers` are all the inputs on the command line. The method `hard_links` looks for links
+        among them, as well as among the members.
         """
         self.path = path
         self.location = location
@@ -71,7 +72,7 @@ class InstalledSource(Source):
         return total_size(parts)
 
     def hard_links(self, name: str) -> Sequence[str]:
-        """Return the names of the other members and inputs that are hard links to this member."""
+        """Return the hard links to the member `name`: other members, and other inputs."""
         status = self.listing.files[name]
         if status.st_nlink <= 1:
             return []
@@ -87,11 +88,11 @@ class InstalledSource(Source):
         return found
 
     def device_sources(self, sonames: Collection[str], extra: str | None = None) -> Sequence[Path]:
-        """Return the files outside the input from which it loads the GPU code that `split` moved.
+        """Find the GPU code that `split` moved out of this input, and return the files with it.
 
-        These are the loader libraries named in `sonames`, unless the input has them itself, and the
-        files of GPU code that they load. The search covers the input's folder, and each NAME.device
-        folder in it or in a folder above it.
+        The result has the loader libraries named in `sonames`, and the files of GPU code beside
+        them. A loader is skipped if the input already contains it. This searches the input's
+        folder, and any NAME.device folder directly inside that folder or one of its ancestors.
         """
         own_names = {name.rpartition("/")[2] for name in self.files}
         wanted = sorted(set(sonames) - own_names)

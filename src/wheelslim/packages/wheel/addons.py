@@ -37,10 +37,12 @@ def part_of(label: str, part: int) -> str:
 def addon_version(host: Version) -> Version:
     """Return the version of the add-ons for a host wheel of version `host`.
 
-    That is `host` itself, unless it has a local part: 1.0+cu130 gives 1.0.0.0.0.1+cu130. Otherwise
-    a plain 1.0 host, which requires its add-ons as ==1.0, could get those of the 1.0+cu130 build,
-    because ==1.0 ignores local parts. Requiring ===1.0 instead would not help, because Poetry skips
-    such requirements.
+    Usually that is `host` itself. A host with a local version is the exception: the add-ons of
+    1.0+cu130 get the version 1.0.0.0.0.1+cu130.
+
+    The reason is that a plain 1.0 host requires its add-ons as ==1.0, and ==1.0 also matches
+    1.0+cu130. That host could thus get the add-ons of the wrong build. Requiring ===1.0 would not
+    help, because Poetry skips such requirements.
     """
     if not host.local:
         return host
@@ -90,7 +92,8 @@ class AddonProjects:
     def addon_metadata(self, host: bytes, label: str, part: int, parts: int) -> bytes:
         """Return the METADATA of one wheel of an add-on, given the host's METADATA.
 
-        The add-on consists of `parts` wheels, numbered from 1. The first requires the others.
+        The add-on consists of `parts` wheels, and this wheel is number `part`, counting from 1.
+        Wheel 1 requires all the others.
         """
         requirements = []
         if part == 1:
@@ -110,7 +113,7 @@ class AddonProjects:
 
     @property
     def no_addon_advice(self) -> str:
-        """The message that the host prints at load time if the machine has a GPU but no add-on."""
+        """The message that the host prints at load time if it finds a GPU but no add-on."""
         name = self.host_name
         *extras, every = self.extras
         return (
@@ -123,8 +126,8 @@ class AddonProjects:
     def no_sys_path_advice(self) -> str:
         """The message that the host prints at load time if it cannot find a default add-on.
 
-        The host uses this message when native code loaded its library, because it then cannot
-        search sys.path for add-ons.
+        It is used only when native code, rather than Python, loaded the host's library. The library
+        then cannot search sys.path for add-ons.
         """
         return (
             f"{self.host_name}: some GPU code was not found. Its library was loaded by native "

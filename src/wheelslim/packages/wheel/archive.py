@@ -150,7 +150,7 @@ class Archive:
             end = member.data.offset + len(member.data)
 
     def _find_dist_info(self) -> str:
-        """Return the .dist-info folder of the project that the wheel's file name states."""
+        """Return the wheel's .dist-info folder. Its project must match the wheel's file name."""
         try:
             project, *_ = parse_wheel_filename(without_variant_label(self.path.name))
         except (InvalidWheelFilename, InvalidVersion) as error:
@@ -190,7 +190,7 @@ class Archive:
         return Member(name, 0, 0, 0, Span.of_zeros(0), self.members[self.wheel_name].date_time)
 
     def read(self, name: str) -> bytes:
-        """Return a member's whole content, or raise `InputError` if it is too big for metadata."""
+        """Return a whole metadata file, such as WHEEL. Raise `InputError` if it is too large."""
         _check_metadata_size(self.members[name])
         return b"".join(self.chunks(name))
 
@@ -211,7 +211,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
 
 @contextmanager
 def open_input(path: Path) -> Iterator[tuple[OpenFile, int]]:
-    """Open a file for a `with` block, and give it with its size. Raise `InputError` on failure."""
+    """Open a file for a `with` block, and yield (file, size). Raise `InputError` on failure."""
     if path.is_dir():
         raise InputError(
             "it is a folder, but a file is needed here",

@@ -87,9 +87,9 @@ def _wait_for(process: subprocess.Popen[str], workers: Workers) -> str:
 
 
 def _patchelf_folders() -> list[str]:
-    """Return the folder of the patchelf program from the PyPI package, in a list that may be empty.
+    """Return [folder] for the program of the PyPI package patchelf, or [] if it is not installed.
 
-    auditwheel needs patchelf on PATH, but pipx and uv put only wheelslim's own script there.
+    auditwheel needs patchelf on PATH, but pipx and uv put only wheelslim's own script on PATH.
     """
     import importlib.metadata  # slow to import
 

@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 class Deflater:
-    """A parallel compressor that deflates each distinct content only once at each level."""
+    """A parallel compressor. It reuses its result if given the same content and level again."""
 
     def __init__(self) -> None:
         self._done: dict[tuple[int, bytes], Span] = {}
@@ -67,9 +67,9 @@ class Deflater:
 def in_chunks(content: Span, level: int) -> list[Chunk]:
     """Cut a large member into chunks of `CHUNK_SIZE`. A small member stays a single chunk.
 
-    One cut is made where the member's first fatbin starts. Wheels for different Pythons hold the
-    same GPU code at different offsets. With this cut, most of their chunks are equal, and so are
-    deflated only once.
+    The cuts are aligned to the start of the member's first fatbin. Wheels for different Pythons
+    hold the same GPU code at different offsets. The alignment makes most chunks equal between those
+    wheels, and equal chunks are deflated only once.
     """
     if len(content) <= 2 * CHUNK_SIZE:
         return [Chunk(content, is_last=True, level=level)]
@@ -106,7 +106,10 @@ def deflated(content: bytes, is_last: bool, level: int) -> bytes:
 
 
 def _open_by_zlib(content: bytes, level: int) -> bytes:
-    """Deflate `content` with zlib, which can leave a stream unfinished but compresses less well."""
+    """Deflate `content` with zlib, and leave the stream open so that more blocks can follow.
+
+    zlib compresses less well than libdeflate, but libdeflate always ends its stream.
+    """
     deflater = zlib_ng.compressobj(min(level, zlib_ng.Z_BEST_COMPRESSION), wbits=-zlib_ng.MAX_WBITS)
     return deflater.compress(content) + deflater.flush(zlib_ng.Z_SYNC_FLUSH)
 

@@ -120,7 +120,7 @@ class WheelDestination(Destination):
     def _members(
         self, edits: Edits, metadata: Mapping[str, Content], workspace: Workspace
     ) -> dict[str, Member]:
-        """Return the output's zip entries, compressed, by their names in the input.
+        """Return the output's compressed zip entries, keyed by each member's name in the input.
 
         `metadata` holds the files of .dist-info that are added or changed.
         """
@@ -155,10 +155,10 @@ class WheelDestination(Destination):
     def _deflate(
         self, contents: Sequence[Content], edits: Edits, workspace: Workspace
     ) -> dict[Content, Span]:
-        """Return the deflate stream of each of `contents`, at the level that the effort sets.
+        """Return the deflate stream of each of `contents`, at the level that --effort selects.
 
-        The input may have been compressed harder than that. So an edited library that comes out
-        larger than it was in the input is deflated again, at each stronger level in turn.
+        The input wheel may have used a stronger level. So if an edited library's stream is larger
+        than its stream in the input, each stronger level is tried in turn.
         """
         level = LEVELS[edits.effort].deflate
         streams = self._deflater.deflate(contents, level, workspace)
@@ -224,7 +224,7 @@ class WheelDestination(Destination):
         # Renaming a wheel rewrites its name and version everywhere, which corrects these faults.
         if not self._identity.folders:
             for member, fault in naming_faults(self._archive):
-                yield f"PyPI will refuse this wheel, as it would the input: {member}: {fault}"
+                yield f"PyPI will refuse both this wheel and the input: {member}: {fault}"
         if is_for_pypi(self._slimming.max_size):
             name = self._archive.metadata_name
             metadata = self._identity.contents.get(name) or self._archive.read(name)
@@ -233,5 +233,5 @@ class WheelDestination(Destination):
         if pypi_zip.bomb_shortfall(packed.size, packed.installed_size):
             yield (
                 "this wheel compresses so well that PyPI will take it for a zip bomb "
-                "and refuse it, as it would the input"
+                "and refuse it; the input has the same problem"
             )

@@ -1,4 +1,4 @@
-"""Write add-ons: new wheels that hold only the GPU code of a host wheel, under its licence."""
+"""Write add-ons: new wheels that hold a host wheel's GPU code and copies of its licence files."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class AddonWriter:
     workspace: Workspace
 
     def pack(self, project: str, version: str, metadata: bytes, files: Files) -> PackedFiles:
-        """Return the add-on wheel with this name, version and METADATA that installs `files`."""
+        """Pack `files` into an add-on wheel with this project name, version and METADATA."""
         stem = f"{escaped(project)}-{version}"
         roots = {"platlib": "", "purelib": f"{stem}.data/purelib/"}
         libraries = {

@@ -19,14 +19,14 @@ from wheelslim.packages.wheel.names import escaped
 
 @dataclass(frozen=True)
 class Identity:
-    """The file name of an output wheel, and the changes inside the wheel that go with the name."""
+    """A wheel's output file name, with the folder renames and metadata edits that match it."""
 
     file_name: str
     folders: dict[str, str] = field(default_factory=dict)  # new names of top-level folders, by old
     contents: dict[str, bytes] = field(default_factory=dict)  # new or changed files, by old name
 
     def path(self, name: str) -> str:
-        """Return the name in the output wheel of the input's member `name`."""
+        """Translate a member's name in the input wheel to its name in the output wheel."""
         top, slash, rest = name.partition("/")
         if not slash:
             return name
@@ -79,7 +79,7 @@ def _renamed(archive: Archive, name: str, version: str) -> Identity:
 
 @dataclass(frozen=True)
 class _SbomRename:
-    """A new name and version for a wheel, to apply to the SBOM that auditwheel wrote into it."""
+    """A wheel's new name and version, to apply to auditwheel's SBOM (list of bundled software)."""
 
     old_name: str
     name: str

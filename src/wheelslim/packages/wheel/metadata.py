@@ -18,7 +18,7 @@ _LONGEST_HEADERS = 4 * 2**20
 
 
 class NamingFault(NamedTuple):
-    """A wrong name or version inside a wheel, for which an index or an installer refuses it."""
+    """A wrong name or version inside a wheel, which makes PyPI or an installer refuse the wheel."""
 
     member: str
     message: str

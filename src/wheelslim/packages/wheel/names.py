@@ -1,7 +1,8 @@
 """Parse and build wheel file names, and choose the tags of add-ons.
 
-An add-on is a wheel that holds GPU code for a host wheel. Every add-on also has an empty wheel for
-any platform, so that the host's requirement can be met on machines that need none of its code.
+An add-on is a project that holds GPU code for a host wheel. Every add-on also has an empty wheel
+with the platform tag "any". That wheel satisfies the host's requirement on machines that need no
+code from the add-on.
 """
 
 from __future__ import annotations
@@ -99,20 +100,25 @@ def is_universal(wheel: PurePath) -> bool:
 
 
 def universal_tags(hosts: Iterable[Tags]) -> Tags:
-    """Return the tags of an add-on's empty wheel, which installers take only if no other fits."""
+    """Return the tags of an add-on's empty wheel, normally py3-none-any.
+
+    An installer picks this wheel only if no other wheel of the add-on is compatible.
+    """
     return Tags("", _any_python(hosts), "none", "any")
 
 
 def addon_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
     """Map the tags of each host wheel to the tags of the add-on wheel that goes with it.
 
-    A host wheel is what `split` leaves of a wheel. The values of `hosts` identify the GPU code that
-    the add-on holds for each host: equal values mean equal code, and an empty value means none.
+    A host wheel is what `split` leaves of a wheel. Each value of `hosts` identifies that host's GPU
+    code in the add-on. Equal values mean equal code, and an empty value means no code.
 
-    An installer picks the host and the add-on independently, each by its tags. Giving the add-on
-    its host's tags always pairs them correctly, so that is the default. Hosts with equal code share
-    one py3-none add-on wheel, if no installer could then pick the wrong code. If no host for some
-    kind of machine has code, those hosts get the add-on's empty wheel, which is for any platform.
+    An installer picks the host and the add-on independently, each by its tags. So by default an
+    add-on wheel gets its host's tags, which always pairs the two correctly. There are two
+    exceptions:
+
+    - Hosts with equal code share one py3-none wheel, unless another host could get it by mistake.
+    - If no host for a platform has code, those hosts get the add-on's empty py3-none-any wheel.
     """
     result = {tags: tags for tags in hosts}
     for family in _by_kind_of_machine(hosts):
@@ -129,7 +135,10 @@ def addon_tags(hosts: Mapping[Tags, Hashable]) -> dict[Tags, Tags]:
 
 
 def _by_kind_of_machine(hosts: Collection[Tags]) -> list[list[Tags]]:
-    """Group the host wheels among which an installer on one machine might have to choose."""
+    """Group the host wheels by platform. On Linux, that means by CPU architecture and libc.
+
+    An installer on one machine thus chooses among the wheels of one group.
+    """
     # A bare linux_* tag fits both glibc and musl, so it joins their wheels into one group.
     fits_any_libc = any(tags.platform.startswith("linux") for tags in hosts)
     families = defaultdict(list)
@@ -142,8 +151,8 @@ def _by_kind_of_machine(hosts: Collection[Tags]) -> list[list[Tags]]:
 def _can_share_a_wheel(sharing: Collection[Tags], family: Collection[Tags]) -> bool:
     """Return whether the host wheels in `sharing` can all use one py3-none add-on wheel.
 
-    `family` is all the host wheels for the same kind of machine. Those that are not in `sharing`
-    need different GPU code, so sharing is safe only if no installer would give them that wheel.
+    `family` is all the host wheels for the same platform. A host outside `sharing` needs different
+    GPU code. So sharing is safe only if no installer would pair such a host with the shared wheel.
     """
     if len(sharing) == len(family):
         return True

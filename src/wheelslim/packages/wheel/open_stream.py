@@ -1,9 +1,9 @@
 """Reopen a finished deflate stream, so that more blocks can be appended to it.
 
 libdeflate compresses better and faster than zlib, but always marks its last block as final. The
-mark is a single bit in that block's header, and no Python binding reports its position. So this
-module uses an inflater to find roughly where the header is, clears each bit there that could be the
-mark, and keeps the edit that inflates to the right content.
+mark is a single bit in that block's header, and no Python binding reports the bit's position. So
+this module first uses an inflater to find roughly where the header is. It then tries clearing each
+candidate bit in turn, until the edited stream inflates to the right content.
 """
 
 from __future__ import annotations
@@ -57,8 +57,7 @@ def _advanced(inflater: Inflater, data: bytes) -> tuple[Inflater, int]:
 def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterator[int]:
     """Yield offsets in `tail` that may be within `_STEP` bytes of the last block's header.
 
-    `tail` is the end of the stream, and `at_tail` is an inflater that has read everything before
-    it.
+    `tail` is the end of the stream. The inflater `at_tail` has read the stream up to `tail`.
     """
     # If the last block is stored, the stream and the content end in the same bytes.
     lengths = range(1, min(len(tail), _LONGEST_STORED) + 1)
@@ -78,9 +77,9 @@ def _near_last_header(at_tail: Inflater, tail: bytes, content: bytes) -> Iterato
 
 
 def _possible_edits(rest: bytes) -> Iterator[bytes]:
-    """Yield each candidate for the reopened form of `rest`, which is the end of a deflate stream.
+    """Yield edited copies of `rest`, the end of a deflate stream, for the caller to test.
 
-    In each candidate, one bit near the start that could be the final-block mark is cleared. An
+    Each copy has a different bit near its start cleared, in case that bit marks the final block. An
     empty block is appended too, so that the stream ends on a byte boundary.
     """
     start = rest[: 2 * _STEP]

@@ -39,21 +39,24 @@ class WheelName(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The variant label, or else the last part of the local version, such as sm90 or cu128.
+        """The text that tells apart one release's builds for different GPUs or toolkits.
 
-        It distinguishes wheels of one release that are built for different GPUs or toolkits. It is
-        "" if the name has neither.
+        It is the variant label, or else the last part of the local version: 1.0+cu128.sm90 gives
+        sm90. It is "" if the file name has neither.
         """
         return self.variant or (self.version.local or "").rpartition(".")[2]
 
     def is_like(self, other: WheelName) -> bool:
-        """Return whether two wheels share their project, a Python version and a kind of machine."""
+        """Return whether two wheels are of one project, and have a compatibility tag in common.
+
+        The version of glibc, musl or macOS in a tag is ignored.
+        """
         if self.project != other.project:
             return False
         return not self._loose_tags().isdisjoint(other._loose_tags())
 
     def _loose_tags(self) -> set[str]:
-        """Return the tags without the version of glibc, musl or macOS that they require."""
+        """Return the wheel's tags, with the glibc, musl or macOS version removed from each."""
         return {_OLDEST_SYSTEM.sub("", tag) for tag in self.tags}
 
 
@@ -70,10 +73,11 @@ def wheels_in(path: Path) -> list[Path]:
 
 
 def partner_of(wheel: Path, build: Sequence[Path], others: Sequence[Path]) -> Path | None:
-    """Return the wheel among `others` to compare `wheel` with, or None if none corresponds to it.
+    """Find the counterpart of `wheel` in another build, or return None if there is none.
 
-    `build` lists the wheels that were built along with `wheel`, and `others` those of another
-    build. Among several matches, prefer the same version, then the same tags, then the newest.
+    `build` lists the wheels of the same build as `wheel`, and `others` lists those of the other
+    build. A counterpart has the same project, Python and platform. Among several, prefer the same
+    label (such as cu128), then the same version, then the same tags, then the newest version.
     """
     name = WheelName.of(wheel)
     if not name:
@@ -99,6 +103,6 @@ def partner_of(wheel: Path, build: Sequence[Path], others: Sequence[Path]) -> Pa
 
 
 def _wheels_like(name: WheelName, paths: Sequence[Path]) -> dict[Path, WheelName]:
-    """Return the wheels among `paths` that have the project, Python and machine of `name`."""
+    """Return the wheels among `paths` that have the same project, Python and platform as `name`."""
     names = {path: WheelName.of(path) for path in paths}
     return {path: other for path, other in names.items() if other and name.is_like(other)}

@@ -103,7 +103,7 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class _Auditor:
-    """One pass over the rows of a RECORD, which collects what is wrong with them."""
+    """A checker that reads the rows of a RECORD once, and collects their faults."""
 
     def __init__(self, archive: Archive, digests: Mapping[str, bytes]) -> None:
         self._archive = archive
@@ -143,7 +143,10 @@ class _Auditor:
                 self._untidy = True
 
     def _member_name(self, listed_name: str) -> str:
-        """Return the name of the member that a row means, or a printable name if it means none."""
+        """Return the member that RECORD lists as `listed_name`, reading backslashes as slashes.
+
+        If the wheel has no such member, return the listed name, shortened for use in a message.
+        """
         if listed_name in self._digests:
             return listed_name
         self._untidy = True

@@ -1,4 +1,4 @@
-"""Edit the METADATA of a host wheel, and write the METADATA of the add-ons with its GPU code.
+"""Edit the METADATA of a host wheel, and write the METADATA of its add-ons.
 
 The texts in this module are written into wheels, so rewording one changes the output.
 """
@@ -28,10 +28,11 @@ def install_command(project: str, extra: str | None) -> str:
 def device_metadata(
     host: bytes, name: str, version: str, requirements: Iterable[str], release: str, command: str
 ) -> bytes:
-    """Return the METADATA of an add-on, with the author and licence fields of the METADATA `host`.
+    """Return the METADATA of an add-on. Its author and licence fields are copied from `host`.
 
-    `release` is the host's name and version, and `command` is the pip command that installs the
-    add-on through the host. Both appear in the add-on's text.
+    `host` is the host wheel's METADATA, and `release` is that wheel's name and version. `command`
+    is the pip command that installs the host with this add-on. The add-on's METADATA quotes
+    `release` and `command`.
     """
     fields = HeaderParser().parsestr(host.decode("latin-1"))
     lines = [
@@ -94,7 +95,7 @@ def with_paragraphs(metadata: bytes, lines: Sequence[str]) -> bytes:
 def _parts(metadata: bytes) -> tuple[bytes, bytes, bytes]:
     """Split METADATA, and return its headers, its body and the line ending that it uses.
 
-    The headers always end in a line break. The body starts with the blank line that follows them.
+    The headers always end in a line break. The blank line after the headers is part of the body.
     """
     first_line, _, _ = metadata.partition(b"\n")
     newline = b"\r\n" if first_line.endswith(b"\r") else b"\n"

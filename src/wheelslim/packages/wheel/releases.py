@@ -1,8 +1,10 @@
 """Treat a folder of wheels as an index, and find the add-ons that a host wheel would install.
 
 A *host wheel* is what `split` leaves of a wheel, and its *add-ons* are the wheels that hold its GPU
-code. Each add-on has a *label*, such as sm90. Releases made with the former --naming extras are
-read too. In those, the GPU code for each extra is a different .post version of one project.
+code. Each add-on has a *label*, such as sm90.
+
+This module also reads releases made with the former --naming extras. Such a release keeps all GPU
+code in one project, which has a different .post version for each extra.
 """
 
 from __future__ import annotations
@@ -100,17 +102,17 @@ class ListedWheel:
     def _gpu_extras(self, every_gpu_extra: str) -> list[str]:
         """Return the extras for single GPU architectures, such as sm90.
 
-        If `every_gpu_extra` has a prefix before "all-gpus", these extras must have that prefix too.
+        They must have the same prefix as `every_gpu_extra`: cuda-all-gpus goes with cuda-sm90.
         """
         prefix = every_gpu_extra.removesuffix(EVERY_GPU_EXTRA)
         pattern = re.compile(rf"{re.escape(prefix)}(sm|gfx)\d\w*")
         return [extra for extra in self._extras if pattern.fullmatch(extra)]
 
     def _pinned_projects(self, extra: str) -> set[str]:
-        """Return the projects that `extra` requires, if they could be this release's add-ons.
+        """Return the projects that `extra` requires, if they look like this release's add-ons.
 
-        They could if all are required with == at the version that `split` gives to this release's
-        add-ons. Otherwise return an empty set.
+        Each of the extra's requirements must be NAME==VERSION, with the version that `split` gives
+        to this release's add-ons. If any requirement differs, return an empty set.
         """
         required = [each for each in self.requirements if _is_for_extra(each, extra)]
         # The METADATA of an installed wheel may lack the local version that its pins have. So
@@ -124,7 +126,7 @@ class ListedWheel:
 
     @cached_property
     def device_requirements(self) -> list[Requirement]:
-        """The requirements that `split` added for wheels with GPU code. Only a host has any."""
+        """This wheel's requirements on its add-ons. Only a host wheel from `split` has any."""
         projects = {
             each.name
             for each in self.requirements
@@ -162,7 +164,7 @@ def _is_from_naming_extras(requirement: Requirement) -> bool:
 
 
 class Resolution(NamedTuple):
-    """The add-on wheels that an installer would take for a host wheel, and those it cannot find."""
+    """The add-on wheels that would be installed with a host wheel, and any unmet requirements."""
 
     wheels: list[ListedWheel]
     missing: list[str]  # requirements that no wheel meets
@@ -183,10 +185,10 @@ def wheels_beside(path: Path) -> list[ListedWheel]:
 
 
 def resolve(host: ListedWheel, extra: str | None, index: Sequence[ListedWheel]) -> Resolution:
-    """Return the add-ons in `index` that installing `host[extra]` would bring.
+    """Return the add-ons in `index` that would be installed with `host[extra]`.
 
-    Different machines may pick different wheels, so the result combines every kind of machine on
-    which an installer would choose this host wheel.
+    Different machines may get different add-on wheels. The result includes the wheels for every
+    machine that would choose `host`.
     """
     # Only releases that were split with the former --naming extras have platform markers.
     architecture = linux_machine(min(tag.platform for tag in host.tags))
@@ -217,7 +219,7 @@ def _install(
     """Return the wheels that `machine` would install for `requirements`, with dependencies.
 
     `needed_labels`, such as sm90, name the add-ons from which the host wheel loads GPU code. Such
-    an add-on counts as missing if the best match is its empty wheel for any platform.
+    an add-on is reported as missing if `machine` would get only its empty py3-none-any wheel.
     """
     found = Resolution([], [])
     queue = list(requirements)
@@ -250,7 +252,7 @@ def _newest_wheel(
 
 
 def every_install(host: ListedWheel, index: Sequence[ListedWheel]) -> Resolution:
-    """Return the add-ons in `index` that a host wheel can bring, whichever extras are requested."""
+    """Return every add-on in `index` that `host` requires, by default or through any extra."""
     extras = [host.every_gpu_extra] if host.every_gpu_extra else [None, *host.device_extras]
     return _merged([resolve(host, extra, index) for extra in extras])
 

@@ -38,7 +38,7 @@ def siblings_of(wheel: Path, candidates: Iterable[Path]) -> list[Path]:
 
 
 def _differ_by_label(one: WheelName, other: WheelName) -> bool:
-    """Return whether two wheel names differ only in a label for GPUs, such as sm80 and sm90."""
+    """Return whether two wheel names differ only in their GPU labels, such as sm80 and sm90."""
     if one.tags != other.tags or one.version.public != other.version.public:
         return False
     words = _words(one)
@@ -59,9 +59,10 @@ def _words(name: WheelName) -> list[str]:
 
 
 def _fingerprint(wheel: Path) -> set[tuple[str, int]]:
-    """Return what `split` keeps equal in all its wheels, as a set of (member name, CRC).
+    """Return a set of (member name, CRC) pairs that is equal for all the wheels of one split.
 
-    Python files are listed with their CRC. Libraries are listed with 0, as their content differs.
+    It has the Python files and the libraries. A library's CRC is given as 0, because libraries
+    differ between those wheels.
     """
     found = set()
     try:

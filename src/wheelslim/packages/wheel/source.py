@@ -88,7 +88,7 @@ class WheelSource(Source):
             yield Finding("zip", None, f"PyPI refuses it: {rule}")
 
     def index_refusals(self) -> Iterator[str]:
-        """Yield each reason to refuse the wheel that applies to PyPI, but not to installers."""
+        """Yield each reason why PyPI would refuse the wheel, although installers accept it."""
         metadata = self.archive.read(self.archive.metadata_name)
         return pypi_refusals(self.archive, self.location.name, metadata)
 
@@ -100,7 +100,7 @@ class WheelSource(Source):
         return [addon.path for addon in addons]
 
     def unmet_requirements(self) -> Iterator[str]:
-        """Yield each requirement for an add-on that no wheel in this wheel's folder satisfies."""
+        """Yield this wheel's requirements on add-ons, if no wheel in the same folder meets them."""
         for host in listed_wheels([self.path]):
             yield from every_install(host, wheels_beside(self.path)).missing
 

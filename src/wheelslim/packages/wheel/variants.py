@@ -1,4 +1,4 @@
-"""Write the metadata of wheel variants (PEP 825), by which uv picks a wheel for the user's GPU."""
+"""Write the metadata of wheel variants (PEP 825). uv reads it to pick the wheel for a GPU."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ def index_name(file_name: str) -> str:
 def merged_index(existing: Path, variants: Mapping[str, Sequence[int]]) -> bytes:
     """Return the content of a variants.json index that lists `variants`.
 
-    `variants` gives the compute capabilities of each label. If the file `existing` exists, the
-    variants that it lists are kept too.
+    `variants` maps each label to its compute capabilities. `existing` is the path of an earlier
+    index. If that file exists, its variants are included too.
     """
     try:
         document = json.loads(existing.read_bytes()) if existing.exists() else {"variants": {}}

@@ -115,7 +115,7 @@ def _dos_time_and_date(date_time: DateTime) -> tuple[int, int]:
 
 
 def _end_records(count: int, offset: int, size: int) -> Iterator[bytes]:
-    """Yield the records that end a zip, given its central directory's entry count and extent."""
+    """Yield the records that end a zip. The arguments all refer to its central directory."""
     if count >= MAX_16 or max(offset, size) >= MAX_32:
         versions = (_ZIP64_VERSION, _ZIP64_VERSION)
         yield END64.pack(b"PK\6\6", _END64_SIZE, *versions, 0, 0, count, count, size, offset)
@@ -140,10 +140,10 @@ def with_content(member: Member, content: Content, deflated: Span) -> Member:
 
 
 def padded_against_bomb_rule(members: Mapping[str, Member]) -> dict[str, Member]:
-    """Return the members, with the largest padded if PyPI would take the wheel for a zip bomb.
+    """Return the members, padding the largest one if PyPI would refuse the wheel as a zip bomb.
 
-    PyPI refuses a large wheel that compresses too well. That can happen when dropped GPU code could
-    not be cut out of a library, and was overwritten with zeros instead.
+    PyPI refuses a large wheel that compresses too well. A slimmed wheel can do so if its dropped
+    GPU code had to be overwritten with zeros instead of being cut out.
     """
     result = dict(members)
     zipped_size = total_size(zip_pieces(members.values()))
