@@ -31,7 +31,7 @@ def wheel(request):
 
 
 def test_dropping_the_known_code_loses_the_gpu(wheel):
-    with pytest.raises(wheelslim.RequirementError, match=r"RTX 50.*not understood"):
+    with pytest.raises(wheelslim.RequirementError, match=r"RTX 50.*does not understand the code"):
         wheelslim.repair(wheel, drop_arch="compute_90")
     with pytest.raises(wheelslim.RequirementError, match="is required"):
         wheelslim.repair(wheel, drop_arch="compute_90", allow_gpu_loss=True, require="12.0")
@@ -55,7 +55,7 @@ def test_a_gpu_may_not_come_to_prefer_unknown_code(monkeypatch):
     hidden = make_slice("sm_86", code("hidden"), flags=OBFUSCATED)
     held = [make_slice("sm_80", code("old")), hidden, make_slice("sm_89", code("new"))]
     wheel = make_wheel("dist", {"demo/a.so": make_library([make_fatbin(held)])})
-    with pytest.raises(wheelslim.RequirementError, match=r"L4.*not understood"):
+    with pytest.raises(wheelslim.RequirementError, match=r"L4.*does not understand the code"):
         wheelslim.repair(wheel, drop_arch="sm_89")
     monkeypatch.setattr("wheelslim.plan.planner.refuse_if_harmful", lambda *_: None)
     with pytest.raises(wheelslim.VerificationError, match=r"L4.*not understood"):

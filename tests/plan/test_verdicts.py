@@ -136,7 +136,7 @@ def test_verdicts_that_code_outside_fatbins_could_change_are_qualified(slim):
     served = wheelslim.check(wheel, require="B300", allow_partial=True)
     assert served.ok
     assert "sm_90a" in served.warnings[0]
-    assert served.warnings[0].endswith("none of them fit this GPU")
+    assert served.warnings[0].endswith("This GPU can load none of it")
     assert "may not run it" in wheelslim.check(wheel, require="H100").findings[0].message
     assert "cannot run it" in wheelslim.check(wheel, require="A100").findings[0].message
     assert "sm_90a" in slim(wheel, arch="B200").report.warnings[0]

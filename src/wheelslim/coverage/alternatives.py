@@ -1,7 +1,7 @@
-"""Find alternatives: libraries of which a program loads only one.
+"""Find alternatives: builds of one library, of which a program loads only one.
 
-An example is a package with one build of its library for each version of CUDA. A GPU runs such a
-package if it runs any one of the builds.
+For example, a package may have one build for CUDA 12 and another for CUDA 13. A GPU runs such a
+package if it runs either build.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ _MIN_SHARED_TEMPLATES = 0.8  # the fraction of kernel templates that alternative
 
 
 def families_of(libraries: Iterable[Library]) -> list[Family]:
-    """Group libraries into families of alternatives. Most libraries are a family by themselves.
+    """Group libraries into families. A family is the alternative builds of one library.
 
-    Alternatives have names that differ only in numbers, and mostly the same kernels. A library that
-    has no device code and needs no GPU driver is left out.
+    Two libraries are alternatives if their names differ only in numbers and most of their kernels
+    are the same. A library without alternatives is a family of one. A library is left out if it has
+    no device code and needs no GPU driver.
     """
     by_name = defaultdict(list)
     for library in libraries:
@@ -32,7 +33,7 @@ def families_of(libraries: Iterable[Library]) -> list[Family]:
 
 
 def _by_kernels(libraries: Sequence[Library]) -> list[Family]:
-    """Split libraries with similar names into families that have mostly the same kernels."""
+    """Group similarly named libraries, so that those in a group have mostly the same kernels."""
     if len(libraries) == 1:
         return [libraries]
     families: dict[frozenset[str], list[Library]] = {}

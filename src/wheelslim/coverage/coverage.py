@@ -34,7 +34,11 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, services: Iterable[tuple[Containers, Service]]) -> Tally:
-        """Return the tally for pairs of a group of containers and what the GPU loads from them."""
+        """Count the fatbins and bundles in `services` by how the GPU runs them.
+
+        Each item of `services` pairs a group of fatbins or bundles with what the GPU loads from
+        them.
+        """
         levels = Counter[Level]()
         targets: set[Target] = set()
         driver = 0
@@ -50,7 +54,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """The device code of some libraries, together with the GPUs to judge that code for."""
+    """The device code of some libraries, and the GPUs to check that code against."""
 
     codes: Sequence[DeviceCode]  # one for each library
     gpus: Sequence[Gpu]
@@ -64,22 +68,26 @@ class Coverage:
         return cls(tuple(codes), inventory.gpus, inventory.unmanaged)
 
     def only(self, code: DeviceCode) -> Coverage:
-        """Return the coverage of only the library that `code` belongs to, for the same GPUs."""
+        """Return a copy that has the same GPUs, but only one library's device code: `code`."""
         return replace(self, codes=(code,), unmanaged=code.library.unmanaged)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return each group of containers with kernels, paired with what `gpu` loads from it."""
+        """Return a pair for each group of fatbins or bundles: the group, and what `gpu` loads.
+
+        Groups without kernels are left out.
+        """
         return [pair for code in self.codes for pair in code.services(gpu)]
 
     def tally(self, gpu: Gpu) -> Tally:
-        """Return how many of the containers `gpu` runs natively, by JIT, or not at all."""
+        """Count the fatbins and bundles that `gpu` runs natively, runs by JIT, or cannot run."""
         return Tally.of(self.services(gpu))
 
     def serves(self, gpu: Gpu) -> bool:
-        """Return whether any container with kernels has code that `gpu` may load.
+        """Return whether `gpu` may load code from at least one fatbin or bundle with kernels.
 
-        If no container can be judged, because none has kernels or none is understood, return
-        whether there is any container for the GPU's vendor.
+        There may be nothing to judge, because no fatbin or bundle both has kernels and is
+        understood. Then return whether the libraries hold any fatbin or bundle for the GPU's
+        vendor.
         """
         if services := self.services(gpu):
             return any(service.may_run for _, service in services)
@@ -87,15 +95,15 @@ class Coverage:
         return any(container.vendor == gpu.vendor for container in containers)
 
     def may_serve(self, gpu: Gpu) -> bool:
-        """Return whether `gpu` may find code to run, in a container or in loose cubins or PTX."""
+        """Return whether `gpu` may find code to run, inside or outside fatbins and bundles."""
         return self.serves(gpu) or any(code.may_run_on(gpu) for code in self.unmanaged)
 
     def is_unsure(self, gpu: Gpu) -> bool:
-        """Return whether `gpu` may find code to run, but no container is certain to run on it."""
+        """Return whether `gpu` may find code to run, but no fatbin or bundle surely runs."""
         return self.may_serve(gpu) and not self.tally(gpu).targets
 
     def served_gpus(self) -> list[Gpu]:
-        """Return the GPUs for which at least one container has code, as `serves` decides."""
+        """Return the GPUs that may load code from at least one fatbin or bundle. See `serves`."""
         return [gpu for gpu in self.gpus if self.serves(gpu)]
 
     def _has_row(self, gpu: Gpu) -> bool:
@@ -111,8 +119,8 @@ class Coverage:
     def listed_gpus(self) -> list[Gpu]:
         """Return the GPUs that get a row in a report.
 
-        These are the known GPU models of capability 6.0 or newer, and other GPUs that may find code
-        to run here.
+        A known GPU model of capability 6.0 or newer always gets a row. Other GPUs get one only if
+        these libraries may have code for them.
         """
         return [gpu for gpu in self.gpus if self._has_row(gpu)]
 
@@ -140,7 +148,10 @@ class Coverage:
         return tuple(sorted({demangle(name) for name in lost}))
 
     def oldest_driver(self) -> int | None:
-        """Return the oldest driver with which each library runs on some GPU; None if unknown."""
+        """Return the oldest driver that can run all the libraries, or None if that is unknown.
+
+        It is enough for each library to run on one GPU with that driver.
+        """
         needs = [0]
         for code in self.codes:
             tallies = (Tally.of(code.services(gpu)) for gpu in self.gpus)
@@ -155,7 +166,7 @@ class Coverage:
     def spell_code(self) -> str:
         """Describe the device code for a message, as in "sm_80, sm_90" or "no device code".
 
-        Containers without kernels are mentioned only if there are no others.
+        The targets of fatbins or bundles without kernels are left out, unless none has kernels.
         """
         containers = self._representatives()
         with_kernels = [(at, slices) for at, slices in containers if not at.container.inert]
@@ -168,7 +179,7 @@ class Coverage:
         return ", and ".join(phrases)
 
     def _representatives(self) -> list[_KeptSlices]:
-        """Return one container, with its kept slices, from each group with the same targets."""
+        """Return one sample of each group of like fatbins or bundles, with the slices it keeps."""
         return [(alike[0], code.kept[alike[0]]) for code in self.codes for alike in code.groups]
 
 

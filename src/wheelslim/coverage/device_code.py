@@ -31,7 +31,7 @@ Containers = tuple[LocatedContainer, ...]
 
 
 class Level(IntEnum):
-    """The kind of code that a container has for a GPU, ordered from the worst to the best."""
+    """The kind of code that a fatbin or bundle has for a GPU, ordered from worst to best."""
 
     MISSING = 0  # no slice fits the GPU
     UNCERTAIN = 1  # a slice fits only if Jetsons share cubins with other GPUs of their major
@@ -40,7 +40,7 @@ class Level(IntEnum):
 
 
 class Regression(IntEnum):
-    """How much worse a container serves a GPU after an edit. A higher value is worse."""
+    """How much worse off an edit of a fatbin or bundle leaves a GPU. A higher value is worse."""
 
     NONE = 0
     OLDER = 1  # the GPU now loads code that was built for an older architecture
@@ -72,9 +72,10 @@ class Service(NamedTuple):
 
     @property
     def may_run(self) -> bool:
-        """Whether any slice fits the GPU, counting cubins that a Jetson only may be able to use.
+        """Whether the GPU can load a slice, or might be able to.
 
-        It is not confirmed that Jetsons and other GPUs can load one another's cubins.
+        The doubtful case is a Jetson's cubin on another GPU, or the reverse. It is not confirmed
+        that such a cubin loads.
         """
         return self.level is not Level.MISSING
 
@@ -106,11 +107,11 @@ NO_SERVICE = Service(Level.MISSING)
 
 
 class DeviceCode:
-    """The device code of one library, either with all its slices or with those that a plan keeps.
+    """The device code of one library: either all its slices, or only those that a plan keeps.
 
-    It answers which slices each GPU loads. A library may have thousands of containers, but most
-    have the same targets and codecs. Containers that are built alike form a group, which is judged
-    only once.
+    The methods say which slices each GPU loads. A library may have thousands of containers (fatbins
+    or HIP bundles), but most have the same targets and codecs. Such containers form a group, and
+    each group is judged only once.
     """
 
     def __init__(
@@ -141,7 +142,7 @@ class DeviceCode:
 
     @cached_property
     def groups(self) -> list[Containers]:
-        """All the library's containers, grouped so that a GPU treats those of a group alike."""
+        """The library's fatbins and bundles, in groups. Any GPU treats a group's members alike."""
         found: dict[Hashable, list[LocatedContainer]] = defaultdict(list)
         if self.whole is self:
             for located in self.kept:
@@ -154,11 +155,11 @@ class DeviceCode:
 
     @cached_property
     def judged(self) -> list[Containers]:
-        """The groups of containers that decide whether a GPU runs the library.
+        """The groups of fatbins or bundles that decide whether a GPU runs the library.
 
-        A library built with -rdc has a fatbin for each object file, and one that the device link
-        made from them. The objects' fatbins are then left out, because they are judged as a part of
-        the linked fatbin.
+        These are all the groups, unless the library has a fatbin from an -rdc device link. Then the
+        fatbins of the object files are left out, because they are judged as parts of the linked
+        fatbin.
         """
         if not self._links:
             return self.groups
@@ -196,12 +197,13 @@ class DeviceCode:
     def as_installed(self, absent: Collection[Slice]) -> DeviceCode:
         """Return the device code that a user has if the `absent` slices are not installed.
 
-        Unlike with `without`, the result reports no regressions or lost kernels.
+        `without` removes slices too, but its result reports regressions and lost kernels. This
+        method's result reports none.
         """
         return DeviceCode(self.library, self.without(absent).kept, self.whole, self._codecs)
 
     def loaded_by(self, gpus: Iterable[Gpu]) -> set[Slice]:
-        """Return every kept slice that wheelslim understands and one of `gpus` may load."""
+        """Return the kept slices that any of `gpus` may load, except those in an unknown format."""
         gpus = list(gpus)
         relinking = [gpu for gpu in gpus if not self._links_are_final(gpu)]
         loaded: set[Slice] = set()
@@ -244,11 +246,19 @@ class DeviceCode:
         return wanted
 
     def parts_of(self, located: LocatedContainer) -> Containers:
-        """Return a container and, if an -rdc device link made it, the object files' fatbins too."""
+        """Return `located`, followed by the fatbins that it may have been linked from.
+
+        If an -rdc device link made `located`, all of the library's object fatbins are added, since
+        the file does not say which were linked. Otherwise nothing is added.
+        """
         return (located, *self._objects) if located.role == "linked" else (located,)
 
     def is_inert(self, located: LocatedContainer) -> bool:
-        """Return whether a container has no kernels, not even through -rdc objects linked to it."""
+        """Return whether a fatbin or bundle has no kernels.
+
+        A fatbin from an -rdc device link is assumed to have kernels if the library also has object
+        fatbins, since the driver can link those at load time.
+        """
         return located.container.inert and not self._can_relink(located)
 
     def holds_only_lto(self, located: LocatedContainer) -> bool:
@@ -257,10 +267,10 @@ class DeviceCode:
         return bool(slices) and all(slice_.opaque == LTO_IR for slice_ in slices)
 
     def services(self, gpu: Gpu) -> list[tuple[Containers, Service]]:
-        """Return each group of containers with kernels, paired with what `gpu` loads from it.
+        """Return a pair for each group of fatbins or bundles: the group, and what `gpu` loads.
 
-        A group is left out if it is for another vendor, or if wheelslim cannot tell what `gpu`
-        loads from it.
+        A group is left out if it has no kernels or is for another vendor. It is also left out if
+        wheelslim cannot tell what `gpu` loads from it.
         """
         found = []
         for alike in self.judged:
@@ -273,10 +283,10 @@ class DeviceCode:
         return found
 
     def service(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Return what `gpu` loads from a container, and which driver that code needs.
+        """Return what `gpu` loads from a fatbin or bundle, and which driver that code needs.
 
-        Return None if wheelslim cannot tell. That happens when no slice is known to fit, and the
-        container has a slice of an unknown target, or has only LTO-IR.
+        Return None if wheelslim cannot tell. That happens if the only candidates for `gpu` are
+        slices of unknown target, or if the fatbin holds only LTO-IR.
         """
         key = self._representatives[located], gpu
         if key not in self._services:
@@ -284,10 +294,10 @@ class DeviceCode:
         return self._services[key]
 
     def loaded_slices(self, located: LocatedContainer, gpu: Gpu) -> tuple[Slice, ...]:
-        """Return the slices that `gpu` loads for a container.
+        """Return the slices that `gpu` loads in order to run a fatbin or bundle.
 
-        That is usually one slice, or none if nothing fits. If the driver has to link -rdc objects
-        at load time, it is one slice for each object.
+        That is usually one slice, or none if the GPU can load none. If the driver has to link -rdc
+        objects at load time, the result has one slice for each object.
         """
         service = self.service(located, gpu)
         if service is None or not service.may_run:
@@ -297,17 +307,18 @@ class DeviceCode:
         return tuple(s for part in self._objects for s in self.loaded_slices(part, gpu))
 
     def lost_kernels(self, gpu: Gpu) -> Mapping[LocatedContainer, frozenset[str]]:
-        """Return, for each container, the mangled names of the kernels that `gpu` has lost.
+        """Map each fatbin or bundle to the mangled names of the kernels that `gpu` lost in it.
 
-        A kernel is lost if the GPU now falls back on another slice, which lacks the kernel or has
-        only a stub for it. Containers that no longer serve the GPU at all are not included.
+        When its slice is dropped, a GPU may fall back on another slice. A kernel is lost if that
+        other slice lacks it or has only a stub for it. A fatbin or bundle is left out if the GPU
+        can now load nothing from it.
         """
         if gpu not in self._lost_kernels:
             self._lost_kernels[gpu] = dict(self._find_lost_kernels(gpu))
         return self._lost_kernels[gpu]
 
     def regressions(self, gpu: Gpu) -> dict[LocatedContainer, Regression]:
-        """Return each container that serves `gpu` worse than before the edit, and how much."""
+        """Map each fatbin or bundle that the edit made worse for `gpu` to how much worse it is."""
         if not self._has_losses:
             return {}
         found: dict[LocatedContainer, Regression] = {}
@@ -325,7 +336,7 @@ class DeviceCode:
         return found | dict.fromkeys(self.lost_kernels(gpu), Regression.LOST)
 
     def _find_lost_kernels(self, gpu: Gpu) -> Iterator[tuple[LocatedContainer, frozenset[str]]]:
-        """Yield each container in which `gpu` has lost kernels, with their mangled names."""
+        """Yield (fatbin or bundle, mangled kernel names) wherever `gpu` has lost kernels."""
         if not self._has_losses:
             return
         for alike, service in self.services(gpu):
@@ -339,7 +350,7 @@ class DeviceCode:
                     yield located, lost
 
     def _way_built(self, located: LocatedContainer) -> Hashable:
-        """Return a key that is equal for containers that serve every GPU in the same way."""
+        """Return a key for grouping fatbins and bundles. Any GPU treats equal keys alike."""
         container = located.container
         slices = tuple(
             (s.target, s.opaque, container.oldest_driver(s, s.codec), s.codec, s.ptx_version)
@@ -359,17 +370,18 @@ class DeviceCode:
         return (self.kept[located][position] for located in alike for position in positions)
 
     def _trusted_shape(self, located: LocatedContainer) -> Shape:
-        """Return the target of each kept slice of a container, or None if it is not understood.
+        """Return the target of each kept slice, with None for a slice in an unknown format.
 
-        A slice that wheelslim does not understand may suit a GPU. But it must not make an
-        understood slice look unneeded.
+        A GPU might load such a slice. Its target is hidden all the same, so that it cannot make a
+        slice in a known format look unneeded.
         """
         return tuple(None if slice_.opaque else slice_.target for slice_ in self.kept[located])
 
     def _links_are_final(self, gpu: Gpu) -> bool:
-        """Return whether each -rdc device link has a cubin for `gpu`, so no object is loaded.
+        """Return whether `gpu` can do without the fatbins of the library's -rdc object files.
 
-        All the links need one, since the file does not say which objects belong to which link.
+        That holds if every fatbin from a device link has a cubin for `gpu`. One such fatbin is not
+        enough, since the file does not say which objects belong to which link.
         """
         binary = self.library.binary
         if not self._links or (binary and binary.links_elsewhere):
@@ -384,10 +396,10 @@ class DeviceCode:
         return located.role == "linked" and bool(self._objects)
 
     def _judge(self, located: LocatedContainer, gpu: Gpu) -> Service | None:
-        """Work out what `gpu` loads from a container, or None if that is unknown. This is uncached.
+        """Compute the result of `service`, without using the cache.
 
-        If a fatbin from an -rdc device link has no code that `gpu` surely runs, the object files'
-        fatbins are tried too.
+        A fatbin from an -rdc device link may have no code that `gpu` is sure to run. Then the
+        fatbins of all the library's object files are tried too.
         """
         service = self._direct_service(located, gpu)
         if self._can_relink(located) and not service.runs:
@@ -403,7 +415,7 @@ class DeviceCode:
         return service
 
     def _direct_service(self, located: LocatedContainer, gpu: Gpu) -> Service:
-        """Return how a container's own slices serve `gpu`, leaving out any -rdc objects."""
+        """Return what `gpu` loads from this fatbin or bundle itself, ignoring any -rdc objects."""
         slices = self.kept[located]
         shape = tuple(slice_.target for slice_ in slices)
         sure = surely_fits(shape, gpu)
@@ -432,7 +444,7 @@ class DeviceCode:
         return Service(level, (fitting[position],), position, driver, doubt)
 
     def _relinked(self, gpu: Gpu) -> Service:
-        """Return how `gpu` is served if the driver links the objects' fatbins at load time."""
+        """Return what `gpu` loads if the driver links the -rdc object fatbins at load time."""
         services = [self.service(located, gpu) or NO_SERVICE for located in self._objects]
         if not all(service.may_run for service in services):
             return NO_SERVICE

@@ -1,7 +1,8 @@
 """Find the cubins and PTX outside a package's fatbins that were built only for other GPUs.
 
-The package, not the driver, picks from such code. So a piece that fits a GPU proves nothing, but if
-no piece fits, the GPU cannot run that part of the package.
+The package itself picks among such code, by rules that wheelslim does not know. So even if a GPU
+can load one piece, the package may not work on that GPU. But if the GPU can load no piece, it
+surely cannot run that part of the package.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ _LEAST_EMBEDDED_SHARE = 0.1
 def loose_code_gaps(
     unmanaged: Sequence[UnmanagedCode], gpu: Gpu, fatbin_size: int
 ) -> Iterator[Shortfall]:
-    """Yield a report entry for each kind of code outside fatbins of which nothing fits `gpu`.
+    """Yield a report entry if the code outside fatbins is all built for GPUs other than `gpu`.
 
-    One kind is files of their own, such as .cubin files. The other is code embedded in a library's
-    data, which counts only if it is at least a tenth of the package's GPU code. `fatbin_size` is
-    the size of the package's code in fatbins, counting one slice of each.
+    Two kinds of code are checked separately: files such as .cubin files, and code embedded in a
+    library's data. Embedded code is ignored if it is under a tenth of the package's GPU code.
+    `fatbin_size` is the size of the package's code in fatbins, counting one slice of each fatbin.
     """
     for location in ("file", "embedded"):
         found = [code for code in unmanaged if code.place == location and code.vendor == gpu.vendor]
@@ -49,7 +50,10 @@ def loose_code_gaps(
 
 
 def _size_for_one_target(found: Sequence[UnmanagedCode]) -> int:
-    """Return the size of the code for the target that has the most, since a GPU needs only one."""
+    """Total the code's size for each target, and return the largest total.
+
+    The totals are not added up, since a GPU needs the code of only one target.
+    """
     sizes = Counter[str]()
     for code in found:
         sizes[code.label] += code.size

@@ -29,7 +29,7 @@ _SAFE_NAME = re.compile(r"[\w.-]+", re.ASCII)  # an extra that can stand in a sh
 
 
 class SplitHost(NamedTuple):
-    """The installed host wheel of a split package, with the state of its add-ons."""
+    """The installed main wheel of a split package, and which of its add-ons are installed."""
 
     wheel: ListedWheel  # made from the installed METADATA; there is no such file
     packs: Sequence[tuple[str, PackStatus]]  # each pack that its libraries look for, with its label
@@ -71,8 +71,8 @@ class SplitHost(NamedTuple):
     def _missing_addon_extra(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
         """Return the extra that installs the missing add-ons for `gpu`, or None if none is missing.
 
-        If no extra is named after the GPU, choose the one with the fewest add-ons among the extras
-        that install all the GPU's code.
+        An extra that is named after the GPU is preferred. Failing that, the choice is among the
+        extras that install all the GPU's code, and the one with the fewest add-ons wins.
         """
         absent = {label for label, pack in self.packs if pack.state != "present"}
         labels_by_extra = {extra: self._labels_of(extra) for extra in extras}
@@ -107,9 +107,9 @@ class SplitHost(NamedTuple):
     def _device_wheel_command(self, gpu: Gpu, extras: Sequence[str]) -> str | None:
         """Return the pip command for the missing code of `gpu`, after a `--naming extras` split.
 
-        Such a release keeps all its GPU code in a single extra project. Each group of GPUs has a
-        version of that project, and the highest version serves every GPU. Return None if there is
-        nothing more to install for `gpu`.
+        Such a release has one additional project, which holds all the GPU code. That project has a
+        version for each group of GPUs, and its highest version has the code for every GPU. Return
+        None if there is nothing more to install for `gpu`.
         """
         project = self.wheel.device_requirements[0].name
         installed = self._installed_versions(project)
@@ -130,9 +130,10 @@ class SplitHost(NamedTuple):
         return {each.version for each in self.installed if canonicalize_name(each.name) == name}
 
     def _every_gpu_version(self) -> str:
-        """Return the highest version of the GPU code wheel that the host allows, or "" if no limit.
+        """Return the version that has every GPU's code, after a `--naming extras` split.
 
-        After a `--naming extras` split, that version has the code for every GPU.
+        That is the upper bound in this wheel's requirement on the project that holds the GPU code.
+        Return "" if the requirement has no upper bound.
         """
         for requirement in self.wheel.device_requirements:
             for bound in requirement.specifier:
@@ -151,9 +152,10 @@ def _extras_by_capability(extras: Sequence[str]) -> dict[int, str]:
 
 
 def _extra_named_for(gpu: Gpu, extras: Sequence[str]) -> str | None:
-    """Return the extra that is named after `gpu` or the nearest older GPU of its major, or None.
+    """Return the extra that is named after `gpu` or a close relative, or else None.
 
-    For an A10 (capability 8.6), that is "sm86" if there is such an extra, and otherwise "sm80".
+    A close relative is the nearest older GPU of the same major version. For an A10 (capability
+    8.6), the result is "sm86" if there is such an extra, and otherwise "sm80".
     """
     if gpu.vendor != NVIDIA:
         return next((extra for extra in extras if extra.endswith(f"gfx{gpu.number:x}")), None)

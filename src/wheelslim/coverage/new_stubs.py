@@ -12,7 +12,10 @@ from wheelslim.inventory.kernel_index import KernelSet
 
 
 def new_stubs(before: Coverage, after: Coverage, gpu: Gpu) -> tuple[str, ...]:
-    """Return the demangled kernels that do work on `gpu` in `before`, and are stubs in `after`."""
+    """Return the kernels that do work on `gpu` in `before`, but only trap or return in `after`.
+
+    The names are demangled.
+    """
     found: set[str] = set()
     for old_codes, new_codes in _counterparts(before.codes, after.codes):
         new = _loaded_kernels(new_codes, gpu)

@@ -1,7 +1,7 @@
 """Judge one package on one GPU: whether the GPU runs the package, and which code it lacks.
 
-Missing code is either a specialty, which was meant only for other GPUs, or a gap. A gap makes the
-status "partial".
+Code that the GPU lacks is a *specialty* if it was meant only for other GPUs, and a *gap* otherwise.
+A gap makes the status "partial".
 """
 
 from __future__ import annotations
@@ -32,9 +32,10 @@ _LackedCode = dict[tuple[Library, Cause], list[CodeGroup]]
 
 
 def judge_package(package: GpuPackage, chosen: Sequence[WeighedCode], gpu: Gpu) -> Verdict:
-    """Return whether `gpu` runs `package`, with the code that it lacks and the driver it needs.
+    """Return whether `gpu` runs `package`, which code the GPU lacks, and which driver it needs.
 
-    `chosen` is the code to judge: where the package has alternative libraries, only the best one.
+    `chosen` is the code to judge. If the package has several builds of one library, `chosen` holds
+    only the best build for `gpu`.
     """
     groups = _groups_concerning(gpu, chosen)
     served = [group for group in groups if group.runs_on(gpu)]
@@ -80,11 +81,11 @@ def _groups_concerning(gpu: Gpu, codes: Sequence[WeighedCode]) -> list[CodeGroup
 def _shortfalls(
     groups: Sequence[CodeGroup], gpu: Gpu, is_incomplete: bool
 ) -> tuple[tuple[Shortfall, ...], tuple[Shortfall, ...]]:
-    """Return two lists of the code that `gpu` cannot run: its gaps, and its specialties.
+    """Return the code that `gpu` cannot run, as two lists of report entries: gaps and specialties.
 
-    A specialty was meant only for other GPUs, and a gap is any other missing code. Each list has
-    one entry for each library and cause. `is_incomplete` says that the package was split, and that
-    some of its code for `gpu` is not installed.
+    A specialty is code that was meant only for other GPUs, and a gap is any other missing code.
+    Each list has one entry for each library and cause. `is_incomplete` says that the package was
+    split, and that some of its code for `gpu` is not installed.
     """
     running = {group.library for group in groups if group.runs_on(gpu)}
     excused = find_specialties(groups, gpu) if running else set()
@@ -109,7 +110,7 @@ def _described(
 ) -> tuple[Shortfall, ...]:
     """Return a report's entries for code that a GPU lacks, the largest first.
 
-    `running` holds the libraries of which the GPU runs at least some code.
+    A library is in `running` if the GPU runs at least some of its code.
     """
     shortfalls = []
     for (library, cause), groups in lacked.items():
@@ -134,7 +135,7 @@ def _without_code(
     gaps: Sequence[Shortfall],
     install: str | None,
 ) -> tuple[Status, str]:
-    """Return the status and its reason for a GPU that is not certain to run any of `groups`.
+    """Return (status, reason) for a GPU that is not sure to run any of the fatbins in `groups`.
 
     The status is "unknown" if the GPU may still find code to run, and otherwise "cannot-run".
     """
@@ -144,7 +145,7 @@ def _without_code(
     if any(gpu in group.services and group.services[gpu].may_run for group in groups):
         return (
             "unknown",
-            "it has only cubins for a related GPU, and it is not confirmed that Jetsons and "
+            "it has only cubins for a related GPU; wheelslim does not know whether Jetsons and "
             "other GPUs can load one another's cubins",
         )
     if fitting := [code for code in package.unmanaged if code.may_run_on(gpu)]:
@@ -164,10 +165,10 @@ def _without_code(
 def _driver(
     libraries: Sequence[Library], served: Sequence[CodeGroup], gpu: Gpu
 ) -> tuple[int | None, str | None]:
-    """Return the oldest driver with which `gpu` runs the `served` groups, and the reason for it.
+    """Return (driver, reason): the oldest driver that lets `gpu` run the code in `served`.
 
-    The driver is None if no minimum is known. The reason is None unless a library's host code needs
-    a newer driver than the device code does.
+    The driver is None if no minimum is known. A reason is given only if a library's host code needs
+    a newer driver than the device code does. Otherwise the reason is None.
     """
     if not served:
         return None, None

@@ -24,10 +24,9 @@ class GpuPackage(NamedTuple):
 
 
 def find_packages(inventory: Inventory) -> list[GpuPackage]:
-    """Return the packages to judge: those of an environment that have GPU code.
+    """Return the packages to judge. For an environment, these are its packages with GPU code.
 
-    If the input is not an environment, or has no such package, return the whole input as one
-    package.
+    Any other input is returned whole, as one package. So is an environment without GPU packages.
     """
     packages = _installed_packages(inventory) if inventory.has_device_code else []
     if packages:
@@ -60,10 +59,10 @@ def _installed_packages(inventory: Inventory) -> list[GpuPackage]:
 
 
 def _owners(inventory: Inventory) -> Mapping[str, InstalledPackage]:
-    """Return a map from each installed file to the package that it counts for.
+    """Map each installed file to the package whose verdict includes that file.
 
-    A library that holds the device code of a split package counts for the host package that loads
-    it, whichever wheel installed it.
+    That is usually the package that installed the file. But a library with the GPU code of a split
+    package belongs to that split package, even if another wheel installed the library.
     """
     owners = dict(inventory.owners)
     host_packages = {}
@@ -85,7 +84,7 @@ def _without_part_number(file_name: str) -> str:
 
 
 def _owner_of(member: str, owners: Mapping[str, InstalledPackage]) -> InstalledPackage:
-    """Return a file's package. If no package lists the file, make one named after its folder."""
+    """Return a file's package. An unlisted file gets a made-up package, named after its folder."""
     if member in owners:
         return owners[member]
     folder, _, _ = member.rpartition("/")

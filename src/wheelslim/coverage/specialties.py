@@ -1,8 +1,8 @@
 """Decide whether code that a GPU cannot run is a specialty or a gap.
 
 A specialty is code that the package's builder meant for other GPUs only, such as kernels for
-sm_90a. A GPU that lacks only specialties still runs the package. Any other code that it lacks is a
-gap. docs/commands.md states the rule for users, and docs/design.md gives the reasons for it.
+sm_90a. A GPU that lacks only specialties still runs the package. Any other missing code is a gap.
+docs/commands.md states the rule for users, and docs/design.md gives the reasons for the rule.
 """
 
 from __future__ import annotations
@@ -28,9 +28,14 @@ _MIN_SHARE_WITHOUT_OWN_CODE = 1 / 3
 def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
     """Return the groups of a package's code that `gpu` cannot run, but is not meant to need.
 
-    There are four kinds: code that works on no GPU, code for particular GPUs (such as sm_90a), code
-    in place of which `gpu` has its own, and small amounts of optional code. If `gpu` runs very
-    little of the package, only the first kind is returned.
+    There are four kinds:
+
+    - code that works on no GPU;
+    - code for particular GPUs, such as sm_90a;
+    - code that `gpu` has its own version of;
+    - small amounts of optional code.
+
+    If `gpu` runs very little of the package, only the first kind is returned.
     """
     served = [group for group in package if group.runs_on(gpu)]
     lacked = [group for group in package if gpu in group.causes]
@@ -45,11 +50,13 @@ def find_specialties(package: Sequence[CodeGroup], gpu: Gpu) -> set[CodeGroup]:
 
 
 def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[CodeGroup]) -> bool:
-    """Return whether `gpu` runs so little of a package that its missing code is not optional.
+    """Return whether `gpu` runs too little of a package for its missing code to be optional.
 
-    `gpu` is compared with the GPU that runs the most code. It needs a third as much, or a tenth if
-    it has some code that the other GPU lacks. A GPU also runs too little if an earlier repair
-    emptied some fatbins and left it only PTX, since its own code may be gone.
+    The yardstick is the GPU that runs the most code. Too little means under a third of that amount.
+    The limit drops to a tenth if `gpu` runs some code that the yardstick GPU lacks.
+
+    The answer is also True if an earlier repair emptied some fatbins and `gpu` now runs only PTX.
+    That repair may have dropped the cubins for `gpu`.
     """
     was_narrowed = any(group.is_emptied for group in package)
     has_machine_code = any(group.services[gpu].level is Level.NATIVE for group in served)
@@ -69,7 +76,10 @@ def _is_barely_served(gpu: Gpu, served: Sequence[CodeGroup], package: Sequence[C
 
 
 def _is_for_particular_gpus(group: CodeGroup) -> bool:
-    """Return whether every target of a group has the suffix `a` or `f`, or is a Jetson's cubin."""
+    """Return whether a group is built only for targets such as sm_90a, sm_100f or a Jetson's.
+
+    That means the suffix `a` or `f`, or a cubin for a Jetson.
+    """
     return bool(group.targets) and all(_is_particular(target) for target in group.targets)
 
 
@@ -80,14 +90,14 @@ def _is_particular(target: Target) -> bool:
 
 
 def _is_variant(group: CodeGroup, served: Sequence[CodeGroup], lacked: Sequence[CodeGroup]) -> bool:
-    """Return whether the GPU being judged has code of its own in place of `group`, which it lacks.
+    """Return whether the GPU being judged has its own version of `group`, which it cannot run.
 
-    `served` is the code that this GPU runs, and `lacked` is code that it cannot run. Both of these
-    must hold:
+    Call this GPU A. `served` is the code that A runs, and `lacked` is code that A cannot run. Call
+    a GPU that does run `group` B. Both of these must hold:
 
-    - This GPU runs some code in the same library that a GPU which runs `group` also runs.
-    - For each GPU that runs `group`, compare the code that only one of the two GPUs runs. This
-      GPU's part is at least a tenth as large as the other GPU's part.
+    - In the library that holds `group`, A and at least one B run some of the same code.
+    - For every B, the code that only A runs is at least a tenth as large as the code that only B
+      runs.
     """
     same_library = (other for other in served if other.library is group.library)
     if not any(other.runners & group.runners for other in same_library):
@@ -109,7 +119,7 @@ def _small_extras(
     `gpu`. The optional groups of one library are small if their total size is within either limit:
 
     - a quarter of the code that `gpu` runs in that library;
-    - the size of the code for particular GPUs (such as sm_90a) that `gpu` runs in the package.
+    - the size of all the GPU-specific code (such as sm_90a) that `gpu` runs in the package.
     """
     extras = defaultdict(list)
     for group in lacked:

@@ -1,8 +1,8 @@
 """Decide which GPUs can run an input. Every report takes its answer from one `Verdicts`.
 
-A verdict says whether one package runs on one GPU. A standing sums up a whole input, or one
-library, for one GPU: the worst status among its packages, with counts of the fatbins that the GPU
-loads.
+A *verdict* says whether one package runs on one GPU. A *standing* is the summary for one GPU, of
+either a whole input or one library. It holds a status, and counts of the fatbins that the GPU
+loads. An input's status is the worst status of its packages.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _ByLibrary = Mapping[Library, Sequence[WeighedCode]]
 
 @dataclass(frozen=True)
 class Verdicts:
-    """Whether an input, each of its packages and each of its libraries run on each GPU.
+    """Which GPUs run an input as a whole, each of its packages, and each of its libraries.
 
     All answers are computed in advance, so they stay valid after a repair has replaced the files.
     """
@@ -44,7 +44,7 @@ class Verdicts:
     codes: tuple[WeighedCode, ...]  # the measured code from which the verdicts were made
 
     def changes_from(self, before: Verdicts) -> tuple[GpuChange, ...]:
-        """Return, for each GPU, how well it ran the input `before` and how well it runs it now."""
+        """Return each GPU's result in `before`, paired with its result in these verdicts."""
         return tuple(
             GpuChange(gpu.id, gpu.names, before.standings[gpu], standing, new_stubs=())
             for gpu, standing in self.standings.items()
@@ -53,7 +53,7 @@ class Verdicts:
 
 @dataclass(frozen=True)
 class BeforeAndAfter:
-    """The verdicts on a repair's input, and the data from which to judge the repair's result."""
+    """The verdicts on a repair's input, and the data needed to judge the repair's output."""
 
     before: Verdicts
     packages: Sequence[GpuPackage]  # of the result
@@ -72,10 +72,10 @@ def as_rows(standings: Standings) -> tuple[GpuStanding, ...]:
 def judge(
     inventory: Inventory, coverage: Coverage, gpus: Sequence[Gpu], name_kernels: bool = False
 ) -> Verdicts:
-    """Return whether each of `gpus` runs an input whose device code is `coverage`.
+    """Return whether each of `gpus` runs an input. `coverage` holds the input's device code.
 
-    With `name_kernels`, the verdicts also name stubs and missing kernels. That is slower, since it
-    decodes every slice.
+    With `name_kernels`, the verdicts also name missing kernels and stubs (kernels that do no work).
+    That is slower, since every slice has to be decoded.
     """
     codes = weigh(inventory, coverage.codes, gpus, name_kernels)
     return judge_weighed(find_packages(inventory), codes, gpus)
@@ -133,10 +133,11 @@ def _judge_alone(library: Library, codes: Sequence[WeighedCode], gpus: Sequence[
 def _chosen(
     package: GpuPackage, by_library: _ByLibrary, alone: Mapping[Library, Standings], gpu: Gpu
 ) -> list[WeighedCode]:
-    """Return the code of a package that counts for `gpu`.
+    """Return the code of the libraries to judge `package` by on `gpu`.
 
-    Of several alternative builds of a library, a program loads only one. The build with the best
-    status on `gpu` counts, and in a tie the one that needs the oldest driver.
+    A package may have several builds of one library, but a program loads only one. So only the
+    build with the best status on `gpu` is included. In a tie, the build that needs the oldest
+    driver wins.
     """
 
     def merit(library: Library) -> tuple[int, int]:
@@ -162,8 +163,8 @@ def _judge_packages(
 ) -> list[Verdict]:
     """Return the verdict on each package for `gpu`.
 
-    A package that has no kernels to judge gets the status "unknown" and does not count for the
-    input, unless that is true of every package.
+    A package without kernels to judge gets the status "unknown", and does not affect the status of
+    the whole input. But if no package has kernels to judge, all the verdicts stay as they are.
     """
     verdicts = []
     deciding = []
@@ -180,11 +181,13 @@ def _judge_packages(
 
 
 def _decides(package: GpuPackage, codes: Sequence[WeighedCode], verdict: Verdict, gpu: Gpu) -> bool:
-    """Return whether a package's verdict counts toward the status of the whole input.
+    """Return whether a package's verdict affects the status of the whole input.
 
-    It counts if the package has kernels in fatbins for the GPU's vendor, or has its code in
-    add-ons. It also counts if the package has files of device code, such as loose cubins, for that
-    vendor, and none fits `gpu`.
+    The verdict does so if any of these holds:
+
+    - The package has kernels in fatbins or bundles for the vendor of `gpu`.
+    - The package's GPU code is in add-ons that were not found.
+    - The verdict is "cannot-run", and the package has files such as .cubin files for that vendor.
     """
     groups = (group for weighed in codes for group in weighed.groups if not group.is_inert)
     if any(group.services or group.causes for group in groups):
@@ -204,7 +207,10 @@ def _not_judged(verdict: Verdict) -> Verdict:
 
 
 def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gpu) -> Standing:
-    """Sum up for `gpu`: the worst status in `verdicts`, and how it loads the fatbins of `codes`."""
+    """Return the summary for `gpu`: the worst status in `verdicts`, and its fatbin counts.
+
+    The counts say how many fatbins of `codes` the GPU runs natively, by JIT, or not at all.
+    """
     served = [group for weighed in codes for group in weighed.groups if gpu in group.services]
     with_kernels = [group for group in served if not group.is_inert]
     loaded = Tally.of((group.containers, group.services[gpu]) for group in with_kernels)
@@ -227,7 +233,7 @@ def _standing(codes: Sequence[WeighedCode], verdicts: Sequence[Verdict], gpu: Gp
 def _counts(groups: Sequence[CodeGroup], gpu: Gpu) -> Tally:
     """Count the fatbins of `groups` that `gpu` runs natively, by JIT, or not at all.
 
-    A fatbin in which an edit has cost `gpu` some kernels counts as not running.
+    If an edit made `gpu` lose some of a fatbin's kernels, that fatbin is counted as not running.
     """
     return Tally.of(
         (group.containers, NO_SERVICE if gpu in group.lost_kernels else group.services[gpu])

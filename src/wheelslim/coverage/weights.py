@@ -1,10 +1,10 @@
 """Group a library's fatbins by the GPUs that run them, and measure the code in each group.
 
-HIP bundles are treated as fatbins are, and "container" means either. A stub is a kernel that only
+HIP bundles are treated like fatbins, and "container" means either. A stub is a kernel that only
 traps, prints or returns.
 
-This step reads slices from the library's file. The groups then hold all that a verdict needs, so
-they stay valid after a repair has replaced that file.
+This step reads slices from the library's file, and stores all that a verdict needs in the groups.
+So the groups stay valid after a repair has replaced that file.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ EXAMPLES = 3  # how many kernels a report names for code that a GPU lacks
 
 @dataclass(frozen=True, eq=False)
 class CodeGroup:
-    """Containers of one library that have the same targets, and that work on the same GPUs."""
+    """A library's fatbins or bundles that share the same targets and work on the same GPUs."""
 
     library: Library
     containers: Containers
@@ -49,7 +49,12 @@ class CodeGroup:
 
     @property
     def is_for_no_gpu(self) -> bool:
-        """Whether the group works on no GPU: it has no slices left, or only slices of stubs."""
+        """Whether the group is known to work on no GPU.
+
+        That holds if no kept slice has both a known target and a kernel that does work. But the
+        answer is False if the group has code that wheelslim does not understand, since that code
+        may work.
+        """
         return not self.targets and "not_understood" not in self.causes.values()
 
 
@@ -71,10 +76,11 @@ def weigh(
     asked: Iterable[Gpu],
     name_kernels: bool = False,
 ) -> list[WeighedCode]:
-    """Group and measure the device code of each library in `codes`, which belong to `inventory`.
+    """Group and measure the device code of each library in `codes`, which come from `inventory`.
 
-    The groups describe the GPUs that reports list for `inventory`, and the `asked` GPUs. With
-    `name_kernels`, they also name their stubs and some of their kernels.
+    Each group records what a GPU loads from it. It does so for the `asked` GPUs, and for every GPU
+    that a report on `inventory` could list. With `name_kernels`, each group also records a few
+    kernel names, and the names of its stubs (kernels that do no work).
     """
     listed = {gpu for gpu in inventory.gpus if gpu.is_listed}
     # Whether a Jetson shares cubins with other GPUs is unsure, so no GPU is compared with one.
@@ -102,10 +108,10 @@ class _Weigher:
     name_kernels: bool
 
     def groups(self) -> tuple[CodeGroup, ...]:
-        """Return the library's containers in groups that every GPU treats alike.
+        """Return the library's fatbins and bundles, in groups that every GPU treats alike.
 
-        Containers with the same targets are still kept apart if they differ in which slices have
-        only stubs (kernels that do no work), or in which GPUs have lost kernels.
+        Equal targets are not enough. Within a group, the same slices hold only stubs (kernels that
+        do no work), and the same GPUs have lost kernels.
         """
         losing_gpus = defaultdict(list)
         for gpu in self.gpus:
@@ -155,10 +161,11 @@ class _Weigher:
     def _working_service(
         self, located: LocatedContainer, gpu: Gpu
     ) -> tuple[Service | None, Cause | None]:
-        """Return what `gpu` loads from a container, and the reason if the GPU cannot run it.
+        """Return a pair: what `gpu` loads from a fatbin or bundle, and why it cannot run that.
 
-        The first item is None if wheelslim cannot tell. It is `NO_SERVICE` if the code cannot work,
-        because it lacks its -rdc device link or its kernels only trap or return.
+        The first item is None if wheelslim cannot tell. It is `NO_SERVICE` if the library lacks its
+        -rdc device link, or if the loaded kernels only trap or return. The second item is None if
+        the GPU runs the code, or if the fatbin holds only LTO-IR.
         """
         service = self.code.service(located, gpu)
         if service is None:
@@ -179,7 +186,7 @@ class _Weigher:
         return service, None
 
     def _has_only_stubs(self, located: LocatedContainer, slice_: Slice) -> bool:
-        """Return whether all the kernels in a slice of a container are stubs."""
+        """Return whether every kernel in a slice is a stub, which only traps, prints or returns."""
         if located.is_host_data:
             return False  # a library may have thousands of these, so they are not decoded
         index = self.code.library.kernels
@@ -193,7 +200,7 @@ class _Weigher:
         return any(index.code_size(slice_) <= index.code_size(stub) for stub in stubs)
 
     def _working_targets(self, located: LocatedContainer) -> frozenset[Target]:
-        """Return the targets of a container's kept slices, except where no kernel does any work."""
+        """Return the targets of a container's kept slices. Skip slices whose kernels do no work."""
         return frozenset(
             slice_.target
             for part in self.code.parts_of(located)
@@ -202,9 +209,10 @@ class _Weigher:
         )
 
     def _size(self, located: LocatedContainer) -> int:
-        """Return the bytes of instructions in a container's largest original slice.
+        """Return the bytes of instructions in the largest original slice of a fatbin or bundle.
 
-        If the fatbin of a device link has no code, return the total for its objects' fatbins.
+        A fatbin from an -rdc device link may have no code. Then return the sum of that measure over
+        all the library's object fatbins.
         """
         own, *objects = [self._largest_slice(part) for part in self.code.parts_of(located)]
         return own or sum(objects)
@@ -218,9 +226,9 @@ class _Weigher:
         return max((self.code.library.kernels.code_size(slice_) for slice_ in slices), default=0)
 
     def _stubs(self, containers: Containers, gpus: Iterable[Gpu]) -> dict[Gpu, frozenset[str]]:
-        """Return, for each GPU, the kernels in `containers` that the build disabled for it.
+        """Map each GPU to the kernels in `containers` that the build disabled for that GPU.
 
-        The names have no template arguments.
+        The kernel names have no template arguments.
         """
         code = self.code
         index = code.library.kernels

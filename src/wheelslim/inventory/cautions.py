@@ -1,6 +1,6 @@
 """Warnings about an input that `show`, `check` and `repair` all give.
 
-They name the files that could not be searched for GPU code, and any bundled NVIDIA driver.
+The warnings name the files that could not be searched for GPU code, and any bundled NVIDIA driver.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def _notable_compressed_files(inventory: Inventory) -> list[str]:
 
 
 def bundled_drivers(inventory: Inventory) -> list[str]:
-    """Return the members that are copies of NVIDIA's driver libraries, shipped by a package."""
+    """Return the members that are a package's own copies of NVIDIA's driver libraries."""
     if isinstance(inventory.source, FileSource):
         return []
     names = (name for library in inventory.libraries for name in library.names)

@@ -1,8 +1,8 @@
 """Find the libraries whose exact bytes are protected by a checksum or a signature.
 
-Editing such a library would make the check fail, so the planner leaves it alone. The checksum may
-be in any other member, in a sidecar file such as `libfoo.so.sha256`, in a checksum list such as
-`SHA256SUMS`, in a debug link, or in the library's own FIPS self-test.
+After an edit the checksum would no longer match, so the planner leaves such a library alone. The
+checksum may be in any other member, in a sidecar file such as `libfoo.so.sha256`, in a checksum
+list such as `SHA256SUMS`, in a debug link, or in the library's own FIPS self-test.
 """
 
 from __future__ import annotations
@@ -101,11 +101,11 @@ def find_checksum_references(
 def _named_by_checksum_files(
     names: Sequence[str], source: Source, lists: Mapping[str, set[bytes]]
 ) -> Iterator[tuple[str, str]]:
-    """Yield (member, reason) for each of `names` that a checksum or signature file is about.
+    """Yield (member, reason) for each of `names` that has a checksum or signature in a file.
 
-    That is a file named after the member, such as `libfoo.so.sig`, or a list such as `SHA256SUMS`
-    that names it. Only names are compared, because a signature or a keyed hash cannot be
-    recomputed.
+    That file is either named after the member, as `libfoo.so.sig` is, or is a list such as
+    `SHA256SUMS` that mentions the member. Only names are compared, because a signature or a keyed
+    hash cannot be recomputed.
     """
     sidecars: dict[str, str] = {}
     for member in (*source.files, *_neighbours(source)):
@@ -123,7 +123,7 @@ def _named_by_checksum_files(
 
 
 def _neighbours(source: Source) -> dict[str, Path]:
-    """Return the files beside the input, by name, if it is a single library, or else {}."""
+    """If the input is a single library, return the files in its folder by name. Else return {}."""
     if not isinstance(source, FileSource):
         return {}
     return {path.name: path for path in sorted(source.location.glob("*")) if path.is_file()}
@@ -131,13 +131,13 @@ def _neighbours(source: Source) -> dict[str, Path]:
 
 def debug_link_reason(referrer: Library) -> str:
     """Return the message that says why the separate debug file of `referrer` must stay unedited."""
-    return f"it is the separate debug file of {referrer.name}, which holds its checksum"
+    return f"it is the separate debug file of {referrer.name}, which holds this file's checksum"
 
 
 def _named_by_debug_links(
     editable: Sequence[Library], libraries: Sequence[Library]
 ) -> Iterator[tuple[str, str]]:
-    """Yield (member, reason) for each separate debug file that another ELF library links to."""
+    """Yield (member, reason) for each file that another ELF library names as its debug file."""
     referrers = {}
     for library in libraries:
         for file_name in _debug_link_names(library.data):

@@ -43,10 +43,10 @@ def read_input(path: Path, workspace: Workspace, to_edit: bool = False) -> Inven
 def with_device_code(
     inventory: Inventory, workspace: Workspace, extra: str | None = None
 ) -> Inventory:
-    """Return the inventory of a split input, with the GPU code of the add-ons beside it.
+    """Return the inventory of a split input, plus the GPU code of the add-ons beside that input.
 
-    With `extra`, only the add-ons that this extra installs are read. An input that was not split
-    is returned unchanged.
+    With `extra`, only the add-ons that this extra installs are read. If the input was not split,
+    `inventory` is returned unchanged.
     """
     hosts = [library for library in inventory.libraries if library.is_detached]
     sonames = {name for library in hosts for name in library.device_libraries}
@@ -68,7 +68,7 @@ def with_device_code(
 
 
 def absent_device_code(inventory: Inventory) -> Iterator[str]:
-    """Yield a warning for each add-on, or file of one, that a split input lacks or has damaged."""
+    """Yield a warning for each missing or damaged add-on, or add-on file, of a split input."""
     for code in inventory.unmanaged:
         if code.place == "device_wheel":
             yield (
@@ -78,8 +78,8 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
     if inventory.device_files and isinstance(inventory.source, WheelSource):
         for requirement in inventory.source.unmet_requirements():
             yield (
-                f"on some installs the wheel requires {requirement}, which is not in the same "
-                "folder; put that add-on there, so that its GPU code is counted"
+                f"some installs of this wheel require the add-on {requirement}, which was not "
+                "found; put it in the wheel's folder, so that the report includes its GPU code"
             )
     for library in inventory.libraries:
         for fault in pack_faults(library):
@@ -87,7 +87,7 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
 
 
 def pack_faults(library: Library) -> Iterator[str]:
-    """Yield a message for each add-on file with a library's GPU code that is missing or damaged.
+    """Yield a message for each missing or damaged add-on file that `library` needs.
 
     An add-on that is not installed at all gets no message.
     """

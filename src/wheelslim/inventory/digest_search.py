@@ -1,9 +1,11 @@
 """Search a file for many digests at once, whether written raw, in hexadecimal or in base64.
 
-A *form* is a digest written in one of those ways. A *word* is eight bytes, read as an integer. The
-search reads the file only as words that start at a multiple of eight. Wherever a form lies, one of
-those words starts within the form's first eight bytes. So each form is indexed by the eight words
-that start there, and one pass over the file finds every form.
+A *form* is a digest written in one of those ways. A *word* is eight bytes, read as an integer.
+
+The search looks only at the file's aligned words: those at offsets 0, 8, 16 and so on. A form can
+lie anywhere, but an aligned word always starts within the form's first eight bytes. So the index
+has eight keys for each form: the words at the form's offsets 0 to 7. One pass over the file then
+finds every form.
 """
 
 from __future__ import annotations
@@ -71,7 +73,7 @@ def search(digests: frozenset[bytes], with_numpy: bool, file: Searched) -> Found
 
 
 def _contents(file: Searched) -> Iterator[bytes]:
-    """Yield a file's chunks. For a gzip file, first yield the start of what it unpacks to."""
+    """Yield a file's bytes in chunks. For a gzip file, first yield its first unpacked bytes."""
     for number, chunk in enumerate(file.read()):
         if number == 0 and chunk.startswith(_GZIP_MAGIC):
             # A damaged file is still searched as it is.
@@ -102,7 +104,7 @@ class _Index(NamedTuple):
 def _index(digests: frozenset[bytes], with_numpy: bool) -> _Index:
     """Return a table for finding `digests`, whether written raw, in hexadecimal or in base64.
 
-    Each spelling has eight keys: the eight-byte pieces of it that start at offsets 0 to 7.
+    Each way of writing a digest gets eight keys: its bytes 0 to 7, its bytes 1 to 8, and so on.
     """
     forms = defaultdict(list)
     for digest in digests:

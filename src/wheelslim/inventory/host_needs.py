@@ -1,6 +1,7 @@
 """Read what a library's host code needs in order to load.
 
-That is other libraries, a new enough NVIDIA driver and, with `nvcc -rdc`, a device link.
+A library may need other libraries, and an NVIDIA driver that is new enough. A library built with
+`nvcc -rdc` also needs a device link.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ def _device_links(symbols: Iterable[str]) -> frozenset[str]:
 
 
 def _cuda_symbols(elf: Elf) -> tuple[list[str], list[str]]:
-    """Return the CUDA symbols that a library imports (weak ones aside), and those it defines."""
+    """Return two lists of a library's CUDA symbols: its non-weak imports, and its definitions."""
     prefixes = (b"cu", _DEVICE_LINK.encode())
     imported: list[str] = []
     defined: list[str] = []

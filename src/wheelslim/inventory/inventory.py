@@ -59,15 +59,18 @@ class Inventory:
     def unjudged(self) -> list[UnmanagedCode]:
         """The GPU code outside fatbins and bundles that could change which GPUs run the input.
 
-        Static archives in an installed environment do not count, since nothing runs them. Nor does
-        code in add-ons that were not found.
+        Static archives in an installed environment are left out, since nothing runs them. So is the
+        code of add-ons that were not found.
         """
         ignored = ("device_wheel", "archive") if self.owners else ("device_wheel",)
         return [code for code in self.unmanaged if code.place not in ignored]
 
     @cached_property
     def code_files(self) -> Mapping[str, Sequence[UnmanagedCode]]:
-        """The members that hold only GPU code for known targets, such as .cubin and .ptx files."""
+        """The members that are files of GPU code, such as .cubin and .ptx files, with their code.
+
+        A file is left out if any of its code has an unknown target.
+        """
         found = defaultdict(list)
         for code in self.loose_code:
             if code.place == "file" and is_code_file_name(code.member):
@@ -76,7 +79,7 @@ class Inventory:
 
     @property
     def has_device_code(self) -> bool:
-        """Whether the input holds any GPU code, in containers or outside them."""
+        """Whether the input holds any GPU code, inside or outside fatbins and bundles."""
         return bool(self.unmanaged) or any(library.containers for library in self.libraries)
 
     @property
@@ -124,7 +127,8 @@ class Inventory:
     def _may_run_on_arm(self) -> bool:
         """Return whether the GPU code may run on an Arm machine, such as a Jetson.
 
-        The libraries that hold GPU code decide. Where they cannot tell, the platform tag does.
+        The answer comes from the CPU type of the libraries that hold GPU code. If that leaves it
+        open, the answer comes from the wheel's platform tag.
         """
         answers = {
             library.binary.is_arm

@@ -1,9 +1,11 @@
 """Put the GPU code that a split moved out of a library back into that library's inventory.
 
-A split leaves the library importing each fatbin by a symbol. A *joiner* is the small library that
-defines those symbols. At load time, it assembles the fatbins from *packs*, the files that the
-installed add-ons bring. A *stand-in* is an empty library that the loader finds in place of a pack
-that is not installed. wheelslim 0.1 wrote a *device library* instead, which exports whole fatbins.
+After a split, the library imports each fatbin by a symbol. A *joiner* is the small library that
+defines those symbols. At load time, the joiner assembles the fatbins from *packs*, the files of GPU
+code that add-ons install. If a pack is not installed, the loader finds an empty library in its
+place, which is called a *stand-in*.
+
+wheelslim 0.1 wrote none of these. It wrote a *device library*, which exports whole fatbins.
 """
 
 from __future__ import annotations
@@ -35,12 +37,14 @@ _JOINER_PREFIX = "libdevice-"
 def is_addon_file(name: str, data: Span, is_library: bool) -> bool:
     """Return whether a member is one of the files that a split adds.
 
-    These are packs, which hold the GPU code that was moved out; joiners, which put it back together
-    at load time; and stand-ins, the empty libraries that load in place of a pack that is not
-    installed.
+    There are three kinds:
 
-    All three are recognised by their content. A pack is also recognised by its name, since it may
-    be cut short. A symbolic link counts only if it is named like a joiner or a pack.
+    - A pack holds GPU code that was moved out.
+    - A joiner is a library that puts that code back together at load time.
+    - A stand-in is an empty library that loads when a pack is not installed.
+
+    All three are recognised by their content. A pack is also recognised by its name, since the file
+    may be cut short. A symbolic link is recognised only if it is named like a joiner or a pack.
     """
     file_name = posixpath.basename(name)
     if file_name.startswith(_PACK_PREFIX) and file_name.endswith(".so.1"):
@@ -71,9 +75,9 @@ class AddonFiles:
 
     @property
     def has_grafted_joiner(self) -> bool:
-        """Whether a library that loads add-ons lies outside its `*.device` folder.
+        """Whether a joiner, the library that loads add-ons, lies outside its `*.device` folder.
 
-        That happens when a tool such as auditwheel copies the library.
+        That happens when a tool such as auditwheel copies the joiner.
         """
         folders = (_folder_name(path) for path in self._joiner_paths.values())
         return any(not folder.endswith(".device") for folder in folders)
@@ -104,15 +108,17 @@ class AddonFiles:
             role: Role = "object" if symbol.endswith(OBJECT_SUFFIX) else "plain"
             exports[symbol] = LocatedContainer(container, role=role)
         reason = LeftAlone(
-            Cause.EXCLUDED, "its GPU code is in add-ons, so uninstall those that you do not need"
+            Cause.EXCLUDED,
+            "its GPU code is in add-ons; to save space, uninstall the add-ons that you do not need",
         )
         return replace(with_exports(library, exports), packs=joined.packs, left_alone=reason)
 
     def _own_pack_names(self, joiner_path: str) -> list[str]:
         """Return the names of the GPU code files that one project's add-ons have installed.
 
-        `joiner_path` is the project's library that loads those files. A container image may hold
-        several environments, so files that lie beside another such library are skipped.
+        `joiner_path` is that project's joiner, the library that loads those files. A container
+        image may hold several environments, each with its own joiner. Files that lie under another
+        joiner's folder are skipped.
         """
         other_folders = self._joiner_folders - {posixpath.dirname(joiner_path)}
         ending = f"/{_folder_name(joiner_path)}/{PACK_FOLDER}"
@@ -129,16 +135,17 @@ def _folder_name(path: str) -> str:
 
 
 def exports_of(library: Library) -> dict[str, LocatedContainer]:
-    """Return the containers that a library exports, by the name of each one's symbol."""
+    """Map each symbol that a library exports for a fatbin or bundle to that fatbin or bundle."""
     by_offset = {located.offset: located for located in library.containers}
     symbols = library.binary.exports if library.binary else {}
     return {symbol: by_offset[offset] for symbol, offset in symbols.items() if offset in by_offset}
 
 
 def with_exports(library: Library, exports: Mapping[str, LocatedContainer]) -> Library:
-    """Return the library with the containers that it imports by symbol, taken from `exports`.
+    """Return a copy of `library` that also holds the fatbins and bundles which it imports.
 
-    The library is returned unchanged if `exports` lacks any of them.
+    `exports` maps symbols to fatbins and bundles. If an imported symbol is not in `exports`, the
+    library is returned unchanged.
     """
     wrappers = library.binary.wrappers if library.binary else ()
     wrapper_versions = {wrapper.symbol: wrapper.version for wrapper in wrappers if wrapper.symbol}

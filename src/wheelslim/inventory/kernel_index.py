@@ -1,7 +1,7 @@
-"""Tell which kernels each slice of a library holds, and which of them are stubs.
+"""Tell which kernels each slice of a library holds, and which of those kernels are stubs.
 
-A *stub* is a kernel that only returns or traps. An `#if __CUDA_ARCH__` guard leaves one behind for
-each target that it excludes.
+A *stub* is a kernel that only returns or traps. When `#if __CUDA_ARCH__` leaves out a kernel's body
+for some target, the kernel is a stub on that target.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ class KernelSet(NamedTuple):
         return _interned, tuple(self)
 
     def lost_in(self, other: KernelSet) -> frozenset[str]:
-        """Return the kernels that `other` lacks, or that work here but are stubs in `other`."""
+        """Return the kernels that a GPU loses if it loads `other` instead of this set.
+
+        A kernel is lost if `other` lacks it, or if it does work in this set but not in `other`.
+        """
         missing = self.names - other.names
         only_stubs = other.stubs - other.working
         return missing | (self.working & only_stubs)
@@ -94,7 +97,10 @@ class KernelIndex:
         self._code_sizes[slice_] = code_size(slice_, content)
 
     def names_in(self, slices: Iterable[Slice]) -> frozenset[str]:
-        """Return a container's kernel names, read from the smallest readable one of its slices."""
+        """Return the kernel names of a fatbin or bundle, given its `slices`.
+
+        Only the smallest readable slice is decoded.
+        """
         readable = [slice_ for slice_ in slices if _has_readable_kernels(slice_)]
         if not readable:
             return frozenset()
@@ -104,9 +110,9 @@ class KernelIndex:
     def disabled_in(self, slice_: Slice) -> frozenset[str]:
         """Return the kernels that the build disabled for this slice's target.
 
-        Those are the kernels that only trap, and those that only return here but do work in another
-        slice of the container. A kernel that only returns in every slice is taken to be empty on
-        purpose.
+        A kernel is disabled if it only traps. It is also disabled if it only returns in this slice,
+        but does work in another slice of the same fatbin or bundle. A kernel that only returns in
+        every slice is assumed to be empty on purpose.
         """
         kernels = self[slice_]
         disabled = kernels.traps
@@ -116,7 +122,10 @@ class KernelIndex:
         return disabled
 
     def is_idle(self, slice_: Slice) -> bool:
-        """Return whether no kernel in a slice does work, and the build disabled at least one."""
+        """Return whether none of a slice's kernels does work, and at least one was disabled.
+
+        `disabled_in` says when a kernel is disabled, as opposed to empty on purpose.
+        """
         if slice_ not in self._idle:
             kernels = self[slice_]
             self._idle[slice_] = kernels.names == kernels.stubs and bool(self.disabled_in(slice_))

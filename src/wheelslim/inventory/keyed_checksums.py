@@ -24,10 +24,7 @@ _WORD = re.compile(r"[\w.+-]+")
 
 
 def keyed_checksums(source: Source, libraries: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield (library, file) for each configuration file that seems to hold a library's MAC.
-
-    A signature counts as a MAC here.
-    """
+    """Yield (library, file) if a configuration file seems to hold a library's HMAC or signature."""
     paths = {name: PurePosixPath(name.lower()) for name in libraries}
     for member, file in source.files.items():
         if not _CONFIGURATION.search(member) or file.size > _LARGEST_CONFIGURATION:
@@ -40,10 +37,10 @@ def keyed_checksums(source: Source, libraries: Sequence[str]) -> Iterator[tuple[
 def _checked_libraries(
     configuration: PurePosixPath, text: bytes, libraries: Mapping[str, PurePosixPath]
 ) -> list[str]:
-    """Return the libraries that the keyed checksums in a configuration file seem to be for.
+    """Guess which libraries a configuration file holds an HMAC or a signature for.
 
-    Those are the libraries that the file mentions. If it holds a MAC and mentions none, they are
-    the libraries in the same folder.
+    If the file holds neither, return []. Otherwise return the libraries that the file mentions. If
+    it mentions none but holds an HMAC or another MAC, return the libraries in the file's folder.
     """
     if b"mac" not in text and b"sig" not in text:
         return []

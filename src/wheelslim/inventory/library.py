@@ -55,7 +55,7 @@ class LeftAlone(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LocatedContainer:
-    """A fatbin or a HIP bundle, with where it lies in its library and how it is referenced."""
+    """A fatbin or a HIP bundle, with its place in a library and how the library refers to it."""
 
     container: Container
     region: Region | None = None  # the section for GPU code that it lies in, if any
@@ -77,7 +77,10 @@ class LocatedContainer:
 
     @property
     def is_host_data(self) -> bool:
-        """Whether the container lies in ordinary data, such as .rodata, for the program to load."""
+        """Whether this fatbin lies in ordinary data, such as .rodata, and not in a GPU section.
+
+        The program has to load such a fatbin by itself.
+        """
         return self.region is None and not self.detached
 
 
@@ -121,7 +124,10 @@ class Library:
 
     @property
     def device_libraries(self) -> list[str]:
-        """The names of the `libdevice-*` libraries from which a split library gets its GPU code."""
+        """The names of the `libdevice-*` libraries that supply this library's GPU code.
+
+        Only a library that was split has any.
+        """
         needed = self.binary.needed if self.binary else ()
         return [name for name in needed if DEVICE_LIBRARY.fullmatch(name)]
 
@@ -149,7 +155,7 @@ class Library:
         return self.binary.strippable(strip) if self.binary else []
 
     def host_parts(self) -> list[Span]:
-        """Return the parts of the file that are not containers, debug info or symbol tables."""
+        """Return the file's bytes other than its fatbins, bundles, debug info and symbol tables."""
         taken = [
             (located.offset, located.offset + located.size)
             for located in self.embedded_containers()

@@ -20,8 +20,8 @@ LINKED_WRAPPER = 2  # the version field of a wrapper whose fatbin comes from a d
 def locate_containers(binary: Binary) -> tuple[LocatedContainer, ...]:
     """Return every fatbin and HIP bundle in a file, in the order of their offsets.
 
-    Raise `MalformedError` if a wrapper (the record that hands one to the GPU runtime) points at an
-    offset where none starts.
+    A library registers each of them with the GPU runtime through a record, called a wrapper. Raise
+    `MalformedError` if a wrapper points at an offset where no fatbin or bundle starts.
     """
     found = [*_in_device_sections(binary), *_in_host_data(binary)]
     targets = {wrapper.target for wrapper in binary.wrappers if wrapper.target is not None}
@@ -73,10 +73,11 @@ def _in_host_data(binary: Binary) -> Iterator[LocatedContainer]:
 
 
 def _with_link_toolkits(found: list[LocatedContainer]) -> Iterator[LocatedContainer]:
-    """Yield the containers, filling in the CUDA version of fatbins from an -rdc device link.
+    """Yield the items of `found`, adding a CUDA version to each linked fatbin that lacks one.
 
-    A linked cubin may be too large to read its version from. The oldest version among the object
-    files' fatbins is then a safe guess, since a linker is never older than its objects.
+    A linked fatbin comes from an -rdc device link, and its cubin may be too large to read the
+    version from. It gets the oldest version of the library's object fatbins. That is a safe guess,
+    since a linker is never older than its objects.
     """
     toolkits = (located.container.toolkit for located in found if located.role == "object")
     oldest = min(toolkits, default=0)

@@ -56,8 +56,8 @@ def read_member(
 ) -> Member:
     """Read a member once: classify it, hash it, and unpack it if it may hold GPU code.
 
-    Most libraries are not hashed here but later, while they are opened, which saves time. Only a
-    library that `may_have_copy` needs its digest at once, to find its identical copies.
+    To save time, most libraries are hashed later, while they are opened. If `may_have_copy` is set,
+    a library is hashed now, because its digest is needed to find identical copies.
     """
     rest = source.chunks(name)
     head = next(rest, b"")

@@ -14,9 +14,9 @@ from wheelslim.inventory.library import Library
 
 
 def still_needed(inventory: Inventory, removed: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Yield a pair for each member of `removed` that is still needed: it, and what needs it.
+    """Yield (member, user) for each member of `removed` that another file still needs.
 
-    What needs it is a library or a symbolic link that stays.
+    The user is a library or a symbolic link that is not in `removed`.
     """
     source = inventory.source
     for link, target in source.link_targets.items():

@@ -54,8 +54,8 @@ class _ModelNeededError(Exception):
 def open_library(copies: Copies, platform: str | None, workers: Workers) -> Library | None:
     """Parse a file and return it as a `Library`, or return None if it is not a library after all.
 
-    Only a library with GPU code needs LIEF. LIEF runs in a process of its own, so that a crash
-    only marks this library as malformed.
+    A library with GPU code is also read by the parser LIEF. LIEF runs in a process of its own. If
+    that process crashes, the library is marked as malformed and wheelslim carries on.
     """
     try:
         return workers.call(_open, copies, platform, None)
@@ -73,8 +73,8 @@ def open_library(copies: Copies, platform: str | None, workers: Workers) -> Libr
 def _open(copies: Copies, platform: str | None, model: Model | None) -> Library | None:
     """Parse a library, or return None if the file is not one.
 
-    `model` is what the parser LIEF read from the file. Raise `_ModelNeededError` if the library
-    needs that, and `model` is None.
+    `model` is what the parser LIEF read from the file, or None if LIEF has not run yet. Raise
+    `_ModelNeededError` if `model` is None and the library cannot be opened without LIEF.
     """
 
     def get_model(kind: Literal["elf", "pe"], path: Path) -> Model:
@@ -111,7 +111,7 @@ def _malformed(copies: Copies, fault: str) -> Library:
 
 
 def _why_foreign(binary: Binary, platform: str | None, has_device_code: bool) -> str:
-    """Return a reason not to edit a file that is not for the wheel's platform, or else "".
+    """If a file is not built for the wheel's platform, return a reason not to edit it. Else "".
 
     Such a file is data, like firmware, and the program that reads it may need any of its bytes.
     """

@@ -37,9 +37,12 @@ def read_inventory(
 ) -> Inventory:
     """Read an input, and return its inventory.
 
-    Pass `slimming` if the input is to be edited. Checksums of its libraries are then searched for,
-    and the object files and static archives that --arch or --drop-arch applies to are opened as
-    libraries. With `survey` as well, every slice is decoded in advance, which speeds up planning.
+    Pass `slimming` if the input is to be edited. That has two effects:
+
+    - The input is searched for checksums of its libraries.
+    - An object file or a static archive is opened as a library if --arch or --drop-arch applies.
+
+    If `survey` is set too, every slice is decoded in advance, which speeds up planning.
     """
     workers = workspace.workers
     with in_wheel(source.path):
@@ -134,9 +137,9 @@ def _digests(members: Mapping[str, Member], workers: Workers) -> dict[str, bytes
 
 
 def _code_without_host(addon_files: Mapping[str, Span]) -> Iterator[UnmanagedCode]:
-    """Yield a record of GPU code, of unknown target, for each file of an add-on.
+    """Yield an entry for each add-on file, which says that it holds GPU code of unknown target.
 
-    Without the host wheel, wheelslim cannot tell which targets those files hold.
+    The targets can be read only together with the wheel that the add-on was split from.
     """
     for name, data in addon_files.items():
         if kind_of(data) != "stand-in":
@@ -165,7 +168,10 @@ def _open_libraries(
 
 
 def _with_absent_code(library: Library, source: Source) -> Library:
-    """Return the library, noting any containers that a split moved out of this input."""
+    """Return the library. If a split moved its GPU code out, record that code as absent.
+
+    Nothing is recorded if the `libdevice-*` file that supplies the code is installed as well.
+    """
     if not (library.binary and library.is_detached):
         return library
     if isinstance(source, InstalledSource):
@@ -177,7 +183,7 @@ def _with_absent_code(library: Library, source: Source) -> Library:
 
 
 def _distinct_libraries(source: Source, members: Mapping[str, Member]) -> Iterator[Copies]:
-    """Yield each group of identical libraries, and delete all but one of its unpacked files."""
+    """Yield each group of identical libraries. Keep one unpacked file of each; delete the rest."""
     by_content: dict[bytes | str, dict[str, Path]] = defaultdict(dict)
     for name, member in members.items():
         if member.library:

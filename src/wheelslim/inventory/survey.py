@@ -1,7 +1,7 @@
 """Decode each slice once, in parallel, to learn what plans and reports will ask about it.
 
-That is the size of its code, whether its kernels are all empty stubs, and the hash by which
-duplicate cubins are found.
+They ask three things: how large the slice's code is, whether any of its kernels does work, and what
+its hash is. The hash is used to find duplicate cubins.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Find the cubins of a fatbin that duplicate one another.
 
-Two cubins are *twins* if they have the same instructions and data, and the same compute
-capability, as sm_120a and sm_120 often do. A fatbin needs only the twin that more GPUs can run.
+Two cubins are *twins* if they have the same instructions, data and compute capability. Cubins for
+sm_120a and sm_120 are often twins. A fatbin needs only the twin that more GPUs can run.
 """
 
 from __future__ import annotations
@@ -44,8 +44,9 @@ class TwinIndex:
     def spare(self, slices: Sequence[Slice]) -> dict[Slice, Slice]:
         """Map each redundant cubin of a fatbin to the identical cubin that GPUs would load instead.
 
-        Only a cubin of the same capability can replace another, as sm_120 replaces sm_120a. A
-        program can ask which capability was loaded, and choose a launch shape by the answer.
+        Only a cubin of the same capability can replace another, as sm_120 replaces sm_120a. The
+        reason is that a program can ask which capability was loaded, and choose its block and grid
+        sizes by the answer.
         """
         replacements = {}
         for general, *others in cubins_by_capability(slices):
@@ -74,7 +75,10 @@ def cubins_by_capability(slices: Sequence[Slice]) -> list[list[Slice]]:
 
 
 def possible_twins(groups: Iterable[Iterable[Slice]]) -> set[Slice]:
-    """Return the cubins that, going by their headers, may duplicate another in their group."""
+    """Return the cubins that may duplicate another cubin of their group.
+
+    Only the targets and sizes in their headers are compared, so nothing is decoded.
+    """
     candidates: set[Slice] = set()
     for group in groups:
         for one, other in combinations(group, 2):
@@ -84,7 +88,10 @@ def possible_twins(groups: Iterable[Iterable[Slice]]) -> set[Slice]:
 
 
 def _may_have_same_code(one: Slice, other: Slice) -> bool:
-    """Return whether two slices are similarly sized cubins for two targets of one major version."""
+    """Return whether two slices could be duplicate cubins, judging only by their headers.
+
+    Both must be cubins of similar size. Their targets must differ, but have the same major version.
+    """
     if not (one.target and other.target) or one.opaque or other.opaque:
         return False
     return (

@@ -1,9 +1,11 @@
-"""Find *unmanaged* GPU code: cubins, PTX and AMD code objects outside any library's containers.
+"""Find *unmanaged* GPU code: cubins, PTX and AMD objects outside a library's fatbins or bundles.
 
-The driver picks a slice from a fatbin by known rules. Unmanaged code is picked by the package's own
-logic, so wheelslim cannot tell which GPU uses it. It may be embedded in a library's data, or lie in
-a static archive or in a file of its own. The code of a split wheel also counts as unmanaged while
-the wheel and its add-ons are not read together.
+Such code may be embedded in a library's data, or lie in a static archive or in a file of its own.
+The driver picks a slice from a fatbin by known rules. But the package picks unmanaged code by its
+own logic, so wheelslim cannot tell which GPU uses which piece.
+
+The code of a split wheel is also treated as unmanaged, unless the wheel and its add-ons are read
+together.
 """
 
 from __future__ import annotations
@@ -52,14 +54,14 @@ class UnmanagedCode:
         return str(self.target) if self.target else "unknown target"
 
     def may_run_on(self, gpu: Gpu) -> bool:
-        """Return whether `gpu` could run this code. Code of unknown target is assumed to fit."""
+        """Return whether `gpu` could run this code. Without a target, only vendors must match."""
         if self.vendor != gpu.vendor:
             return False
         return not self.target or bool(choose((self.target,), gpu))
 
 
 def is_bundle_file(name: str, head: bytes) -> bool:
-    """Return whether a name and first bytes are those of a HIP bundle file from `hipcc --genco`."""
+    """Return whether a file is a HIP bundle from `hipcc --genco`, by its name and first bytes."""
     return is_code_file_name(name) and head.startswith((bundle.MAGIC, bundle.COMPRESSED_MAGIC))
 
 
@@ -118,7 +120,7 @@ def _code_objects(data: Span, with_fatbins: bool) -> Iterator[CodeObject]:
 
 
 def in_device_wheels(member: str, wrappers: Iterable[Wrapper]) -> Iterator[UnmanagedCode]:
-    """Yield, for each GPU vendor, a count of the containers that a split library imports."""
+    """Yield, for each GPU vendor, how many fatbins or bundles a split moved out of a library."""
     counts = Counter(AMD if wrapper.is_hip else NVIDIA for wrapper in wrappers if wrapper.symbol)
     for vendor, count in counts.items():
         yield UnmanagedCode(member, "device_wheel", vendor, target=None, count=count, size=0)
@@ -143,7 +145,7 @@ def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
         return ""
     how_many = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
     return (
-        f"the result for {gpu} may be wrong, because wheelslim cannot tell when the package uses "
-        f"{describe(relevant)}; "
-        f"{how_many} of them fit this GPU"
+        f"the result for {gpu} may be wrong, because the package picks some GPU code by its own "
+        f"rules, which wheelslim cannot check. That code is {describe(relevant)}. "
+        f"This GPU can load {how_many} of it"
     )

@@ -33,7 +33,7 @@ class Builder:
     def encode(
         self, plan: Plan, members: Collection[str], fast_members: Collection[str] = ()
     ) -> Build:
-        """Compress the slices that the plan keeps in the libraries `members`, but write no library.
+        """Compress the kept slices of the libraries in `members`, but do not write the libraries.
 
         In the libraries of `fast_members`, a slice is recompressed only if it was stripped.
         """
@@ -108,7 +108,10 @@ def _without_malformed(plan: Plan, errors: Mapping[LibraryPlan, MalformedError])
 
 
 def _with_cramped_whole(plan: Plan, cramped: Mapping[LibraryPlan, set[Concatenation]]) -> Plan:
-    """Return a plan that does not separate the `cramped` slices, which `nvcc --concat` merged."""
+    """Return a copy of the plan that leaves the `cramped` slices merged.
+
+    `nvcc --concat` merged those slices, and their library has no room to store them separately.
+    """
     libraries = tuple(
         keeping_whole(library, cramped[library]) if cramped.get(library) else library
         for library in plan.libraries

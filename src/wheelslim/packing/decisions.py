@@ -97,7 +97,7 @@ def _log_stripping(built: BuiltLibrary, rewritten: Rewritten) -> None:
 
 
 def _log_codecs(plan: LibraryPlan, rewritten: Rewritten) -> None:
-    """Log how many of the kept slices had each codec in the input, and have each one now."""
+    """Log how many of the kept slices use each codec, before and after the edit."""
     before: Counter[str] = Counter()
     after: Counter[str] = Counter()
     for slice_ in plan.after.slices():

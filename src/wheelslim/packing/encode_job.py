@@ -57,7 +57,7 @@ def _spooled(piece: Piece, scratch: Scratch) -> Piece:
 
 
 def _as_cache_entry(encoded: Encoded, original: Span) -> list[Piece]:
-    """Serialise a result for the cache. Its bytes are left out if they are the `original` ones."""
+    """Serialise `encoded` for the cache. If its bytes equal `original`, they are not stored."""
     header = _ENTRY_HEADER.pack(
         _CODECS.index(encoded.codec),
         encoded.debug_removed,

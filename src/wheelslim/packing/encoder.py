@@ -35,9 +35,9 @@ _SMALLEST_GAIN = 0.001
 
 
 class _ZstdKind(NamedTuple):
-    """A kind of zstd slice: PTX or not, and the settings that would recompress it.
+    """A kind of zstd slice, defined by whether it is PTX and by the settings to recompress it.
 
-    A sample of each kind shows whether recompressing the others is worth the time.
+    A few slices of each kind are recompressed first, to see whether the rest are worth the time.
     """
 
     is_ptx: bool
@@ -63,7 +63,7 @@ class _Task(NamedTuple):
         return self._replace(encoding=replace(self.encoding, only_changed=True))
 
     def zstd_kind(self) -> _ZstdKind | None:
-        """Return the kind of zstd slice that the task recompresses, or None for any other task."""
+        """If the task recompresses a fatbin's zstd slice, return that slice's kind. Else None."""
         if self.encoding and self.container.codec == "raw" and self.batch[0].codec == "zstd":
             return _ZstdKind(self.batch[0].is_ptx, self.encoding)
         return None
@@ -133,7 +133,7 @@ class Encoder:
     def _not_worth_recompressing(
         self, tasks: Mapping[LibraryPlan, Sequence[_Task]]
     ) -> list[tuple[LibraryPlan, _ZstdKind]]:
-        """Return the groups of zstd slices in which a sample does not shrink when recompressed."""
+        """Return (library, kind of zstd slice) wherever a recompressed sample did not shrink."""
         samples = {}
         for plan in tasks:
             for kind in dict.fromkeys(task.zstd_kind() for task in tasks[plan]):
@@ -196,7 +196,8 @@ def _tasks(plan: LibraryPlan, effort: Effort) -> Iterator[_Task]:
 def _sample(library: Library, kind: _ZstdKind) -> list[_Task]:
     """Return an evenly spread sample of a library's zstd slices, or [] if there are too few.
 
-    Slices that a plan drops are sampled too, so that every plan gives a slice the same bytes.
+    The sample may include slices that a plan drops. So the sample is the same for every plan, and a
+    slice ends up with the same bytes under every plan.
     """
     tasks = []
     for located, slice_ in library.slices():

@@ -28,8 +28,8 @@ _PACKAGE_GROWS = "editing it would make the zipped wheel larger"
 def make_output(request: BuildRequest, builder: Builder) -> Output:
     """Build the libraries and pack them, undoing any edits that make the output larger.
 
-    A library that grows is first tried without recompressing its slices. If it still grows, it is
-    left unedited.
+    If a library grows, it is built again without recompressing its slices. If it still grows, it is
+    left unedited. But an edit for --arch or --drop-arch is undone only if the whole output grows.
     """
 
     def attempt(plan: Plan, fast_members: Collection[str] = ()) -> Output:
@@ -57,7 +57,8 @@ def make_output(request: BuildRequest, builder: Builder) -> Output:
 def better_left_encoded(request: BuildRequest, builder: Builder) -> set[str]:
     """Return the names of the libraries that would zip larger if their slices were recompressed.
 
-    To save time, a library is written and zipped only if a sample shows no clear gain.
+    To save time, a sample of each library's GPU code is zipped first. The whole library is written
+    and zipped only if that sample does not clearly shrink.
     """
     build = builder.encode(request.plan, request.members)
     doubtful: set[str] = set()
@@ -74,7 +75,11 @@ def better_left_encoded(request: BuildRequest, builder: Builder) -> set[str]:
 
 
 def _may_grow(built: BuiltLibrary) -> bool:
-    """Return True unless a sample shows that a library's GPU code now zips clearly smaller."""
+    """Return whether recompressing might make a library zip larger.
+
+    The answer is False if the library has no GPU code, or a sample of the code zips clearly
+    smaller.
+    """
     old = [located.container.span for located in built.plan.library.containers]
     if not old:
         return False
@@ -119,8 +124,9 @@ def _grown(output: Output) -> list[LibraryPlan]:
 def _edits_to_undo(output: Output) -> list[LibraryPlan]:
     """Return the libraries to leave unedited, given that the output is larger than its input.
 
-    If the edited libraries grew in total, return those that grew. Otherwise return all of them, or
-    none if the output may grow because of new metadata or a mended zip.
+    If the edited libraries grew in total, return those that grew. If they did not, and new metadata
+    or a repaired zip structure explains the growth, return []. Otherwise return every edited
+    library.
     """
     # Even dropping code can do this: its zeros may push repeated data out of deflate's window.
     if sum(_growth(output).values()) > 0:

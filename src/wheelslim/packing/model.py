@@ -47,7 +47,7 @@ class BuiltLibrary:
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """The built libraries of one output, and the plan that they were built by."""
+    """The built libraries of one output, and the plan that was used to build them."""
 
     plan: Plan  # the requested plan, but with the libraries that failed marked as left alone
     libraries: tuple[BuiltLibrary, ...]
@@ -65,7 +65,7 @@ class Build:
 
 
 class BuildRequest(NamedTuple):
-    """A request to build one output: the plan, where the output goes, and the members it covers."""
+    """A request to build one output: the plan, where the output goes, and which members it gets."""
 
     plan: Plan
     destination: Destination
@@ -73,7 +73,7 @@ class BuildRequest(NamedTuple):
 
     @classmethod
     def for_whole(cls, plan: Plan, destination: Destination) -> BuildRequest:
-        """Return a request that covers every member of the input."""
+        """Return a request to build an output from all the members of the input."""
         return cls(plan, destination, frozenset(destination.source.files))
 
 
@@ -92,7 +92,7 @@ class Output:
 
     @property
     def plan(self) -> Plan:
-        """The plan that this output was built by."""
+        """The plan that was used to build this output."""
         return self.build.plan
 
     @property

@@ -1,7 +1,7 @@
 """Write an edited library.
 
-This module rebuilds the containers from their kept slices, and moves them together within their
-sections. The library's own format, ELF or PE, then strips sections and cuts out the freed space.
+This module rebuilds each fatbin or HIP bundle from its kept slices, and closes the gaps between
+them in each section. The ELF or PE writer then strips sections and cuts out the freed space.
 """
 
 from __future__ import annotations
@@ -61,10 +61,10 @@ def _write(binary: Binary, edit: Edit, path: Path) -> tuple[EditOutcome, Content
 
 
 def assemble(plan: LibraryPlan, located: LocatedContainer, encoded: EncodedBatches) -> Assembled:
-    """Rebuild one container from its kept, encoded slices.
+    """Rebuild one fatbin or bundle from its kept, encoded slices.
 
-    If the result is no smaller, the original bytes are returned instead, unless debug info was
-    stripped or concatenated slices were separated.
+    The rebuilt bytes are used if they are smaller, if debug info was stripped, or if slices that
+    `nvcc --concat` merged were separated. Otherwise the original bytes are returned.
     """
     kept = plan.after.kept[located]
     writer = writer_for(located.container)
@@ -106,9 +106,9 @@ def _lay_out(plan: LibraryPlan, encoded: EncodedBatches) -> _Layout:
 def _compact(
     region: Region, containers: Sequence[LocatedContainer], changed: _NewBytes, edit: Edit
 ) -> int:
-    """Add patches to `edit` that move a section's containers towards its start, where they can.
+    """Add patches to `edit` that move fatbins or bundles towards the start of their section.
 
-    Return the number of bytes that stay as gaps because a container cannot move.
+    Some of them cannot move, and so leave gaps. Return the total size of the gaps, in bytes.
     """
     cursor = region.offset
     filled = 0

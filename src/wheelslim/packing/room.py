@@ -1,8 +1,8 @@
-"""Find the concatenated slices that cannot be separated, because the library has no room.
+"""Find the merged slices that cannot be separated, because the library has no room.
 
 `nvcc --concat` compresses several slices as one. Stored separately they take more room, and a
-library's sections cannot grow. Adjacent fatbins that can move share their room, so one of them may
-grow by as much as the others shrink.
+library's sections cannot grow. But a fatbin may grow by as much as its neighbours shrink, provided
+that all of them can move.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from wheelslim.support.spans import total_size
 
 
 def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Concatenation]:
-    """Return the slices that `nvcc --concat` merged, and that would not fit if stored apart."""
+    """Return the `nvcc --concat` slice groups that would outgrow their space if separated."""
     new_sizes: Counter[Concatenation] = Counter()
     for batch, result in encoded.items():
         if batch and batch[0].concatenation:
@@ -38,11 +38,11 @@ def cramped_concatenations(plan: LibraryPlan, encoded: EncodedBatches) -> set[Co
 
 
 def _sharing_room(plan: LibraryPlan) -> Iterator[Sequence[LocatedContainer]]:
-    """Yield each group of containers in which one may grow by as much as the others shrink.
+    """Yield groups of fatbins or bundles that share their space in the library.
 
-    A group is adjacent containers of one section that can all move. A container that cannot move is
-    a group by itself. Containers that go to add-ons are left out, since their size has no limit
-    there.
+    One member of a group may grow by as much as the others shrink. The members are neighbours in
+    one section, and all can move. A fatbin that cannot move is a group by itself. Fatbins that go
+    to add-ons are left out, since their size has no limit there.
     """
     binary = plan.library.binary
     if binary and not binary.is_linked:

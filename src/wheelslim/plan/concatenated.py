@@ -1,7 +1,7 @@
-"""Adjust a plan so that concatenated slices stay whole where they should not be taken apart.
+"""Adjust a plan so that it keeps some `nvcc --concat` slices merged.
 
-`nvcc --concat` compresses several slices of a fatbin, its *members*, as one *concatenated slice*.
-To drop one member, the others must be stored separately, which takes more room.
+`nvcc --concat` compresses several slices of a fatbin into one *concatenated slice*. To drop one of
+those slices, wheelslim must store the others separately, which takes more room.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from wheelslim.plan.removals import is_dropped_by_name
 
 
 def with_untouched_fatbins_whole(plan: LibraryPlan) -> LibraryPlan:
-    """Return the plan, changed to drop nothing from `nvcc --concat` fatbins that stay merged.
+    """Return a copy of the plan that drops nothing from a fatbin whose slices stay merged.
 
-    Even the ordinary slices of such a fatbin stay. A driver that is too old to read merged slices
-    might load the ordinary ones.
+    A fatbin from `nvcc --concat` may also have slices that are not merged. Those stay too, because
+    a driver that is too old to read merged slices might load them.
     """
     staying: set[Slice] = set()
     for located in plan.library.containers:
@@ -31,12 +31,14 @@ def with_untouched_fatbins_whole(plan: LibraryPlan) -> LibraryPlan:
 
 
 def keeping_whole(plan: LibraryPlan, cramped: Collection[Concatenation]) -> LibraryPlan:
-    """Return the plan, changed to keep all the slices that `nvcc --concat` merged into `cramped`.
+    """Return a copy of the plan that keeps every slice of the `cramped` groups.
 
-    If --drop-arch names the target of one of those slices, that target stays in every fatbin of the
+    Each group is slices that `nvcc --concat` merged, and the library has no room to separate them.
+
+    If --drop-arch names the target of such a slice, that target stays in every fatbin of the
     library. Otherwise a GPU would load different targets from different fatbins. That is unsafe:
     host code may ask which capability one kernel was loaded for, and use the answer to launch
-    another.
+    another kernel.
     """
     staying = set()
     undroppable = set()

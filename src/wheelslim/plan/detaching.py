@@ -1,7 +1,8 @@
 """Decide which containers a split moves out of a library, and name the symbols that replace them.
 
-To *detach* a container is to move it to the add-ons. The library then imports it by a symbol from
-a *joiner*: the small library that assembles containers from the installed add-ons at load time.
+A container is a fatbin or a HIP bundle, and to *detach* it is to move it to the add-ons. The
+library then imports the container by a symbol. That symbol is defined by a *joiner*: a small
+library that assembles containers from the installed add-ons at load time.
 """
 
 from __future__ import annotations
@@ -39,8 +40,8 @@ def why_it_stays(library: LibraryPlan, removed: Collection[str] = ()) -> str:
             )
     if not any(located.movable for located in library.library.containers):
         return (
-            "its GPU code cannot be moved, because the library does not load it only through the "
-            "compiler's usual registration code, which is all that a split can redirect"
+            "its GPU code cannot be moved: a split can redirect only the compiler's usual "
+            "registration code, and this library may reach its GPU code in another way"
         )
     return ""
 
@@ -48,18 +49,23 @@ def why_it_stays(library: LibraryPlan, removed: Collection[str] = ()) -> str:
 def lasting_names(library: LibraryPlan) -> list[str]:
     """Return a library's member names without Python tags such as ".cpython-312-x86_64-linux-gnu".
 
-    The result is the same in the wheels for every Python version, so they can share add-ons.
+    These names are the same for every Python version, so the wheels for all versions can share
+    add-ons.
     """
     return sorted(_PYTHON_TAG.sub("", name) for name in library.names)
 
 
 def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) -> Detach:
-    """Return provisional names for the symbols of a library's moved-out fatbins, and its joiner.
+    """Return the provisional names that a split library uses to import its GPU code.
 
-    The joiner is the small library that defines those symbols, by loading the add-ons. The names
-    contain a hash of the library's GPU code, which `named_after` later replaces. The result also
-    has the relative path from each of the library's `copies` to `folder`, the top-level folder that
-    will hold the joiner.
+    The result has three parts:
+
+    - a symbol for each fatbin that moves out;
+    - the file name of the joiner, the small library that defines those symbols;
+    - the relative path from each of the library's `copies` to `folder`, the top-level folder that
+      will hold the joiner.
+
+    The names contain a hash of the library's GPU code. `named_after` later replaces that hash.
     """
     movable = [located for located in library.library.containers if located.movable]
     names = lasting_names(library)
@@ -83,11 +89,11 @@ def name_detachment(library: LibraryPlan, copies: Sequence[str], folder: str) ->
 
 
 def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
-    """Return `detach` with `joiner_digest` in place of the provisional hash in its names.
+    """Return a copy of `detach` whose names contain `joiner_digest`, not the provisional hash.
 
-    That digest is the hash of the joiner, the library that loads the add-ons. A process loads only
-    one library of each name, and may bind a symbol to any library that defines it. So only
-    identical joiners may share a name.
+    That digest is the hash of the joiner, the library that loads the add-ons. Only identical
+    joiners may share a name. A process loads just one library of each name, and may bind a symbol
+    to any library that defines the symbol.
     """
     stem, _, ending = detach.soname.rpartition("-")
     old_hash = ending[:_HASH_DIGITS]
@@ -97,7 +103,10 @@ def named_after(detach: Detach, joiner_digest: bytes) -> Detach:
 
 
 def with_detachments(plan: Plan, by_member: Mapping[str, Detach]) -> Plan:
-    """Return a copy of the plan in which these members import their GPU code by these names."""
+    """Return a copy of the plan that moves the GPU code out of the libraries in `by_member`.
+
+    `by_member` maps each library's member name to the symbols that will replace its fatbins.
+    """
     libraries = tuple(
         replace(library, detach=by_member.get(library.name, library.detach))
         for library in plan.libraries

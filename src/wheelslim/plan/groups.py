@@ -24,8 +24,9 @@ class GpuGroup(NamedTuple):
     def slimming(self, whole: SlimmingOptions) -> SlimmingOptions:
         """Return the options for this group's wheel, given the options of the whole split.
 
-        The group's GPU list replaces --arch, also in overrides, and --require keeps only the
-        group's GPUs. Entries of --arch and --require for another vendor's GPUs stay.
+        The group's GPU list replaces --arch, including any --arch in overrides. --require is
+        narrowed to the group's GPUs. In the top-level --arch and --require, entries for another
+        vendor's GPUs stay.
         """
         vendors = {spec.gpu.vendor for spec in self.arch}
         other_vendors = [spec for spec in whole.defaults.arch if spec.gpu.vendor not in vendors]
@@ -66,7 +67,8 @@ def make_groups(coverage: Coverage, split: SplitOptions, options: LibraryOptions
 def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> GpuGroup:
     """Return the group of the GPUs that `arch` names.
 
-    The group also gets their modes that are in `served`, such as gfx90a:xnack- for gfx90a.
+    An AMD GPU has modes, such as gfx90a:xnack- for gfx90a. The modes of a named GPU join the group
+    too, if they are in `served`.
     """
     named = [gpu for spec in arch for gpu in spec.gpus]
     included = {gpu for gpu in served if any(listed.includes(gpu) for listed in named)}
@@ -76,10 +78,11 @@ def _group(label: str, arch: tuple[ArchSpec, ...], served: Sequence[Gpu]) -> Gpu
 def default_lists(
     targets: Sequence[Target], served: Sequence[Gpu], arch: Sequence[ArchSpec]
 ) -> dict[str, tuple[ArchSpec, ...]]:
-    """Return the default groups of GPUs by label: one for each GPU family that has machine code.
+    """Return the default GPU list for each group's label.
 
-    A GPU whose family has only PTX joins the nearest older family. If `arch` lists GPUs, only
-    those are grouped.
+    Each GPU family that has machine code gets a group. A family that has only PTX joins the nearest
+    older group, or the oldest group if none is older. If `arch` lists GPUs, only those GPUs are
+    grouped.
     """
     native = [target for target in targets if not target.virtual]
     vendor = NVIDIA if any(target.vendor == NVIDIA for target in native) else AMD

@@ -50,7 +50,7 @@ class SlicePlan(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LibraryPlan:
-    """What is to happen to one library. Identical copies share a plan if their options agree."""
+    """What is to happen to one library. Identical copies with equal options share one plan."""
 
     names: tuple[str, ...]
     options: LibraryOptions
@@ -82,13 +82,14 @@ class LibraryPlan:
         return bool(self.library.containers or self.library.strippable(self.options.strip))
 
     def detaches(self, located: LocatedContainer) -> bool:
-        """Return whether the plan moves this container out of the library, to the add-ons."""
+        """Return whether the plan moves this fatbin or bundle from the library to the add-ons."""
         return self.detach is not None and located.offset in self.detach.symbols
 
     def takes_apart(self, located: LocatedContainer) -> bool:
         """Return whether the slices that `nvcc --concat` merged in a fatbin are to be separated.
 
-        They are separated for a split, and if --arch or --drop-arch names an NVIDIA GPU.
+        They are separated if a split moves the fatbin out, or if --arch or --drop-arch names an
+        NVIDIA GPU.
         """
         if self.left_alone or not located.container.is_concatenated:
             return False

@@ -1,8 +1,8 @@
-"""Assign each slice that a split moves out to exactly one add-on, which a short label names.
+"""Assign each slice that a split moves out to exactly one add-on. Each add-on has a short label.
 
-A slice that only one group of GPUs loads gets that group's label, such as "sm80". A slice that
-several groups load gets a shared label, such as "ptx90". No slice is stored twice, so add-ons can
-be installed in any combination.
+If only one group of GPUs loads a slice, the slice gets that group's label, such as "sm80". If
+several groups load it, it gets a shared label, such as "ptx90". No slice is stored twice, so
+add-ons can be installed in any combination.
 """
 
 from __future__ import annotations
@@ -54,7 +54,10 @@ class PackLabels(NamedTuple):
         )
 
     def worth_a_project(self) -> set[str]:
-        """Return the labels that hold at least 1% of the code that can leave the host wheel."""
+        """Return the labels of the add-ons that are large enough to be projects of their own.
+
+        Such an add-on holds at least 1% of all the code that can move to add-ons.
+        """
         sizes: Counter[str] = Counter()
         for slice_, label in self.of_slice.items():
             sizes[label] += slice_.size
@@ -65,7 +68,8 @@ class PackLabels(NamedTuple):
 def choose_pack_labels(plan: Plan, variants: Variants) -> PackLabels:
     """Choose an add-on for each slice that the plan moves out of the host wheel.
 
-    The add-ons follow --variant if it was given, and the GPUs' major versions otherwise.
+    Each --variant gets an add-on. Without --variant, each major GPU version gets one. Slices that
+    several of these groups load go to shared add-ons.
     """
     loaders: dict[Slice, list[Gpu]] = {}
     for library in plan.libraries:
@@ -91,7 +95,7 @@ def choose_pack_labels(plan: Plan, variants: Variants) -> PackLabels:
 def _loaders_of_detached_slices(
     library: LibraryPlan, gpus: Sequence[Gpu]
 ) -> dict[Slice, list[Gpu]]:
-    """Map each of a library's slices that can go to an add-on to the GPUs that load the slice."""
+    """Map slices of a library to the GPUs that load them. Skip slices that cannot go to add-ons."""
     loaders: dict[Slice, list[Gpu]] = {}
     for located, kept in library.after.kept.items():
         if library.detaches(located) and not why_inseparable(located.container):
@@ -117,7 +121,8 @@ def _chip(gpu: Gpu) -> tuple[str, int]:
 def _major_label(chip: Gpu | Target) -> str:
     """Return the label of a GPU's or a target's major version, such as "sm80" or "gfx94x".
 
-    Future NVIDIA GPUs count as the newest known major, so that they need no add-on of their own.
+    A future NVIDIA GPU gets the label of the newest known major version, so that it needs no add-on
+    of its own.
     """
     if chip.vendor == AMD:
         return f"gfx{chip.number // 16:x}x"
@@ -127,9 +132,9 @@ def _major_label(chip: Gpu | Target) -> str:
 def _label_by_major(target: Target, loaders: Sequence[Gpu], native_majors: Collection[str]) -> str:
     """Return the label of a slice's add-on when --variant is not given.
 
-    If all the GPUs that load the slice have one major version, the label names it, as in "sm80".
-    For PTX, that version must also have machine code, and so an add-on anyway. Any other slice gets
-    a shared label, such as "ptx90".
+    If all the GPUs that load the slice have the same major version, the label names that version,
+    as in "sm80". A PTX slice gets such a label only if the version is in `native_majors`, so that
+    its add-on exists anyway. Any other slice gets a shared label, such as "ptx90".
     """
     gpus = [gpu for gpu in loaders if gpu.is_listed] or loaders
     majors = {_major_label(gpu) for gpu in gpus} or {_major_label(target)}
@@ -143,7 +148,8 @@ def _label_by_major(target: Target, loaders: Sequence[Gpu], native_majors: Colle
 def _label_by_variant(target: Target, loaders: Sequence[Gpu], variants: Variants) -> str:
     """Return the label of the --variant whose GPUs load a slice.
 
-    Return a shared label, such as "ptx90", if several variants load it, and "other" if none does.
+    If several variants load the slice, return a shared label, such as "ptx90". If no variant loads
+    it, return "other".
     """
     chips = {_chip(gpu) for gpu in loaders}
     labels = []
@@ -158,9 +164,10 @@ def _label_by_variant(target: Target, loaders: Sequence[Gpu], variants: Variants
 
 
 def _shared_label(target: Target, loaders: Sequence[Gpu]) -> str:
-    """Return the label for a slice that several groups load, such as "ptx90" or "sm80-shared".
+    """Return the label for a slice that several GPU groups load, such as "ptx90" or "sm80-shared".
 
-    The label names the oldest major that loads the slice, so older GPUs need not download it.
+    The label names the oldest major version that loads the slice, so that older GPUs need not
+    download the slice.
     """
     if target.vendor == AMD and target.virtual:
         return _SPIRV

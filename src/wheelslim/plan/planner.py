@@ -65,7 +65,7 @@ def make_plan(
 
 
 def _with_edits(plan: LibraryPlan, detachments: Detachments) -> LibraryPlan:
-    """Return a library's plan with the slices to drop, and the containers to move out, chosen."""
+    """Choose which slices a library drops and which fatbins it moves out. Return the new plan."""
     selected = select(plan.before, plan.options, plan.gpus)
     twins = spare_twins(selected, plan.options)
     detach = detachments.get(plan.name)
@@ -124,7 +124,7 @@ def _why_skipped(library: Library, options: LibraryOptions) -> str:
 def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptions) -> str:
     """Return a reason to skip a file whose hard links would be edited differently, or else "".
 
-    The links would become separate files, which take more room than the one file did.
+    Editing them would turn one file on disk into several, which take more room.
     """
 
     def treatment(member: str) -> object:
@@ -135,7 +135,10 @@ def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptio
     for other in inventory.source.hard_links(name):
         stays = slimming.excludes(other) or not slimming.removes(other)
         if stays and treatment(other) != treatment(name):
-            return f"it is a hard link to {other}, and the two cannot be edited in the same way"
+            return (
+                f"it is a hard link to {other}, and editing the two differently would make two "
+                "files out of one"
+            )
     return ""
 
 

@@ -59,9 +59,9 @@ def _refuse_malformed(plan: Plan) -> None:
 
 
 def _may_hold_code(plan: LibraryPlan) -> bool:
-    """Return whether a malformed file may hold GPU code, going by its name and its bytes.
+    """Return whether a malformed file's name or bytes suggest that it holds GPU code.
 
-    A broken ELF file in a package's test data usually does not.
+    A broken ELF file in a package's test data usually holds none.
     """
     if _NAMED_LIKE_LIBRARY.search(plan.name) or plan.library.containers:
         return True
@@ -69,7 +69,10 @@ def _may_hold_code(plan: LibraryPlan) -> bool:
 
 
 def _refuse_unmet_arch(plan: Plan) -> None:
-    """Raise `RequirementError` if --arch names a GPU that has no code, or keeps no code at all."""
+    """Raise `RequirementError` if the input has no code for a GPU that --arch lists.
+
+    Also raise it if --arch would leave no GPU code at all.
+    """
     # One of many wheels may well be pure Python, but a folder without GPU code is a mistake.
     if not plan.inventory.has_device_code and not isinstance(plan.inventory.source, FolderSource):
         return
@@ -166,7 +169,7 @@ def _describe_loss(plan: Plan, library: LibraryPlan, located: LocatedContainer, 
     after = library.after.service(located, gpu)
     loaded = spell_targets(sorted(set(before.targets)))
     if after is None or after.doubt:
-        return f"it loads {loaded}, and the code that would remain is not understood"
+        return f"it loads {loaded}, and wheelslim does not understand the code that would remain"
     if located in library.after.lost_kernels(gpu):
         replacement = spell_targets(sorted(set(after.targets)))
         kernels = spell_kernels(coverage.lost_kernels(gpu))
@@ -194,9 +197,9 @@ def _refuse_removing_needed_members(plan: Plan) -> None:
 
 
 def _refuse_removing_required_code(plan: Plan) -> None:
-    """Raise `RequirementError` if the plan removes a file of code for a GPU of --require.
+    """Raise `RequirementError` if the plan removes a code file that a --require GPU can run.
 
-    This is about files such as .cubin and .ptx files, which --arch and --drop-arch can remove.
+    Code files are members such as .cubin and .ptx files. --arch and --drop-arch can remove them.
     """
     for spec in plan.slimming.defaults.require:
         for name, codes in plan.removals.code.items():
@@ -209,7 +212,7 @@ def _refuse_removing_required_code(plan: Plan) -> None:
 
 
 def _refuse_removing_last_code_file(plan: Plan) -> None:
-    """Raise `RequirementError` if --drop-arch names every code file that some GPU can run.
+    """Raise `RequirementError` if --drop-arch would leave a GPU with none of its code files.
 
     Code files are members such as .cubin and .ptx files.
     """
@@ -228,13 +231,13 @@ def _refuse_removing_last_code_file(plan: Plan) -> None:
     for (target, options), name in dropped.items():
         for gpu in kept_gpus_that_run(inventory, target, options):
             if not any(code.may_run_on(gpu) for code in staying.values()):
-                reasons[gpu] = f"it can run {name} ({target}), but no file that would remain"
+                reasons[gpu] = f"it can run {name} ({target}), but none of the remaining files"
     if reasons:
         raise _gpu_loss_error(reasons)
 
 
 def _gpu_loss_error(reasons: Mapping[Gpu, str]) -> RequirementError:
-    """Return the error that lists the GPUs which --drop-arch would stop, each with its reason."""
+    """Return the error which says that --drop-arch would break these GPUs, and why for each."""
     lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
     return RequirementError(
         f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",

@@ -18,10 +18,10 @@ _PHRASES = {
 
 
 def regressions(plan: Plan, least: Intent = Intent.THROUGH_PTX) -> dict[Gpu, Regression]:
-    """Map each GPU that the plan makes worse off to the worst effect on it in any library.
+    """Return the GPUs that the plan makes worse off, each with its worst regression in any library.
 
-    By default, GPUs that --arch leaves out are not included. Pass `Intent.GIVEN_UP` as `least` to
-    include them.
+    By default, GPUs that --arch leaves out are skipped. To include them, pass `Intent.GIVEN_UP` as
+    `least`.
     """
     changed = [library for library in plan.libraries if library.after is not library.before]
     worst = {}
@@ -36,7 +36,7 @@ def regressions(plan: Plan, least: Intent = Intent.THROUGH_PTX) -> dict[Gpu, Reg
 
 
 def lost_gpus(plan: Plan) -> set[Gpu]:
-    """Return the GPUs that could not run the output, including those that --arch gives up."""
+    """Return the GPUs that the plan would stop from running, even if --arch leaves them out."""
     found = regressions(plan, Intent.GIVEN_UP)
     return {gpu for gpu, regression in found.items() if regression is Regression.LOST}
 

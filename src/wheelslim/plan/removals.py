@@ -1,7 +1,7 @@
 """Choose the members that a plan leaves out of the output.
 
-Those are the members that --remove matches, and the *code files*, such as .cubin and .ptx files,
-that --arch or --drop-arch makes useless.
+A member is left out if --remove matches it. A *code file*, such as a .cubin or .ptx file, is also
+left out if --arch or --drop-arch gives up its targets.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ def find_removals(
 ) -> Removals:
     """Return the members that the options remove.
 
-    A member stays if --exclude matches it, or if it is in `irreplaceable`: the installed files that
-    cannot be changed, as in a read-only folder.
+    A member stays if --exclude matches it, or if it is in `irreplaceable`. That collection holds
+    the installed files that cannot be changed, such as those in a read-only folder.
     """
 
     def must_stay(name: str) -> bool:
@@ -74,8 +74,8 @@ def is_dropped_by_name(target: Target | None, options: LibraryOptions) -> bool:
 def _is_wanted(target: Target, options: LibraryOptions) -> bool:
     """Return whether --arch keeps files of GPU code, such as .cubin files, for `target`.
 
-    It keeps every file that a listed GPU can run, since the package might pick any of them. If it
-    lists no GPU of the target's vendor, it keeps them all.
+    --arch keeps every file that a listed GPU can run, since the package might pick any of them. If
+    --arch lists no GPU of the target's vendor, all of that vendor's files are kept.
     """
     specs = [spec for spec in options.arch if spec.gpu.vendor == target.vendor]
     return not specs or any(_asks_for(spec, target) for spec in specs)

@@ -34,7 +34,7 @@ def select(code: DeviceCode, options: LibraryOptions, gpus: Sequence[Gpu]) -> De
 def _keeping_wanted(
     code: DeviceCode, options: LibraryOptions, listed_vendors: Collection[str]
 ) -> DeviceCode:
-    """Keep the slices that --arch asks for, and all slices of a vendor that it does not mention."""
+    """Keep the slices that --arch asks for, and all slices of any vendor that --arch omits."""
     wanted = code.wanted_by(options.arch)
 
     def keep(located: LocatedContainer, slice_: Slice) -> bool:
@@ -68,9 +68,10 @@ def _keeping(code: DeviceCode, keep: Callable[[LocatedContainer, Slice], bool]) 
 
 
 def _with_a_cubin_in_inert_fatbins(original: DeviceCode, code: DeviceCode) -> DeviceCode:
-    """Put one cubin back into each fatbin that has no kernels and would end up with no slices.
+    """If a fatbin without kernels would lose all its slices, put one cubin back.
 
-    A later run would mistake an empty fatbin for one whose kernels were dropped.
+    Otherwise, the next time that wheelslim reads the empty fatbin, it would assume that kernels had
+    been dropped from it.
     """
     kept = dict(code.kept)
     for located, slices in code.kept.items():
@@ -81,7 +82,7 @@ def _with_a_cubin_in_inert_fatbins(original: DeviceCode, code: DeviceCode) -> De
 
 
 def spare_twins(code: DeviceCode, options: LibraryOptions) -> frozenset[Slice]:
-    """Return the cubins to drop, because an identical cubin of the same capability stays."""
+    """Return the redundant cubins: each is identical to a kept cubin of the same capability."""
     arch_lists_nvidia = any(spec.gpu.vendor == NVIDIA for spec in options.arch)
     spare = set()
     for located, slices in code.kept.items():

@@ -18,7 +18,7 @@ from wheelslim.support.wording import counted, listed, spell_kernels
 
 
 def plan_warnings(plan: Plan, result: Coverage) -> Iterator[str]:
-    """Yield every warning about a plan. `result` is the GPU coverage of what was built from it."""
+    """Yield every warning about a plan. `result` says what each GPU loads from the built output."""
     yield from _about_unmatched_globs(plan)
     yield from _about_checksum_lists(plan)
     remaining = plan.remaining
@@ -57,7 +57,11 @@ def _about_checksum_lists(plan: Plan) -> Iterator[str]:
 def _scopes(
     plan: Plan, specs_of: Callable[[LibraryOptions], tuple[ArchSpec, ...]]
 ) -> Iterator[tuple[ArchSpec, Plan]]:
-    """Yield each entry of a list such as --arch, with the plan for the libraries it applies to."""
+    """Yield (entry, plan) for each entry of a GPU list such as --arch.
+
+    Overrides can give libraries different lists. So each yielded plan has only the libraries whose
+    list contains the entry.
+    """
     scopes: dict[ArchSpec, list[LibraryPlan]] = {}
     for spec in specs_of(plan.slimming.defaults):
         scopes[spec] = []
@@ -93,7 +97,7 @@ def _loss_without_cubins(plan: Plan, gpu: Gpu) -> str:
 
 
 def _about_drop_arch(plan: Plan) -> Iterator[str]:
-    """Yield a warning for each entry of --drop-arch that matches nothing, or is not fully met."""
+    """Yield a warning for each --drop-arch entry that matches no code, or leaves some behind."""
     code_files = plan.inventory.code_files
     in_files = _targets_of_files(plan, code_files)
     in_kept_files = _targets_of_files(plan, code_files.keys() - plan.removals.code.keys())
@@ -127,9 +131,10 @@ def _named_by(spec: ArchSpec, targets: Iterable[Target]) -> list[Target]:
 
 
 def _about_require(plan: Plan) -> Iterator[str]:
-    """Yield a warning for each GPU of --require whose vendor has code that cannot be judged.
+    """Yield a warning for each --require GPU if the input has GPU code that cannot be judged.
 
-    That is code outside fatbins, such as .cubin files, from which the package picks by itself.
+    That is code outside fatbins, such as .cubin files, since the package picks among those by its
+    own rules. Code for another vendor's GPUs is ignored.
     """
     for spec in plan.slimming.defaults.require:
         if not spec.optional and (doubt := doubt_about(plan.inventory.unjudged, spec.gpu)):
@@ -137,7 +142,7 @@ def _about_require(plan: Plan) -> Iterator[str]:
 
 
 def _about_unmanaged_code(plan: Plan) -> Iterator[str]:
-    """Yield a warning if there is GPU code that --arch and --drop-arch cannot be applied to."""
+    """Yield a warning if --arch or --drop-arch is given, but cannot edit some of the GPU code."""
     decided = plan.removals.names.union(plan.inventory.code_files)
     unmanaged = [code for code in plan.inventory.unmanaged if code.member not in decided]
     options = [plan.slimming.defaults, *(library.options for library in plan.remaining.libraries)]
@@ -166,8 +171,8 @@ def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
 def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
     """Yield a warning if the plan changes the PTX version that CUB shares between libraries.
 
-    CUB caches that version once per process, and derives launch shapes from it. The shapes are
-    right only if all the libraries that share the cache load code of the same capability.
+    CUB caches that version once per process, and derives block and grid sizes from it. Those sizes
+    are right only if all the libraries that share the cache load code of the same capability.
     """
     gpus: set[Gpu] = set()
     changed = []
@@ -188,14 +193,14 @@ def _about_shared_ptx_version(plan: Plan) -> Iterator[str]:
         sharers = f"{listed(unchanged)} and {sharers}"
     yield (
         f"on {'; '.join(str(gpu) for gpu in sorted(gpus))}, CUB in {listed(changed)} now reports "
-        f"a different PTX version. CUB caches that version, and shares it with {sharers}. If such "
-        "a library still has the dropped architectures, kernels may be launched with wrong block "
-        "or grid sizes. Keep the same architectures in all these libraries"
+        f"a different PTX version. CUB caches that version, and shares it with {sharers}. If one "
+        "of those libraries still has the dropped architectures, kernels may be launched with "
+        "wrong block or grid sizes. Keep the same architectures in all these libraries"
     )
 
 
 def _gpus_with_other_capability(plan: Plan, library: LibraryPlan) -> list[Gpu]:
-    """Return the GPUs that --arch or --drop-arch makes load code of another compute capability."""
+    """Return the GPUs that would load code of another capability after --arch or --drop-arch."""
     if not library.options.drops_targets:
         return []
     gpus = []
@@ -217,9 +222,9 @@ def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
         if targets := sorted({slice_.target for slice_ in library.held_back if slice_.target}):
             yield (
                 f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
-                "it together with code that you keep, and the code that you keep would not fit in "
-                "the library if compressed alone. Build without these targets, or split the wheel "
-                "into add-ons"
+                "these targets together with the ones that you keep. Compressed separately, the "
+                "kept targets would not fit in the library. Build without the unwanted targets, "
+                "or split the wheel into add-ons"
             )
 
 
