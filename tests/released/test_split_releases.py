@@ -54,7 +54,7 @@ def test_a_host_alone_says_where_its_code_is(release, capsys):
     assert "demo/a.so loads 2 fatbins" in capsys.readouterr().err
     assert not wheelslim.check(host, require="H100").ok
     report = wheelslim.repair(host, wheel_dir="again", arch="H100")
-    assert any("not chosen" in line for line in report.warnings)
+    assert any("cannot edit this code" in line for line in report.warnings)
 
 
 def test_an_environment_says_what_to_install_and_is_left_alone(release):
