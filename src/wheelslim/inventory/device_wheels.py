@@ -18,7 +18,7 @@ from wheelslim.inventory.joining import AddonFiles, exports_of, with_exports
 from wheelslim.inventory.library import Library, LocatedContainer
 from wheelslim.inventory.reader import read_inventory
 from wheelslim.options.model import SlimmingOptions
-from wheelslim.packages.folder.source import FileSource
+from wheelslim.packages.folder.source import FileSource, FolderSource
 from wheelslim.packages.kinds import open_source
 from wheelslim.packages.wheel.source import WheelSource
 from wheelslim.support.wording import counted
@@ -81,9 +81,25 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
                 f"some installs of this wheel require the add-on {requirement}, which was not "
                 "found; put it in the wheel's folder, so that the report includes its GPU code"
             )
+    if isinstance(inventory.source, FolderSource):
+        for requirement in _uninstalled_addons(inventory):
+            yield (
+                f"the required add-on {requirement} is not installed here, so the GPUs that it is "
+                f'for lack their code; unless you meant that, run: pip install "{requirement}"'
+            )
     for library in inventory.libraries:
         for fault in pack_faults(library):
             yield f"{library.name}: {fault}"
+
+
+def _uninstalled_addons(inventory: Inventory) -> list[str]:
+    """Return the add-ons that a split package requires, and that this environment lacks."""
+    requirements = set()
+    for library in inventory.libraries:
+        for pack in library.packs.values():
+            if pack.state == "absent" and pack.is_default and pack.requirement:
+                requirements.add(pack.requirement)
+    return sorted(requirements)
 
 
 def pack_faults(library: Library) -> Iterator[str]:

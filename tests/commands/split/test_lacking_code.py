@@ -57,6 +57,19 @@ def pack_of(site, place):
     return path
 
 
+def test_an_uninstalled_addon_is_named_if_the_host_requires_it():
+    site = installed()
+    assert wheelslim.check(site).warnings == ()
+    for path in site.glob("demo.device/packs/*-sm90.*"):
+        path.unlink()
+    report = wheelslim.check(site)
+    (warning,) = report.warnings
+    assert report.ok and warning.endswith('pip install "demo-device-sm90==1.0"')
+    assert warning in wheelslim.show(site).warnings
+    chosen = installed(site="chosen", extra="sm80", default_gpus="none")
+    assert wheelslim.check(chosen).warnings == ()
+
+
 @pytest.mark.parametrize("place", ["sm90", "sm90-part2"])
 def test_a_missing_part_fails_check_and_is_named_at_load(place):
     site = installed(release_wheel({"demo/a.so": release_library(count=4)}), max_size=70_000)

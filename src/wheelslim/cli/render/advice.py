@@ -47,7 +47,7 @@ def outcome_of(suggestion: Suggestion, report: ShowReport) -> str:
     """
     size = human(suggestion.size)
     if suggestion.harm == "split":
-        return f"the download for any one group of GPUs is then at most {size}"
+        return f"no family of GPUs then needs more than {size} of it"
     is_default_repair = suggestion.size + suggestion.saving == report.size and not suggestion.costs
     more = "" if is_default_repair else " more"
     return f"saves {human(suggestion.saving)}{more}, leaves {size}"

@@ -63,6 +63,7 @@ class PackStatus(NamedTuple):
     targets: tuple[str, ...]
     state: State
     requirement: str | None  # of its add-on, as "demo-device-sm90==1.0"; None if unknown
+    is_default: bool  # whether an install without extras brings its add-on; False if unknown
 
 
 class Joined(NamedTuple):
@@ -136,8 +137,10 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
             state: State = "present"
             if data is None:
                 state = "unusable" if found or needed_name in packs.names else "absent"
-            requirement = _addon_requirement(rows, packs_at, number=len(sources))
-            statuses[label] = PackStatus(needed_name, tuple(targets), state, requirement)
+            requirement, is_default = _addon_of(rows, packs_at, number=len(sources))
+            statuses[label] = PackStatus(
+                needed_name, tuple(targets), state, requirement, is_default
+            )
             sources.append(data)
         for symbol, number in index["symbols"].items():
             row = ContainerRow(*rows.unpack(CONTAINER, containers_at + number * CONTAINER.size))
@@ -147,20 +150,22 @@ def read_joiner(joiner: Span, packs: PackFiles, neighbours: Iterable[str] = ()) 
     return Joined(containers, _with_lost_packs(statuses, neighbours))
 
 
-def _addon_requirement(rows: Span, packs_at: int, number: int) -> str | None:
-    """Return the requirement, such as "demo-device-sm90==1.0", that installs add-on file `number`.
+def _addon_of(rows: Span, packs_at: int, number: int) -> tuple[str | None, bool]:
+    """Return the requirement that installs add-on file `number`, and whether it is a default one.
 
-    The table `rows` holds advice on how to reinstall each file, and the requirement is parsed from
-    that advice. Return None if the advice is unreadable. A table from wheelslim 0.1 has no advice,
-    and gives None too.
+    A requirement looks like "demo-device-sm90==1.0". It is parsed from the advice in the table
+    `rows` on how to reinstall the file. Return (None, False) if that advice is unreadable, or if
+    wheelslim 0.1 wrote the table, which then has no advice.
     """
     if rows.read(0, len(table.MAGIC)) != table.MAGIC:
-        return None
+        return None, False
     row = table.PackRow(*rows.unpack(table.PACK, packs_at + number * table.PACK.size))
     if not 0 <= row.cure < len(rows):
-        return None
+        return None, False
     match = _PIN_IN_CURE.match(rows.peek(row.cure, _LONGEST_CURE))
-    return match[1].decode() if match else None
+    if not match:
+        return None, False
+    return match[1].decode(), bool(row.is_default)
 
 
 def _read_runs(rows: Span, runs_at: int, container: ContainerRow) -> list[RunRow]:
