@@ -20,7 +20,8 @@ KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _TIMEOUT = 60  # seconds; the first run of nvidia-smi has to wake every GPU
 _MAX_QUOTED = 200  # characters of the output of nvidia-smi that an error repeats
 _HINT = (
-    "Name the GPUs instead, as in --arch H100. A container image is usually built without a GPU."
+    "Name the GPUs instead, as in --arch H100. You usually have to when you build a container "
+    "image, because the build cannot see a GPU."
 )
 
 

@@ -91,8 +91,9 @@ def _slice_gain(
 ) -> float:
     """Estimate the bytes that the strongest level of `codec` would save on slices like `slice_`.
 
-    Only `slice_` is compressed. The saving is scaled up to `encoded_bytes`, the size of all those
-    slices in the output. `levels` are the compression levels that the output was built with.
+    A sample of `slice_` is compressed and zipped twice: at `levels`, which the output was built
+    with, and at the codec's strongest level. The difference is scaled up to `encoded_bytes`, the
+    compressed size of the output's slices that `slice_` represents.
     """
     (content,) = container.contents([slice_])
     one_in = max(1, len(content) // _SAMPLE)

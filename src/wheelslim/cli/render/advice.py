@@ -47,7 +47,7 @@ def outcome_of(suggestion: Suggestion, report: ShowReport) -> str:
     """
     size = human(suggestion.size)
     if suggestion.harm == "split":
-        return f"no family of GPUs then needs more than {size} of it"
+        return f"one family of GPUs then needs at most {size}"
     is_default_repair = suggestion.size + suggestion.saving == report.size and not suggestion.costs
     more = "" if is_default_repair else " more"
     return f"saves {human(suggestion.saving)}{more}, leaves {size}"

@@ -61,7 +61,10 @@ def release_findings(
             yield Finding("release", None, message)
     for requirement in every_install(wheel, beside).missing:
         platforms = listed(sorted({tag.platform for tag in wheel.tags}))
-        message = f"it requires {requirement}, and its folder has no such wheel for {platforms}"
+        message = (
+            f"it requires {requirement}, but the folder that it is in "
+            f"has no such wheel for {platforms}"
+        )
         yield Finding("release", None, message)
     if wheel.device_requirements:
         yield from _stale_addon_findings(wheel, beside, inventory)

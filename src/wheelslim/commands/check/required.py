@@ -63,6 +63,6 @@ def alternative_warnings(verdicts: Verdicts, gpu: Gpu) -> Iterator[str]:
                 cannot_run.append(library.name)
         if 0 < len(cannot_run) < len(family):
             yield (
-                f"{gpu} cannot run {listed(cannot_run, 3)}, so the package has to load an "
-                "alternative build of that library"
+                f"{gpu} cannot run {listed(cannot_run, 3)}, so on this GPU the package has to "
+                "load an alternative build that it also ships"
             )

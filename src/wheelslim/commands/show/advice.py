@@ -120,7 +120,7 @@ class _Advisor:
     def keeping_only(self, gpus: str) -> Suggestion:
         """Return the suggestion to run `repair --arch` with this list of GPUs."""
         options = self._default_options.with_defaults(arch=parse_list(gpus))
-        cost = "other GPUs stop running it; give --arch all the GPUs that you use"
+        cost = "other GPUs lose their code, so give --arch all the GPUs that you use"
         return self._repair(["--arch", gpus], make_plan(self._inventory, options), [cost], "gpu")
 
     def target_drops(self, required: set[Gpu]) -> Iterator[_TargetDrop]:
@@ -155,7 +155,10 @@ class _Advisor:
         host = predict_host(self.default_plan, self._estimates)
         if host is not None and host <= limit:
             flags = ["--max-size", as_option(limit)]
-            cost = f"a host wheel of about {human(host)} plus add-ons, and no GPU is lost"
+            cost = (
+                f"your wheel shrinks to about {human(host)}, because its GPU code moves to "
+                "add-on wheels; no GPU is lost"
+            )
         elif host is None and largest <= limit:
             flags = ["--naming", "name"]
             cost = "each family of GPUs gets its own project, and users have to pick the right one"

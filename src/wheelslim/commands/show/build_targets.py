@@ -117,7 +117,7 @@ def _shorter_list(
         topic="targets",
         change=f"build without {spell_targets(needless)}",
         helps=True,
-        note=f"no GPU is served worse: {'; '.join(reasons)}",
+        note=f"no GPU would load worse code: {'; '.join(reasons)}",
         saving=saving,
         members=tuple(name for build in builds for name in build.names),
         cmake=for_cmake(remaining) if remaining else None,
@@ -146,8 +146,9 @@ def for_cmake(targets: Collection[Target]) -> str:
 
 
 def for_pytorch(targets: Collection[Target]) -> str | None:
-    """Return the setting of TORCH_CUDA_ARCH_LIST that builds these targets.
+    """Return the shell assignment that makes a PyTorch extension build these targets.
 
+    For example, sm_80, sm_90 and compute_90 give `TORCH_CUDA_ARCH_LIST="8.0;9.0+PTX"`.
     Return None if some architecture has PTX but no cubin, because that variable cannot express it.
     """
     items = []

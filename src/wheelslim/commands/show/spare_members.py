@@ -98,7 +98,7 @@ def _debug_files_and_archives(inventory: Inventory) -> Iterator[SpareMembers]:
             members=archives,
             saving=_stored_size(inventory, archives),
             change=_removal_advice(archives, "static archive"),
-            cost="other projects, and code that is compiled at run time, cannot link to them",
+            cost="other projects, and code compiled at run time, cannot link to these archives",
         )
 
 
@@ -128,7 +128,7 @@ def _nvidia_libraries(inventory: Inventory) -> Iterator[SpareMembers]:
             members=tuple(names),
             saving=_stored_size(inventory, names),
             change=f"depend on {project} instead of bundling it",
-            cost="tell auditwheel or delvewheel to exclude it, and load it from that package",
+            cost="tell auditwheel or delvewheel to exclude it, and load NVIDIA's installed copy",
         )
 
 
@@ -157,7 +157,7 @@ def _repeated_fatbins(inventory: Inventory, estimates: Estimates) -> Iterator[Sp
             kind="repeated_fatbins",
             members=names,
             saving=saving,
-            change=f"{len(names):,} libraries repeat the same fatbins; keep those in one library",
+            change=f"{len(names):,} libraries repeat the same fatbins; keep only one copy of each",
             cost="you have to change the build, to move those kernels into a shared library",
         )
 

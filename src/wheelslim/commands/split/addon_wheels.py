@@ -181,6 +181,7 @@ def _refuse_if_uncuttable(
     if has_a_part_for_each_slice or largest > limit * _ESTIMATE_MARGIN:
         raise SizeError(
             f"{wheel.path.name} takes {exact(wheel.size)}, over the limit of {exact(limit)}. "
-            f"More parts would not help: its largest slice alone takes about {human(largest)}",
+            "Cutting this add-on into more wheels would not help, because its largest slice "
+            f"alone takes about {human(largest)}",
             hint="Try --min-driver 550 or --effort max, or divide the largest GPU source file.",
         )

@@ -215,5 +215,7 @@ def _why_pypi_refuses(original: Archive, metadata: bytes, host: PackedFiles) -> 
     """Return each reason why PyPI would refuse a host wheel that has this new METADATA."""
     reasons = list(pypi_refusals(original, host.path.name, metadata))
     if bomb_shortfall(host.size, host.installed_size):
-        reasons.append("it looks like a zip bomb: unpacked, it is over 64 MiB and 50 times larger")
+        reasons.append(
+            "it looks like a zip bomb, since it unpacks to over 64 MiB and over 50 times its size"
+        )
     return reasons

@@ -64,7 +64,7 @@ def _wheels_among(given: Sequence[Path], options: Options) -> Sequence[Path]:
     """Return the wheels to split, sorted by name. Sdists are skipped, so that dist/* works."""
     if not options.split.takes_a_release:
         if len(given) != 1:
-            raise InputError("give one wheel; only --naming addons takes a whole release")
+            raise InputError("give one wheel, since only --naming addons splits several at once")
         return given
     wheels = [path for path in given if not path.name.endswith(SDIST_ENDING)]
     if not wheels:

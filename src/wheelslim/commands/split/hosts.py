@@ -181,11 +181,11 @@ def _why_too_large(host: HostPlan, output: Output, limit: int) -> str:
     if not host.tags.linux_machine:
         return (
             f"it takes {excess}. It stays whole, since only wheels for Linux on x86-64 or aarch64 "
-            "can give their GPU code to add-ons."
+            "can have their GPU code moved to add-ons."
         )
     lines = [
-        f"the host wheel takes {excess}. No split makes it smaller, since it has already given "
-        "up all the GPU code that can move. Its largest members:"
+        f"the host wheel takes {excess}. No split makes it smaller, since all the GPU code that "
+        "can move is already in add-ons. The host wheel's largest members:"
     ]
     libraries = {name for library in output.plan.libraries for name in library.names}
     staying = {kept.member: kept for kept in kept_in_host(host, output)}

@@ -38,14 +38,15 @@ from wheelslim.submission import FileKind
 from wheelslim.support.workspace import Workspace
 
 _NOTES = {
-    "local": "PyPI refuses local versions; --naming addons is for PyPI. Installers pick the "
-    "highest version, whatever the GPU. So put each wheel on its own index, or have users pin the "
-    "full version.",
-    "name": "These projects own the same files, so only one of them can be installed at a time.",
+    "local": "PyPI refuses local versions such as 1.0+sm90; to publish there, use --naming addons. "
+    "Installers pick the highest version, whatever the GPU. So put each wheel on its own index, or "
+    "have users pin the full version.",
+    "name": "These projects install the same files, so users can have only one of them at a time.",
     "variant": "Wheel variants (PEP 825) are still experimental. uv selects one with "
     "--preview-features wheel-variants. pip installs the fallback wheel, which has the code for "
     "every GPU. PyPI accepts only the fallback wheel. "
-    "The metadata follows uv, which needs a providers table that PEP 825's schema 0.1.1 forbids.",
+    "The variants' metadata has a providers table because uv needs one, although PEP 825's "
+    "schema 0.1.1 forbids it.",
 }
 # The plan for each group's wheel. The key None stands for the fallback wheel.
 Plans = Mapping[GpuGroup | None, Plan]
@@ -208,6 +209,6 @@ def _wrong_variant_warnings(
             lacks_fatbins = plan.after.tally(gpu).missing > plan.before.tally(gpu).missing
             if lacks_fatbins or plan.after.lost_kernels(gpu):
                 yield (
-                    f"uv gives {label} to {gpu}, but that wheel lacks some of this GPU's code; "
-                    "list the GPU in a --variant"
+                    f"uv gives {label} to {gpu}, but that variant lacks some of this GPU's code; "
+                    "to keep the code, add the GPU to the list of a --variant"
                 )
