@@ -160,7 +160,7 @@ BUGS = {
         split(naming="variant"),
         "packages.wheel.variants:_properties",
         lambda real: lambda numbers: real([number // 10 for number in numbers]),
-        r"lists the wrong GPUs for the variant \w+: 7_real",
+        r"lists the wrong GPUs for the variant \w+ \(.*\); the file's whole list is 7_real",
     ),
     # It never saw the file.
     "a folder's RECORD keeps the old hash": Bug(

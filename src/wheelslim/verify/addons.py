@@ -206,7 +206,7 @@ class AddonInstalls:
         default_install = self._installs[None]
         default_packs = {posixpath.basename(p) for p in joined.packs if p in default_install}
         if known.default_packs != default_packs:
-            raise error("expects the wrong add-ons in a plain install, without extras")
+            raise error("disagrees with METADATA on the add-ons of a plain install, without extras")
         if not _DRIVER_NODES.issubset(known.gpu_nodes):
             raise error("would not detect every GPU, because its list of /dev files is incomplete")
 
@@ -242,7 +242,8 @@ class AddonInstalls:
                 continue
             if any(_has_code_for(container, gpu) for container in containers):
                 raise VerificationError(
-                    f"{gpu} can run this library, but the host wheel has no extra {extra} for it"
+                    f"{gpu} can run this library, but the host wheel has no extra {extra} "
+                    "to install that GPU's code"
                 )
 
 
@@ -316,7 +317,8 @@ def _matching_slices(full: Container, subset: Container) -> set[Slice]:
     lacks_unknown_slice = any(not s.understood and s not in found for s in full.slices)
     if lacks_unknown_slice or not found <= set(full.slices):
         raise VerificationError(
-            "with only some add-ons installed, a fatbin holds different code than with all of them"
+            "a fatbin holds different code when only some add-ons are installed "
+            "than when all of them are"
         )
     return found
 

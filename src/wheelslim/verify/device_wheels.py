@@ -135,7 +135,7 @@ class AddonIndex:
             outcomes = {self._addons_with_code(projects, machine) for machine in machines}
             if needs_code and len(outcomes) > 1:
                 raise VerificationError(
-                    "this host wheel should get the same add-ons everywhere, "
+                    "this host wheel should be installed with the same add-ons on every machine, "
                     "but the installer's choice depends on the user's machine"
                 )
             wheels = outcomes.pop() if needs_code else frozenset()

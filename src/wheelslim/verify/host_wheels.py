@@ -126,8 +126,8 @@ def _imported_containers(
     for slot, (imported, address) in link(new, path, installed).items():
         if slot not in old.pointers:
             raise VerificationError(
-                "a pointer now leads to a fatbin in the add-ons, "
-                "but in the input it was not the pointer of a fatbin wrapper"
+                "a pointer was redirected to a fatbin in the add-ons, "
+                "although that pointer does not belong to a fatbin wrapper"
             )
         original = old.bytes_from(old.pointers[slot])
         is_fatbin = original.peek(0, len(_FATBIN_MAGIC)) == _FATBIN_MAGIC
@@ -140,6 +140,7 @@ def _imported_containers(
             raise VerificationError(message, offset=original.offset)
     if any(old.bytes_from(old.pointers[slot]).offset in found for slot in new.pointers):
         raise VerificationError(
-            "a fatbin moved to the add-ons, but the library still points at its old address"
+            "a fatbin moved to the add-ons, "
+            "but the library still points at the fatbin's old address"
         )
     return found

@@ -54,7 +54,10 @@ def _check_debug_file(path: Path, staged: StagedFile | None, libraries: list[Str
         message = "this debug file lacks the debug info of its library"
         raise VerificationError(message, member=str(path))
     if not must_be_written:
-        message = "this debug file would be replaced by one that holds only symbols"
+        message = (
+            "this debug file would be replaced by one that holds only symbols, "
+            "so any debug info in the existing file would be lost"
+        )
         raise VerificationError(message, member=str(path))
 
 

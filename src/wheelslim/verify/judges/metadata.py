@@ -51,7 +51,9 @@ def complaints(metadata: bytes, files: Collection[str]) -> dict[str, str]:
         if not requires_licence_folder:
             paths += [name, posixpath.basename(name)]
         if not any(path in files for path in paths):
-            found[f"licence {name}"] = f"it lists the licence file {name}, which is absent"
+            found[f"licence {name}"] = (
+                f"it lists the licence file {name}, which is absent from .dist-info"
+            )
     return found
 
 

@@ -213,7 +213,10 @@ def _check_mappings(image: Image) -> None:
             image.faults.append("a segment's file offset and address disagree modulo its alignment")
         is_past_end = mapping.file_size and mapping.offset + mapping.file_size > len(image.data)
         if is_past_end or mapping.file_size > mapping.memory_size:
-            image.faults.append("a segment reaches past the end of the file or of its own memory")
+            image.faults.append(
+                "a segment reaches past the end of the file, "
+                "or is larger in the file than in memory"
+            )
     for low, high in pairwise(image.mappings):
         low_end = low.address + low.memory_size
         shares_page = (low_end - 1) // _PAGE >= high.address // _PAGE

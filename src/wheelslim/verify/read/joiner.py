@@ -304,7 +304,10 @@ class _Reader:
     def _own_data(self) -> Span:
         """Return the data that the joiner holds itself, such as the containers' headers."""
         row, target = self._pack_row(0)
-        self._require(isinstance(target, int), "imports a symbol in place of its own data")
+        self._require(
+            isinstance(target, int),
+            "points at an imported symbol where it should point at its own data",
+        )
         return self._image.bytes_from(cast(int, target)).part(0, row.size)
 
     def _pack_data(self, number: int) -> Span | None:
@@ -432,7 +435,9 @@ class _Reader:
                 distance = address - (head.data_address + run.source)
                 pages = (page for page in _PAGE_SIZES if page <= min(largest_page, run.size // 2))
                 can_be_mapped = all(distance % page == 0 for page in pages)
-                problem = "could not map an add-on's code into memory, as its padding is wrong"
+                problem = (
+                    "could not map an add-on's code into memory, as that code's padding is wrong"
+                )
                 self._require(can_be_mapped, problem)
             address += run.size
 
@@ -442,8 +447,8 @@ class _Reader:
         path = next((path for path in paths if path in self._installed), None)
         if path is None:
             raise VerificationError(
-                f"neither the add-on file {name} nor the host wheel's empty stand-in for it "
-                "would be found at load time"
+                f"the dynamic linker would find neither the add-on file {name} nor the empty "
+                "stand-in that the host wheel provides in case the add-on is not installed"
             )
         try:
             image = read_image(self._installed[path])

@@ -39,7 +39,9 @@ def check_switch(switch: Switch, defined: Mapping[Slice, Definitions]) -> None:
     """Check that a GPU which now loads different slices still gets every kernel that it had."""
     gpu, before, after = switch
     if not after and not all(defined[slice_].is_empty for slice_ in before):
-        raise VerificationError(f"{gpu} would not load any code from a fatbin that had code for it")
+        raise VerificationError(
+            f"{gpu} would not load any code from a fatbin that had code for that GPU in the input"
+        )
     if any(not slice_.understood and slice_ not in before for slice_ in after):
         raise VerificationError(f"{gpu} would now load GPU code whose format is not understood")
     lost: set[bytes] = set()
@@ -336,7 +338,8 @@ def _check_requested_ptx(architecture: Architecture, offers: _Offers) -> None:
         for gpu in gpus.variants_of(architecture.vendor, architecture.number):
             if not all(group.states[position].kept for position in gpus.picks(ptx, gpu)):
                 raise VerificationError(
-                    f"{gpu} would not load the PTX that --arch asks for, because it was removed"
+                    f"{gpu} would not load the PTX that --arch asks for, "
+                    "because that PTX was removed"
                 )
 
 

@@ -102,7 +102,9 @@ def _find_dist_info(top_folders: Iterable[str], project: str) -> str:
         if folder.endswith(_DIST_INFO) and canonicalize_name(name) == canonicalize_name(project):
             found.append(folder)
     if len(found) != 1:
-        raise VerificationError(f"the input needs exactly one .dist-info folder for {project}")
+        raise VerificationError(
+            f"the input needs exactly one .dist-info folder for {project}, but has {len(found)}"
+        )
     return found[0]
 
 

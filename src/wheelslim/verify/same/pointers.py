@@ -43,7 +43,8 @@ def check_pointers(old: Image, new: Image, tables: Sequence[ChangedTable]) -> No
     if old.machine == "other":
         raise VerificationError(
             f"at address {stale[0].start:#x}, {stale[0].problem}, "
-            "but wheelslim cannot search this CPU architecture's code for pointers to it"
+            "but wheelslim cannot search this CPU architecture's code "
+            "for pointers to that address"
         )
     from wheelslim.verify.read.code_references import addresses_in_code
 

@@ -73,7 +73,10 @@ class Records:
         new_content = staged.get(record)
         new = old if new_content is None else _parse(record, new_content.read())
         if old.get(_OTHER_FIELDS) != new.get(_OTHER_FIELDS) or not new.keys() <= old.keys():
-            message = "this list of installed files gained an entry, or an unrelated field changed"
+            message = (
+                "this list of installed files gained an entry, "
+                "or a field that is not about those files changed"
+            )
             raise VerificationError(message, member=str(record))
         for listed, old_entry in old.items():
             path = self._absolute(record, listed)

@@ -37,7 +37,7 @@ def check_renamed_sbom(old: bytes, new: bytes, old_project: str, file_name: str)
 
     if not is_renamed_copy(json.loads(old), json.loads(new)):
         raise VerificationError(
-            "the SBOM does not give the wheel's new name, or something else in it changed"
+            "the SBOM does not give the wheel's new name, or another part of the SBOM changed"
         )
 
 

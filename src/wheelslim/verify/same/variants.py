@@ -47,7 +47,8 @@ def check_variant(
     if not allowed.issuperset(listed) or not needed.issubset(listed):
         names = ", ".join(str(name) for name in listed)
         raise VerificationError(
-            f"{VARIANT_FILE} lists the wrong GPUs for the variant {label}: {names}"
+            f"{VARIANT_FILE} lists the wrong GPUs for the variant {label} "
+            f"(a GPU is missing or does not belong); the file's whole list is {names}"
         )
 
 
@@ -70,7 +71,7 @@ def check_index(indexes: Sequence[StagedFile], wheels: Sequence[StagedFile]) -> 
     for file in variants:
         for label, properties in _variants_in(Zip(file.data)):
             if expected.setdefault(label, properties) != properties:
-                message = f"the variant label {label} is already used for different GPUs"
+                message = f"this index already lists the variant {label}, but with different GPUs"
                 raise VerificationError(message, member=path.name)
     with in_member(path.name):
         document = json.loads(indexes[0].data.read())
@@ -78,7 +79,8 @@ def check_index(indexes: Sequence[StagedFile], wheels: Sequence[StagedFile]) -> 
         keeps_providers = earlier.get("providers", {}).keys() <= document["providers"].keys()
         if document.get("variants") != expected or not keeps_providers:
             raise VerificationError(
-                "the index of variants disagrees with the wheels, or lost an entry that it had"
+                "this index of variants disagrees with the wheels, "
+                "or lacks an entry of the index that it replaces"
             )
 
 
