@@ -108,7 +108,7 @@ class Staging:
                     temporary.replace(path)
             verified.check_published()
         except BaseException:
-            logger.debug("publishing failed, so any files that it replaced are restored")
+            logger.debug("publishing failed, so wheelslim restores any files that it had replaced")
             self._restore(backups)
             raise
         self.discard()

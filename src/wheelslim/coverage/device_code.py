@@ -81,7 +81,11 @@ class Service(NamedTuple):
 
     @property
     def number(self) -> float:
-        """The architecture of the loaded slice, such as 90, or the mean if several are loaded."""
+        """The architecture number of the loaded slice, such as 90 for sm_90, or 0 if none loads.
+
+        If the driver links -rdc objects at load time, the GPU loads one slice from each object.
+        The number is then their mean, so that two results can still be ranked by one number.
+        """
         return sum(target.number for target in self.targets) / max(len(self.targets), 1)
 
     @property
@@ -380,8 +384,10 @@ class DeviceCode:
     def _links_are_final(self, gpu: Gpu) -> bool:
         """Return whether `gpu` can do without the fatbins of the library's -rdc object files.
 
-        That holds if every fatbin from a device link has a cubin for `gpu`. One such fatbin is not
-        enough, since the file does not say which objects belong to which link.
+        The driver needs those fatbins only to redo the device link at load time. The result is
+        False if the library has no fatbin from a device link, or if another library links its
+        objects. Otherwise it is True if every linked fatbin has a cubin for `gpu`. All of them need
+        one, because the file does not say which objects belong to which link.
         """
         binary = self.library.binary
         if not self._links or (binary and binary.links_elsewhere):

@@ -30,8 +30,8 @@ def cautions(inventory: Inventory) -> list[str]:
     for name in bundled_drivers(inventory):
         warnings.append(
             f"{name} is a bundled copy of the driver, which works only where the same driver "
-            "version is installed; exclude it from auditwheel or delvewheel, so that each machine "
-            "uses its own driver"
+            "version is installed; tell auditwheel or delvewheel to exclude this library, so that "
+            "each machine uses its own driver"
         )
     return warnings
 
@@ -44,7 +44,10 @@ def unread_parts(inventory: Inventory) -> list[str]:
     if names:
         size = human(sum(source.files[name].size for name in names))
         files = counted(len(names), "compressed file or archive", "compressed files or archives")
-        warning = f"not read: {files} ({size}) that may hold GPU code: {listed(names, 1)}"
+        warning = (
+            f"wheelslim did not unpack {files} ({size}), "
+            f"so any GPU code inside was not read: {listed(names, 1)}"
+        )
         if any(_IMAGE_LAYER.search(name) for name in names):
             warning += f". {IMAGE_ADVICE}"
         warnings.append(warning)

@@ -84,8 +84,8 @@ def absent_device_code(inventory: Inventory) -> Iterator[str]:
     if isinstance(inventory.source, FolderSource):
         for requirement in _uninstalled_addons(inventory):
             yield (
-                f"the required add-on {requirement} is not installed here, so the GPUs that it is "
-                f'for lack their code; unless you meant that, run: pip install "{requirement}"'
+                f"the required add-on {requirement} is not installed here, so some GPUs lack their "
+                f'code; unless you left it out on purpose, run: pip install "{requirement}"'
             )
     for library in inventory.libraries:
         for fault in pack_faults(library):

@@ -119,7 +119,7 @@ def _why_foreign(binary: Binary, platform: str | None, has_device_code: bool) ->
         return ""
     if isinstance(binary, Pe) and platform and not _WINDOWS.search(platform):
         if binary.strippable("all") and not has_device_code:
-            return "it is for Windows but the wheel is not, so it is treated as data"
+            return "it is for Windows but the wheel is not, so wheelslim does not edit it"
         return ""
     machine = detect.machine_of(binary.data.peek(0, _ELF_MACHINE_END))
     if not machine:
@@ -130,4 +130,7 @@ def _why_foreign(binary: Binary, platform: str | None, has_device_code: bool) ->
         is_native = "linux" in platform and f"_{machine}" in platform
     if is_native:
         return ""
-    return f"it is for another machine ({machine}) than the wheel, so it is treated as data"
+    return (
+        f"it is built for another machine type ({machine}) than the wheel is, "
+        "so wheelslim treats it as data and does not edit it"
+    )

@@ -146,6 +146,6 @@ def doubt_about(found: Sequence[UnmanagedCode], gpu: Gpu) -> str:
     how_many = "some" if any(code.may_run_on(gpu) for code in relevant) else "none"
     return (
         f"the result for {gpu} may be wrong, because the package picks some GPU code by its own "
-        f"rules, which wheelslim cannot check. That code is {describe(relevant)}. "
+        f"rules, which wheelslim cannot check. That code consists of {describe(relevant)}. "
         f"This GPU can load {how_many} of it"
     )

@@ -79,7 +79,8 @@ def _log_slices(plan: LibraryPlan) -> None:
             logger.debug(message, plan.name, count_by_target(by_fate[fate]))
     if plan.held_back:
         logger.debug(
-            "%s: cannot drop %s, because there is no room to separate what nvcc --concat merged",
+            "%s: cannot drop %s: nvcc --concat merged that code with code that stays, "
+            "and the library has no room to separate the two",
             plan.name,
             count_by_target(slice_ for slice_ in plan.slices if slice_ in plan.held_back),
         )

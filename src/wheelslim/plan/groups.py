@@ -96,7 +96,8 @@ def default_lists(
             labels.setdefault(family, label)
     if not labels:
         raise InputError(
-            "it holds no cubins or AMD code objects, so there are no default groups to split into",
+            "it holds no cubins or AMD code objects, and wheelslim needs those to choose the "
+            "groups of GPUs for a split",
             hint="Name the groups with --variant LABEL=LIST." if targets else None,
         )
     specs = [spec for spec in arch if spec.gpu.vendor == vendor]

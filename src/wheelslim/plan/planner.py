@@ -136,8 +136,8 @@ def _why_links_conflict(inventory: Inventory, name: str, slimming: SlimmingOptio
         stays = slimming.excludes(other) or not slimming.removes(other)
         if stays and treatment(other) != treatment(name):
             return (
-                f"it is a hard link to {other}, and editing the two differently would make two "
-                "files out of one"
+                f"it is a hard link to {other}, but the two names would be edited differently, "
+                "which would turn one file on disk into two"
             )
     return ""
 

@@ -100,8 +100,8 @@ def _refuse_unmet_require(plan: Plan) -> None:
         for spec in required:
             if reason := _why_lost(plan, library, spec.gpu):
                 raise RequirementError(
-                    f"{spec.gpu} is required, but --arch or --drop-arch would drop code that it "
-                    f"needs: {reason}",
+                    f"{spec.gpu} is required, but --arch or --drop-arch would drop code that this "
+                    f"GPU needs: {reason}",
                     member=library.name,
                 )
 
@@ -135,10 +135,14 @@ def cannot_run(
 
     `unread` describes the files that could not be searched for GPU code. It becomes the hint.
     """
-    message = f"{gpu} cannot run this {noun}, which holds {coverage.spell_code()}"
+    code = coverage.spell_code()
     if unread:
-        return RequirementError(f"{message} in the files that were read", hint=unread)
-    return RequirementError(message)
+        return RequirementError(
+            f"{gpu} cannot run this {noun}, unless the code for that GPU is in a file that "
+            f"wheelslim did not read. The other files hold {code}",
+            hint=unread,
+        )
+    return RequirementError(f"{gpu} cannot run this {noun}, which holds {code}")
 
 
 def _refuse_gpu_loss(plan: Plan) -> None:
@@ -231,7 +235,7 @@ def _refuse_removing_last_code_file(plan: Plan) -> None:
     for (target, options), name in dropped.items():
         for gpu in kept_gpus_that_run(inventory, target, options):
             if not any(code.may_run_on(gpu) for code in staying.values()):
-                reasons[gpu] = f"it can run {name} ({target}), but none of the remaining files"
+                reasons[gpu] = f"it can run {name} ({target}), but no file that would remain"
     if reasons:
         raise _gpu_loss_error(reasons)
 
@@ -240,6 +244,6 @@ def _gpu_loss_error(reasons: Mapping[Gpu, str]) -> RequirementError:
     """Return the error which says that --drop-arch would break these GPUs, and why for each."""
     lines = [f"\n  {gpu}: {reason}" for gpu, reason in sorted(reasons.items())]
     return RequirementError(
-        f"--drop-arch would stop these GPUs from running it:{''.join(lines)}",
+        f"--drop-arch would take away code that these GPUs need:{''.join(lines)}",
         hint="Pass --allow-gpu-loss to drop them all the same.",
     )

@@ -78,8 +78,8 @@ def _about_arch(plan: Plan) -> Iterator[str]:
         gpu = spec.gpu
         if spec.virtual and not any(code.ptx_for(spec) for code in scope.before.codes):
             yield (
-                f"{spec.text} asks for PTX, but there is no PTX that runs on {gpu.id} "
-                "and newer GPUs"
+                f"--arch {spec.text} asks to keep PTX, but there is no PTX that runs on "
+                f"{gpu.id} and newer GPUs"
             )
         elif not spec.real:
             if loss := _loss_without_cubins(scope, gpu):
@@ -159,7 +159,10 @@ def _about_min_driver(plan: Plan, result: Coverage) -> Iterator[str]:
     if not options.min_driver:
         return
     if not options.allows_zstd:
-        yield "--min-driver changes nothing below 550.54.14, the first driver that reads zstd"
+        yield (
+            "this --min-driver changes nothing: the flag lets wheelslim compress with zstd, "
+            "but only driver 550.54.14 or newer can read zstd"
+        )
     needed = result.oldest_driver() or 0
     if needed > options.min_driver[0]:
         yield (
@@ -222,9 +225,10 @@ def _about_concatenated_slices(plan: Plan) -> Iterator[str]:
         if targets := sorted({slice_.target for slice_ in library.held_back if slice_.target}):
             yield (
                 f"{library.name} keeps code for {spell_targets(targets)}: nvcc --concat compressed "
-                "these targets together with the ones that you keep. Compressed separately, the "
-                "kept targets would not fit in the library. Build without the unwanted targets, "
-                "or split the wheel into add-ons"
+                "this unwanted code together with the code that you want. wheelslim cannot "
+                "separate the two, because the wanted code would then compress less well, and "
+                "would not fit in the library. Build without the unwanted targets, or split the "
+                "wheel into add-ons"
             )
 
 

@@ -271,10 +271,11 @@ class _Batch(NamedTuple):
 
 
 def _batches(weights: Sequence[int], jobs: int) -> Iterator[_Batch]:
-    """Group items into batches by their memory needs, and yield the largest batch first.
+    """Group items into batches, and yield first the batch whose items need the most memory.
 
-    An item that needs much memory is a batch by itself. Small items are grouped, since sending one
-    to a worker takes longer than processing it.
+    `weights` gives the memory that each item needs. An item that needs a large share of the total
+    is a batch by itself. Small items are grouped, because sending one to a worker takes longer
+    than processing it.
     """
     batch_weight = (sum(weights) + len(weights)) / (jobs * _BATCHES_PER_JOB)
     order = sorted(range(len(weights)), key=lambda index: -weights[index])

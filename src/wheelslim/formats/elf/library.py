@@ -185,7 +185,8 @@ class Elf(Binary):
         if not self.why_left_alone and (symbol := self._section_bound_symbol()):
             self.why_left_alone = (
                 f"its code reads the section {RELOCATABLE_SECTION} as a whole, through the symbol "
-                f"{symbol}; an edit would leave gaps, and that code would stop at the first one"
+                f"{symbol}; an edit would leave gaps between the fatbins, and that code would "
+                "stop reading at the first gap"
             )
 
     def _section_bound_symbol(self) -> str:
@@ -248,8 +249,8 @@ class Elf(Binary):
         pinned = self._pointers.pinned_containers() if self._pointers else set()
         if not names or not detach.symbols.keys() <= wrapped - pinned:
             raise NotDetachableError(
-                "its host code may use a fatbin directly, rather than through fatbin wrappers "
-                "alone, so the device code cannot move to an add-on"
+                "its CPU code may read a fatbin directly, and not only through the compiler's "
+                "fatbin wrappers, so its GPU code cannot move to an add-on"
             )
         return imports
 

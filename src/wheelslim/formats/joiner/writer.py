@@ -37,7 +37,7 @@ _ANY_LIBC = re.compile(r"libc\.(so|musl-).*")
 _BUILDS = {elf.EM_X86_64: "x86_64.bin", elf.EM_AARCH64: "aarch64.bin"}
 _RELATIVE_RELOCATIONS = {elf.EM_X86_64: 8, elf.EM_AARCH64: 1027}
 _JOIN_OFFSET, _TABLE_GAP = 0x100, 0x10000  # as in joiner.ld
-_STUB_SIZE = 16
+_TRAMPOLINE_SIZE = 16
 _SEGMENTS = 7
 _RELATIVE_COUNT = 2  # relative relocations: for the joiner's own data, and for its constructor
 _GLOBAL_FUNCTION, _GLOBAL_INDIRECT, _WEAK_FUNCTION, _WEAK_OBJECT = 0x12, 0x1A, 0x22, 0x21
@@ -104,10 +104,10 @@ def _targets_by_label(containers: Sequence[Placed]) -> dict[str | None, list[str
     return {label: sorted(names) for label, names in targets.items()}
 
 
-def _stub(machine: int, number: int, distance: int) -> bytes:
-    """Return the machine code of a stub that jumps to `start_of(number)` in joiner.c.
+def _trampoline(machine: int, number: int, distance: int) -> bytes:
+    """Return the machine code of a trampoline that jumps to `start_of(number)` in joiner.c.
 
-    `distance` is the number of bytes from the start of the stub to that function.
+    `distance` is the number of bytes from the start of the trampoline to that function.
     """
     if machine == elf.EM_X86_64:  # endbr64; mov $number, %edi; jmp
         return struct.pack("<5sIBi2x", b"\xf3\x0f\x1e\xfa\xbf", number, 0xE9, distance - 14)
@@ -181,10 +181,14 @@ class _Library:
 
         # The executable segment.
         builder.shift = page
-        stubs, code = self._code()
+        trampolines, code = self._code()
         executable = elf.SHF_ALLOC | elf.SHF_EXECINSTR
         text = builder.add(
-            ".text", elf.SHT_PROGBITS, [stubs, code], flags=executable, alignment=_STUB_SIZE
+            ".text",
+            elf.SHT_PROGBITS,
+            [trampolines, code],
+            flags=executable,
+            alignment=_TRAMPOLINE_SIZE,
         )
 
         # The writable segment, which starts with the table and ends with the room.
@@ -207,7 +211,7 @@ class _Library:
 
         # Fill in whatever depends on the addresses.
         builder.fill(rows, self._table(room - rows.address))
-        constructor = text.address + len(stubs) + _JOIN_OFFSET
+        constructor = text.address + len(trampolines) + _JOIN_OFFSET
         relative = {rows.address + self._first_pack: data.address, init.address: constructor}
         builder.fill(rela, self._relocations(rows.address, relative))
         self._define_containers(text, bss, room)
@@ -237,11 +241,17 @@ class _Library:
         return [(tag, self._builder.string(text)) for tag, text in texts]
 
     def _code(self) -> tuple[bytes, bytes]:
-        """Return the stubs, one for each container, and the precompiled code that follows them."""
+        """Return the two parts of the .text section: the trampolines, and the compiled joiner.c.
+
+        There is one trampoline for each fatbin or HIP bundle. The dynamic linker may call it to
+        get that container's address.
+        """
         count = len(self._arrangement.containers)
-        stubs = (_stub(self._machine, n, (count - n) * _STUB_SIZE) for n in range(count))
+        trampolines = (
+            _trampoline(self._machine, n, (count - n) * _TRAMPOLINE_SIZE) for n in range(count)
+        )
         build = files("wheelslim.formats.joiner") / _BUILDS[self._machine]
-        return b"".join(stubs), build.read_bytes()
+        return b"".join(trampolines), build.read_bytes()
 
     def _table(self, room: int) -> list[Piece]:
         """Return the table that tells the precompiled code how to reassemble each fatbin.
@@ -314,7 +324,7 @@ class _Library:
         for symbol, number in self._symbols.items():
             row = self._arrangement.containers[number]
             if row.spare:
-                stub = text.address + number * _STUB_SIZE
-                self._builder.define(symbol, _GLOBAL_INDIRECT, text, stub, _STUB_SIZE)
+                trampoline = text.address + number * _TRAMPOLINE_SIZE
+                self._builder.define(symbol, _GLOBAL_INDIRECT, text, trampoline, _TRAMPOLINE_SIZE)
             else:
                 self._builder.define(symbol, elf.GLOBAL_OBJECT, bss, room + row.start, 0)

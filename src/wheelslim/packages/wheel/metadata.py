@@ -61,11 +61,11 @@ def naming_faults(archive: Archive) -> Iterator[NamingFault]:
     # PyPI looks for exactly this spelling. It normalises neither the name nor the version.
     expected = f"{project}-{version}.dist-info"
     if archive.dist_info != expected:
-        message = f"PyPI refuses it: to match the file name, this folder must be {expected}"
+        message = f"PyPI refuses it: this folder must be {expected}, to match the wheel's name"
         yield NamingFault(archive.dist_info, message)
     for folder in archive.dist_info_folders:
         if folder != archive.dist_info:
-            yield NamingFault(folder, "pip refuses it: this is a second .dist-info folder")
+            yield NamingFault(folder, "pip refuses a wheel with a second .dist-info folder")
 
     yield from _field_faults(archive, "Name", project, _same_name)
     yield from _field_faults(archive, "Version", version, _same_version)
