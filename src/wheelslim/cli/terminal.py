@@ -1,7 +1,7 @@
 """Print reports, the debug log and progress.
 
-Names in a wheel are untrusted. All text is printed with `emit`, which escapes whatever a terminal
-or a CI runner would take for a command.
+Names in a wheel are untrusted. So reports and messages are printed with `emit`, which escapes
+whatever a terminal or a CI runner would take for a command.
 """
 
 from __future__ import annotations

@@ -220,7 +220,7 @@ def _parse_overrides(value: Any) -> tuple[Override, ...]:
     overrides = []
     for table in values.expect(value, (list, tuple), "a list of tables"):
         options = dict(values.expect(table, Mapping, "a table"))
-        pattern = values.expect(options.pop("members", None), str, "a glob under the key members")
+        pattern = values.expect(options.pop("members", None), str, "a glob as its 'members' key")
         parsed = _parse(options, MEMBER_KEYS)
         overrides.append(Override(pattern, tuple(parsed.items())))
     return tuple(overrides)

@@ -24,9 +24,8 @@ class GpuGroup(NamedTuple):
     def slimming(self, whole: SlimmingOptions) -> SlimmingOptions:
         """Return the options for this group's wheel, given the options of the whole split.
 
-        The group's GPU list replaces --arch, including any --arch in overrides. --require is
-        narrowed to the group's GPUs. In the top-level --arch and --require, entries for another
-        vendor's GPUs stay.
+        For the group's own GPU vendor, --arch becomes the group's GPUs, and --require is narrowed
+        to them. Entries for other vendors stay. Every override loses its `arch`.
         """
         vendors = {spec.gpu.vendor for spec in self.arch}
         other_vendors = [spec for spec in whole.defaults.arch if spec.gpu.vendor not in vendors]

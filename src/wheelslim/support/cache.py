@@ -68,7 +68,7 @@ class Cache(NamedTuple):
 
 @contextmanager
 def trimmed_afterwards(cache_dir: Path, salt: bytes) -> Iterator[Cache]:
-    """Open the cache in `cache_dir`, and shrink it to `SIZE_LIMIT` when the block ends."""
+    """Open the cache in `cache_dir`, and shrink it to `SIZE_LIMIT` if the block succeeds."""
     folder = cache_dir / "wheelslim"
     try:
         folder.mkdir(parents=True, exist_ok=True)

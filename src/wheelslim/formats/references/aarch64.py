@@ -102,12 +102,13 @@ def _relevant_pages(sought: Sought) -> RangeSet:
 
 
 def _reachable_from(target: int, starts: set[int], near: RangeSet) -> list[int]:
-    """Return `target`, plus one address inside each object that is a small offset from `target`.
+    """Return `target`, plus an address inside each fatbin that is a small offset from `target`.
 
-    `starts` are the objects' addresses. The list is empty if no object is that close and `target`
-    is not in `near`.
+    Code may use `target` as a section anchor, and reach those fatbins from it. `starts` are the
+    fatbins' addresses, and `near` has the ranges around their starts and ends. Return [] if no
+    fatbin is that close and `target` is outside `near`.
     """
-    # An object's second byte is used, because its first would also count as its neighbour's end.
+    # A fatbin's second byte is used, because its first would also count as its neighbour's end.
     reached = [start + 1 for start in starts if -_ANCHOR_AFTER <= start - target < _ANCHOR_BEFORE]
     if reached or target in near:
         return [target, *reached]
