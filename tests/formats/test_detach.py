@@ -152,7 +152,7 @@ def test_a_fatbin_that_is_pinned_or_has_no_wrapper_cannot_leave(host_of):
     assert host.why_not_detachable(edit.detach, edit.used) == ""
     for index in (0, 1):
         offset = host.device_regions[0].offset + index * len(FATBINS[0])
-        assert "wrappers alone" in host.why_not_detachable(
+        assert "may read a fatbin directly" in host.why_not_detachable(
             Detach(SONAME, {offset: "a"}, (".",)), edit.used
         )
 
