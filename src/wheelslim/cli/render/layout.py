@@ -145,6 +145,14 @@ def more_rows(total: int, shown: int, verbose: bool, indent: str = "  ") -> list
     return [f"{rest} (-v shows the first {VERBOSE_ROWS}, and --json lists all)"]
 
 
+def wrapped_rows(rows: Sequence[str], limit: int, verbose: bool) -> list[str]:
+    """Return the first `limit` rows, each wrapped, and then a line that counts any other rows."""
+    lines = []
+    for row in rows[:limit]:
+        lines += wrapped(row)
+    return lines + more_rows(len(rows), limit, verbose)
+
+
 def file_names(members: Sequence[str], most: int = 2) -> str:
     """Return a phrase such as "a.so, b.so and 3 more". Use paths if two files share a name."""
     paths = list(dict.fromkeys(members))

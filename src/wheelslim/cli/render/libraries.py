@@ -19,6 +19,7 @@ from wheelslim.cli.render.layout import (
     line_width,
     more_rows,
     wrapped,
+    wrapped_rows,
 )
 from wheelslim.reports.base import Gap
 from wheelslim.reports.show import LibraryFacts, ShowReport
@@ -42,9 +43,8 @@ def library_lines(report: ShowReport) -> Iterator[str]:
     groups = list(libraries_by_support(report).items())
     if groups:
         yield "By library"
-    for summary, members in groups[:VERBOSE_ROWS]:
-        yield from wrapped(f"{file_names(members, VERBOSE_NAMES)}: {summary}")
-    yield from more_rows(len(groups), VERBOSE_ROWS, verbose=True)
+    rows = [f"{file_names(members, VERBOSE_NAMES)}: {summary}" for summary, members in groups]
+    yield from wrapped_rows(rows, VERBOSE_ROWS, verbose=True)
     if report.gaps and not is_environment(report.packages):
         yield "Fatbins with no code for some GPUs"
         for gap in report.gaps[:VERBOSE_NAMES]:

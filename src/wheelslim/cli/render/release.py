@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wheelslim.cli.render.layout import (
-    more_rows,
     name_and_id,
     row_limit,
     skipped_check_lines,
     table,
     wrapped,
+    wrapped_rows,
 )
 from wheelslim.cli.render.repair import repair_lines
 from wheelslim.reports.base import GpuChange
@@ -125,10 +125,7 @@ def _kept_in_host_lines(release: Release, verbose: bool) -> Iterator[str]:
     )
     if rows:
         yield "GPU code that stays in a host wheel, so that every user downloads it"
-    limit = row_limit(verbose, _KEPT_ROWS)
-    for row in rows[:limit]:
-        yield from wrapped(row)
-    yield from more_rows(len(rows), limit, verbose)
+    yield from wrapped_rows(rows, row_limit(verbose, _KEPT_ROWS), verbose)
 
 
 def _wheel_lines(release: Release, hosts: Hosts, is_dry_run: bool) -> Iterator[str]:

@@ -20,6 +20,7 @@ from wheelslim.cli.render.layout import (
     status,
     table,
     wrapped,
+    wrapped_rows,
 )
 from wheelslim.cli.render.verdicts import note_lines
 from wheelslim.reports.base import GpuChange, GpuStanding
@@ -46,10 +47,7 @@ def repair_lines(report: RepairReport, verbose: bool) -> Iterator[str]:
     notes = list(_notes(report, verbose))
     if notes:
         yield "Notes"
-    limit = row_limit(verbose, _NOTES)
-    for note in notes[:limit]:
-        yield from wrapped(note)
-    yield from more_rows(len(notes), limit, verbose)
+    yield from wrapped_rows(notes, row_limit(verbose, _NOTES), verbose)
     if verified := _describe_verification(report.verified):
         yield from wrapped(f"Verified: {verified}", indent="")
     yield from skipped_check_lines(report.verified.unjudged)

@@ -8,7 +8,13 @@ from pathlib import Path
 from wheelslim.cli.render.advice import advice_lines, unreachable_lines
 from wheelslim.cli.render.environment import environment_lines, is_environment
 from wheelslim.cli.render.kernels import kernel_lines
-from wheelslim.cli.render.layout import VERBOSE_ROWS, line_width, more_rows, shortened, wrapped
+from wheelslim.cli.render.layout import (
+    VERBOSE_ROWS,
+    line_width,
+    shortened,
+    wrapped,
+    wrapped_rows,
+)
 from wheelslim.cli.render.libraries import library_lines, who_runs_heading
 from wheelslim.cli.render.sizes import largest_lines, size_line, size_tables
 from wheelslim.cli.render.verdicts import note_lines, status_table
@@ -41,9 +47,8 @@ def _brief_lines(report: ShowReport) -> Iterator[str]:
 
 
 def _detailed_lines(report: ShowReport) -> Iterator[str]:
-    for path in report.device_files[:VERBOSE_ROWS]:
-        yield from wrapped(f"Device code is read from {Path(path).name}")
-    yield from more_rows(len(report.device_files), VERBOSE_ROWS, verbose=True)
+    rows = [f"Device code is read from {Path(path).name}" for path in report.device_files]
+    yield from wrapped_rows(rows, VERBOSE_ROWS, verbose=True)
     yield from _gpu_lines(report, verbose=True)
     if any(row.standing.driver for row in report.gpus):
         yield from wrapped(_DRIVER_SCOPE)

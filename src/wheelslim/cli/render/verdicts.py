@@ -17,10 +17,10 @@ from wheelslim.cli.render.layout import (
     first_name,
     gpu_rows,
     gpu_table,
-    more_rows,
     row_limit,
     status,
     wrapped,
+    wrapped_rows,
 )
 from wheelslim.reports.base import GpuStanding
 from wheelslim.reports.phrases import describe_shortfall, kernel_examples, share_of_code
@@ -77,11 +77,11 @@ def _gap_lines(verdicts: Sequence[Verdict], verbose: bool) -> Iterator[str]:
             if verdict.status == "partial" or gap.cause in ("traps", "not_linked"):
                 key = (share_of_code(gap.share), describe_shortfall(gap))
                 gpus_by_gap[key].append(short_name(verdict))
-    limit = row_limit(verbose, _GAPS)
-    for (share, description), gpus in list(gpus_by_gap.items())[:limit]:
+    rows = []
+    for (share, description), gpus in gpus_by_gap.items():
         names = listed(gpus, len(gpus) if verbose else _GPU_NAMES)
-        yield from wrapped(f"Gap on {names} ({share}): {description}")
-    yield from more_rows(len(gpus_by_gap), limit, verbose)
+        rows.append(f"Gap on {names} ({share}): {description}")
+    yield from wrapped_rows(rows, row_limit(verbose, _GAPS), verbose)
 
 
 def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
@@ -93,11 +93,12 @@ def _specialty_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
     for verdict in verdicts:
         for specialty in verdict.specialties:
             gpus_by_specialty[specialty].append(short_name(verdict))
-    for specialty, gpus in list(gpus_by_specialty.items())[:VERBOSE_ROWS]:
+    rows = []
+    for specialty, gpus in gpus_by_specialty.items():
         share = share_of_code(specialty.share)
         description = describe_shortfall(specialty)
-        yield from wrapped(f"Runs on {', '.join(gpus)} without {share}: {description}")
-    yield from more_rows(len(gpus_by_specialty), VERBOSE_ROWS, verbose=True)
+        rows.append(f"Runs on {', '.join(gpus)} without {share}: {description}")
+    yield from wrapped_rows(rows, VERBOSE_ROWS, verbose=True)
 
 
 def _specialty_summary(verdicts: Sequence[Verdict]) -> str:
